@@ -230,19 +230,36 @@ impl Lock {
 
 /// A change to the private storage that a base offers to layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct PrivateChange<'a> {
     /// The key, up to [`MAX_KEY`](Self::MAX_KEY).
     pub key: u128,
     /// Its new value, or `None` to remove it.
     #[serde(borrow)]
     pub value: Option<&'a [u8]>,
+    /// Whether `mknod`, `mkdir`, `symlink` and `tmpfile` complete the value with the inode that they
+    /// make, which the layer cannot know beforehand. See [`inode_bytes`](Self::inode_bytes).
+    pub ends_with_new_inode: bool,
 }
 
-impl PrivateChange<'_> {
+impl<'a> PrivateChange<'a> {
     /// The greatest key.
     pub const MAX_KEY: u128 = (1 << 126) - 1;
     /// The longest value.
     pub const MAX_VALUE_BYTES: usize = 960;
     /// The most changes that one call can carry.
     pub const MAX_PER_CALL: usize = 16;
+
+    /// A change with this key and value.
+    pub const fn new(key: u128, value: Option<&'a [u8]>) -> PrivateChange<'a> {
+        PrivateChange { key, value, ends_with_new_inode: false }
+    }
+
+    /// How a value names an inode: by its number and then its generation, both little-endian.
+    pub fn inode_bytes(attr: &Attr) -> [u8; 12] {
+        let mut bytes = [0; 12];
+        bytes[..8].copy_from_slice(&attr.ino.0.to_le_bytes());
+        bytes[8..].copy_from_slice(&attr.generation.to_le_bytes());
+        bytes
+    }
 }

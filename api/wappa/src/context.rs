@@ -23,6 +23,37 @@ impl Caller {
     }
 }
 
+/// The process that makes a call, as the host sees it at that moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Process {
+    /// The id that its threads share.
+    pub pid: u32,
+    /// When it began, in hundredths of a second since boot. It tells apart those with one id.
+    pub started: u64,
+    /// What `ps` calls it, padded with zeros. The process can choose this.
+    pub name: [u8; 16],
+    /// The moment, in nanoseconds since boot. Unlike [`Context::now`], it is fine enough to put
+    /// calls in order.
+    pub seen_ns: u64,
+}
+
+impl Process {
+    /// A process with these fields.
+    pub const fn new(pid: u32, started: u64, name: [u8; 16], seen_ns: u64) -> Process {
+        Process { pid, started, name, seen_ns }
+    }
+}
+
+/// What a host finds out about a caller only when it is asked, since few file systems care.
+pub trait Witness {
+    /// See [`Context::process`].
+    fn process(&self, caller: Caller) -> Process;
+
+    /// Whether `gid` is among the caller's supplementary groups.
+    fn has_group(&self, caller: Caller, gid: u32) -> bool;
+}
+
 /// A host's ear on one call, for recording it or for replaying it.
 pub trait Recorder {
     /// The file system is about to use `proposed`. Recording notes and returns it; a replay
@@ -41,13 +72,14 @@ pub struct Context<'a> {
     caller: Caller,
     now: Timestamp,
     recorder: Option<&'a dyn Recorder>,
+    witness: Option<&'a dyn Witness>,
     private: &'a [PrivateChange<'a>],
 }
 
 impl<'a> Context<'a> {
     /// The context of a call that `caller` makes at `now`.
     pub const fn new(caller: Caller, now: Timestamp) -> Context<'a> {
-        Context { caller, now, recorder: None, private: &[] }
+        Context { caller, now, recorder: None, witness: None, private: &[] }
     }
 
     /// The context of a call that `caller` makes at present.
@@ -60,8 +92,18 @@ impl<'a> Context<'a> {
         Context { recorder: Some(recorder), ..self }
     }
 
+    /// The same context, with a host that can say more about the caller.
+    pub fn witnessed_by(self, witness: &'a dyn Witness) -> Context<'a> {
+        Context { witness: Some(witness), ..self }
+    }
+
+    /// The same context, but of `caller`.
+    pub fn on_behalf_of(self, caller: Caller) -> Context<'a> {
+        Context { caller, ..self }
+    }
+
     /// The same context, asking the base to commit `private` together with whatever the call
-    /// changes. A call that changes nothing ignores it. Needs
+    /// changes. A call that changes no name and no attribute may ignore it. Needs
     /// [`Features::PRIVATE_STORAGE`](crate::Features::PRIVATE_STORAGE).
     pub fn carrying(self, private: &'a [PrivateChange<'a>]) -> Context<'a> {
         Context { private, ..self }
@@ -70,6 +112,30 @@ impl<'a> Context<'a> {
     /// Who is calling.
     pub fn caller(&self) -> Caller {
         self.caller
+    }
+
+    /// The caller's process. Where the host cannot see it, the thread stands for it.
+    #[inline]
+    pub fn process(&self) -> Process {
+        let seen = match self.witness {
+            Some(witness) => witness.process(self.caller),
+            None => Process { pid: self.caller.pid, ..Process::default() },
+        };
+        if self.recorder.is_none() {
+            return seen;
+        }
+        let name = u128::from_le_bytes(seen.name);
+        let [pid, started, low, high, seen_ns] =
+            [seen.pid.into(), seen.started, name as u64, (name >> 64) as u64, seen.seen_ns]
+                .map(|number| self.fresh(number));
+        let name = (u128::from(high) << 64 | u128::from(low)).to_le_bytes();
+        Process { pid: pid as u32, started, name, seen_ns }
+    }
+
+    /// Whether the caller is in a group, as its main or a supplementary one.
+    pub fn caller_is_in(&self, gid: u32) -> bool {
+        let among_others = || self.witness.is_some_and(|it| it.has_group(self.caller, gid));
+        self.caller.gid == gid || self.fresh(among_others().into()) != 0
     }
 
     /// The time of the call. It does not advance during the call.

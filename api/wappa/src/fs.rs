@@ -130,8 +130,9 @@ pub trait FileSystem: Send + Sync + 'static {
         Err(Errno::ENOENT)
     }
 
-    /// The directory that holds `dir`. The root holds itself.
-    fn parent(&self, cx: &Context, dir: Ino) -> Result<Ino> {
+    /// The directory that holds a directory. The root holds itself. For another inode it may fail,
+    /// or give the directory in which that was made or to which it was last moved.
+    fn parent(&self, cx: &Context, ino: Ino) -> Result<Ino> {
         Err(Errno::EOPNOTSUPP)
     }
 
@@ -223,8 +224,8 @@ pub trait FileSystem: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Ends what `open` began.
-    fn release(&self, cx: &Context, ino: Ino, handle: Handle) {}
+    /// Ends what `open` began. Of its flags, only `READ` and `WRITE` are given again.
+    fn release(&self, cx: &Context, ino: Ino, handle: Handle, flags: OpenFlags) {}
 
     /// Makes a file durable, with the data that the host has just written. With `data_only`, times
     /// need not be.
@@ -263,6 +264,9 @@ pub trait FileSystem: Send + Sync + 'static {
     fn sync(&self, cx: &Context, level: SyncLevel) -> Result<()> {
         Ok(())
     }
+
+    /// Hears that a freeze is over, for a file system that has writing of its own to do.
+    fn thaw(&self, cx: &Context) {}
 
     /// Stops writing for good, as a power cut would. It serves the shutdown ioctl.
     fn shutdown(&self, cx: &Context) {}

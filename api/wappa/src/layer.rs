@@ -137,7 +137,7 @@ forward! {
     fn prepare_handover(cx: &Context) -> Result<(), Failure>;
     fn hand_over(cx: &Context, handover: &mut Handover) -> Result<(), Failure>;
     fn lookup(cx: &Context, dir: Ino, name: Name) -> Result<Attr>;
-    fn parent(cx: &Context, dir: Ino) -> Result<Ino>;
+    fn parent(cx: &Context, ino: Ino) -> Result<Ino>;
     fn forget(cx: &Context, ino: Ino);
     fn getattr(cx: &Context, ino: Ino) -> Result<Attr>;
     fn setattr(cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr>;
@@ -152,7 +152,7 @@ forward! {
     fn rename(cx: &Context, rename: &Rename) -> Result<()>;
     fn open(cx: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle>;
     fn flush(cx: &Context, ino: Ino, handle: Handle) -> Result<()>;
-    fn release(cx: &Context, ino: Ino, handle: Handle);
+    fn release(cx: &Context, ino: Ino, handle: Handle, flags: OpenFlags);
     fn fsync(cx: &Context, ino: Ino, data_only: bool) -> Result<()>;
     fn opendir(cx: &Context, dir: Ino) -> Result<Handle>;
     fn readdir(
@@ -165,6 +165,7 @@ forward! {
     fn releasedir(cx: &Context, dir: Ino, handle: Handle);
     fn fsyncdir(cx: &Context, dir: Ino, data_only: bool) -> Result<()>;
     fn sync(cx: &Context, level: SyncLevel) -> Result<()>;
+    fn thaw(cx: &Context);
     fn shutdown(cx: &Context);
     fn statfs(cx: &Context) -> Result<StatFs>;
     fn trim(cx: &Context, span: Span, min_bytes: u64) -> Result<u64>;

@@ -57,6 +57,7 @@ pub mod worker;
 /// What only hosts need. It may change in any release.
 #[doc(hidden)]
 pub mod host {
+    pub use crate::context::Witness;
     pub use crate::pages::transfer::Ledger;
     pub use crate::sys::PageMemory;
     #[cfg(not(any(target_os = "none", feature = "shuttle")))]
@@ -68,7 +69,7 @@ pub use args::{
     RenameMode, Seek, SyncLevel, Xattr, XattrMode,
 };
 pub use attr::{Attr, FileType, InodeFlags, Mode, SetAttr, StatFs};
-pub use context::{Caller, Context, Recorder};
+pub use context::{Caller, Context, Process, Recorder};
 pub use crc::crc32c;
 pub use declaration::Declaration;
 pub use error::{Errno, Failure, Result};

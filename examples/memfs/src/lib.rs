@@ -78,8 +78,8 @@ impl FileSystem for MemFs {
         Ok(tree.read(child.ino)?.attr)
     }
 
-    fn parent(&self, _: &Context, dir: Ino) -> Result<Ino> {
-        Ok(self.tree.read().read(dir)?.directory()?.parent)
+    fn parent(&self, _: &Context, ino: Ino) -> Result<Ino> {
+        Ok(self.tree.read().read(ino)?.directory()?.parent)
     }
 
     fn forget(&self, cx: &Context, ino: Ino) {

@@ -1,7 +1,6 @@
 //! The memory budget. Whatever is stored holds a [`Charge`], so dropping it gives the space back.
 
 use alloc::{format, sync::Arc};
-use core::str::FromStr;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use wappa::{Errno, Failure, Options, Result, StatFs};
@@ -20,7 +19,7 @@ impl Space {
 
     /// Takes the limit from the `size` option, if that is given.
     pub fn configure(&self, options: &Options) -> Result<(), Failure> {
-        let Some(Size(bytes)) = options.parse("size", "a size such as 512M or 4G")? else {
+        let Some(bytes) = options.bytes("size")? else {
             return Ok(());
         };
         let needed = self.used_bytes.load(Relaxed).max(PAGE_BYTES);
@@ -77,26 +76,5 @@ impl Charge {
 impl Drop for Charge {
     fn drop(&mut self) {
         self.shrink(self.bytes);
-    }
-}
-
-/// A number of bytes, perhaps with a binary unit: `4096`, `64k`, `512M`, `4GiB`.
-struct Size(u64);
-
-impl FromStr for Size {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Size, ()> {
-        let digits = text.bytes().take_while(u8::is_ascii_digit).count();
-        let (number, unit) = text.split_at(digits);
-        let shift = match unit.trim_start().to_ascii_lowercase().as_str() {
-            "" | "b" => 0,
-            "k" | "kb" | "kib" => 10,
-            "m" | "mb" | "mib" => 20,
-            "g" | "gb" | "gib" => 30,
-            "t" | "tb" | "tib" => 40,
-            _ => return Err(()),
-        };
-        number.parse::<u64>().map_err(drop)?.checked_mul(1 << shift).map(Size).ok_or(())
     }
 }

@@ -59,8 +59,8 @@ impl FileSystem for WappaFs {
         self.look_up(dir, name)
     }
 
-    fn parent(&self, _: &Context, dir: Ino) -> Result<Ino> {
-        Ok(self.directory(dir)?.parent)
+    fn parent(&self, _: &Context, ino: Ino) -> Result<Ino> {
+        Some(self.inode(ino)?.parent).filter(|parent| parent.0 != 0).ok_or(Errno::ENOTDIR)
     }
 
     fn forget(&self, cx: &Context, ino: Ino) {

@@ -52,7 +52,7 @@ impl WappaFs {
 
         let _lock = self.locks.write(dir);
         self.change_dir(cx, &mut transaction, dir, new.mode.is_dir().into())?;
-        self.apply(cx, &mut transaction)?;
+        self.apply_making(cx, &mut transaction, Some(&inode.attr))?;
         Ok(inode.attr)
     }
 
@@ -65,7 +65,7 @@ impl WappaFs {
         inode.attr.nlink = 0;
         inode.put(&mut transaction);
         transaction.put(Tree::Durable, orphan_key(inode.attr.ino), &[]);
-        self.apply(cx, &mut transaction)?;
+        self.apply_making(cx, &mut transaction, Some(&inode.attr))?;
         Ok(inode.attr)
     }
 
@@ -79,6 +79,7 @@ impl WappaFs {
         let mut transaction = Transaction::new(Need::Growth);
         if inode.attr.nlink == 0 {
             transaction.delete(Tree::Durable, orphan_key(ino));
+            inode.parent = dir;
         }
         inode.add_links(1)?;
         inode.attr.ctime = cx.now();

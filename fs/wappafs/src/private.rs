@@ -2,7 +2,7 @@
 
 use core::ops::{ControlFlow, RangeInclusive};
 
-use wappa::{Context, Errno, PrivateChange, Result};
+use wappa::{Attr, Context, Errno, PrivateChange, Result};
 use wappa_store::{Key, Transaction, Tree};
 
 use crate::WappaFs;
@@ -19,8 +19,19 @@ impl WappaFs {
     /// Applies a durable change together with what the call carries for a layer.
     #[inline]
     pub(crate) fn apply(&self, cx: &Context, transaction: &mut Transaction) -> Result<()> {
+        self.apply_making(cx, transaction, None)
+    }
+
+    /// The same, for a change that may make an inode.
+    #[inline]
+    pub(crate) fn apply_making(
+        &self,
+        cx: &Context,
+        transaction: &mut Transaction,
+        made: Option<&Attr>,
+    ) -> Result<()> {
         if !cx.private().is_empty() {
-            add_private(transaction, cx.private())?;
+            add_private(transaction, cx.private(), made)?;
         }
         self.store.apply(cx, transaction)
     }
@@ -38,15 +49,23 @@ impl WappaFs {
     }
 }
 
-fn add_private(transaction: &mut Transaction, changes: &[PrivateChange]) -> Result<()> {
+fn add_private(
+    transaction: &mut Transaction,
+    changes: &[PrivateChange],
+    made: Option<&Attr>,
+) -> Result<()> {
     if changes.len() > PrivateChange::MAX_PER_CALL {
         return Err(Errno::E2BIG);
     }
     for change in changes {
-        match change.value {
+        match (change.value, made.filter(|_| change.ends_with_new_inode)) {
             _ if change.key > PrivateChange::MAX_KEY => return Err(Errno::EINVAL),
-            Some(value) => transaction.put(Tree::Durable, key(change.key), value),
-            None => transaction.delete(Tree::Durable, key(change.key)),
+            (Some(value), None) => transaction.put(Tree::Durable, key(change.key), value),
+            (Some(value), Some(attr)) => {
+                let inode = PrivateChange::inode_bytes(attr);
+                transaction.put_joined(Tree::Durable, key(change.key), value, &inode);
+            }
+            (None, _) => transaction.delete(Tree::Durable, key(change.key)),
         }
     }
     Ok(())

@@ -8,6 +8,7 @@
 //! pool         the threads, and which of them waits for the next request
 //! session      from a request's bytes (`abi`, `request`) to its `reply`, and the end of it all
 //! calls        what each request means, under `inode_locks` and the rules of `wappa::posix`
+//! callers      what `/proc` adds to the little that a request says of its caller
 //! handover     passing the connection to a successor, once the `door` is closed
 //! notifier     what the file system has to tell the kernel's caches
 //! ```
@@ -17,6 +18,7 @@
 #![forbid(unsafe_code)]
 
 mod abi;
+mod callers;
 mod calls;
 mod connection;
 mod counts;

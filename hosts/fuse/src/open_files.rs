@@ -6,15 +6,28 @@ use std::collections::hash_map::Entry;
 
 use serde::{Deserialize, Serialize};
 use wappa::sync::Mutex;
-use wappa::{Errno, Handle, Ino, Result};
+use wappa::{Caller, Context, Errno, FileSystem, Handle, Ino, OpenFlags, Result};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OpenFile {
     pub ino: Ino,
     pub handle: Handle,
-    pub writable: bool,
+    pub flags: OpenFlags,
+    /// The kernel does not say who closes a file.
+    pub opener: Caller,
     /// Who has taken locks through this file, and not closed it since.
     pub lock_owners: Vec<u64>,
+}
+
+impl OpenFile {
+    pub fn release(&self, fs: &dyn FileSystem, cx: &Context) {
+        let flags = self.flags & (OpenFlags::READ | OpenFlags::WRITE);
+        fs.release(&cx.on_behalf_of(self.opener), self.ino, self.handle, flags);
+    }
+
+    fn is_writable(&self) -> bool {
+        self.flags.contains(OpenFlags::WRITE)
+    }
 }
 
 #[derive(Default)]
@@ -47,7 +60,7 @@ impl OpenFiles {
 
     pub fn insert(&self, file: OpenFile) -> u64 {
         let table = &mut *self.0.lock();
-        if file.writable {
+        if file.is_writable() {
             table.writers.entry(file.ino).or_default().count += 1;
         }
         table.last_number += 1;
@@ -62,7 +75,8 @@ impl OpenFiles {
     pub fn remove(&self, number: u64) -> Result<OpenFile> {
         let mut table = self.0.lock();
         let file = table.files.remove(&number).ok_or(Errno::EBADF)?;
-        if let (true, Entry::Occupied(mut writers)) = (file.writable, table.writers.entry(file.ino))
+        if let (true, Entry::Occupied(mut writers)) =
+            (file.is_writable(), table.writers.entry(file.ino))
         {
             writers.get_mut().count -= 1;
             if writers.get().count == 0 {
@@ -95,7 +109,7 @@ impl OpenFiles {
     /// Takes that note, if the file with this number is one of the writers.
     pub fn take_lack_of_space(&self, number: u64) -> Option<u64> {
         let mut table = self.0.lock();
-        let ino = table.files.get(&number).filter(|file| file.writable)?.ino;
+        let ino = table.files.get(&number).filter(|file| file.is_writable())?.ino;
         table.writers.get_mut(&ino)?.lacked_bytes.take()
     }
 

@@ -10,6 +10,7 @@ use wappa::sync::RwLock;
 use wappa::{Caller, Config, Context, Errno, FileSystem, Ino, Result, Timestamp};
 
 use crate::abi::{InHeader, ReadIn, op};
+use crate::callers::Callers;
 use crate::calls::Call;
 use crate::inode_locks::InodeLocks;
 use crate::notifier::Notice;
@@ -34,6 +35,7 @@ pub struct Session {
     pub(crate) pool: Pool,
     pub(crate) inode_locks: InodeLocks,
     pub(crate) shut_down: AtomicBool,
+    callers: Callers,
 }
 
 impl Session {
@@ -52,6 +54,7 @@ impl Session {
             pool: Pool::new()?,
             inode_locks: InodeLocks::default(),
             shut_down: AtomicBool::new(false),
+            callers: Callers::default(),
         })
     }
 
@@ -120,9 +123,9 @@ impl Session {
         *self.outcome.get_or_init(|| {
             self.connection.lock_waits.close();
             let fs = self.fs.write().take().ok_or(ENOTCONN)?;
-            let cx = own_context();
+            let cx = own_context().witnessed_by(&self.callers);
             for file in self.connection.open_files.remove_all() {
-                fs.release(&cx, file.ino, file.handle);
+                file.release(&*fs, &cx);
             }
             fs.destroy(&cx)
         })
@@ -135,7 +138,8 @@ impl Session {
         // Waiting here for the end could deadlock with a call that waits for this request.
         let gate = self.fs.try_read().ok_or(ENOTCONN)?;
         let fs = gate.as_deref().ok_or(ENOTCONN)?;
-        let cx = &Context::new(Caller::new(header.uid, header.gid, header.pid), now());
+        let caller = Caller::new(header.uid, header.gid, header.pid);
+        let cx = &Context::new(caller, now()).witnessed_by(&self.callers);
         let call = Call { session: self, fs, cx, ino: Ino(header.nodeid), unique: header.unique };
         call.run(header.opcode, body, answer)
     }

@@ -23,6 +23,7 @@ enum wappa_op {
 	WAPPA_DROP,
 	WAPPA_SYNC,
 	WAPPA_SETTLE,
+	WAPPA_THAW,
 	WAPPA_SHUTDOWN,
 	WAPPA_STATFS,		/* wappa_statfs */
 	WAPPA_TRIM,		/* wappa_range, with the shortest run; returns the bytes */
@@ -53,8 +54,8 @@ enum wappa_op {
 
 	WAPPA_OPEN,		/* u64 flags, which become the handle */
 	WAPPA_OPENDIR,		/* u64 result */
-	WAPPA_FLUSH,		/* u64 handle, as are the next two */
-	WAPPA_RELEASE,
+	WAPPA_RELEASE,		/* wappa_closing */
+	WAPPA_FLUSH,		/* u64 handle, as is the next */
 	WAPPA_RELEASEDIR,
 	WAPPA_FSYNC,		/* u64 data_only, as is the next */
 	WAPPA_FSYNCDIR,
@@ -252,6 +253,16 @@ struct wappa_extent {
 	u8 device, fresh;
 };
 
+struct wappa_closing {
+	u64 handle, flags;
+};
+
+struct wappa_process {
+	u64 started, seen_ns;
+	u8 name[16];
+	u32 pid;
+};
+
 /* For the stub. The entry point takes a wappa_request, and returns a result or -errno. */
 struct module;
 typedef long (*wappa_rust_fn)(void *argument);
@@ -274,6 +285,9 @@ bool wappa_idle(const u32 *word, u32 expected, u64 timeout_ns);
 void wappa_wake(const u32 *word, bool all);
 struct wappa_worker *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument);
 void wappa_join(struct wappa_worker *worker);
+
+void wappa_caller_process(struct wappa_process *process);
+bool wappa_caller_has_group(u32 gid);
 
 u64 wappa_monotonic_ns(void);
 s64 wappa_realtime_ns(void);

@@ -88,6 +88,7 @@ static enum wappa_stage stage_of(enum wappa_op op)
 static bool outlasts_shutdown(enum wappa_op op)
 {
 	switch (op) {
+	case WAPPA_THAW:
 	case WAPPA_SHUTDOWN:
 	case WAPPA_DESTROY:
 	case WAPPA_DROP:
@@ -158,6 +159,25 @@ long wappa_call_mount(struct wappa_mount *mount, enum wappa_op op, void *args)
 	ktime_get_coarse_real_ts64(&now);
 	return call(mount, 0, now, op, args);
 }
+
+void wappa_caller_process(struct wappa_process *process)
+{
+	struct task_struct *leader;
+
+	guard(rcu)();
+	leader = READ_ONCE(current->group_leader);
+	process->pid = current->flags & PF_KTHREAD ? 0 : current->tgid;
+	process->started = leader->start_boottime / (NSEC_PER_SEC / USER_HZ);
+	process->seen_ns = ktime_get_boottime_ns();
+	memcpy(process->name, leader->comm, sizeof(process->name));
+}
+EXPORT_SYMBOL_GPL(wappa_caller_process);
+
+bool wappa_caller_has_group(u32 gid)
+{
+	return in_group_p(KGIDT_INIT(gid));
+}
+EXPORT_SYMBOL_GPL(wappa_caller_has_group);
 
 struct wappa_frame *wappa_landing(void)
 {

@@ -8,10 +8,15 @@
 
 #include "wappa.h"
 
+static u64 access_mode(struct file *file)
+{
+	return (file->f_mode & FMODE_READ ? WAPPA_OPEN_READ : 0) |
+	       (file->f_mode & FMODE_WRITE ? WAPPA_OPEN_WRITE : 0);
+}
+
 static int wappa_open(struct inode *inode, struct file *file)
 {
-	u64 handle = (file->f_mode & FMODE_READ ? WAPPA_OPEN_READ : 0) |
-		     (file->f_mode & FMODE_WRITE ? WAPPA_OPEN_WRITE : 0) |
+	u64 handle = access_mode(file) |
 		     (file->f_flags & O_APPEND ? WAPPA_OPEN_APPEND : 0) |
 		     (file->f_flags & O_DIRECT ? WAPPA_OPEN_DIRECT : 0) |
 		     (file->f_flags & __FMODE_EXEC ? WAPPA_OPEN_EXECUTE : 0);
@@ -44,12 +49,12 @@ static int wappa_flush(struct file *file, fl_owner_t owner)
 
 static int wappa_release(struct inode *inode, struct file *file)
 {
-	u64 handle = (u64)file->private_data;
+	struct wappa_closing closing = { (u64)file->private_data, access_mode(file) };
 
 	/* The locks of an open file description are owned by the file. */
 	if (wappa_has(inode->i_sb, WAPPA_FEATURE_LOCKS))
 		wappa_unlock_all(inode, file);
-	return wappa_call(inode, WAPPA_RELEASE, &handle);
+	return wappa_call(inode, WAPPA_RELEASE, &closing);
 }
 
 static int commit(struct inode *inode, u64 data_only)

@@ -22,6 +22,13 @@ static int wappa_freeze_fs(struct super_block *sb)
 	return wappa_call_mount(wappa_sb(sb), WAPPA_SETTLE, NULL);
 }
 
+/* A mount that has failed must thaw too. */
+static int wappa_unfreeze_fs(struct super_block *sb)
+{
+	wappa_call_mount(wappa_sb(sb), WAPPA_THAW, NULL);
+	return 0;
+}
+
 static int wappa_write_inode(struct inode *inode, struct writeback_control *wbc)
 {
 	return wappa_store_times(inode);
@@ -127,6 +134,7 @@ static const struct super_operations operations = {
 	.put_super = wappa_put_super,
 	.sync_fs = wappa_sync_fs,
 	.freeze_fs = wappa_freeze_fs,
+	.unfreeze_fs = wappa_unfreeze_fs,
 	.statfs = wappa_statfs,
 	.show_options = wappa_show_options,
 	.shutdown = wappa_shut_down,

@@ -204,7 +204,13 @@ long wappa_upgrade(struct super_block *sb, struct wappa_upgrade __user *arg)
 	init_completion(&upgrade->ended);
 	INIT_WORK(&upgrade->retirer, retire);
 
-	err = attempt(upgrade, order);
+	/* A successor would not know that it must write nothing. */
+	if (sb_start_write_trylock(sb)) {
+		err = attempt(upgrade, order);
+		sb_end_write(sb);
+	} else {
+		err = refuse(order, -EBUSY, "it is frozen; thaw it first");
+	}
 	if (err)
 		wappa_printk(mount, KERN_WARNING, "not upgraded: %s", order->message);
 

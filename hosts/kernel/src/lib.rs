@@ -12,6 +12,8 @@ extern crate alloc;
 #[cfg(any(target_os = "none", test))]
 mod abi;
 #[cfg(target_os = "none")]
+mod caller;
+#[cfg(target_os = "none")]
 mod device;
 #[cfg(target_os = "none")]
 mod dispatch;

@@ -29,7 +29,7 @@ fn ops() -> Vec<Op<'static>> {
         Op::Destroy,
         Op::Remount { read_only: true, options: "size=1G" },
         Op::Lookup { dir, name },
-        Op::Parent { dir },
+        Op::Parent { ino: dir },
         Op::Forget { ino },
         Op::Getattr { ino },
         Op::Setattr { ino, changes },
@@ -45,7 +45,7 @@ fn ops() -> Vec<Op<'static>> {
         Op::Rename(rename),
         Op::Open { ino, flags },
         Op::Flush { ino, handle },
-        Op::Release { ino, handle },
+        Op::Release { ino, handle, flags: OpenFlags::WRITE },
         Op::Fsync { ino, data_only: true },
         Op::Opendir { dir },
         Op::Readdir { dir, handle, position: 5, limit: 6 },
@@ -76,6 +76,7 @@ fn ops() -> Vec<Op<'static>> {
         Op::PrivateScan { first: 1, last: PrivateChange::MAX_KEY, limit: 2 },
         Op::Shrink { pages: 11 },
         Op::Counters,
+        Op::Thaw,
     ]
 }
 
@@ -107,7 +108,7 @@ fn results() -> Vec<Result<Reply>> {
 
 fn context() -> ContextRecord<'static> {
     let cx = Context::new(Caller::new(1, 2, 3), Timestamp(4));
-    let cx = cx.carrying(&[PrivateChange { key: 5, value: Some(b"v") }]);
+    let cx = cx.carrying(const { &[PrivateChange::new(5, Some(b"v"))] });
     ContextRecord::record(&cx, |cx| cx.fresh(6)).1
 }
 

@@ -15,7 +15,7 @@ impl Op<'_> {
                 fs.remount(cx, read_only, &Options::new(options)).map_err(|failure| failure.errno())
             }),
             Op::Lookup { dir, name } => reply(|| fs.lookup(cx, dir, name)),
-            Op::Parent { dir } => reply(|| fs.parent(cx, dir)),
+            Op::Parent { ino } => reply(|| fs.parent(cx, ino)),
             Op::Forget { ino } => done(|| fs.forget(cx, ino)),
             Op::Getattr { ino } => reply(|| fs.getattr(cx, ino)),
             Op::Setattr { ino, ref changes } => reply(|| fs.setattr(cx, ino, changes)),
@@ -35,7 +35,7 @@ impl Op<'_> {
             Op::Rename(ref rename) => reply(|| fs.rename(cx, rename)),
             Op::Open { ino, flags } => reply(|| fs.open(cx, ino, flags)),
             Op::Flush { ino, handle } => reply(|| fs.flush(cx, ino, handle)),
-            Op::Release { ino, handle } => done(|| fs.release(cx, ino, handle)),
+            Op::Release { ino, handle, flags } => done(|| fs.release(cx, ino, handle, flags)),
             Op::Fsync { ino, data_only } => reply(|| fs.fsync(cx, ino, data_only)),
             Op::Opendir { dir } => reply(|| fs.opendir(cx, dir)),
             Op::Readdir { dir, handle, position, limit } => reply(|| {
@@ -48,6 +48,7 @@ impl Op<'_> {
             Op::Releasedir { dir, handle } => done(|| fs.releasedir(cx, dir, handle)),
             Op::Fsyncdir { dir, data_only } => reply(|| fs.fsyncdir(cx, dir, data_only)),
             Op::Sync(level) => reply(|| fs.sync(cx, level)),
+            Op::Thaw => done(|| fs.thaw(cx)),
             Op::Shutdown => done(|| fs.shutdown(cx)),
             Op::Statfs => reply(|| fs.statfs(cx)),
             Op::Trim { span, min_bytes } => reply(|| fs.trim(cx, span, min_bytes)),

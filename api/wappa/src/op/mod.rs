@@ -41,7 +41,7 @@ pub enum Op<'a> {
     Destroy,
     Remount { read_only: bool, options: &'a str },
     Lookup { dir: Ino, name: Name<'a> },
-    Parent { dir: Ino },
+    Parent { ino: Ino },
     Forget { ino: Ino },
     Getattr { ino: Ino },
     Setattr { ino: Ino, changes: SetAttr },
@@ -57,7 +57,7 @@ pub enum Op<'a> {
     Rename(Rename<'a>),
     Open { ino: Ino, flags: OpenFlags },
     Flush { ino: Ino, handle: Handle },
-    Release { ino: Ino, handle: Handle },
+    Release { ino: Ino, handle: Handle, flags: OpenFlags },
     Fsync { ino: Ino, data_only: bool },
     Opendir { dir: Ino },
     Readdir { dir: Ino, handle: Handle, position: u64, limit: u32 },
@@ -93,6 +93,7 @@ pub enum Op<'a> {
     PrivateScan { first: u128, last: u128, limit: u32 },
     Shrink { pages: u64 },
     Counters,
+    Thaw,
 }
 
 impl Op<'_> {

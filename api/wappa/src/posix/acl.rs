@@ -9,7 +9,9 @@ use alloc::vec::Vec;
 const VERSION: [u8; 4] = 2u32.to_le_bytes();
 
 const OWNER: u16 = 0x01;
+const NAMED_USER: u16 = 0x02;
 const GROUP: u16 = 0x04;
+const NAMED_GROUP: u16 = 0x08;
 const MASK: u16 = 0x10;
 const OTHER: u16 = 0x20;
 
@@ -48,6 +50,28 @@ impl Acl {
         }
     }
 
+    /// Whether someone other than the owner has the rights `wanted` to an inode of the group `gid`.
+    pub fn permits(&self, uid: u32, is_in: impl Fn(u32) -> bool, gid: u32, wanted: u8) -> bool {
+        let [other, mask, _] = self.mirrors.map(|index| self.entries[index][RIGHTS]);
+        let mut is_member = false;
+        for &[t0, t1, rights, _, i0, i1, i2, i3] in &self.entries {
+            let (id, suffices) =
+                (u32::from_le_bytes([i0, i1, i2, i3]), rights & mask & wanted == wanted);
+            // The kernel keeps users before groups.
+            match u16::from_le_bytes([t0, t1]) {
+                NAMED_USER if id == uid => return suffices,
+                tag @ (GROUP | NAMED_GROUP) if is_in(if tag == GROUP { gid } else { id }) => {
+                    if suffices {
+                        return true;
+                    }
+                    is_member = true;
+                }
+                _ => {}
+            }
+        }
+        !is_member && other & wanted == wanted
+    }
+
     /// Whether the list says more than a mode can, and so has to be stored.
     pub fn exceeds_mode(&self) -> bool {
         self.entries.len() > self.mirrors.len()
@@ -57,8 +81,6 @@ impl Acl {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const NAMED_USER: u16 = 0x02;
 
     fn encode(entries: &[(u16, u8)]) -> Vec<u8> {
         let entry = |&(tag, rights): &(u16, u8)| [tag as u8, 0, rights, 0, 9, 0, 0, 0];
@@ -75,6 +97,21 @@ mod tests {
         assert!(acl.exceeds_mode());
         acl.set_permissions(0o4741);
         assert_eq!(acl.to_bytes(), list(7, 4, 1));
+    }
+
+    #[test]
+    fn the_closest_entry_decides_under_the_mask() {
+        let list =
+            [(OWNER, 7), (NAMED_USER, 3), (GROUP, 0), (NAMED_GROUP, 6), (MASK, 5), (OTHER, 2)];
+        let acl = Acl::from_bytes(&encode(&list)).unwrap();
+        let rights = |uid, groups: &[u32]| {
+            let permits = |bit: &u8| acl.permits(uid, |gid| groups.contains(&gid), 5, *bit);
+            [1, 2, 4].into_iter().filter(permits).sum::<u8>()
+        };
+        assert_eq!(
+            [rights(9, &[9]), rights(1, &[5, 9]), rights(1, &[5]), rights(1, &[])],
+            [1, 4, 0, 2]
+        );
     }
 
     #[test]

@@ -12,8 +12,8 @@ use self::acl::Acl;
 pub use self::flags::{may_alter, may_extend, may_open, may_remove};
 pub use self::times::AtimePolicy;
 use crate::{
-    Attr, Context, Errno, Features, FileSystem, FileType, Ino, InodeFlags, Mode, NewInode, Result,
-    SetAttr, Xattr, XattrMode,
+    Access, Attr, Context, Errno, Features, FileSystem, FileType, Ino, InodeFlags, Mode, NewInode,
+    Result, SetAttr, Xattr, XattrMode,
 };
 
 const SETUID: u16 = 0o4000;
@@ -59,6 +59,23 @@ pub struct Rules<'a> {
 }
 
 impl Rules<'_> {
+    /// Whether an inode's mode and ACL give the caller these rights. Root gets no special ones. It
+    /// is for a file system that tells of other inodes than the one that a call is about.
+    pub fn permits(&self, attr: &Attr, wanted: Access) -> Result<bool> {
+        let (uid, wanted) = (self.cx.caller().uid, wanted.bits() as u8);
+        let is_in = |gid| self.cx.caller_is_in(gid);
+        let class = if uid == attr.uid {
+            6
+        } else if let Some(acl) = self.acl(attr, ACCESS_ACL)? {
+            return Ok(acl.permits(uid, is_in, attr.gid, wanted));
+        } else if is_in(attr.gid) {
+            3
+        } else {
+            0
+        };
+        Ok((attr.mode.permissions() >> class) as u8 & wanted == wanted)
+    }
+
     /// The inode that the caller gets by asking for `mode` in `dir`: its owner, what it inherits,
     /// and what the default ACL or else the umask leaves of its permissions.
     pub fn new_inode(&self, dir: &Attr, mode: Mode, umask: u16) -> Result<NewInode> {

@@ -34,7 +34,7 @@ const _: () = assert!(size_of::<Item>() == 80);
 pub(crate) struct Inode {
     /// `allocated` counts the extents, and not what is pending.
     pub attr: Attr,
-    /// A directory's parent.
+    /// A directory's parent. For a file or a symbolic link, where it was made or last moved to.
     pub parent: Ino,
     /// The length of what `listxattr` returns.
     pub xattr_list_bytes: u16,
@@ -58,17 +58,17 @@ impl Inode {
     pub fn decode(ino: Ino, value: &[u8]) -> Option<Inode> {
         let item = Item::ref_from_bytes(value).ok()?;
         let mut attr = Attr::new(ino, Mode::from_bits(item.mode.get().into())?);
-        let (mut parent, extra) = (Ino(0), item.parent_or_rdev.get());
+        let extra = item.parent_or_rdev.get();
+        let mut parent = Ino(extra);
         let (size, blocks, nlink) = (item.size.get(), item.blocks.get(), item.nlink.get());
         let is_sound = match attr.mode.file_type() {
             FileType::Regular => size <= MAX_FILE_BYTES && blocks <= MAX_FILE_BLOCKS,
             FileType::Symlink => (1..=MAX_TARGET_BYTES).contains(&size) && blocks == 0,
             FileType::Directory => {
-                parent = Ino(extra);
                 (1..=MAX_INO).contains(&extra) && nlink != 1 && (size, blocks) == (BLOCK_BYTES, 0)
             }
             _ => {
-                attr.rdev = DeviceNumber(extra.try_into().ok()?);
+                (parent, attr.rdev) = (Ino(0), DeviceNumber(extra.try_into().ok()?));
                 (size, blocks) == (0, 0)
             }
         };
@@ -91,8 +91,7 @@ impl Inode {
     pub fn put(&self, transaction: &mut Transaction) {
         let attr = &self.attr;
         let parent_or_rdev = match attr.mode.file_type() {
-            FileType::Directory => self.parent.0,
-            FileType::Regular | FileType::Symlink => 0,
+            FileType::Directory | FileType::Regular | FileType::Symlink => self.parent.0,
             _ => attr.rdev.0.into(),
         };
         let item = Item {

@@ -1,6 +1,5 @@
 //! The attributes of inodes and of the volume.
 
-use std::fs;
 use std::time::Duration;
 
 use rustix::fs::StatxFlags;
@@ -163,16 +162,8 @@ impl Call<'_> {
         (permissions != inode.mode.permissions()).then_some(permissions)
     }
 
-    /// A request names only the caller's main group.
     fn caller_is_in(&self, gid: u32) -> bool {
-        let caller = self.cx.caller();
-        let among_others = || {
-            let status = fs::read(format!("/proc/{}/status", caller.pid)).ok()?;
-            let status = String::from_utf8_lossy(&status);
-            let groups = status.lines().find_map(|line| line.strip_prefix("Groups:"))?;
-            Some(groups.split_whitespace().any(|group| group.parse() == Ok(gid)))
-        };
-        caller.uid == 0 || caller.gid == gid || among_others() == Some(true)
+        self.cx.caller().uid == 0 || self.cx.caller_is_in(gid)
     }
 
     /// Records a read. The kernel keeps no access times for FUSE, so only reads that get here count.

@@ -43,7 +43,7 @@ impl Call<'_> {
             Ok(made.0)
         })?;
         self.finish_change(&dir).inspect_err(|_| {
-            self.fs.release(self.cx, attr.ino, handle);
+            self.open_file(attr.ino, handle, flags).release(self.fs, self.cx);
             self.release_references(attr.ino, 1);
         })?;
         out.put(&self.entry_out(&attr))?;

@@ -41,9 +41,12 @@ impl Call<'_> {
         if self.has(Features::ACCESS) { self.fs.access(self.cx, self.ino, wanted) } else { Ok(()) }
     }
 
+    pub(super) fn open_file(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> OpenFile {
+        OpenFile { ino, handle, flags, opener: self.cx.caller(), lock_owners: Vec::new() }
+    }
+
     pub(super) fn opened(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> OpenOut {
-        let writable = flags.contains(OpenFlags::WRITE);
-        let fh = self.open_files().insert(OpenFile { ino, handle, writable, lock_owners: vec![] });
+        let fh = self.open_files().insert(self.open_file(ino, handle, flags));
         OpenOut { fh, open_flags: abi::FOPEN_KEEP_CACHE, _backing_id: 0 }
     }
 
@@ -66,7 +69,7 @@ impl Call<'_> {
         let file = self.open_files().remove(release.fh)?;
         // What is left are the locks of the open file itself, of which the kernel says nothing.
         file.lock_owners.iter().for_each(|&owner| self.release_locks(owner));
-        self.fs.release(self.cx, file.ino, file.handle);
+        file.release(self.fs, self.cx);
         Ok(())
     }
 

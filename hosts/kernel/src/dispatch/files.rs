@@ -1,12 +1,19 @@
 //! The calls on a file's contents and locks.
 
-use wappa::{Completion, Errno, Extent, Fallocate, Lock, LockKind, Result, Span};
+use wappa::{
+    Completion, Errno, Extent, Fallocate, Handle, Lock, LockKind, OpenFlags, Result, Span,
+};
 
 use super::Call;
 use crate::abi;
 
 pub fn span(range: &abi::Range) -> Span {
     Span::new(range.offset, range.len)
+}
+
+pub fn release(call: &Call, closing: &abi::Closing) {
+    let flags = OpenFlags::from_bits_truncate(closing.flags as u32);
+    call.fs.release(call.cx, call.ino, Handle(closing.handle), flags);
 }
 
 fn import_lock(lock: &abi::Lock) -> Lock {

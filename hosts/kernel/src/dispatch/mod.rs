@@ -18,6 +18,7 @@ use wappa::{
 };
 
 use crate::abi::{self, Request};
+use crate::caller::Current;
 
 /// What `wappa_instance.rust` points to.
 struct Instance {
@@ -57,7 +58,7 @@ unsafe fn serve(declaration: &'static Declaration, request: &Request) -> Result<
     let nothing = |()| 0;
 
     let caller = Caller::new(request.uid, request.gid, request.pid);
-    let cx = &Context::new(caller, Timestamp(request.now));
+    let cx = &Context::new(caller, Timestamp(request.now)).witnessed_by(&Current);
     let instance = request.instance.cast::<Instance>();
     match request.op {
         abi::DESCRIBE => return Ok(mounts::describe(declaration, args!())),
@@ -133,7 +134,8 @@ unsafe fn serve(declaration: &'static Declaration, request: &Request) -> Result<
             match infallible {
                 abi::SHUTDOWN => fs.shutdown(cx),
                 abi::FORGET => fs.forget(cx, ino),
-                abi::RELEASE => fs.release(cx, ino, Handle(*args!())),
+                abi::THAW => fs.thaw(cx),
+                abi::RELEASE => files::release(call, args!()),
                 abi::RELEASEDIR => fs.releasedir(cx, ino, Handle(*args!())),
                 _ => return Err(Errno::ENOSYS),
             }

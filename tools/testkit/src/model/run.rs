@@ -92,7 +92,8 @@ impl Run {
         self.host().audit()?;
         self.take(Step::Sync(SyncLevel::Settled))?;
         let free = self.volume.must::<StatFs>(&Op::Statfs)?.blocks_free;
-        let (expected, slack) = (self.empty_free_blocks, self.volume.rig.slack_blocks);
+        let expected = self.empty_free_blocks;
+        let slack = self.volume.rig.slack_blocks + self.volume.private_blocks()?;
         ensure!(free.abs_diff(expected) <= slack, "{free} blocks are free, of {expected} at first");
         self.take(Step::Remount)
     }

@@ -60,7 +60,7 @@ impl Volume {
 
     pub fn expect_parent(&self, dir: Ino, parent: Ino) -> Verdict {
         if self.offers(Features::EXPORT) {
-            let found: Ino = self.must(&Op::Parent { dir })?;
+            let found: Ino = self.must(&Op::Parent { ino: dir })?;
             ensure!(found == parent, "the parent of {dir:?} is {parent:?}, not {found:?}");
         }
         Ok(())
@@ -115,6 +115,24 @@ impl Volume {
         Ok(items.into_iter().map(|item| (item.key, item.value.into())).collect())
     }
 
+    /// At most how many blocks the private storage takes, where a layer may keep what it likes.
+    pub fn private_blocks(&self) -> Verdict<u64> {
+        /// An item has some overhead, and a node may be mostly empty.
+        const ROOM: fn(&PrivateItem) -> u64 = |item| 4 * (item.value.len() as u64 + 32);
+        let (mut first, mut bytes) = (0, 0);
+        while self.offers(Features::PRIVATE_STORAGE)
+            && let items = self.must::<Vec<PrivateItem>>(&Op::PrivateScan {
+                first,
+                last: u128::MAX,
+                limit: u32::MAX,
+            })?
+            && let Some(last) = items.last()
+        {
+            (first, bytes) = (last.key + 1, bytes + items.iter().map(ROOM).sum::<u64>());
+        }
+        Ok(bytes.div_ceil(self.config.block_bytes.into()))
+    }
+
     /// A file as it is stored: the `expected` pages, the last one, and those said to hold data.
     pub fn contents(&self, ino: Ino, mut expected: BTreeSet<u64>) -> Verdict<Bytes> {
         let size = self.must::<Attr>(&Op::Getattr { ino })?.size;
@@ -132,7 +150,7 @@ impl Volume {
             bytes.write(span.offset, &self.read(ino, span)?);
         }
         bytes.resize(size);
-        self.must::<()>(&Op::Release { ino, handle })?;
+        self.must::<()>(&Op::Release { ino, handle, flags: OpenFlags::READ })?;
         Ok(bytes)
     }
 

@@ -101,7 +101,7 @@ impl Host<'_> {
         changes.ctime = (key % 2 == 1).then_some(now);
         let op = changes.ctime.map_or(Op::PrivateCommit, |_| Op::Setattr { ino: root, changes });
         let (key, value) = (private_key(root, key), len.map(|len| self.fresh_bytes(len.into())));
-        match self.volume.call(now, &[PrivateChange { key, value: value.as_deref() }], &op) {
+        match self.volume.call(now, &[PrivateChange::new(key, value.as_deref())], &op) {
             Err(Errno::ENOSPC) if self.volume.rig.fills && value.is_some() => {}
             Err(errno) => return Err(failed(&op, errno)),
             Ok(_) => {

@@ -258,7 +258,7 @@ impl Host<'_> {
             self.clean(ino, EVERYTHING)?;
             self.must::<()>(&Op::Flush { ino, handle })?;
         }
-        self.must(&Op::Release { ino, handle })
+        self.must(&Op::Release { ino, handle, flags: OpenFlags::READ | OpenFlags::WRITE })
     }
 
     fn forget(&mut self, ino: Ino) -> Verdict {
