@@ -3,7 +3,8 @@
 .PHONY: all demo test soak deps
 
 all: deps
-	@cargo build --release --locked --package wappa-cli --package wappa-lab --bin wappa --example lab
+	@cargo build --release --locked --package wappa-cli --package wappa-lab --package wappa-track \
+		--bins --example lab
 
 demo: all
 	@scripts/demo.sh

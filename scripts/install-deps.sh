@@ -3,7 +3,7 @@
 # When nothing is missing it prints nothing and needs neither root nor a network.
 set -eu
 
-build="binutils gcc libc6-dev linux-libc-dev make"
+build="binutils clang gcc libc6-dev libelf-dev linux-libc-dev make pkg-config zlib1g-dev"
 lab="ca-certificates debian-archive-keyring gpg mmdebstrap mount qemu-system-x86 uidmap"
 tests="acl attr e2fsprogs fuse3 git perl shellcheck sqlite3 xz-utils"
 

@@ -18,12 +18,13 @@ pub struct BuiltIn {
 
 pub static BUILT_IN: &[BuiltIn] = &[
     BuiltIn { declaration: &wappafs::FILE_SYSTEM, crate_dir: "fs/wappafs" },
+    BuiltIn { declaration: &wappafs_prov::FILE_SYSTEM, crate_dir: "fs/wappafs-prov" },
     BuiltIn { declaration: &memfs::FILE_SYSTEM, crate_dir: "examples/memfs" },
 ];
 
 #[derive(clap::Args)]
 pub struct Choice {
-    /// The file system: wappafs, memfs, or the path of a server program or of a crate.
+    /// The file system: wappafs, wappafs-prov, memfs, or the path of a server program or of a crate.
     #[arg(long, value_name = "NAME|PATH", default_value = "wappafs")]
     pub fs: PathBuf,
 }

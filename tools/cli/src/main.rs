@@ -9,6 +9,7 @@ mod kernel;
 mod mkfs;
 mod modules;
 mod mount;
+mod prov;
 mod status;
 mod umount;
 mod upgrade;
@@ -39,6 +40,9 @@ enum Command {
     Status(status::Args),
     /// Replace the code behind a mount, while applications keep running.
     Upgrade(upgrade::Args),
+    /// Ask where a file came from, or what it affected.
+    #[command(subcommand)]
+    Prov(prov::Command),
     /// Run a command as root in a virtual machine that has Wappa installed.
     Vm(vm::Args),
     /// Cut the power of a simulated disk all through many workloads, and check what is left.
@@ -60,6 +64,7 @@ fn main() -> ExitCode {
         Ok(Command::Umount(args)) => umount::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Status(args)) => status::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Upgrade(args)) => upgrade::run(&args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Prov(command)) => prov::run(&command).map(|()| ExitCode::SUCCESS),
         Ok(Command::Serve(choice)) => Ok(choice.run(&Job::Serve { fs: None })),
         Ok(Command::Vm(args)) => Ok(vm::run(&args)),
         Ok(Command::Crashtest(args)) => crashtest::run(&args),

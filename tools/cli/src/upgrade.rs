@@ -11,8 +11,8 @@ use wappa_server::control::{Upgrade, Upgraded};
 use wappa_server::report;
 
 use crate::file_systems::Choice;
-use crate::modules;
 use crate::status::{self, Host, field};
+use crate::{modules, prov};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,6 +43,7 @@ const UPGRADE: Opcode = opcode::read_write::<Order>(0xb9, 0x57);
 
 pub fn run(args: &Args) -> Result<()> {
     let (choice, (mount, host)) = (Choice { fs: args.to.clone() }, status::find(&args.dir)?);
+    prov::await_tracker(&mount);
     let old = host.description().to_owned();
     let outcome = match host {
         Host::Kernel(_) => in_kernel(&mount.dir, &choice, &old, args.timeout_ms),

@@ -9,6 +9,7 @@ use wappa_lab::{Kernel, Lab, Payload, VmOptions};
 use wappa_server::report;
 
 use crate::file_systems::BUILT_IN;
+use crate::prov;
 
 /// As with `env` and `timeout`, this status says that the fault is not the command's.
 const OWN_FAILURE: u8 = 125;
@@ -34,7 +35,7 @@ fn boot(args: &Args) -> Result<u8> {
     lab.run(&args.machine, &payload(&lab, args.machine.kernel, &args.fs)?)
 }
 
-/// Builds what a guest gets: this program, and modules of the built-in file systems and of `crates`.
+/// Builds what a guest gets: this program, the tracker, and modules of the built-in file systems and of `crates`.
 pub fn payload(lab: &Lab, kernel: Kernel, crates: &[PathBuf]) -> Result<Payload> {
     let built_in = BUILT_IN.iter().map(|built_in| lab.source_dir().join(built_in.crate_dir));
     let mut modules = vec![lab.host_module(kernel)?];
@@ -44,5 +45,9 @@ pub fn payload(lab: &Lab, kernel: Kernel, crates: &[PathBuf]) -> Result<Payload>
         modules.retain(|earlier| earlier.file_name() != module.file_name());
         modules.push(module);
     }
-    Ok(Payload { wappa: Some(env::current_exe()?), modules })
+    Ok(Payload {
+        wappa: Some(env::current_exe()?),
+        tracker: Some(prov::tracker_program()?),
+        modules,
+    })
 }

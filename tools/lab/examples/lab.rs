@@ -49,7 +49,7 @@ fn run() -> Result<u8> {
             for dir in fs {
                 modules.push(lab.file_system_module(&dir, options.kernel)?);
             }
-            return lab.run(&options, &Payload { wappa, modules });
+            return lab.run(&options, &Payload { wappa, tracker: None, modules });
         }
         Action::Clippy { fs } => return lab.kernel_clippy(&fs).map(|()| 0),
         Action::Module { kernel, fs: Some(fs) } => lab.file_system_module(&fs, kernel)?,

@@ -70,6 +70,25 @@ impl Lab {
         self.program(crate_dir, "tools/testkit", "wappa_testkit::crash::main")
     }
 
+    /// Builds one of Wappa's own programs, whose package has its name, and returns its path.
+    pub fn workspace_program(&self, name: &str) -> Result<PathBuf> {
+        let mut cargo = wrapper::cargo();
+        cargo.args([
+            "build",
+            "--release",
+            "--locked",
+            "--quiet",
+            "--package",
+            name,
+            "--target-dir",
+        ]);
+        ensure!(
+            tool::succeeds(cargo.arg(&self.target).current_dir(&self.source))?,
+            "cannot build {name}; scripts/install-deps.sh installs what it needs"
+        );
+        Ok(self.target.join("release").join(name))
+    }
+
     fn program(&self, crate_dir: &Path, host_dir: &str, main: &str) -> Result<PathBuf> {
         let file_system = FileSystemCrate::at(crate_dir)?;
         let wrapper = file_system.program_wrapper(self, host_dir, main)?;

@@ -84,6 +84,9 @@ impl Guest {
                 archive.symlink(&format!("upper/usr/sbin/{alias}"), "../local/bin/wappa");
             }
         }
+        if let Some(tracker) = &payload.tracker {
+            archive.file("upper/usr/local/bin/wappa-track", 0o755, files::read(tracker)?);
+        }
         let mut rules = String::new();
         for path in &payload.modules {
             let module = files::read(path)?;

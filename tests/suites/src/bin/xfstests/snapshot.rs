@@ -61,7 +61,11 @@ impl Snapshot {
 /// What to install in a guest from the snapshot in `dir`.
 pub fn payload(dir: &Path) -> Payload {
     let present = |name| Some(dir.join(name)).filter(|path| path.exists());
-    Payload { wappa: present("wappa"), modules: MODULES.into_iter().filter_map(present).collect() }
+    Payload {
+        wappa: present("wappa"),
+        tracker: None,
+        modules: MODULES.into_iter().filter_map(present).collect(),
+    }
 }
 
 pub fn disks(dir: &Path) -> Vec<PathBuf> {

@@ -1,0 +1,325 @@
+//! The layer: which call is which event.
+
+use alloc::{format, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use wappa::{
+    Attr, Caller, Completion, Context, Errno, Failure, Fallocate, FileSystem, Handle, Handover,
+    Ino, Layer, Mount, Name, NewInode, OpenFlags, Options, Rename, RenameMode, Result, SetAttr,
+    Span, SyncLevel, Takeover, sync::Mutex, worker::Worker,
+};
+
+use crate::LIMIT_OPTION;
+use crate::door::Door;
+use crate::event::{Action, Fate, FileId, MAX_TEXT_BYTES, Place};
+use crate::generations::Generations;
+use crate::keeper::{Flow, Keeper, MIN_LIMIT_BYTES, State};
+use crate::protocol::COMMAND;
+use crate::shelf::{Memory, Shelf};
+
+/// The layer. Over a base with no private storage, the record is kept in memory until the unmount.
+pub struct Provenance<F> {
+    keeper: Arc<Keeper<F>>,
+    generations: Generations,
+    /// Who mounted. They can read the volume anyway, so nothing is kept from them.
+    owner: u32,
+    worker: Mutex<Option<Worker>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    state: State,
+    memory: Memory,
+}
+
+impl wappa::State for Saved {
+    const NAME: &str = "provenance";
+    const VERSION: u32 = 1;
+}
+
+fn limit(options: &Options) -> Result<Option<u64>, Failure> {
+    match options.bytes(LIMIT_OPTION)? {
+        Some(..MIN_LIMIT_BYTES) => {
+            let message = format!("{LIMIT_OPTION}= must be at least {}K", MIN_LIMIT_BYTES >> 10);
+            Err(Failure::new(Errno::EINVAL, message))
+        }
+        limit => Ok(limit),
+    }
+}
+
+fn flow(read_only: bool) -> Flow {
+    if read_only { Flow::Off } else { Flow::Free }
+}
+
+fn is_last_name(attr: &Attr) -> bool {
+    attr.nlink <= 1 || attr.mode.is_dir()
+}
+
+impl Saved {
+    fn new(cx: &Context, mount: &Mount) -> Result<Saved, Failure> {
+        let state = State::new(flow(mount.read_only), cx.random(), limit(&mount.options)?);
+        Ok(Saved { state, memory: Memory::new() })
+    }
+}
+
+impl<F: FileSystem> Provenance<F> {
+    #[inline(never)]
+    fn start(cx: &Context, mount: &Mount, base: F, saved: Saved) -> Result<Self, Failure> {
+        let shelf = Shelf::new(base, saved.memory);
+        let keeper = Arc::new(Keeper::new(shelf, saved.state, mount.background));
+        let tended = keeper.clone();
+        let step = move || tended.step(&Context::current(Caller::default()));
+        let worker = mount.background.then(|| Worker::spawn("wappa-prov", &keeper.bell, step));
+        let (owner, worker) = (cx.caller().uid, worker.transpose()?.into());
+        Ok(Provenance { keeper, generations: Generations::new(), owner, worker })
+    }
+
+    fn identify(&self, cx: &Context, ino: Ino) -> Result<FileId> {
+        self.generations.identify(ino, || Ok((&self.base().getattr(cx, ino)?).into()))
+    }
+
+    fn change<T>(
+        &self,
+        cx: &Context,
+        action: Action,
+        call: &dyn Fn(&Context) -> Result<T>,
+    ) -> Result<T> {
+        self.keeper.change(cx, action, call, &|_| action)
+    }
+
+    fn make(
+        &self,
+        cx: &Context,
+        place: Place,
+        new: &NewInode,
+        target: &[u8],
+        call: &dyn Fn(&Context) -> Result<Attr>,
+    ) -> Result<Attr> {
+        let (kind, target) =
+            (new.mode.file_type().into(), &target[..target.len().min(MAX_TEXT_BYTES)]);
+        let action = |file| Action::Create { place, kind, target, file };
+        let made =
+            self.keeper.change(cx, action(FileId::HIDDEN), call, &|attr| action(attr.into()));
+        made.inspect(|attr| self.generations.remember(attr.into()))
+    }
+
+    fn remove(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        name: Name,
+        call: &dyn Fn(&Context) -> Result<()>,
+    ) -> Result<()> {
+        let (file, died) = self.occupant(cx, dir, name)?;
+        self.change(cx, Action::Unlink { place: Place::new(dir, name), file, died }, call)
+    }
+
+    /// The file that has a name, and whether it has no other.
+    #[inline(never)]
+    fn occupant(&self, cx: &Context, dir: Ino, name: Name) -> Result<(FileId, bool)> {
+        self.base().lookup(cx, dir, name).map(|attr| ((&attr).into(), is_last_name(&attr)))
+    }
+}
+
+impl<F: FileSystem> Layer for Provenance<F> {
+    type Base = F;
+
+    fn start_base(cx: &Context, mount: &Mount) -> Result<F, Failure> {
+        // A bad option is refused before the base writes anything.
+        limit(&mount.options)?;
+        F::init(cx, mount)
+    }
+
+    fn wrap(cx: &Context, mount: &Mount, base: F) -> Result<Self, Failure> {
+        let layer = Self::start(cx, mount, base, Saved::new(cx, mount)?)?;
+        if matches!(layer.keeper.state(cx).journal(), Err(Errno::EPROTO)) {
+            let message = "the provenance record is of a later release; mount without the layer";
+            return Err(Failure::new(Errno::EPROTO, message));
+        }
+        Ok(layer)
+    }
+
+    fn rewrap(cx: &Context, mount: &Mount, base: F, takeover: &Takeover) -> Result<Self, Failure> {
+        let saved = if takeover.has::<Saved>() { takeover.get() } else { Saved::new(cx, mount) };
+        Self::start(cx, mount, base, saved?)
+    }
+
+    fn base(&self) -> &F {
+        &self.keeper.shelf.base
+    }
+
+    fn destroy(&self, cx: &Context) -> Result<()> {
+        drop(self.worker.lock().take());
+        self.keeper.pause(cx, Flow::Off, || self.base().destroy(cx))
+    }
+
+    fn remount(&self, cx: &Context, read_only: bool, options: &Options) -> Result<(), Failure> {
+        let limit = limit(options)?;
+        self.keeper.pause(cx, flow(read_only), || self.base().remount(cx, read_only, options))?;
+        let mut state = self.keeper.peek();
+        state.limit = limit.or(state.limit);
+        Ok(())
+    }
+
+    fn prepare_handover(&self, cx: &Context) -> Result<(), Failure> {
+        self.keeper.flush(cx);
+        self.base().prepare_handover(cx)
+    }
+
+    fn hand_over(&self, cx: &Context, handover: &mut Handover) -> Result<(), Failure> {
+        let memory = self.keeper.shelf.memory.as_ref().map(|it| it.lock().clone());
+        handover.offer(&Saved {
+            state: self.keeper.peek().clone(),
+            memory: memory.unwrap_or_default(),
+        })?;
+        self.base().hand_over(cx, handover)
+    }
+
+    fn forget(&self, cx: &Context, ino: Ino) {
+        self.generations.forget(ino);
+        self.base().forget(cx, ino);
+    }
+
+    fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
+        let call = |cx: &Context| self.base().setattr(cx, ino, changes);
+        let SetAttr { permissions, uid, gid, size, atime, mtime, ctime, .. } = *changes;
+        // Hosts also pass the times of writes this way, which the open has told of.
+        let is_dated =
+            mtime.is_some() && cx.caller().pid != 0 && (atime.is_some() || mtime != ctime);
+        let is_touch = is_dated || permissions.is_some() || uid.or(gid).is_some();
+        match size {
+            Some(size) => {
+                self.change(cx, Action::Truncate { file: self.identify(cx, ino)?, size }, &call)
+            }
+            None if is_touch => {
+                self.change(cx, Action::Touch { file: self.identify(cx, ino)? }, &call)
+            }
+            None => call(cx),
+        }
+    }
+
+    fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
+        self.make(cx, Place::new(dir, name), new, &[], &|cx| self.base().mknod(cx, dir, name, new))
+    }
+
+    fn mkdir(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
+        self.make(cx, Place::new(dir, name), new, &[], &|cx| self.base().mkdir(cx, dir, name, new))
+    }
+
+    fn symlink(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        name: Name,
+        new: &NewInode,
+        target: &[u8],
+    ) -> Result<Attr> {
+        let call = |cx: &Context| self.base().symlink(cx, dir, name, new, target);
+        self.make(cx, Place::new(dir, name), new, target, &call)
+    }
+
+    fn tmpfile(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
+        self.make(cx, Place::NOWHERE, new, &[], &|cx| self.base().tmpfile(cx, dir, new))
+    }
+
+    fn link(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
+        let action = Action::Link { place: Place::new(dir, name), file: self.identify(cx, ino)? };
+        self.change(cx, action, &|cx| self.base().link(cx, ino, dir, name))
+    }
+
+    fn unlink(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
+        self.remove(cx, dir, name, &|cx| self.base().unlink(cx, dir, name))
+    }
+
+    fn rmdir(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
+        self.remove(cx, dir, name, &|cx| self.base().rmdir(cx, dir, name))
+    }
+
+    fn rename(&self, cx: &Context, rename: &Rename) -> Result<()> {
+        let (file, _) = self.occupant(cx, rename.from_dir, rename.from)?;
+        let displaced = match self.occupant(cx, rename.to_dir, rename.to) {
+            Err(Errno::ENOENT) => None,
+            Err(errno) => return Err(errno),
+            Ok((other, _)) if other == file => return self.base().rename(cx, rename),
+            Ok((other, _)) if rename.mode == RenameMode::Exchange => Some((other, Fate::Exchanged)),
+            Ok((other, true)) => Some((other, Fate::Died)),
+            Ok((other, false)) => Some((other, Fate::HasOtherNames)),
+        };
+        let (from, to) =
+            (Place::new(rename.from_dir, rename.from), Place::new(rename.to_dir, rename.to));
+        let action = Action::Rename { from, to, file, displaced };
+        self.change(cx, action, &|cx| self.base().rename(cx, rename))
+    }
+
+    fn open(&self, cx: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle> {
+        let action = Action::Open { file: self.identify(cx, ino)?, flags: flags.bits() };
+        self.base().open(cx, ino, flags).inspect(|_| self.keeper.note(cx, action))
+    }
+
+    fn release(&self, cx: &Context, ino: Ino, handle: Handle, flags: OpenFlags) {
+        if let Ok(file) = self.identify(cx, ino) {
+            self.keeper.note(cx, Action::Close { file, flags: flags.bits() });
+        }
+        self.base().release(cx, ino, handle, flags);
+    }
+
+    fn fsync(&self, cx: &Context, ino: Ino, data_only: bool) -> Result<()> {
+        self.keeper.flush(cx);
+        self.base().fsync(cx, ino, data_only)
+    }
+
+    fn fsyncdir(&self, cx: &Context, dir: Ino, data_only: bool) -> Result<()> {
+        self.keeper.flush(cx);
+        self.base().fsyncdir(cx, dir, data_only)
+    }
+
+    fn sync(&self, cx: &Context, level: SyncLevel) -> Result<()> {
+        if level == SyncLevel::Settled {
+            return self.keeper.pause(cx, Flow::Frozen, || self.base().sync(cx, level));
+        }
+        self.keeper.flush(cx);
+        self.base().sync(cx, level)
+    }
+
+    fn thaw(&self, cx: &Context) {
+        self.base().thaw(cx);
+        self.keeper.thaw();
+    }
+
+    fn shutdown(&self, cx: &Context) {
+        self.base().shutdown(cx);
+        self.keeper.stop();
+    }
+
+    fn ioctl(&self, cx: &Context, ino: Ino, command: u32, data: &mut [u8]) -> Result<u32> {
+        if command != COMMAND {
+            return self.base().ioctl(cx, ino, command, data);
+        }
+        Door { keeper: &self.keeper, cx, owner: self.owner }.serve(data).map(|()| 0)
+    }
+
+    fn fallocate(&self, cx: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
+        self.keeper.before_change(cx);
+        self.base().fallocate(cx, ino, span, how)
+    }
+
+    fn write(&self, cx: &Context, ino: Ino, offset: u64, data: &[u8]) -> Result<()> {
+        self.keeper.before_change(cx);
+        self.base().write(cx, ino, offset, data)
+    }
+
+    fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
+        self.keeper.before_change(cx);
+        self.base().written(cx, ino, completion)
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
+        self.base().counters(report);
+        let (recorded, limit) = {
+            let mut state = self.keeper.peek();
+            (state.journal().map_or(0, |journal| journal.end()), state.limit.unwrap_or(0))
+        };
+        report("history_bytes", recorded.min(limit));
+        report("history_limit_bytes", limit);
+    }
+}

@@ -1,0 +1,119 @@
+//! Serves the [`protocol`](crate::protocol). No request changes or removes an event.
+
+use alloc::vec::Vec;
+use core::ops::ControlFlow::{self, Break, Continue};
+
+use serde::Serialize;
+use wappa::{Context, Errno, FileSystem, Ino, Result};
+
+use crate::censor::Censor;
+use crate::event::{Action, Event};
+use crate::journal::{Item, position_after};
+use crate::keeper::Keeper;
+use crate::protocol::{Identities, MAX_EVENT_BYTES, MAX_INODES, Page, Request};
+
+pub struct Door<'a, F> {
+    pub keeper: &'a Keeper<F>,
+    pub cx: &'a Context<'a>,
+    pub owner: u32,
+}
+
+fn answer(value: &impl Serialize, buffer: &mut [u8]) -> Result<()> {
+    postcard::to_slice(value, buffer).map(drop).map_err(|_| Errno::ERANGE)
+}
+
+impl<F: FileSystem> Door<'_, F> {
+    pub fn serve(&self, buffer: &mut [u8]) -> Result<()> {
+        match postcard::from_bytes(buffer).map_err(|_| Errno::EINVAL)? {
+            Request::Read(from) => self.read(from, buffer),
+            Request::Identify(inodes) if inodes.len() > MAX_INODES => Err(Errno::E2BIG),
+            Request::Identify(inodes) => answer(&self.identify(&inodes), buffer),
+            Request::Append(events) => self.append(events),
+        }
+    }
+
+    fn censor(&self) -> Censor<'_> {
+        let sees_all = [0, self.owner].contains(&self.cx.caller().uid);
+        Censor::new(&self.keeper.shelf.base, self.cx, sees_all)
+    }
+
+    #[inline(never)]
+    fn identify(&self, inodes: &[u64]) -> Identities {
+        let mut censor = self.censor();
+        inodes.iter().map(|&ino| censor.readable(Ino(ino))).collect()
+    }
+
+    #[inline(never)]
+    fn append(&self, events: &[u8]) -> Result<()> {
+        if self.cx.caller().uid != 0 {
+            return Err(Errno::EPERM);
+        }
+        if !Event::all_in(events).all(|event| event.is_ok_and(|it| it.action.is_the_trackers())) {
+            return Err(Errno::EINVAL);
+        }
+        Event::all_in(events).flatten().for_each(|event| self.keeper.note_event(self.cx, &event));
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn read(&self, from: u64, buffer: &mut [u8]) -> Result<()> {
+        let mut state = self.keeper.state(self.cx);
+        let (session, journal) = (state.session, state.journal()?);
+        // Those that wait are copied first, so one that is stored meanwhile is not missed.
+        let waiting: Vec<_> =
+            journal.seal().iter().filter(|it| it.position >= from).cloned().collect();
+        let (end, has_lost) = (journal.end(), journal.has_lost());
+        let mut filling = Filling { next: from, horizon: journal.horizon(), events: Vec::new() };
+        drop(state);
+
+        filling.fill(self, &waiting)?;
+        let Filling { next, mut events, .. } = filling;
+        if has_lost && next >= end {
+            let mut loss = [0; 64];
+            let len = Event::of(self.cx, Action::Loss, |event| event.anonymous().encode(&mut loss));
+            events.extend_from_slice(&loss[..len.unwrap_or(0)]);
+        }
+        let kept_from = self.keeper.shelf.first_from(self.cx, 0)?.map_or(0, |(first, _)| first);
+        let is_censored = self.censor().filter(&mut events)?;
+        answer(&Page { session, kept_from, next, end, is_censored, events: &events }, buffer)
+    }
+}
+
+/// A page's events so far.
+struct Filling {
+    next: u64,
+    horizon: u64,
+    events: Vec<u8>,
+}
+
+impl Filling {
+    /// Merges the stored items with the `waiting` ones.
+    fn fill<F: FileSystem>(&mut self, door: &Door<F>, waiting: &[Item]) -> Result<()> {
+        self.events.try_reserve_exact(MAX_EVENT_BYTES)?;
+        let (mut waiting, mut room) = (waiting.iter().peekable(), Continue(()));
+        door.keeper.shelf.scan(door.cx, self.next, &mut |position, bytes| {
+            let mut earlier = core::iter::from_fn(|| waiting.next_if(|it| it.position < position));
+            room = earlier.try_for_each(|item| self.add(item.position, &item.bytes));
+            room?;
+            room = self.add(position, bytes);
+            room
+        })?;
+        if room.is_continue() && waiting.all(|it| self.add(it.position, &it.bytes).is_continue()) {
+            self.next = self.next.max(self.horizon);
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, position: u64, bytes: &[u8]) -> ControlFlow<()> {
+        if position < self.next {
+            return Continue(());
+        }
+        if position >= self.horizon || self.events.len() + bytes.len() > MAX_EVENT_BYTES {
+            self.next = self.next.max(position.min(self.horizon));
+            return Break(());
+        }
+        self.events.extend_from_slice(bytes);
+        self.next = position_after(position, bytes.len());
+        Continue(())
+    }
+}

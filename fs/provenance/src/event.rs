@@ -1,0 +1,219 @@
+//! What the record holds: events in postcard's wire format, one after another.
+//!
+//! These types are the stored format. Add variants at the end, and change no field.
+
+use serde::{Deserialize, Serialize};
+use wappa::{Attr, Context, Errno, FileType, Ino, Result};
+
+/// The most bytes of one [`Action::Text`], and of a symbolic link's target.
+pub const MAX_TEXT_BYTES: usize = 512;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event<'a> {
+    /// Since boot. It orders the events between one [`Action::Start`] and the next.
+    pub at_ns: u64,
+    pub unix_ms: i64,
+    pub process: ProcessId,
+    pub uid: u32,
+    /// What `ps` called the process.
+    pub name: &'a [u8],
+    #[serde(borrow)]
+    pub action: Action<'a>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ProcessId {
+    pub pid: u32,
+    /// In hundredths of a second since boot.
+    pub started: u64,
+}
+
+/// It is encoded as [`PrivateChange::inode_bytes`](wappa::PrivateChange::inode_bytes).
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+pub struct FileId {
+    #[serde(with = "postcard::fixint::le")]
+    pub ino: u64,
+    #[serde(with = "postcard::fixint::le")]
+    pub generation: u32,
+}
+
+impl FileId {
+    pub const ENCODED_BYTES: usize = 12;
+    /// Stands for a file that the reader may not know of.
+    pub const HIDDEN: FileId = FileId { ino: 0, generation: 0 };
+}
+
+impl From<&Attr> for FileId {
+    fn from(attr: &Attr) -> FileId {
+        FileId { ino: attr.ino.0, generation: attr.generation }
+    }
+}
+
+/// A name in a directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Place<'a> {
+    pub dir: u64,
+    pub name: &'a [u8],
+}
+
+impl<'a> Place<'a> {
+    /// Of a file that is made with no name, or in a directory that the reader may not list.
+    pub const NOWHERE: Place<'static> = Place { dir: 0, name: &[] };
+
+    pub fn new(dir: Ino, name: wappa::Name<'a>) -> Place<'a> {
+        Place { dir: dir.0, name: name.as_bytes() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    File,
+    Directory,
+    Symlink,
+    Special,
+}
+
+impl From<FileType> for Kind {
+    fn from(file_type: FileType) -> Kind {
+        match file_type {
+            FileType::Regular => Kind::File,
+            FileType::Directory => Kind::Directory,
+            FileType::Symlink => Kind::Symlink,
+            _ => Kind::Special,
+        }
+    }
+}
+
+/// What becomes of the file that had the name to which another is renamed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fate {
+    Died,
+    HasOtherNames,
+    Exchanged,
+}
+
+/// What a descriptor stands for. The tracker numbers the things outside the mount.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Object {
+    File(FileId),
+    Pipe(u64),
+    Elsewhere(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Writing {
+    Plain,
+    /// To an empty file.
+    Afresh,
+    /// Through a shared mapping, and so at any time from now on.
+    Mapped,
+}
+
+/// How much the tracker knows of a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Seen {
+    Whole,
+    /// A text was too long, or its paths mean something else in its root or mount namespace.
+    Cut,
+    /// It was running already, and its texts are from `/proc`.
+    Late,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Part {
+    Program,
+    Directory,
+    /// Each ends with a NUL.
+    Arguments,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[rustfmt::skip]
+pub enum Action<'a> {
+    /// Recording begins. Anything may have happened since the event before.
+    Start,
+    /// Events are missing before this one.
+    Loss,
+
+    /// `file` comes last, since the base fills it in.
+    Create { place: Place<'a>, kind: Kind, target: &'a [u8], file: FileId },
+    /// `flags` are the bits of [`wappa::OpenFlags`].
+    Open { file: FileId, flags: u32 },
+    /// The last close of what one open began.
+    Close { file: FileId, flags: u32 },
+    Truncate { file: FileId, size: u64 },
+    /// A process has set the mode, an owner or the modification time.
+    Touch { file: FileId },
+    Link { place: Place<'a>, file: FileId },
+    /// It `died` if that was its last name.
+    Unlink { place: Place<'a>, file: FileId, died: bool },
+    Rename { from: Place<'a>, to: Place<'a>, file: FileId, displaced: Option<(FileId, Fate)> },
+
+    /// The tracker has been running from then until this event.
+    Tracked { since_ns: u64 },
+    Fork { parent: ProcessId },
+    Exec { stdin: Option<Object>, stdout: Option<Object>, appends: bool, seen: Seen },
+    /// A piece of what the process's last `Exec` ran.
+    Text { part: Part, bytes: &'a [u8] },
+    /// `status` is as `wait` gives it.
+    Exit { status: u32 },
+    Read { object: Object },
+    Write { object: Object, how: Writing },
+}
+
+impl Action<'_> {
+    /// Whether the tracker may report this.
+    pub fn is_the_trackers(&self) -> bool {
+        use Action::{Exec, Exit, Fork, Loss, Read, Text, Tracked, Write};
+        matches!(
+            self,
+            Loss | Tracked { .. }
+                | Fork { .. }
+                | Exec { .. }
+                | Text { .. }
+                | Exit { .. }
+                | Read { .. }
+                | Write { .. }
+        )
+    }
+}
+
+impl<'a> Event<'a> {
+    /// An event of nobody's.
+    pub fn anonymous(self) -> Event<'a> {
+        Event { process: ProcessId::default(), uid: u32::MAX, name: &[], ..self }
+    }
+
+    /// Gives `then` the event of a call.
+    #[inline]
+    pub(crate) fn of<T>(cx: &Context, action: Action, then: impl FnOnce(&Event) -> T) -> T {
+        let seen = cx.process();
+        then(&Event {
+            at_ns: seen.seen_ns,
+            unix_ms: cx.now().0.div_euclid(1_000_000),
+            process: ProcessId { pid: seen.pid, started: seen.started },
+            uid: cx.caller().uid,
+            name: seen.name.split(|&byte| byte == 0).next().unwrap_or_default(),
+            action,
+        })
+    }
+
+    /// Returns how many bytes it took, if it fits.
+    pub fn encode(&self, out: &mut [u8]) -> Option<usize> {
+        postcard::to_slice(self, out).ok().map(|encoded| encoded.len())
+    }
+
+    /// The events in `bytes`. They end after one that cannot be decoded.
+    pub fn all_in(mut bytes: &'a [u8]) -> impl Iterator<Item = Result<Event<'a>>> {
+        core::iter::from_fn(move || {
+            let rest = Some(core::mem::take(&mut bytes)).filter(|rest| !rest.is_empty())?;
+            let Ok((event, rest)) = postcard::take_from_bytes(rest) else {
+                return Some(Err(Errno::EPROTO));
+            };
+            bytes = rest;
+            Some(Ok(event))
+        })
+    }
+}

@@ -1,0 +1,340 @@
+//! When events are stored.
+//!
+//! A change of a name or of attributes carries its own event, and all that wait, into the base's
+//! transaction. Before a change of contents, and before a sync, those that wait are committed by
+//! themselves. So whatever survives a crash has its event, and the opens that led to it; and no
+//! event tells of a change that was lost. Opens and closes only join a batch in memory.
+//!
+//! No call fails for the record's sake. Where it cannot be written, events wait, and then are lost.
+//!
+//! `writing` is locked before `state`, and `state` is not held while the base makes a change.
+
+use core::time::Duration;
+
+use arrayvec::ArrayVec;
+use serde::{Deserialize, Serialize};
+use wappa::sync::{Mutex, MutexGuard};
+use wappa::{Context, Errno, FileSystem, PrivateChange, Result, log, worker::Bell};
+
+use crate::event::{Action, Event, FileId};
+use crate::journal::{Item, Journal};
+use crate::shelf::{self, Changes, Shelf};
+
+const DEFAULT_LIMIT_BYTES: u64 = 64 << 20;
+/// The default limit is at most this part of the volume.
+const VOLUME_SHARE: u64 = 32;
+pub const MIN_LIMIT_BYTES: u64 = 256 << 10;
+
+const TENDING_INTERVAL: Duration = Duration::from_secs(1);
+/// After so many new bytes the worker is called. If it does not keep up, callers do its job.
+const CALL_WORKER_BYTES: u64 = 64 << 10;
+const DO_IT_YOURSELF_BYTES: u64 = 512 << 10;
+/// Bounds one tending, for which an upgrade has to wait.
+const MAX_REMOVAL_STEPS: usize = 1024;
+
+type Items = ArrayVec<Item, { PrivateChange::MAX_PER_CALL }>;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Flow {
+    Free,
+    /// The volume is full, and the rest of it is for deletions. Only tending tries to write.
+    Starved,
+    /// Nothing may be written until a thaw, or the next change.
+    Frozen,
+    /// The mount is read-only or has ended, and nothing is recorded.
+    Off,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct State {
+    pub flow: Flow,
+    pub session: u64,
+    /// What the mount's options say, and once the journal is open, what holds.
+    pub limit: Option<u64>,
+    /// Opened at its first use, since a takeover can read nothing.
+    journal: Option<Result<Journal>>,
+    tended_at: u64,
+    worker_sleeps: bool,
+}
+
+impl State {
+    pub fn new(flow: Flow, session: u64, limit: Option<u64>) -> State {
+        State { flow, session, limit, journal: None, tended_at: 0, worker_sleeps: false }
+    }
+
+    pub fn journal(&mut self) -> Result<&mut Journal> {
+        self.journal.as_mut().ok_or(Errno::EIO)?.as_mut().map_err(|errno| *errno)
+    }
+
+    fn recording(&mut self) -> Option<&mut Journal> {
+        if self.flow == Flow::Off { None } else { self.journal().ok() }
+    }
+
+    fn expect_change(&mut self) {
+        if self.flow == Flow::Frozen {
+            self.flow = Flow::Free;
+        }
+    }
+}
+
+pub struct Keeper<F> {
+    pub shelf: Shelf<F>,
+    pub bell: Bell,
+    has_worker: bool,
+    state: Mutex<State>,
+    /// Held by whoever commits with no change of the host's, which the host cannot keep from a
+    /// remount or a freeze.
+    writing: Mutex<()>,
+}
+
+impl<F: FileSystem> Keeper<F> {
+    pub fn new(shelf: Shelf<F>, state: State, has_worker: bool) -> Keeper<F> {
+        Keeper { shelf, bell: Bell::default(), has_worker, state: state.into(), writing: ().into() }
+    }
+
+    /// The state as it is, which reads nothing.
+    pub fn peek(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// The state, after an attempt to open the journal.
+    #[inline]
+    pub fn state(&self, cx: &Context) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if state.journal.is_none() {
+            self.open_journal(cx, &mut state);
+        }
+        state
+    }
+
+    #[cold]
+    fn open_journal(&self, cx: &Context, state: &mut State) {
+        let mut open = || {
+            let limit = match state.limit.or(self.shelf.limit(cx)?) {
+                Some(limit) => limit,
+                None => self.default_limit(cx)?,
+            };
+            let mut journal = Journal::starting_at(self.shelf.end(cx)?);
+            (state.limit, state.tended_at) = (Some(limit.max(MIN_LIMIT_BYTES)), journal.end());
+            Event::of(cx, Action::Start, |event| journal.note(event));
+            Ok(journal)
+        };
+        let complain = |errno: &Errno| log::error!("cannot open the provenance record ({errno})");
+        state.journal = Some(open().inspect_err(complain));
+    }
+
+    fn default_limit(&self, cx: &Context) -> Result<u64> {
+        let base = &self.shelf.base;
+        Ok(match base.statfs(cx)?.blocks.saturating_mul(base.config().block_bytes.into()) {
+            0 => DEFAULT_LIMIT_BYTES,
+            volume_bytes => DEFAULT_LIMIT_BYTES.min(volume_bytes / VOLUME_SHARE),
+        })
+    }
+
+    /// Records something that the caller has done.
+    #[inline]
+    pub fn note(&self, cx: &Context, action: Action) {
+        Event::of(cx, action, |event| self.note_event(cx, event));
+    }
+
+    pub fn note_event(&self, cx: &Context, event: &Event) {
+        let mut state = self.state(cx);
+        let Some(journal) = state.recording() else { return };
+        journal.note(event);
+        self.see_to_tending(cx, state);
+    }
+
+    /// Has `call` make a change, and records it in the same transaction. If that cannot be done,
+    /// `afterwards` says what happened.
+    pub fn change<'a, T>(
+        &self,
+        cx: &Context,
+        action: Action<'a>,
+        call: &dyn Fn(&Context) -> Result<T>,
+        afterwards: &dyn Fn(&T) -> Action<'a>,
+    ) -> Result<T> {
+        let mut items = Items::new();
+        if Event::of(cx, action, |event| self.gather(cx, event, &mut items)) {
+            let outcome = carry(cx, &items, matches!(action, Action::Create { .. }), call);
+            let is_full = matches!(outcome, Err(Errno::ENOSPC));
+            self.conclude(cx, &items, outcome.is_ok(), is_full);
+            if !is_full {
+                return outcome;
+            }
+        }
+        call(cx).inspect(|result| self.note(cx, afterwards(result)))
+    }
+
+    /// Fills `items` with those that wait and then with the event's own, if a call can carry them.
+    fn gather(&self, cx: &Context, event: &Event, items: &mut Items) -> bool {
+        let room = items.capacity().saturating_sub(cx.private().len());
+        // Others may add more between a flush and the next look, but hardly every time.
+        for _ in 0..4 {
+            let mut state = self.state(cx);
+            state.expect_change();
+            let can_carry = state.flow == Flow::Free && self.shelf.memory.is_none();
+            let Some(journal) = state.recording().filter(|_| can_carry) else { break };
+            if journal.seal().len() < room {
+                items.extend(journal.seal().iter().cloned());
+                items.push(journal.propose(event));
+                return true;
+            }
+            drop(state);
+            self.flush(cx);
+        }
+        false
+    }
+
+    fn conclude(&self, cx: &Context, items: &[Item], has_succeeded: bool, is_full: bool) {
+        let mut state = self.state.lock();
+        if let (Ok(journal), Some((own, others))) = (state.journal(), items.split_last()) {
+            journal.decided(own);
+            if has_succeeded {
+                journal.stored(others);
+            }
+        }
+        if is_full && state.flow == Flow::Free {
+            state.flow = Flow::Starved;
+        }
+        self.see_to_tending(cx, state);
+    }
+
+    /// Stores what waits, ahead of a change that carries nothing.
+    #[inline]
+    pub fn before_change(&self, cx: &Context) {
+        let mut state = self.state(cx);
+        state.expect_change();
+        if state.flow == Flow::Free && state.journal().is_ok_and(|journal| !journal.is_empty()) {
+            drop(state);
+            self.flush(cx);
+        }
+    }
+
+    /// Stores what waits, if the volume may be written.
+    #[inline(never)]
+    pub fn flush(&self, cx: &Context) {
+        let _writing = self.writing.lock();
+        if self.state(cx).flow == Flow::Free {
+            self.learn(self.store_waiting(cx));
+        }
+    }
+
+    /// Stores what waits, runs `call` while nothing more is, and goes on with `flow` if it succeeds.
+    pub fn pause<E>(
+        &self,
+        cx: &Context,
+        flow: Flow,
+        call: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let _writing = self.writing.lock();
+        self.tend_locked(cx);
+        call()?;
+        let mut state = self.state.lock();
+        if (state.flow, flow) != (Flow::Off, Flow::Frozen) {
+            state.flow = flow;
+        }
+        Ok(())
+    }
+
+    pub fn stop(&self) {
+        let _writing = self.writing.lock();
+        self.state.lock().flow = Flow::Off;
+    }
+
+    pub fn thaw(&self) {
+        self.state.lock().expect_change();
+        self.bell.ring();
+    }
+
+    fn see_to_tending(&self, cx: &Context, mut state: MutexGuard<State>) {
+        let untended = state.journal().map_or(0, |it| it.end()).saturating_sub(state.tended_at);
+        let patience = if self.has_worker { DO_IT_YOURSELF_BYTES } else { CALL_WORKER_BYTES };
+        let is_wanted = core::mem::take(&mut state.worker_sleeps) || untended >= CALL_WORKER_BYTES;
+        drop(state);
+        if untended >= patience {
+            self.tend(cx);
+        } else if is_wanted {
+            self.bell.ring();
+        }
+    }
+
+    /// The worker's step. It sleeps once a whole interval has brought nothing.
+    pub fn step(&self, cx: &Context) -> Option<Duration> {
+        let mut state = self.state(cx);
+        let (tended_at, flow) = (state.tended_at, state.flow);
+        let has_news = state.journal().is_ok_and(|it| !it.is_empty() || it.end() != tended_at);
+        state.worker_sleeps = matches!(flow, Flow::Frozen | Flow::Off) || !has_news;
+        if state.worker_sleeps {
+            return None;
+        }
+        drop(state);
+        self.tend(cx);
+        Some(TENDING_INTERVAL)
+    }
+
+    #[cold]
+    fn tend(&self, cx: &Context) {
+        let _writing = self.writing.lock();
+        self.tend_locked(cx);
+    }
+
+    /// Drops the oldest items, and stores the newest.
+    fn tend_locked(&self, cx: &Context) {
+        let mut state = self.state(cx);
+        let (Ok(end), Some(limit)) = (state.journal().map(|it| it.end()), state.limit) else {
+            return;
+        };
+        state.tended_at = end;
+        if matches!(state.flow, Flow::Frozen | Flow::Off) {
+            return;
+        }
+        drop(state);
+        let tend = || {
+            for _ in 0..MAX_REMOVAL_STEPS {
+                if !self.shelf.drop_some_before(cx, end.saturating_sub(limit))? {
+                    break;
+                }
+            }
+            // A deletion may take the reserve, and so may what it carries. This may not, and thus
+            // finds out that the volume is full.
+            self.shelf.set_limit(cx, limit)?;
+            self.store_waiting(cx)
+        };
+        self.learn(tend());
+    }
+
+    fn store_waiting(&self, cx: &Context) -> Result<()> {
+        let waiting = self.state.lock().journal()?.seal().len();
+        for _ in 0..waiting.div_ceil(PrivateChange::MAX_PER_CALL) {
+            let mut items = Items::new();
+            let capacity = items.capacity();
+            items.extend(self.state.lock().journal()?.seal().iter().take(capacity).cloned());
+            self.shelf.store(cx, &items)?;
+            self.state.lock().journal()?.stored(&items);
+        }
+        Ok(())
+    }
+
+    /// `writing` is held, and the flow is free or starved.
+    fn learn(&self, outcome: Result<()>) {
+        self.state.lock().flow = if outcome.is_ok() { Flow::Free } else { Flow::Starved };
+    }
+}
+
+/// Runs `call` with `items` beside what a layer above has asked for.
+#[inline(never)]
+fn carry<T>(
+    cx: &Context,
+    items: &[Item],
+    makes_inode: bool,
+    call: &dyn Fn(&Context) -> Result<T>,
+) -> Result<T> {
+    let mut changes = Changes::new();
+    changes.extend(cx.private().iter().copied().chain(items.iter().map(shelf::put)));
+    if let Some(own) = changes.last_mut().filter(|_| makes_inode) {
+        own.value =
+            own.value.and_then(|it| Some(it.split_last_chunk::<{ FileId::ENCODED_BYTES }>()?.0));
+        own.ends_with_new_inode = true;
+    }
+    call(&cx.carrying(&changes))
+}

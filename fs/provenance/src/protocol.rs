@@ -1,0 +1,44 @@
+//! The one ioctl, on any directory of the mount. Its buffer goes in as a [`Request`] and comes back
+//! as that request's answer, both in postcard's wire format.
+
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+
+use crate::event::FileId;
+
+pub const BUFFER_BYTES: usize = 16_000;
+/// `_IOWR(0xb9, 0x70, char[BUFFER_BYTES])`.
+pub const COMMAND: u32 = 3 << 30 | (BUFFER_BYTES as u32) << 16 | 0xb9 << 8 | 0x70;
+/// The most bytes of events in a request or an answer.
+pub const MAX_EVENT_BYTES: usize = BUFFER_BYTES - 128;
+pub const MAX_INODES: usize = 1000;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request<'a> {
+    /// For a [`Page`] of what lies at this position and after.
+    Read(u64),
+    /// For the [`Identities`] of these inodes.
+    Identify(Vec<u64>),
+    /// Adds the tracker's events. It is for root alone.
+    Append(&'a [u8]),
+}
+
+/// `None` where there is no such file, or the caller may not read it.
+pub type Identities = Vec<Option<FileId>>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Page<'a> {
+    /// Differs each time that recording starts. A position means nothing in another session, since a
+    /// crash may have taken it back.
+    pub session: u64,
+    /// What lay before this position has been dropped.
+    pub kept_from: u64,
+    /// Where the next page begins.
+    pub next: u64,
+    /// Where the record ends. Reading stops short of that while a recorded call is running.
+    pub end: u64,
+    /// Whether something was left out that the caller may not see.
+    pub is_censored: bool,
+    pub events: &'a [u8],
+}

@@ -1,0 +1,143 @@
+//! Where the record is stored: in the base's private storage, or in memory if it has none.
+//!
+//! ```text
+//! key 0x70726f76 << 80                         the header
+//! key 0x70726f76 << 80 | 1 << 64 | position    an item
+//! ```
+
+use alloc::{collections::BTreeMap, vec::Vec};
+use core::ops::ControlFlow::{self, Break, Continue};
+use core::ops::RangeInclusive;
+
+use arrayvec::ArrayVec;
+use wappa::{Context, Errno, Features, FileSystem, PrivateChange, Result, sync::Mutex};
+
+use crate::journal::{Item, position_after};
+
+const HEADER_KEY: u128 = (u32::from_be_bytes(*b"prov") as u128) << 80;
+const FIRST_ITEM_KEY: u128 = HEADER_KEY | 1 << 64;
+/// A position from a damaged volume must not overflow.
+const MAX_POSITION: u64 = 1 << 60;
+
+/// The header is this byte, and then the limit in eight, little-endian.
+const FORMAT: u8 = 1;
+
+pub type Changes<'a> = ArrayVec<PrivateChange<'a>, { PrivateChange::MAX_PER_CALL }>;
+pub type Memory = BTreeMap<u128, Vec<u8>>;
+
+pub fn put(item: &Item) -> PrivateChange<'_> {
+    PrivateChange::new(key(item.position), Some(&item.bytes))
+}
+
+fn key(position: u64) -> u128 {
+    FIRST_ITEM_KEY | u128::from(position)
+}
+
+pub struct Shelf<F> {
+    pub base: F,
+    pub memory: Option<Mutex<Memory>>,
+}
+
+impl<F: FileSystem> Shelf<F> {
+    pub fn new(base: F, memory: Memory) -> Shelf<F> {
+        let has_storage = base.config().features.contains(Features::PRIVATE_STORAGE);
+        Shelf { base, memory: (!has_storage).then(|| memory.into()) }
+    }
+
+    /// The stored limit. It fails with `EPROTO` for a record of a later format.
+    pub fn limit(&self, cx: &Context) -> Result<Option<u64>> {
+        let mut limit = Ok(None);
+        self.scan_keys(cx, HEADER_KEY..=HEADER_KEY, &mut |_, header| {
+            let bytes = header.strip_prefix(&[FORMAT]).and_then(|rest| rest.try_into().ok());
+            limit = bytes.map(|bytes| Some(u64::from_le_bytes(bytes))).ok_or(Errno::EPROTO);
+            Break(())
+        })?;
+        limit
+    }
+
+    pub fn set_limit(&self, cx: &Context, limit: u64) -> Result<()> {
+        let mut header = [FORMAT; 9];
+        header[1..].copy_from_slice(&limit.to_le_bytes());
+        self.commit(cx, &[PrivateChange::new(HEADER_KEY, Some(&header))])
+    }
+
+    /// Stores as many items as one call can carry.
+    pub fn store(&self, cx: &Context, items: &[Item]) -> Result<()> {
+        self.commit(cx, &items.iter().map(put).collect::<Changes>())
+    }
+
+    /// Removes some of the items before `position`, and returns whether more may be left.
+    pub fn drop_some_before(&self, cx: &Context, position: u64) -> Result<bool> {
+        let mut removals = Changes::new();
+        self.scan(cx, 0, &mut |at, _| {
+            let removal = PrivateChange::new(key(at), None);
+            if at < position && removals.try_push(removal).is_ok() {
+                Continue(())
+            } else {
+                Break(())
+            }
+        })?;
+        if !removals.is_empty() {
+            self.commit(cx, &removals)?;
+        }
+        Ok(removals.is_full())
+    }
+
+    /// Where the first item at or after `from` begins and ends.
+    pub fn first_from(&self, cx: &Context, from: u64) -> Result<Option<(u64, u64)>> {
+        let mut found = None;
+        self.scan(cx, from, &mut |position, bytes| {
+            found = Some((position, position_after(position, bytes.len())));
+            Break(())
+        })?;
+        Ok(found)
+    }
+
+    /// The position after the last item. A scan only goes forwards, so this bisects.
+    pub fn end(&self, cx: &Context) -> Result<u64> {
+        let (mut end, mut empty_from) = (0, MAX_POSITION);
+        while end < empty_from {
+            let middle = end.midpoint(empty_from).min(2 * end);
+            match self.first_from(cx, middle)? {
+                Some((_, after)) => end = after,
+                None => empty_from = middle,
+            }
+        }
+        Ok(end)
+    }
+
+    pub fn scan(
+        &self,
+        cx: &Context,
+        from: u64,
+        visit: &mut dyn FnMut(u64, &[u8]) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let keys = key(from.min(MAX_POSITION))..=key(MAX_POSITION);
+        self.scan_keys(cx, keys, &mut |key, bytes| visit(key as u64, bytes))
+    }
+
+    fn scan_keys(
+        &self,
+        cx: &Context,
+        keys: RangeInclusive<u128>,
+        visit: &mut dyn FnMut(u128, &[u8]) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let Some(memory) = &self.memory else { return self.base.private_scan(cx, keys, visit) };
+        let _ = memory.lock().range(keys).try_for_each(|(&key, value)| visit(key, value));
+        Ok(())
+    }
+
+    fn commit(&self, cx: &Context, changes: &[PrivateChange]) -> Result<()> {
+        let Some(memory) = &self.memory else {
+            return self.base.private_commit(&cx.carrying(changes));
+        };
+        let mut memory = memory.lock();
+        for change in changes {
+            match change.value {
+                Some(value) => memory.insert(change.key, value.into()),
+                None => memory.remove(&change.key),
+            };
+        }
+        Ok(())
+    }
+}

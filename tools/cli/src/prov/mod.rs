@@ -1,0 +1,118 @@
+//! `wappa prov`. All but `track` is built on the public interface of `wappa-prov`.
+
+mod dot;
+mod json;
+mod log;
+mod remake;
+mod sync;
+mod text;
+mod track;
+mod tree;
+mod w3c;
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use wappa_prov::{History, Lineage, Record};
+
+pub use self::track::{await_tracker, tracker_program};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show the inputs and programs that made a file.
+    Why(Query),
+    /// Show what a file has gone into.
+    Impact(Query),
+    /// List what was done to a file, or below a directory.
+    Log(log::Args),
+    /// Draw what made a file, or all the files below a directory.
+    Graph(Query),
+    /// Rerun the commands behind a file whose inputs have changed.
+    Remake(remake::Args),
+    /// Bring a copy of a directory up to date from the record.
+    Sync(sync::Args),
+    /// Start following processes, pipes and files elsewhere, and return once that runs.
+    Track(track::Args),
+    /// Stop that.
+    Untrack(track::Args),
+}
+
+#[derive(clap::Args)]
+pub struct Query {
+    /// A file on a wappafs-prov mount.
+    path: PathBuf,
+    /// The default is tree, and for `graph` dot.
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+    /// The same as --format json.
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Tree,
+    Json,
+    /// W3C PROV-JSON.
+    ProvJson,
+    /// For Graphviz.
+    Dot,
+}
+
+/// A lineage, with what it takes to print it.
+struct Answer<'a> {
+    history: &'a History<'a>,
+    lineage: &'a Lineage,
+    /// Whether it leads from the roots to their outputs.
+    is_impact: bool,
+}
+
+pub fn run(command: &Command) -> Result<()> {
+    match command {
+        Command::Why(query) | Command::Impact(query) | Command::Graph(query) => {
+            answer(command, query)
+        }
+        Command::Log(args) => log::run(args),
+        Command::Remake(args) => remake::run(args),
+        Command::Sync(args) => sync::run(args),
+        Command::Track(args) => track::start(args),
+        Command::Untrack(args) => track::stop(args),
+    }
+}
+
+fn answer(command: &Command, query: &Query) -> Result<()> {
+    let (path, record) = (&query.path, Record::read(&query.path)?);
+    let (is_impact, is_graph) =
+        (matches!(command, Command::Impact(_)), matches!(command, Command::Graph(_)));
+    ensure!(
+        is_graph || !path.is_dir(),
+        "{} is a directory; name a file, or use `wappa prov graph` or `log`",
+        path.display()
+    );
+    let mut history = record.history();
+    let lineage = match () {
+        () if is_impact => history.impact(path)?,
+        () if path.is_dir() => history.why_all(path)?,
+        () => history.why(path)?,
+    };
+    let answer = Answer { history: &history, lineage: &lineage, is_impact };
+    let usual = if is_graph { Format::Dot } else { Format::Tree };
+    print(|out| match if query.json { Format::Json } else { query.format.unwrap_or(usual) } {
+        Format::Tree => tree::write(&answer, out),
+        Format::Json => json::write(&answer, out),
+        Format::ProvJson => w3c::write(&answer, out),
+        Format::Dot => dot::write(&answer, out),
+    })
+}
+
+type Out<'a> = BufWriter<io::StdoutLock<'a>>;
+
+/// A reader that has left is no error.
+fn print(write: impl FnOnce(&mut Out) -> io::Result<()>) -> Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => Ok(outcome?),
+    }
+}

@@ -1,0 +1,61 @@
+//! `wappa prov remake`. `plan` finds the files that are out of date, and `job` how each was made.
+
+mod job;
+mod plan;
+
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use wappa_prov::Record;
+use wappa_server::report;
+
+use self::plan::Plan;
+use super::text;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A file on a wappafs-prov mount.
+    path: PathBuf,
+    /// Only show the commands.
+    #[arg(short = 'n', long)]
+    dry_run: bool,
+    /// Do not ask before running them. Without a terminal, nothing is asked anyway.
+    #[arg(short, long)]
+    yes: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let shown = text::visible(&args.path);
+    ensure!(!args.path.is_dir(), "{shown} is a directory; name the file to remake");
+    let plan = Plan::of(&mut Record::read(&args.path)?.history(), &args.path)?;
+    for gap in &plan.gaps {
+        writeln!(io::stderr(), "This may be incomplete: {gap}.")?;
+    }
+    report::print(plan.jobs.iter().map(ToString::to_string))?;
+    if plan.jobs.is_empty() && plan.problems.is_empty() {
+        writeln!(io::stderr(), "{shown} is up to date.")?;
+    }
+    if !plan.jobs.is_empty() && !args.dry_run {
+        ensure!(args.yes || !io::stdin().is_terminal() || confirm()?, "nothing was run");
+        let stamp = || args.path.metadata().ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()));
+        let before = stamp();
+        plan.jobs.iter().try_for_each(|job| job.run())?;
+        ensure!(
+            !plan.problems.is_empty() || stamp() != before,
+            "the commands did not write {shown}; it may have come through a descriptor of their caller's"
+        );
+    }
+    if !plan.problems.is_empty() {
+        bail!("{}", plan.problems.join("; "));
+    }
+    Ok(())
+}
+
+fn confirm() -> io::Result<bool> {
+    write!(io::stderr(), "Run these commands? [y/N] ")?;
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}

@@ -1,0 +1,269 @@
+//! Making names of the copy like the source's, while the source goes on changing.
+//!
+//! No symbolic link is followed on either side. A name that cannot be dealt with now is put off to
+//! the next run.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::copy::{copy_attributes, copy_file, copy_link, copy_link_attributes, open_file};
+use super::index::{Index, Spot};
+
+/// How closely to look at a name.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Depth {
+    /// A file is copied if its size or time differs.
+    Attributes,
+    /// So is everything below a directory.
+    Tree,
+    /// A file is copied in any case.
+    Contents,
+}
+
+pub type Looks = BTreeMap<Spot, Depth>;
+
+#[derive(Default)]
+pub struct Tally {
+    pub examined: u64,
+    pub copied: u64,
+    pub moved: u64,
+    pub removed: u64,
+    pub skipped: u64,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    pub tally: Tally,
+    pub put_off: Looks,
+    pub errors: Vec<anyhow::Error>,
+}
+
+pub struct Mirror<'a> {
+    sides: [File; 2],
+    top: u64,
+    index: &'a mut Index,
+    /// The name `.` stands for a directory itself.
+    looks: Looks,
+    /// The directories whose attributes are set at the end.
+    entered: BTreeSet<u64>,
+    outcome: Outcome,
+}
+
+/// A directory, held open on both sides.
+struct Pair([OwnedFd; 2]);
+
+impl Pair {
+    /// Paths that stay with the directories, wherever those are moved.
+    fn paths(&self, name: impl AsRef<Path>) -> [PathBuf; 2] {
+        self.0
+            .each_ref()
+            .map(|dir| Path::new(&format!("/proc/self/fd/{}", dir.as_raw_fd())).join(&name))
+    }
+}
+
+fn facts(path: &Path) -> io::Result<Option<Metadata>> {
+    match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+impl<'a> Mirror<'a> {
+    pub fn new(
+        source: &Path,
+        dest: &Path,
+        top: u64,
+        index: &'a mut Index,
+        looks: Looks,
+    ) -> Result<Mirror<'a>> {
+        let (sides, entered, outcome) =
+            ([File::open(source)?, File::open(dest)?], BTreeSet::new(), Outcome::default());
+        Ok(Mirror { sides, top, index, looks, entered, outcome })
+    }
+
+    pub fn look_at(&mut self, spot: Spot, depth: Depth) {
+        let asked = self.looks.entry(spot).or_insert(depth);
+        *asked = depth.max(*asked);
+    }
+
+    pub fn look_at_inode(&mut self, ino: u64, depth: Depth) {
+        let own = (ino == self.top).then(|| (ino, ".".into()));
+        let spots: Vec<_> = self.index.spots_of(ino).cloned().chain(own).collect();
+        spots.into_iter().for_each(|spot| self.look_at(spot, depth));
+    }
+
+    /// Moves a name in the copy too, which saves copying what it stands for.
+    pub fn follow_move(&mut self, ino: u64, from: Spot, to: Spot) {
+        if self.index.get(&from) == Some(ino) && self.rename(&from, &to).is_some() {
+            self.index.unlink(&from);
+            self.index.remove_tree(&to);
+            self.index.insert(to.clone(), ino);
+            self.outcome.tally.moved += 1;
+        }
+        let depth = self.looks.get(&from).copied().unwrap_or(Depth::Attributes);
+        self.look_at(from, Depth::Attributes);
+        self.look_at(to, depth);
+    }
+
+    fn rename(&mut self, from: &Spot, to: &Spot) -> Option<()> {
+        let [from_dir, to_dir] =
+            [from, to].map(|spot| self.open(1, &self.index.path(self.top, spot.0)?).ok());
+        self.entered.extend([from.0, to.0]);
+        rustix::fs::renameat(from_dir?, &from.1, to_dir?, &to.1).ok()
+    }
+
+    pub fn finish(mut self) -> Outcome {
+        while let Some((spot, depth)) = self.looks.pop_first() {
+            self.attempt(spot, depth, Mirror::examine);
+        }
+        for dir in std::mem::take(&mut self.entered) {
+            self.attempt((dir, ".".into()), Depth::Attributes, |_, pair, _, _| {
+                let [source, copy] = pair.paths(".");
+                copy_attributes(&fs::metadata(source)?, &File::open(copy)?)
+            });
+        }
+        // The state is about to say that the copy has all this.
+        let synced = rustix::fs::syncfs(&self.sides[1])
+            .map_err(|errno| anyhow::anyhow!("cannot sync the copy: {errno}"));
+        if let Err(error) = synced {
+            self.outcome.errors.push(error);
+            self.outcome.put_off.insert((self.top, ".".into()), Depth::Tree);
+        }
+        self.outcome
+    }
+
+    fn attempt(
+        &mut self,
+        spot: Spot,
+        depth: Depth,
+        work: impl FnOnce(&mut Self, &Pair, &Spot, Depth) -> io::Result<()>,
+    ) {
+        let Some(dir) = self.index.path(self.top, spot.0) else { return };
+        let Err(error) = self.enter(spot.0, &dir).and_then(|pair| work(self, &pair, &spot, depth))
+        else {
+            return;
+        };
+        // What has moved meanwhile is in the record for the next run.
+        if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) {
+            let path = crate::prov::text::visible(dir.join(&spot.1));
+            self.outcome
+                .errors
+                .push(anyhow::Error::new(error).context(format!("cannot copy {path}")));
+        }
+        self.outcome.put_off.insert(spot, depth);
+    }
+
+    fn open(&self, side: usize, dir: &Path) -> io::Result<OwnedFd> {
+        let (flags, how) =
+            (OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, ResolveFlags::NO_SYMLINKS);
+        match rustix::fs::openat2(&self.sides[side], dir, flags, Mode::empty(), how) {
+            Err(Errno::LOOP) => Err(ErrorKind::NotADirectory.into()),
+            opened => Ok(opened?),
+        }
+    }
+
+    fn enter(&mut self, ino: u64, dir: &Path) -> io::Result<Pair> {
+        let source = self.open(0, dir)?;
+        if rustix::fs::fstat(&source)?.st_ino != ino {
+            return Err(ErrorKind::NotFound.into());
+        }
+        let copy = self.open(1, dir).inspect_err(|_| self.look_at_inode(ino, Depth::Tree))?;
+        Ok(Pair([source, copy]))
+    }
+
+    fn examine(&mut self, pair: &Pair, spot: &Spot, depth: Depth) -> io::Result<()> {
+        self.entered.insert(spot.0);
+        let mode = rustix::fs::fstat(&pair.0[1])?.st_mode;
+        if mode & 0o700 != 0o700 {
+            // It gets its mode back at the end.
+            fs::set_permissions(&pair.paths("")[1], Permissions::from_mode(mode | 0o700))?;
+        }
+        if spot.1 == "." {
+            return if depth == Depth::Attributes { Ok(()) } else { self.list(pair, spot.0) };
+        }
+        self.outcome.tally.examined += 1;
+        let [source, copy] = pair.paths(&spot.1);
+        let device = self.sides[0].metadata()?.dev();
+        let wanted = facts(&source)?.filter(|it| it.dev() == device);
+        let mut present = facts(&copy)?;
+        let is_other = |it: &Metadata| self.index.get(spot).is_some_and(|ino| ino != it.ino());
+        let is_replaced = wanted.as_ref().is_some_and(is_other);
+        let (kind, is_dir) = (|it: &Metadata| it.file_type(), |it: &Metadata| it.is_dir());
+        if wanted.as_ref().map(kind) != present.as_ref().map(kind)
+            || is_replaced && present.as_ref().is_some_and(is_dir)
+        {
+            if let Some(old) = present.take() {
+                if old.is_dir() { fs::remove_dir_all(&copy) } else { fs::remove_file(&copy) }?;
+                self.outcome.tally.removed += 1;
+            }
+            self.index.remove_tree(spot);
+        }
+        let Some(wanted) = wanted else { return Ok(()) };
+
+        if wanted.is_dir() {
+            return self.examine_directory(spot, wanted.ino(), &copy, depth);
+        }
+        let stamp = |it: &Metadata| (it.size(), it.mtime(), it.mtime_nsec());
+        let is_current = !is_replaced
+            && depth != Depth::Contents
+            && present.is_some_and(|it| stamp(&it) == stamp(&wanted));
+        match (wanted.is_file(), wanted.is_symlink()) {
+            (true, _) if is_current => copy_attributes(&wanted, &open_file(&copy)?)?,
+            (true, _) => copy_file(&source, &copy, &wanted)?,
+            (_, true) if is_current => copy_link_attributes(&wanted, &copy)?,
+            (_, true) => copy_link(&source, &copy, &wanted)?,
+            _ => {
+                self.outcome.tally.skipped += 1;
+                return Ok(());
+            }
+        }
+        self.outcome.tally.copied += u64::from(!is_current);
+        self.index.unlink(spot);
+        self.index.insert(spot.clone(), wanted.ino());
+        Ok(())
+    }
+
+    fn examine_directory(
+        &mut self,
+        spot: &Spot,
+        ino: u64,
+        copy: &Path,
+        mut depth: Depth,
+    ) -> io::Result<()> {
+        if self.index.get(spot).is_none() {
+            // A directory has one name, so the copy under its old one goes.
+            for old in self.index.spots_of(ino).cloned().collect::<Vec<_>>() {
+                self.index.remove_tree(&old);
+                self.look_at(old, Depth::Tree);
+            }
+            if facts(copy)?.is_none() {
+                fs::create_dir(copy)?;
+            }
+            self.index.insert(spot.clone(), ino);
+            depth = Depth::Tree;
+        }
+        self.look_at((ino, ".".into()), depth);
+        Ok(())
+    }
+
+    /// Asks for a look at every name that either side has.
+    fn list(&mut self, pair: &Pair, dir: u64) -> io::Result<()> {
+        let mut spots: Vec<_> = self.index.spots_in(dir).cloned().collect();
+        for side in pair.paths(".") {
+            for entry in fs::read_dir(side)? {
+                spots.push((dir, entry?.file_name()));
+            }
+        }
+        spots.into_iter().for_each(|spot| self.look_at(spot, Depth::Tree));
+        Ok(())
+    }
+}

@@ -1,0 +1,146 @@
+//! `wappa prov sync`. The record says where to look, and what is found there is copied.
+//!
+//! `state` is what one run leaves for the next, `index` knows the copy's names by the source's inode
+//! numbers, and `mirror` makes one name of the copy like the source's.
+
+mod copy;
+mod index;
+mod mirror;
+mod state;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+use wappa_prov::{Change, Record};
+use wappa_server::report;
+
+use self::mirror::{Depth, Mirror};
+use self::state::StateFile;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A directory on a wappafs-prov mount.
+    dir: PathBuf,
+    /// The copy. It is made if it is missing.
+    dest: PathBuf,
+    /// Take over a directory that is not empty, and delete what DIR does not have.
+    #[arg(long)]
+    force: bool,
+    /// Print one JSON object.
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (source, dest) = directories(args)?;
+    let file = StateFile::lock(&source, &dest)?;
+    let earlier = file.load();
+    ensure!(
+        earlier.is_some() || args.force || fs::read_dir(&dest)?.next().is_none(),
+        "{} is not empty, and no copy of this directory; name another, or add --force to overwrite it",
+        args.dest.display()
+    );
+    let mut state = earlier.unwrap_or_default();
+    let record = match state.cursor {
+        Some(cursor) => Record::read_after(&source, cursor)?,
+        None => Record::read(&source)?,
+    };
+    let is_first = state.cursor.take().is_none();
+    // If this run is cut short, the next one compares everything.
+    file.save(&state)?;
+
+    let top = fs::metadata(&source)?.ino();
+    let mut mirror =
+        Mirror::new(&source, &dest, top, &mut state.index, std::mem::take(&mut state.put_off))?;
+    let rescans = follow(&record, &mut mirror, &mut state.writers, is_first);
+    if rescans {
+        mirror.look_at_inode(top, Depth::Tree);
+    }
+    let outcome = mirror.finish();
+    (state.cursor, state.put_off) = (Some(record.end()), outcome.put_off);
+    file.save(&state)?;
+
+    let tally = outcome.tally;
+    report::print([if args.json {
+        json!({ "copied": tally.copied, "moved": tally.moved, "removed": tally.removed,
+                "examined": tally.examined, "skipped": tally.skipped, "rescanned": rescans })
+        .to_string()
+    } else {
+        let how = if rescans { "by comparing everything" } else { "from the record" };
+        let skipped = if tally.skipped > 0 {
+            format!(", {} special files skipped", tally.skipped)
+        } else {
+            String::new()
+        };
+        format!(
+            "{} copied, {} moved, {} removed{skipped}, {how}",
+            tally.copied, tally.moved, tally.removed
+        )
+    }])?;
+    match &outcome.errors[..] {
+        [] => Ok(()),
+        [only] => bail!("{only:#}; the next run tries again"),
+        [first, rest @ ..] => bail!("{first:#}, and {} more; the next run tries again", rest.len()),
+    }
+}
+
+/// Both, in canonical form.
+fn directories(args: &Args) -> Result<(PathBuf, PathBuf)> {
+    let (shown, dest_shown) = (args.dir.display(), args.dest.display());
+    let source = args.dir.canonicalize().with_context(|| format!("cannot find {shown}"))?;
+    ensure!(source.is_dir(), "{shown} is not a directory; name the directory to copy");
+    Record::check(&source)?;
+    let is_new = fs::create_dir(&args.dest).is_ok();
+    let dest = args.dest.canonicalize().ok().filter(|dest| dest.is_dir());
+    let dest =
+        dest.with_context(|| format!("{dest_shown} is no directory, and cannot be made one"))?;
+    if dest.starts_with(&source) || source.starts_with(&dest) {
+        if is_new {
+            fs::remove_dir(&dest)?;
+        }
+        bail!("one of {shown} and {dest_shown} lies in the other; keep the copy elsewhere");
+    }
+    Ok((source, dest))
+}
+
+/// Tells the mirror what has changed, and returns whether anything else may have.
+fn follow(
+    record: &Record,
+    mirror: &mut Mirror,
+    writers: &mut BTreeMap<u64, u32>,
+    mut is_unknown: bool,
+) -> bool {
+    let mut inodes = Vec::new();
+    for change in record.changes() {
+        match change {
+            Change::Opened(ino) => *writers.entry(ino).or_default() += 1,
+            Change::Closed(ino) => {
+                inodes.extend((!is_unknown).then_some((ino, Depth::Contents)));
+                if let Some(others @ 1..) = writers.remove(&ino).map(|count| count - 1) {
+                    writers.insert(ino, others);
+                }
+            }
+            Change::Restart => {
+                is_unknown = true;
+                writers.clear();
+            }
+            // This may be the whole record, most of which the copy has seen.
+            _ if is_unknown => {}
+            Change::Name(dir, name) => mirror.look_at((dir, name.into()), Depth::Attributes),
+            Change::Move { ino, from, to } => {
+                mirror.follow_move(ino, (from.0, from.1.into()), (to.0, to.1.into()))
+            }
+            Change::Attributes(ino) => inodes.push((ino, Depth::Attributes)),
+            Change::Resized(ino) => inodes.push((ino, Depth::Contents)),
+            _ => is_unknown = true,
+        }
+    }
+    // By now the index has followed the moves, and knows where these are.
+    inodes.extend(writers.keys().map(|&ino| (ino, Depth::Contents)));
+    inodes.into_iter().for_each(|(ino, depth)| mirror.look_at_inode(ino, depth));
+    is_unknown
+}

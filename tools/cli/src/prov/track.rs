@@ -1,0 +1,83 @@
+//! `wappa prov track` and `untrack`. The tracker is a program of its own, so that `wappa` builds and
+//! runs without clang and libelf.
+
+use std::env;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+use wappa_lab::Lab;
+use wappa_prov::tracker::{Door, Order, order_tracker};
+use wappa_server::mount_table::Entry;
+
+const PROGRAM: &str = "wappa-track";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The mount's directory, or anything in it.
+    dir: PathBuf,
+}
+
+/// The one beside this program, or else one that is built now.
+pub fn tracker_program() -> Result<PathBuf> {
+    let beside = env::current_exe()?.with_file_name(PROGRAM);
+    if beside.exists() { Ok(beside) } else { Lab::new()?.workspace_program(PROGRAM) }
+}
+
+/// Has the mount's tracker, if there is one, store what it has seen and keep away for a moment.
+pub fn await_tracker(mount: &Entry) {
+    if let Some((Ok(major), Ok(minor))) =
+        mount.device.split_once(':').map(|(a, b)| (a.parse(), b.parse()))
+    {
+        order_tracker(rustix::fs::makedev(major, minor), Order::CatchUp);
+    }
+}
+
+fn open(args: &Args) -> Result<(PathBuf, u64)> {
+    ensure!(rustix::process::geteuid().is_root(), "only root can track processes; use sudo");
+    let door = Door::open(&args.dir)?;
+    Ok((door.top, door.device))
+}
+
+pub fn start(args: &Args) -> Result<()> {
+    let (top, device) = open(args)?;
+    if order_tracker(device, Order::CatchUp) {
+        return Ok(());
+    }
+    let program = tracker_program()?;
+    let mut command = Command::new(&program);
+    command
+        .arg(top)
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped());
+    let mut tracker =
+        command.spawn().with_context(|| format!("cannot run {}", program.display()))?;
+    // It closes its standard error once it runs.
+    let mut complaint = Vec::new();
+    tracker
+        .stderr
+        .take()
+        .ok_or(io::Error::from(io::ErrorKind::BrokenPipe))?
+        .read_to_end(&mut complaint)?;
+    if order_tracker(device, Order::CatchUp) {
+        return Ok(());
+    }
+    let (status, complaint) = (tracker.wait()?, String::from_utf8_lossy(&complaint));
+    match complaint.lines().last() {
+        Some(cause) => bail!("cannot start the tracker: {cause}"),
+        None => bail!("the tracker ended at once ({status})"),
+    }
+}
+
+pub fn stop(args: &Args) -> Result<()> {
+    let (top, device) = open(args)?;
+    ensure!(
+        order_tracker(device, Order::Stop),
+        "{} has no tracker; there is nothing to stop",
+        top.display()
+    );
+    Ok(())
+}

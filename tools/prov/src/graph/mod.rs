@@ -1,0 +1,321 @@
+//! What depends on what.
+//!
+//! A node is one state of a file, a process, or a channel outside the mount. Once something depends
+//! on a node it is sealed, and a further input goes to a new node that depends on it. An edge thus
+//! always leaves a node that nothing depends on yet, and so there are no cycles.
+//!
+//! `contents` follows what is read and written, `names` what files are called, and `processes` what
+//! the tracker saw.
+
+mod contents;
+mod names;
+mod processes;
+mod reach;
+#[cfg(test)]
+mod tests;
+
+use rustc_hash::FxHashMap;
+use wappa_provenance::event::{Action, Event, FileId, Kind, Object, ProcessId, Seen};
+
+use crate::record::{event_at, sessions};
+
+/// An index into one of the graph's lists. A record has far fewer than 2³² events.
+pub type Index = u32;
+pub const NONE: Index = Index::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Owner {
+    Version(Index),
+    Run(Index),
+    Channel(Index),
+}
+
+pub struct Node {
+    pub owner: Owner,
+    /// The number of the event that began it.
+    pub moment: Index,
+    last_edge: Index,
+    is_sealed: bool,
+}
+
+struct Edge {
+    input: Index,
+    earlier: Index,
+}
+
+/// A name in a directory, which is one of the files.
+pub type Spot<'a> = (Index, &'a [u8]);
+
+pub struct File<'a> {
+    /// Of a directory that was only seen from inside, the generation is not known.
+    pub ino: u64,
+    pub generation: Option<u32>,
+    pub kind: Kind,
+    pub spots: Vec<Spot<'a>>,
+    pub last_lost: Option<Spot<'a>>,
+    pub is_dead: bool,
+    pub born: Option<Index>,
+    /// The file that had its name before it.
+    pub predecessor: Index,
+    pub version: Index,
+    writing: Option<Box<contents::Writing>>,
+}
+
+pub struct Version {
+    pub file: Index,
+    pub node: Index,
+    pub number: u32,
+    pub earlier: Index,
+    /// Whether it was made from the earlier one, and not after a truncation.
+    pub keeps_earlier: bool,
+    /// Whether nothing has been written to it yet.
+    is_blank: bool,
+    /// When it was last written, unless that was before the record.
+    pub unix_ms: Option<i64>,
+}
+
+pub struct Run<'a> {
+    pub pid: u32,
+    pub uid: u32,
+    pub name: &'a [u8],
+    pub unix_ms: i64,
+    pub parent: Index,
+    pub command: Option<Box<Command<'a>>>,
+    pub status: Option<u32>,
+    pub has_read_files: bool,
+    pub is_untracked: bool,
+}
+
+pub struct Command<'a> {
+    pub seen: Seen,
+    /// By [`Part`](wappa_provenance::event::Part).
+    pub texts: [Vec<u8>; 3],
+    /// Standard input and output, with the name that a file had then.
+    pub streams: [Option<(Object, Option<Spot<'a>>)>; 2],
+    pub appends: bool,
+}
+
+struct Process {
+    run: Index,
+    node: Index,
+    /// What it has opened to execute, which is all that its next program inherits.
+    programs: Vec<Index>,
+}
+
+pub struct Channel {
+    pub is_pipe: bool,
+    node: Index,
+    mappers: Vec<Index>,
+}
+
+/// An event of the layer's, with what it was about.
+pub struct Step {
+    pub offset: usize,
+    pub run: Index,
+    pub file: Index,
+    pub dirs: [Index; 2],
+}
+
+/// The moments at which the record was last less than whole.
+#[derive(Default)]
+pub struct Lapses {
+    pub start: Option<Index>,
+    pub loss: Option<Index>,
+    pub untracked: Option<Index>,
+}
+
+#[derive(Default)]
+pub struct Graph<'a> {
+    pub nodes: Vec<Node>,
+    edges: Vec<Edge>,
+    pub files: Vec<File<'a>>,
+    pub versions: Vec<Version>,
+    pub runs: Vec<Run<'a>>,
+    pub channels: Vec<Channel>,
+    processes: Vec<Process>,
+    pub steps: Vec<Step>,
+    /// The runs that renamed each version.
+    pub movers: FxHashMap<Index, Vec<Index>>,
+    pub lapses: Lapses,
+
+    by_ino: FxHashMap<u64, Index>,
+    by_process: FxHashMap<ProcessId, Index>,
+    by_object: FxHashMap<Object, Index>,
+    /// Who last had each name that is now free.
+    vacated: std::collections::HashMap<Spot<'a>, Index>,
+    moment: Index,
+    unix_ms: i64,
+}
+
+/// Adds an item, and returns its index.
+fn add<T>(list: &mut Vec<T>, item: T) -> Index {
+    list.push(item);
+    list.len() as Index - 1
+}
+
+impl<'a> Graph<'a> {
+    pub fn of(events: &'a [u8]) -> Graph<'a> {
+        let (mut graph, (sessions, is_whole)) = (Graph::default(), sessions(events));
+        for (number, session) in sessions.iter().enumerate() {
+            if number > 0 {
+                graph.restart();
+            }
+            let mut tracked = session.tracked.iter().peekable();
+            for &(at_ns, offset) in &session.order {
+                let Some((event, _)) = event_at(events, offset) else { continue };
+                while tracked.next_if(|stretch| stretch.end < at_ns).is_some() {}
+                graph.take(&event, offset, tracked.peek().is_some_and(|it| it.start <= at_ns));
+            }
+        }
+        graph.end_all_writing();
+        if !is_whole {
+            graph.lapses.loss = Some(graph.moment);
+        }
+        graph
+    }
+
+    fn restart(&mut self) {
+        self.end_all_writing();
+        self.by_process.clear();
+        self.by_object.clear();
+        self.moment += 1;
+        self.lapses.start = Some(self.moment);
+    }
+
+    fn take(&mut self, event: &Event<'a>, offset: usize, is_tracked: bool) {
+        (self.moment, self.unix_ms) = (self.moment + 1, event.unix_ms);
+        match event.action {
+            Action::Loss => self.lapses.loss = Some(self.moment),
+            _ if event.action.is_the_trackers() => self.take_tracked(event),
+            _ => {
+                let process = self.process(event);
+                let run = self.processes[process as usize].run;
+                // A close may come after the tracker's last word, and tells it nothing.
+                if !is_tracked
+                    && !matches!(event.action, Action::Close { .. } | Action::Touch { .. })
+                {
+                    self.runs[run as usize].is_untracked = true;
+                    self.lapses.untracked = Some(self.moment);
+                }
+                let mut step = Step { offset, run, file: NONE, dirs: [NONE; 2] };
+                self.take_call(event.action, process, &mut step);
+                self.steps.push(step);
+            }
+        }
+    }
+
+    fn take_call(&mut self, action: Action<'a>, process: Index, step: &mut Step) {
+        match action {
+            Action::Open { file, .. }
+            | Action::Close { file, .. }
+            | Action::Truncate { file, .. }
+            | Action::Touch { file } => step.file = self.file(file),
+            _ => return self.take_naming(action, process, step),
+        }
+        let flags = wappa::OpenFlags::from_bits_retain;
+        match action {
+            Action::Open { flags: bits, .. } => self.open(process, step.file, flags(bits)),
+            Action::Close { flags: bits, .. } => self.close(process, step.file, flags(bits)),
+            Action::Truncate { size, .. } => self.truncate(process, step.file, size),
+            _ => {}
+        }
+    }
+
+    /// The file with this identity, which is added if the record has not met it.
+    pub fn file(&mut self, id: FileId) -> Index {
+        if let Some(&index) = self.by_ino.get(&id.ino)
+            && *self.files[index as usize].generation.get_or_insert(id.generation) == id.generation
+        {
+            return index;
+        }
+        self.new_file(id.ino, Some(id.generation), Kind::File)
+    }
+
+    pub fn directory(&mut self, ino: u64) -> Index {
+        match self.by_ino.get(&ino) {
+            Some(&index) if !self.files[index as usize].is_dead => index,
+            _ => self.new_file(ino, None, Kind::Directory),
+        }
+    }
+
+    /// A file whose first version is of unknown origin.
+    fn new_file(&mut self, ino: u64, generation: Option<u32>, kind: Kind) -> Index {
+        let file = File {
+            ino,
+            generation,
+            kind,
+            spots: Vec::new(),
+            last_lost: None,
+            is_dead: false,
+            born: None,
+            predecessor: NONE,
+            version: NONE,
+            writing: None,
+        };
+        let index = add(&mut self.files, file);
+        if let Some(earlier) = self.by_ino.insert(ino, index) {
+            self.files[earlier as usize].is_dead = true;
+        }
+        let version = self.new_version(index);
+        (version.unix_ms, version.is_blank) = (None, false);
+        index
+    }
+
+    fn new_version(&mut self, file: Index) -> &mut Version {
+        let (index, earlier) = (self.versions.len(), self.files[file as usize].version);
+        let node = self.new_node(Owner::Version(index as Index));
+        let number = self.versions.get(earlier as usize).map_or(1, |it| it.number + 1);
+        let (keeps_earlier, unix_ms) = (earlier != NONE, Some(self.unix_ms));
+        let version =
+            Version { file, node, number, earlier, keeps_earlier, is_blank: true, unix_ms };
+        self.files[file as usize].version = add(&mut self.versions, version);
+        &mut self.versions[index]
+    }
+
+    fn new_node(&mut self, owner: Owner) -> Index {
+        add(&mut self.nodes, Node { owner, moment: self.moment, last_edge: NONE, is_sealed: false })
+    }
+
+    /// Gives a process's or a channel's node an input, and returns the node that it has from now on.
+    fn extend(&mut self, mut node: Index, input: Index) -> Index {
+        self.nodes[input as usize].is_sealed = true;
+        if self.nodes[node as usize].is_sealed {
+            let earlier = node;
+            node = self.new_node(self.nodes[earlier as usize].owner);
+            self.join(node, earlier);
+        }
+        self.join(node, input);
+        node
+    }
+
+    /// `node` is not sealed.
+    fn join(&mut self, node: Index, input: Index) {
+        self.nodes[input as usize].is_sealed = true;
+        let earlier = self.nodes[node as usize].last_edge;
+        self.nodes[node as usize].last_edge = add(&mut self.edges, Edge { input, earlier });
+    }
+
+    pub fn current(&self, file: Index) -> &Version {
+        &self.versions[self.files[file as usize].version as usize]
+    }
+
+    /// A file's versions, from the last to the first.
+    pub fn versions_of(&self, file: Index) -> impl Iterator<Item = &Version> {
+        std::iter::successors(Some(self.current(file)), |it| self.versions.get(it.earlier as usize))
+    }
+
+    /// What a node depends on directly, from the last to the first.
+    pub fn inputs(&self, node: Index) -> impl Iterator<Item = Index> {
+        let node = &self.nodes[node as usize];
+        let edge = |index: Index| self.edges.get(index as usize);
+        let edges = std::iter::successors(edge(node.last_edge), move |it| edge(it.earlier));
+        let kept = match node.owner {
+            Owner::Version(version) => {
+                Some(&self.versions[version as usize]).filter(|it| it.keeps_earlier)
+            }
+            _ => None,
+        };
+        let kept = kept.map(|it| self.versions[it.earlier as usize].node);
+        edges.map(|edge| edge.input).filter(|&input| input != NONE).chain(kept)
+    }
+}

@@ -1,0 +1,73 @@
+//! What files are called. A name has no bearing on what a file depends on.
+
+use wappa_provenance::event::{Action, Fate, FileId, Kind, Place};
+
+use super::{Graph, Index, NONE, Spot, Step};
+
+impl<'a> Graph<'a> {
+    pub(super) fn take_naming(&mut self, action: Action<'a>, process: Index, step: &mut Step) {
+        let (id, places) = match action {
+            Action::Create { file, place, .. }
+            | Action::Link { file, place }
+            | Action::Unlink { file, place, .. } => (file, [place, Place::NOWHERE]),
+            Action::Rename { file, from, to, .. } => (file, [from, to]),
+            _ => return,
+        };
+        let spots =
+            places.map(|it| (it != Place::NOWHERE).then(|| (self.directory(it.dir), it.name)));
+        step.dirs = spots.map(|spot| spot.map_or(NONE, |(dir, _)| dir));
+        if id == FileId::HIDDEN {
+            return;
+        }
+        let file = match action {
+            Action::Create { kind, .. } => self.create(id, kind, process),
+            _ => self.file(id),
+        };
+        step.file = file;
+        match (action, spots) {
+            (Action::Unlink { died, .. }, [spot, _]) => self.take_name(file, spot, died),
+            (Action::Rename { displaced, .. }, [from, to]) => {
+                self.take_name(file, from, false);
+                if let Some((other, fate)) = displaced.filter(|(other, _)| *other != FileId::HIDDEN)
+                {
+                    let other = self.file(other);
+                    self.take_name(other, to, fate == Fate::Died);
+                    self.give_name(other, from.filter(|_| fate == Fate::Exchanged));
+                }
+                self.give_name(file, to);
+                self.movers.entry(self.files[file as usize].version).or_default().push(step.run);
+            }
+            (_, [spot, _]) => self.give_name(file, spot),
+        }
+    }
+
+    fn create(&mut self, id: FileId, kind: Kind, process: Index) -> Index {
+        let file = self.new_file(id.ino, Some(id.generation), kind);
+        self.files[file as usize].born = Some(self.moment);
+        let version = &mut self.versions[self.files[file as usize].version as usize];
+        (version.is_blank, version.unix_ms) = (true, Some(self.unix_ms));
+        if kind != Kind::File {
+            self.write(process, file);
+        }
+        file
+    }
+
+    fn give_name(&mut self, file: Index, spot: Option<Spot<'a>>) {
+        let Some(spot) = spot else { return };
+        let entry = &mut self.files[file as usize];
+        entry.spots.push(spot);
+        // Only an older file can be a predecessor, so that the line of them ends.
+        if let Some(earlier) = self.vacated.remove(&spot).filter(|&earlier| earlier < file) {
+            entry.predecessor = earlier;
+        }
+    }
+
+    fn take_name(&mut self, file: Index, spot: Option<Spot<'a>>, died: bool) {
+        let entry = &mut self.files[file as usize];
+        entry.is_dead = died;
+        let Some(spot) = spot else { return };
+        entry.spots.retain(|other| *other != spot);
+        entry.last_lost = Some(spot);
+        self.vacated.insert(spot, file);
+    }
+}

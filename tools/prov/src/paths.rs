@@ -1,0 +1,171 @@
+//! Finding files' paths.
+//!
+//! The record knows every name of a file that was made since recording last started. What it knows
+//! of other files is checked, and those that it cannot name are searched for.
+
+use std::collections::VecDeque;
+use std::ffi::OsStr;
+use std::fs;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirEntryExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::Record;
+use crate::graph::{File, Graph, Index, Spot};
+
+/// Bounds the climb from a file, which a record with gaps can make endless.
+const MAX_DEPTH: usize = 4096;
+
+#[derive(Default)]
+pub struct Paths {
+    /// What the mount has said of a file. One that is gone, or out of reach, has no paths.
+    found: FxHashMap<Index, Vec<PathBuf>>,
+    /// Where a search begins.
+    near: PathBuf,
+}
+
+fn spots<'a>(file: &File<'a>) -> impl Iterator<Item = Spot<'a>> {
+    let last_lost = file.last_lost.filter(|_| file.spots.is_empty());
+    file.spots.iter().copied().chain(last_lost)
+}
+
+impl Paths {
+    /// Notes the directories above `real`, which is canonical, and makes searches begin there.
+    pub fn begin_at(&mut self, graph: &mut Graph, top: &Path, real: &Path) -> io::Result<()> {
+        let mut dirs = real.ancestors().filter(|it| it.starts_with(top) && it.is_dir()).peekable();
+        self.near = dirs.peek().copied().unwrap_or(top).into();
+        for dir in dirs {
+            self.found.insert(graph.directory(fs::metadata(dir)?.ino()), vec![dir.into()]);
+        }
+        Ok(())
+    }
+
+    pub fn know(&mut self, file: Index, only_path: &Path) {
+        self.found.insert(file, vec![only_path.into()]);
+    }
+
+    /// Makes [`of`](Self::of) and [`exists`](Self::exists) right for these files.
+    pub fn learn(
+        &mut self,
+        graph: &Graph,
+        record: &Record,
+        files: impl Iterator<Item = Index>,
+    ) -> io::Result<()> {
+        let doubtful = self.doubtful(graph, record, files.collect());
+        let inodes: Vec<_> = doubtful.iter().map(|&file| graph.files[file as usize].ino).collect();
+        let door = &mut *record.door.borrow_mut();
+        let mut wanted = FxHashMap::default();
+        for (&file, now) in doubtful.iter().zip(door.identify(&inodes)?) {
+            let File { ino, generation, .. } = graph.files[file as usize];
+            if now.is_none_or(|now| generation.is_some_and(|it| it != now.generation)) {
+                self.found.insert(file, Vec::new());
+            } else if let Some(paths) = self.confirm(graph, file, door.device) {
+                self.found.insert(file, paths);
+            } else {
+                wanted.insert(ino, file);
+            }
+        }
+        self.found.extend(wanted.values().map(|&file| (file, Vec::new())));
+        self.search(wanted, &door.top, door.device);
+        Ok(())
+    }
+
+    /// Those of `files`, and of the directories above them, that the record cannot vouch for.
+    fn doubtful(&self, graph: &Graph, record: &Record, mut files: Vec<Index>) -> Vec<Index> {
+        let lapse = graph.lapses.start.max(graph.lapses.loss);
+        let (mut seen, mut doubtful) = (vec![false; graph.files.len()], Vec::new());
+        while let Some(index) = files.pop() {
+            if std::mem::replace(&mut seen[index as usize], true) || self.found.contains_key(&index)
+            {
+                continue;
+            }
+            let file = &graph.files[index as usize];
+            files.extend(spots(file).map(|(dir, _)| dir));
+            if !file.is_dead && (record.is_censored || file.born <= lapse) {
+                doubtful.push(index);
+            }
+        }
+        doubtful
+    }
+
+    /// The paths that the record gives, if they are all that the file has.
+    fn confirm(&self, graph: &Graph, file: Index, device: u64) -> Option<Vec<PathBuf>> {
+        let (mut paths, mut links) = (self.of(graph, file), 1);
+        paths.retain(|path| {
+            let facts = fs::symlink_metadata(path).ok();
+            let facts =
+                facts.filter(|it| (it.dev(), it.ino()) == (device, graph.files[file as usize].ino));
+            facts.inspect(|it| links = names_of(it)).is_some()
+        });
+        (paths.len() == links).then_some(paths)
+    }
+
+    /// Lists directories, the nearest first, until all that is wanted has been found.
+    fn search(&mut self, mut wanted: FxHashMap<u64, Index>, top: &Path, device: u64) {
+        let mut listed = FxHashSet::default();
+        for start in self.near.ancestors().take_while(|it| it.starts_with(top)) {
+            let mut dirs = VecDeque::from([start.to_owned()]);
+            while let Some(dir) = dirs.pop_front().filter(|_| !wanted.is_empty()) {
+                if !fs::symlink_metadata(&dir)
+                    .is_ok_and(|it| it.dev() == device && listed.insert(it.ino()))
+                {
+                    continue;
+                }
+                for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
+                    if let Some(paths) =
+                        wanted.get(&entry.ino()).and_then(|it| self.found.get_mut(it))
+                    {
+                        paths.push(entry.path());
+                        if paths.len() >= entry.metadata().map_or(1, |it| names_of(&it)) {
+                            wanted.remove(&entry.ino());
+                        }
+                    }
+                    if entry.file_type().is_ok_and(|it| it.is_dir()) {
+                        dirs.push_back(entry.path());
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn exists(&self, graph: &Graph, file: Index) -> bool {
+        let by_record =
+            || !graph.files[file as usize].spots.is_empty() && !graph.files[file as usize].is_dead;
+        self.found.get(&file).map_or_else(by_record, |paths| !paths.is_empty())
+    }
+
+    /// A file's paths, or the last that it had.
+    pub fn of(&self, graph: &Graph, file: Index) -> Vec<PathBuf> {
+        match self.found.get(&file) {
+            Some(paths) if !paths.is_empty() => paths.clone(),
+            _ => {
+                spots(&graph.files[file as usize]).filter_map(|spot| self.at(graph, spot)).collect()
+            }
+        }
+    }
+
+    /// The path of a name, by where its directory is now.
+    pub fn at(&self, graph: &Graph, (mut dir, name): Spot) -> Option<PathBuf> {
+        let mut names = vec![name];
+        while names.len() < MAX_DEPTH {
+            if let Some(known) = self.found.get(&dir).and_then(|paths| paths.first()) {
+                let mut path = known.clone();
+                path.extend(
+                    names.into_iter().rev().filter(|it| !it.is_empty()).map(OsStr::from_bytes),
+                );
+                return Some(path);
+            }
+            let (above, name) = spots(graph.files.get(dir as usize)?).next()?;
+            dir = above;
+            names.push(name);
+        }
+        None
+    }
+}
+
+fn names_of(facts: &fs::Metadata) -> usize {
+    if facts.is_dir() { 1 } else { facts.nlink() as usize }
+}

@@ -1,0 +1,117 @@
+//! Fetching the record, and putting its events in order.
+
+use std::cell::RefCell;
+use std::io::{self, Error};
+use std::ops::Range;
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use wappa_provenance::event::{Action, Event};
+
+use crate::door::{Door, Order, order_tracker};
+use crate::{Cursor, History};
+
+/// How long to wait for a recorded call that is still running.
+const PATIENCE: Duration = Duration::from_secs(2);
+const RETRY: Duration = Duration::from_millis(1);
+
+/// A copy of what this user may see of a mount's record. It keeps the mount busy.
+pub struct Record {
+    pub(crate) door: RefCell<Door>,
+    pub(crate) events: Vec<u8>,
+    pub(crate) end: Cursor,
+    /// Whether events that were asked for are gone.
+    pub(crate) lacks_start: bool,
+    pub(crate) is_censored: bool,
+    pub(crate) has_tracker: bool,
+}
+
+impl Record {
+    /// Reads the record of the mount that holds `path`.
+    pub fn read(path: impl AsRef<Path>) -> io::Result<Record> {
+        let door = Door::open(path.as_ref())?;
+        let has_tracker = order_tracker(door.device, Order::CatchUp);
+        Ok(Record { has_tracker, ..Record::fetch(door, None)? })
+    }
+
+    /// Fails as [`read`](Self::read) would if the mount that holds `path` has no record.
+    pub fn check(path: impl AsRef<Path>) -> io::Result<()> {
+        Door::open(path.as_ref()).map(drop)
+    }
+
+    /// Reads only what came after an earlier record's [`end`](Self::end). If the mount cannot vouch
+    /// for that, it reads all, and [`changes`](Self::changes) says so.
+    pub fn read_after(path: impl AsRef<Path>, earlier: Cursor) -> io::Result<Record> {
+        Record::fetch(Door::open(path.as_ref())?, Some(earlier))
+    }
+
+    fn fetch(mut door: Door, earlier: Option<Cursor>) -> io::Result<Record> {
+        let now = door.read(u64::MAX)?;
+        let (session, end) = (now.session, now.end);
+        let from = earlier.filter(|it| it.session == session).map(|it| it.position);
+        let (mut position, mut events) = (from.unwrap_or(0), Vec::new());
+        let (mut lacks_start, mut is_censored) = (earlier.is_some() && from.is_none(), false);
+        let mut stalled = None;
+        loop {
+            let page = door.read(position)?;
+            if page.session != session {
+                return Err(Error::other(
+                    "the record was switched off and on meanwhile; try again",
+                ));
+            }
+            events.extend_from_slice(page.events);
+            lacks_start |= page.kept_from > position;
+            is_censored |= page.is_censored;
+            let has_moved = page.next != position;
+            position = page.next;
+            if position >= end || stalled.is_some_and(|it: Instant| it.elapsed() > PATIENCE) {
+                break;
+            }
+            stalled = (!has_moved).then(|| stalled.unwrap_or_else(Instant::now));
+            stalled.inspect(|_| thread::sleep(RETRY));
+        }
+        let (door, end) = (door.into(), Cursor { session, position });
+        Ok(Record { door, events, end, lacks_start, is_censored, has_tracker: false })
+    }
+
+    /// Works out what depends on what.
+    pub fn history(&self) -> History<'_> {
+        History::new(self)
+    }
+}
+
+/// The events from one start of recording to the next, which share a clock and its processes.
+#[derive(Default)]
+pub(crate) struct Session {
+    /// Each event's time and offset, in the order in which they happened.
+    pub order: Vec<(u64, usize)>,
+    /// When the tracker ran, in order.
+    pub tracked: Vec<Range<u64>>,
+}
+
+pub(crate) fn event_at(events: &[u8], offset: usize) -> Option<(Event<'_>, usize)> {
+    let (event, rest) = postcard::take_from_bytes(events.get(offset..)?).ok()?;
+    Some((event, events.len() - rest.len()))
+}
+
+/// Also returns whether every event could be decoded.
+pub(crate) fn sessions(events: &[u8]) -> (Vec<Session>, bool) {
+    let (mut sessions, mut session, mut offset) = (Vec::new(), Session::default(), 0);
+    while let Some((event, next)) = event_at(events, offset) {
+        match event.action {
+            Action::Start if offset > 0 => sessions.push(std::mem::take(&mut session)),
+            Action::Start => {}
+            Action::Tracked { since_ns } => {
+                session.tracked.pop_if(|earlier| earlier.start == since_ns);
+                session.tracked.push(since_ns..event.at_ns);
+            }
+            _ => session.order.push((event.at_ns, offset)),
+        }
+        offset = next;
+    }
+    sessions.push(session);
+    // They are nearly in order already, which this sort makes use of.
+    sessions.iter_mut().for_each(|session| session.order.sort());
+    (sessions, offset == events.len())
+}

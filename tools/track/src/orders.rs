@@ -1,0 +1,91 @@
+//! The socket on which queries have the tracker catch up, and root has it stop.
+
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::Errno;
+use wappa_prov::tracker::{Order, tracker_socket};
+
+/// A client that says nothing must not hold the tracker up.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// The tracker of an earlier mount of the device may be on its way out.
+const LOCK_TRIES: u32 = 20;
+
+pub struct Orders {
+    listener: UnixListener,
+    path: PathBuf,
+    _lock: File,
+}
+
+pub struct Client(UnixStream);
+
+impl Orders {
+    pub fn listen(device: u64) -> Result<Orders> {
+        let path = tracker_socket(device);
+        let dir = path.parent().context("the socket has no directory")?;
+        if DirBuilder::new().create(dir).is_ok() {
+            fs::set_permissions(dir, Permissions::from_mode(0o755))?;
+        }
+        let lock = File::create(path.with_extension("lock"))
+            .with_context(|| format!("cannot write in {}", dir.display()))?;
+        lock.set_permissions(Permissions::from_mode(0o600))?;
+        let is_ours = (0..LOCK_TRIES)
+            .any(|_| lock.try_lock().inspect_err(|_| thread::sleep(PATIENCE / 4)).is_ok());
+        ensure!(
+            is_ours,
+            "the mount has a tracker that does not answer; end that wappa-track first"
+        );
+        // One that was killed has left its socket.
+        let _ = fs::remove_file(&path);
+        let listener = UnixListener::bind(&path)?;
+        fs::set_permissions(&path, Permissions::from_mode(0o666))?;
+        Ok(Orders { listener, path, _lock: lock })
+    }
+
+    /// Waits for an order, for something to read in `other`, or until the timeout.
+    pub fn wait(
+        &self,
+        other: Option<BorrowedFd>,
+        timeout: Option<Duration>,
+    ) -> Result<Option<(Order, Client)>> {
+        let watched = [self.listener.as_fd()].into_iter().chain(other);
+        let mut watched: Vec<_> =
+            watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        match poll(&mut watched, timeout.map(TryInto::try_into).transpose()?.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {
+                Ok(if watched[0].revents().is_empty() { None } else { self.accept() })
+            }
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    fn accept(&self) -> Option<(Order, Client)> {
+        let (mut client, mut byte) = (self.listener.accept().ok()?.0, [0]);
+        client.set_read_timeout(Some(PATIENCE)).and_then(|()| client.read_exact(&mut byte)).ok()?;
+        let is_root = rustix::net::sockopt::socket_peercred(&client).ok()?.uid.is_root();
+        let order =
+            [Order::CatchUp, Order::Stop].into_iter().find(|&order| [order as u8] == byte)?;
+        (order == Order::CatchUp || is_root).then_some((order, Client(client)))
+    }
+}
+
+impl Drop for Orders {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+impl Client {
+    pub fn confirm(mut self, order: Order) {
+        // It may have stopped waiting.
+        let _ = self.0.write_all(&[order as u8]);
+    }
+}

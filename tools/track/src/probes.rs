@@ -1,0 +1,112 @@
+//! Loading `probes.bpf.c`, and what it reports.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Context, Result, ensure};
+use libbpf_rs::{Link, Map, MapCore, MapFlags, ObjectBuilder};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The inode of the first pid namespace, whose ids are those that the probes see.
+const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+pub const FORK: u32 = 0;
+pub const PROGRAM: u32 = 1;
+pub const DIRECTORY: u32 = 2;
+pub const ARGUMENTS: u32 = 3;
+pub const EXEC: u32 = 4;
+pub const EXIT: u32 = 5;
+pub const READ: u32 = 6;
+pub const WRITE: u32 = 7;
+
+pub const REGULAR: u64 = 1;
+pub const PIPE: u64 = 2;
+pub const AFRESH: u64 = 1;
+pub const MAPPED: u64 = 2;
+pub const APPENDS: u64 = 1;
+pub const IS_CUT: u64 = 2;
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Settings {
+    lost: u64,
+    root_ino: u64,
+    own_pid: u32,
+    mount_namespace: u32,
+}
+
+#[derive(Clone, Copy, Default, FromBytes)]
+#[repr(C)]
+pub struct Process {
+    pub started_ns: u64,
+    pub pid: u32,
+    pub _programs: u32,
+}
+
+#[derive(Clone, Copy, Default, Hash, FromBytes)]
+#[repr(C)]
+pub struct Object {
+    pub ino: u64,
+    /// As the kernel keeps it, with 20 bits for the minor number.
+    pub device: u32,
+    pub generation: u32,
+    pub kind: u64,
+}
+
+/// A text follows some kinds.
+#[derive(Clone, Copy, Default, FromBytes)]
+#[repr(C)]
+pub struct Report {
+    pub at_ns: u64,
+    pub process: Process,
+    pub parent: Process,
+    pub objects: [Object; 2],
+    pub kind: u32,
+    pub uid: u32,
+    pub detail: u64,
+    pub name: [u8; 16],
+}
+
+/// They run until this is dropped.
+pub struct Probes {
+    object: libbpf_rs::Object,
+    _links: Vec<Link>,
+}
+
+impl Probes {
+    pub fn attach() -> Result<Probes> {
+        let inode = |path| fs::metadata(path).map(|facts| facts.ino()).context("is /proc mounted?");
+        ensure!(
+            inode("/proc/self/ns/pid")? == FIRST_PID_NAMESPACE,
+            "it cannot run in a container's pid namespace; run it on the host"
+        );
+        let image = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
+        let object = ObjectBuilder::default().open_memory(image).and_then(|it| it.load());
+        let object =
+            object.context("the kernel refuses the probes; it needs Linux 5.8 with BPF and BTF")?;
+        let mut probes = Probes { object, _links: Vec::new() };
+        let settings = Settings {
+            lost: 0,
+            root_ino: inode("/")?,
+            own_pid: std::process::id(),
+            mount_namespace: inode("/proc/self/ns/mnt")? as u32,
+        };
+        probes.map("settings")?.update(&[0; 4], settings.as_bytes(), MapFlags::ANY)?;
+        probes._links =
+            probes.object.progs_mut().map(|it| it.attach()).collect::<Result<_, _>>()?;
+        Ok(probes)
+    }
+
+    pub fn map(&self, name: &str) -> Result<Map<'_>> {
+        self.object.maps().find(|map| map.name() == name).context("the probes lack a map")
+    }
+
+    /// How many reports have found the ring full.
+    pub fn lost(&self) -> Result<u64> {
+        let settings = self.map("settings")?.lookup(&[0; 4], MapFlags::ANY)?.unwrap_or_default();
+        Ok(Settings::read_from_bytes(&settings)
+            .ok()
+            .context("the settings have another size")?
+            .lost)
+    }
+}

@@ -1,0 +1,326 @@
+//! Keeps out of the record what has no bearing on the mount.
+//!
+//! Events wait in memory with the process or the channel that they are about. A process that touches
+//! the mount has its command let through, with those of its ancestors. One that writes there also
+//! has its reads let through, and so in turn has whatever wrote what it read.
+
+use std::collections::{HashMap, HashSet};
+
+use wappa::PrivateChange;
+use wappa_provenance::event::{Action, Event, MAX_TEXT_BYTES, Object, Part, ProcessId, Writing};
+
+/// Beyond this, the half that has been idle for longest is forgotten.
+const MAX_HELD_BYTES: usize = 64 << 20;
+const ACTOR_BYTES: usize = 256;
+const MAX_FORGOTTEN_CHANNELS: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Texts {
+    pub program: Vec<u8>,
+    pub directory: Vec<u8>,
+    pub arguments: Vec<u8>,
+}
+
+/// How much of a process matters.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Bearing {
+    Command,
+    Inputs,
+}
+
+/// Ids and inodes are reused, and serial numbers are not.
+type Serial = u64;
+
+/// A process or a channel. Its events are encoded.
+#[derive(Default)]
+struct Actor {
+    command: Vec<u8>,
+    inputs: Vec<u8>,
+    sources: Vec<Serial>,
+    parent: Option<Serial>,
+    /// A process that was running already.
+    late: Option<ProcessId>,
+    has_own_program: bool,
+    /// Whether it passed on what it inherited, before a program replaced that.
+    has_passed_on: bool,
+    is_known: bool,
+    used_ns: u64,
+}
+
+#[derive(Default)]
+pub struct Sieve {
+    actors: HashMap<Serial, Actor>,
+    processes: HashMap<ProcessId, Serial>,
+    channels: HashMap<Object, Serial>,
+    forgotten: HashSet<Object>,
+    last_serial: Serial,
+    held_bytes: usize,
+    /// The encoded events for the record.
+    pub passed: Vec<u8>,
+    /// The processes that matter, and whose start was not seen.
+    pub latecomers: Vec<ProcessId>,
+    pub has_lost: bool,
+}
+
+pub fn encode(event: &Event, out: &mut Vec<u8>) {
+    let mut bytes = [0; PrivateChange::MAX_VALUE_BYTES];
+    let len = event.encode(&mut bytes).unwrap_or(0);
+    out.extend_from_slice(&bytes[..len]);
+}
+
+pub fn encode_exec(event: &Event, texts: &Texts, out: &mut Vec<u8>) {
+    encode(event, out);
+    let parts = [
+        (Part::Program, &texts.program),
+        (Part::Directory, &texts.directory),
+        (Part::Arguments, &texts.arguments),
+    ];
+    for (part, text) in parts {
+        for bytes in text.chunks(MAX_TEXT_BYTES) {
+            encode(&Event { action: Action::Text { part, bytes }, name: &[], ..*event }, out);
+        }
+    }
+}
+
+impl Sieve {
+    pub fn take(&mut self, event: &Event) {
+        let mut encoded = Vec::new();
+        encode(event, &mut encoded);
+        let serial = match event.action {
+            Action::Fork { parent } => self.fork(parent, event),
+            _ => self.process(event.process, event.at_ns),
+        };
+        match event.action {
+            Action::Read { object: Object::File(_) } => {
+                self.pass_with(serial, Bearing::Command, &encoded)
+            }
+            Action::Write { object: Object::File(_), .. } => {
+                self.pass_with(serial, Bearing::Inputs, &encoded)
+            }
+            Action::Read { object } => match self.channels.get(&object) {
+                Some(&channel) => self.hold_input(serial, channel, &encoded, event.at_ns),
+                // No actor has the serial number zero, so this is a loss if it comes to matter.
+                None if self.forgotten.contains(&object) => {
+                    self.hold_input(serial, 0, &[], event.at_ns)
+                }
+                None => {}
+            },
+            Action::Write { object, how } => {
+                self.pass_on(serial);
+                let known = self.channels.get(&object).copied().filter(|_| how != Writing::Afresh);
+                let channel = known.unwrap_or_else(|| self.add(Actor::default()));
+                self.channels.insert(object, channel);
+                self.hold_input(channel, serial, &encoded, event.at_ns);
+            }
+            _ => self.hold_command(serial, &encoded),
+        }
+        if self.held_bytes > MAX_HELD_BYTES {
+            self.forget_half();
+        }
+    }
+
+    pub fn take_exec(&mut self, event: &Event, texts: &Texts) {
+        let (serial, mut encoded) = (self.process(event.process, event.at_ns), Vec::new());
+        encode_exec(event, texts, &mut encoded);
+        let actor = self.actor(serial);
+        (actor.has_own_program, actor.late) = (true, None);
+        self.hold_command(serial, &encoded);
+    }
+
+    /// Hears that the layer has seen a process.
+    pub fn admit(&mut self, process: ProcessId, bearing: Bearing, at_ns: u64) {
+        let serial = self.process(process, at_ns);
+        self.pass_with(serial, bearing, &[]);
+    }
+
+    fn actor(&mut self, serial: Serial) -> &mut Actor {
+        self.actors.entry(serial).or_default()
+    }
+
+    fn add(&mut self, actor: Actor) -> Serial {
+        (self.last_serial, self.held_bytes) = (self.last_serial + 1, self.held_bytes + ACTOR_BYTES);
+        self.actors.insert(self.last_serial, actor);
+        self.last_serial
+    }
+
+    fn process(&mut self, id: ProcessId, at_ns: u64) -> Serial {
+        let known = self.processes.get(&id).copied();
+        let serial =
+            known.unwrap_or_else(|| self.add(Actor { late: Some(id), ..Actor::default() }));
+        self.processes.insert(id, serial);
+        self.actor(serial).used_ns = at_ns;
+        serial
+    }
+
+    fn fork(&mut self, parent: ProcessId, event: &Event) -> Serial {
+        let parent = self.process(parent, event.at_ns);
+        self.pass_on(parent);
+        let child =
+            self.add(Actor { parent: Some(parent), used_ns: event.at_ns, ..Actor::default() });
+        self.processes.insert(event.process, child);
+        child
+    }
+
+    fn pass_on(&mut self, serial: Serial) {
+        let actor = self.actor(serial);
+        actor.has_passed_on |= !actor.has_own_program;
+    }
+
+    fn hold_command(&mut self, serial: Serial, encoded: &[u8]) {
+        if self.actor(serial).is_known {
+            return self.passed.extend(encoded);
+        }
+        self.held_bytes += encoded.len();
+        self.actor(serial).command.extend(encoded);
+    }
+
+    fn hold_input(&mut self, serial: Serial, source: Serial, encoded: &[u8], at_ns: u64) {
+        self.held_bytes += encoded.len() + size_of::<Serial>();
+        let actor = self.actor(serial);
+        actor.inputs.extend(encoded);
+        actor.sources.push(source);
+        actor.used_ns = at_ns;
+    }
+
+    fn pass_with(&mut self, serial: Serial, bearing: Bearing, encoded: &[u8]) {
+        let (mut unvisited, mut visited) = (vec![(serial, bearing)], HashSet::new());
+        while let Some((serial, bearing)) = unvisited.pop() {
+            let Some(actor) = self.actors.get_mut(&serial) else {
+                self.has_lost |= bearing == Bearing::Inputs;
+                continue;
+            };
+            if !std::mem::replace(&mut actor.is_known, true) {
+                self.passed.append(&mut actor.command);
+                self.latecomers.extend(actor.late);
+                unvisited.extend(actor.parent.map(|parent| (parent, Bearing::Command)));
+            }
+            if bearing == Bearing::Inputs && visited.insert(serial) {
+                self.passed.append(&mut actor.inputs);
+                let inherited =
+                    actor.parent.filter(|_| actor.has_passed_on || !actor.has_own_program);
+                unvisited.extend(
+                    actor.sources.drain(..).chain(inherited).map(|it| (it, Bearing::Inputs)),
+                );
+            }
+        }
+        self.passed.extend(encoded);
+    }
+
+    fn forget_half(&mut self) {
+        let mut times: Vec<_> = self.actors.values().map(|actor| actor.used_ns).collect();
+        let middle = times.len() / 2;
+        let threshold = *times.select_nth_unstable(middle).1;
+        let bytes = |it: &Actor| {
+            ACTOR_BYTES + it.command.len() + it.inputs.len() + size_of_val(&it.sources[..])
+        };
+        // One that is busy and has no bearing must not grow for ever either.
+        self.actors
+            .retain(|_, actor| actor.used_ns > threshold && bytes(actor) < MAX_HELD_BYTES / 16);
+        self.held_bytes = self.actors.values().map(bytes).sum();
+        self.processes.retain(|_, serial| self.actors.contains_key(serial));
+        if self.forgotten.len() > MAX_FORGOTTEN_CHANNELS {
+            self.forgotten.clear();
+        }
+        let gone = self.channels.extract_if(|_, serial| !self.actors.contains_key(serial));
+        self.forgotten.extend(gone.map(|(object, _)| object));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wappa_provenance::event::{FileId, Seen};
+
+    use super::*;
+
+    const FILE: Object = Object::File(FileId { ino: 9, generation: 1 });
+
+    #[derive(Default)]
+    struct Machine(Sieve, u64);
+
+    impl Machine {
+        fn event(&mut self, pid: u32, action: Action<'static>) -> Event<'static> {
+            self.1 += 1;
+            Event {
+                at_ns: self.1,
+                unix_ms: 0,
+                process: ProcessId { pid, started: 0 },
+                uid: 0,
+                name: &[],
+                action,
+            }
+        }
+
+        fn does(&mut self, pid: u32, action: Action<'static>) {
+            let event = self.event(pid, action);
+            self.0.take(&event);
+        }
+
+        fn starts(&mut self, parent: u32, pid: u32, command: &str) {
+            self.does(pid, Action::Fork { parent: ProcessId { pid: parent, started: 0 } });
+            let exec = self.event(
+                pid,
+                Action::Exec { stdin: None, stdout: None, appends: false, seen: Seen::Whole },
+            );
+            self.0.take_exec(&exec, &Texts { arguments: command.into(), ..Texts::default() });
+        }
+
+        fn writes(&mut self, pid: u32, object: Object) {
+            self.does(pid, Action::Write { object, how: Writing::Plain });
+        }
+
+        fn reads(&mut self, pid: u32, object: Object) {
+            self.does(pid, Action::Read { object });
+        }
+
+        fn commands(&self) -> Vec<&str> {
+            let texts =
+                Event::all_in(&self.0.passed).filter_map(|event| match event.unwrap().action {
+                    Action::Text { bytes, .. } => str::from_utf8(bytes).ok(),
+                    _ => None,
+                });
+            std::collections::BTreeSet::from_iter(texts).into_iter().collect()
+        }
+    }
+
+    #[test]
+    fn only_what_feeds_the_mount_and_its_ancestors_pass() {
+        let mut machine = Machine::default();
+        machine.starts(1, 2, "shell");
+        for (pid, command) in
+            [(3, "feeder"), (4, "writer"), (5, "bystander"), (6, "whisperer"), (7, "reader")]
+        {
+            machine.starts(2, pid, command);
+        }
+        // What goes only to an ancestor, or to a mere reader, has no bearing.
+        machine.writes(6, Object::Pipe(2));
+        [2, 7].into_iter().for_each(|pid| machine.reads(pid, Object::Pipe(2)));
+        machine.writes(3, Object::Elsewhere(1));
+        [4, 5].into_iter().for_each(|pid| machine.reads(pid, Object::Elsewhere(1)));
+        assert!(machine.0.passed.is_empty());
+        machine.reads(7, FILE);
+        machine.writes(4, FILE);
+        assert_eq!(machine.commands(), ["feeder", "reader", "shell", "writer"]);
+        assert_eq!((machine.0.latecomers.len(), machine.0.has_lost), (1, false));
+    }
+
+    #[test]
+    fn a_reused_id_is_another_process() {
+        let mut machine = Machine::default();
+        machine.starts(1, 2, "first");
+        machine.starts(1, 2, "second");
+        machine.writes(2, FILE);
+        assert_eq!(machine.commands(), ["second"]);
+    }
+
+    #[test]
+    fn memory_is_bounded_and_what_was_forgotten_counts_as_lost() {
+        let mut machine = Machine::default();
+        machine.writes(2, Object::Elsewhere(0));
+        (1..400_000).for_each(|number| machine.writes(3, Object::Pipe(number)));
+        assert!(machine.0.actors.len() * ACTOR_BYTES <= MAX_HELD_BYTES);
+        machine.reads(4, Object::Elsewhere(0));
+        assert!(!machine.0.has_lost);
+        machine.writes(4, FILE);
+        assert!(machine.0.has_lost);
+    }
+}
