@@ -26,7 +26,7 @@ lint() {
             cargo clippy --quiet --package wappa-store --features wappa/shuttle --test locking \
                 --locked -- --deny warnings
         ;;
-    kernel-clippy) "$LAB" clippy fs/wappafs && "$LAB" clippy examples/memfs ;;
+    kernel-clippy) "$LAB" clippy fs/wappafs && "$LAB" clippy fs/wappafs-prov && "$LAB" clippy examples/memfs ;;
     rustdoc) RUSTDOCFLAGS="--deny warnings" cargo doc --quiet --workspace --no-deps --locked ;;
     esac
 }

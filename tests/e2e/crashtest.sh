@@ -14,3 +14,4 @@ refused 'picks no workload' wappa crashtest --one-in 4000000000
 wappa crashtest --threads 1 --depth 1 --long 4
 wappa crashtest --threads 1 --one-in 200
 wappa crashtest --threads 1 --one-in 400 --seed 1 -o data=cow
+wappa crashtest --threads 1 --one-in 400 --seed 2 --fs wappafs-prov

@@ -39,6 +39,11 @@ failing_writes() {
     refused "$EIO" xfs_io -f -c "pwrite -q 0 1m" -c fsync /mnt/doomed
     check_survivor
 
+    step "$host: a failed direct write fails at once"
+    break_sectors $((16 * 8)) $((1008 * 8))
+    refused "$EIO" xfs_io -f -d -c "pwrite -q -b 1m 0 1m" /mnt/direct
+    check_survivor
+
     step "$host: a failed commit turns the mount read-only"
     break_sectors $LOG_SECTOR $LOG_SECTORS
     mkdir /mnt/unlogged

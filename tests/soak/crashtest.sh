@@ -7,3 +7,4 @@ wappa=${CARGO_TARGET_DIR:-target}/release/wappa
 "$wappa" crashtest --long 500
 "$wappa" crashtest --seed 1 --one-in 10 -o data=cow
 "$wappa" crashtest --seed 2 --depth 1 --fs fs/wappafs
+"$wappa" crashtest --seed 3 --one-in 10 --fs wappafs-prov

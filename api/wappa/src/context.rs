@@ -74,12 +74,13 @@ pub struct Context<'a> {
     recorder: Option<&'a dyn Recorder>,
     witness: Option<&'a dyn Witness>,
     private: &'a [PrivateChange<'a>],
+    is_direct: bool,
 }
 
 impl<'a> Context<'a> {
     /// The context of a call that `caller` makes at `now`.
     pub const fn new(caller: Caller, now: Timestamp) -> Context<'a> {
-        Context { caller, now, recorder: None, witness: None, private: &[] }
+        Context { caller, now, recorder: None, witness: None, private: &[], is_direct: false }
     }
 
     /// The context of a call that `caller` makes at present.
@@ -95,6 +96,11 @@ impl<'a> Context<'a> {
     /// The same context, with a host that can say more about the caller.
     pub fn witnessed_by(self, witness: &'a dyn Witness) -> Context<'a> {
         Context { witness: Some(witness), ..self }
+    }
+
+    /// The same context, of a `write` that may have come with `O_DIRECT`.
+    pub fn direct(self, is_direct: bool) -> Context<'a> {
+        Context { is_direct, ..self }
     }
 
     /// The same context, but of `caller`.
@@ -161,6 +167,12 @@ impl<'a> Context<'a> {
         if let Some(recorder) = self.recorder {
             recorder.publish(sequence);
         }
+    }
+
+    /// Whether a `write` should reach the device before it returns. That changes no result, unless
+    /// the device fails.
+    pub fn is_direct(&self) -> bool {
+        self.is_direct
     }
 
     /// What a layer has asked to be committed with this call.

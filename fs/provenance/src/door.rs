@@ -1,13 +1,13 @@
 //! Serves the [`protocol`](crate::protocol). No request changes or removes an event.
 
-use alloc::vec::Vec;
+use alloc::{vec, vec::Vec};
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use serde::Serialize;
-use wappa::{Context, Errno, FileSystem, Ino, Result};
+use wappa::{Context, Errno, FileSystem, Ino, PrivateChange, Result};
 
 use crate::censor::Censor;
-use crate::event::{Action, Event};
+use crate::event::Event;
 use crate::journal::{Item, position_after};
 use crate::keeper::Keeper;
 use crate::protocol::{Identities, MAX_EVENT_BYTES, MAX_INODES, Page, Request};
@@ -48,7 +48,10 @@ impl<F: FileSystem> Door<'_, F> {
         if self.cx.caller().uid != 0 {
             return Err(Errno::EPERM);
         }
-        if !Event::all_in(events).all(|event| event.is_ok_and(|it| it.action.is_the_trackers())) {
+        let mut item = vec![0; PrivateChange::MAX_VALUE_BYTES];
+        let mut is_fit =
+            |event: Event| event.action.is_the_trackers() && event.encode(&mut item).is_some();
+        if !Event::all_in(events).all(|event| event.is_ok_and(&mut is_fit)) {
             return Err(Errno::EINVAL);
         }
         Event::all_in(events).flatten().for_each(|event| self.keeper.note_event(self.cx, &event));
@@ -62,17 +65,12 @@ impl<F: FileSystem> Door<'_, F> {
         // Those that wait are copied first, so one that is stored meanwhile is not missed.
         let waiting: Vec<_> =
             journal.seal().iter().filter(|it| it.position >= from).cloned().collect();
-        let (end, has_lost) = (journal.end(), journal.has_lost());
+        let end = journal.end();
         let mut filling = Filling { next: from, horizon: journal.horizon(), events: Vec::new() };
         drop(state);
 
         filling.fill(self, &waiting)?;
         let Filling { next, mut events, .. } = filling;
-        if has_lost && next >= end {
-            let mut loss = [0; 64];
-            let len = Event::of(self.cx, Action::Loss, |event| event.anonymous().encode(&mut loss));
-            events.extend_from_slice(&loss[..len.unwrap_or(0)]);
-        }
         let kept_from = self.keeper.shelf.first_from(self.cx, 0)?.map_or(0, |(first, _)| first);
         let is_censored = self.censor().filter(&mut events)?;
         answer(&Page { session, kept_from, next, end, is_censored, events: &events }, buffer)

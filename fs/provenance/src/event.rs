@@ -134,7 +134,7 @@ pub enum Part {
 pub enum Action<'a> {
     /// Recording begins. Anything may have happened since the event before.
     Start,
-    /// Events are missing before this one.
+    /// Events are missing beside this one.
     Loss,
 
     /// `file` comes last, since the base fills it in.

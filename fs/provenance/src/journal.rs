@@ -36,14 +36,14 @@ pub struct Journal {
     waiting: VecDeque<Item>,
     /// The positions of the events whose calls are running, and may yet fail.
     undecided: Vec<u64>,
-    has_lost: bool,
+    is_losing: bool,
 }
 
 impl Journal {
     pub fn starting_at(next: u64) -> Journal {
         let batch = vec![0; PrivateChange::MAX_VALUE_BYTES].into();
         let (waiting, undecided) = Default::default();
-        Journal { next, batch, filled: 0, waiting, undecided, has_lost: false }
+        Journal { next, batch, filled: 0, waiting, undecided, is_losing: false }
     }
 
     pub fn end(&self) -> u64 {
@@ -61,25 +61,21 @@ impl Journal {
 
     /// Adds an event that has happened.
     pub fn note(&mut self, event: &Event) {
-        if self.waiting.len() >= MAX_WAITING_ITEMS {
-            self.has_lost = true;
-            return;
-        }
-        if core::mem::take(&mut self.has_lost) {
+        let is_full = self.waiting.len() >= MAX_WAITING_ITEMS;
+        // A loss is marked where it begins, since it may never end, and where it ends.
+        if core::mem::replace(&mut self.is_losing, is_full) != is_full {
             self.append(&Event { action: Action::Loss, ..event.anonymous() });
         }
-        self.append(event);
+        if !is_full {
+            self.append(event);
+        }
     }
 
-    /// Whether events are missing at the end, where no later one says so yet.
-    pub fn has_lost(&self) -> bool {
-        self.has_lost
-    }
-
+    /// Every event of the layer's fits an item, and the door admits no other that does not.
     fn append(&mut self, event: &Event) {
         if !self.try_append(event) {
             self.seal();
-            self.has_lost |= !self.try_append(event);
+            self.try_append(event);
         }
     }
 

@@ -142,10 +142,17 @@ fn negotiate(channel: &OwnedFd, config: &Config) -> Result<u64> {
     Ok(agreed)
 }
 
+/// Older kernels leave stale pages in the cache after an asynchronous direct write, and no flag tells.
+const ASYNC_DIO_SINCE: [u32; 2] = [7, 3];
+
+fn is_release_from(release: &[u8], first: [u32; 2]) -> bool {
+    let number = |digits| str::from_utf8(digits).ok()?.parse::<u32>().ok();
+    release.split(|byte| !byte.is_ascii_digit()).take(2).map_while(number).ge(first)
+}
+
 fn wanted(config: &Config) -> u64 {
     let always = abi::FUSE_INIT_EXT
         | abi::FUSE_ASYNC_READ
-        | abi::FUSE_ASYNC_DIO
         | abi::FUSE_BIG_WRITES
         | abi::FUSE_MAX_PAGES
         | abi::FUSE_DONT_MASK
@@ -163,9 +170,23 @@ fn wanted(config: &Config) -> u64 {
     };
     let choose =
         |feature, with, without| if config.features.contains(feature) { with } else { without };
+    let is_recent = is_release_from(rustix::system::uname().release().to_bytes(), ASYNC_DIO_SINCE);
     always
         | caching
+        | if is_recent { abi::FUSE_ASYNC_DIO } else { 0 }
         | choose(Features::XATTRS, abi::FUSE_POSIX_ACL | abi::FUSE_SECURITY_CTX, 0)
         | choose(Features::LOCKS, abi::FUSE_POSIX_LOCKS, 0)
         | choose(Features::EXPORT, abi::FUSE_EXPORT_SUPPORT, abi::FUSE_NO_EXPORT_SUPPORT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn releases_are_compared_as_numbers() {
+        let releases = ["6.12.117+deb13-amd64", "7.2.9", "odd", "7.3-rc1", "7.10.0", "10.0"];
+        let are_recent = releases.map(|it| is_release_from(it.as_bytes(), [7, 3]));
+        assert_eq!(are_recent, [false, false, false, true, true, true]);
+    }
 }

@@ -1,9 +1,11 @@
 //! The block service over an image file or a block device, through the kernel's page cache.
 
+use std::fs::File;
 use std::io::{self, IoSlice};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use anyhow::Context;
 use rustix::fs::FallocateFlags;
@@ -24,6 +26,9 @@ pub struct ImageDevice {
     /// flush can vouch for the image. Holding this also keeps a flush from succeeding beside the one
     /// that receives the report.
     failed: Mutex<bool>,
+    /// The image, opened again. Linux reports a lost write once to each open, and `flush` must hear
+    /// of one that `write_out` has heard of.
+    second: OnceLock<io::Result<File>>,
     /// Whether it still belongs to another server.
     fenced: AtomicBool,
 }
@@ -42,7 +47,13 @@ impl ImageDevice {
             sector_bytes = rustix::fs::ioctl_blksszget(image.file())?;
         }
         let geometry = Geometry::new(bytes - bytes % u64::from(sector_bytes), sector_bytes);
-        Ok(ImageDevice { image, geometry, failed: Mutex::new(false), fenced: false.into() })
+        Ok(ImageDevice {
+            image,
+            geometry,
+            failed: Mutex::new(false),
+            second: OnceLock::new(),
+            fenced: false.into(),
+        })
     }
 
     pub fn set_fenced(&self, fenced: bool) {
@@ -119,6 +130,23 @@ impl BlockDevice for ImageDevice {
             file.write_all_at(&data[done..], offset + done as u64)?;
             file.sync_data()
         })
+    }
+
+    fn write_out(&self, span: Span) -> Result<()> {
+        let second = self
+            .second
+            .get_or_init(|| File::open(format!("/proc/self/fd/{}", self.image.file().as_raw_fd())));
+        let file = second.as_ref().map_err(|error| self.blame("reopen", error))?;
+        let how = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+            | libc::SYNC_FILE_RANGE_WRITE
+            | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+        // SAFETY: the call takes no pointer, and the descriptor is open.
+        match unsafe {
+            libc::sync_file_range(file.as_raw_fd(), span.offset as i64, span.len as i64, how)
+        } {
+            0 => Ok(()),
+            _ => Err(self.blame("write", &io::Error::last_os_error())),
+        }
     }
 
     fn discard(&self, span: Span) -> Result<()> {

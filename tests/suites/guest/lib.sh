@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Helpers for the scripts here, which run in the guest. The volume is on $disk, is served by $host,
-# and is mounted on /mnt.
+# and is mounted on /mnt. $FS may name another file system for it than wappafs.
 
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh
@@ -15,7 +15,7 @@ install_program() {
 }
 
 mount_volume() {
-    wappa mount "$disk" /mnt --host "$host"
+    wappa mount "$disk" /mnt --host "$host" --fs "${FS:-wappafs}"
 }
 
 # It fills the disk, unless $volume_size is set.

@@ -7,5 +7,7 @@ esac
 case ,$4, in
 # Through the new mount calls, mount(8) repeats options that FUSE refuses in a remount.
 *,remount,*) LIBMOUNT_FORCE_MOUNT2=always exec mount --internal-only "$@" ;;
-*) exec wappa mount "$@" ;;
 esac
+# A device that is mounted has its server, and the kernel shares that with a second mount.
+! findmnt --source "$1" >/dev/null || exec mount --internal-only --types "${0##*/mount.}" "$@"
+exec wappa mount "$@"

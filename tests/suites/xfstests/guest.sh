@@ -24,6 +24,8 @@ install_fuse_helpers() {
     for helper in mount mkfs fsck; do
         install "$snapshot/fuse-helper.sh" "/usr/sbin/$helper.$FSTYP" || return
     done
+    # What mount(8) tries when it is given no type.
+    echo "$FSTYP" >/etc/filesystems
 }
 
 set_up() {

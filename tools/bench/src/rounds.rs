@@ -66,14 +66,16 @@ pub fn check_ready(plan: &Plan) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "this run formats and mounts a device; use sudo");
     for subject in &plan.subjects {
         subject.check_installed()?;
-        if matches!(subject.kind, Kind::Wappafs(_)) && plan.options.host == Host::Kernel {
+        if let Kind::Wappafs(name, _) = subject.kind
+            && plan.options.host == Host::Kernel
+        {
             let known = fs::read_to_string("/proc/filesystems")?;
             ensure!(
-                known.lines().any(|line| line.ends_with("\twappafs"))
+                known.lines().any(|line| line.split('\t').nth(1) == Some(name))
                     || program::command("modprobe")
-                        .and_then(|mut modprobe| program::run(modprobe.arg("wappafs")))
+                        .and_then(|mut modprobe| program::run(modprobe.arg(name)))
                         .is_ok(),
-                "this kernel has no wappafs; load wappa.ko and wappafs.ko, or use --host fuse"
+                "this kernel has no {name}; load wappa.ko and {name}.ko, or use --host fuse"
             );
         }
     }

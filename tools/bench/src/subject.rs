@@ -25,8 +25,8 @@ pub enum Kind {
     Fuse2fs,
     /// Over ext4.
     Bindfs,
-    /// With these mount options.
-    Wappafs(&'static str),
+    /// By this name, and with these mount options.
+    Wappafs(&'static str, &'static str),
 }
 
 pub const ORDERED: &str = "data=ordered";
@@ -40,8 +40,9 @@ pub static ALL: &[Subject] = &[
     Subject { name: "tmpfs", kind: Kind::Tmpfs },
     Subject { name: "fuse2fs", kind: Kind::Fuse2fs },
     Subject { name: "bindfs", kind: Kind::Bindfs },
-    Subject { name: "wappafs", kind: Kind::Wappafs("") },
-    Subject { name: "wappafs-cow", kind: Kind::Wappafs("data=cow") },
+    Subject { name: "wappafs", kind: Kind::Wappafs("wappafs", "") },
+    Subject { name: "wappafs-cow", kind: Kind::Wappafs("wappafs", "data=cow") },
+    Subject { name: "wappafs-prov", kind: Kind::Wappafs("wappafs-prov", "") },
 ];
 
 impl Subject {
@@ -64,7 +65,7 @@ impl Subject {
             Kind::Btrfs => &["mkfs.btrfs"],
             Kind::Fuse2fs => &["mkfs.ext4", "fuse2fs"],
             Kind::Bindfs => &["mkfs.ext4", "bindfs"],
-            Kind::Tmpfs | Kind::Wappafs(_) => &[],
+            Kind::Tmpfs | Kind::Wappafs(..) => &[],
         };
         programs.iter().try_for_each(|name| program::find(name).map(drop))
     }
@@ -74,7 +75,7 @@ impl Subject {
     pub fn format(&self, device: &Device) -> Result<()> {
         let (mut mkfs, mut options) = match self.kind {
             Kind::Tmpfs => return Ok(()),
-            Kind::Wappafs(_) => (program::wappa()?, "mkfs --force".to_owned()),
+            Kind::Wappafs(..) => (program::wappa()?, "mkfs --force".to_owned()),
             Kind::Xfs => (program::command("mkfs.xfs")?, "-q -f -K".to_owned()),
             Kind::Btrfs => (program::command("mkfs.btrfs")?, "-q -f -K".to_owned()),
             Kind::Ext4(_) | Kind::Fuse2fs | Kind::Bindfs => (

@@ -88,8 +88,9 @@ impl<'a> Turn<'a> {
         }
     }
 
-    pub fn can_upgrade(&self) -> bool {
-        matches!(self.subject.kind, Kind::Wappafs(_))
+    /// What `wappa upgrade` calls the subject, if it is one of Wappa's.
+    pub fn upgradable(&self) -> Option<&'static str> {
+        if let Kind::Wappafs(name, _) = self.subject.kind { Some(name) } else { None }
     }
 
     pub fn files(&self) -> Option<u64> {

@@ -26,7 +26,7 @@ static TOGETHER: Workload = Workload::durable("one-directory", Unit::Operation);
 static THREADS: Workload = Workload::durable("own-directories", Unit::Operation);
 
 const fn variant(name: &'static str) -> Subject {
-    Subject { name, kind: Kind::Wappafs("") }
+    Subject { name, kind: Kind::Wappafs("wappafs", "") }
 }
 
 static SIZES: [(Subject, u64); 2] =

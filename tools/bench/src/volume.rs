@@ -119,12 +119,15 @@ impl<'a> Volume<'a> {
             Kind::Xfs => self.mount_in_kernel("xfs", "", top),
             Kind::Btrfs => self.mount_in_kernel("btrfs", "nodiscard", top),
             Kind::Tmpfs => self.mount_in_kernel("tmpfs", "", top),
-            Kind::Wappafs(options) if self.host == Host::Kernel => {
-                self.mount_in_kernel("wappafs", options, top)
+            Kind::Wappafs(name, options) if self.host == Host::Kernel => {
+                self.mount_in_kernel(name, options, top)
             }
-            Kind::Wappafs(options) => {
+            Kind::Wappafs(name, options) => {
                 program::run(
-                    program::wappa()?.args(["mount", "-o", options]).arg(device).arg(&top),
+                    program::wappa()?
+                        .args(["mount", "--fs", name, "-o", options])
+                        .arg(device)
+                        .arg(&top),
                 )?;
                 self.mounts.push(Mount::Wappa(top));
                 Ok(())

@@ -151,6 +151,7 @@ impl<'a> History<'a> {
             standing: match paths.exists(graph, version.file) {
                 true if file.version == index => Standing::Current,
                 true => Standing::Rewritten,
+                false if file.sole_user.is_some() => Standing::Scratch,
                 false => Standing::Deleted,
             },
             written_ms: version.unix_ms,

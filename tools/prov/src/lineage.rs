@@ -67,6 +67,7 @@ pub struct Version {
 
 /// What has become of a version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Standing {
     /// It is what the file holds.
     Current,
@@ -74,6 +75,8 @@ pub enum Standing {
     Rewritten,
     /// The file has no name any more.
     Deleted,
+    /// One run made the file, used it and deleted it.
+    Scratch,
 }
 
 /// A reason why an answer may be incomplete.
@@ -135,10 +138,14 @@ impl Node {
 }
 
 impl Lineage {
-    /// The paths of the files in it, in order, without those of the roots.
+    /// The paths of the files in it, in order, without the roots and scratch files.
     pub fn files(&self) -> Vec<&Path> {
         fn paths(node: &Node) -> impl Iterator<Item = &std::ffi::OsStr> {
-            node.version().into_iter().flat_map(|it| &it.paths).map(|path| path.as_os_str())
+            node.version()
+                .filter(|it| it.standing != Standing::Scratch)
+                .into_iter()
+                .flat_map(|it| &it.paths)
+                .map(|path| path.as_os_str())
         }
         let own: BTreeSet<_> =
             self.roots.iter().flat_map(|&root| paths(&self.nodes[root])).collect();

@@ -50,6 +50,8 @@ pub struct Command {
     pub directory: PathBuf,
     /// Whether this is exactly how it began: nothing was too long, and the tracker ran already.
     pub is_whole: bool,
+    /// Whether it was running already when the tracker began.
+    pub is_older_than_tracker: bool,
 }
 
 /// What a program got as its standard input or output.
@@ -97,6 +99,7 @@ impl History<'_> {
                     .collect(),
                 directory: text(directory).into(),
                 is_whole: seen == Seen::Whole,
+                is_older_than_tracker: seen == Seen::Late,
             }),
             status: run.status.map(|status| ExitStatus::from_raw(status as i32)),
             has_read_files: run.has_read_files,

@@ -341,10 +341,15 @@ int on_exit(struct bpf_raw_tracepoint_args *context)
 	return 0;
 }
 
-static bool send_text(struct text_report *it, enum kind kind, long len)
+static bool send_text(struct text_report *it, enum kind kind, u64 len)
 {
 	it->report.kind = kind;
-	return len >= 0 && len <= sizeof(it->text) && send(it, sizeof(it->report) + len);
+	/* The verifier must see the very value checked that is then used. */
+	barrier_var(len);
+	if (len > sizeof(it->text))
+		return 0;
+	barrier_var(len);
+	return send(it, sizeof(it->report) + len);
 }
 
 /* The names from the working directory up to the root, each with a NUL. */

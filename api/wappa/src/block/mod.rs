@@ -50,6 +50,11 @@ pub trait BlockDevice: Send + Sync {
         self.flush()
     }
 
+    /// Waits until what was written to `span` has left any cache of the host's. It is not yet durable.
+    fn write_out(&self, _span: Span) -> Result<()> {
+        Ok(())
+    }
+
     /// Says that the contents of `span` no longer matter, or fails with `EOPNOTSUPP`.
     fn discard(&self, _span: Span) -> Result<()> {
         Err(crate::Errno::EOPNOTSUPP)

@@ -254,7 +254,10 @@ impl<'a> File<'a> {
             }
             origin += part.len() as u64;
         }
-        if let Err(errno) = device.write_all(&writes[..count]) {
+        let write_out = |()| {
+            if self.cx.is_direct() { device.write_out(Span::new(address, run.len)) } else { Ok(()) }
+        };
+        if let Err(errno) = device.write_all(&writes[..count]).and_then(write_out) {
             let failure =
                 Completion { span: Span::new(span.offset, run.len), size: 0, failed: true };
             // The device's error is the cause, whatever the file system makes of it.

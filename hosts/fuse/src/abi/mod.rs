@@ -210,7 +210,7 @@ structures! {
         fh: u64, offset: u64, size: u32, _read_flags: u32, _lock_owner: u64, flags: u32, _pad: u32
     }
     WriteIn = fuse_write_in {
-        _fh: u64, offset: u64, size: u32, write_flags: u32, _lock_owner: u64, _flags: u32, _pad: u32
+        _fh: u64, offset: u64, size: u32, write_flags: u32, _lock_owner: u64, flags: u32, _pad: u32
     }
     WriteOut = fuse_write_out { size: u32, _pad: u32 }
     FsyncIn = fuse_fsync_in { _fh: u64, fsync_flags: u32, _pad: u32 }

@@ -42,8 +42,10 @@ impl Call<'_> {
             posix::may_extend(&file)?;
         }
         self.note_change(&file, write.write_flags & abi::FUSE_WRITE_KILL_SUIDGID != 0)?;
-        let written =
-            self.with_freed_space(|| self.fs.write(self.cx, self.ino, write.offset, data));
+        let cx = &self
+            .cx
+            .direct(!cached && OFlags::from_bits_retain(write.flags).contains(OFlags::DIRECT));
+        let written = self.with_freed_space(|| self.fs.write(cx, self.ino, write.offset, data));
         if cached && written == Err(Errno::ENOSPC) {
             self.stop_writers(data.len() as u64);
         }

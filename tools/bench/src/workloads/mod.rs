@@ -30,6 +30,7 @@ pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
     vec![
         names::EMPTY_FILES,
         names::SMALL_FILES,
+        names::SMALL_FILES_ON_THREADS,
         data::LOG,
         data::LARGE_FILE,
         data::UNSYNCED_FILE,

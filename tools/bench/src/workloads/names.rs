@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, FileType, OFlags, RawDir, SeekFrom};
 
 use super::contents::Check;
-use super::files::{self, Reader};
+use super::files::{self, Reader, side_by_side};
 use super::{Contents, Script, Sizes, Unit, Workload};
 use crate::turn::Turn;
 
@@ -18,11 +18,19 @@ const LIST: Workload = Workload::plain("list", Unit::Operation);
 const RENAME: Workload = Workload::durable("rename", Unit::Operation);
 const UNLINK: Workload = Workload::durable("unlink", Unit::Operation);
 const CREATE_16K: Workload = Workload::durable("create-16k", Unit::Operation);
+const CREATE_THREADS: Workload = Workload::durable("create-threads", Unit::Operation);
 
 pub const EMPTY_FILES: Script =
     Script::new(&[&CREATE, &STAT, &LIST, &RENAME, &UNLINK], empty_files);
-pub const SMALL_FILES: Script = Script::new(&[&CREATE_16K], small_files);
+pub const SMALL_FILES: Script = Script::new(&[&CREATE_16K], |turn, sizes, contents| {
+    small_files(turn, &CREATE_16K, 1, sizes, contents)
+});
+pub const SMALL_FILES_ON_THREADS: Script =
+    Script::new(&[&CREATE_THREADS], |turn, sizes, contents| {
+        small_files(turn, &CREATE_THREADS, CREATORS, sizes, contents)
+    });
 
+const CREATORS: usize = 32;
 const SMALL_FILE_BYTES: u64 = 16 << 10;
 
 /// As much as the C library asks for at a time.
@@ -62,11 +70,19 @@ fn empty_files(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
     check_holds(turn, &[]).context("after unlink")
 }
 
-fn small_files(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
+fn small_files(
+    turn: &mut Turn,
+    workload: &'static Workload,
+    threads: usize,
+    sizes: &Sizes,
+    contents: &Contents,
+) -> Result<()> {
     let names = files::names("file", sizes.small_files)?;
-    turn.time(&CREATE_16K, sizes.small_files, |dir| {
-        (0..).zip(&names).try_for_each(|(number, name)| {
-            files::write(&files::create(dir, name)?, contents, number, 0..SMALL_FILE_BYTES)
+    turn.time(workload, sizes.small_files, |dir| {
+        side_by_side(&mut Vec::from_iter(0..threads), |&mut first| {
+            (0..).zip(&names).skip(first).step_by(threads).try_for_each(|(number, name)| {
+                files::write(&files::create(dir, name)?, contents, number, 0..SMALL_FILE_BYTES)
+            })
         })
     })?;
 
@@ -75,7 +91,7 @@ fn small_files(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()
     for (number, name) in (0..).zip(&names) {
         let file = files::open(&dir, name, OFlags::RDONLY)?;
         let checked = reader.whole(&file, number, SMALL_FILE_BYTES, Check::Everything);
-        checked.context("after create-16k")?;
+        checked.with_context(|| format!("after {}", workload.name))?;
     }
     Ok(())
 }

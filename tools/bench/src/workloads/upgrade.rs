@@ -1,5 +1,5 @@
 //! The pause of an upgrade as applications see it, and their throughput around it. wappafs is
-//! upgraded to itself, again and again, while threads work in a large directory.
+//! upgraded to the subject, again and again, while threads work in a large directory.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -24,6 +24,7 @@ const UPGRADE_FSYNC: Workload = Workload::plain("upgrade-fsync", Unit::Latency);
 
 pub const UNDER_LOAD: Script = Script::new(&[&UPGRADE_CREATE, &UPGRADE_FSYNC], under_load);
 
+const BASE: &str = "wappafs";
 const UPGRADES: usize = 5;
 const WRITERS: usize = 10;
 const WRITE_BYTES: usize = 64 << 10;
@@ -51,7 +52,7 @@ impl Application {
 }
 
 fn under_load(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
-    if !turn.can_upgrade() {
+    if turn.upgradable().is_none() {
         return Ok(());
     }
     let dir = turn.dir()?;
@@ -121,10 +122,16 @@ fn measure(
 }
 
 fn upgrade(turn: &Turn) -> Result<Stretch> {
+    let upgrade_to = |name| {
+        program::run(program::wappa()?.args(["upgrade", "--json", "--to", name]).arg(turn.path()))
+    };
+    let subject = turn.upgradable().context("the subject cannot be upgraded")?;
+    if subject != BASE {
+        thread::sleep(Timeline::AFTER);
+        upgrade_to(BASE)?;
+    }
     thread::sleep(Timeline::BEFORE + Timeline::AFTER);
-    let output = program::run(
-        program::wappa()?.args(["upgrade", "--json", "--to=wappafs"]).arg(turn.path()),
-    )?;
+    let output = upgrade_to(subject)?;
     let report: serde_json::Value = serde_json::from_str(&output)?;
     let [started_ns, pause_us] = ["started_ns", "pause_us"].map(|key| report[key].as_u64());
     let (started_ns, pause_us) = started_ns.zip(pause_us).context("upgrade gave no times")?;

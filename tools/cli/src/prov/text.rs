@@ -95,7 +95,8 @@ pub fn standing(version: &Version) -> &'static str {
     match version.standing {
         Standing::Current => "current",
         Standing::Rewritten => "rewritten",
-        Standing::Deleted => "deleted",
+        Standing::Scratch => "scratch",
+        _ => "deleted",
     }
 }
 
@@ -123,7 +124,7 @@ pub fn label(history: &History, subject: &Subject) -> (String, Option<String>) {
                 version.paths.iter().skip(1).map(|it| format!("also {}", visible(nearby(it))));
             let mut notes: Vec<_> = others.collect();
             if version.standing != Standing::Current {
-                notes.push(format!("version {}, {} since", version.number, standing(version)));
+                notes.push(format!("version {}, {}", version.number, standing(version)));
             }
             notes.extend(version.written_ms.is_none().then(|| "older than the record".into()));
             (

@@ -55,6 +55,8 @@ pub struct File<'a> {
     pub last_lost: Option<Spot<'a>>,
     pub is_dead: bool,
     pub born: Option<Index>,
+    /// The run that made it, as long as no other has touched it.
+    pub sole_user: Option<Index>,
     /// The file that had its name before it.
     pub predecessor: Index,
     pub version: Index,
@@ -199,6 +201,9 @@ impl<'a> Graph<'a> {
                 }
                 let mut step = Step { offset, run, file: NONE, dirs: [NONE; 2] };
                 self.take_call(event.action, process, &mut step);
+                if let Some(file) = self.files.get_mut(step.file as usize) {
+                    file.sole_user.take_if(|user| *user != run);
+                }
                 self.steps.push(step);
             }
         }
@@ -248,6 +253,7 @@ impl<'a> Graph<'a> {
             last_lost: None,
             is_dead: false,
             born: None,
+            sole_user: None,
             predecessor: NONE,
             version: NONE,
             writing: None,

@@ -44,6 +44,7 @@ impl<'a> Graph<'a> {
     fn create(&mut self, id: FileId, kind: Kind, process: Index) -> Index {
         let file = self.new_file(id.ino, Some(id.generation), kind);
         self.files[file as usize].born = Some(self.moment);
+        self.files[file as usize].sole_user = Some(self.processes[process as usize].run);
         let version = &mut self.versions[self.files[file as usize].version as usize];
         (version.is_blank, version.unix_ms) = (true, Some(self.unix_ms));
         if kind != Kind::File {

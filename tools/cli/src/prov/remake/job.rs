@@ -45,26 +45,39 @@ fn common_ancestor(history: &History, runs: &[RunId]) -> Option<RunId> {
         .find(|&it| runs.iter().all(|&run| is_within(history, run, it)))
 }
 
+fn check_own(run: &Run) -> Result<()> {
+    let is_own = run.uid == rustix::process::geteuid().as_raw();
+    ensure!(is_own, "`{}` was run by user {}, not by you", text::brief(run), run.uid);
+    Ok(())
+}
+
 /// The command of a run, if the caller may run it again.
 fn rerunnable(run: Run) -> Result<Command> {
     let brief = text::brief(&run);
-    ensure!(
-        run.uid == rustix::process::geteuid().as_raw(),
-        "`{brief}` was run by user {}, not by you",
-        run.uid
-    );
+    check_own(&run)?;
     let Some(command) = run.command.filter(|command| command.is_whole) else {
         bail!(
             "the tracker did not record how `{brief}` began; make it once under `wappa prov track`"
         );
     };
+    let is_remake = command.arguments.windows(2).any(|words| words == ["prov", "remake"]);
+    ensure!(!is_remake, "`{brief}` made it, and would only come back here");
     ensure!(run.status.is_some(), "`{brief}`, which made it, is still running");
     Ok(command)
 }
 
 impl Making<'_> {
+    /// Whether somebody's shell or editor wrote it. It is then a source, whatever those had read.
+    pub fn is_by_hand(&self, history: &History) -> bool {
+        let is_session = |run: Run| {
+            run.command.is_some_and(|it| it.is_older_than_tracker || run.status.is_none())
+        };
+        self.writers.iter().any(|&run| is_session(history.run(run)))
+    }
+
     /// What wrote it, and then what moved it into place.
     pub fn jobs(&self, history: &mut History) -> Result<Vec<Job>> {
+        self.writers.iter().try_for_each(|&run| check_own(&history.run(run)))?;
         let mut stages = self.pipeline(history)?;
         if !self.runs.iter().all(|&run| stages.iter().any(|&stage| is_within(history, run, stage)))
         {
@@ -187,7 +200,12 @@ impl Job {
             if let Some((name, arguments)) = stage.arguments.split_first() {
                 command.arg0(name).args(arguments);
             }
-            let child = command.current_dir(&stage.directory).stdin(stdin).stdout(stdout).spawn();
+            let child = command
+                .env(super::MARK, "1")
+                .current_dir(&stage.directory)
+                .stdin(stdin)
+                .stdout(stdout)
+                .spawn();
             let mut child =
                 child.with_context(|| format!("cannot run {}", text::visible(&stage.program)))?;
             stdin = child.stdout.take().map_or_else(Stdio::null, Stdio::from);

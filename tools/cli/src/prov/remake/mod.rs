@@ -14,6 +14,9 @@ use wappa_server::report;
 use self::plan::Plan;
 use super::text;
 
+/// Is in the environment of what a remake runs. A script that remakes could otherwise rerun itself.
+const MARK: &str = "WAPPA_REMAKING";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A file on a wappafs-prov mount.
@@ -29,6 +32,10 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let shown = text::visible(&args.path);
     ensure!(!args.path.is_dir(), "{shown} is a directory; name the file to remake");
+    ensure!(
+        std::env::var_os(MARK).is_none(),
+        "a remake has started this one; run its command yourself"
+    );
     let plan = Plan::of(&mut Record::read(&args.path)?.history(), &args.path)?;
     for gap in &plan.gaps {
         writeln!(io::stderr(), "This may be incomplete: {gap}.")?;

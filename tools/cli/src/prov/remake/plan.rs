@@ -136,6 +136,10 @@ impl Planner<'_, '_> {
         version: &Version,
         is_needed: bool,
     ) -> Result<bool> {
+        let is_target = self.depth == 1;
+        if !is_target && !is_needed && recipe.makings.iter().any(|it| it.is_by_hand(self.history)) {
+            return Ok(false);
+        }
         let (mut is_stale, mut missing) = (is_needed, Vec::new());
         for (path, &(node, input)) in &recipe.inputs {
             if input.standing == Standing::Current {
