@@ -162,7 +162,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
     }
 
     fn prepare_handover(&self, cx: &Context) -> Result<(), Failure> {
-        self.keeper.flush(cx);
+        self.keeper.tend(cx);
         self.base().prepare_handover(cx)
     }
 
@@ -173,6 +173,10 @@ impl<F: FileSystem> Layer for Provenance<F> {
             memory: memory.unwrap_or_default(),
         })?;
         self.base().hand_over(cx, handover)
+    }
+
+    fn lookup(&self, cx: &Context, dir: Ino, name: Name) -> Result<Attr> {
+        self.base().lookup(cx, dir, name).inspect(|attr| self.generations.remember(attr.into()))
     }
 
     fn forget(&self, cx: &Context, ino: Ino) {
@@ -191,9 +195,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
             Some(size) => {
                 self.change(cx, Action::Truncate { file: self.identify(cx, ino)?, size }, &call)
             }
-            None if is_touch => {
-                self.change(cx, Action::Touch { file: self.identify(cx, ino)? }, &call)
-            }
+            None if is_touch => call(cx).inspect(|attr| self.keeper.note_touch(cx, attr.into())),
             None => call(cx),
         }
     }

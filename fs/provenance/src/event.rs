@@ -3,6 +3,7 @@
 //! These types are the stored format. Add variants at the end, and change no field.
 
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteArray;
 use wappa::{Attr, Context, Errno, FileType, Ino, Result};
 
 /// The most bytes of one [`Action::Text`], and of a symbolic link's target.
@@ -15,7 +16,8 @@ pub struct Event<'a> {
     pub unix_ms: i64,
     pub process: ProcessId,
     pub uid: u32,
-    /// What `ps` called the process.
+    /// What `ps` called the process. It is empty where another event has told.
+    #[serde(with = "serde_bytes")]
     pub name: &'a [u8],
     #[serde(borrow)]
     pub action: Action<'a>,
@@ -28,14 +30,13 @@ pub struct ProcessId {
     pub started: u64,
 }
 
-/// It is encoded as [`PrivateChange::inode_bytes`](wappa::PrivateChange::inode_bytes).
+/// Its encoding ends with [`PrivateChange::inode_bytes`](wappa::PrivateChange::inode_bytes).
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
 )]
+#[serde(from = "ByteArray<12>", into = "ByteArray<12>")]
 pub struct FileId {
-    #[serde(with = "postcard::fixint::le")]
     pub ino: u64,
-    #[serde(with = "postcard::fixint::le")]
     pub generation: u32,
 }
 
@@ -43,6 +44,21 @@ impl FileId {
     pub const ENCODED_BYTES: usize = 12;
     /// Stands for a file that the reader may not know of.
     pub const HIDDEN: FileId = FileId { ino: 0, generation: 0 };
+}
+
+impl From<FileId> for ByteArray<12> {
+    fn from(file: FileId) -> Self {
+        let [bytes @ .., _, _, _, _] =
+            (u128::from(file.generation) << 64 | u128::from(file.ino)).to_le_bytes();
+        bytes.into()
+    }
+}
+
+impl From<ByteArray<12>> for FileId {
+    fn from(bytes: ByteArray<12>) -> FileId {
+        let [ino @ .., g0, g1, g2, g3] = bytes.into_array();
+        FileId { ino: u64::from_le_bytes(ino), generation: u32::from_le_bytes([g0, g1, g2, g3]) }
+    }
 }
 
 impl From<&Attr> for FileId {
@@ -55,6 +71,7 @@ impl From<&Attr> for FileId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Place<'a> {
     pub dir: u64,
+    #[serde(with = "serde_bytes")]
     pub name: &'a [u8],
 }
 
@@ -138,7 +155,7 @@ pub enum Action<'a> {
     Loss,
 
     /// `file` comes last, since the base fills it in.
-    Create { place: Place<'a>, kind: Kind, target: &'a [u8], file: FileId },
+    Create { place: Place<'a>, kind: Kind, #[serde(with = "serde_bytes")] target: &'a [u8], file: FileId },
     /// `flags` are the bits of [`wappa::OpenFlags`].
     Open { file: FileId, flags: u32 },
     /// The last close of what one open began.
@@ -156,7 +173,7 @@ pub enum Action<'a> {
     Fork { parent: ProcessId },
     Exec { stdin: Option<Object>, stdout: Option<Object>, appends: bool, seen: Seen },
     /// A piece of what the process's last `Exec` ran.
-    Text { part: Part, bytes: &'a [u8] },
+    Text { part: Part, #[serde(with = "serde_bytes")] bytes: &'a [u8] },
     /// `status` is as `wait` gives it.
     Exit { status: u32 },
     Read { object: Object },
@@ -190,12 +207,14 @@ impl<'a> Event<'a> {
     #[inline]
     pub(crate) fn of<T>(cx: &Context, action: Action, then: impl FnOnce(&Event) -> T) -> T {
         let seen = cx.process();
+        let is_named = !matches!(action, Action::Close { .. });
+        let name = seen.name.split(|&byte| byte == 0).next().filter(|_| is_named);
         then(&Event {
             at_ns: seen.seen_ns,
             unix_ms: cx.now().0.div_euclid(1_000_000),
             process: ProcessId { pid: seen.pid, started: seen.started },
             uid: cx.caller().uid,
-            name: seen.name.split(|&byte| byte == 0).next().unwrap_or_default(),
+            name: name.unwrap_or_default(),
             action,
         })
     }

@@ -8,10 +8,10 @@ use wappa::{Ino, Result};
 
 use crate::event::FileId;
 
-const SLOTS: u64 = 512;
+const SLOTS: u64 = 1024;
 
-/// A slot holds a number of up to 32 bits above its generation. It is filled during a call on that
-/// inode and emptied by `forget`, which excludes such calls and precedes any reuse of the number.
+/// A slot holds a number of up to 32 bits above its generation. It is filled while that inode is in
+/// use, and emptied by `forget`, which precedes any reuse of the number.
 pub struct Generations(Box<[AtomicU64]>);
 
 impl Generations {

@@ -8,7 +8,7 @@ use alloc::{boxed::Box, collections::VecDeque, sync::Arc, vec, vec::Vec};
 use serde::{Deserialize, Serialize};
 use wappa::PrivateChange;
 
-use crate::event::{Action, Event};
+use crate::event::{Action, Event, FileId};
 
 /// What a base spends on an item besides its bytes.
 const ITEM_OVERHEAD_BYTES: u64 = 24;
@@ -37,13 +37,15 @@ pub struct Journal {
     /// The positions of the events whose calls are running, and may yet fail.
     undecided: Vec<u64>,
     is_losing: bool,
+    /// The file and the thread of the batch's last event, if that is a touch.
+    pub last_touch: Option<(FileId, u32)>,
 }
 
 impl Journal {
     pub fn starting_at(next: u64) -> Journal {
         let batch = vec![0; PrivateChange::MAX_VALUE_BYTES].into();
         let (waiting, undecided) = Default::default();
-        Journal { next, batch, filled: 0, waiting, undecided, is_losing: false }
+        Journal { next, batch, filled: 0, waiting, undecided, is_losing: false, last_touch: None }
     }
 
     pub fn end(&self) -> u64 {
@@ -80,12 +82,14 @@ impl Journal {
     }
 
     fn try_append(&mut self, event: &Event) -> bool {
+        self.last_touch = None;
         let len = self.batch.get_mut(self.filled..).and_then(|rest| event.encode(rest));
         self.filled += len.unwrap_or(0);
         len.is_some()
     }
 
     fn take_batch(&mut self) -> Item {
+        self.last_touch = None;
         let bytes = self.batch.get(..core::mem::take(&mut self.filled)).unwrap_or_default();
         let item = Item { position: self.next, bytes: bytes.into() };
         self.next = position_after(self.next, bytes.len());

@@ -1,9 +1,9 @@
 //! When events are stored.
 //!
-//! A change of a name or of attributes carries its own event, and all that wait, into the base's
+//! A change of a name or a size carries its own event, and all that wait, into the base's
 //! transaction. Before a change of contents, and before a sync, those that wait are committed by
 //! themselves. So whatever survives a crash has its event, and the opens that led to it; and no
-//! event tells of a change that was lost. Opens and closes only join a batch in memory.
+//! event tells of a change that was lost. Opens, closes and touches only join a batch in memory.
 //!
 //! No call fails for the record's sake. Where it cannot be written, events wait, and then are lost.
 //!
@@ -18,7 +18,7 @@ use wappa::{Context, Errno, FileSystem, PrivateChange, Result, log, worker::Bell
 
 use crate::event::{Action, Event, FileId};
 use crate::journal::{Item, Journal};
-use crate::shelf::{self, Changes, Shelf};
+use crate::shelf::{self, Changes, Header, Shelf};
 
 const DEFAULT_LIMIT_BYTES: u64 = 64 << 20;
 /// The default limit is at most this part of the volume.
@@ -110,11 +110,13 @@ impl<F: FileSystem> Keeper<F> {
     #[cold]
     fn open_journal(&self, cx: &Context, state: &mut State) {
         let mut open = || {
-            let limit = match state.limit.or(self.shelf.limit(cx)?) {
+            let header = self.shelf.header(cx)?;
+            let limit = match state.limit.or(header.map(|it| it.limit)) {
                 Some(limit) => limit,
                 None => self.default_limit(cx)?,
             };
-            let mut journal = Journal::starting_at(self.shelf.end(cx)?);
+            let mut journal =
+                Journal::starting_at(self.shelf.end(cx, header.map_or(0, |it| it.reached))?);
             (state.limit, state.tended_at) = (Some(limit.max(MIN_LIMIT_BYTES)), journal.end());
             Event::of(cx, Action::Start, |event| journal.note(event));
             Ok(journal)
@@ -135,6 +137,22 @@ impl<F: FileSystem> Keeper<F> {
     #[inline]
     pub fn note(&self, cx: &Context, action: Action) {
         Event::of(cx, action, |event| self.note_event(cx, event));
+    }
+
+    /// `tar` and `cp -p` set times, owner and mode one by one, and one event tells of them all.
+    pub fn note_touch(&self, cx: &Context, file: FileId) {
+        let touch = Some((file, cx.caller().pid));
+        if self.state(cx).recording().is_none_or(|journal| journal.last_touch == touch) {
+            return;
+        }
+        Event::of(cx, Action::Touch { file }, |event| {
+            let mut state = self.state(cx);
+            if let Some(journal) = state.recording() {
+                journal.note(event);
+                journal.last_touch = touch;
+                self.see_to_tending(cx, state);
+            }
+        });
     }
 
     pub fn note_event(&self, cx: &Context, event: &Event) {
@@ -202,17 +220,16 @@ impl<F: FileSystem> Keeper<F> {
     /// Stores what waits, ahead of a change that carries nothing.
     #[inline]
     pub fn before_change(&self, cx: &Context) {
-        let mut state = self.state(cx);
-        state.expect_change();
-        if state.flow == Flow::Free && state.journal().is_ok_and(|journal| !journal.is_empty()) {
-            drop(state);
-            self.flush(cx);
-        }
+        self.state(cx).expect_change();
+        self.flush(cx);
     }
 
     /// Stores what waits, if the volume may be written.
     #[inline(never)]
     pub fn flush(&self, cx: &Context) {
+        if self.state(cx).journal().is_ok_and(|journal| journal.is_empty()) {
+            return;
+        }
         let _writing = self.writing.lock();
         if self.state(cx).flow == Flow::Free {
             self.learn(self.store_waiting(cx));
@@ -273,7 +290,7 @@ impl<F: FileSystem> Keeper<F> {
     }
 
     #[cold]
-    fn tend(&self, cx: &Context) {
+    pub fn tend(&self, cx: &Context) {
         let _writing = self.writing.lock();
         self.tend_locked(cx);
     }
@@ -281,6 +298,7 @@ impl<F: FileSystem> Keeper<F> {
     /// Drops the oldest items, and stores the newest.
     fn tend_locked(&self, cx: &Context) {
         let mut state = self.state(cx);
+        let _ = state.journal().map(Journal::seal);
         let (Ok(end), Some(limit)) = (state.journal().map(|it| it.end()), state.limit) else {
             return;
         };
@@ -295,10 +313,10 @@ impl<F: FileSystem> Keeper<F> {
                     break;
                 }
             }
+            self.store_waiting(cx)?;
             // A deletion may take the reserve, and so may what it carries. This may not, and thus
             // finds out that the volume is full.
-            self.shelf.set_limit(cx, limit)?;
-            self.store_waiting(cx)
+            self.shelf.set_header(cx, Header { limit, reached: end })
         };
         self.learn(tend());
     }

@@ -21,7 +21,7 @@ pub enum Request<'a> {
     /// For the [`Identities`] of these inodes.
     Identify(Vec<u64>),
     /// Adds the tracker's events. It is for root alone.
-    Append(&'a [u8]),
+    Append(#[serde(with = "serde_bytes")] &'a [u8]),
 }
 
 /// `None` where there is no such file, or the caller may not read it.
@@ -40,5 +40,6 @@ pub struct Page<'a> {
     pub end: u64,
     /// Whether something was left out that the caller may not see.
     pub is_censored: bool,
+    #[serde(with = "serde_bytes")]
     pub events: &'a [u8],
 }

@@ -10,6 +10,7 @@ use core::ops::ControlFlow::{self, Break, Continue};
 use core::ops::RangeInclusive;
 
 use arrayvec::ArrayVec;
+use serde::{Deserialize, Serialize};
 use wappa::{Context, Errno, Features, FileSystem, PrivateChange, Result, sync::Mutex};
 
 use crate::journal::{Item, position_after};
@@ -19,8 +20,15 @@ const FIRST_ITEM_KEY: u128 = HEADER_KEY | 1 << 64;
 /// A position from a damaged volume must not overflow.
 const MAX_POSITION: u64 = 1 << 60;
 
-/// The header is this byte, and then the limit in eight, little-endian.
 const FORMAT: u8 = 1;
+
+/// It is stored after [`FORMAT`], in postcard's wire format.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Header {
+    pub limit: u64,
+    /// The record ends here or later.
+    pub reached: u64,
+}
 
 pub type Changes<'a> = ArrayVec<PrivateChange<'a>, { PrivateChange::MAX_PER_CALL }>;
 pub type Memory = BTreeMap<u128, Vec<u8>>;
@@ -44,26 +52,29 @@ impl<F: FileSystem> Shelf<F> {
         Shelf { base, memory: (!has_storage).then(|| memory.into()) }
     }
 
-    /// The stored limit. It fails with `EPROTO` for a record of a later format.
-    pub fn limit(&self, cx: &Context) -> Result<Option<u64>> {
-        let mut limit = Ok(None);
-        self.scan_keys(cx, HEADER_KEY..=HEADER_KEY, &mut |_, header| {
-            let bytes = header.strip_prefix(&[FORMAT]).and_then(|rest| rest.try_into().ok());
-            limit = bytes.map(|bytes| Some(u64::from_le_bytes(bytes))).ok_or(Errno::EPROTO);
+    /// It fails with `EPROTO` for a record of a later format.
+    pub fn header(&self, cx: &Context) -> Result<Option<Header>> {
+        let mut header = Ok(None);
+        self.scan_keys(cx, HEADER_KEY..=HEADER_KEY, &mut |_, bytes| {
+            let known =
+                bytes.strip_prefix(&[FORMAT]).and_then(|rest| postcard::from_bytes(rest).ok());
+            header = known.map(Some).ok_or(Errno::EPROTO);
             Break(())
         })?;
-        limit
+        header
     }
 
-    pub fn set_limit(&self, cx: &Context, limit: u64) -> Result<()> {
-        let mut header = [FORMAT; 9];
-        header[1..].copy_from_slice(&limit.to_le_bytes());
-        self.commit(cx, &[PrivateChange::new(HEADER_KEY, Some(&header))])
+    pub fn set_header(&self, cx: &Context, header: Header) -> Result<()> {
+        let mut bytes = [0; 24];
+        let bytes = postcard::to_slice(&(FORMAT, header), &mut bytes).map_err(|_| Errno::E2BIG)?;
+        self.commit(cx, &[PrivateChange::new(HEADER_KEY, Some(bytes))])
     }
 
     /// Stores as many items as one call can carry.
     pub fn store(&self, cx: &Context, items: &[Item]) -> Result<()> {
-        self.commit(cx, &items.iter().map(put).collect::<Changes>())
+        let mut changes = Changes::new();
+        changes.extend(items.iter().map(put));
+        self.commit(cx, &changes)
     }
 
     /// Removes some of the items before `position`, and returns whether more may be left.
@@ -93,11 +104,13 @@ impl<F: FileSystem> Shelf<F> {
         Ok(found)
     }
 
-    /// The position after the last item. A scan only goes forwards, so this bisects.
-    pub fn end(&self, cx: &Context) -> Result<u64> {
-        let (mut end, mut empty_from) = (0, MAX_POSITION);
+    /// The position after the last item, which is `from` or later. A scan only goes forwards, so this
+    /// takes ever longer strides, and then bisects.
+    pub fn end(&self, cx: &Context, from: u64) -> Result<u64> {
+        let from = from.min(MAX_POSITION);
+        let (mut end, mut empty_from) = (from, MAX_POSITION);
         while end < empty_from {
-            let middle = end.midpoint(empty_from).min(2 * end);
+            let middle = end.midpoint(empty_from).min(2 * end - from);
             match self.first_from(cx, middle)? {
                 Some((_, after)) => end = after,
                 None => empty_from = middle,

@@ -44,6 +44,11 @@ impl Transaction {
         Transaction { need, encoded, grants: 0, after_data: false, oversized: false }
     }
 
+    /// Makes room for changes that take about this much, which saves growing to it in steps.
+    pub fn reserve(&mut self, tree: Tree, bytes: usize) {
+        self.encoded[tree as usize].reserve(bytes.min(Self::MAX_BYTES));
+    }
+
     /// Adds or replaces an item.
     #[inline]
     pub fn put(&mut self, tree: Tree, key: Key, value: &[u8]) {

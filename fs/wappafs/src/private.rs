@@ -57,6 +57,8 @@ fn add_private(
     if changes.len() > PrivateChange::MAX_PER_CALL {
         return Err(Errno::E2BIG);
     }
+    let bytes = changes.iter().map(|change| 32 + change.value.map_or(0, <[u8]>::len)).sum();
+    transaction.reserve(Tree::Durable, bytes);
     for change in changes {
         match (change.value, made.filter(|_| change.ends_with_new_inode)) {
             _ if change.key > PrivateChange::MAX_KEY => return Err(Errno::EINVAL),

@@ -6,6 +6,7 @@
  * The sleepers are queued by mount, so a panic can wake them all without knowing the locks.
  */
 
+#include <linux/delay.h>
 #include <linux/hash.h>
 #include <linux/kthread.h>
 #include <linux/module.h>
@@ -27,6 +28,8 @@ struct wappa_worker {
 	wappa_rust_fn run;
 	void *argument;
 	struct completion ended;
+	struct work_struct starter;
+	char name[TASK_COMM_LEN];
 };
 
 static wait_queue_head_t *queue_of(struct wappa_mount *mount, const u32 *word)
@@ -104,36 +107,70 @@ static int work(void *data)
 	return 0;
 }
 
+static bool start(struct wappa_worker *worker)
+{
+	const char *device = worker->instance->mount->sb->s_id;
+	struct task_struct *task = kthread_create(work, worker, "%s/%s", worker->name, device);
+
+	if (IS_ERR(task))
+		return false;
+	worker->task = get_task_struct(task);
+	wake_up_process(task);
+	return true;
+}
+
+/* The file system has been told that it has this worker, and it is too late to refuse. */
+static void start_late(struct work_struct *starter)
+{
+	struct wappa_worker *worker = container_of(starter, struct wappa_worker, starter);
+
+	while (!start(worker) && !READ_ONCE(worker->instance->ended))
+		msleep(100);
+}
+
+/* A successor's threads are made once it serves, since that would be a good part of the pause. */
 struct wappa_worker *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument)
 {
 	struct wappa_worker *worker = kmalloc(sizeof(*worker), GFP_NOFS);
 	struct wappa_instance *instance = wappa_current_frame()->instance;
-	struct wappa_mount *mount = instance->mount;
 
 	if (!worker)
 		return NULL;
 	*worker = (struct wappa_worker){ .instance = instance, .run = run, .argument = argument };
+	memcpy(worker->name, name, min(len, sizeof(worker->name) - 1));
 	init_completion(&worker->ended);
-	worker->task = kthread_create(work, worker, "%.*s/%s", (int)len, name, mount->sb->s_id);
-	if (IS_ERR(worker->task)) {
+	INIT_WORK(&worker->starter, start_late);
+	if (wappa_is_serving(instance) && !start(worker)) {
 		kfree(worker);
 		return NULL;
 	}
-	get_task_struct(worker->task);
-	scoped_guard(spinlock, &mount->lock)
+	scoped_guard(spinlock, &instance->mount->lock)
 		list_add(&worker->link, &instance->workers);
-	wake_up_process(worker->task);
 	return worker;
 }
 EXPORT_SYMBOL_GPL(wappa_spawn);
 
+/* For a successor that has been accepted. */
+void wappa_start_workers(struct wappa_instance *instance)
+{
+	struct wappa_worker *worker;
+
+	guard(spinlock)(&instance->mount->lock);
+	list_for_each_entry(worker, &instance->workers, link)
+		if (!worker->task)
+			queue_work(system_long_wq, &worker->starter);
+}
+
 static void join(struct wappa_worker *worker)
 {
-	/* A thread that is stopped before it has begun would never run, or drop its closure. */
-	wait_for_completion(&worker->ended);
-	kthread_stop_put(worker->task);
 	scoped_guard(spinlock, &worker->instance->mount->lock)
 		list_del(&worker->link);
+	flush_work(&worker->starter);
+	if (worker->task) {
+		/* A thread that is stopped before it has begun would never run, or drop its closure. */
+		wait_for_completion(&worker->ended);
+		kthread_stop_put(worker->task);
+	}
 	kfree(worker);
 }
 

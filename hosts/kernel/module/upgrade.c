@@ -9,7 +9,7 @@
  *   accept       it gets the mount's pages; this cannot fail
  *
  * Until it is accepted the successor is fenced off: it has no pages, the device refuses its writes,
- * and its workers wait at the gate. So opening the gate undoes every step before that.
+ * and its workers have no threads. So opening the gate undoes every step before that.
  */
 
 #include <linux/kthread.h>
@@ -176,6 +176,7 @@ static int attempt(struct upgrade *upgrade, struct wappa_upgrade *order)
 	schedule_timeout_uninterruptible(1);
 
 	if (!err) {
+		wappa_start_workers(mount->instance);
 		mount->upgrades++;
 		mount->last_pause_ns = order->pause_ns;
 	}

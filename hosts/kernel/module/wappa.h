@@ -263,6 +263,7 @@ void wappa_heap_empty(struct wappa_heap __percpu *heaps);
 
 /* threads.c */
 void wappa_wake_everyone(struct wappa_mount *mount);
+void wappa_start_workers(struct wappa_instance *instance);
 void wappa_join_all(struct wappa_instance *instance);
 
 /* registry.c */
