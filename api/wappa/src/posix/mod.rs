@@ -64,16 +64,17 @@ impl Rules<'_> {
     pub fn permits(&self, attr: &Attr, wanted: Access) -> Result<bool> {
         let (uid, wanted) = (self.cx.caller().uid, wanted.bits() as u8);
         let is_in = |gid| self.cx.caller_is_in(gid);
-        let class = if uid == attr.uid {
-            6
-        } else if let Some(acl) = self.acl(attr, ACCESS_ACL)? {
-            return Ok(acl.permits(uid, is_in, attr.gid, wanted));
-        } else if is_in(attr.gid) {
-            3
-        } else {
-            0
-        };
-        Ok((attr.mode.permissions() >> class) as u8 & wanted == wanted)
+        let [owner, group, other] =
+            [6, 3, 0].map(|shift| (attr.mode.permissions() >> shift) as u8 & wanted == wanted);
+        if uid == attr.uid {
+            return Ok(owner);
+        }
+        Ok(match self.acl(attr, ACCESS_ACL)? {
+            Some(acl) => acl.permits(uid, is_in, attr.gid, wanted),
+            // Asking about a group can be slow.
+            None if group != other && is_in(attr.gid) => group,
+            None => other,
+        })
     }
 
     /// The inode that the caller gets by asking for `mode` in `dir`: its owner, what it inherits,

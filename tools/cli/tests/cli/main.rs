@@ -5,6 +5,7 @@
 mod crash;
 mod hooks;
 mod mount;
+mod provenance;
 mod semantics;
 mod support;
 mod volume;

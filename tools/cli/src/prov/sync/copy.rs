@@ -19,12 +19,20 @@ fn times(facts: &Metadata) -> Timestamps {
     }
 }
 
+/// With `errno`, the name has come to stand for something of another type.
+fn gone_if(errno: Errno) -> impl Fn(io::Error) -> io::Error {
+    move |error| {
+        if Errno::from_io_error(&error) == Some(errno) { ErrorKind::NotFound.into() } else { error }
+    }
+}
+
 /// Neither follows a link nor waits for a pipe that has taken the file's place.
 pub fn open_file(path: &Path) -> io::Result<File> {
     File::options()
         .read(true)
         .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32)
         .open(path)
+        .map_err(gone_if(Errno::LOOP))
 }
 
 /// Only root can give a file away, and nobody else's copy gets a setuid or setgid bit.
@@ -57,7 +65,7 @@ pub fn copy_file(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()>
 }
 
 pub fn copy_link(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()> {
-    let target = fs::read_link(source)?;
+    let target = fs::read_link(source).map_err(gone_if(Errno::INVAL))?;
     replace(copy, |draft| symlink(target, draft).and_then(|()| copy_link_attributes(facts, draft)))
 }
 

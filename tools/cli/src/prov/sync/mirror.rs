@@ -11,7 +11,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags, SeekFrom};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +55,7 @@ pub struct Mirror<'a> {
     looks: Looks,
     /// The directories whose attributes are set at the end.
     entered: BTreeSet<u64>,
+    awaited: BTreeSet<u64>,
     outcome: Outcome,
 }
 
@@ -87,7 +88,7 @@ impl<'a> Mirror<'a> {
     ) -> Result<Mirror<'a>> {
         let (sides, entered, outcome) =
             ([File::open(source)?, File::open(dest)?], BTreeSet::new(), Outcome::default());
-        Ok(Mirror { sides, top, index, looks, entered, outcome })
+        Ok(Mirror { sides, top, index, looks, entered, awaited: BTreeSet::new(), outcome })
     }
 
     pub fn look_at(&mut self, spot: Spot, depth: Depth) {
@@ -177,7 +178,12 @@ impl<'a> Mirror<'a> {
             return Err(ErrorKind::NotFound.into());
         }
         let copy = self.open(1, dir).inspect_err(|_| self.look_at_inode(ino, Depth::Tree))?;
-        Ok(Pair([source, copy]))
+        let pair = Pair([source, copy]);
+        if self.awaited.insert(ino) {
+            // A change is in the record just before the kernel shows it. A listing waits for that.
+            fs::read_dir(&pair.paths(".")[0])?.next();
+        }
+        Ok(pair)
     }
 
     fn examine(&mut self, pair: &Pair, spot: &Spot, depth: Depth) -> io::Result<()> {
@@ -193,6 +199,10 @@ impl<'a> Mirror<'a> {
         self.outcome.tally.examined += 1;
         let [source, copy] = pair.paths(&spot.1);
         let device = self.sides[0].metadata()?.dev();
+        if depth != Depth::Tree && facts(&source)?.is_some_and(|it| it.is_file()) {
+            // This waits for a change of its attributes, as `enter` does for one of names.
+            let _ = rustix::fs::seek(open_file(&source)?, SeekFrom::Hole(0));
+        }
         let wanted = facts(&source)?.filter(|it| it.dev() == device);
         let mut present = facts(&copy)?;
         let is_other = |it: &Metadata| self.index.get(spot).is_some_and(|ino| ino != it.ino());
