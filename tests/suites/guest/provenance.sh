@@ -98,7 +98,8 @@ tracked() {
 
     step "what is stored"
     /bin/echo BYSTANDER | cat >/dev/null
-    env -i SECRET=unused bash -c 'export SECRET=$((4321 * 8765)); cp -- a witness; :'
+    # shellcheck disable=SC2016 # The value must be in no command line.
+    env -i bash -c 'export SECRET=$((4321 * 8765)); cp -- a witness; :'
     [[ $(wappa prov why witness) == *'$ cp -- a witness'* ]] || fail "$(wappa prov why witness)"
     [[ $(as_nobody wappa prov why witness) == *'$ cp  ['* ]] || fail "a user sees another's command"
     wappa prov untrack .
