@@ -16,7 +16,7 @@ const MAX_DEPTH: usize = 256;
 pub struct Censor<'a> {
     rules: Rules<'a>,
     sees_all: bool,
-    readable: BTreeMap<Ino, Option<FileId>>,
+    readable: BTreeMap<Ino, Option<(FileId, i64)>>,
     searchable: BTreeMap<Ino, bool>,
 }
 
@@ -28,11 +28,16 @@ impl<'a> Censor<'a> {
 
     /// The file with this number, if it has a name and the reader may read it there.
     pub fn readable(&mut self, ino: Ino) -> Option<FileId> {
+        self.examine(ino).map(|(file, _)| file)
+    }
+
+    /// The same, with its birth in milliseconds.
+    fn examine(&mut self, ino: Ino) -> Option<(FileId, i64)> {
         if let Some(&known) = self.readable.get(&ino) {
             return known;
         }
         let Rules { fs, cx, .. } = self.rules;
-        let file = self.permitted(ino, Access::READ).filter(|file| {
+        let file = self.permitted(ino, Access::READ).filter(|(file, _)| {
             self.sees_all
                 || file.ino == Ino::ROOT.0
                 || fs.parent(cx, ino).is_ok_and(|dir| self.can_search(dir))
@@ -41,9 +46,10 @@ impl<'a> Censor<'a> {
     }
 
     #[inline(never)]
-    fn permitted(&self, ino: Ino, wanted: Access) -> Option<FileId> {
+    fn permitted(&self, ino: Ino, wanted: Access) -> Option<(FileId, i64)> {
         let attr = self.rules.fs.getattr(self.rules.cx, ino).ok().filter(|attr| attr.nlink > 0)?;
-        (self.sees_all || self.rules.permits(&attr, wanted) == Ok(true)).then(|| (&attr).into())
+        (self.sees_all || self.rules.permits(&attr, wanted) == Ok(true))
+            .then(|| ((&attr).into(), attr.btime.0.div_euclid(1_000_000)))
     }
 
     /// Whether the reader may search `start` and every directory above it.
@@ -93,6 +99,7 @@ impl<'a> Censor<'a> {
         if event.uid == self.rules.cx.caller().uid {
             return Some(event);
         }
+        let unix_ms = event.unix_ms;
         let is_attributed = match &mut event.action {
             Action::Start | Action::Loss | Action::Tracked { .. } => false,
             Action::Fork { .. } | Action::Exit { .. } => true,
@@ -104,21 +111,22 @@ impl<'a> Censor<'a> {
             Action::Read { object } | Action::Write { object, .. } => {
                 self.keep_object(object).then_some(true)?
             }
-            Action::Exec { stdin, stdout, .. } => {
-                stdin.take_if(|object| !self.keep_object(object));
-                stdout.take_if(|object| !self.keep_object(object));
+            Action::Exec { streams, .. } => {
+                streams
+                    .iter_mut()
+                    .for_each(|it| _ = it.take_if(|(object, _)| !self.keep_object(object)));
                 true
             }
             Action::Create { place, target, file, .. } => {
                 *target = &[];
-                self.keep_naming(file, [place])?
+                self.keep_naming(unix_ms, file, [place])?
             }
             Action::Link { place, file } | Action::Unlink { place, file, .. } => {
-                self.keep_naming(file, [place])?
+                self.keep_naming(unix_ms, file, [place])?
             }
             Action::Rename { from, to, file, displaced } => {
                 displaced.iter_mut().for_each(|(other, _)| _ = self.keep_file(other));
-                self.keep_naming(file, [from, to])?
+                self.keep_naming(unix_ms, file, [from, to])?
             }
         };
         Some(if is_attributed { event } else { event.anonymous() })
@@ -140,12 +148,16 @@ impl<'a> Censor<'a> {
     /// Returns whether the file is left, or `None` if neither that nor a name is.
     fn keep_naming<const N: usize>(
         &mut self,
+        unix_ms: i64,
         file: &mut FileId,
         places: [&mut Place; N],
     ) -> Option<bool> {
         let mut has_name = false;
         for place in places {
-            if self.readable(Ino(place.dir)).is_some() && self.can_search(Ino(place.dir)) {
+            // A younger directory has only got the number of the one that the name was in.
+            let is_listed =
+                self.examine(Ino(place.dir)).is_some_and(|(_, born_ms)| born_ms <= unix_ms);
+            if is_listed && self.can_search(Ino(place.dir)) {
                 has_name = true;
             } else {
                 *place = Place::NOWHERE;

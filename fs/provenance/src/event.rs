@@ -117,6 +117,8 @@ pub enum Object {
     File(FileId),
     Pipe(u64),
     Elsewhere(u64),
+    /// Only as standard input.
+    Terminal,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,7 +173,8 @@ pub enum Action<'a> {
     /// The tracker has been running from then until this event.
     Tracked { since_ns: u64 },
     Fork { parent: ProcessId },
-    Exec { stdin: Option<Object>, stdout: Option<Object>, appends: bool, seen: Seen },
+    /// With its standard input, output and error, and whether each has `O_APPEND`.
+    Exec { streams: [Option<(Object, bool)>; 3], seen: Seen },
     /// A piece of what the process's last `Exec` ran.
     Text { part: Part, #[serde(with = "serde_bytes")] bytes: &'a [u8] },
     /// `status` is as `wait` gives it.

@@ -365,9 +365,7 @@ fn every_event_has_its_golden_bytes() {
         Action::Tracked { since_ns: 8 },
         Action::Fork { parent: ProcessId { pid: 8, started: 9 } },
         Action::Exec {
-            stdin: Some(Object::Pipe(8)),
-            stdout: Some(Object::File(file)),
-            appends: true,
+            streams: [Some((Object::Terminal, false)), Some((Object::File(file), true)), None],
             seen: Seen::Late,
         },
         Action::Text { part: Part::Arguments, bytes: b"x\0" },

@@ -70,6 +70,8 @@ tracked() {
     # shellcheck disable=SC2002 # The pipe is the point.
     cat a | sort | uniq >piped
     same "a pipeline" "$(why piped); $(gaps piped)" "a; "
+    { grep absent c || true; } | sort >empty
+    same "a pipe that stayed empty" "$(why empty)" c
     # dash opens a redirection before it forks, and here has read something else.
     dash -c 'read -r line <unrelated; { cat a; cat c; } >grouped; sort <a >sorted; exec 3>duplicated; cat c >&3'
     same "redirections" "$(why grouped); $(why sorted); $(why duplicated)" "a c; a; c"
@@ -110,6 +112,38 @@ tracked() {
     head -c 16M "$disk" >/tmp/start
     grep -qa 'sort.a' /tmp/start || fail "the commands are not where they were looked for"
     ! grep -qaE "BYSTANDER|$((4321 * 8765))" /tmp/start || fail "the record has what it must not"
+}
+
+# Remake must not destroy what it cannot make again, nor call a stale file up to date.
+careful_remakes() {
+    wappa prov track .
+    echo 1 | tee a x.h y.h >/dev/null
+    cp a edited && sed -i s/1/edit/ edited && cp edited product
+    cp x.h backup && echo 2 >x.h && { diff backup x.h >difference || true; }
+    sort a >out && mv out out.old && echo precious >out
+    mkdir dir && (cd dir && cp ../a inner) && mv dir moved
+    cat - a </etc/hosts >mixed
+    script --quiet --command 'cat - a >typed' /dev/null <<<text >/dev/null
+    cat a >>appended
+    cat a missing >both 2>&1 || true
+    cp a one && cp a two && mv one two moved
+    cat y.h >saved && sed -i.bak s/1/2/ y.h
+    gzip --keep y.h && gzip --decompress --stdout y.h.gz | sort >unzipped
+    echo 2 >a && echo junk >y.h.gz
+
+    refused "changed in place" wappa prov remake product
+    refused "as a backup is" wappa prov remake difference
+    refused "now another file" wappa prov remake out.old
+    refused "directory has been renamed" wappa prov remake moved/inner
+    refused "outside the mount" wappa prov remake mixed
+    refused "typed at a terminal" wappa prov remake typed
+    same "what was refused" "$(cat edited backup out)" $'edit\n1\nprecious'
+    same "an append" "$(remake appended; cat appended)" $'cat a > appended\n2'
+    same "errors" "$(remake both; wc -l <both)" $'cat a missing > both 2>&1\n2'
+    same "one of two that were moved" "$(remake moved/one)" $'cp a one\nmv one moved/one'
+    same "an input that became a backup" "$(remake saved)" "cat y.h > saved"
+    refused "failed, and nothing more" wappa prov remake unzipped
+    refused "failed, and nothing more" wappa prov remake unzipped
 }
 
 # bzip2's Makefile knows nothing of headers, so gcc tells it.

@@ -5,12 +5,12 @@ use std::io::{self, Error, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use wappa_provenance::event::{Kind, Seen};
+use wappa_provenance::event::{Kind, Object, Seen};
 
 use crate::door::about;
 use crate::graph::{Graph, Index, NONE, Owner};
 use crate::paths::Paths;
-use crate::{Gap, Lineage, Node, Record, RunId, Standing, Subject, Version};
+use crate::{Gap, Lineage, Moment, Node, Record, RunId, Standing, Subject, Version};
 
 /// A record, worked out. Its queries take a path on the same mount, and follow symbolic links.
 pub struct History<'a> {
@@ -137,8 +137,13 @@ impl<'a> History<'a> {
         let (graph, paths) = (&self.graph, &self.paths);
         let index = match owner {
             Owner::Run(run) => return Subject::Run(RunId(run)),
-            Owner::Channel(it) if graph.channels[it as usize].is_pipe => return Subject::Pipe,
-            Owner::Channel(_) => return Subject::Elsewhere,
+            Owner::Channel(channel) => {
+                return match graph.channels[channel as usize].object {
+                    Object::Pipe(_) => Subject::Pipe,
+                    Object::Terminal => Subject::Terminal,
+                    _ => Subject::Elsewhere,
+                };
+            }
             Owner::Version(index) => index,
         };
         let version = &graph.versions[index as usize];
@@ -155,7 +160,8 @@ impl<'a> History<'a> {
                 false => Standing::Deleted,
             },
             written_ms: version.unix_ms,
-            moved_by: graph.movers.get(&index).into_iter().flatten().copied().map(RunId).collect(),
+            moment: Moment(graph.nodes[version.node as usize].moment),
+            file: version.file,
         })
     }
 

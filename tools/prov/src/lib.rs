@@ -18,14 +18,16 @@ mod graph;
 mod history;
 mod lineage;
 mod log;
+mod moves;
 mod paths;
 mod record;
 mod runs;
 
 pub use changes::{Change, Cursor};
 pub use history::History;
-pub use lineage::{Gap, Lineage, Node, Standing, Subject, Version};
+pub use lineage::{Gap, Lineage, Moment, Node, Standing, Subject, Version};
 pub use log::{Actor, Deed, Entry, Log};
+pub use moves::Move;
 pub use record::Record;
 pub use runs::{Command, Run, RunId, Stream};
 

@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::RunId;
+use crate::graph::Index;
 
 /// Versions of files, runs of programs, and what went from which to which.
 ///
@@ -43,6 +44,8 @@ pub enum Subject {
     Pipe,
     /// A file outside the mount.
     Elsewhere,
+    /// What was typed.
+    Terminal,
 }
 
 /// A file of the mount, between one rewrite and the next.
@@ -61,9 +64,14 @@ pub struct Version {
     pub standing: Standing,
     /// When it was written, in milliseconds since 1970, unless that was before the record.
     pub written_ms: Option<i64>,
-    /// The runs that renamed it, in order.
-    pub moved_by: Vec<RunId>,
+    /// When it was begun.
+    pub moment: Moment,
+    pub(crate) file: Index,
 }
+
+/// A point in one [`History`](crate::History). Unlike a time, it orders any two events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(pub(crate) Index);
 
 /// What has become of a version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use crate::Record;
 use crate::graph::{File, Graph, Index, Spot};
 
 /// Bounds the climb from a file, which a record with gaps can make endless.
-const MAX_DEPTH: usize = 4096;
+pub const MAX_DEPTH: usize = 4096;
 
 #[derive(Default)]
 pub struct Paths {
@@ -54,7 +54,11 @@ impl Paths {
         record: &Record,
         files: impl Iterator<Item = Index>,
     ) -> io::Result<()> {
-        let doubtful = self.doubtful(graph, record, files.collect());
+        let files: Vec<_> = files.collect();
+        if files.is_empty() {
+            return Ok(());
+        }
+        let doubtful = self.doubtful(graph, record, files);
         let inodes: Vec<_> = doubtful.iter().map(|&file| graph.files[file as usize].ino).collect();
         let door = &mut *record.door.borrow_mut();
         let mut wanted = FxHashMap::default();

@@ -36,6 +36,8 @@ pub struct Run {
     pub status: Option<ExitStatus>,
     /// Whether it read any file of the mount.
     pub has_read_files: bool,
+    /// Whether it read a standard input that is no such file.
+    pub has_read_stdin: bool,
 }
 
 /// How a program was started. Its environment is not recorded.
@@ -54,7 +56,7 @@ pub struct Command {
     pub is_older_than_tracker: bool,
 }
 
-/// What a program got as its standard input or output.
+/// What a program got as its standard input, output or error.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stream {
@@ -69,9 +71,11 @@ pub enum Stream {
     },
     /// A pipe. Both ends have the same number.
     Pipe(u64),
-    /// A file outside the mount.
-    Elsewhere,
-    /// Anything else, such as a terminal.
+    /// A file outside the mount, with a number of its own.
+    Elsewhere(u64),
+    /// A terminal, as standard input.
+    Terminal,
+    /// Anything else.
     Other,
 }
 
@@ -103,25 +107,26 @@ impl History<'_> {
             }),
             status: run.status.map(|status| ExitStatus::from_raw(status as i32)),
             has_read_files: run.has_read_files,
+            has_read_stdin: run.has_read_stdin,
         }
     }
 
-    /// The standard input and output with which a run began.
-    pub fn streams(&mut self, id: RunId) -> io::Result<[Stream; 2]> {
+    /// The standard input, output and error with which a run began.
+    pub fn streams(&mut self, id: RunId) -> io::Result<[Stream; 3]> {
         let Some(command) = &self.graph.runs[id.0 as usize].command else {
-            return Ok([Stream::Other, Stream::Other]);
+            return Ok([const { Stream::Other }; 3]);
         };
         let dirs = command.streams.iter().filter_map(|stream| Some(stream.as_ref()?.1?.0));
         self.paths.learn(&self.graph, self.record, dirs)?;
-        let describe = |stream, appends| match stream {
-            Some((Object::File(file), spot)) => {
-                let path = Option::and_then(spot, |spot| self.paths.at(&self.graph, spot));
+        Ok(command.streams.map(|stream| match stream {
+            Some((Object::File(file), spot, appends)) => {
+                let path = spot.and_then(|spot| self.paths.at(&self.graph, spot));
                 Stream::File { ino: file.ino, path, appends }
             }
-            Some((Object::Pipe(number), _)) => Stream::Pipe(number),
-            Some((Object::Elsewhere(_), _)) => Stream::Elsewhere,
+            Some((Object::Pipe(number), ..)) => Stream::Pipe(number),
+            Some((Object::Elsewhere(number), ..)) => Stream::Elsewhere(number),
+            Some((Object::Terminal, ..)) => Stream::Terminal,
             None => Stream::Other,
-        };
-        Ok([describe(command.streams[0], false), describe(command.streams[1], command.appends)])
+        }))
     }
 }

@@ -13,9 +13,10 @@ enum { BPF_MAP_TYPE_ARRAY = 2, BPF_MAP_TYPE_PERCPU_ARRAY = 6, BPF_MAP_TYPE_LRU_H
 enum { BPF_MAP_TYPE_RINGBUF = 27 };
 enum { BPF_ANY };
 
-enum { S_IFMT = 0170000, S_IFREG = 0100000, S_IFIFO = 0010000 };
+enum { S_IFMT = 0170000, S_IFREG = 0100000, S_IFIFO = 0010000, S_IFCHR = 0020000 };
 enum { FMODE_READ = 1, FMODE_WRITE = 2, O_APPEND = 02000 };
 enum { PROT_WRITE = 2, MAP_SHARED = 1, MAP_ANONYMOUS = 0x20 };
+enum { MINOR_BITS = 20, MEMORY_MAJOR = 1 };
 enum { TS_COMPAT = 2, FICLONE = 0x40049409 };
 
 enum {
@@ -37,7 +38,13 @@ struct bpf_raw_tracepoint_args { u64 args[0]; };
 
 struct pt_regs { unsigned long di, si, dx, r10, r8, orig_ax; };
 struct super_block { u32 s_dev; unsigned long s_magic; };
-struct inode { u16 i_mode; struct super_block *i_sb; u64 i_ino; __s64 i_size; u32 i_generation; };
+struct inode {
+	u16 i_mode;
+	struct super_block *i_sb;
+	u64 i_ino;
+	__s64 i_size;
+	u32 i_rdev, i_generation;
+};
 struct qstr { const unsigned char *name; };
 struct dentry { struct dentry *d_parent; struct qstr d_name; struct inode *d_inode; };
 struct vfsmount { struct dentry *mnt_root; };

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::MetadataExt;
 
-use wappa_provenance::event::{Action, Event, Object, ProcessId, Seen};
+use wappa_provenance::event::{Action, Event, ProcessId, Seen};
 
 use crate::sieve::{Texts, encode_exec};
 
@@ -21,15 +21,13 @@ pub fn describe(process: ProcessId, at_ns: u64, out: &mut Vec<u8>) -> Option<()>
     };
     texts.arguments.truncate(MAX_ARGUMENT_BYTES);
     let (uid, name) = (fs::metadata(path("")).ok()?.uid(), fs::read(path("comm")).ok()?);
-    let stdin =
-        fs::metadata(path("fd/0")).is_ok_and(|it| it.is_file()).then_some(Object::Elsewhere(0));
 
     // Read last, this shows that all the above was of the same process.
     let stat = fs::read(path("stat")).ok()?;
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
     let started = str::from_utf8(after_name).ok()?.split(' ').nth(20)?.parse();
     (started == Ok(process.started)).then(|| {
-        let action = Action::Exec { stdin, stdout: None, appends: false, seen: Seen::Late };
+        let action = Action::Exec { streams: [None; 3], seen: Seen::Late };
         let (unix_ms, name) = (crate::unix_ms(at_ns), name.trim_ascii_end());
         encode_exec(&Event { at_ns, unix_ms, process, uid, name, action }, &texts, out);
     })

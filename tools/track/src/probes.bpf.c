@@ -24,9 +24,10 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 #define NAME_BYTES 256
 
 enum kind { FORK, PROGRAM, DIRECTORY, ARGUMENTS, EXEC, EXIT, READ, WRITE };
-enum { NOTHING, REGULAR, PIPE };
+enum { NOTHING, REGULAR, PIPE, TERMINAL };
 enum { PLAIN, AFRESH, MAPPED };
-enum { APPENDS = 1, IS_CUT = 2 };
+/* The bits below it say which of the standard streams append. */
+enum { IS_CUT = 8 };
 
 struct settings {
 	u64 lost;
@@ -48,7 +49,7 @@ struct object {
 struct report {
 	u64 at_ns;
 	struct process process, parent;
-	struct object objects[2];
+	struct object objects[3];
 	u32 kind, uid;
 	u64 detail;
 	char name[16];
@@ -134,7 +135,7 @@ static bool carries_no_data(unsigned long magic)
 	       magic == DEBUGFS_MAGIC || magic == TRACEFS_MAGIC || magic == ANON_INODE_MAGIC;
 }
 
-/* Fills in a regular file or a pipe that is open in this mode, and returns it. */
+/* Fills in a regular file, a pipe or an input device that is open in this mode, and returns it. */
 static struct file *resolve(u32 fd, u32 mode, struct object *object)
 {
 	struct task_struct *task = current();
@@ -150,6 +151,11 @@ static struct file *resolve(u32 fd, u32 mode, struct object *object)
 		return 0;
 	inode = BPF_CORE_READ(file, f_inode);
 	type = BPF_CORE_READ(inode, i_mode) & S_IFMT;
+	if (type == S_IFCHR && fd == 0 && mode == FMODE_READ &&
+	    BPF_CORE_READ(inode, i_rdev) >> MINOR_BITS != MEMORY_MAJOR) {
+		object->kind = TERMINAL;
+		return file;
+	}
 	if ((type != S_IFREG && type != S_IFIFO) || carries_no_data(BPF_CORE_READ(inode, i_sb, s_magic)))
 		return 0;
 	object->ino = BPF_CORE_READ(inode, i_ino);
@@ -411,7 +417,6 @@ int on_exec(struct bpf_raw_tracepoint_args *context)
 	struct linux_binprm *binary = (struct linux_binprm *)context->args[2];
 	struct text_report *it = only_entry(&scratch);
 	struct task_struct *task = current();
-	struct file *output;
 	bool is_whole;
 	long len;
 
@@ -424,10 +429,13 @@ int on_exec(struct bpf_raw_tracepoint_args *context)
 	is_whole &= send_arguments(it, BPF_CORE_READ(task, mm));
 	is_whole &= shares_our_view(task);
 
-	resolve(0, FMODE_READ, &it->report.objects[0]);
-	output = resolve(1, FMODE_WRITE, &it->report.objects[1]);
-	it->report.detail = (is_whole ? 0 : IS_CUT) |
-			    (output && BPF_CORE_READ(output, f_flags) & O_APPEND ? APPENDS : 0);
+	it->report.detail = is_whole ? 0 : IS_CUT;
+	for (u32 fd = 0; fd < 3; fd++) {
+		struct file *file = resolve(fd, fd ? FMODE_WRITE : FMODE_READ, &it->report.objects[fd]);
+
+		if (file && BPF_CORE_READ(file, f_flags) & O_APPEND)
+			it->report.detail |= 1 << fd;
+	}
 	send_text(it, EXEC, 0);
 	return 0;
 }

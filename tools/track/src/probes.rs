@@ -21,10 +21,10 @@ pub const WRITE: u32 = 7;
 
 pub const REGULAR: u64 = 1;
 pub const PIPE: u64 = 2;
+pub const TERMINAL: u64 = 3;
 pub const AFRESH: u64 = 1;
 pub const MAPPED: u64 = 2;
-pub const APPENDS: u64 = 1;
-pub const IS_CUT: u64 = 2;
+pub const IS_CUT: u64 = 8;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -60,7 +60,7 @@ pub struct Report {
     pub at_ns: u64,
     pub process: Process,
     pub parent: Process,
-    pub objects: [Object; 2],
+    pub objects: [Object; 3],
     pub kind: u32,
     pub uid: u32,
     pub detail: u64,

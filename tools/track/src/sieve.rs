@@ -12,7 +12,7 @@ use wappa_provenance::event::{Action, Event, MAX_TEXT_BYTES, Object, Part, Proce
 /// Beyond this, the half that has been idle for longest is forgotten.
 const MAX_HELD_BYTES: usize = 64 << 20;
 const ACTOR_BYTES: usize = 256;
-const MAX_FORGOTTEN_CHANNELS: usize = 1 << 20;
+const MAX_FORGOTTEN: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Texts {
@@ -30,6 +30,8 @@ pub enum Bearing {
 
 /// Ids and inodes are reused, and serial numbers are not.
 type Serial = u64;
+/// No actor has it, so such a source is a loss if it comes to matter.
+const FORGOTTEN: Serial = 0;
 
 /// A process or a channel. Its events are encoded.
 #[derive(Default)]
@@ -41,6 +43,9 @@ struct Actor {
     /// A process that was running already.
     late: Option<ProcessId>,
     has_own_program: bool,
+    stdin: Option<Object>,
+    /// Whether its standard output is on the mount, where it bears even if it writes nothing.
+    is_redirected: bool,
     /// Whether it passed on what it inherited, before a program replaced that.
     has_passed_on: bool,
     is_known: bool,
@@ -53,6 +58,7 @@ pub struct Sieve {
     processes: HashMap<ProcessId, Serial>,
     channels: HashMap<Object, Serial>,
     forgotten: HashSet<Object>,
+    forgotten_processes: HashSet<ProcessId>,
     last_serial: Serial,
     held_bytes: usize,
     /// The encoded events for the record.
@@ -97,11 +103,15 @@ impl Sieve {
             Action::Write { object: Object::File(_), .. } => {
                 self.pass_with(serial, Bearing::Inputs, &encoded)
             }
-            Action::Read { object } => match self.channels.get(&object) {
-                Some(&channel) => self.hold_input(serial, channel, &encoded, event.at_ns),
-                // No actor has the serial number zero, so this is a loss if it comes to matter.
+            Action::Read { object } => match self.channels.get(&object).copied() {
+                Some(channel) => self.hold_input(serial, channel, &encoded, event.at_ns),
                 None if self.forgotten.contains(&object) => {
-                    self.hold_input(serial, 0, &[], event.at_ns)
+                    self.hold_input(serial, FORGOTTEN, &[], event.at_ns)
+                }
+                // Nobody has written it, but the command cannot be rerun without it.
+                None if self.actor(serial).stdin == Some(object) => {
+                    self.held_bytes += encoded.len();
+                    self.actor(serial).inputs.extend(encoded);
                 }
                 None => {}
             },
@@ -111,6 +121,9 @@ impl Sieve {
                 let channel = known.unwrap_or_else(|| self.add(Actor::default()));
                 self.channels.insert(object, channel);
                 self.hold_input(channel, serial, &encoded, event.at_ns);
+            }
+            Action::Exit { .. } if self.actor(serial).is_redirected => {
+                self.pass_with(serial, Bearing::Inputs, &encoded)
             }
             _ => self.hold_command(serial, &encoded),
         }
@@ -124,6 +137,18 @@ impl Sieve {
         encode_exec(event, texts, &mut encoded);
         let actor = self.actor(serial);
         (actor.has_own_program, actor.late) = (true, None);
+        if let Action::Exec { streams: [stdin, stdout, _], .. } = event.action {
+            actor.stdin = stdin.map(|(object, _)| object);
+            actor.is_redirected = matches!(stdout, Some((Object::File(_), _)));
+            // The reader of its pipe depends on it even if it writes nothing.
+            if let Some((pipe @ Object::Pipe(_), _)) =
+                stdout.filter(|it| !self.channels.contains_key(&it.0))
+            {
+                let channel = self.add(Actor::default());
+                self.channels.insert(pipe, channel);
+                self.hold_input(channel, serial, &[], event.at_ns);
+            }
+        }
         self.hold_command(serial, &encoded);
     }
 
@@ -145,8 +170,11 @@ impl Sieve {
 
     fn process(&mut self, id: ProcessId, at_ns: u64) -> Serial {
         let known = self.processes.get(&id).copied();
-        let serial =
-            known.unwrap_or_else(|| self.add(Actor { late: Some(id), ..Actor::default() }));
+        let serial = known.unwrap_or_else(|| {
+            let sources =
+                self.forgotten_processes.remove(&id).then_some(FORGOTTEN).into_iter().collect();
+            self.add(Actor { late: Some(id), sources, ..Actor::default() })
+        });
         self.processes.insert(id, serial);
         self.actor(serial).used_ns = at_ns;
         serial
@@ -217,10 +245,11 @@ impl Sieve {
         self.actors
             .retain(|_, actor| actor.used_ns > threshold && bytes(actor) < MAX_HELD_BYTES / 16);
         self.held_bytes = self.actors.values().map(bytes).sum();
-        self.processes.retain(|_, serial| self.actors.contains_key(serial));
-        if self.forgotten.len() > MAX_FORGOTTEN_CHANNELS {
-            self.forgotten.clear();
+        if self.forgotten.len() + self.forgotten_processes.len() > MAX_FORGOTTEN {
+            (self.forgotten, self.forgotten_processes) = Default::default();
         }
+        let gone = self.processes.extract_if(|_, serial| !self.actors.contains_key(serial));
+        self.forgotten_processes.extend(gone.map(|(id, _)| id));
         let gone = self.channels.extract_if(|_, serial| !self.actors.contains_key(serial));
         self.forgotten.extend(gone.map(|(object, _)| object));
     }
@@ -257,10 +286,7 @@ mod tests {
 
         fn starts(&mut self, parent: u32, pid: u32, command: &str) {
             self.does(pid, Action::Fork { parent: ProcessId { pid: parent, started: 0 } });
-            let exec = self.event(
-                pid,
-                Action::Exec { stdin: None, stdout: None, appends: false, seen: Seen::Whole },
-            );
+            let exec = self.event(pid, Action::Exec { streams: [None; 3], seen: Seen::Whole });
             self.0.take_exec(&exec, &Texts { arguments: command.into(), ..Texts::default() });
         }
 
@@ -321,6 +347,8 @@ mod tests {
         machine.reads(4, Object::Elsewhere(0));
         assert!(!machine.0.has_lost);
         machine.writes(4, FILE);
+        assert!(std::mem::take(&mut machine.0.has_lost));
+        machine.writes(2, FILE);
         assert!(machine.0.has_lost);
     }
 }

@@ -38,13 +38,13 @@ impl Translator {
             }
             probes::REGULAR => Some(Object::Elsewhere(self.numbering.hash_one(object))),
             probes::PIPE => Some(Object::Pipe(self.numbering.hash_one(object))),
+            probes::TERMINAL => Some(Object::Terminal),
             _ => None,
         }
     }
 
     pub fn take(&mut self, report: &Report, text: &[u8], sieve: &mut Sieve) {
-        let (process, [first, second]) =
-            (id(report.process), report.objects.map(|it| self.object(it)));
+        let (process, objects) = (id(report.process), report.objects.map(|it| self.object(it)));
         let event = |action| {
             let name = report.name.split(|&byte| byte == 0).next().unwrap_or_default();
             Event {
@@ -56,7 +56,7 @@ impl Translator {
                 action,
             }
         };
-        match (report.kind, first) {
+        match (report.kind, objects[0]) {
             (probes::FORK, _) => sieve.take(&event(Action::Fork { parent: id(report.parent) })),
             (probes::EXIT, _) => sieve.take(&event(Action::Exit { status: report.detail as u32 })),
             (probes::READ, Some(object)) => sieve.take(&event(Action::Read { object })),
@@ -71,14 +71,12 @@ impl Translator {
             (probes::PROGRAM, _) => self.texts(report).program = text.into(),
             (probes::DIRECTORY, _) => self.texts(report).directory = path_from_leaf(text),
             (probes::ARGUMENTS, _) => self.texts(report).arguments.extend(text),
-            (probes::EXEC, stdin) => {
+            (probes::EXEC, _) => {
                 let seen =
                     if report.detail & probes::IS_CUT == 0 { Seen::Whole } else { Seen::Cut };
-                let appends = report.detail & probes::APPENDS != 0;
-                sieve.take_exec(
-                    &event(Action::Exec { stdin, stdout: second, appends, seen }),
-                    self.texts(report),
-                );
+                let streams =
+                    std::array::from_fn(|fd| Some((objects[fd]?, report.detail >> fd & 1 != 0)));
+                sieve.take_exec(&event(Action::Exec { streams, seen }), self.texts(report));
                 self.texts.remove(&process.pid);
             }
             _ => {}

@@ -21,6 +21,7 @@ enum Described<'a> {
     },
     Process(Process),
     Pipe,
+    Terminal,
     Elsewhere,
 }
 
@@ -72,6 +73,7 @@ fn entry<'a>(history: &History, node: &'a Node) -> Entry<'a> {
         },
         Subject::Run(id) => Described::Process(history.run(*id).into()),
         Subject::Pipe => Described::Pipe,
+        Subject::Terminal => Described::Terminal,
         _ => Described::Elsewhere,
     };
     Entry { described, inputs: &node.inputs }

@@ -138,6 +138,7 @@ pub fn label(history: &History, subject: &Subject) -> (String, Option<String>) {
             (format!("$ {}", brief(&run)), Some(note))
         }
         Subject::Pipe => ("(a pipe)".into(), None),
+        Subject::Terminal => ("(a terminal)".into(), None),
         _ => ("(a file elsewhere)".into(), None),
     }
 }

@@ -48,6 +48,7 @@ pub fn write(answer: &Answer, out: &mut Out) -> io::Result<()> {
                 add("wasAssociatedWith", format!("_:a{index}"), association);
             }
             Subject::Pipe => add("entity", own.clone(), json!({ "prov:type": "pipe" })),
+            Subject::Terminal => add("entity", own.clone(), json!({ "prov:type": "terminal" })),
             _ => add("entity", own.clone(), json!({ "prov:type": "elsewhere" })),
         }
         for &input in &node.inputs {

@@ -22,6 +22,8 @@ pub struct Writing {
 struct Writer {
     process: Index,
     was_seen_writing: bool,
+    /// Whether it is a program that got the file as its standard output.
+    is_heir: bool,
     /// Its node when it last wrote.
     last_written: Index,
     /// The edge by which its open has read the file, which a truncation takes back.
@@ -114,9 +116,12 @@ impl Graph<'_> {
         if let Some(writing) = &self.files[file as usize].writing
             && !writing.was_seen_written
             && writing.writers.len() < MAX_HEIRS
-            && writing.writers.iter().all(|writer| writer.process != process)
         {
-            self.add_writer(process, file);
+            let writers = &mut self.writing(file).writers;
+            match writers.iter_mut().find(|writer| writer.process == process) {
+                Some(opener) => opener.is_heir = true,
+                None => self.add_writer(process, file).is_heir = true,
+            }
         }
     }
 
@@ -142,6 +147,7 @@ impl Graph<'_> {
         writers.push_mut(Writer {
             process,
             was_seen_writing: false,
+            is_heir: false,
             last_written: NONE,
             read_edge: NONE,
         })
@@ -149,10 +155,11 @@ impl Graph<'_> {
 
     fn let_writers_write(&mut self, file: Index, is_chosen: impl Fn(&Writer) -> bool) {
         let Some(mut writing) = self.files[file as usize].writing.take() else { return };
+        let has_heirs = writing.writers.iter().any(|writer| writer.is_heir);
         for writer in writing.writers.iter_mut().filter(|writer| is_chosen(writer)) {
+            let may_have_written = !writing.was_seen_written && (writer.is_heir || !has_heirs);
             let node = self.processes[writer.process as usize].node;
-            if (writer.was_seen_writing || !writing.was_seen_written) && writer.last_written != node
-            {
+            if (writer.was_seen_writing || may_have_written) && writer.last_written != node {
                 self.write(writer.process, file);
                 writer.last_written = node;
             }

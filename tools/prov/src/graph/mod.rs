@@ -85,6 +85,7 @@ pub struct Run<'a> {
     pub command: Option<Box<Command<'a>>>,
     pub status: Option<u32>,
     pub has_read_files: bool,
+    pub has_read_stdin: bool,
     pub is_untracked: bool,
 }
 
@@ -92,9 +93,8 @@ pub struct Command<'a> {
     pub seen: Seen,
     /// By [`Part`](wappa_provenance::event::Part).
     pub texts: [Vec<u8>; 3],
-    /// Standard input and output, with the name that a file had then.
-    pub streams: [Option<(Object, Option<Spot<'a>>)>; 2],
-    pub appends: bool,
+    /// The standard ones, with the name that a file had then, and whether they append.
+    pub streams: [Option<(Object, Option<Spot<'a>>, bool)>; 3],
 }
 
 struct Process {
@@ -105,9 +105,17 @@ struct Process {
 }
 
 pub struct Channel {
-    pub is_pipe: bool,
+    pub object: Object,
     node: Index,
     mappers: Vec<Index>,
+    /// Who got the pipe as standard output, until something is written. Silence is an answer too.
+    silent: Option<Index>,
+}
+
+pub struct Move<'a> {
+    pub moment: Index,
+    pub run: Index,
+    pub from: Option<Spot<'a>>,
 }
 
 /// An event of the layer's, with what it was about.
@@ -136,8 +144,8 @@ pub struct Graph<'a> {
     pub channels: Vec<Channel>,
     processes: Vec<Process>,
     pub steps: Vec<Step>,
-    /// The runs that renamed each version.
-    pub movers: FxHashMap<Index, Vec<Index>>,
+    /// By the file, in order.
+    pub moves: FxHashMap<Index, Vec<Move<'a>>>,
     pub lapses: Lapses,
 
     by_ino: FxHashMap<u64, Index>,

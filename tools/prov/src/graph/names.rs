@@ -2,7 +2,7 @@
 
 use wappa_provenance::event::{Action, Fate, FileId, Kind, Place};
 
-use super::{Graph, Index, NONE, Spot, Step};
+use super::{Graph, Index, Move, NONE, Spot, Step};
 
 impl<'a> Graph<'a> {
     pub(super) fn take_naming(&mut self, action: Action<'a>, process: Index, step: &mut Step) {
@@ -35,7 +35,11 @@ impl<'a> Graph<'a> {
                     self.give_name(other, from.filter(|_| fate == Fate::Exchanged));
                 }
                 self.give_name(file, to);
-                self.movers.entry(self.files[file as usize].version).or_default().push(step.run);
+                self.moves.entry(file).or_default().push(Move {
+                    moment: self.moment,
+                    run: step.run,
+                    from,
+                });
             }
             (_, [spot, _]) => self.give_name(file, spot),
         }

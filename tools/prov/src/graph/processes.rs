@@ -16,17 +16,20 @@ impl<'a> Graph<'a> {
         let process = self.process(event);
         let run = &mut self.runs[self.processes[process as usize].run as usize];
         match event.action {
-            Action::Exec { stdin, stdout, appends, seen } => {
-                let streams =
-                    [stdin, stdout].map(|it| it.map(|object| (object, self.spot_of(object))));
-                self.exec(
-                    process,
-                    event,
-                    Command { seen, texts: Default::default(), streams, appends },
-                );
-                if let Some(Object::File(id)) = stdout {
-                    let file = self.file(id);
-                    self.inherit(process, file);
+            Action::Exec { streams: given, seen } => {
+                let streams = given
+                    .map(|it| it.map(|(object, appends)| (object, self.spot_of(object), appends)));
+                self.exec(process, event, Command { seen, texts: Default::default(), streams });
+                match given[1] {
+                    Some((Object::File(id), _)) => {
+                        let file = self.file(id);
+                        self.inherit(process, file);
+                    }
+                    Some((pipe @ Object::Pipe(_), _)) if !self.by_object.contains_key(&pipe) => {
+                        let channel = self.channel(pipe, false);
+                        self.channels[channel].silent = Some(process);
+                    }
+                    _ => {}
                 }
             }
             Action::Text { part, bytes } if run.pid == event.process.pid => {
@@ -49,7 +52,11 @@ impl<'a> Graph<'a> {
                 let file = self.file(id);
                 self.seen_writing(process, file, how == Writing::Mapped);
             }
-            Action::Read { object } => self.receive(process, object),
+            Action::Read { object } => {
+                let stdin = run.command.as_ref().and_then(|it| it.streams[0]);
+                run.has_read_stdin |= stdin.is_some_and(|(stdin, ..)| stdin == object);
+                self.receive(process, object);
+            }
             Action::Write { object, how } => self.send(process, object, how),
             _ => {}
         }
@@ -88,6 +95,7 @@ impl<'a> Graph<'a> {
             command,
             status,
             has_read_files: false,
+            has_read_stdin: false,
             is_untracked: false,
         };
         let run = add(&mut self.runs, run);
@@ -126,14 +134,15 @@ impl<'a> Graph<'a> {
             return channel as usize;
         }
         let node = self.new_node(Owner::Channel(self.channels.len() as Index));
-        let is_pipe = matches!(object, Object::Pipe(_));
-        let channel = add(&mut self.channels, Channel { is_pipe, node, mappers: Vec::new() });
+        let channel =
+            add(&mut self.channels, Channel { object, node, mappers: Vec::new(), silent: None });
         self.by_object.insert(object, channel);
         channel as usize
     }
 
     fn send(&mut self, process: Index, object: Object, how: Writing) {
         let channel = self.channel(object, how == Writing::Afresh);
+        self.channels[channel].silent = None;
         self.pour(process, channel);
         if how == Writing::Mapped {
             self.channels[channel].mappers.push(process);
@@ -147,8 +156,9 @@ impl<'a> Graph<'a> {
 
     fn receive(&mut self, process: Index, object: Object) {
         let channel = self.channel(object, false);
-        for mapper in self.channels[channel].mappers.clone() {
-            self.pour(mapper, channel);
+        let Channel { mappers, silent, .. } = &self.channels[channel];
+        for writer in mappers.clone().into_iter().chain(*silent) {
+            self.pour(writer, channel);
         }
         let process = process as usize;
         self.processes[process].node =

@@ -55,10 +55,7 @@ impl Script {
     }
 
     fn execs(&mut self, pid: u32) -> &mut Script {
-        self.does(
-            pid,
-            Action::Exec { stdin: None, stdout: None, appends: false, seen: Seen::Whole },
-        )
+        self.does(pid, Action::Exec { streams: [None; 3], seen: Seen::Whole })
     }
 
     /// The other inodes that went into one.
@@ -168,12 +165,7 @@ fn no_record_makes_a_cycle() {
                     how: [Writing::Plain, Writing::Afresh, Writing::Mapped][rng.usize(..3)],
                 },
                 Action::Fork { parent: process(rng.u32(..4)) },
-                Action::Exec {
-                    stdin: None,
-                    stdout: Some(object),
-                    appends: false,
-                    seen: Seen::Whole,
-                },
+                Action::Exec { streams: [Some((object, false)); 3], seen: Seen::Whole },
             ];
             script.does(pid, rng.choice(actions).unwrap());
         }

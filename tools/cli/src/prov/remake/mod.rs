@@ -1,7 +1,13 @@
-//! `wappa prov remake`. `plan` finds the files that are out of date, and `job` how each was made.
+//! `wappa prov remake`. It must never destroy what its commands cannot make again, so where the record
+//! leaves a doubt, it says so and leaves the file alone.
+//!
+//! `plan` finds the files that are out of date, `recipe` what went into each, `making` the commands
+//! for that, and `job` runs them.
 
 mod job;
+mod making;
 mod plan;
+mod recipe;
 
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;

@@ -1,13 +1,14 @@
 //! Which files are out of date, and in which order to make them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
-use wappa_prov::{Gap, History, Lineage, Standing, Subject, Version};
+use wappa_prov::{Gap, History, Lineage, Moment, Standing, Version};
 
-use super::job::{Job, Making};
+use super::job::Job;
+use super::recipe::{Input, Recipe};
 use crate::prov::text;
 
 /// Files are dated by a coarser clock than the tracker's.
@@ -17,115 +18,88 @@ const MAX_DEPTH: usize = 1000;
 #[derive(Default)]
 pub struct Plan {
     pub jobs: Vec<Job>,
-    /// What is out of date and cannot be made.
+    /// What is out of date and is not going to be made.
     pub problems: Vec<String>,
     pub gaps: Vec<Gap>,
+}
+
+type Key = (u64, u32, u32);
+
+fn key(version: &Version) -> Key {
+    (version.ino, version.generation, version.number)
+}
+
+/// Why a version is looked at.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Target,
+    /// It went into something that was begun then.
+    Used(Moment),
+    /// It has taken the place of such a one.
+    Successor,
+    /// It is gone, and what it went into is going to be made.
+    Missing,
+}
+
+/// What has become of an input.
+#[derive(Default)]
+struct Fate {
+    has_changed: bool,
+    /// When another version took its place.
+    replaced: Option<Moment>,
+    is_missing: bool,
 }
 
 struct Planner<'a, 'r> {
     history: &'a mut History<'r>,
     plan: Plan,
     /// Whether each version that has been looked at is going to be made anew.
-    verdicts: HashMap<(u64, u32, u32), bool>,
-    depth: usize,
-}
-
-/// A version with all that was done to it in place, as by `ar` and then `ranlib`.
-struct Recipe<'a> {
-    /// From the first to the last.
-    makings: Vec<Making<'a>>,
-    /// Of each other path, the last version that was read.
-    inputs: BTreeMap<&'a Path, (usize, &'a Version)>,
+    verdicts: HashMap<Key, bool>,
+    /// Those that are being looked at.
+    trail: Vec<Key>,
 }
 
 impl Plan {
     pub fn of(history: &mut History, path: &Path) -> Result<Plan> {
         let lineage = history.why(path)?;
         let mut planner =
-            Planner { history, plan: Plan::default(), verdicts: HashMap::new(), depth: 0 };
+            Planner { history, plan: Plan::default(), verdicts: HashMap::new(), trail: Vec::new() };
         lineage
             .roots
             .iter()
-            .try_for_each(|&root| planner.visit(&lineage, root, false).map(drop))?;
+            .try_for_each(|&root| planner.visit(&lineage, root, Role::Target).map(drop))?;
         // Sources that are older than the record are no reason to doubt the plan.
         let gaps = lineage.gaps.into_iter().filter(|gap| *gap != Gap::Older).collect();
         Ok(Plan { gaps, ..planner.plan })
     }
 }
 
-impl<'a> Recipe<'a> {
-    fn of(lineage: &'a Lineage, node: usize, own: &'a Version) -> Recipe<'a> {
-        let (mut makings, mut inputs) = (BTreeMap::new(), BTreeMap::<&Path, _>::new());
-        let mut unvisited = vec![(node, own)];
-        while let Some((node, version)) = unvisited.pop() {
-            if makings.contains_key(&node) {
-                continue;
-            }
-            let (making, sources) = trace(lineage, node, version);
-            makings.insert(node, making);
-            for (index, source) in sources {
-                if source.ino == version.ino || source.paths.iter().any(|it| own.paths.contains(it))
-                {
-                    unvisited.push((index, source));
-                } else if let Some(path) = source.paths.first() {
-                    let last = inputs.entry(path).or_insert((index, source));
-                    *last = if last.0 < index { (index, source) } else { *last };
-                }
-            }
-        }
-        Recipe {
-            makings: makings.into_values().filter(|it| !it.writers.is_empty()).collect(),
-            inputs,
-        }
-    }
-}
-
-/// The runs that made a version, and the versions that they had read.
-fn trace<'a>(
-    lineage: &'a Lineage,
-    node: usize,
-    output: &'a Version,
-) -> (Making<'a>, Vec<(usize, &'a Version)>) {
-    let mut making = Making { output, writers: Vec::new(), runs: Vec::new() };
-    let direct = &lineage.nodes[node].inputs;
-    let (mut sources, mut seen, mut unvisited) = (Vec::new(), BTreeSet::new(), direct.clone());
-    while let Some(index) = unvisited.pop() {
-        match &lineage.nodes[index].subject {
-            _ if !seen.insert(index) => continue,
-            Subject::Version(source) => {
-                sources.push((index, source));
-                continue;
-            }
-            Subject::Run(run) => {
-                making.runs.push(*run);
-                making.writers.extend(direct.contains(&index).then_some(run));
-            }
-            _ => {}
-        }
-        unvisited.extend(&lineage.nodes[index].inputs);
-    }
-    (making, sources)
-}
-
 impl Planner<'_, '_> {
     /// Returns whether the version is going to be made anew.
-    fn visit(&mut self, lineage: &Lineage, node: usize, is_needed: bool) -> Result<bool> {
-        let Some(version) = lineage.nodes[node].version() else { return Ok(false) };
-        let key = (version.ino, version.generation, version.number);
-        if let Some(&verdict) = self.verdicts.get(&key).filter(|&&is_made| is_made || !is_needed) {
+    fn visit(&mut self, lineage: &Lineage, node: usize, role: Role) -> Result<bool> {
+        let Some(version) =
+            lineage.nodes[node].version().filter(|it| !self.trail.contains(&key(it)))
+        else {
+            return Ok(false);
+        };
+        if let Some(&verdict) =
+            self.verdicts.get(&key(version)).filter(|&&it| it || role != Role::Missing)
+        {
             return Ok(verdict);
         }
         ensure!(
-            self.depth < MAX_DEPTH,
+            self.trail.len() < MAX_DEPTH,
             "the file is over {MAX_DEPTH} steps from its sources; remake those first"
         );
-        // While it is being looked at, a loop back to it ends here.
-        self.verdicts.insert(key, is_needed);
-        self.depth += 1;
-        let verdict =
-            self.examine(lineage, &Recipe::of(lineage, node, version), version, is_needed)?;
-        self.depth -= 1;
-        self.verdicts.insert(key, verdict);
+        self.trail.push(key(version));
+        let verdict = self.examine(
+            lineage,
+            &Recipe::of(self.history, lineage, node, version),
+            version,
+            role,
+        )?;
+        self.trail.pop();
+        self.verdicts.insert(key(version), verdict);
         Ok(verdict)
     }
 
@@ -134,58 +108,95 @@ impl Planner<'_, '_> {
         lineage: &Lineage,
         recipe: &Recipe,
         version: &Version,
-        is_needed: bool,
+        role: Role,
     ) -> Result<bool> {
-        let is_target = self.depth == 1;
-        if !is_target && !is_needed && recipe.makings.iter().any(|it| it.is_by_hand(self.history)) {
+        let is_by_hand = recipe.makings.iter().any(|it| it.is_by_hand(self.history));
+        if is_by_hand && matches!(role, Role::Used(_) | Role::Successor) {
             return Ok(false);
         }
-        let (mut is_stale, mut missing) = (is_needed, Vec::new());
-        for (path, &(node, input)) in &recipe.inputs {
-            if input.standing == Standing::Current {
-                is_stale |= self.visit(lineage, node, false)? || is_newer(path, version);
-            } else if path.exists() {
-                let successor = self.history.why(path)?;
-                successor
-                    .roots
-                    .iter()
-                    .try_for_each(|&root| self.visit(&successor, root, false).map(drop))?;
-                is_stale = true;
-            } else {
-                is_stale |= self.visit(lineage, node, false)?;
-                missing.push(node);
+        let has_failed = recipe.makings.iter().any(|it| it.has_failed_in_a_remake(self.history));
+        let (mut is_stale, mut missing, mut doubt) =
+            (has_failed || role == Role::Missing, Vec::new(), None);
+        for (path, input) in &recipe.inputs {
+            let fate = self.fate(lineage, path, input, version)?;
+            is_stale |= fate.has_changed;
+            missing.extend((fate.is_missing && !input.is_earlier).then_some(input.node));
+            if fate.has_changed && input.is_earlier {
+                doubt = Some(
+                    "it was changed in place since it was made; delete it and make it yourself",
+                );
+            } else if matches!((fate.replaced, role), (Some(replaced), Role::Used(used)) if replaced <= used)
+            {
+                doubt = Some(
+                    "it was out of date when it was used, as a backup is; remake it by name if you want that",
+                );
             }
         }
         if !is_stale {
             return Ok(false);
         }
-        let name = text::file(version.paths.first(), Some(version.ino));
-        let mut jobs = recipe
-            .makings
-            .iter()
-            .map(|making| making.jobs(self.history))
-            .collect::<Result<Vec<_>>>();
-        if recipe.makings.is_empty() {
-            jobs = Err(anyhow::anyhow!("it is gone, and no command made it"));
-        }
-        let jobs = match jobs {
+        let jobs = match self.jobs(recipe, doubt) {
             Ok(jobs) => jobs,
             Err(why) => {
+                let name = text::file(version.paths.first(), Some(version.ino));
                 self.plan.problems.push(format!("cannot remake {name}: {why:#}"));
                 return Ok(false);
             }
         };
         for node in missing {
-            if !self.visit(lineage, node, true)? {
+            if !self.visit(lineage, node, Role::Missing)? {
                 return Ok(false);
             }
         }
-        for job in jobs.into_iter().flatten() {
+        for job in jobs {
             if !self.plan.jobs.contains(&job) {
                 self.plan.jobs.push(job);
             }
         }
         Ok(true)
+    }
+
+    fn fate(
+        &mut self,
+        lineage: &Lineage,
+        path: &Path,
+        input: &Input,
+        output: &Version,
+    ) -> Result<Fate> {
+        // The command knows it by the name that it had then.
+        let moves = self.history.moves(input.version, output.moment)?;
+        let former = moves
+            .first()
+            .and_then(|it| it.from.as_deref())
+            .filter(|it| *it != path && it.is_file());
+        let (path, is_current) =
+            (former.unwrap_or(path), input.version.standing == Standing::Current);
+        if is_current && former.is_none() || !path.exists() {
+            let is_made = self.visit(lineage, input.node, Role::Used(output.moment))?;
+            let has_changed = is_made || is_newer(path, output);
+            return Ok(Fate { has_changed, replaced: None, is_missing: !is_current });
+        }
+        let lineage = self.history.why(path)?;
+        let successor =
+            lineage.roots.first().and_then(|&root| Some((root, lineage.nodes[root].version()?)));
+        // A file that was restored from its own backup is where this began.
+        let Some((root, successor)) = successor.filter(|(_, it)| !self.trail.contains(&key(it)))
+        else {
+            return Ok(Fate::default());
+        };
+        self.visit(&lineage, root, Role::Successor)?;
+        let replaced = (successor.moment > output.moment).then_some(successor.moment);
+        Ok(Fate { has_changed: true, replaced, is_missing: false })
+    }
+
+    fn jobs(&mut self, recipe: &Recipe, doubt: Option<&'static str>) -> Result<Vec<Job>> {
+        doubt.map_or(Ok(()), |doubt| Err(anyhow::Error::msg(doubt)))?;
+        ensure!(!recipe.makings.is_empty(), "it is gone, and no command made it");
+        let mut jobs = Vec::new();
+        for making in &recipe.makings {
+            jobs.extend(making.jobs(self.history, jobs.is_empty())?);
+        }
+        Ok(jobs)
     }
 }
 

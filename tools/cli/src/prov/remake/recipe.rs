@@ -1,0 +1,99 @@
+//! What was done to make one file, and from what.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use wappa_prov::{History, Lineage, Subject, Version};
+
+use super::making::{Making, enclosing_build};
+
+/// A version with all that was done to it in place, as by `ar` and then `ranlib`.
+pub struct Recipe<'a> {
+    /// What one build did to it last, in order.
+    pub makings: Vec<Making<'a>>,
+    /// Of each other path, the last version that was read.
+    pub inputs: BTreeMap<&'a Path, Input<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub node: usize,
+    pub version: &'a Version,
+    /// Whether it went in before `makings`, which then changed the file: an edit, for all we know.
+    pub is_earlier: bool,
+}
+
+impl<'a> Recipe<'a> {
+    pub fn of(
+        history: &History,
+        lineage: &'a Lineage,
+        node: usize,
+        own: &'a Version,
+    ) -> Recipe<'a> {
+        let (mut steps, mut unvisited) = (BTreeMap::new(), vec![(node, own)]);
+        while let Some((node, version)) = unvisited.pop() {
+            if steps.contains_key(&node) {
+                continue;
+            }
+            let (making, sources) = trace(lineage, node, version);
+            let is_own_past = |(_, it): &(usize, &Version)| {
+                it.ino == version.ino || it.paths.iter().any(|path| own.paths.contains(path))
+            };
+            let (past, sources): (Vec<_>, Vec<_>) = sources.into_iter().partition(is_own_past);
+            unvisited.extend(past);
+            steps.insert(node, (making, sources));
+        }
+
+        let mut recipe = Recipe { makings: Vec::new(), inputs: BTreeMap::new() };
+        let (mut writers, mut is_earlier) = (Vec::new(), false);
+        for (making, sources) in steps.into_values().rev().filter(|(it, _)| !it.writers.is_empty())
+        {
+            writers.extend(&making.writers);
+            is_earlier |=
+                !recipe.makings.is_empty() && enclosing_build(history, &writers).is_none();
+            for (node, version) in sources {
+                let (Some(path), input) =
+                    (version.paths.first(), Input { node, version, is_earlier })
+                else {
+                    continue;
+                };
+                let last = recipe.inputs.entry(path).or_insert(input);
+                if last.node < node && !is_earlier {
+                    *last = input;
+                }
+            }
+            if !is_earlier {
+                recipe.makings.insert(0, making);
+            }
+        }
+        recipe
+    }
+}
+
+/// The runs that made a version, and the versions that they had read.
+fn trace<'a>(
+    lineage: &'a Lineage,
+    node: usize,
+    output: &'a Version,
+) -> (Making<'a>, Vec<(usize, &'a Version)>) {
+    let mut making = Making { output, writers: Vec::new(), runs: Vec::new(), was_typed: false };
+    let direct = &lineage.nodes[node].inputs;
+    let (mut sources, mut seen, mut unvisited) = (Vec::new(), BTreeSet::new(), direct.clone());
+    while let Some(index) = unvisited.pop() {
+        match &lineage.nodes[index].subject {
+            _ if !seen.insert(index) => continue,
+            Subject::Version(source) => {
+                sources.push((index, source));
+                continue;
+            }
+            Subject::Run(run) => {
+                making.runs.push(*run);
+                making.writers.extend(direct.contains(&index).then_some(run));
+            }
+            Subject::Terminal => making.was_typed = true,
+            _ => {}
+        }
+        unvisited.extend(&lineage.nodes[index].inputs);
+    }
+    (making, sources)
+}
