@@ -49,3 +49,13 @@ drop_caches() {
 kernel_status() {
     sed -n "s/^$2=//p" "/sys/fs/wappa/$(mountpoint -d "$1")/status"
 }
+
+# run_fsx OPERATIONS FILE: fsx 0.3.2 never unmaps after a mapped read, so that one process would slow
+# down and then run out of mappings. Each round has its own process and seed.
+run_fsx() {
+    local left seed=0 round=10000
+    for ((left = $1; left > 0; left -= round)); do
+        fsx -N $((left < round ? left : round)) -S $((++seed)) -f tests/suites/fsx.toml -P "$SCRATCH" "$2" >/dev/null
+    done
+    echo "$1 operations, in $seed rounds"
+}

@@ -16,6 +16,6 @@ step "fuse: fsx, 1000000 operations"
 mkdir "$SCRATCH/mnt"
 wappa mkfs "$SCRATCH/disk" --force
 wappa mount "$SCRATCH/disk" "$SCRATCH/mnt"
-"$target/suites/bin/fsx" -N 1000000 -S 1 -f tests/suites/fsx.toml -P "$SCRATCH" "$SCRATCH/mnt/fsx"
+PATH=$target/suites/bin:$PATH run_fsx 1000000 "$SCRATCH/mnt/fsx"
 wappa umount "$SCRATCH/mnt"
 wappa fsck "$SCRATCH/disk"

@@ -21,6 +21,6 @@ for host in "${@:2}"; do
     step "$host: pjdfstest"
     run_pjdfstest
     step "$host: fsx, $1 operations"
-    fsx -N "$1" -S 1 -f tests/suites/fsx.toml -P /tmp /mnt/fsx
+    run_fsx "$1" /mnt/fsx
     end_volume
 done
