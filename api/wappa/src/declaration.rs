@@ -11,6 +11,7 @@ type TakeOver = fn(&Context, &Mount, &Takeover) -> Result<Box<dyn FileSystem>, F
 
 /// What the tools do to a volume that is not mounted. A kernel module leaves that code out.
 #[cfg(not(target_os = "none"))]
+#[derive(Clone, Copy)]
 struct Offline {
     format: fn(&Context, &Mount, &Format) -> Result<(), Failure>,
     check: fn(&Context, &Mount, &Check) -> Result<Report, Failure>,
@@ -18,6 +19,7 @@ struct Offline {
 }
 
 /// A file system by name. A crate exports one as `pub static FILE_SYSTEM`.
+#[derive(Clone, Copy)]
 pub struct Declaration {
     name: &'static str,
     version: &'static str,
@@ -25,6 +27,7 @@ pub struct Declaration {
     options: &'static [&'static str],
     init: Init,
     take_over: TakeOver,
+    shadow: Option<Init>,
     #[cfg(not(target_os = "none"))]
     offline: Offline,
 }
@@ -39,6 +42,7 @@ impl Declaration {
             options: &[],
             init: |cx, mount| Ok(Box::new(F::init(cx, mount)?)),
             take_over: |cx, mount, takeover| Ok(Box::new(F::take_over(cx, mount, takeover)?)),
+            shadow: None,
             #[cfg(not(target_os = "none"))]
             offline: Offline { format: F::format, check: F::check, inspect: F::inspect },
         }
@@ -52,6 +56,21 @@ impl Declaration {
     /// Lists the file system's own mount options. Others are refused.
     pub const fn with_options(self, options: &'static [&'static str]) -> Declaration {
         Declaration { options, ..self }
+    }
+
+    /// Names a second implementation, which serves the calls that have killed this one twice.
+    ///
+    /// A shadow is started on the same mount, with devices that refuse its writes. It reads the
+    /// volume and the [`Backlog`](crate::Backlog), and its only output is the changes that it gives
+    /// to the [`Journal`](crate::Journal), which the next server redoes. Its `sync` does nothing:
+    /// the host holds the answer back until that server has made one.
+    pub const fn with_shadow<S: FileSystem>(self) -> Declaration {
+        Declaration { shadow: Some(|cx, mount| Ok(Box::new(S::init(cx, mount)?))), ..self }
+    }
+
+    /// The declaration that starts the shadow in this file system's place, if it has one.
+    pub fn shadow(&self) -> Option<Declaration> {
+        self.shadow.map(|init| Declaration { init, shadow: None, ..*self })
     }
 
     /// The type name.

@@ -5,7 +5,7 @@ use core::{str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Errno, Failure, Ino, Name, Result, block::BlockDevice, pages::Pages};
+use crate::{Errno, Failure, Ino, Journal, Name, Result, block::BlockDevice, pages::Pages};
 
 /// Why `init` is being called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,6 +111,8 @@ pub struct Mount {
     pub background: bool,
     /// The way to the host's caches.
     pub invalidate: Arc<dyn Invalidate>,
+    /// Where changes outlive this process, if the host can recover from its death.
+    pub journal: Option<Arc<dyn Journal>>,
 }
 
 impl Mount {
@@ -126,6 +128,7 @@ impl Mount {
             cache_bytes: 64 << 20,
             background: true,
             invalidate: Arc::new(()),
+            journal: None,
         })
     }
 
