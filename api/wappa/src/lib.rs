@@ -59,6 +59,7 @@ pub mod worker;
 #[doc(hidden)]
 pub mod host {
     pub use crate::context::Witness;
+    pub use crate::op::observed::{Observer, observed};
     pub use crate::pages::transfer::Ledger;
     pub use crate::sys::PageMemory;
     #[cfg(not(any(target_os = "none", feature = "shuttle")))]

@@ -322,7 +322,7 @@ impl Engine {
         transaction: &Transaction,
     ) {
         let was_filling = self.commit_is_filling(gathered);
-        gathered.add(view, cx, transaction);
+        gathered.add(view, cx, self.journal.as_deref(), transaction);
         if !gathered.watched || self.commit_is_filling(gathered) != was_filling {
             gathered.watched = true;
             self.bell.ring();

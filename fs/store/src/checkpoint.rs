@@ -93,6 +93,7 @@ impl Engine {
             (new.map, new.log) = (map_entry, log_start);
         });
         superblock.write(&self.disk)?;
+        self.report_durable(freeze.sequence);
 
         let releases = grants.iter().filter(|grant| matches!(grant, Grant::Release(_)));
         let freed: u64 = releases.map(|grant| u64::from(grant.run().len)).sum();

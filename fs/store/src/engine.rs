@@ -14,7 +14,7 @@
 use alloc::sync::Arc;
 use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
 
-use wappa::{Errno, Instant, Result, log, pages::Pages, sync::Mutex, worker::Bell};
+use wappa::{Errno, Instant, Journal, Result, log, pages::Pages, sync::Mutex, worker::Bell};
 
 use crate::cache::Limits;
 use crate::disk::Disk;
@@ -33,6 +33,7 @@ pub(crate) struct Engine {
     pub state: State,
     pub pages: Arc<Pages>,
     pub trees: Trees,
+    pub journal: Option<Arc<dyn Journal>>,
     /// While this is not zero, nothing is evicted.
     pub pins: AtomicU32,
     pub writer: Mutex<Writer>,

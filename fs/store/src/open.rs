@@ -153,6 +153,7 @@ impl Engine {
             state: Default::default(),
             pages: mount.pages.clone(),
             trees,
+            journal: mount.journal.clone(),
             pins: 0.into(),
             writer: Default::default(),
             commits: 0.into(),

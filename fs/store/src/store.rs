@@ -6,7 +6,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 use wappa::{
-    Context, Fact, Failure, Handover, Mount, Report, Result, Takeover, sync::Mutex, worker::Worker,
+    Context, Fact, Failure, Handover, Mount, Report, Result, Start, Takeover, sync::Mutex,
+    worker::Worker,
 };
 
 use crate::background::Timers;
@@ -42,13 +43,20 @@ impl Store {
     }
 
     /// Opens the store on the mount's device, and recovers it. On a read-only mount that happens
-    /// in memory alone.
+    /// in memory alone. The mount's [`Journal`](wappa::Journal), if it has one, is kept from here on.
     pub fn open(cx: &Context, mount: &Mount, schema: &Schema) -> Result<Store, Failure> {
         let disk = open::disk(mount)?;
         let found = superblock::find(&disk, schema)?;
         let store =
             Store::around(Engine::recover(mount, disk, found.superblock)?, schema, found.stale);
-        store.set_read_only(cx, mount.read_only)?;
+        match mount.journal.as_ref().map(|journal| journal.resume(store.sequence())).transpose()? {
+            Some(backlog) if mount.start == Start::Resuming && !mount.read_only => {
+                let resumed = store.engine.resume(cx, &backlog.changes, store.stale.lock().take());
+                let explain = |errno| format!("cannot redo what was not yet durable ({errno})");
+                resumed.map_err(|errno| Failure::new(errno, explain(errno)))?;
+            }
+            _ => store.set_read_only(cx, mount.read_only)?,
+        }
         store.with_worker(mount)
     }
 

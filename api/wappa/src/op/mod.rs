@@ -15,6 +15,7 @@
 
 mod apply;
 mod encoding;
+pub(crate) mod observed;
 mod record;
 mod reply;
 

@@ -56,6 +56,11 @@ pub struct Record<'a> {
 }
 
 impl<'a> Record<'a> {
+    /// The record with these parts.
+    pub fn new(context: ContextRecord<'a>, op: Op<'a>, result: Result<Reply>) -> Record<'a> {
+        Record { context, op, result }
+    }
+
     /// Makes the call and records it.
     pub fn capture(op: Op<'a>, fs: &dyn FileSystem, cx: &Context<'a>) -> Record<'a> {
         let (result, context) = ContextRecord::record(cx, |cx| op.apply(fs, cx));

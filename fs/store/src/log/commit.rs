@@ -38,22 +38,24 @@ impl Engine {
         }
         let buffer = writer.buffer(self.layout)?;
         let number = self.commits.fetch_add(1, SeqCst) + 1;
-        self.write_commit(buffer).map_err(|errno| self.state.fail("a commit", errno))?;
+        let last = self.write_commit(buffer).map_err(|errno| self.state.fail("a commit", errno))?;
+        self.report_durable(last);
         writer.finished = number;
         Ok(())
     }
 
-    fn write_commit(&self, buffer: &mut [u8]) -> Result<()> {
-        let (payload_bytes, first_sequence, after_data) = {
+    /// Returns the number of the last transaction that is durable then.
+    fn write_commit(&self, buffer: &mut [u8]) -> Result<u64> {
+        let (payload_bytes, first_sequence, last_sequence, after_data) = {
             let view = self.pages.shared();
             let gathered = &mut *self.gathered.lock();
             let bytes = gathered.records.len();
             gathered.records.pop(&view, &mut buffer[HEADER_BYTES..][..bytes]);
             let previous = core::mem::replace(&mut gathered.taken_sequence, gathered.sequence);
-            (bytes, previous + 1, core::mem::take(&mut gathered.after_data))
+            (bytes, previous + 1, gathered.sequence, core::mem::take(&mut gathered.after_data))
         };
         if payload_bytes == 0 {
-            return self.disk.flush();
+            return self.disk.flush().map(|()| last_sequence);
         }
         let len = HEADER_BYTES + payload_bytes;
         let blocks = len.div_ceil(BLOCK_BYTES);
@@ -84,7 +86,7 @@ impl Engine {
         if self.log_is_filling() {
             self.bell.ring();
         }
-        Ok(())
+        Ok(last_sequence)
     }
 
     pub fn log_is_filling(&self) -> bool {

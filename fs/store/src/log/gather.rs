@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 use wappa::pages::{Exclusive, View};
-use wappa::{Context, Result};
+use wappa::{Context, Journal, Result};
 
 use super::LENGTH_BYTES;
 use crate::queue::Queue;
@@ -62,11 +62,20 @@ impl Gathered {
 
     /// Gives a transaction the next sequence number. With no context, it is being replayed and is
     /// in the log already.
-    pub fn add(&mut self, view: &View, cx: Option<&Context>, transaction: &Transaction) {
+    pub fn add(
+        &mut self,
+        view: &View,
+        cx: Option<&Context>,
+        journal: Option<&dyn Journal>,
+        transaction: &Transaction,
+    ) {
         let record = transaction.record();
         self.sequence += 1;
         if let Some(cx) = cx {
             cx.publish(self.sequence);
+            if let Some(journal) = journal {
+                journal.keep(self.sequence, record);
+            }
             self.records.push(view, &(record.len() as u32).to_le_bytes());
             self.records.push(view, record);
             self.after_data |= transaction.after_data;

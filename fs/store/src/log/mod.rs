@@ -12,6 +12,7 @@
 mod commit;
 mod gather;
 mod replay;
+mod resume;
 
 pub(crate) use commit::Writer;
 pub(crate) use gather::Gathered;

@@ -1,0 +1,47 @@
+//! Going on where a dead server stopped, with the transactions that its host has kept.
+//!
+//! Applications wait meanwhile, so nothing is flushed that need not be. The device has not lost
+//! power, and the log can simply be continued.
+
+use alloc::vec::Vec;
+
+use wappa::{Context, Errno, Result};
+
+use crate::engine::Engine;
+use crate::superblock::Stale;
+use crate::transaction::{Grant, Transaction};
+
+impl Engine {
+    /// Makes a recovered store writable, and applies `records` as new transactions.
+    pub fn resume(&self, cx: &Context, records: &[Vec<u8>], stale: Option<Stale>) -> Result<()> {
+        // With equal copies, the first was flushed before the second was written.
+        if let Some(Stale { block, .. }) = stale {
+            self.disk.flush()?;
+            self.superblock.lock().write_copy(&self.disk, block)?;
+        }
+        // A checkpoint may come at any moment, and must not take blocks that hold data already.
+        for grant in records.iter().flat_map(|record| Grant::all_in(record)) {
+            match grant {
+                Grant::Claim(run) if self.layout.holds(run) => self.place_again(run)?,
+                Grant::Claim(_) => return Err(Errno::EUCLEAN),
+                Grant::Release(_) => {}
+            }
+        }
+        // Both that data and the last commit may still be in the device's cache.
+        self.gathered.lock().after_data = true;
+        self.state.set_writable(true)?;
+        records.iter().try_for_each(|record| {
+            let mut transaction = Transaction::recorded(record).ok_or(Errno::EUCLEAN)?;
+            transaction.after_data();
+            self.check_transaction(&transaction)?;
+            self.apply(Some(cx), &transaction)
+        })
+    }
+
+    /// Tells the host that it need keep no transaction up to `sequence`.
+    pub fn report_durable(&self, sequence: u64) {
+        if let Some(journal) = &self.journal {
+            journal.durable(sequence);
+        }
+    }
+}
