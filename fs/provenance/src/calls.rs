@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use wappa::{
     Attr, Caller, Completion, Context, Errno, Failure, Fallocate, FileSystem, Handle, Handover,
     Ino, Layer, Mount, Name, NewInode, OpenFlags, Options, Rename, RenameMode, Result, SetAttr,
-    Span, SyncLevel, Takeover, sync::Mutex, worker::Worker,
+    Span, Start, SyncLevel, Takeover, sync::Mutex, worker::Worker,
 };
 
 use crate::LIMIT_OPTION;
@@ -66,7 +66,7 @@ impl<F: FileSystem> Provenance<F> {
     #[inline(never)]
     fn start(cx: &Context, mount: &Mount, base: F, saved: Saved) -> Result<Self, Failure> {
         let shelf = Shelf::new(base, saved.memory);
-        let keeper = Arc::new(Keeper::new(shelf, saved.state, mount.background));
+        let keeper = Arc::new(Keeper::new(shelf, saved.state, mount));
         let tended = keeper.clone();
         let step = move || tended.step(&Context::current(Caller::default()));
         let worker = mount.background.then(|| Worker::spawn("wappa-prov", &keeper.bell, step));
@@ -131,10 +131,15 @@ impl<F: FileSystem> Layer for Provenance<F> {
     }
 
     fn wrap(cx: &Context, mount: &Mount, base: F) -> Result<Self, Failure> {
-        let layer = Self::start(cx, mount, base, Saved::new(cx, mount)?)?;
+        let mut saved = Saved::new(cx, mount)?;
+        saved.state.continues = mount.start == Start::Resuming;
+        let layer = Self::start(cx, mount, base, saved)?;
         if matches!(layer.keeper.state(cx).journal(), Err(Errno::EPROTO)) {
             let message = "the provenance record is of a later release; mount without the layer";
             return Err(Failure::new(Errno::EPROTO, message));
+        }
+        if mount.journal.is_some() && mount.start == Start::Mounting {
+            layer.keeper.tend(cx);
         }
         Ok(layer)
     }

@@ -3,7 +3,8 @@
 //! A change of a name or a size carries its own event, and all that wait, into the base's
 //! transaction. Before a change of contents, and before a sync, those that wait are committed by
 //! themselves. So whatever survives a crash has its event, and the opens that led to it; and no
-//! event tells of a change that was lost. Opens, closes and touches only join a batch in memory.
+//! event tells of a change that was lost. Opens, closes and touches only join a batch in memory,
+//! unless the host can recover from a crash: that batch would not survive one.
 //!
 //! No call fails for the record's sake. Where it cannot be written, events wait, and then are lost.
 //!
@@ -14,7 +15,7 @@ use core::time::Duration;
 use arrayvec::ArrayVec;
 use serde::{Deserialize, Serialize};
 use wappa::sync::{Mutex, MutexGuard};
-use wappa::{Context, Errno, FileSystem, PrivateChange, Result, log, worker::Bell};
+use wappa::{Context, Errno, FileSystem, Mount, PrivateChange, Result, log, worker::Bell};
 
 use crate::event::{Action, Event, FileId};
 use crate::journal::{Item, Journal};
@@ -49,6 +50,8 @@ pub enum Flow {
 pub struct State {
     pub flow: Flow,
     pub session: u64,
+    /// Whether that is to be the one of a server that has died.
+    pub continues: bool,
     /// What the mount's options say, and once the journal is open, what holds.
     pub limit: Option<u64>,
     /// Opened at its first use, since a takeover can read nothing.
@@ -59,7 +62,15 @@ pub struct State {
 
 impl State {
     pub fn new(flow: Flow, session: u64, limit: Option<u64>) -> State {
-        State { flow, session, limit, journal: None, tended_at: 0, worker_sleeps: false }
+        State {
+            flow,
+            session,
+            continues: false,
+            limit,
+            journal: None,
+            tended_at: 0,
+            worker_sleeps: false,
+        }
     }
 
     pub fn journal(&mut self) -> Result<&mut Journal> {
@@ -81,6 +92,7 @@ pub struct Keeper<F> {
     pub shelf: Shelf<F>,
     pub bell: Bell,
     has_worker: bool,
+    is_recoverable: bool,
     state: Mutex<State>,
     /// Held by whoever commits with no change of the host's, which the host cannot keep from a
     /// remount or a freeze.
@@ -88,8 +100,16 @@ pub struct Keeper<F> {
 }
 
 impl<F: FileSystem> Keeper<F> {
-    pub fn new(shelf: Shelf<F>, state: State, has_worker: bool) -> Keeper<F> {
-        Keeper { shelf, bell: Bell::default(), has_worker, state: state.into(), writing: ().into() }
+    pub fn new(shelf: Shelf<F>, state: State, mount: &Mount) -> Keeper<F> {
+        let (has_worker, is_recoverable) = (mount.background, mount.journal.is_some());
+        Keeper {
+            shelf,
+            bell: Bell::default(),
+            has_worker,
+            is_recoverable,
+            state: state.into(),
+            writing: ().into(),
+        }
     }
 
     /// The state as it is, which reads nothing.
@@ -118,7 +138,10 @@ impl<F: FileSystem> Keeper<F> {
             let mut journal =
                 Journal::starting_at(self.shelf.end(cx, header.map_or(0, |it| it.reached))?);
             (state.limit, state.tended_at) = (Some(limit.max(MIN_LIMIT_BYTES)), journal.end());
-            Event::of(cx, Action::Start, |event| journal.note(event));
+            match header.filter(|_| state.continues) {
+                Some(header) => state.session = header.session,
+                None => Event::of(cx, Action::Start, |event| journal.note(event)),
+            }
             Ok(journal)
         };
         let complain = |errno: &Errno| log::error!("cannot open the provenance record ({errno})");
@@ -268,6 +291,9 @@ impl<F: FileSystem> Keeper<F> {
         let patience = if self.has_worker { DO_IT_YOURSELF_BYTES } else { CALL_WORKER_BYTES };
         let is_wanted = core::mem::take(&mut state.worker_sleeps) || untended >= CALL_WORKER_BYTES;
         drop(state);
+        if self.is_recoverable {
+            self.flush(cx);
+        }
         if untended >= patience {
             self.tend(cx);
         } else if is_wanted {
@@ -306,6 +332,7 @@ impl<F: FileSystem> Keeper<F> {
         if matches!(state.flow, Flow::Frozen | Flow::Off) {
             return;
         }
+        let header = Header { limit, reached: end, session: state.session };
         drop(state);
         let tend = || {
             for _ in 0..MAX_REMOVAL_STEPS {
@@ -316,7 +343,7 @@ impl<F: FileSystem> Keeper<F> {
             self.store_waiting(cx)?;
             // A deletion may take the reserve, and so may what it carries. This may not, and thus
             // finds out that the volume is full.
-            self.shelf.set_header(cx, Header { limit, reached: end })
+            self.shelf.set_header(cx, header)
         };
         self.learn(tend());
     }

@@ -28,6 +28,8 @@ pub struct Header {
     pub limit: u64,
     /// The record ends here or later.
     pub reached: u64,
+    /// For the successor of a server that has died.
+    pub session: u64,
 }
 
 pub type Changes<'a> = ArrayVec<PrivateChange<'a>, { PrivateChange::MAX_PER_CALL }>;
@@ -65,7 +67,7 @@ impl<F: FileSystem> Shelf<F> {
     }
 
     pub fn set_header(&self, cx: &Context, header: Header) -> Result<()> {
-        let mut bytes = [0; 24];
+        let mut bytes = [0; 32];
         let bytes = postcard::to_slice(&(FORMAT, header), &mut bytes).map_err(|_| Errno::E2BIG)?;
         self.commit(cx, &[PrivateChange::new(HEADER_KEY, Some(bytes))])
     }

@@ -9,16 +9,17 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
-use wappa::pages::Pages;
 use wappa::posix::AtimePolicy;
 use wappa::{Config, Features};
+use wappa_oplog::OpLog;
 use zerocopy::IntoBytes;
 
 use crate::abi::{self, InitIn, InitOut, op};
+use crate::attempt::Marks;
 use crate::lock_waits::LockWaits;
 use crate::mounting::{self, MountRequest, Unmount};
 use crate::open_files::OpenFiles;
-use crate::references::References;
+use crate::references::{self, References};
 use crate::reply::Reply;
 use crate::request;
 
@@ -38,6 +39,8 @@ pub struct Connection {
     pub(crate) references: References,
     pub(crate) open_files: OpenFiles,
     pub(crate) lock_waits: LockWaits,
+    pub(crate) marks: Marks,
+    pub(crate) log: Arc<OpLog>,
 }
 
 /// What was settled at mount time.
@@ -53,6 +56,11 @@ impl Settings {
     /// and tells us of them later.
     pub(crate) fn caches_writes(self) -> bool {
         self.capabilities & abi::FUSE_WRITEBACK_CACHE != 0
+    }
+
+    /// Whether the kernel can send a dead server's requests to another. Linux 6.9 began to.
+    pub fn can_resend(self) -> bool {
+        self.capabilities & abi::FUSE_HAS_RESEND != 0
     }
 
     pub(crate) fn syncs_directories(self) -> bool {
@@ -93,11 +101,23 @@ pub fn mount(request: &MountRequest, config: &Config) -> Result<(OwnedFd, Settin
 }
 
 impl Connection {
-    /// The connection of a new [`mount`]. It keeps its large tables in `pages`.
-    pub fn new(device: OwnedFd, settings: Settings, pages: Arc<Pages>) -> Connection {
-        let (references, (open_files, lock_waits)) =
-            (References::new(pages, Vec::new()), Default::default());
-        Connection { device, settings, references, open_files, lock_waits }
+    /// The connection of a [`mount`], with its tables as they stand in `log`.
+    pub fn new(device: OwnedFd, settings: Settings, log: Arc<OpLog>) -> Connection {
+        let first_other = references::SHARDS;
+        Connection {
+            device,
+            settings,
+            references: References::new(|shard| log.table(shard)),
+            open_files: OpenFiles::new(log.table(first_other), log.table(first_other + 1)),
+            lock_waits: LockWaits::default(),
+            marks: log.table(first_other + 2).into(),
+            log,
+        }
+    }
+
+    /// Whether requests wait to be read.
+    pub(crate) fn has_requests(&self) -> bool {
+        has_requests(&self.device)
     }
 
     /// Whether the kernel still has the mount, here or in another namespace.
@@ -105,6 +125,12 @@ impl Connection {
         let mut watched = [PollFd::new(&self.device, PollFlags::empty())];
         poll(&mut watched, Some(&Timespec::default())) != Ok(1)
     }
+}
+
+/// Whether the kernel has requests on this device that no server has read.
+pub fn has_requests(device: &OwnedFd) -> bool {
+    let mut watched = [PollFd::new(device, PollFlags::IN)];
+    poll(&mut watched, Some(&Timespec::default())).is_ok() && watched[0].revents() == PollFlags::IN
 }
 
 fn negotiate(channel: &OwnedFd, config: &Config) -> Result<u64> {
@@ -152,6 +178,7 @@ fn is_release_from(release: &[u8], first: [u32; 2]) -> bool {
 
 fn wanted(config: &Config) -> u64 {
     let always = abi::FUSE_INIT_EXT
+        | abi::FUSE_HAS_RESEND
         | abi::FUSE_ASYNC_READ
         | abi::FUSE_BIG_WRITES
         | abi::FUSE_MAX_PAGES

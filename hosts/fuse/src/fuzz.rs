@@ -103,8 +103,9 @@ fn every_request_gets_one_answer() {
     let (family, flags) = (AddressFamily::UNIX, SocketFlags::NONBLOCK);
     let (kernel, channel) = socketpair(family, SocketType::SEQPACKET, flags, None).unwrap();
     let settings = Settings { capabilities: u64::MAX, mount_flags: 0 };
-    let connection = Connection::new(channel, settings, Arc::new(pages::Pages::new().unwrap()));
-    let session = Session::new(connection, Box::new(Agreeable), Arc::default()).unwrap();
+    let connection =
+        Connection::new(channel, settings, Arc::new(wappa_oplog::OpLog::new().unwrap()));
+    let session = Session::new(connection, Box::new(Agreeable), Arc::default(), true).unwrap();
     let (mut rng, mut answer) = (Rng::with_seed(1), Answer::with_capacity(BUFFER_BYTES));
     let (mut heard, mut successes) = (vec![0; BUFFER_BYTES], 0);
     for unique in 1..=REQUESTS {

@@ -6,19 +6,15 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use wappa::host::{pause_workers, resume_workers};
-use wappa::pages::Pages;
 use wappa::{Context, Errno, Failure, FileSystem, Handover, State, Takeover};
+use wappa_oplog::OpLog;
 
 use crate::connection::{Connection, Settings};
-use crate::counts::Counts;
 use crate::lock_waits::Waiter;
-use crate::references::References;
-use crate::{Session, open_files, session};
+use crate::{Session, session};
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    references: Vec<Counts>,
-    open_files: open_files::Table,
     lock_waiters: Vec<Waiter>,
 }
 
@@ -44,9 +40,7 @@ impl Session {
         if !pause_workers(timeout.saturating_sub(started.elapsed())) {
             return Err(Failure::new(Errno::ETIMEDOUT, "a worker's step did not end in time"));
         }
-        let Connection { references, open_files, lock_waits, .. } = &self.connection;
-        let (references, open_files) = (references.save(), open_files.save());
-        handover.put(&Saved { references, open_files, lock_waiters: lock_waits.save() })?;
+        handover.put(&Saved { lock_waiters: self.connection.lock_waits.save() })?;
         self.with_running(|fs, cx| fs.hand_over(cx, handover))
     }
 
@@ -75,21 +69,17 @@ impl Session {
 }
 
 impl Connection {
-    /// The connection that another server has handed over. Its `pages` must be adopted before a
-    /// session serves it.
+    /// The connection that another server has handed over.
     pub fn take_over(
         device: OwnedFd,
         settings: Settings,
-        pages: Arc<Pages>,
+        log: Arc<OpLog>,
         takeover: &Takeover,
     ) -> Result<Connection, Failure> {
         let saved: Saved = takeover.get()?;
         Ok(Connection {
-            device,
-            settings,
-            references: References::new(pages, saved.references),
-            open_files: saved.open_files.into(),
             lock_waits: saved.lock_waiters.into(),
+            ..Connection::new(device, settings, log)
         })
     }
 }

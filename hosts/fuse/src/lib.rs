@@ -10,6 +10,7 @@
 //! calls        what each request means, under `inode_locks` and the rules of `wappa::posix`
 //! callers      what `/proc` adds to the little that a request says of its caller
 //! handover     passing the connection to a successor, once the `door` is closed
+//! succession   taking it from a server that has died, with each request's earlier `attempt`
 //! notifier     what the file system has to tell the kernel's caches
 //! ```
 //!
@@ -18,10 +19,10 @@
 #![forbid(unsafe_code)]
 
 mod abi;
+mod attempt;
 mod callers;
 mod calls;
 mod connection;
-mod counts;
 mod door;
 #[cfg(test)]
 mod fuzz;
@@ -36,8 +37,11 @@ mod references;
 mod reply;
 mod request;
 mod session;
+mod succession;
 
-pub use connection::{Connection, Settings, mount};
+pub use abi::op::name as opcode_name;
+pub use connection::{Connection, Settings, has_requests, mount};
 pub use mounting::{MountRequest, Unmount, unmount};
 pub use notifier::Notifier;
 pub use session::Session;
+pub use succession::{as_shadow, forget_id};

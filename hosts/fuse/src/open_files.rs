@@ -1,22 +1,22 @@
-//! The regular files that the kernel has open. It knows each by a number of ours, since a file
-//! system's own handles need not differ from each other.
+//! The regular files that the kernel has open, in the op log's tables.
+//!
+//! It knows each by the id of the request that opened it. A file system's own handles need not
+//! differ from each other, and a second attempt at the request finds its entry there.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use serde::{Deserialize, Serialize};
 use wappa::sync::Mutex;
 use wappa::{Caller, Context, Errno, FileSystem, Handle, Ino, OpenFlags, Result};
+use wappa_oplog::Table;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 pub struct OpenFile {
     pub ino: Ino,
     pub handle: Handle,
     pub flags: OpenFlags,
     /// The kernel does not say who closes a file.
     pub opener: Caller,
-    /// Who has taken locks through this file, and not closed it since.
-    pub lock_owners: Vec<u64>,
 }
 
 impl OpenFile {
@@ -28,66 +28,111 @@ impl OpenFile {
     fn is_writable(&self) -> bool {
         self.flags.contains(OpenFlags::WRITE)
     }
+
+    fn encode(self) -> [u64; 4] {
+        let join = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
+        let Caller { uid, gid, pid, .. } = self.opener;
+        [self.ino.0, self.handle.0, join(self.flags.bits(), pid), join(uid, gid)]
+    }
+
+    fn decode([ino, handle, flags_and_pid, ids]: [u64; 4]) -> OpenFile {
+        let flags = OpenFlags::from_bits_retain((flags_and_pid >> 32) as u32);
+        let opener = Caller::new((ids >> 32) as u32, ids as u32, flags_and_pid as u32);
+        OpenFile { ino: Ino(ino), handle: Handle(handle), flags, opener }
+    }
 }
 
-#[derive(Default)]
-pub struct OpenFiles(Mutex<Table>);
+pub struct OpenFiles(Mutex<State>);
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Table {
-    files: HashMap<u64, OpenFile>,
-    last_number: u64,
+struct State {
+    files: Table<4>,
+    /// A file's number, and someone who has taken locks through it and not closed it since.
+    lockers: Table<2>,
+    /// The same, by file.
+    lock_owners: HashMap<u64, Vec<u64>>,
     writers: HashMap<Ino, Writers>,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Default)]
 struct Writers {
     count: usize,
     /// The size of a writeback that found no room, until a writer has heard of it.
     lacked_bytes: Option<u64>,
 }
 
-impl From<Table> for OpenFiles {
-    fn from(table: Table) -> OpenFiles {
-        OpenFiles(table.into())
-    }
+/// The kernel scrambles owners, so two pairs all but never meet.
+fn locker_key(number: u64, owner: u64) -> u64 {
+    (number ^ owner).max(1)
 }
 
 impl OpenFiles {
-    pub fn save(&self) -> Table {
-        self.0.lock().clone()
-    }
-
-    pub fn insert(&self, file: OpenFile) -> u64 {
-        let table = &mut *self.0.lock();
-        if file.is_writable() {
-            table.writers.entry(file.ino).or_default().count += 1;
+    pub fn new(files: Table<4>, lockers: Table<2>) -> OpenFiles {
+        let (mut lock_owners, mut writers) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        for (_, [number, owner]) in lockers.iter() {
+            lock_owners.entry(number).or_default().push(owner);
         }
-        table.last_number += 1;
-        table.files.insert(table.last_number, file);
-        table.last_number
+        for file in files.iter().map(|(_, file)| OpenFile::decode(file)) {
+            count_writer(&mut writers, file);
+        }
+        OpenFiles(State { files, lockers, lock_owners, writers }.into())
     }
 
-    pub fn with<T>(&self, number: u64, visit: impl FnOnce(&mut OpenFile) -> T) -> Result<T> {
-        self.0.lock().files.get_mut(&number).map(visit).ok_or(Errno::EBADF)
+    pub fn insert(&self, number: u64, file: OpenFile) -> Result<()> {
+        let state = &mut *self.0.lock();
+        if !state.files.insert(number, file.encode()) {
+            return Err(Errno::ENOMEM);
+        }
+        count_writer(&mut state.writers, file);
+        Ok(())
     }
 
-    pub fn remove(&self, number: u64) -> Result<OpenFile> {
-        let mut table = self.0.lock();
-        let file = table.files.remove(&number).ok_or(Errno::EBADF)?;
+    pub fn get(&self, number: u64) -> Result<OpenFile> {
+        self.0.lock().files.get(number).map(OpenFile::decode).ok_or(Errno::EBADF)
+    }
+
+    pub fn remove(&self, number: u64, file: OpenFile) {
+        let state = &mut *self.0.lock();
+        for owner in state.lock_owners.remove(&number).unwrap_or_default() {
+            state.lockers.remove(locker_key(number, owner));
+        }
+        state.files.remove(number);
         if let (true, Entry::Occupied(mut writers)) =
-            (file.is_writable(), table.writers.entry(file.ino))
+            (file.is_writable(), state.writers.entry(file.ino))
         {
             writers.get_mut().count -= 1;
             if writers.get().count == 0 {
                 writers.remove();
             }
         }
-        Ok(file)
     }
 
-    pub fn remove_all(&self) -> impl Iterator<Item = OpenFile> {
-        std::mem::take(&mut *self.0.lock()).files.into_values()
+    pub fn all(&self) -> Vec<(u64, OpenFile)> {
+        self.0.lock().files.iter().map(|(number, file)| (number, OpenFile::decode(file))).collect()
+    }
+
+    pub fn add_lock_owner(&self, number: u64, owner: u64) -> Result<()> {
+        self.get(number)?;
+        let state = &mut *self.0.lock();
+        let owners = state.lock_owners.entry(number).or_default();
+        if !owners.contains(&owner) {
+            if !state.lockers.insert(locker_key(number, owner), [number, owner]) {
+                return Err(Errno::ENOLCK);
+            }
+            owners.push(owner);
+        }
+        Ok(())
+    }
+
+    pub fn remove_lock_owner(&self, number: u64, owner: u64) {
+        let state = &mut *self.0.lock();
+        if let Some(owners) = state.lock_owners.get_mut(&number) {
+            owners.retain(|&other| other != owner);
+            state.lockers.remove(locker_key(number, owner));
+        }
+    }
+
+    pub fn lock_owners(&self, number: u64) -> Vec<u64> {
+        self.0.lock().lock_owners.get(&number).cloned().unwrap_or_default()
     }
 
     /// Whether the kernel may hold data or times of this file that we have not seen. It writes both
@@ -108,12 +153,17 @@ impl OpenFiles {
 
     /// Takes that note, if the file with this number is one of the writers.
     pub fn take_lack_of_space(&self, number: u64) -> Option<u64> {
-        let mut table = self.0.lock();
-        let ino = table.files.get(&number).filter(|file| file.is_writable())?.ino;
-        table.writers.get_mut(&ino)?.lacked_bytes.take()
+        let ino = self.get(number).ok().filter(OpenFile::is_writable)?.ino;
+        self.0.lock().writers.get_mut(&ino)?.lacked_bytes.take()
     }
 
     pub fn count(&self) -> usize {
-        self.0.lock().files.len()
+        self.0.lock().files.iter().count()
+    }
+}
+
+fn count_writer(writers: &mut HashMap<Ino, Writers>, file: OpenFile) {
+    if file.is_writable() {
+        writers.entry(file.ino).or_default().count += 1;
     }
 }

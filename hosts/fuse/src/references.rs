@@ -5,32 +5,33 @@
 //! reference waits. A lookup may also have found the inode just before it was forgotten, and so
 //! hold a result that the file system has since let go of. A clock of forgets detects that, and the
 //! lookup is then repeated under the new reference.
+//!
+//! The counts lie in the op log, and a crash may leave one too high but never too low. Each has the
+//! request that last raised it, whose second attempt then does not.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use wappa::pages::Pages;
 use wappa::sync::{Condvar, Mutex, MutexGuard};
 use wappa::{Attr, Ino, Result};
 
-use crate::counts::Counts;
+use crate::abi::FUSE_UNIQUE_RESEND;
 
-const SHARDS: usize = 32;
+pub const SHARDS: usize = 32;
+
+/// For each inode, its count and that request.
+type Counts = wappa_oplog::Table<2>;
 
 pub struct References {
-    pages: Arc<Pages>,
     shards: [Shard; SHARDS],
     /// The number of forgets that have ended.
     clock: AtomicU64,
 }
 
-#[derive(Default)]
 struct Shard {
     table: Mutex<Table>,
     no_longer_busy: Condvar,
 }
 
-#[derive(Default)]
 struct Table {
     held: Counts,
     /// Inodes with no references, on which a call is running.
@@ -39,26 +40,35 @@ struct Table {
     last_forget: u64,
 }
 
-impl References {
-    /// `saved` is empty, or goes with what the pages hold.
-    pub fn new(pages: Arc<Pages>, saved: Vec<Counts>) -> References {
-        let mut shards = <[Shard; SHARDS]>::default();
-        shards.iter_mut().zip(saved).for_each(|(shard, held)| shard.table.get_mut().held = held);
-        References { pages, shards, clock: 0.into() }
+impl Table {
+    /// In a full table the inode goes uncounted, and so is not forgotten before the unmount.
+    fn add(&mut self, ino: Ino, unique: u64) {
+        self.held.update(ino.0, |entry| {
+            let [count, by] = entry.unwrap_or_default();
+            let is_repeated = by ^ unique == FUSE_UNIQUE_RESEND && unique > by;
+            Some([count + u64::from(!is_repeated || count == 0), unique])
+        });
     }
+}
 
-    pub fn save(&self) -> Vec<Counts> {
-        self.shards.iter().map(|shard| shard.table.lock().held.clone()).collect()
+impl References {
+    pub fn new(counts: impl Fn(usize) -> Counts) -> References {
+        let shards = std::array::from_fn(|shard| Shard {
+            table: Table { held: counts(shard), busy: Vec::new(), last_forget: 0 }.into(),
+            no_longer_busy: Condvar::new(),
+        });
+        References { shards, clock: 0.into() }
     }
 
     /// Adds a reference to an inode that was just made, or that is referenced already.
-    pub fn hold(&self, ino: Ino) {
-        self.add(&mut self.when_idle(ino), ino);
+    pub fn hold(&self, ino: Ino, unique: u64) {
+        self.when_idle(ino).add(ino, unique);
     }
 
     /// Adds a reference to the inode that `find` finds by name.
     pub fn hold_found(
         &self,
+        unique: u64,
         find: impl Fn() -> Result<Attr>,
         forget: impl Fn(Ino),
     ) -> Result<Attr> {
@@ -66,7 +76,7 @@ impl References {
         let mut found = find()?;
         loop {
             let mut table = self.when_idle(found.ino);
-            self.add(&mut table, found.ino);
+            table.add(found.ino, unique);
             if table.last_forget <= started {
                 return Ok(found);
             }
@@ -86,28 +96,47 @@ impl References {
     pub fn hold_numbered(
         &self,
         ino: Ino,
+        unique: u64,
         examine: impl FnOnce() -> Result<Attr>,
         forget: impl Fn(Ino),
     ) -> Result<Attr> {
         let mut table = self.when_idle(ino);
-        if table.held.update(&self.pages, ino, |held| held + u64::from(held > 0)) > 0 {
+        if table.held.get(ino.0).is_some() {
+            table.add(ino, unique);
             drop(table);
             return examine().inspect_err(|_| self.release(ino, 1, forget));
         }
         let attr = self.while_busy(&mut table, ino, examine)?;
-        self.add(&mut table, ino);
+        table.add(ino, unique);
         Ok(attr)
     }
 
     /// Takes `count` references away, and calls `forget` if they were the last.
     pub fn release(&self, ino: Ino, count: u64, forget: impl FnOnce(Ino)) {
         let mut table = self.shard(ino).table.lock();
-        let held = table.held.update(&self.pages, ino, |held| held.saturating_sub(count));
+        let mut held = 0;
+        table.held.update(ino.0, |entry| {
+            [held, _] = entry?;
+            (held > count).then(|| [held - count, 0])
+        });
         // The mount itself refers to the root.
         if (1..=count).contains(&held) && ino != Ino::ROOT {
             self.while_busy(&mut table, ino, || forget(ino));
             table.last_forget = self.clock.fetch_add(1, SeqCst) + 1;
         }
+    }
+
+    /// Calls `forget` if the inode has no references.
+    pub fn unless_held(&self, ino: Ino, forget: impl FnOnce()) {
+        let mut table = self.when_idle(ino);
+        if table.held.get(ino.0).is_none() && ino != Ino::ROOT {
+            self.while_busy(&mut table, ino, forget);
+            table.last_forget = self.clock.fetch_add(1, SeqCst) + 1;
+        }
+    }
+
+    pub fn is_held_by_others(&self, ino: Ino, id: u64) -> bool {
+        self.when_idle(ino).held.get(ino.0).is_some_and(|[_, by]| by & !FUSE_UNIQUE_RESEND != id)
     }
 
     /// Waits for the forgets that are running, which may be freeing space.
@@ -119,11 +148,7 @@ impl References {
     }
 
     pub fn count(&self) -> usize {
-        self.shards.iter().map(|shard| shard.table.lock().held.len()).sum()
-    }
-
-    fn add(&self, table: &mut Table, ino: Ino) {
-        table.held.update(&self.pages, ino, |held| held + 1);
+        self.shards.iter().map(|shard| shard.table.lock().held.iter().count()).sum()
     }
 
     fn shard(&self, ino: Ino) -> &Shard {
@@ -166,7 +191,8 @@ mod tests {
     const FILE: Attr = Attr::new(Ino(7), Mode::new(FileType::Regular, 0));
 
     fn references() -> References {
-        References::new(Arc::new(Pages::new().unwrap()), Vec::new())
+        let log = wappa_oplog::OpLog::new().unwrap();
+        References::new(|shard| log.table(shard))
     }
 
     fn never(ino: Ino) {
@@ -176,7 +202,7 @@ mod tests {
     #[test]
     fn only_the_last_reference_forgets() {
         let (references, forgotten) = (references(), Cell::new(0));
-        (0..3).for_each(|_| references.hold(FILE.ino));
+        (0..3).for_each(|_| references.hold(FILE.ino, 2));
         references.release(FILE.ino, 2, never);
         references.release(FILE.ino, 1, |_| forgotten.set(forgotten.get() + 1));
         references.release(FILE.ino, 1, never);
@@ -184,9 +210,19 @@ mod tests {
     }
 
     #[test]
+    fn a_second_attempt_takes_over_one_reference_of_the_first() {
+        let (references, forgotten) = (references(), Cell::new(false));
+        references.hold(FILE.ino, 2);
+        (0..2).for_each(|_| references.hold(FILE.ino, 2 | FUSE_UNIQUE_RESEND));
+        references.release(FILE.ino, 1, never);
+        references.release(FILE.ino, 1, |_| forgotten.set(true));
+        assert!(forgotten.get());
+    }
+
+    #[test]
     fn a_lookup_that_a_forget_overtakes_is_repeated() {
         let (references, calls) = (references(), RefCell::new(Vec::new()));
-        references.hold(FILE.ino);
+        references.hold(FILE.ino, 2);
         let find = || {
             calls.borrow_mut().push("lookup");
             if calls.borrow().len() == 1 {
@@ -194,7 +230,7 @@ mod tests {
             }
             Ok(FILE)
         };
-        assert_eq!(references.hold_found(find, never), Ok(FILE));
+        assert_eq!(references.hold_found(4, find, never), Ok(FILE));
         assert_eq!(*calls.borrow(), ["lookup", "forget", "lookup"]);
         assert_eq!(references.count(), 1);
     }
@@ -202,7 +238,7 @@ mod tests {
     #[test]
     fn a_stale_number_is_neither_held_nor_forgotten() {
         let references = references();
-        let outcome = references.hold_numbered(Ino(9), || Err(Errno::ESTALE), never);
+        let outcome = references.hold_numbered(Ino(9), 2, || Err(Errno::ESTALE), never);
         assert_eq!((outcome, references.count()), (Err(Errno::ESTALE), 0));
     }
 
@@ -218,7 +254,7 @@ mod tests {
             for _ in 0..4 {
                 scope.spawn(|| {
                     for _ in 0..50_000 {
-                        references.hold_found(find, forget).unwrap();
+                        references.hold_found(2, find, forget).unwrap();
                         assert!(known.load(SeqCst));
                         references.release(FILE.ino, 1, forget);
                     }

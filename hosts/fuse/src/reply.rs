@@ -61,6 +61,11 @@ impl<'a> Reply<'a> {
         self.answer(outcome);
     }
 
+    /// The kernel is going to send the request to another server.
+    pub fn leave_to_successor(mut self) {
+        self.channel = None;
+    }
+
     fn answer(&mut self, outcome: Result<&[u8]>) {
         use rustix::io::Errno as Os;
 

@@ -1,21 +1,24 @@
 //! A file system serving a connection, until the mount ends.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use rustix::time::{ClockId, clock_gettime};
 use wappa::sync::RwLock;
 use wappa::{Caller, Config, Context, Errno, FileSystem, Ino, Result, Timestamp};
+use wappa_oplog::faults;
 
-use crate::abi::{InHeader, ReadIn, op};
+use crate::abi::{FUSE_UNIQUE_RESEND, InHeader, ReadIn, op};
+use crate::attempt::Attempt;
 use crate::callers::Callers;
 use crate::calls::Call;
 use crate::inode_locks::InodeLocks;
 use crate::notifier::Notice;
 use crate::pool::{Cost, Pool, Service};
 use crate::reply::{Answer, Reply};
+use crate::succession::Succession;
 use crate::{Connection, Notifier, request};
 
 const ENOTCONN: Errno = Errno::new(107);
@@ -35,6 +38,9 @@ pub struct Session {
     pub(crate) pool: Pool,
     pub(crate) inode_locks: InodeLocks,
     pub(crate) shut_down: AtomicBool,
+    pub(crate) succession: Succession,
+    /// Whether a successor may have to complete a request.
+    pub(crate) is_recoverable: bool,
     callers: Callers,
 }
 
@@ -44,6 +50,7 @@ impl Session {
         connection: Connection,
         fs: Box<dyn FileSystem>,
         notifier: Arc<Notifier>,
+        is_recoverable: bool,
     ) -> io::Result<Session> {
         Ok(Session {
             config: fs.config(),
@@ -54,6 +61,8 @@ impl Session {
             pool: Pool::new()?,
             inode_locks: InodeLocks::default(),
             shut_down: AtomicBool::new(false),
+            succession: Succession::default(),
+            is_recoverable,
             callers: Callers::default(),
         })
     }
@@ -108,6 +117,7 @@ impl Session {
         report("fuse_threads", self.pool.threads() as u64);
         report("fuse_inodes", self.connection.references.count() as u64);
         report("fuse_open_files", self.connection.open_files.count() as u64);
+        report("op_log_bytes", self.connection.log.ring.bytes());
         fs.counters(report);
         true
     }
@@ -124,24 +134,59 @@ impl Session {
             self.connection.lock_waits.close();
             let fs = self.fs.write().take().ok_or(ENOTCONN)?;
             let cx = own_context().witnessed_by(&self.callers);
-            for file in self.connection.open_files.remove_all() {
+            for (number, file) in self.connection.open_files.all() {
                 file.release(&*fs, &cx);
+                self.connection.open_files.remove(number, file);
             }
             fs.destroy(&cx)
         })
     }
 
-    fn call(&self, header: &InHeader, body: request::Body, answer: &mut Answer) -> Result<()> {
+    fn call(
+        &self,
+        header: &InHeader,
+        attempt: &Attempt,
+        body: request::Body,
+        answer: &mut Answer,
+    ) -> Result<()> {
         if header.opcode == op::DESTROY {
             return self.finish();
         }
+        if let Some(outcome) = self.held_answer(attempt, answer) {
+            return outcome;
+        }
+        self.make_room();
         // Waiting here for the end could deadlock with a call that waits for this request.
         let gate = self.fs.try_read().ok_or(ENOTCONN)?;
         let fs = gate.as_deref().ok_or(ENOTCONN)?;
         let caller = Caller::new(header.uid, header.gid, header.pid);
-        let cx = &Context::new(caller, now()).witnessed_by(&self.callers);
-        let call = Call { session: self, fs, cx, ino: Ino(header.nodeid), unique: header.unique };
+        let cx = Context::new(caller, now()).witnessed_by(&self.callers);
+        let cx = &if self.is_recoverable { cx.recorded_by(attempt) } else { cx };
+        let call = Call { session: self, fs, cx, ino: Ino(header.nodeid), attempt };
         call.run(header.opcode, body, answer)
+    }
+
+    fn attempt(&self, header: &InHeader, bytes: &[u8], body: request::Body, answer: &mut Answer) {
+        let attempt = Attempt::begin(&self.connection, header);
+        let reply =
+            (!is_silent(header)).then(|| Reply::new(&self.connection.device, header.unique));
+        faults::point();
+        let call = || self.call(header, &attempt, body, answer);
+        let outcome = match header.opcode {
+            op::SETLKW => self.connection.lock_waits.remembering(header.unique, bytes, call),
+            _ => call(),
+        };
+        log::trace!("opcode {} on inode {}: {outcome:?}", header.opcode, header.nodeid);
+        let body = answer.finish();
+        let outcome = outcome.map(|()| body);
+        faults::served();
+        match reply {
+            Some(reply) if self.holds_back(&attempt, outcome) => return reply.leave_to_successor(),
+            Some(reply) => reply.send(outcome),
+            None => {}
+        }
+        faults::answered();
+        attempt.end();
     }
 }
 
@@ -165,23 +210,30 @@ impl Service for Session {
         let Some((header, body)) = request::parse(bytes) else {
             return log::error!("the kernel sent a request with a bad header");
         };
-        let silent = matches!(header.opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT);
-        let reply = (!silent).then(|| Reply::new(&self.connection.device, header.unique));
-        let call = || self.call(&header, body, answer);
-        let outcome = match header.opcode {
-            op::SETLKW => self.connection.lock_waits.remembering(header.unique, bytes, call),
-            _ => call(),
-        };
-        log::trace!("opcode {} on inode {}: {outcome:?}", header.opcode, header.nodeid);
-        let body = answer.finish();
-        if let Some(reply) = reply {
-            reply.send(outcome.map(|()| body));
+        let Succession { running, has_news, .. } = &self.succession;
+        if header.unique & FUSE_UNIQUE_RESEND == 0 {
+            if !is_silent(&header) && !has_news.load(Relaxed) {
+                has_news.store(true, SeqCst);
+            }
+            self.plant_fault(&header);
+            self.attempt(&header, bytes, body, answer);
+        } else if header.opcode == op::SETLKW {
+            self.attempt(&header, bytes, body, answer);
+        } else {
+            running.fetch_add(1, SeqCst);
+            self.attempt(&header, bytes, body, answer);
+            running.fetch_sub(1, SeqCst);
         }
     }
 
     fn disconnected(&self) {
         self.stop();
     }
+}
+
+/// Whether a request takes no answer. The kernel never sends such a one again.
+fn is_silent(header: &InHeader) -> bool {
+    matches!(header.opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT)
 }
 
 pub(crate) fn own_context() -> Context<'static> {

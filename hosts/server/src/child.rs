@@ -1,10 +1,12 @@
 //! A server, as its supervisor sees it.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::OsStr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{self, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -12,45 +14,98 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use crate::link::{Link, Order, Received, Report};
 
+/// A server program.
+pub struct Program {
+    path: PathBuf,
+    /// Which of its file systems, if it has several.
+    name: Option<OsString>,
+    /// What has been run, whatever has become of the path since.
+    file: Option<File>,
+}
+
+impl Program {
+    pub fn new(path: impl Into<PathBuf>, name: Option<OsString>) -> Program {
+        Program { path: path.into(), name, file: None }
+    }
+
+    /// The very code that `child` runs.
+    pub fn as_run_by(self, child: &Child) -> Program {
+        Program { file: File::open(format!("/proc/{}/exe", child.pid())).ok(), ..self }
+    }
+
+    pub fn spawn(&self) -> Result<Child> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let pinned = self.file.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let mut command = Command::new(pinned.map_or(self.path.clone(), PathBuf::from));
+        command.arg0(&self.path).arg("serve");
+        command.args(self.name.iter().flat_map(|name| ["--fs".as_ref(), name.as_os_str()]));
+        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
+        let spawned = command.current_dir("/").spawn();
+        drop(command);
+        let mut process = spawned.with_context(|| format!("cannot run {}", self.path.display()))?;
+        let link = Link::to_server(ours).inspect_err(|_| end(&mut process))?;
+        Ok(Child::new(link, Some(process)))
+    }
+}
+
+/// How a server has ended.
+#[derive(Clone)]
+pub enum End {
+    /// By its own account.
+    Left(Result<(), String>),
+    /// Of this cause, in the middle of its work.
+    Died(String),
+}
+
 /// Dropping it kills the process.
 pub struct Child {
     link: Link,
     /// A server in the foreground is a thread.
-    process: Option<process::Child>,
+    process: RefCell<Option<process::Child>>,
     orders: Cell<u64>,
-    /// How it has ended, once that is known.
-    end: RefCell<Option<Result<(), String>>>,
+    has_served: Cell<bool>,
+    end: RefCell<Option<End>>,
 }
 
 impl Child {
-    /// Runs `program`, which serves the file system `name` if it has several.
-    pub fn spawn(program: &Path, name: Option<&OsStr>) -> Result<Child> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(program);
-        command.arg("serve").args(name.iter().flat_map(|&name| ["--fs".as_ref(), name]));
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        let spawned = command.current_dir("/").spawn();
-        drop(command);
-        let mut process = spawned.with_context(|| format!("cannot run {}", program.display()))?;
-        let link = Link::to_server(ours).inspect_err(|_| end(&mut process))?;
-        Ok(Child::new(link, Some(process)))
-    }
-
     pub fn new(link: Link, process: Option<process::Child>) -> Child {
-        Child { link, process, orders: 0.into(), end: None.into() }
+        let (orders, has_served, end) = Default::default();
+        Child { link, process: process.into(), orders, has_served, end }
     }
 
     pub fn is_thread(&self) -> bool {
-        self.process.is_none()
+        self.process.borrow().is_none()
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.as_ref().map_or_else(process::id, process::Child::id)
+        self.process.borrow().as_ref().map_or_else(process::id, process::Child::id)
+    }
+
+    pub fn has_served(&self) -> bool {
+        self.has_served.get()
     }
 
     /// Gives an order that has no answer. If the server is gone, that shows soon enough.
     pub fn tell(&self, order: &Order) {
         let _ = self.link.send(0, order, &[]);
+    }
+
+    pub fn order(&self, order: &Order, files: &[BorrowedFd]) {
+        self.orders.set(self.orders.get() + 1);
+        // If this fails, the server's last words say more.
+        let _ = self.link.send(self.orders.get(), order, files);
+    }
+
+    /// The next answer to the last order, unless none comes in time.
+    pub fn answer(&self, timeout: Option<Duration>) -> Result<Option<Received<Report>>> {
+        let started = Instant::now();
+        loop {
+            match self.hear(timeout.map(|timeout| timeout.saturating_sub(started.elapsed())))? {
+                Some(late) if late.number != self.orders.get() => {}
+                Some(Received { message: Report::Refused(why), .. }) => bail!("{why}"),
+                answer => return Ok(answer),
+            }
+        }
     }
 
     pub fn ask(
@@ -59,41 +114,62 @@ impl Child {
         files: &[BorrowedFd],
         timeout: Option<Duration>,
     ) -> Result<Received<Report>> {
-        self.orders.set(self.orders.get() + 1);
-        // If this fails, the server's last words say more.
-        let _ = self.link.send(self.orders.get(), order, files);
-        let started = Instant::now();
-        loop {
-            match self.hear(timeout.map(|timeout| timeout.saturating_sub(started.elapsed())))? {
-                None => bail!("it did not answer in time"),
-                Some(late) if late.number != self.orders.get() => {}
-                Some(Received { message: Report::Refused(why), .. }) => bail!("{why}"),
-                Some(answer) => return Ok(answer),
-            }
-        }
+        self.order(order, files);
+        self.answer(timeout)?.context("it did not answer in time")
     }
 
     /// The next report. It fails once the server has ended.
     pub fn hear(&self, timeout: Option<Duration>) -> Result<Option<Received<Report>>> {
         if self.end.borrow().is_none() {
-            let end = match self.link.receive(timeout) {
-                Ok(Some(Received { message: Report::Ended(complaint), .. })) => {
-                    complaint.map_or(Ok(()), Err)
+            let heard = self.link.receive(timeout);
+            match heard.as_ref().map(|it| it.as_ref().map(|it| &it.message)) {
+                Ok(Some(Report::Ended(complaint))) => {
+                    self.pronounce(End::Left(complaint.clone().map_or(Ok(()), Err)));
                 }
-                Err(error) => Err(format!("{error:#}")),
-                heard => return heard,
-            };
-            self.end.replace(Some(end));
+                Ok(Some(Report::Panicked(account))) => self.kill(account.clone()),
+                Ok(report) => {
+                    let begins = matches!(report, Some(Report::Serving { .. }));
+                    self.has_served.set(self.has_served() || begins);
+                    return heard;
+                }
+                Err(error) => {
+                    let status = self.reap().map(|status| format!(" ({status})"));
+                    self.pronounce(End::Died(format!("{error:#}{}", status.unwrap_or_default())));
+                }
+            }
         }
         Err(self.outcome().and_then(Result::err).unwrap_or_else(|| anyhow!("the mount has ended")))
     }
 
+    /// Returns when the process is gone, and so all its I/O has ended.
+    pub fn kill(&self, cause: String) {
+        self.reap();
+        self.pronounce(End::Died(cause));
+    }
+
+    fn reap(&self) -> Option<process::ExitStatus> {
+        let mut process = self.process.borrow_mut();
+        let process = process.as_mut()?;
+        process.kill().and_then(|()| process.wait()).ok()
+    }
+
+    pub fn pronounce(&self, end: End) {
+        self.end.replace(Some(end));
+    }
+
+    pub fn end(&self) -> Option<End> {
+        self.end.borrow().clone()
+    }
+
     pub fn outcome(&self) -> Option<Result<()>> {
-        Some(self.end.borrow().clone()?.map_err(anyhow::Error::msg))
+        Some(match self.end()? {
+            End::Left(Ok(())) => Ok(()),
+            End::Left(Err(why)) | End::Died(why) => Err(anyhow::Error::msg(why)),
+        })
     }
 
     /// Gives up the link, and leaves the process to end by itself.
-    pub fn release(mut self) -> Option<process::Child> {
+    pub fn release(self) -> Option<process::Child> {
         self.process.take()
     }
 }
@@ -106,7 +182,7 @@ impl AsFd for Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        self.process.iter_mut().for_each(end);
+        self.reap();
     }
 }
 

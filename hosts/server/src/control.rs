@@ -120,7 +120,7 @@ impl Server {
         self.stream.read_to_string(&mut last)?;
         match last.trim_end() {
             SUCCESS => Ok(()),
-            "" | DIED => {
+            last if last.is_empty() || last.starts_with(DIED) => {
                 bail!("the server died before its final sync; check the volume with `wappa fsck`")
             }
             failure => bail!("{failure}"),
@@ -168,7 +168,7 @@ impl Listener {
         }
     }
 
-    fn greet(&mut self, mut tool: UnixStream, supervisor: &Supervisor) -> io::Result<()> {
+    fn greet(&mut self, mut tool: UnixStream, supervisor: &mut Supervisor) -> io::Result<()> {
         let Some(status) = supervisor.status() else { return Ok(()) };
         tool.set_nonblocking(true)?;
         tool.write_all(format!("{status}\n").as_bytes())?;

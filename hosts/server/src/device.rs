@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::Context;
 use rustix::fs::FallocateFlags;
@@ -13,6 +13,7 @@ use rustix::io::ReadWriteFlags;
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 use wappa::block::{BlockDevice, Geometry};
 use wappa::{Errno, Result, Span};
+use wappa_oplog::{OpLog, faults};
 
 use crate::Image;
 
@@ -31,6 +32,8 @@ pub struct ImageDevice {
     second: OnceLock<io::Result<File>>,
     /// Whether it still belongs to another server.
     fenced: AtomicBool,
+    /// Where the supervisor learns of a slow flush, and of one that has failed.
+    log: Option<Arc<OpLog>>,
 }
 
 impl ImageDevice {
@@ -53,7 +56,12 @@ impl ImageDevice {
             failed: Mutex::new(false),
             second: OnceLock::new(),
             fenced: false.into(),
+            log: None,
         })
+    }
+
+    pub fn watched_through(self, log: Arc<OpLog>) -> ImageDevice {
+        ImageDevice { log: Some(log), ..self }
     }
 
     pub fn set_fenced(&self, fenced: bool) {
@@ -91,8 +99,14 @@ impl ImageDevice {
         if *failed {
             return Err(Errno::EIO);
         }
-        action().map_err(|error| {
+        faults::point();
+        let outcome = match &self.log {
+            Some(log) => log.flushing(action),
+            None => action(),
+        };
+        outcome.map_err(|error| {
             *failed = true;
+            self.log.iter().for_each(|log| log.doom());
             self.blame("flush", &error)
         })
     }
@@ -110,7 +124,9 @@ impl BlockDevice for ImageDevice {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         self.check_change(offset, data.len() as u64)?;
-        self.image.file().write_all_at(data, offset).map_err(|error| self.blame("write", &error))
+        let written = self.image.file().write_all_at(data, offset);
+        faults::point();
+        written.map_err(|error| self.blame("write", &error))
     }
 
     fn flush(&self) -> Result<()> {

@@ -74,7 +74,8 @@ impl Job {
             Job::Mount(args) => {
                 let options = valued("--options", args.options.join(",").as_ref());
                 let foreground = flag(args.foreground, "--foreground");
-                ("mount", vec![Some(options), foreground], vec![&args.image, &args.dir])
+                let record = args.record.as_ref().map(|path| valued("--record", path.as_ref()));
+                ("mount", vec![Some(options), foreground, record], vec![&args.image, &args.dir])
             }
             Job::Serve { .. } => ("serve", vec![], vec![]),
         };
@@ -103,7 +104,7 @@ mod tests {
         let lines: [&[&str]; 3] = [
             &["x", "mkfs", "--size", "4 GB", "--label=-ü =", "--force", "--", "-a b"],
             &["x", "fsck", "--repair", "a\nb"],
-            &["x", "mount", "-o", "ro,commit=3", "--foreground", "none", "a,b"],
+            &["x", "mount", "-o", "ro,commit=3", "--foreground", "--record=-t", "none", "a,b"],
         ];
         for line in lines {
             let job = Job::parse_from(line);

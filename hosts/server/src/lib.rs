@@ -9,8 +9,8 @@
 //! That program has the subcommands of [`Job`], and is what `wappa --fs PATH`
 //! runs. For the file systems built into it, `wappa` calls [`Job::run`] instead.
 //!
-//! A mount is two processes of such programs: a `supervisor` that stays, and a `server` that runs
-//! the file system until an upgrade replaces it. They talk over a `link`.
+//! A mount is three processes of such programs: a `supervisor` that stays, a `server` that runs the
+//! file system until an upgrade or a `recovery` replaces it, and a standby. They talk over a `link`.
 
 mod child;
 mod contents;
@@ -20,20 +20,26 @@ mod fsck;
 mod image;
 mod inspect;
 mod job;
+mod journal;
+mod launch;
 mod link;
 mod logging;
 mod mkfs;
 mod mount;
 mod options;
+mod recovery;
+mod reports;
 mod server;
 mod signals;
 mod size;
 mod supervisor;
+mod vigil;
 
 pub mod control;
 pub mod loop_device;
 pub mod mount_table;
 pub mod report;
+pub mod trace_file;
 
 use std::process::ExitCode;
 

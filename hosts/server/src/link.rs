@@ -1,7 +1,7 @@
 //! What a supervisor and its servers say to each other, over a Unix socket.
 //!
 //! The two may be of different releases. So a server begins with [`INTERFACE`] as four bytes, and
-//! any change to a message, to its descriptors or to the layout of the pages needs a new number.
+//! any change to a message, to its descriptors or to the layout of the pages or the op log needs a new number.
 //!
 //! A message is its length in four bytes, which carry the descriptors, and then its postcard form.
 
@@ -18,6 +18,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 use wappa::{Config, Options, host::Ledger};
@@ -36,6 +37,10 @@ pub struct Brief {
     pub options: Options,
     pub read_only: bool,
     pub cache_bytes: Option<u64>,
+    /// Whether a death is followed by a recovery. At the start, only whether it may be.
+    pub is_recoverable: bool,
+    /// Whether there is a trace.
+    pub is_recorded: bool,
 }
 
 /// What the kernel has made of it.
@@ -46,26 +51,39 @@ pub struct Mounted {
     pub number: String,
 }
 
-/// A paused server's state. Its descriptors are the file system's pages and then the host's.
+/// A paused server's state. Its descriptors are the file system's pages.
 #[derive(Serialize, Deserialize)]
 pub struct Estate {
     pub state: ByteBuf,
-    pub ledgers: [Ledger; 2],
+    pub ledger: Ledger,
     /// By the monotonic clock.
     pub paused_at_ns: u64,
+}
+
+/// What a dead server's successor is to do.
+#[derive(Serialize, Deserialize)]
+pub struct Succession {
+    /// Whether to run the shadow, and only until the old requests are served.
+    pub is_shadow: bool,
+    /// Whether to put the calls into the report.
+    pub tells_calls: bool,
+    /// The inodes that the dead server was forgetting.
+    pub forgets: Vec<u64>,
 }
 
 /// From a supervisor. Those that are not answered say so.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// Start the file system. With the image, if there is one.
+    /// Start the file system. With the op log, and then the trace and the image if they exist.
     Start(Brief),
     /// With the FUSE device.
     Serve(Mounted),
-    /// Get ready to take over. With the FUSE device and then the image.
+    /// Get ready to take over. With the FUSE device, and then as for `Start`.
     StandBy(Brief, Mounted),
     TakeOver(Estate),
     Accept,
+    /// With the report, if there is one. `Serving` answers, and `Done` when the old requests are.
+    Recover(Succession),
 
     Status,
     Prepare,
@@ -88,6 +106,8 @@ pub enum Report {
         name: String,
         version: String,
         config: Config,
+        is_recoverable: bool,
+        has_shadow: bool,
     },
     /// For `Serve` and `Accept`, by the monotonic clock.
     Serving {
@@ -98,6 +118,8 @@ pub enum Report {
     HandedOver(Estate),
     /// Unasked: the server is about to exit, with this complaint or none.
     Ended(Option<String>),
+    /// Unasked, likewise.
+    Panicked(String),
 }
 
 /// A report has the number of the order that it answers, since it may come too late.
@@ -192,6 +214,10 @@ impl Link {
         let (number, message) = postcard::from_bytes(&bytes).context("it talks nonsense")?;
         Ok(Some(Received { number, message, files }))
     }
+}
+
+pub fn monotonic_ns() -> u64 {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_nanos() as u64
 }
 
 /// Waits until any of the descriptors can be read, and tells which.

@@ -6,19 +6,26 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result, bail};
 use wappa::Declaration;
 use wappa_fuse::{MountRequest, Unmount};
+use wappa_oplog::OpLog;
 
-use crate::child::Child;
+use crate::child::{Child, Program};
 use crate::control::Listener;
 use crate::link::{Brief, Link, Mounted, Order};
 use crate::loop_device::LoopDevice;
+use crate::recovery::Recovery;
 use crate::signals::Signals;
 use crate::supervisor::{Identity, Supervisor};
-use crate::{Image, MountOptions, Use, detach, mount_table, server};
+use crate::trace_file::NewTrace;
+use crate::vigil::Vigil;
+use crate::{Image, MountOptions, Use, detach, mount_table, reports, server};
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
 
 /// The arguments of `mount`.
 #[derive(Debug, PartialEq, clap::Args)]
@@ -36,6 +43,10 @@ pub struct MountArgs {
     /// Serve from this process, and log to standard error, until the mount ends.
     #[arg(long)]
     pub foreground: bool,
+
+    /// Record every call in this new file, for `wappa replay`. Calls then run one at a time.
+    #[arg(long, value_name = "TRACE")]
+    pub record: Option<PathBuf>,
 }
 
 /// The canonical path of `dir`, if something can be mounted there.
@@ -62,15 +73,18 @@ pub(crate) fn run(declaration: &Declaration, args: &MountArgs) -> Result<ExitCod
     // Only root may say so, and servers inherit it.
     let _ = rustix::process::configure_io_flusher_behavior(true);
     if !args.foreground {
-        let first = || Child::spawn(&std::env::current_exe()?, Some(declaration.name().as_ref()));
-        return supervise(declaration, args, first);
+        return supervise(declaration, args, || {
+            let program = Program::new(std::env::current_exe()?, Some(declaration.name().into()));
+            let server = program.spawn()?;
+            Ok((Some(program.as_run_by(&server)), server))
+        });
     }
     thread::scope(|scope| {
         supervise(declaration, args, || {
             let (ours, theirs) = UnixStream::pair()?;
             let theirs = Arc::new(Link::to_supervisor(theirs)?);
             scope.spawn(|| server::run(declaration, theirs, None));
-            Ok(Child::new(Link::to_server(ours)?, None))
+            Ok((None, Child::new(Link::to_server(ours)?, None)))
         })
     })
 }
@@ -78,11 +92,11 @@ pub(crate) fn run(declaration: &Declaration, args: &MountArgs) -> Result<ExitCod
 fn supervise(
     declaration: &Declaration,
     args: &MountArgs,
-    first: impl FnOnce() -> Result<Child>,
+    first: impl FnOnce() -> Result<(Option<Program>, Child)>,
 ) -> Result<ExitCode> {
     let (signals, dir) = (Signals::catch()?, mount_point(&args.dir)?);
-    let supervisor = start(declaration, args, &dir, first)?;
-    let listener = attend(&supervisor).inspect_err(|_| abandon(&dir));
+    let mut supervisor = start(declaration, args, &dir, first)?;
+    let listener = attend(&mut supervisor).inspect_err(|_| abandon(&dir));
     let mut listener = listener?;
     log::info!("serving {} at {}", args.image.display(), dir.display());
     let outcome = supervisor.run(&mut listener, &signals);
@@ -101,13 +115,14 @@ fn start(
     declaration: &Declaration,
     args: &MountArgs,
     dir: &Path,
-    first: impl FnOnce() -> Result<Child>,
+    first: impl FnOnce() -> Result<(Option<Program>, Child)>,
 ) -> Result<Supervisor> {
     let options = MountOptions::parse(&args.options)?;
     declaration.check_options(&options.own)?;
     let mut request = MountRequest::new(declaration.name(), &args.image, dir);
     (request.flags, request.allow_other) = (options.flags, options.allow_other);
     request.check()?;
+    let reports = reports::choose(options.reports.as_deref(), dir)?;
 
     let (mut image, mut claim, mut placeholder) = (None, None, None);
     if declaration.needs_device() {
@@ -124,13 +139,18 @@ fn start(
         (image, claim) = (Some(opened.file().try_clone()?), taken);
     }
 
-    let brief = Brief {
+    let log = OpLog::new().context("cannot make the op log")?;
+    let trace = args.record.as_deref().map(NewTrace::create).transpose()?;
+    let mut brief = Brief {
         source: args.image.as_os_str().as_bytes().to_vec().into(),
         read_only: options.read_only(),
         cache_bytes: options.cache_bytes,
         options: options.own,
+        is_recoverable: options.standby != Some(false) && !args.foreground,
+        is_recorded: trace.is_some(),
     };
-    let (server, files) = (first()?, Vec::from_iter(image.as_ref().map(AsFd::as_fd)));
+    let ((program, server), mut files) = (first()?, vec![log.as_fd()]);
+    files.extend(trace.iter().map(NewTrace::file).chain(&image).map(AsFd::as_fd));
     let ready = server.ask(&Order::Start(brief.clone()), &files, None).and_then(Identity::try_from);
     let identity = ready.with_context(|| format!("cannot mount {}", args.image.display()))?;
 
@@ -139,8 +159,27 @@ fn start(
     let (fuse, settings) = wappa_fuse::mount(&request, &identity.config)?;
     drop(placeholder);
     let number = mount_table::holding(dir).inspect_err(|_| abandon(dir))?.0.device;
-    let (mounted, history) = (Mounted { settings, number }, Default::default());
-    Ok(Supervisor { brief, mounted, fuse, image, _claim: claim, server, identity, history })
+    brief.is_recoverable = identity.is_recoverable && settings.can_resend();
+    if identity.is_recoverable && !brief.is_recoverable {
+        log::warn!("a crash of the server will end the mount; recovery needs Linux 6.9");
+    }
+    let deadline = options.deadline.unwrap_or(DEFAULT_DEADLINE);
+    let vigil = Vigil::new(if brief.is_recoverable { deadline } else { Duration::ZERO });
+    Ok(Supervisor {
+        brief,
+        mounted: Mounted { settings, number },
+        fuse,
+        image,
+        _claim: claim,
+        log,
+        trace: trace.map(NewTrace::keep).transpose()?,
+        server,
+        program,
+        identity,
+        history: Default::default(),
+        recovery: Recovery::new(vigil, reports),
+        is_leaving: false,
+    })
 }
 
 /// Only if the mount names a block device does the kernel wait for the server at unmount, or pass
@@ -150,7 +189,8 @@ fn placeholder_for(image: &Image) -> Option<LoopDevice> {
     attach().inspect_err(|error| log::info!("sync(2) will not reach the server: {error:#}")).ok()
 }
 
-fn attend(supervisor: &Supervisor) -> Result<Listener> {
+fn attend(supervisor: &mut Supervisor) -> Result<Listener> {
+    supervisor.keep_standby();
     let Supervisor { mounted, fuse, server, .. } = supervisor;
     let listener = Listener::bind(&mounted.number).context("cannot open the control socket")?;
     server.ask(&Order::Serve(mounted.clone()), &[fuse.as_fd()], None)?;

@@ -1,5 +1,8 @@
 //! Sorts mount options into those of Linux, of the server and of the file system.
 
+use std::path::PathBuf;
+use std::time::Duration;
+
 use anyhow::{Result, anyhow};
 use rustix::mount::MountFlags;
 use wappa::Options;
@@ -26,6 +29,7 @@ const FLAGS: [(&str, &str, MountFlags); 11] = [
 
 /// What followed `-o`.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct MountOptions {
     /// The flags that every Linux file system takes.
     pub flags: MountFlags,
@@ -33,6 +37,12 @@ pub struct MountOptions {
     pub allow_other: bool,
     /// `cache=SIZE`: how much a server's file system may cache.
     pub cache_bytes: Option<u64>,
+    /// `standby=on|off`: whether a server that dies is replaced.
+    pub standby: Option<bool>,
+    /// `deadline=SECONDS`: how long a server may hang before it is, or zero for no limit.
+    pub deadline: Option<Duration>,
+    /// `reports=DIR`: where recoveries are reported.
+    pub reports: Option<PathBuf>,
     /// The rest, which is for the file system to judge.
     pub own: Options,
 }
@@ -41,7 +51,7 @@ impl MountOptions {
     /// Sorts lists of options that commas separate. Of two that conflict, the later counts.
     pub fn parse(lists: &[String]) -> Result<MountOptions> {
         let (mut flags, mut allow_other, mut cache_bytes) = (MountFlags::empty(), false, None);
-        let mut own = Vec::new();
+        let (mut standby, mut deadline, mut reports, mut own) = (None, None, None, Vec::new());
         for option in lists.iter().flat_map(|list| list.split(',')) {
             let known = FLAGS.iter().find(|(set, clear, _)| option == *set || option == *clear);
             if let Some(&(set, _, flag)) = known {
@@ -51,17 +61,37 @@ impl MountOptions {
                 flags.set(flag, option == set);
                 continue;
             }
+            let bad = |advice: &str| anyhow!("bad mount option {option:?}: {advice}");
             match option.split_once('=').unwrap_or((option, "")) {
                 ("" | "defaults", "") => {}
                 ("allow_other", "") => allow_other = true,
-                ("cache", value) => {
-                    let bad = |advice| anyhow!("bad mount option {option:?}: {advice}");
-                    cache_bytes = Some(size::parse(value).map_err(bad)?);
+                ("cache", value) => cache_bytes = Some(size::parse(value).map_err(|it| bad(&it))?),
+                ("standby", value @ ("on" | "off")) => standby = Some(value == "on"),
+                ("standby", _) => return Err(bad("give on or off")),
+                ("deadline", value) => {
+                    let is_sane = |&seconds: &f64| seconds == 0.0 || (0.1..1e6).contains(&seconds);
+                    let seconds = value.parse().ok().filter(is_sane).map(Duration::from_secs_f64);
+                    deadline = Some(seconds.ok_or_else(|| bad("give 0.1 seconds or more, or 0"))?);
                 }
+                ("reports", "") => return Err(bad("name a directory")),
+                ("reports", dir) => reports = Some(dir.into()),
                 _ => own.push(option),
             }
         }
-        Ok(MountOptions { flags, allow_other, cache_bytes, own: Options::new(own.join(",")) })
+        let own = Options::new(own.join(","));
+        Ok(MountOptions { flags, allow_other, cache_bytes, standby, deadline, reports, own })
+    }
+
+    /// The first option that was given, of those that only a server takes.
+    pub fn first_for_server(&self) -> Option<&'static str> {
+        let given = [
+            ("allow_other", self.allow_other),
+            ("cache", self.cache_bytes.is_some()),
+            ("standby", self.standby.is_some()),
+            ("deadline", self.deadline.is_some()),
+            ("reports", self.reports.is_some()),
+        ];
+        given.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
     }
 
     /// Whether nothing may be written.

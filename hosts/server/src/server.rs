@@ -1,24 +1,28 @@
 //! A server: runs one version of the file system, on its supervisor's orders.
 
-use std::fs::File;
-use std::io;
+use std::ffi::CString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{process, thread};
+use std::{env, io, process, thread};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustix::time::{ClockId, clock_gettime};
+use anyhow::{Context, Result, anyhow, ensure};
 use wappa::pages::Pages;
-use wappa::{Declaration, Failure, FileSystem, Handover, Mount, Start, Takeover, host};
-use wappa_fuse::{Connection, Notifier, Session, Unmount};
+use wappa::{Declaration, Handover, SyncLevel};
+use wappa_fuse::{Session, Unmount};
+use wappa_oplog::faults;
 
 use crate::device::ImageDevice;
-use crate::job::own_context;
-use crate::link::{Brief, Estate, Link, Mounted, Order, Received, Report, readable};
+use crate::link::{Estate, Link, Order, Received, Report, monotonic_ns, readable};
 use crate::signals::Signals;
-use crate::{Image, logging, mount_table};
+use crate::trace_file::TraceFile;
+use crate::{launch, logging, mount_table};
+
+/// How long a shadow waits for the new requests that it has taken meanwhile. The rest are sent again.
+const SHADOW_DRAIN: Duration = Duration::from_millis(100);
 
 /// Serves as a process of its own, whose standard input is the link.
 pub(crate) fn main(declaration: &Declaration) -> Result<()> {
@@ -27,8 +31,9 @@ pub(crate) fn main(declaration: &Declaration) -> Result<()> {
     let link = Arc::new(Link::to_supervisor(socket)?);
     // Otherwise a signal to the group that ran `wappa mount` would end the mount.
     rustix::process::setsid()?;
+    take_program_name();
     let last_words = link.clone();
-    logging::on_panic(move |panic| drop(last_words.send(0, &Report::Ended(Some(panic)), &[])));
+    logging::on_panic(move |panic| drop(last_words.send(0, &Report::Panicked(panic), &[])));
     run(declaration, link, Some(Signals::catch()?))
 }
 
@@ -43,154 +48,75 @@ pub(crate) fn run(
 }
 
 fn serve(declaration: &Declaration, link: Arc<Link>, signals: Option<Signals>) -> Result<()> {
-    let Received { number, message, files } = next_order(&link)?;
-    let mut files = files.into_iter();
-    let (server, number) = match message {
-        Order::Start(brief) => Parts::new(declaration, link, brief, files.next())?.start(number)?,
-        Order::StandBy(brief, mounted) => {
-            let fuse = files.next().context("the FUSE device is missing")?;
-            Parts::new(declaration, link, brief, files.next())?.take_over(number, fuse, mounted)?
-        }
-        _ => bail!("the first order is out of place"),
-    };
+    let (server, number) = launch::launch(declaration, link)?;
     let server = Arc::new(server);
-    let (obedient, since_ns) = (server.clone(), monotonic_ns());
-    thread::Builder::new().name("orders".into()).spawn(move || {
-        let _ = obedient.link.send(number, &Report::Serving { since_ns }, &[]);
-        obedient.obey(signals.as_ref());
-    })?;
+    // Without its supervisor it goes on all the same, to unmount.
+    let _ = server.link.send(number, &Report::Serving { since_ns: monotonic_ns() }, &[]);
+    let spawn = |name: &str, run: Box<dyn FnOnce(&Server) + Send>| {
+        let server = server.clone();
+        thread::Builder::new().name(name.into()).spawn(move || run(&server))
+    };
+    if server.duty.is_some() {
+        spawn("recovery", Box::new(move |server| server.catch_up(number)))?;
+    }
+    if faults::asks_for("commit") || faults::asks_for("checkpoint") {
+        spawn("syncing", Box::new(Server::sync_all_the_time))?;
+    }
+    spawn("orders", Box::new(move |server| server.obey(signals.as_ref())))?;
     server.session.serve().map_err(|errno| {
         anyhow!("the final sync failed ({errno}), so recent changes may be lost; run `wappa fsck`")
     })
 }
 
-fn next_order(link: &Link) -> Result<Received<Order>> {
+pub(crate) fn next_order(link: &Link) -> Result<Received<Order>> {
     link.receive(None)?.context("no order came")
 }
 
-fn monotonic_ns() -> u64 {
-    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default().as_nanos() as u64
+/// A standby is run through a descriptor, and would be listed under that one's number.
+fn take_program_name() {
+    let path = PathBuf::from(env::args_os().next().unwrap_or_default());
+    let name = path.file_name().and_then(|name| CString::new(name.as_bytes()).ok());
+    name.iter().for_each(|name| _ = rustix::thread::set_name(name));
 }
 
-/// What a server has before its file system runs.
-struct Parts<'a> {
-    declaration: &'a Declaration,
-    link: Arc<Link>,
-    mount: Mount,
-    device: Option<Arc<ImageDevice>>,
-    notifier: Arc<Notifier>,
-    host_pages: Arc<Pages>,
+/// What is left to do for a server that has died.
+pub(crate) struct Duty {
+    pub is_shadow: bool,
+    pub forgets: Vec<u64>,
+    pub report: Option<Arc<TraceFile>>,
 }
 
-impl<'a> Parts<'a> {
-    fn new(
-        declaration: &'a Declaration,
-        link: Arc<Link>,
-        brief: Brief,
-        image: Option<OwnedFd>,
-    ) -> Result<Self> {
-        let open = |file| ImageDevice::new(Image::inherit(File::from(file), brief.read_only)?);
-        let device = image.map(open).transpose()?.map(Arc::new);
-        let notifier = Arc::new(Notifier::default());
-        let mut mount = Mount::new(device.iter().map(|device| device.clone() as _).collect())?;
-        (mount.source, mount.options) = (brief.source.into_vec(), brief.options);
-        (mount.read_only, mount.invalidate) = (brief.read_only, notifier.clone());
-        mount.cache_bytes = brief.cache_bytes.unwrap_or(mount.cache_bytes);
-        Ok(Parts {
-            declaration,
-            link,
-            mount,
-            device,
-            notifier,
-            host_pages: Arc::new(Pages::new()?),
-        })
-    }
-
-    /// Returns the server, with the number of the order that it has yet to answer.
-    fn start(self, number: u64) -> Result<(Server, u64)> {
-        let fs = self.streamed(self.declaration.init(&own_context(), &self.mount))?;
-        self.report_ready(number, &*fs)?;
-        // After a failure the device may be someone else's, so `fs` ends as in a crash.
-        let Received { number, message: Order::Serve(mounted), mut files } =
-            next_order(&self.link)?
-        else {
-            bail!("the second order is out of place");
-        };
-        let fuse = files.pop().context("the FUSE device is missing")?;
-        let connection = Connection::new(fuse, mounted.settings, self.host_pages.clone());
-        Ok((self.assemble(connection, fs, mounted)?, number))
-    }
-
-    /// Likewise. Until the last order it is fenced off, and its death changes nothing.
-    fn take_over(mut self, number: u64, fuse: OwnedFd, mounted: Mounted) -> Result<(Server, u64)> {
-        self.mount.start = Start::Resuming;
-        self.device.iter().for_each(|device| device.set_fenced(true));
-        host::pause_workers(Duration::ZERO);
-        self.link.send(number, &Report::Done, &[])?;
-
-        let Received { number, message: Order::TakeOver(estate), files } = next_order(&self.link)?
-        else {
-            bail!("the second order is out of place");
-        };
-        let [a, b, c, d] = <[_; 4]>::try_from(files).map_err(|_| anyhow!("pages are missing"))?;
-        let takeover = Takeover::new(&estate.state)?;
-        let connection =
-            Connection::take_over(fuse, mounted.settings, self.host_pages.clone(), &takeover)?;
-        let fs =
-            self.streamed(self.declaration.take_over(&own_context(), &self.mount, &takeover))?;
-        self.report_ready(number, &*fs)?;
-        let server = self.assemble(connection, fs, mounted)?;
-
-        let Received { number, message: Order::Accept, .. } = next_order(&server.link)? else {
-            bail!("the third order is out of place");
-        };
-        for ((pages, ledger), memory) in
-            server.pages.iter().zip(estate.ledgers).zip([[a, b], [c, d]])
-        {
-            // SAFETY: the predecessor has been paused since it described them, and once the
-            // supervisor has accepted a successor it never lets the predecessor resume.
-            unsafe { pages.adopt(ledger, memory) }?;
-        }
-        server.device.iter().for_each(|device| device.set_fenced(false));
-        host::resume_workers();
-        Ok((server, number))
-    }
-
-    fn streamed(&self, fs: Result<Box<dyn FileSystem>, Failure>) -> Result<Box<dyn FileSystem>> {
-        Ok(wappa::streamed(fs?, &self.mount)?)
-    }
-
-    fn report_ready(&self, number: u64, fs: &dyn FileSystem) -> Result<()> {
-        let (name, version) = (self.declaration.name().into(), self.declaration.version().into());
-        self.link.send(number, &Report::Ready { name, version, config: fs.config() }, &[])
-    }
-
-    fn assemble(
-        self,
-        connection: Connection,
-        fs: Box<dyn FileSystem>,
-        mounted: Mounted,
-    ) -> Result<Server> {
-        Ok(Server {
-            session: Session::new(connection, fs, self.notifier)?,
-            link: self.link,
-            device: self.device,
-            pages: [self.mount.pages, self.host_pages],
-            mount_number: mounted.number,
-        })
-    }
-}
-
-struct Server {
-    session: Session,
-    link: Arc<Link>,
-    device: Option<Arc<ImageDevice>>,
-    /// The file system's, and the host's.
-    pages: [Arc<Pages>; 2],
-    mount_number: String,
+pub(crate) struct Server {
+    pub session: Session,
+    pub link: Arc<Link>,
+    pub device: Option<Arc<ImageDevice>>,
+    pub pages: Arc<Pages>,
+    pub mount_number: String,
+    pub duty: Option<Duty>,
 }
 
 impl Server {
+    fn catch_up(&self, number: u64) {
+        let Some(Duty { is_shadow, forgets, report }) = &self.duty else { return };
+        self.session.catch_up(forgets, || {
+            if *is_shadow {
+                self.session.withdraw(SHADOW_DRAIN);
+            }
+            report.iter().for_each(|report| report.close());
+            let _ = self.link.send(number, &Report::Done, &[]);
+        });
+        self.session.tidy_up();
+    }
+
+    fn sync_all_the_time(&self) {
+        let is_shadow = self.duty.as_ref().is_some_and(|duty| duty.is_shadow);
+        let level =
+            if faults::asks_for("commit") { SyncLevel::Durable } else { SyncLevel::Settled };
+        while !is_shadow && self.session.sync(level).is_ok() {
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+
     /// With its supervisor gone, a server can only unmount.
     fn obey(&self, signals: Option<&Signals>) {
         let step = || {
@@ -248,10 +174,8 @@ impl Server {
         self.session.hand_over(timeout, &mut handover)?;
         let has_failed = self.device.as_deref().is_some_and(ImageDevice::has_failed);
         ensure!(!has_failed, "the device has failed; unmount it");
-        let [own, hosts] = [self.pages[0].describe()?, self.pages[1].describe()?];
-        let estate =
-            Estate { state: handover.finish()?.into(), ledgers: [own.0, hosts.0], paused_at_ns };
-        Ok((estate, own.1.into_iter().chain(hosts.1).collect()))
+        let (ledger, files) = self.pages.describe()?;
+        Ok((Estate { state: handover.finish()?.into(), ledger, paused_at_ns }, files.into()))
     }
 
     fn status(&self) -> Option<String> {

@@ -1,4 +1,5 @@
-//! The supervisor: holds what must outlive any one server, answers the tools, and runs upgrades.
+//! The supervisor: holds what must outlive any one server, answers the tools, and runs upgrades
+//! and [recoveries](crate::recovery).
 //!
 //! It runs no file system code, and no request passes through it.
 
@@ -9,30 +10,35 @@ use std::{mem, process};
 
 use anyhow::{Context, Result, bail, ensure};
 use wappa::{Config, Features};
+use wappa_oplog::OpLog;
 
-use crate::child::{self, Child};
+use crate::child::{self, Child, Program};
 use crate::control::{Listener, Upgrade, Upgraded};
-use crate::link::{Brief, Mounted, Order, Received, Report, readable};
+use crate::link::{Brief, Mounted, Order, Received, Report, monotonic_ns, readable};
+use crate::recovery::Recovery;
 use crate::signals::Signals;
 
 /// How long a server may take over anything but the pause.
-const PATIENCE: Duration = Duration::from_secs(8);
+pub const PATIENCE: Duration = Duration::from_secs(8);
 
 /// What a server says of itself.
 pub struct Identity {
     name: String,
     version: String,
     pub config: Config,
+    pub is_recoverable: bool,
+    pub has_shadow: bool,
 }
 
 impl TryFrom<Received<Report>> for Identity {
     type Error = anyhow::Error;
 
     fn try_from(answer: Received<Report>) -> Result<Identity> {
-        let Report::Ready { name, version, config } = answer.message else {
+        let Report::Ready { name, version, config, is_recoverable, has_shadow } = answer.message
+        else {
             bail!("it talks nonsense")
         };
-        Ok(Identity { name, version, config })
+        Ok(Identity { name, version, config, is_recoverable, has_shadow })
     }
 }
 
@@ -44,9 +50,16 @@ pub struct Supervisor {
     pub image: Option<File>,
     /// The kernel's claim on a device, unless the mount has it.
     pub _claim: Option<File>,
+    pub log: OpLog,
+    pub trace: Option<File>,
     pub server: Child,
+    /// What it runs, unless it is a thread.
+    pub program: Option<Program>,
     pub identity: Identity,
     pub history: History,
+    pub recovery: Recovery,
+    /// Whether a signal has asked for an unmount.
+    pub is_leaving: bool,
 }
 
 #[derive(Default)]
@@ -61,21 +74,27 @@ impl Supervisor {
     /// Returns once the server has ended, no process has the image, and the mount is dead or gone.
     pub fn run(mut self, listener: &mut Listener, signals: &Signals) -> Result<()> {
         let outcome = loop {
+            self.revive();
             if let Some(outcome) = self.server.outcome() {
                 break outcome;
             }
             let watched = [self.server.as_fd(), signals.as_fd(), listener.as_fd()];
             let reaping = (!self.history.retired.is_empty()).then_some(Duration::from_millis(100));
-            let [reported, signalled, called] = readable(watched, reaping)?;
+            let timeout = reaping.into_iter().chain(self.recovery.vigil.rest()).min();
+            let [reported, signalled, called] = readable(watched, timeout)?;
             self.history.retired.retain_mut(|process| matches!(process.try_wait(), Ok(None)));
             if reported {
                 // This is the end, or an answer that nobody waits for any more.
                 let _ = self.server.hear(None);
             } else if signalled {
                 signals.take()?;
+                self.is_leaving = true;
                 self.server.tell(&Order::Leave);
             } else if called {
                 listener.attend(&mut self);
+            }
+            if self.server.end().is_none() {
+                self.watch();
             }
         };
         self.history.retired.iter_mut().for_each(child::end);
@@ -83,19 +102,26 @@ impl Supervisor {
     }
 
     /// Lines of `key=value`, or nothing once the mount has ended.
-    pub fn status(&self) -> Option<String> {
-        let servers = match self.server.ask(&Order::Status, &[], Some(PATIENCE)) {
-            Ok(Received { message: Report::Status(text), .. }) => text?,
-            _ if self.server.outcome().is_some() => return None,
-            _ => "state=stuck\n".to_owned(),
+    pub fn status(&mut self) -> Option<String> {
+        let servers = loop {
+            self.revive();
+            if self.server.end().is_some() {
+                return None;
+            }
+            match self.server.ask(&Order::Status, &[], Some(PATIENCE)) {
+                Ok(Received { message: Report::Status(text), .. }) => break text?,
+                _ if self.server.end().is_some() => {}
+                _ => break "state=stuck\n".to_owned(),
+            }
         };
         let (Identity { name, version, .. }, History { upgrades, last_pause_us, .. }) =
             (&self.identity, &self.history);
         Some(format!(
             "fs={name}\nversion={version}\nserver_pid={}\nsupervisor_pid={}\n\
-             upgrades={upgrades}\nlast_pause_us={last_pause_us}\nrecoveries=0\n{servers}",
+             upgrades={upgrades}\nlast_pause_us={last_pause_us}\n{}{servers}",
             self.server.pid(),
             process::id(),
+            self.recovery.status(),
         ))
     }
 
@@ -104,16 +130,11 @@ impl Supervisor {
             !self.server.is_thread(),
             "the mount is in the foreground; mount it without --foreground"
         );
-        let stand_by = || {
-            let successor = Child::spawn(upgrade.program.as_ref(), upgrade.name.as_deref())?;
-            let files: Vec<_> = [self.fuse.as_fd()]
-                .into_iter()
-                .chain(self.image.as_ref().map(File::as_fd))
-                .collect();
-            let order = Order::StandBy(self.brief.clone(), self.mounted.clone());
-            successor.ask(&order, &files, Some(PATIENCE)).map(|_| successor)
-        };
-        let successor = stand_by().context("the new version does not start")?;
+        self.revive();
+        let program = Program::new(&upgrade.program, upgrade.name.clone());
+        let successor = program.spawn().and_then(|successor| self.stand_by(successor));
+        let successor = successor.context("the new version does not start")?;
+        let program = program.as_run_by(&successor);
         self.server.ask(&Order::Prepare, &[], Some(PATIENCE + upgrade.timeout))?;
 
         let taken_over = self.hand_over(&successor, upgrade.timeout);
@@ -123,19 +144,30 @@ impl Supervisor {
         let accepted = self.server.ask(&Order::Accept, &[], None);
         predecessor.tell(&Order::Retire);
         self.history.retired.extend(predecessor.release());
+        (self.identity, self.program, self.recovery.standby) = (identity, Some(program), None);
+        self.recovery.vigil.begin_anew();
+        self.revive();
+        self.keep_standby();
 
-        let Report::Serving { since_ns } = accepted.context("the mount is lost")?.message else {
-            bail!("the new version talks nonsense");
+        let since_ns = match accepted.map(|answer| answer.message) {
+            Ok(Report::Serving { since_ns }) => since_ns,
+            Ok(_) => bail!("the new version talks nonsense"),
+            Err(_) if self.server.end().is_none() => monotonic_ns(),
+            Err(error) => return Err(error.context("the mount is lost")),
         };
         let pause_us = since_ns.saturating_sub(started_ns) / 1000;
-        log::info!(
-            "upgraded to {} {}, with a pause of {pause_us} us",
-            identity.name,
-            identity.version
-        );
-        self.identity = identity;
+        let Identity { name, version, .. } = &self.identity;
+        log::info!("upgraded to {name} {version}, with a pause of {pause_us} us");
         (self.history.upgrades, self.history.last_pause_us) = (self.history.upgrades + 1, pause_us);
         Ok(Upgraded { started_ns, pause_us })
+    }
+
+    /// Gives a new server all that it needs in order to take over.
+    pub fn stand_by(&self, server: Child) -> Result<Child> {
+        let mut files = vec![self.fuse.as_fd(), self.log.as_fd()];
+        files.extend(self.trace.iter().chain(&self.image).map(File::as_fd));
+        let order = Order::StandBy(self.brief.clone(), self.mounted.clone());
+        server.ask(&order, &files, Some(PATIENCE)).map(|_| server)
     }
 
     /// Does all that can still be undone, and returns when the pause began.

@@ -7,7 +7,7 @@ use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{
@@ -46,10 +46,9 @@ pub fn status_file(mount: &mount_table::Entry) -> PathBuf {
 pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
     let options = MountOptions::parse(&args.options)?;
     ensure!(!args.foreground, "the kernel host has no process; leave out --foreground");
-    ensure!(
-        options.cache_bytes.is_none() && !options.allow_other,
-        "the options cache and allow_other are for --host fuse; leave them out"
-    );
+    if let Some(name) = options.first_for_server() {
+        bail!("the option {name} is for --host fuse; leave it out");
+    }
     if let Some(declaration) = choice.built_in() {
         declaration.check_options(&options.own)?;
     }

@@ -86,7 +86,9 @@ impl Door {
     fn ask<'a, T: Deserialize<'a>>(&'a mut self, request: &Request) -> io::Result<T> {
         postcard::to_slice(request, &mut *self.buffer).map_err(Error::other)?;
         // SAFETY: the command gives the size of this buffer, and any bytes are valid in it.
-        unsafe { ioctl(&self.dir, Updater::<COMMAND, Buffer>::new(&mut self.buffer)) }?;
+        let call =
+            || unsafe { ioctl(&self.dir, Updater::<COMMAND, Buffer>::new(&mut self.buffer)) };
+        rustix::io::retry_on_intr(call)?;
         postcard::from_bytes(&*self.buffer).map_err(Error::other)
     }
 }

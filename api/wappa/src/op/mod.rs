@@ -18,6 +18,8 @@ mod encoding;
 pub(crate) mod observed;
 mod record;
 mod reply;
+#[doc(hidden)]
+pub mod trace;
 
 use serde::{Deserialize, Serialize};
 

@@ -6,8 +6,8 @@ use core::ops::ControlFlow;
 use super::{Entry, Op, Reply};
 use crate::{
     Access, Attr, Completion, Context, DirEntry, Errno, Failure, Fallocate, FileSystem, Handle,
-    Ino, Layer, Layered, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Rename, Result, Seek,
-    SetAttr, Span, StatFs, SyncLevel, XattrMode,
+    Ino, Layer, Layered, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Rename, Result,
+    Seek, SetAttr, Span, StatFs, SyncLevel, XattrMode,
 };
 
 /// How many entries of a listing are asked for at a time.
@@ -131,6 +131,13 @@ impl<O: Observer> Layer for Observed<O> {
         fn getlk(ino: Ino, lock: &Lock) -> Option<Lock> = Op::Getlk { ino, lock: *lock };
         fn seek(ino: Ino, offset: u64, target: Seek) -> u64 = Op::Seek { ino, offset, target };
         fn map(ino: Ino, span: Span) -> Mapping = Op::Map { ino, span };
+    }
+
+    /// A refusal has a message, for which a result has no place. So the observer hears of a success,
+    /// by a second call that changes nothing.
+    fn remount(&self, cx: &Context, read_only: bool, options: &Options) -> Result<(), Failure> {
+        self.base.remount(cx, read_only, options)?;
+        Ok(self.call(cx, Op::Remount { read_only, options: "" })?)
     }
 
     fn read(&self, cx: &Context, ino: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {

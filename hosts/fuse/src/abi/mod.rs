@@ -27,6 +27,12 @@ macro_rules! opcodes {
     ($($name:ident = $value:literal $(since $minor:literal)?,)*) => {
         pub mod op {
             $(pub const $name: u32 = $value;)*
+
+            /// What the protocol calls an opcode.
+            pub fn name(opcode: u32) -> &'static str {
+                let known = [$((stringify!($name), $value)),*];
+                known.iter().find(|it| it.1 == opcode).map_or("unknown", |it| it.0)
+            }
         }
 
         #[cfg(test)]
@@ -75,6 +81,9 @@ constants! {
     FUSE_INIT_EXT: u64 = 1 << 30;
     FUSE_SECURITY_CTX: u64 = 1 << 32;
     FUSE_NO_EXPORT_SUPPORT: u64 = 1 << 38;
+    FUSE_HAS_RESEND: u64 = 1 << 39;
+
+    FUSE_UNIQUE_RESEND: u64 = 1 << 63;
 
     FATTR_MODE: u32 = 1 << 0;
     FATTR_UID: u32 = 1 << 1;
@@ -144,6 +153,7 @@ opcodes! {
 
     NOTIFY_INVAL_INODE = 2,
     NOTIFY_INVAL_ENTRY = 3,
+    NOTIFY_RESEND = 7 since 40,
 
     MAX_NR_SECCTX = 31 since 38,
 }

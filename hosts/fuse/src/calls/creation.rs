@@ -1,6 +1,6 @@
 //! Making inodes. Each of these requests ends with the new inode's security labels.
 
-use wappa::{Attr, DeviceNumber, Errno, FileType, Handle, Mode, NewInode, Result};
+use wappa::{Attr, DeviceNumber, Errno, FileType, Handle, Mode, NewInode, OpenFlags, Result};
 
 use super::Call;
 use super::files::open_flags;
@@ -14,7 +14,7 @@ impl Call<'_> {
         let mode = Mode::from_bits(mode).ok_or(Errno::EINVAL)?;
         let attr = self.make(mode, umask, body, |mut new| {
             new.rdev = DeviceNumber(rdev);
-            self.fs.mknod(self.cx, self.ino, name, &new)
+            self.unless_made(name, || self.fs.mknod(self.cx, self.ino, name, &new))
         })?;
         Ok(self.entry_out(&attr))
     }
@@ -22,14 +22,14 @@ impl Call<'_> {
     pub(super) fn mkdir(&self, mut body: Body) -> Result<EntryOut> {
         let (MkdirIn { mode, umask }, name) = (body.take()?, body.name()?);
         let mode = Mode::new(FileType::Directory, mode as u16);
-        let attr =
-            self.make(mode, umask, body, |new| self.fs.mkdir(self.cx, self.ino, name, &new))?;
-        Ok(self.entry_out(&attr))
+        let make = |new| self.unless_made(name, || self.fs.mkdir(self.cx, self.ino, name, &new));
+        Ok(self.entry_out(&self.make(mode, umask, body, make)?))
     }
 
     pub(super) fn symlink(&self, mut body: Body) -> Result<EntryOut> {
         let (name, target) = (body.name()?, body.string()?);
-        let make = |new| self.fs.symlink(self.cx, self.ino, name, &new, target);
+        let make =
+            |new| self.unless_made(name, || self.fs.symlink(self.cx, self.ino, name, &new, target));
         Ok(self.entry_out(&self.make(Mode::new(FileType::Symlink, 0o777), 0, body, make)?))
     }
 
@@ -38,7 +38,10 @@ impl Call<'_> {
         let (mode, flags) = (Mode::new(FileType::Regular, mode as u16), open_flags(flags));
         let mut handle = Handle::default();
         let (attr, dir) = self.make_in(mode, umask, body, |new| {
-            let made = self.fs.create(self.cx, self.ino, name, &new, flags)?;
+            let made = match self.made_earlier(name) {
+                Some(attr) => (attr, self.open_once(attr.ino, flags)?),
+                None => self.fs.create(self.cx, self.ino, name, &new, flags)?,
+            };
             handle = made.1;
             Ok(made.0)
         })?;
@@ -46,21 +49,35 @@ impl Call<'_> {
             self.open_file(attr.ino, handle, flags).release(self.fs, self.cx);
             self.release_references(attr.ino, 1);
         })?;
-        out.put(&self.entry_out(&attr))?;
-        out.put(&self.opened(attr.ino, handle, flags))
+        self.created(&attr, handle, flags, out)
     }
 
     pub(super) fn tmpfile(&self, mut body: Body, out: &mut Answer) -> Result<()> {
         let (CreateIn { flags, mode, umask, .. }, _no_name) = (body.take()?, body.string()?);
         let (mode, flags) = (Mode::new(FileType::Regular, mode as u16), open_flags(flags));
-        let mut attr =
-            self.make(mode, umask, body, |new| self.fs.tmpfile(self.cx, self.ino, &new))?;
-        let handle = self.fs.open(self.cx, attr.ino, flags);
+        let mut attr = self.make(mode, umask, body, |new| match self.made_nameless_earlier() {
+            Some(attr) => Ok(attr),
+            None => self.fs.tmpfile(self.cx, self.ino, &new),
+        })?;
+        self.attempt.note(attr.ino);
+        let handle = self.open_once(attr.ino, flags);
         let handle = handle.inspect_err(|_| self.release_references(attr.ino, 1))?;
         // The kernel takes one link away from what it is told.
         attr.nlink = 1;
-        out.put(&self.entry_out(&attr))?;
-        out.put(&self.opened(attr.ino, handle, flags))
+        self.created(&attr, handle, flags, out)
+    }
+
+    fn created(
+        &self,
+        attr: &Attr,
+        handle: Handle,
+        flags: OpenFlags,
+        out: &mut Answer,
+    ) -> Result<()> {
+        let opened = self.opened(attr.ino, handle, flags);
+        let opened = opened.inspect_err(|_| self.release_references(attr.ino, 1))?;
+        out.put(&self.entry_out(attr))?;
+        out.put(&opened)
     }
 
     fn make(
@@ -89,7 +106,7 @@ impl Call<'_> {
         new.xattrs.extend(extensions.labels()?);
         let _changing = self.session.inode_locks.exclusive([self.ino]);
         let attr = make(new)?;
-        self.references().hold(attr.ino);
+        self.hold(attr.ino);
         Ok((attr, dir))
     }
 }

@@ -34,7 +34,19 @@ impl Call<'_> {
         wanted.set(Access::WRITE, flags.contains(OpenFlags::WRITE));
         wanted.set(Access::EXECUTE, flags.contains(OpenFlags::EXECUTE));
         self.check_access(wanted)?;
-        Ok(self.opened(self.ino, self.fs.open(self.cx, self.ino, flags)?, flags))
+        self.opened(self.ino, self.open_once(self.ino, flags)?, flags)
+    }
+
+    /// Opens a file, unless an earlier attempt has.
+    pub(super) fn open_once(&self, ino: Ino, flags: OpenFlags) -> Result<Handle> {
+        let number = self.attempt.id();
+        match self.attempt.is_resent().then(|| self.open_files().get(number)) {
+            Some(Ok(file)) => {
+                self.open_files().remove(number, file);
+                Ok(file.handle)
+            }
+            _ => self.fs.open(self.cx, ino, flags),
+        }
     }
 
     pub(super) fn check_access(&self, wanted: Access) -> Result<()> {
@@ -42,12 +54,13 @@ impl Call<'_> {
     }
 
     pub(super) fn open_file(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> OpenFile {
-        OpenFile { ino, handle, flags, opener: self.cx.caller(), lock_owners: Vec::new() }
+        OpenFile { ino, handle, flags, opener: self.cx.caller() }
     }
 
-    pub(super) fn opened(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> OpenOut {
-        let fh = self.open_files().insert(self.open_file(ino, handle, flags));
-        OpenOut { fh, open_flags: abi::FOPEN_KEEP_CACHE, _backing_id: 0 }
+    pub(super) fn opened(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> Result<OpenOut> {
+        let (fh, file) = (self.attempt.id(), self.open_file(ino, handle, flags));
+        self.open_files().insert(fh, file).inspect_err(|_| file.release(self.fs, self.cx))?;
+        Ok(OpenOut { fh, open_flags: abi::FOPEN_KEEP_CACHE, _backing_id: 0 })
     }
 
     pub(super) fn flush(&self, flush: FlushIn) -> Result<()> {
@@ -55,21 +68,22 @@ impl Call<'_> {
             // The kernel never asks again, which saves a round trip at every close.
             return Err(Errno::ENOSYS);
         }
-        let handle = self.open_files().with(flush.fh, |file| {
-            file.lock_owners.retain(|&owner| owner != flush.lock_owner);
-            file.handle
-        })?;
+        let handle = self.open_files().get(flush.fh)?.handle;
         if self.has(Features::LOCKS) {
             self.release_locks(flush.lock_owner);
+            self.open_files().remove_lock_owner(flush.fh, flush.lock_owner);
         }
         if self.has(Features::FLUSH) { self.fs.flush(self.cx, self.ino, handle) } else { Ok(()) }
     }
 
     pub(super) fn release(&self, release: ReleaseIn) -> Result<()> {
-        let file = self.open_files().remove(release.fh)?;
+        let file = self.open_files().get(release.fh)?;
         // What is left are the locks of the open file itself, of which the kernel says nothing.
-        file.lock_owners.iter().for_each(|&owner| self.release_locks(owner));
-        file.release(self.fs, self.cx);
+        self.open_files().lock_owners(release.fh).into_iter().for_each(|it| self.release_locks(it));
+        if !self.is_resumed() {
+            file.release(self.fs, self.cx);
+        }
+        self.open_files().remove(release.fh, file);
         Ok(())
     }
 

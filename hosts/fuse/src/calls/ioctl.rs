@@ -79,6 +79,8 @@ impl Call<'_> {
                 store(&mut argument, trimmed)?;
             }
             FS_IOC_SHUTDOWN => self.shut_down()?,
+            // Only the file system knows what it would mean to do this twice.
+            _ if self.is_resumed() => return Err(Errno::EINTR),
             _ => result = self.fs.ioctl(self.cx, self.ino, cmd, &mut argument)?,
         }
         out.put(&IoctlOut { result, ..IoctlOut::default() })?;
@@ -129,6 +131,7 @@ impl Call<'_> {
         if let Err(errno) = self.sync() {
             log::warn!("cannot commit before shutting down: {errno}");
         }
+        self.session.connection.log.doom();
         self.session.shut_down.store(true, Relaxed);
         self.fs.shutdown(self.cx);
         Ok(())

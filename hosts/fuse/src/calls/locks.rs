@@ -33,14 +33,10 @@ impl Call<'_> {
 
     pub(super) fn setlk(&self, request: &LkIn, may_wait: bool) -> Result<()> {
         let (lock, waits) = (decode(request)?, &self.session.connection.lock_waits);
-        self.open_files().with(request.fh, |file| {
-            if !file.lock_owners.contains(&lock.owner) {
-                file.lock_owners.push(lock.owner);
-            }
-        })?;
+        self.open_files().add_lock_owner(request.fh, lock.owner)?;
         let attempt = || self.fs.setlk(self.cx, self.ino, &lock);
         if may_wait {
-            waits.wait(&self.session.pool, self.unique, attempt)?;
+            waits.wait(&self.session.pool, self.attempt.unique, attempt)?;
         } else {
             attempt()?;
         }

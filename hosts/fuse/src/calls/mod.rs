@@ -11,6 +11,7 @@ mod ioctl;
 mod listing;
 mod locks;
 mod names;
+mod resumed;
 mod xattrs;
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,6 +21,7 @@ use wappa::{Attr, Context, Errno, Features, FileSystem, Ino, Result};
 
 use crate::Session;
 use crate::abi::{Rename2In, RenameIn, op};
+use crate::attempt::Attempt;
 use crate::connection::Settings;
 use crate::open_files::OpenFiles;
 use crate::references::References;
@@ -33,7 +35,7 @@ pub struct Call<'a> {
     pub cx: &'a Context<'a>,
     /// The inode that it is about; for a name, the directory.
     pub ino: Ino,
-    pub unique: u64,
+    pub attempt: &'a Attempt<'a>,
 }
 
 impl Call<'_> {
@@ -121,6 +123,11 @@ impl Call<'_> {
 
     fn references(&self) -> &References {
         &self.session.connection.references
+    }
+
+    /// Counts a reference that the answer is going to give.
+    fn hold(&self, ino: Ino) {
+        self.references().hold(ino, self.attempt.unique);
     }
 
     fn open_files(&self) -> &OpenFiles {

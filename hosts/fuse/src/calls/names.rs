@@ -23,7 +23,10 @@ impl Call<'_> {
                 let name = Name::new(name)?;
                 let _listing = self.session.inode_locks.shared(self.ino);
                 let find = || self.fs.lookup(self.cx, self.ino, name);
-                match self.references().hold_found(find, |ino| self.fs.forget(self.cx, ino)) {
+                match self
+                    .references()
+                    .hold_found(self.attempt.unique, find, |ino| self.let_go(ino))
+                {
                     Err(Errno::ENOENT) => return Ok(self.absent()),
                     found => found?,
                 }
@@ -34,11 +37,15 @@ impl Call<'_> {
 
     pub(super) fn hold_numbered(&self, ino: Ino) -> Result<Attr> {
         let examine = || self.fs.getattr(self.cx, ino);
-        self.references().hold_numbered(ino, examine, |ino| self.fs.forget(self.cx, ino))
+        self.references().hold_numbered(ino, self.attempt.unique, examine, |ino| self.let_go(ino))
     }
 
     pub(super) fn release_references(&self, ino: Ino, count: u64) {
-        self.references().release(ino, count, |ino| self.fs.forget(self.cx, ino));
+        self.references().release(ino, count, |ino| self.let_go(ino));
+    }
+
+    fn let_go(&self, ino: Ino) {
+        self.attempt.forgetting(ino, || self.fs.forget(self.cx, ino));
     }
 
     pub(super) fn forget(&self, forget: ForgetIn) -> Result<()> {
@@ -60,15 +67,19 @@ impl Call<'_> {
         posix::may_alter(&self.fs.getattr(self.cx, ino)?)?;
         let linked = {
             let _changing = self.session.inode_locks.exclusive([self.ino]);
-            self.fs.link(self.cx, ino, self.ino, name)?
+            self.unless_made(name, || self.fs.link(self.cx, ino, self.ino, name))?
         };
         self.finish_change(&dir)?;
-        self.references().hold(linked.ino);
+        self.hold(linked.ino);
         Ok(self.entry_out(&linked))
     }
 
     pub(super) fn remove(&self, name: Name, removal: Removal) -> Result<()> {
-        let (dir, victim) = (self.attr()?, self.peek(self.ino, name)?);
+        let dir = self.attr()?;
+        let victim = match self.peek(self.ino, name) {
+            Err(Errno::ENOENT) if self.is_resumed() => return self.finish_change(&dir),
+            found => found?,
+        };
         posix::may_remove(&dir, &victim)?;
         {
             let _changing = self.session.inode_locks.exclusive([self.ino, self.if_dir(&victim)]);
@@ -95,35 +106,43 @@ impl Call<'_> {
             rename.whiteout = Some(self.rules().new_inode(&source_dir, whiteout, 0)?);
         }
 
-        let moved = self.peek(self.ino, rename.from)?;
-        let displaced = match self.peek(to_dir, rename.to) {
-            Err(Errno::ENOENT) => None,
-            found => Some(found?),
+        let touched = match self.was_moved(&rename)? {
+            true => [self.peek(self.ino, rename.from).ok(), self.peek(to_dir, rename.to).ok()],
+            false => self.move_name(&rename, &source_dir, &target_dir)?,
         };
-        posix::may_remove(&source_dir, &moved)?;
-        posix::may_extend(&target_dir)?;
-        if let Some(displaced) = &displaced {
-            posix::may_remove(&target_dir, displaced)?;
-            if rename.mode == RenameMode::Replace {
-                self.session.collect_cached_writes_of(moved.ino);
-            }
-        }
-        {
-            let victim = displaced.as_ref().map_or(self.ino, |displaced| self.if_dir(displaced));
-            let _changing = self.session.inode_locks.exclusive([self.ino, to_dir, victim]);
-            self.fs.rename(self.cx, &rename)?;
-        }
         if to_dir != self.ino {
             // A cached listing has the old `..` in it.
-            let directories = displaced.iter().chain([&moved]).filter(|it| it.mode.is_dir());
+            let directories = touched.iter().flatten().filter(|it| it.mode.is_dir());
             directories.for_each(|dir| self.session.notifier.inode(dir.ino));
             self.finish_change(&target_dir)?;
         }
         self.finish_change(&source_dir)
     }
 
+    /// Returns what had the two names.
+    fn move_name(&self, rename: &Rename, from: &Attr, to: &Attr) -> Result<[Option<Attr>; 2]> {
+        let moved = self.peek(from.ino, rename.from)?;
+        let displaced = match self.peek(to.ino, rename.to) {
+            Err(Errno::ENOENT) => None,
+            found => Some(found?),
+        };
+        posix::may_remove(from, &moved)?;
+        posix::may_extend(to)?;
+        if let Some(displaced) = &displaced {
+            posix::may_remove(to, displaced)?;
+            if rename.mode == RenameMode::Replace {
+                self.session.collect_cached_writes_of(moved.ino);
+            }
+        }
+        let victim = displaced.as_ref().map_or(from.ino, |displaced| self.if_dir(displaced));
+        let _changing = self.session.inode_locks.exclusive([from.ino, to.ino, victim]);
+        self.attempt.note(moved.ino);
+        self.fs.rename(self.cx, rename)?;
+        Ok([Some(moved), displaced])
+    }
+
     /// What a name stands for. The kernel refers to that inode, and keeps the name as it is.
-    fn peek(&self, dir: Ino, name: Name) -> Result<Attr> {
+    pub(super) fn peek(&self, dir: Ino, name: Name) -> Result<Attr> {
         let _listing = self.session.inode_locks.shared(dir);
         self.fs.lookup(self.cx, dir, name)
     }

@@ -29,6 +29,7 @@ impl Call<'_> {
             return Err(Errno::ERANGE);
         }
         let mode = match XattrFlags::from_bits_retain(set.flags) {
+            _ if self.is_resumed() => XattrMode::Either,
             XattrFlags::CREATE => XattrMode::Create,
             XattrFlags::REPLACE => XattrMode::Replace,
             none if none.is_empty() => XattrMode::Either,
@@ -40,7 +41,10 @@ impl Call<'_> {
 
     pub(super) fn removexattr(&self, name: &[u8]) -> Result<()> {
         self.require_xattrs()?;
-        self.rules().removexattr(&self.attr()?, name)
+        match self.rules().removexattr(&self.attr()?, name) {
+            Err(Errno::ENODATA) if self.is_resumed() => Ok(()),
+            outcome => outcome,
+        }
     }
 
     /// After `ENOSYS` the kernel answers `EOPNOTSUPP` by itself.

@@ -1,0 +1,249 @@
+//! Traces: the calls on one mount, with what they read from its device. `docs/recovery.md` has the
+//! format.
+
+use alloc::{sync::Arc, vec::Vec};
+
+use serde::{Deserialize, Serialize};
+
+use super::observed::Observer;
+use super::{ContextRecord, Op, Reply};
+use crate::block::{BlockDevice, Geometry};
+use crate::sync::Mutex;
+use crate::{
+    Caller, Context, Declaration, FileSystem, Mount, Options, Recorder, Result, Span, Start,
+    Timestamp, crc32c,
+};
+
+/// What a trace begins with. The last byte is the version.
+pub const MAGIC: &[u8; 12] = b"WAPPA\0TRACE\x01";
+/// An entry's length and checksum.
+pub const FRAME_BYTES: usize = 8;
+
+/// How a file system was started.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "they are those of a declaration, a mount and its device")]
+pub struct Setting<'a> {
+    pub name: &'a str,
+    pub version: &'a str,
+    pub caller: Caller,
+    pub source: &'a [u8],
+    pub options: Options,
+    pub read_only: bool,
+    pub is_resuming: bool,
+    pub cache_bytes: u64,
+    /// The device's bytes, and those of its sector.
+    pub device: Option<(u64, u32)>,
+}
+
+/// A part of a trace.
+// The order of the variants is the encoding: add new ones at the end.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Entry<'a> {
+    /// A line for people.
+    Note(&'a str),
+    /// The calls from here on went to this file system.
+    Setting(#[serde(borrow)] Setting<'a>),
+    /// What the device had at an offset. The first reading of a place counts.
+    Read(u64, #[serde(with = "serde_bytes")] &'a [u8]),
+    /// A call begins. If no `Return` follows, it never ended.
+    Call(Caller, Timestamp, #[serde(borrow)] Op<'a>),
+    /// It has taken a number from its context.
+    Chosen(u64),
+    /// It has ended.
+    Return(Result<Reply>),
+}
+
+/// Where a trace goes.
+pub trait Sink: Send + Sync + 'static {
+    /// Whether it takes any more.
+    fn is_open(&self) -> bool;
+
+    /// Appends `bytes` in one piece, where a crash of the file system cannot lose them.
+    fn append(&self, bytes: &[u8]);
+
+    /// Ends the trace, since an entry could not be made.
+    fn abandon(&self);
+}
+
+impl Entry<'_> {
+    /// The entry, with its length and its checksum before it.
+    pub fn framed(&self) -> Option<Vec<u8>> {
+        let size = postcard::ser_flavors::Size::default();
+        let len: usize = postcard::serialize_with_flavor(self, size).ok()?;
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(FRAME_BYTES + len).ok()?;
+        bytes.resize(FRAME_BYTES + len, 0);
+        let (frame, body) = bytes.split_at_mut(FRAME_BYTES);
+        let checksum = crc32c(0, postcard::to_slice(self, body).ok()?);
+        frame[..4].copy_from_slice(&u32::try_from(len).ok()?.to_le_bytes());
+        frame[4..].copy_from_slice(&checksum.to_le_bytes());
+        Some(bytes)
+    }
+
+    /// Adds to `out` the entries of a call that was made earlier.
+    pub fn frame_call(
+        out: &mut Vec<u8>,
+        context: &ContextRecord,
+        op: Op,
+        result: Option<Result<Reply>>,
+    ) {
+        let chosen = context.chosen.iter().copied().map(Entry::Chosen);
+        let entries = [Entry::Call(context.caller, context.now, op)].into_iter().chain(chosen);
+        out.extend(entries.chain(result.map(Entry::Return)).filter_map(|it| it.framed()).flatten());
+    }
+
+    /// How many bytes follow a frame.
+    pub fn length([a, b, c, d, ..]: [u8; FRAME_BYTES]) -> u32 {
+        u32::from_le_bytes([a, b, c, d])
+    }
+
+    /// The entry in those bytes, unless they are damaged.
+    pub fn unframed([.., a, b, c, d]: [u8; FRAME_BYTES], body: &[u8]) -> Option<Entry<'_>> {
+        let is_intact = crc32c(0, body) == u32::from_le_bytes([a, b, c, d]);
+        is_intact.then(|| postcard::from_bytes(body).ok())?
+    }
+}
+
+/// Writes a trace. As an [`Observer`] it lets one call run at a time, so that their order is known.
+#[derive(Clone)]
+pub struct Tracer(Arc<Shared>);
+
+struct Shared {
+    sink: Arc<dyn Sink>,
+    turn: Mutex<()>,
+}
+
+impl Tracer {
+    /// Appends to a trace that has its [`MAGIC`].
+    pub fn new(sink: Arc<dyn Sink>) -> Tracer {
+        Tracer(Arc::new(Shared { sink, turn: ().into() }))
+    }
+
+    /// Appends an entry.
+    #[inline(never)]
+    pub fn write(&self, entry: &Entry) {
+        if self.0.sink.is_open() {
+            match entry.framed() {
+                Some(bytes) => self.0.sink.append(&bytes),
+                None => self.0.sink.abandon(),
+            }
+        }
+    }
+
+    /// Notes what is read from the mount's device from now on.
+    pub fn watch(&self, mount: &mut Mount) {
+        if let Some(device) = mount.devices.first_mut() {
+            *device = Arc::new(Watched { device: device.clone(), tracer: self.clone() });
+        }
+    }
+
+    /// Writes the [`Setting`].
+    #[inline(never)]
+    pub fn describe(&self, declaration: &Declaration, cx: &Context, mount: &Mount) {
+        let geometry = mount.devices.first().map(|device| device.geometry());
+        self.write(&Entry::Setting(Setting {
+            name: declaration.name(),
+            version: declaration.version(),
+            caller: cx.caller(),
+            source: &mount.source,
+            options: mount.options.clone(),
+            read_only: mount.read_only,
+            is_resuming: mount.start == Start::Resuming,
+            cache_bytes: mount.cache_bytes,
+            device: geometry.map(|it| (it.bytes, it.sector_bytes)),
+        }));
+    }
+
+    /// Appends entries that are framed already.
+    pub fn write_framed(&self, entries: &[u8]) {
+        if self.0.sink.is_open() {
+            self.0.sink.append(entries);
+        }
+    }
+
+    #[inline(never)]
+    fn begin(&self, cx: &Context, op: &Op) {
+        self.write(&Entry::Call(cx.caller(), cx.now(), op.clone()));
+    }
+
+    #[inline(never)]
+    fn end(&self, result: &Result<Reply>) {
+        self.write(&Entry::Return(result.clone()));
+    }
+}
+
+impl Observer for Tracer {
+    fn wants_reads(&self) -> bool {
+        self.0.sink.is_open()
+    }
+
+    fn observe(&self, fs: &dyn FileSystem, cx: &Context, op: &Op) -> Result<Reply> {
+        if !self.0.sink.is_open() {
+            return op.apply(fs, cx);
+        }
+        let _turn = self.0.turn.lock();
+        self.begin(cx, op);
+        let result = op.apply(fs, &cx.recorded_by(&Listening { tracer: self, outer: cx }));
+        self.end(&result);
+        result
+    }
+}
+
+struct Listening<'a> {
+    tracer: &'a Tracer,
+    outer: &'a Context<'a>,
+}
+
+impl Recorder for Listening<'_> {
+    fn choose(&self, proposed: u64) -> u64 {
+        let number = self.outer.fresh(proposed);
+        self.tracer.write(&Entry::Chosen(number));
+        number
+    }
+
+    fn publish(&self, sequence: u64) {
+        self.outer.publish(sequence);
+    }
+}
+
+struct Watched {
+    device: Arc<dyn BlockDevice>,
+    tracer: Tracer,
+}
+
+#[deny(clippy::missing_trait_methods, reason = "a call left out would not be forwarded")]
+impl BlockDevice for Watched {
+    fn geometry(&self) -> Geometry {
+        self.device.geometry()
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.device.read(offset, buffer)?;
+        self.tracer.write(&Entry::Read(offset, buffer));
+        Ok(())
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        self.device.write(offset, data)
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.device.flush()
+    }
+
+    fn write_all(&self, writes: &[(u64, &[u8])]) -> Result<()> {
+        self.device.write_all(writes)
+    }
+
+    fn write_through(&self, offset: u64, data: &[u8]) -> Result<()> {
+        self.device.write_through(offset, data)
+    }
+
+    fn write_out(&self, span: Span) -> Result<()> {
+        self.device.write_out(span)
+    }
+
+    fn discard(&self, span: Span) -> Result<()> {
+        self.device.discard(span)
+    }
+}

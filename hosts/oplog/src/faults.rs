@@ -1,0 +1,107 @@
+//! Crashes on purpose, for tests. In a release build every function here is empty.
+//!
+//! `WAPPA_FAULTS`, in the environment of `wappa mount`, is a list with commas:
+//!
+//! | Word | The server |
+//! |---|---|
+//! | `during` | dies at one of the points within each request that is new |
+//! | `after` | dies when it has served such a request, just before or after it answers |
+//! | `every=N`, `seed=N` | does so only in one request of N, chosen by the seed |
+//! | `recovering` | also dies in one recovery of four |
+//! | `commit`, `checkpoint` | does that in the background all the time |
+//! | `shadow` | is always followed by its shadow |
+
+use std::cell::Cell;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::LazyLock;
+
+use rustix::process::{Signal, getpid, kill_process};
+use wappa::Options;
+
+/// Few requests have more points than this.
+const MOST_POINTS: u64 = 7;
+
+static PLAN: LazyLock<Options> =
+    LazyLock::new(|| Options::new(std::env::var("WAPPA_FAULTS").unwrap_or_default()));
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Live,
+    /// At so many points from now, or else before answering.
+    DieIn(u64),
+    DieOnceAnswered,
+}
+
+thread_local!(static FATE: Cell<Fate> = const { Cell::new(Fate::Live) });
+
+/// Whether the plan has this word.
+#[inline]
+pub fn asks_for(word: &str) -> bool {
+    cfg!(debug_assertions) && PLAN.get(word).is_some()
+}
+
+fn draw(what: impl Hash, choices: u64) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (PLAN.get("seed"), what, choices).hash(&mut hasher);
+    hasher.finish() % choices.max(1)
+}
+
+/// Settles the fate of the new request that this thread begins, and returns whether it is to die.
+#[inline]
+pub fn begin(request: u64) -> bool {
+    let (during, after) = (asks_for("during"), asks_for("after"));
+    let every = || PLAN.get("every").and_then(|number| number.parse().ok()).unwrap_or(1);
+    if !(during || after) || draw((request, "whether"), every()) != 0 {
+        return false;
+    }
+    FATE.set(match draw(request, if during { MOST_POINTS } else { 2 }) {
+        point if during => Fate::DieIn(point),
+        0 => Fate::DieIn(u64::MAX),
+        _ => Fate::DieOnceAnswered,
+    });
+    true
+}
+
+/// A point within a request.
+#[inline]
+pub fn point() {
+    match fate() {
+        Fate::DieIn(0) => die(),
+        Fate::DieIn(points) => FATE.set(Fate::DieIn(points - 1)),
+        _ => {}
+    }
+}
+
+/// The request has been served.
+#[inline]
+pub fn served() {
+    if matches!(fate(), Fate::DieIn(_)) {
+        die();
+    }
+}
+
+/// And answered.
+#[inline]
+pub fn answered() {
+    if fate() != Fate::Live {
+        die();
+    }
+}
+
+/// A point within a recovery.
+#[inline]
+pub fn recovering(step: &str) {
+    if asks_for("recovering") && draw((std::process::id(), step), 8) == 0 {
+        die();
+    }
+}
+
+#[inline]
+fn fate() -> Fate {
+    if cfg!(debug_assertions) { FATE.get() } else { Fate::Live }
+}
+
+fn die() -> ! {
+    let _ = kill_process(getpid(), Signal::KILL);
+    std::process::abort()
+}

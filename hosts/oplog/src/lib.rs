@@ -1,0 +1,124 @@
+//! The op log: shared memory that the supervisor owns, and the only thing of a dead server's that
+//! its successor believes.
+//!
+//! ```text
+//! memory     two copies of everything, each with its checksum; any moment is a safe one to die
+//! ring       the changes that are not yet durable, and the `calls` that made them
+//! table      maps that are changed in place: references, open files, requests' progress
+//! flights    the requests being served, for the supervisor's eyes
+//! faults     crashes on purpose, in debug builds
+//! ```
+//!
+//! It knows of no door and no file system. `docs/recovery.md` has the whole story.
+
+mod calls;
+mod flights;
+mod memory;
+mod ring;
+mod table;
+
+pub mod faults;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub use calls::{CallLogger, History, LoggedCall};
+pub use flights::{Flight, Flights, Seat};
+pub use ring::{Damaged, Ring};
+pub use table::Table;
+
+use memory::{Memory, Region};
+
+/// The words of one copy that lie before the ring.
+const HEADER_WORDS: usize = 512;
+/// How many tables there are room for.
+pub const TABLES: usize = 40;
+
+const RING_START: usize = HEADER_WORDS + flights::WORDS;
+const TABLES_START: usize = RING_START + ring::WORDS;
+const WORDS: usize = TABLES_START + TABLES * table::WORDS;
+
+// Places in the header.
+const DOOMED: usize = 0;
+const FLUSHING: usize = 8;
+
+/// One process's view of a mount's op log. Only one server at a time may change it.
+pub struct OpLog {
+    memory: Arc<Memory>,
+    header: Region,
+    /// The changes and calls.
+    pub ring: Ring,
+    /// The requests being served.
+    pub flights: Flights,
+}
+
+impl OpLog {
+    /// An empty log. Its memory is taken as it is used.
+    pub fn new() -> io::Result<OpLog> {
+        let log = OpLog::within(Memory::new(WORDS)?);
+        log.ring.format();
+        Ok(log)
+    }
+
+    /// The log whose descriptor another process has passed on.
+    pub fn adopt(file: OwnedFd) -> io::Result<OpLog> {
+        Memory::map(file, WORDS).map(OpLog::within)
+    }
+
+    fn within(memory: Memory) -> OpLog {
+        let memory = Arc::new(memory);
+        OpLog {
+            header: Region::new(&memory, 0..HEADER_WORDS),
+            flights: Flights::new(Region::new(&memory, HEADER_WORDS..RING_START)),
+            ring: Ring::new(Region::new(&memory, RING_START..TABLES_START)),
+            memory,
+        }
+    }
+
+    /// One of the [`TABLES`], with values of `N` words. Each may be taken once.
+    pub fn table<const N: usize>(&self, number: usize) -> Table<N> {
+        let start = TABLES_START + number * table::WORDS;
+        Table::new(Region::new(&self.memory, start..start + table::WORDS))
+    }
+
+    /// Says that no successor may write to the volume: it has failed, or was shut down.
+    pub fn doom(&self) {
+        self.header.store(DOOMED, &[1]);
+    }
+
+    /// Whether that has been said.
+    pub fn is_doomed(&self) -> bool {
+        self.header.load(DOOMED, &mut [0])
+    }
+
+    /// Runs `flush`. While the device takes its time, nobody is blamed for a hang.
+    pub fn flushing<T>(&self, flush: impl FnOnce() -> T) -> T {
+        self.flushes().fetch_add(1, Relaxed);
+        let result = flush();
+        self.flushes().fetch_sub(1, Relaxed);
+        result
+    }
+
+    /// Whether the server waits for the device.
+    pub fn is_flushing(&self) -> bool {
+        self.flushes().load(Relaxed) > 0
+    }
+
+    /// Clears away a dead server's activity, and returns the requests that it was serving.
+    pub fn clear_wreck(&self) -> Vec<Flight> {
+        self.flushes().store(0, Relaxed);
+        self.flights.take()
+    }
+
+    fn flushes(&self) -> &AtomicU64 {
+        &self.header.copies()[0][FLUSHING]
+    }
+}
+
+impl AsFd for OpLog {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.memory.as_fd()
+    }
+}

@@ -1,0 +1,87 @@
+//! The op log, as a file system sees it.
+
+use std::sync::Arc;
+
+use wappa::op::trace::{Entry, Tracer};
+use wappa::op::{ContextRecord, Message, Op, Record};
+use wappa::sync::Mutex;
+use wappa::{Backlog, CompletedCall, Errno, Extent, Failure, Mapping};
+use wappa_oplog::{History, LoggedCall, OpLog};
+
+pub struct Journal {
+    log: Arc<OpLog>,
+    is_for_shadow: bool,
+    reporter: Option<Tracer>,
+    /// What there was when the file system asked.
+    history: Mutex<Option<History>>,
+}
+
+impl Journal {
+    pub fn new(log: Arc<OpLog>) -> Journal {
+        Journal::inherited(log, false, None)
+    }
+
+    pub fn inherited(log: Arc<OpLog>, is_for_shadow: bool, reporter: Option<Tracer>) -> Journal {
+        Journal { log, is_for_shadow, reporter, history: None.into() }
+    }
+
+    /// Whether the file system has taken part, and so can be recovered.
+    pub fn is_used(&self) -> bool {
+        self.history.lock().is_some()
+    }
+
+    pub fn history(&self) -> Option<History> {
+        self.history.lock().take()
+    }
+}
+
+impl wappa::Journal for Journal {
+    fn resume(&self, sequence: u64) -> Result<Backlog, Failure> {
+        let history = History::read(&self.log.ring, sequence);
+        let mut history = history.map_err(|it| Failure::new(Errno::EUCLEAN, it.to_string()))?;
+        let mut backlog = Backlog::default();
+        backlog.changes = std::mem::take(&mut history.changes);
+        if self.is_for_shadow {
+            let completed = history.calls().into_iter().filter(|call| call.has_returned);
+            backlog.calls.extend(completed.map(|LoggedCall { record, changes, .. }| {
+                let mut call = CompletedCall::default();
+                (call.record, call.changes) = (record, changes);
+                call
+            }));
+        }
+        *self.history.lock() = Some(history);
+        Ok(backlog)
+    }
+
+    fn keep(&self, sequence: u64, change: &[u8]) {
+        self.log.ring.keep(sequence, change);
+    }
+
+    fn durable(&self, sequence: u64) {
+        self.log.ring.trim(sequence);
+    }
+
+    fn dispute(&self, finding: &str) {
+        let note = format!("the shadow disagrees: {finding}");
+        log::warn!("{note}");
+        self.reporter.iter().for_each(|reporter| reporter.write(&Entry::Note(&note)));
+    }
+}
+
+/// Writes the dead server's calls into a report.
+pub fn recount(history: &History, report: &Tracer) {
+    let mut batch = Vec::new();
+    for call in history.calls() {
+        let Ok(Record { context, op, result, .. }) = Record::decode(&call.record) else { continue };
+        // The log has no call that only set blocks aside, but a replay needs it.
+        if let Op::Written { ino, completion } = op {
+            let mut bare = ContextRecord::default();
+            (bare.caller, bare.now) = (context.caller, context.now);
+            let placed = Mapping::new(completion.span, Extent::Unwritten(0));
+            let allocate = Op::Allocate { ino, span: completion.span };
+            Entry::frame_call(&mut batch, &bare, allocate, Some(Ok(placed.into())));
+        }
+        Entry::frame_call(&mut batch, &context, op, call.has_returned.then_some(result));
+    }
+    report.write_framed(&batch);
+}

@@ -1,0 +1,239 @@
+//! What the supervisor does when its server has died.
+//!
+//! ```text
+//!  death ──► successor ──► the old requests are answered: recovered
+//!    ▲           │ dies again with one of them
+//!    │           ▼
+//!    └──────── shadow ──► serves them, and leaves its changes in the op log ──► successor
+//! ```
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::{iter, mem};
+
+use anyhow::{Context, Result, anyhow, bail};
+use wappa_oplog::{Flight, faults};
+
+use crate::child::{Child, End};
+use crate::link::{Order, Received, Report, Succession, monotonic_ns};
+use crate::supervisor::{PATIENCE, Supervisor};
+use crate::vigil::Vigil;
+use crate::{reports, trace_file};
+
+/// Recovery is given up when one request has seen so many deaths, or when so many servers in a row
+/// have got nothing done.
+const MAX_DEATHS: u32 = 10;
+
+pub struct Recovery {
+    pub vigil: Vigil,
+    /// A process that waits to take over.
+    pub standby: Option<Child>,
+    reports: Option<PathBuf>,
+    /// How many servers in a row have got nothing done.
+    fruitless: u32,
+    requests_ended: u64,
+    count: u64,
+    shadow_count: u64,
+    last_pause_us: u64,
+    last_report: Option<PathBuf>,
+}
+
+/// One recovery, from a death until the requests that it interrupted have been served.
+#[derive(Default)]
+struct Case {
+    began_ns: u64,
+    report: Option<File>,
+    has_calls: bool,
+    /// How many deaths each request has seen.
+    suspects: HashMap<u64, u32>,
+    forgets: Vec<u64>,
+}
+
+impl Recovery {
+    pub fn new(vigil: Vigil, reports: Option<PathBuf>) -> Recovery {
+        Recovery {
+            vigil,
+            standby: None,
+            reports,
+            fruitless: 0,
+            requests_ended: 0,
+            count: 0,
+            shadow_count: 0,
+            last_pause_us: 0,
+            last_report: None,
+        }
+    }
+
+    /// Lines of `key=value`.
+    pub fn status(&self) -> String {
+        let Recovery { count, shadow_count, last_pause_us, .. } = self;
+        let standby = self.standby.iter().map(|it| format!("standby_pid={}\n", it.pid()));
+        let path = self.last_report.iter().map(|it| crate::report::one_line(&it.to_string_lossy()));
+        let counts = format!(
+            "recoveries={count}\nshadow_recoveries={shadow_count}\nlast_recovery_us={last_pause_us}\n"
+        );
+        iter::once(counts)
+            .chain(standby)
+            .chain(path.map(|it| format!("last_report={it}\n")))
+            .collect()
+    }
+
+    fn open_case(&mut self) -> Case {
+        let began_ns = monotonic_ns();
+        let create = |dir: &PathBuf| {
+            let complain = |error: &_| log::warn!("cannot report to {}: {error}", dir.display());
+            reports::create(dir).inspect_err(complain).ok()
+        };
+        let report;
+        (self.last_report, report) = self.reports.as_ref().and_then(create).unzip();
+        Case { began_ns, report, ..Case::default() }
+    }
+}
+
+impl Case {
+    fn note(&self, text: &str) {
+        self.report.iter().for_each(|report| trace_file::note(report, text));
+    }
+
+    /// Returns the most deaths that any of these requests has seen.
+    fn accuse(&mut self, flights: &[Flight]) -> u32 {
+        let before = mem::take(&mut self.suspects);
+        for Flight { request, opcode, ino, forgetting, .. } in flights {
+            let name = wappa_fuse::opcode_name(*opcode);
+            self.note(&format!("in flight: {name} on inode {ino}"));
+            self.suspects.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
+            if *forgetting != 0 && !self.forgets.contains(forgetting) {
+                self.forgets.push(*forgetting);
+                self.suspects.insert(wappa_fuse::forget_id(*forgetting), 1);
+            }
+        }
+        self.suspects.values().copied().max().unwrap_or(0)
+    }
+}
+
+impl Supervisor {
+    /// Sees to it that a successor is ready. Without one, a recovery only takes longer.
+    pub fn keep_standby(&mut self) {
+        if self.brief.is_recoverable && self.recovery.standby.is_none() {
+            let complain = |error: &_| log::warn!("cannot start a standby server: {error:#}");
+            self.recovery.standby = self.new_standby().inspect_err(complain).ok();
+        }
+    }
+
+    fn new_standby(&self) -> Result<Child> {
+        self.stand_by(self.program.as_ref().context("its program is unknown")?.spawn()?)
+    }
+
+    /// Kills the server if it hangs.
+    pub fn watch(&mut self) {
+        if let Some(cause) = self.recovery.vigil.look(&self.log, &self.fuse, self.server.pid()) {
+            self.server.kill(cause);
+        }
+    }
+
+    /// Replaces the server if it has died. If that cannot be done, it has ended for good.
+    pub fn revive(&mut self) {
+        let Some(End::Died(cause)) = self.server.end().filter(|_| self.brief.is_recoverable) else {
+            return;
+        };
+        let mut case = self.recovery.open_case();
+        match self.recover(&mut case, cause) {
+            Ok(()) if self.server.end().is_some() => {}
+            Ok(()) => {
+                self.recovery.count += 1;
+                if self.is_leaving {
+                    self.server.tell(&Order::Leave);
+                }
+                self.keep_standby();
+            }
+            Err(error) => {
+                case.note(&format!("recovery has failed: {error:#}"));
+                let see =
+                    self.recovery.last_report.iter().map(|it| format!("; see {}", it.display()));
+                self.server.pronounce(End::Left(Err(format!(
+                    "cannot recover, since {error:#}; the volume is as it was at its last commit{}",
+                    see.collect::<String>()
+                ))));
+            }
+        }
+        self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
+    }
+
+    fn recover(&mut self, case: &mut Case, mut cause: String) -> Result<()> {
+        let mut has_used_shadow = false;
+        loop {
+            let wants_shadow = self.examine(case, &cause)? && self.identity.has_shadow;
+            let mut outcome = Ok(());
+            if wants_shadow {
+                self.recovery.shadow_count += u64::from(!mem::replace(&mut has_used_shadow, true));
+                case.note("the shadow takes over");
+                outcome = self.succeed(case, true).context("the shadow failed");
+            }
+            match outcome.and_then(|()| self.succeed(case, false)) {
+                Ok(()) => return Ok(()),
+                Err(error) => cause = format!("{error:#}"),
+            }
+        }
+    }
+
+    /// Takes note of a death, and returns whether it is time for the shadow.
+    fn examine(&mut self, case: &mut Case, cause: &str) -> Result<bool> {
+        self.server.kill(cause.into());
+        let obituary = format!("server {} has died: {cause}", self.server.pid());
+        log::error!("{obituary}");
+        case.note(&obituary);
+        self.trace.iter().for_each(|trace| trace_file::note(trace, &obituary));
+        let deaths = case.accuse(&self.log.clear_wreck());
+
+        let ended = mem::replace(&mut self.recovery.requests_ended, self.log.flights.ended());
+        let was_idle = || deaths == 0 && self.server.has_served() && self.log.ring.is_empty();
+        let was_fruitful = ended != self.recovery.requests_ended || was_idle();
+        self.recovery.fruitless = if was_fruitful { 0 } else { self.recovery.fruitless + 1 };
+        if self.log.is_doomed() {
+            bail!("the volume had failed or been shut down when its server died ({cause})");
+        } else if deaths.max(self.recovery.fruitless) >= MAX_DEATHS {
+            bail!("{MAX_DEATHS} servers in a row have died ({cause})");
+        }
+        Ok(deaths > 1 || faults::asks_for("shadow"))
+    }
+
+    /// Has the standby take over, and waits until it has served the old requests.
+    fn succeed(&mut self, case: &mut Case, is_shadow: bool) -> Result<()> {
+        let is_alive = |standby: &Child| standby.hear(Some(Default::default())).is_ok();
+        let standby = self.recovery.standby.take().filter(is_alive);
+        self.server = standby.map_or_else(|| self.new_standby(), Ok)?;
+        self.recovery.vigil.begin_anew();
+        let (tells_calls, forgets) = (!is_shadow && !case.has_calls, case.forgets.clone());
+        let order = Order::Recover(Succession { is_shadow, tells_calls, forgets });
+        self.server.order(&order, &Vec::from_iter(case.report.as_ref().map(AsFd::as_fd)));
+        if is_shadow {
+            self.keep_standby();
+        }
+        while let Some(report) = self.await_answer()? {
+            let Report::Serving { since_ns } = report else { break };
+            self.recovery.last_pause_us = since_ns.saturating_sub(case.began_ns) / 1000;
+            case.has_calls |= tells_calls;
+        }
+        case.forgets.clear();
+        if is_shadow {
+            self.server.kill("its work is done".into());
+            self.log.clear_wreck();
+        }
+        Ok(())
+    }
+
+    /// The server's next answer, or `None` if the mount has ended.
+    fn await_answer(&mut self) -> Result<Option<Report>> {
+        loop {
+            let rest = self.recovery.vigil.rest().unwrap_or(PATIENCE);
+            match (self.server.answer(Some(rest)), self.server.end()) {
+                (Ok(Some(Received { message, .. })), _) => return Ok(Some(message)),
+                (Ok(None), _) => self.watch(),
+                (_, Some(End::Left(_))) if self.server.has_served() => return Ok(None),
+                (Err(error), _) => return Err(anyhow!(error)),
+            }
+        }
+    }
+}

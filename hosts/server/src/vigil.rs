@@ -1,0 +1,60 @@
+//! Telling a server that hangs from one that is busy, or that waits for a slow device.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use wappa_oplog::{Flight, OpLog};
+
+/// The deadline is so many looks, so that time in which the machine was suspended does not count.
+const LOOKS: u32 = 4;
+
+pub struct Vigil {
+    deadline: Duration,
+    last_look: Instant,
+    /// What was being served then, and for how many looks it had stood still.
+    flights: Vec<(Flight, u32)>,
+    ended: u64,
+    /// For how many looks requests have waited while the server did nothing.
+    ignored: u32,
+}
+
+impl Vigil {
+    /// A deadline of zero is none.
+    pub fn new(deadline: Duration) -> Vigil {
+        Vigil { deadline, last_look: Instant::now(), flights: Vec::new(), ended: 0, ignored: 0 }
+    }
+
+    pub fn begin_anew(&mut self) {
+        *self = Vigil::new(self.deadline);
+    }
+
+    /// How long it is until the next look.
+    pub fn rest(&self) -> Option<Duration> {
+        let interval = Some(self.deadline / LOOKS).filter(|it| !it.is_zero())?;
+        Some(interval.saturating_sub(self.last_look.elapsed()))
+    }
+
+    /// Looks, if it is time to. Returns what to say of a server that hangs.
+    pub fn look(&mut self, log: &OpLog, fuse: &OwnedFd, pid: u32) -> Option<String> {
+        self.rest().filter(Duration::is_zero)?;
+        self.last_look = Instant::now();
+        if log.is_flushing() && state(pid, "State").is_none_or(|it| !it.starts_with('T')) {
+            return None;
+        }
+        let age = |flight| self.flights.iter().find(|it| it.0 == flight).map_or(0, |it| it.1 + 1);
+        self.flights = log.flights.list().into_iter().map(|it| (it, age(it))).collect();
+        let ended = std::mem::replace(&mut self.ended, log.flights.ended());
+        let is_idle = ended == self.ended && self.flights.is_empty();
+        self.ignored = if is_idle && wappa_fuse::has_requests(fuse) { self.ignored + 1 } else { 0 };
+
+        let is_late = self.ignored > LOOKS || self.flights.iter().any(|it| it.1 >= LOOKS);
+        let is_debugged = || state(pid, "TracerPid").is_some_and(|tracer| tracer != "0");
+        (is_late && !is_debugged()).then(|| format!("it hung for {:?}", self.deadline))
+    }
+}
+
+fn state(pid: u32, name: &str) -> Option<String> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(":\t")?.to_owned()))
+}
