@@ -1,0 +1,192 @@
+//! The trait. The syncs keep their defaults and do nothing, and the mover makes no reservations.
+
+use alloc::vec::Vec;
+use core::ops::{ControlFlow, RangeInclusive};
+
+use wappa::{
+    Attr, Completion, Config, Context, DataPath, DirEntry, Errno, Failure, Fallocate, Features,
+    FileSystem, Handle, Ino, Mapping, Mount, Name, NewInode, Options, Rename, Result, SetAttr,
+    Span, StatFs, XattrMode,
+};
+
+use crate::{Shadow, change::FIRST_PRIVATE_KEY, data::MAX_FILE_BYTES};
+
+const FS_IOC_GETFSLABEL: u32 = 0x8100_9431;
+
+impl FileSystem for Shadow {
+    fn init(cx: &Context, mount: &Mount) -> Result<Shadow, Failure> {
+        Shadow::start(cx, mount)
+    }
+
+    fn config(&self) -> Config {
+        let (volume, mut config) = (&self.state.lock().volume, Config::default());
+        (config.data_path, config.max_file_bytes) = (DataPath::Mapped, MAX_FILE_BYTES);
+        config.features = Features::XATTRS | Features::INODE_FLAGS | Features::WHITEOUT;
+        config.features |= Features::EXPORT | Features::PRIVATE_STORAGE;
+        config.features.set(Features::COPY_ON_WRITE, volume.copy_on_write);
+        config.uuid = volume.disk.uuid();
+        config
+    }
+
+    fn remount(&self, _: &Context, read_only: bool, _: &Options) -> Result<(), Failure> {
+        self.state.lock().read_only = read_only;
+        Ok(())
+    }
+
+    fn shutdown(&self, _: &Context) {
+        self.state.lock().read_only = true;
+    }
+
+    fn lookup(&self, cx: &Context, dir: Ino, name: Name) -> Result<Attr> {
+        self.read(cx, |draft| draft.lookup(dir, name))
+    }
+
+    fn parent(&self, cx: &Context, ino: Ino) -> Result<Ino> {
+        let parent = self.read(cx, |draft| draft.inode(ino))?.parent;
+        if parent.0 == 0 { Err(Errno::ENOENT) } else { Ok(parent) }
+    }
+
+    fn forget(&self, cx: &Context, ino: Ino) {
+        // If this fails the inode stays an orphan, which the next mount erases.
+        let _ = self.change(cx, |draft| draft.forget(ino));
+    }
+
+    fn getattr(&self, cx: &Context, ino: Ino) -> Result<Attr> {
+        self.read(cx, |draft| Ok(draft.inode(ino)?.attr))
+    }
+
+    fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
+        self.change(cx, |draft| draft.setattr(ino, changes))
+    }
+
+    fn readlink(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
+        self.read(cx, |draft| draft.readlink(ino))
+    }
+
+    fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
+        self.change(cx, |draft| draft.make(dir, name, new, &[]))
+    }
+
+    fn mkdir(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
+        self.change(cx, |draft| draft.make(dir, name, new, &[]))
+    }
+
+    fn symlink(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        name: Name,
+        new: &NewInode,
+        to: &[u8],
+    ) -> Result<Attr> {
+        self.change(cx, |draft| draft.make(dir, name, new, to))
+    }
+
+    fn tmpfile(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
+        self.change(cx, |draft| draft.tmpfile(dir, new))
+    }
+
+    fn link(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
+        self.change(cx, |draft| draft.link(ino, dir, name))
+    }
+
+    fn unlink(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
+        self.change(cx, |draft| draft.remove(dir, name, false))
+    }
+
+    fn rmdir(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
+        self.change(cx, |draft| draft.remove(dir, name, true))
+    }
+
+    fn rename(&self, cx: &Context, rename: &Rename) -> Result<()> {
+        self.change(cx, |draft| draft.rename(rename))
+    }
+
+    fn readdir(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        _: Handle,
+        position: u64,
+        emit: &mut dyn FnMut(DirEntry) -> ControlFlow<()>,
+    ) -> Result<()> {
+        self.read(cx, |draft| draft.readdir(dir, position, emit))
+    }
+
+    fn statfs(&self, cx: &Context) -> Result<StatFs> {
+        self.read(cx, |draft| Ok(draft.statfs()))
+    }
+
+    fn getxattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
+        self.read(cx, |draft| draft.getxattr(ino, name))
+    }
+
+    fn setxattr(
+        &self,
+        cx: &Context,
+        ino: Ino,
+        name: &[u8],
+        value: &[u8],
+        mode: XattrMode,
+    ) -> Result<()> {
+        self.change(cx, |draft| draft.setxattr(ino, name, value, mode))
+    }
+
+    fn listxattr(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
+        self.read(cx, |draft| draft.listxattr(ino))
+    }
+
+    fn removexattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<()> {
+        self.change(cx, |draft| draft.removexattr(ino, name))
+    }
+
+    fn ioctl(&self, _: &Context, _: Ino, command: u32, data: &mut [u8]) -> Result<u32> {
+        if command != FS_IOC_GETFSLABEL {
+            return Err(Errno::ENOTTY);
+        }
+        data.fill(0);
+        data.iter_mut()
+            .zip(self.state.lock().volume.disk.label())
+            .for_each(|(to, from)| *to = *from);
+        Ok(0)
+    }
+
+    fn fallocate(&self, cx: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
+        self.change(cx, |draft| draft.fallocate(ino, span, how))
+    }
+
+    fn map(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
+        self.read(cx, |draft| draft.map(ino, span))
+    }
+
+    fn allocate(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
+        self.change(cx, |draft| draft.allocate(ino, span))
+    }
+
+    fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
+        self.change(cx, |draft| draft.written(ino, completion))
+    }
+
+    fn private_commit(&self, cx: &Context) -> Result<()> {
+        let grows = cx.private().iter().any(|change| change.value.is_some());
+        self.change(cx, |draft| if grows { draft.room().map(drop) } else { Ok(()) })
+    }
+
+    fn private_scan(
+        &self,
+        cx: &Context,
+        keys: RangeInclusive<u128>,
+        visit: &mut dyn FnMut(u128, &[u8]) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let Some(first) = FIRST_PRIVATE_KEY.checked_add(*keys.start()) else { return Ok(()) };
+        self.read(cx, |draft| {
+            for item in draft.scan(first..=FIRST_PRIVATE_KEY.saturating_add(*keys.end())) {
+                let (key, value) = item?;
+                if visit(key - FIRST_PRIVATE_KEY, &value).is_break() {
+                    break;
+                }
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,237 @@
+//! The contents of files. Each change is a walk over a range of blocks that says, piece by piece,
+//! what is to back them.
+
+use core::ops::Range;
+
+use wappa::{Completion, Errno, Extent, Fallocate, FileType, Ino, Mapping, Result, Span};
+
+use crate::change::{Key, Run, field, key, keys_from, split};
+use crate::inode::{Inode, orphan_key};
+use crate::{disk::BLOCK_BYTES, draft::Draft};
+
+pub const EXTENT: u8 = 80;
+pub const MAX_FILE_BYTES: u64 = 1 << 60;
+const MAX_FILE_BLOCKS: u64 = MAX_FILE_BYTES / BLOCK_BYTES;
+
+/// The blocks of a file from `start` to `end`: an extent or a hole, or a part of one.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Piece {
+    start: u64,
+    end: u64,
+    /// The first block on the device. A hole has none.
+    place: Option<u64>,
+    has_data: bool,
+}
+
+impl Piece {
+    fn hole(Range { start, end }: Range<u64>) -> Piece {
+        Piece { start, end, place: None, has_data: false }
+    }
+
+    fn len(self) -> u64 {
+        self.end - self.start
+    }
+
+    /// Its blocks on the device.
+    pub fn run(self) -> Run {
+        self.place.map_or(0..0, |place| place..place.saturating_add(self.len()))
+    }
+
+    /// Its part from `start` to `end`.
+    fn part(self, start: u64, end: u64) -> Piece {
+        Piece { start, end, place: self.place.map(|place| place + start - self.start), ..self }
+    }
+
+    /// As much of it as fits into `run`, placed there.
+    fn at(self, run: Run) -> Piece {
+        Piece { end: self.start + (run.end - run.start), place: Some(run.start), ..self }
+    }
+
+    fn is_continued_by(self, next: Piece) -> bool {
+        next == self.part(self.end, next.end)
+    }
+
+    fn mapping(self) -> Mapping {
+        let extent = match self.place {
+            None => Extent::Hole,
+            Some(place) if self.has_data => Extent::Written(place * BLOCK_BYTES),
+            Some(place) => Extent::Unwritten(place * BLOCK_BYTES),
+        };
+        Mapping::new(Span::new(self.start * BLOCK_BYTES, self.len() * BLOCK_BYTES), extent)
+    }
+}
+
+/// The blocks that `span` touches.
+fn touched(span: Span) -> Result<Range<u64>> {
+    match span.end() {
+        _ if span.len == 0 => Err(Errno::EINVAL),
+        end @ ..=MAX_FILE_BYTES => Ok(span.offset / BLOCK_BYTES..end.div_ceil(BLOCK_BYTES)),
+        _ => Err(Errno::EFBIG),
+    }
+}
+
+impl Draft<'_> {
+    pub fn file(&self, ino: Ino) -> Result<Inode> {
+        self.inode_of_type(ino, FileType::Regular)
+    }
+
+    pub fn decode_extent(&self, key: Key, value: &[u8]) -> Result<Piece> {
+        let (end, len, kind) = (split(key).2 + 1, field(value, 8, 4), field(value, 12, 4));
+        let is_sound = value.len() == 16 && len <= end && end <= MAX_FILE_BLOCKS && kind <= 1;
+        require!(is_sound, "the extent {key:#x} is malformed");
+        let place = Some(field(value, 0, 8));
+        let extent = Piece { start: end - len, end, place, has_data: kind == 0 };
+        self.require_unfixed(&extent.run()).map(|()| extent)
+    }
+
+    /// The whole extent that holds `block`, or else the hole from there on.
+    fn piece(&self, ino: Ino, block: u64) -> Result<Piece> {
+        let Some((key, value)) = self.first(keys_from(ino, EXTENT, block))? else {
+            return Ok(Piece::hole(block..MAX_FILE_BLOCKS));
+        };
+        let extent = self.decode_extent(key, &value)?;
+        Ok(if extent.start <= block { extent } else { Piece::hole(block..extent.start) })
+    }
+
+    fn put_extent(&mut self, ino: Ino, piece: Piece) {
+        if let Some(place) = piece.place.filter(|_| piece.len() > 0) {
+            let len_and_kind = piece.len() | u64::from(!piece.has_data) << 32;
+            let value = [place, len_and_kind].map(u64::to_le_bytes);
+            self.put(key(ino, EXTENT, piece.end - 1), value.as_flattened());
+        }
+    }
+
+    /// Saves the inode, with each piece in `blocks` replaced by `change`'s answer, which may be
+    /// shorter.
+    fn remap(
+        &mut self,
+        inode: &mut Inode,
+        mut blocks: Range<u64>,
+        change: impl Fn(&mut Self, Piece) -> Result<Piece>,
+    ) -> Result<()> {
+        self.save(inode);
+        while !blocks.is_empty() {
+            let whole = self.piece(inode.attr.ino, blocks.start)?;
+            let new = change(self, whole.part(blocks.start, blocks.end.min(whole.end)))?;
+            if new != whole.part(new.start, new.end) {
+                self.replace(inode, whole, new)?;
+                self.save(inode);
+                self.pause()?;
+            }
+            blocks.start = new.end;
+        }
+        Ok(())
+    }
+
+    /// Puts `new` in the place of a part of `whole`, and joins it to the extents beside it.
+    fn replace(&mut self, inode: &mut Inode, whole: Piece, mut new: Piece) -> Result<()> {
+        let (ino, old) = (inode.attr.ino, whole.part(new.start, new.end));
+        if old.place != new.place {
+            self.step.claims.extend(new.place.map(|_| new.run()));
+            self.step.releases.extend(old.place.map(|_| old.run()));
+            let [gained, lost] =
+                [new, old].map(|it| it.place.map_or(0, |_| it.len() * BLOCK_BYTES));
+            let allocated = (inode.attr.allocated + gained).checked_sub(lost);
+            inode.attr.allocated =
+                allocated.ok_or_else(|| violated!("{ino:?} miscounts blocks"))?;
+        }
+        if whole.place.is_some() {
+            self.delete(key(ino, EXTENT, whole.end - 1))?;
+            self.put_extent(ino, whole.part(whole.start, new.start));
+            self.put_extent(ino, whole.part(new.end, whole.end));
+        }
+        if new.place.is_some() {
+            let before = self.piece(ino, new.start.saturating_sub(1))?;
+            if before.is_continued_by(new) {
+                self.delete(key(ino, EXTENT, before.end - 1))?;
+                new = before.part(before.start, new.end);
+            }
+            let after = self.piece(ino, new.end)?;
+            if new.is_continued_by(after) {
+                new.end = after.end;
+            }
+            self.put_extent(ino, new);
+        }
+        Ok(())
+    }
+
+    fn punch(&mut self, inode: &mut Inode, blocks: Range<u64>) -> Result<()> {
+        self.remap(inode, blocks, |_, old| Ok(Piece::hole(old.start..old.end)))
+    }
+
+    /// Frees what lies past the size. Between the steps of that, the inode is an orphan.
+    pub fn truncate(&mut self, inode: &mut Inode) -> Result<()> {
+        let orphan = orphan_key(inode.attr.ino);
+        self.put(orphan, &[]);
+        self.punch(inode, inode.attr.size.div_ceil(BLOCK_BYTES)..MAX_FILE_BLOCKS)?;
+        if inode.attr.nlink > 0 { self.delete(orphan) } else { Ok(()) }
+    }
+
+    pub fn fallocate(&mut self, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
+        let inode = &mut self.file(ino)?;
+        let covered =
+            span.offset.div_ceil(BLOCK_BYTES)..span.end().min(MAX_FILE_BYTES) / BLOCK_BYTES;
+        let (keep_size, zeroed) = match how {
+            Fallocate::Punch => return self.punch(inode, covered),
+            Fallocate::Allocate { keep_size } => (keep_size, 0..0),
+            Fallocate::Zero { keep_size } => (keep_size, covered),
+            _ => return Err(Errno::EOPNOTSUPP),
+        };
+        let blocks = touched(span)?;
+        inode.attr.size = inode.attr.size.max(if keep_size { 0 } else { span.end() });
+        self.remap(inode, zeroed, |_, old| Ok(Piece { has_data: false, ..old }))?;
+        self.remap(inode, blocks, |draft, old| match old.place {
+            Some(_) => Ok(old),
+            None => Ok(old.at(draft.take_blocks(old.len())?)),
+        })
+    }
+
+    pub fn map(&self, ino: Ino, span: Span) -> Result<Mapping> {
+        self.file(ino)?;
+        let first = touched(Span::new(span.offset, 1))?.start;
+        let whole = self.piece(ino, first)?;
+        Ok(whole.part(first, whole.end).mapping())
+    }
+
+    pub fn allocate(&mut self, ino: Ino, span: Span) -> Result<Mapping> {
+        self.file(ino)?;
+        let blocks = touched(span)?;
+        let whole = self.piece(ino, blocks.start)?;
+        let old = whole.part(blocks.start, blocks.end.min(whole.end));
+        if old.place.is_some() && !(old.has_data && self.volume.copy_on_write) {
+            return Ok(old.mapping());
+        }
+        if !self.placer.placed.contains_key(&(ino, old.start)) {
+            let next = self.placer.placed.range((ino, old.start)..(ino, old.end)).next();
+            let run =
+                self.take_blocks(next.map_or(old.end, |(&(_, block), _)| block) - old.start)?;
+            self.placer.placed.extend((old.start..).map(|block| (ino, block)).zip(run));
+        }
+        let mut mapping = Piece { has_data: false, ..self.as_placed(ino, old) }.mapping();
+        mapping.source = old.place.map(|place| place * BLOCK_BYTES);
+        Ok(mapping)
+    }
+
+    /// The start of `old`, where it is being written.
+    fn as_placed(&self, ino: Ino, old: Piece) -> Piece {
+        let placed = |index| self.placer.placed.get(&(ino, old.start + index)).copied();
+        let follows = |&index: &u64| placed(index) == placed(0).map(|first| first + index);
+        let end = old.start + (0..old.len()).take_while(follows).count() as u64;
+        Piece { end, place: placed(0).or(old.place), ..old }
+    }
+
+    pub fn written(&mut self, ino: Ino, completion: &Completion) -> Result<()> {
+        let (inode, blocks) = (&mut self.file(ino)?, touched(completion.span)?);
+        if !completion.failed {
+            inode.attr.size = inode.attr.size.max(completion.size);
+            let end = blocks.end.min(inode.attr.size.div_ceil(BLOCK_BYTES));
+            self.remap(inode, blocks.start..end, |draft, old| {
+                let new = Piece { has_data: true, ..draft.as_placed(ino, old) };
+                require!(new.place.is_some(), "block {} of {ino:?} was never placed", new.start);
+                Ok(new)
+            })?;
+        }
+        self.placer.placed.retain(|(file, block), _| *file != ino || !blocks.contains(block));
+        Ok(())
+    }
+}

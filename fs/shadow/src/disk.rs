@@ -1,0 +1,182 @@
+//! What the device holds: the superblock, the checkpoint's tree and space map, and the log.
+//!
+//! Only the superblock is remembered. All else is read and checked each time that it is needed.
+
+use alloc::{sync::Arc, vec, vec::Vec};
+
+use wappa::{Errno, Failure, Mount, Result, block::BlockDevice, crc32c};
+
+use crate::change::{Items, Key, Run, Transaction, field, key_in, take};
+
+pub const BLOCK_BYTES: u64 = 4096;
+pub const GROUP_BLOCKS: u64 = 32_768;
+/// The fixed blocks at the start of each group.
+const HEAD_BLOCKS: u64 = 8;
+const SECOND_SUPERBLOCK: u64 = 1024;
+const LOG_START: u64 = 1025;
+const TABLE_ENTRIES: u64 = 512;
+const MAX_LEVEL: u64 = 16;
+
+pub struct Disk {
+    device: Arc<dyn BlockDevice>,
+    superblock: Vec<u8>,
+    pub blocks: u64,
+    log_blocks: u64,
+}
+
+impl Disk {
+    pub fn open(mount: &Mount) -> Result<Disk, Failure> {
+        let device = mount.device()?.clone();
+        let is_intact = |copy: &Vec<u8>| {
+            copy.starts_with(b"WAPPA\0ST") && field(copy, 8, 4) == crc32c(0, &copy[12..512]).into()
+        };
+        let copies = [0, SECOND_SUPERBLOCK].into_iter().flat_map(|block| read(&*device, block));
+        let newest = copies.filter(is_intact).max_by_key(|copy| field(copy, 152, 8));
+        let superblock = newest.ok_or_else(|| violated!("neither superblock is intact"))?;
+        let at = |offset, len| field(&superblock, offset, len);
+        let is_wappafs_1 = superblock[16..].starts_with(b"wappafs\0") && at(32, 4) == 1;
+        if !is_wappafs_1 || at(12, 4) != 1 || at(64, 8) != 0 || at(56, 8) != 0 && !mount.read_only {
+            let message = "the shadow does not know this volume's format; unmount and mount again";
+            return Err(Failure::new(Errno::EINVAL, message));
+        }
+        let (blocks, log_blocks) = (at(40, 8), at(36, 4));
+        let log_fits = (256..=8192).contains(&log_blocks) && LOG_START + log_blocks < blocks;
+        require!(log_fits && blocks <= 1 << 33, "{blocks} blocks have a log of {log_blocks}");
+        Ok(Disk { device, superblock, blocks, log_blocks })
+    }
+
+    pub fn uuid(&self) -> [u8; 16] {
+        key_in(&self.superblock[72..]).to_le_bytes()
+    }
+
+    pub fn label(&self) -> &[u8] {
+        &self.superblock[88..152]
+    }
+
+    pub fn secret(&self) -> [u8; 16] {
+        key_in(&self.superblock[212..]).to_le_bytes()
+    }
+
+    /// The items from `first` to `last` in the leaf for `first`, and the least key of the next leaf.
+    pub fn leaf(&self, first: Key, last: Key) -> Result<(Items, Option<Key>)> {
+        let (mut pointer, mut next) = (self.superblock[168..184].to_vec(), None);
+        let mut level = field(&pointer, 12, 4).min(MAX_LEVEL);
+        loop {
+            let block = field(&pointer, 0, 8);
+            let node = read(&*self.device, block)?;
+            let checksum = crc32c(crc32c(0, &self.secret()), &node[4..]);
+            let is_expected = field(&pointer, 8, 4) == checksum.into();
+            require!(is_expected && field(&node, 8, 2) == level, "node {block} is damaged");
+            let slots = slots(&node).ok_or_else(|| violated!("node {block} has bad slots"))?;
+            if level == 0 {
+                let wanted = slots.into_iter().filter(|(key, _)| (first..=last).contains(key));
+                return Ok((wanted.map(|(key, value)| (key, Some(value.into()))).collect(), next));
+            }
+            let (before, after) = slots.split_at(slots.partition_point(|slot| slot.0 <= first));
+            let child = before.last().ok_or_else(|| violated!("node {block} has no child"))?;
+            (pointer, level) = (child.1.into(), level - 1);
+            next = after.first().map(|slot| slot.0).or(next);
+        }
+    }
+
+    /// Gives `redo` each transaction that the checkpoint lacks, and returns the last one's number.
+    pub fn read_log(&self, mut redo: impl FnMut(Transaction)) -> Result<u64> {
+        let at = |offset, len| field(&self.superblock, offset, len);
+        let (mut sequence, mut position, mut chain) = (at(160, 8), at(200, 8), at(208, 4) as u32);
+        require!(sequence.max(position) < 1 << 63, "the superblock's counters are too high");
+        let block = |position| read(&*self.device, LOG_START + position % self.log_blocks);
+        let starts =
+            |head: &[u8], position| [8, 16].map(|to| field(head, to, 8)) == [at(192, 8), position];
+        let max_blocks = (self.log_blocks / 4).min(256) + 1;
+        loop {
+            let mut commit = block(position)?;
+            let (len, checksum) = (32 + field(&commit, 4, 4), field(&commit, 0, 4) as u32);
+            let blocks = len.div_ceil(BLOCK_BYTES);
+            if !starts(&commit, position) || blocks > max_blocks {
+                break;
+            }
+            for more in 1..blocks {
+                commit.extend(block(position + more)?);
+            }
+            commit.truncate(len as usize);
+            if crc32c(chain, &commit[4..]) != checksum {
+                break;
+            }
+            let (mut number, mut payload) = (field(&commit, 24, 8), &commit[32..]);
+            require!(number <= sequence + 1, "the log skips from {sequence} to {number}");
+            while !payload.is_empty() {
+                let len = field(take(&mut payload, 4)?, 0, 4);
+                let changes = take(&mut payload, len)?;
+                if number > sequence {
+                    redo(Transaction::decode(changes)?);
+                    sequence = number;
+                }
+                number += 1;
+            }
+            (position, chain) = (position + blocks, checksum);
+        }
+        for later in position + 1..=position + max_blocks {
+            require!(!starts(&block(later)?, later), "the commit at {position} is damaged");
+        }
+        Ok(sequence)
+    }
+
+    /// The blocks that are not fixed, from the first such at or after `block` to the next fixed one.
+    pub fn stretch(&self, block: u64) -> Run {
+        let (group, log_end) = (block - block % GROUP_BLOCKS, LOG_START + self.log_blocks);
+        let end = self.blocks.min(group.saturating_add(GROUP_BLOCKS));
+        match block {
+            0..SECOND_SUPERBLOCK => block.max(HEAD_BLOCKS)..SECOND_SUPERBLOCK,
+            _ => block.max(log_end).max(group + HEAD_BLOCKS).min(end)..end,
+        }
+    }
+
+    /// How many blocks are not fixed.
+    pub fn capacity(&self) -> u64 {
+        let heads = self.blocks / GROUP_BLOCKS * HEAD_BLOCKS;
+        self.blocks - heads - HEAD_BLOCKS.min(self.blocks % GROUP_BLOCKS) - 1 - self.log_blocks
+    }
+
+    /// How many of those the checkpoint uses.
+    pub fn used_blocks(&self) -> Result<u64> {
+        let root = self.map_block(field(&self.superblock, 184, 8), 6)?;
+        Ok(root.chunks(8).map(|entry| field(entry, 4, 4) & ((1 << 30) - 1)).sum())
+    }
+
+    pub fn bitmap(&self, group: u64) -> Result<Vec<u8>> {
+        let entry = |table: &[u8], index: u64| field(table, index as usize * 8, 8);
+        let (table, index) = (group / TABLE_ENTRIES, group % TABLE_ENTRIES);
+        let root = self.map_block(field(&self.superblock, 184, 8), 6)?;
+        let table = self.map_block(entry(&root, table), (group - index) * GROUP_BLOCKS + 4)?;
+        self.map_block(entry(&table, index), group * GROUP_BLOCKS + 2)
+    }
+
+    /// The table or bitmap that `entry` refers to, whose two places start at `first`.
+    fn map_block(&self, entry: u64, first: u64) -> Result<Vec<u8>> {
+        let Some(place) = (entry >> 62).checked_sub(1) else {
+            return Ok(vec![0; BLOCK_BYTES as usize]);
+        };
+        let bytes = read(&*self.device, first + place)?;
+        require!(
+            crc32c(0, &bytes) == entry as u32,
+            "block {} of the map is damaged",
+            first + place
+        );
+        Ok(bytes)
+    }
+}
+
+fn read(device: &dyn BlockDevice, block: u64) -> Result<Vec<u8>> {
+    require!(block < device.geometry().bytes / BLOCK_BYTES, "block {block} is past the device");
+    let mut bytes = vec![0; BLOCK_BYTES as usize];
+    device.read(block * BLOCK_BYTES, &mut bytes).map(|()| bytes)
+}
+
+/// A node's keys and values, if those lie within it and the keys rise.
+fn slots(node: &[u8]) -> Option<Vec<(Key, &[u8])>> {
+    let body = &node[16..];
+    let value = |slot| body.get(field(slot, 16, 2) as usize..)?.get(..field(slot, 18, 2) as usize);
+    let slots = body.get(..field(node, 10, 2) as usize * 20)?.chunks(20);
+    let slots: Vec<_> = slots.map(|it| Some((key_in(it), value(it)?))).collect::<Option<_>>()?;
+    slots.is_sorted_by(|a, b| a.0 < b.0).then_some(slots)
+}

@@ -1,0 +1,144 @@
+//! Catching up with the backlog, and giving a second opinion on each call in it.
+//!
+//! A call is tried on the state that it found, with the numbers and blocks that it chose. The trial
+//! is then dropped. The recorded changes stand even if they are disputed, since applications have
+//! seen them.
+
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::{format, string::String, vec, vec::Vec};
+use core::mem;
+
+use wappa::op::{Message, Op, Record, Reply};
+use wappa::{Backlog, Context, FileSystem, Ino, Result, Span};
+
+use crate::Shadow;
+use crate::change::{FIRST_PRIVATE_KEY, Key, Run, Transaction, split};
+use crate::inode::{HINT, INODE, Inode};
+use crate::space::Placer;
+
+/// The keys that a call's arguments decide.
+fn judged_keys(transaction: &Transaction) -> impl Iterator<Item = Key> {
+    transaction.items.range(HINT + 1..FIRST_PRIVATE_KEY).map(|(&key, _)| key)
+}
+
+fn inodes(transaction: &Transaction) -> impl Iterator<Item = Ino> {
+    judged_keys(transaction).map(|key| split(key).0).filter(|ino| ino.0 != 0)
+}
+
+fn is_replayed(op: &Op) -> bool {
+    use Op::*;
+    matches!(op, Mknod { .. } | Mkdir { .. } | Symlink { .. } | Create { .. } | Tmpfile { .. })
+        || matches!(op, Link { .. } | Unlink { .. } | Rmdir { .. } | Rename(_) | Forget { .. })
+        || matches!(op, Setattr { .. } | Setxattr { .. } | Removexattr { .. })
+        || matches!(op, Fallocate { .. } | Written { .. })
+}
+
+impl Shadow {
+    pub(crate) fn catch_up(&self, cx: &Context, backlog: &Backlog) -> Result<()> {
+        let change = |index: usize| {
+            let bytes = backlog.changes.get(index);
+            Transaction::decode(bytes.ok_or_else(|| violated!("change {index} is missing"))?)
+        };
+        let mut starts = BTreeMap::new();
+        for call in &backlog.calls {
+            let starts_it =
+                |&&index: &&usize| change(index).is_ok_and(|it| inodes(&it).next().is_some());
+            starts.extend(call.changes.iter().find(starts_it).map(|&index| (index, call)));
+        }
+        for index in 0..backlog.changes.len() {
+            if let Some(call) = starts.get(&index)
+                && let Ok(record) = Record::decode(&call.record)
+                && record.result.is_ok()
+                && is_replayed(&record.op)
+            {
+                let (mut own, mut others) = (Transaction::default(), BTreeSet::new());
+                for &index in &call.changes {
+                    own.append(change(index)?);
+                }
+                for other in index..call.changes.last().copied().unwrap_or(0) {
+                    if call.changes.binary_search(&other).is_err() {
+                        others.extend(inodes(&change(other)?));
+                    }
+                }
+                // If another call changed its inodes midway, it did not work on any one state.
+                if !inodes(&own).any(|ino| others.contains(&ino))
+                    && let Some(finding) = self.judge(cx, record.clone(), &own)?
+                {
+                    self.journal.dispute(&format!("{}: {finding}", brief(&record.op)));
+                }
+            }
+            self.state.lock().volume.apply(change(index)?);
+        }
+        Ok(())
+    }
+
+    /// The first thing in which a call differs from its trial.
+    fn judge(&self, cx: &Context, mut record: Record, own: &Transaction) -> Result<Option<String>> {
+        let before = |key| self.read(cx, |draft| draft.get(key));
+        // A layer may have chosen numbers too, so the new inode is taken from the changes.
+        for (&key, value) in own.items.range(..FIRST_PRIVATE_KEY) {
+            if let (ino, INODE, _) = split(key)
+                && let Some(inode) = value.as_ref().and_then(|value| Inode::decode(ino, value))
+                && before(key)?.is_none()
+            {
+                record.context.chosen = vec![ino.0, inode.attr.generation.into()];
+            }
+        }
+        let (mut result, trial) = self.try_out(&record, &own.claims);
+        if let (Ok(Reply::Attr(ours)), Ok(Reply::Attr(theirs))) = (&mut result, &record.result) {
+            // wappafs also counts the blocks that are on their way.
+            ours.allocated = ours.allocated.max(theirs.allocated);
+        }
+        if result != record.result {
+            return Ok(Some(format!("it returned {:?}, not {result:?}", record.result)));
+        }
+        for key in judged_keys(own).chain(judged_keys(&trial)) {
+            let after =
+                |it: &Transaction| it.items.get(&key).cloned().map_or_else(|| before(key), Ok);
+            let (theirs, ours) = (after(own)?, after(&trial)?);
+            if theirs != ours {
+                let [theirs, ours] = [theirs, ours].map(|value| show(key, value));
+                return Ok(Some(format!("it left {:?} as {theirs}, not {ours}", split(key))));
+            }
+        }
+        let [theirs, ours] = [own, &trial].map(|it| (joined(&it.claims), joined(&it.releases)));
+        Ok((theirs != ours).then(|| format!("it claimed and released {theirs:?}, not {ours:?}")))
+    }
+
+    fn try_out(&self, record: &Record, claims: &[Run]) -> (Result<Reply>, Transaction) {
+        let recorded = Some(claims.iter().filter(|run| !run.is_empty()).cloned().collect());
+        self.state.lock().placer = Placer { recorded, ..Placer::default() };
+        let (result, _) = record.context.replay(&drop, |cx| {
+            // Placing changes no item, so it is not in the backlog.
+            if let Op::Written { ino, completion } = record.op {
+                let (mut offset, end) = (completion.span.offset, completion.span.end());
+                while offset < end {
+                    let span = Span::new(offset, end - offset);
+                    offset = self.allocate(&cx.carrying(&[]), ino, span)?.span.end();
+                }
+            }
+            record.op.apply(self, cx)
+        });
+        (result, mem::take(&mut self.state.lock().trial))
+    }
+}
+
+/// The same blocks, in the fewest runs.
+fn joined(runs: &[Run]) -> Vec<Run> {
+    let mut runs = runs.to_vec();
+    runs.sort_by_key(|run| run.start);
+    let rows = runs.chunk_by(|a, b| a.end == b.start);
+    rows.filter_map(|row| Some(row.first()?.start..row.last()?.end)).collect()
+}
+
+fn show(key: Key, value: Option<Vec<u8>>) -> String {
+    match (split(key), value) {
+        (_, None) => "absent".into(),
+        ((ino, INODE, _), Some(value)) => format!("{:?}", Inode::decode(ino, &value)),
+        (_, Some(value)) => brief(&value),
+    }
+}
+
+fn brief(value: &dyn core::fmt::Debug) -> String {
+    format!("{value:?}").chars().take(200).collect()
+}

@@ -1,0 +1,141 @@
+//! Which blocks are free, and handing them out.
+//!
+//! A block that was released since the checkpoint may be needed after a power cut, and the shadow
+//! takes no checkpoints. So it hands out each block at most once, in one sweep round the volume.
+
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::vec::Vec;
+
+use wappa::{Errno, Ino, Result, StatFs};
+
+use crate::change::{Run, Transaction};
+use crate::disk::{BLOCK_BYTES, Disk, GROUP_BLOCKS};
+use crate::draft::Draft;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Block {
+    Free,
+    Used,
+    Released,
+}
+
+/// How the space has changed since the checkpoint.
+#[derive(Default)]
+pub struct Space {
+    /// The runs' ends, by their starts.
+    claimed: BTreeMap<u64, u64>,
+    released: BTreeMap<u64, u64>,
+    free_blocks: u64,
+    released_blocks: u64,
+    /// What the changed items will take in leaves.
+    item_bytes: u64,
+}
+
+/// Where new blocks come from.
+#[derive(Clone, Default)]
+pub struct Placer {
+    /// What is left to sweep. It counts on past the volume's end.
+    pub sweep: Run,
+    /// In a replay, what the recorded call claimed. It takes the sweep's place.
+    pub recorded: Option<VecDeque<Run>>,
+    /// Where blocks of files are being written. They are claimed once that is done.
+    pub placed: BTreeMap<(Ino, u64), u64>,
+}
+
+impl Space {
+    pub fn new(disk: &Disk) -> Result<Space> {
+        let free_blocks = disk.capacity().saturating_sub(disk.used_blocks()?);
+        Ok(Space { free_blocks, ..Space::default() })
+    }
+
+    pub fn apply(&mut self, transaction: &Transaction) {
+        let Transaction { items, claims, releases } = transaction;
+        self.claimed.extend(claims.iter().map(|run| (run.start, run.end)));
+        self.released.extend(releases.iter().map(|run| (run.start, run.end)));
+        self.free_blocks = self.free_blocks.saturating_sub(count(claims));
+        self.released_blocks += count(releases);
+        self.item_bytes += items.values().flatten().map(|it| 20 + it.len() as u64).sum::<u64>();
+    }
+
+    /// A sweep that starts in the last group to have given blocks, since those before may be full.
+    pub fn sweep(&self, disk: &Disk) -> Run {
+        let start = self.claimed.keys().next_back().map_or(0, |block| block % disk.blocks);
+        let start = start - start % GROUP_BLOCKS;
+        start..start + disk.blocks
+    }
+}
+
+pub fn count(runs: &[Run]) -> u64 {
+    runs.iter().map(|run| run.end - run.start).sum()
+}
+
+impl Draft<'_> {
+    pub fn require_unfixed(&self, run: &Run) -> Result<()> {
+        let stretch = self.volume.disk.stretch(run.start);
+        let fits = stretch.start == run.start && run.end <= stretch.end;
+        require!(fits && !run.is_empty(), "the blocks {run:?} cannot hold data");
+        Ok(())
+    }
+
+    /// What each block of `run` was before this call.
+    pub fn survey(&self, run: &Run) -> Result<Vec<Block>> {
+        self.require_unfixed(run)?;
+        let (space, bitmap) =
+            (&self.volume.space, self.volume.disk.bitmap(run.start / GROUP_BLOCKS)?);
+        let is_set = |bit: u64| bitmap[bit as usize / 8] >> (bit % 8) & 1 == 1;
+        let state = |block| if is_set(block % GROUP_BLOCKS) { Block::Used } else { Block::Free };
+        let mut states: Vec<Block> = run.clone().map(state).collect();
+        let index = |block: u64| (block.clamp(run.start, run.end) - run.start) as usize;
+        for (runs, state) in [(&space.claimed, Block::Used), (&space.released, Block::Released)] {
+            for (&start, &end) in runs.range(..run.end).rev().take_while(|it| *it.1 > run.start) {
+                states[index(start)..index(end)].fill(state);
+            }
+        }
+        Ok(states)
+    }
+
+    /// From one to `most` free blocks.
+    pub fn take_blocks(&mut self, most: u64) -> Result<Run> {
+        if let Some(recorded) = &mut self.placer.recorded {
+            let run = recorded.pop_front().ok_or(Errno::ENOSPC)?;
+            let end = run.end.min(run.start.saturating_add(most));
+            if end < run.end {
+                recorded.push_front(end..run.end);
+            }
+            return Ok(run.start..end);
+        }
+        let most = most.min(self.room()?) as usize;
+        while !self.placer.sweep.is_empty() {
+            let from = self.placer.sweep.start % self.volume.disk.blocks;
+            let stretch = self.volume.disk.stretch(from);
+            let states = if stretch.is_empty() { Vec::new() } else { self.survey(&stretch)? };
+            let taken = states.iter().take_while(|&&state| state != Block::Free).count();
+            let free = states[taken..].iter().take(most).take_while(|&&it| it == Block::Free);
+            let start = stretch.start + taken as u64;
+            let run = start..start + free.count() as u64;
+            self.placer.sweep.start += run.end - from;
+            if !run.is_empty() {
+                return Ok(run);
+            }
+        }
+        Err(Errno::ENOSPC)
+    }
+
+    /// How many blocks files may still take, or `ENOSPC` for none. A replayed call had its room.
+    pub fn room(&self) -> Result<u64> {
+        let room = self.statfs().blocks_available;
+        if room > 0 || self.placer.recorded.is_some() { Ok(room) } else { Err(Errno::ENOSPC) }
+    }
+
+    pub fn statfs(&self) -> StatFs {
+        let (disk, space, mut stats) = (&self.volume.disk, &self.volume.space, StatFs::default());
+        let drafted = count(&self.done.claims) + count(&self.step.claims);
+        let free = space.free_blocks.saturating_sub(drafted + self.placer.placed.len() as u64);
+        // The successor needs these for nodes.
+        let held_back = (disk.blocks / 100).clamp(640, 16_384) + space.item_bytes / BLOCK_BYTES;
+        stats.blocks = disk.capacity();
+        stats.blocks_free = stats.blocks.min(free + space.released_blocks);
+        stats.blocks_available = free.saturating_sub(held_back);
+        stats
+    }
+}
