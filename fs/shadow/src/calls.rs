@@ -24,7 +24,7 @@ impl FileSystem for Shadow {
         config.features = Features::XATTRS | Features::INODE_FLAGS | Features::WHITEOUT;
         config.features |= Features::EXPORT | Features::PRIVATE_STORAGE;
         config.features.set(Features::COPY_ON_WRITE, volume.copy_on_write);
-        config.uuid = volume.disk.uuid();
+        (config.magic, config.uuid) = (u32::from_be_bytes(*b"WAFS"), volume.disk.uuid());
         config
     }
 

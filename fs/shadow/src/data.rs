@@ -198,7 +198,7 @@ impl Draft<'_> {
         let blocks = touched(span)?;
         let whole = self.piece(ino, blocks.start)?;
         let old = whole.part(blocks.start, blocks.end.min(whole.end));
-        if old.place.is_some() && !(old.has_data && self.volume.copy_on_write) {
+        if old.place.is_some() && !self.volume.copy_on_write {
             return Ok(old.mapping());
         }
         if !self.placer.placed.contains_key(&(ino, old.start)) {
@@ -208,7 +208,7 @@ impl Draft<'_> {
             self.placer.placed.extend((old.start..).map(|block| (ino, block)).zip(run));
         }
         let mut mapping = Piece { has_data: false, ..self.as_placed(ino, old) }.mapping();
-        mapping.source = old.place.map(|place| place * BLOCK_BYTES);
+        mapping.source = old.place.filter(|_| old.has_data).map(|place| place * BLOCK_BYTES);
         Ok(mapping)
     }
 

@@ -26,7 +26,7 @@ pub struct Inode {
     pub attr: Attr,
     /// The length of `listxattr`'s answer.
     pub names_bytes: u16,
-    /// Not stored for a device, whose number takes its place.
+    /// Not stored for a special file, whose device number takes its place.
     pub parent: Ino,
 }
 
@@ -39,7 +39,7 @@ impl Inode {
         attr.flags = InodeFlags::from_bits_retain(flags);
         let [size, blocks, mut parent] = [24, 32, 40].map(|at| field(bytes, at, 8));
         (attr.size, attr.allocated) = (size, blocks.checked_mul(BLOCK_BYTES)?);
-        if is_device(&attr) {
+        if is_special(&attr) {
             (attr.rdev, parent) = (DeviceNumber(parent as u32), 0);
         }
         [attr.atime, attr.mtime, attr.ctime, attr.btime] =
@@ -56,7 +56,7 @@ impl Inode {
     fn encode(&self) -> Vec<u8> {
         let Attr { nlink, uid, gid, flags, generation, size, allocated, .. } = self.attr;
         let Attr { mode, rdev, atime, mtime, ctime, btime, .. } = self.attr;
-        let parent = if is_device(&self.attr) { rdev.0.into() } else { self.parent.0 };
+        let parent = if is_special(&self.attr) { rdev.0.into() } else { self.parent.0 };
         let mut bytes = [mode.bits() as u16, self.names_bytes].map(u16::to_le_bytes).concat();
         bytes.extend([nlink, uid, gid, flags.bits(), generation].map(u32::to_le_bytes).concat());
         bytes.extend([size, allocated / BLOCK_BYTES, parent].map(u64::to_le_bytes).concat());
@@ -72,8 +72,8 @@ impl Inode {
     }
 }
 
-fn is_device(attr: &Attr) -> bool {
-    matches!(attr.mode.file_type(), FileType::CharDevice | FileType::BlockDevice)
+fn is_special(attr: &Attr) -> bool {
+    !matches!(attr.mode.file_type(), FileType::Regular | FileType::Directory | FileType::Symlink)
 }
 
 impl Draft<'_> {

@@ -129,6 +129,9 @@ impl Draft<'_> {
     pub fn link(&mut self, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
         let slot = self.find_vacant(dir, name)?;
         let attr = self.touch(ino, |inode| inode.add_links(1))?;
+        if attr.nlink == 1 {
+            self.move_to(ino, dir)?;
+        }
         require!(!attr.mode.is_dir(), "{ino:?} is a directory, and cannot get another name");
         self.point(&slot, Some(attr)).map(|()| attr)
     }

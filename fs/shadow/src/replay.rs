@@ -6,7 +6,7 @@
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::{format, string::String, vec, vec::Vec};
-use core::mem;
+use core::{fmt::Debug, mem};
 
 use wappa::op::{Message, Op, Record, Reply};
 use wappa::{Backlog, Context, FileSystem, Ino, Result, Span};
@@ -90,15 +90,22 @@ impl Shadow {
             ours.allocated = ours.allocated.max(theirs.allocated);
         }
         if result != record.result {
-            return Ok(Some(format!("it returned {:?}, not {result:?}", record.result)));
+            return Ok(Some(format!("it returned {}", contrast(&record.result, &result))));
         }
         for key in judged_keys(own).chain(judged_keys(&trial)) {
             let after =
                 |it: &Transaction| it.items.get(&key).cloned().map_or_else(|| before(key), Ok);
             let (theirs, ours) = (after(own)?, after(&trial)?);
             if theirs != ours {
-                let [theirs, ours] = [theirs, ours].map(|value| show(key, value));
-                return Ok(Some(format!("it left {:?} as {theirs}, not {ours}", split(key))));
+                let (ino, kind, index) = split(key);
+                let decode = |value: &Vec<u8>| Inode::decode(ino, value).filter(|_| kind == INODE);
+                let difference = match [&theirs, &ours].map(|it| it.as_ref().and_then(decode)) {
+                    [Some(theirs), Some(ours)] => contrast(&theirs, &ours),
+                    _ => format!("{}, not {}", brief(&theirs), brief(&ours)),
+                };
+                return Ok(Some(format!(
+                    "it left item {kind}/{index:#x} of {ino:?} with {difference}"
+                )));
             }
         }
         let [theirs, ours] = [own, &trial].map(|it| (joined(&it.claims), joined(&it.releases)));
@@ -106,7 +113,7 @@ impl Shadow {
     }
 
     fn try_out(&self, record: &Record, claims: &[Run]) -> (Result<Reply>, Transaction) {
-        let recorded = Some(claims.iter().filter(|run| !run.is_empty()).cloned().collect());
+        let recorded = Some(claims.iter().cloned().collect());
         self.state.lock().placer = Placer { recorded, ..Placer::default() };
         let (result, _) = record.context.replay(&drop, |cx| {
             // Placing changes no item, so it is not in the backlog.
@@ -131,14 +138,14 @@ fn joined(runs: &[Run]) -> Vec<Run> {
     rows.filter_map(|row| Some(row.first()?.start..row.last()?.end)).collect()
 }
 
-fn show(key: Key, value: Option<Vec<u8>>) -> String {
-    match (split(key), value) {
-        (_, None) => "absent".into(),
-        ((ino, INODE, _), Some(value)) => format!("{:?}", Inode::decode(ino, &value)),
-        (_, Some(value)) => brief(&value),
-    }
+/// The first field in which two values differ.
+fn contrast(theirs: &dyn Debug, ours: &dyn Debug) -> String {
+    let (theirs, ours) = (format!("{theirs:?}"), format!("{ours:?}"));
+    let differing = theirs.split(", ").zip(ours.split(", ")).find(|(a, b)| a != b);
+    let (theirs, ours) = differing.unwrap_or((&theirs, &ours));
+    format!("{theirs}, not {ours}")
 }
 
-fn brief(value: &dyn core::fmt::Debug) -> String {
+fn brief(value: &dyn Debug) -> String {
     format!("{value:?}").chars().take(200).collect()
 }

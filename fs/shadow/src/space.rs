@@ -102,7 +102,7 @@ impl Draft<'_> {
             if end < run.end {
                 recorded.push_front(end..run.end);
             }
-            return Ok(run.start..end);
+            return self.require_unfixed(&run).map(|()| run.start..end);
         }
         let most = most.min(self.room()?) as usize;
         while !self.placer.sweep.is_empty() {
