@@ -4,6 +4,8 @@
 
 pub mod crash;
 mod disk;
+mod journal;
 pub mod model;
 
 pub use disk::{Counts, Event, Image, Io, Recording, SimDisk};
+pub use journal::MemoryJournal;

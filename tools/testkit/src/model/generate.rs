@@ -30,6 +30,7 @@ pub struct Generator {
     fills: bool,
     power_cuts: bool,
     upgrades: bool,
+    shadows: bool,
 }
 
 impl Generator {
@@ -49,6 +50,7 @@ impl Generator {
             fills,
             power_cuts,
             upgrades: rig.upgrades,
+            shadows: rig.shadow().is_some(),
         }
     }
 
@@ -61,6 +63,7 @@ impl Generator {
                 }
                 0 => self.burst(tree),
                 1..15 if self.upgrades => vec![Step::Upgrade],
+                15..35 if self.shadows => vec![Step::Shadow(self.one_of([0, 0, 0, 1, 8, 40]))],
                 _ => vec![self.single(tree)],
             };
         }

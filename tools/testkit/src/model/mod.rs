@@ -55,6 +55,9 @@ pub enum Driving {
 }
 
 /// A file system, and the conditions to test it under.
+///
+/// If it has a shadow, the mover drives it and it has no workers, then the steps include
+/// [`Step::Shadow`].
 #[derive(Clone)]
 pub struct Rig {
     declaration: &'static Declaration,
@@ -104,6 +107,10 @@ impl Rig {
             slack_blocks: 0,
             trace: None,
         }
+    }
+
+    fn shadow(&self) -> Option<Declaration> {
+        self.declaration.shadow().filter(|_| self.driving == Driving::Mover && !self.background)
     }
 
     /// Fails if the file system refuses the disk or the options.

@@ -56,7 +56,9 @@ impl Run {
 
     /// Takes a step, and compares what the file system answers with the model.
     pub fn take(&mut self, step: Step) -> Verdict {
+        self.volume.end_shadow_before(step)?;
         match step {
+            Step::Shadow(steps) => self.volume.start_shadow(steps),
             Step::Remount if self.volume.disk.is_some() => self.remount(),
             Step::PowerCut(seed) if self.volume.disk.is_some() => self.power_cut(seed),
             Step::Upgrade => self.volume.upgrade(),

@@ -117,6 +117,9 @@ pub enum Step {
     Remount,
     /// Has a new instance take the mount over, with all that is open, cached or in flight.
     Upgrade,
+    /// Starts the shadow, which must dispute no call. Unless the number is zero, the file system
+    /// then dies, and resumes once the shadow has served so many steps or one needs a sync.
+    Shadow(u32),
     /// Examines power cuts throughout the time since the last one, and carries on from a recent
     /// one. The number is their seed.
     PowerCut(u64),

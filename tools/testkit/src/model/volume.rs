@@ -7,12 +7,12 @@ use wappa::block::{BlockDevice, Geometry};
 use wappa::op::{Message, Op, Reply};
 use wappa::pages::Pages;
 use wappa::{
-    Caller, Check, Config, Context, DataPath, Errno, Failure, Features, FileSystem, Format,
-    Handover, Mount, Options, PrivateChange, Recorder, Result, Takeover, Timestamp,
+    Caller, Check, Config, Context, DataPath, Declaration, Errno, Failure, Features, FileSystem,
+    Format, Handover, Mount, Options, PrivateChange, Recorder, Result, Start, Takeover, Timestamp,
 };
 
-use super::{Driving, Rig, Verdict};
-use crate::{Image, SimDisk};
+use super::{Driving, Rig, Step, Verdict};
+use crate::{Image, MemoryJournal, SimDisk};
 
 /// What a new disk holds. No test writes this byte, since it is even.
 const BLANK: u8 = 0xee;
@@ -51,6 +51,9 @@ pub struct Volume {
     pub config: Config,
     fs: Box<dyn FileSystem>,
     pages: Arc<Pages>,
+    journal: Option<Arc<MemoryJournal>>,
+    /// While `fs` is the shadow, how many more steps it serves.
+    shadow_steps: Option<u32>,
     dice: Dice,
     renames: std::sync::Mutex<()>,
 }
@@ -87,25 +90,80 @@ impl Volume {
         Volume::start(rig, mount, Some(disk), 0)
     }
 
-    fn start(rig: &Rig, mount: Mount, disk: Option<Arc<SimDisk>>, seed: u64) -> Verdict<Volume> {
-        let dice = Dice::new(seed);
+    fn start(
+        rig: &Rig,
+        mut mount: Mount,
+        disk: Option<Arc<SimDisk>>,
+        seed: u64,
+    ) -> Verdict<Volume> {
+        let (dice, journal) =
+            (Dice::new(seed), rig.shadow().map(|_| Arc::<MemoryJournal>::default()));
+        mount.journal = journal.clone().map(|journal| journal as _);
         let fs = rig.declaration.init(&dice.context(Timestamp(2)), &mount);
-        let fs = driven(rig, fs, &mount).map_err(|failure| format!("mount failed: {failure}"))?;
-        let (config, pages) = (fs.config(), mount.pages);
-        Ok(Volume { rig: rig.clone(), disk, config, fs, pages, dice, renames: ().into() })
+        let fs = driven(rig, &journal, fs, &mount)
+            .map_err(|failure| format!("mount failed: {failure}"))?;
+        let (rig, config, pages, renames) = (rig.clone(), fs.config(), mount.pages, ().into());
+        Ok(Volume { rig, disk, config, fs, pages, journal, shadow_steps: None, dice, renames })
+    }
+
+    /// The same mount, for a successor.
+    fn describe_again(&self) -> Verdict<Mount> {
+        let mut mount = describe(&self.rig, self.disk.as_ref())?;
+        mount.journal = self.journal.clone().map(|journal| journal as _);
+        Ok(mount)
+    }
+
+    /// Starts an instance that carries on from the disk and the journal.
+    fn resume(&self, declaration: &Declaration) -> Verdict<(Box<dyn FileSystem>, Arc<Pages>)> {
+        let mut mount = self.describe_again()?;
+        mount.start = Start::Resuming;
+        let fs = declaration.init(&self.dice.context(Timestamp(2)), &mount);
+        let fs = driven(&self.rig, &self.journal, fs, &mount);
+        let fs = fs.map_err(|failure| format!("resuming failed: {failure}"))?;
+        let (found, expected) = (fs.config(), self.config);
+        ensure!(found == expected, "resuming gave {found:?}, not {expected:?}");
+        Ok((fs, mount.pages))
+    }
+
+    /// See [`Step::Shadow`].
+    pub fn start_shadow(&mut self, steps: u32) -> Verdict {
+        let (Some(shadow), Some(journal)) = (self.rig.shadow(), &self.journal) else {
+            return Ok(());
+        };
+        let started = self.resume(&shadow)?;
+        let disputes = journal.disputes();
+        ensure!(disputes.is_empty(), "the shadow disputes {}", disputes.join("\n  and "));
+        if steps > 0 {
+            ((self.fs, self.pages), self.shadow_steps) = (started, Some(steps));
+        }
+        Ok(())
+    }
+
+    /// Has the file system resume, unless the shadow is to serve `step`.
+    pub fn end_shadow_before(&mut self, step: Step) -> Verdict {
+        use Step::{Fsync, PowerCut, Probe, Remount, Sync, Upgrade};
+        let Some(steps) = self.shadow_steps else { return Ok(()) };
+        let may_sync =
+            matches!(step, Fsync(..) | Sync(_) | Probe(..) | Remount | Upgrade | PowerCut(_));
+        self.shadow_steps = steps.checked_sub(1).filter(|_| !may_sync);
+        if self.shadow_steps.is_none() {
+            (self.fs, self.pages) = self.resume(self.rig.declaration)?;
+        }
+        Ok(())
     }
 
     pub fn upgrade(&mut self) -> Verdict {
         ensure!(!self.rig.background, "a rig with workers cannot upgrade");
         let (cx, mut handover) = (self.dice.context(Timestamp(2)), Handover::default());
-        let mount = describe(&self.rig, self.disk.as_ref())?;
+        let mount = self.describe_again()?;
         let explain = |failure| format!("an upgrade failed: {failure}");
         self.fs.prepare_handover(&cx).map_err(explain)?;
         let before = self.position();
         self.fs.hand_over(&cx, &mut handover).map_err(explain)?;
         let state = handover.finish().map_err(explain)?;
         let take_over = |takeover| self.rig.declaration.take_over(&cx, &mount, &takeover);
-        let fs = driven(&self.rig, Takeover::new(&state).and_then(take_over), &mount);
+        let fs =
+            driven(&self.rig, &self.journal, Takeover::new(&state).and_then(take_over), &mount);
         self.fs = fs.map_err(explain)?;
         ensure!(self.position() == before, "an upgrade wrote to the disk");
         ensure!(self.fs.config() == self.config, "an upgrade changed the configuration");
@@ -173,10 +231,11 @@ impl Volume {
 
 type Started = Result<Box<dyn FileSystem>, Failure>;
 
-fn driven(rig: &Rig, fs: Started, mount: &Mount) -> Started {
-    match rig.driving {
-        Driving::Mover => wappa::streamed(fs?, mount),
-        Driving::PageCache => fs,
+fn driven(rig: &Rig, journal: &Option<Arc<MemoryJournal>>, fs: Started, mount: &Mount) -> Started {
+    match (rig.driving, journal) {
+        (Driving::Mover, Some(journal)) => wappa::streamed(journal.observe(fs?), mount),
+        (Driving::Mover, None) => wappa::streamed(fs?, mount),
+        (Driving::PageCache, _) => fs,
     }
 }
 

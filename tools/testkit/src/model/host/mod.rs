@@ -112,6 +112,7 @@ impl Host<'_> {
             Step::Sync(level) => self.sync(level),
             Step::Private(key, len) => self.private(key, len),
             Step::Probe(id, pick) => self.on_any(id, |host, ino| host.probe(ino, pick)),
+            Step::Shadow(_) => Ok(()),
             Step::Remount | Step::Upgrade | Step::PowerCut(_) => self.audit(),
         }
     }
