@@ -1,0 +1,43 @@
+//! wappafs and its shadow in turns, against the reference model and against each other.
+#![cfg(test)]
+
+use wappa::Declaration;
+use wappa_shadow::Shadow;
+use wappa_testkit::model::Rig;
+
+static FILE_SYSTEM: Declaration = wappafs::FILE_SYSTEM.with_shadow::<Shadow>();
+
+fn both_ways(seeds: u64, adjust: impl Fn(&mut Rig)) {
+    for options in ["", "data=cow"] {
+        println!("options: {options:?}");
+        let mut rig = Rig::new(&FILE_SYSTEM);
+        rig.options = options.into();
+        adjust(&mut rig);
+        rig.test(seeds);
+    }
+}
+
+#[test]
+fn plain() {
+    both_ways(12, |_| {});
+}
+
+#[test]
+fn huge_disk_with_large_sectors() {
+    both_ways(2, |rig| (rig.disk_bytes, rig.sector_bytes) = (16 << 40, 4096));
+}
+
+#[test]
+fn tiny_cache_and_a_deep_tree() {
+    both_ways(2, |rig| (rig.cache_bytes, rig.steps) = (256 << 10, 1500));
+}
+
+#[test]
+fn full_disk() {
+    both_ways(8, |rig| (rig.disk_bytes, rig.fills) = (16 << 20, true));
+}
+
+#[test]
+fn power_cuts_and_upgrades() {
+    both_ways(6, |rig| (rig.power_cuts, rig.upgrades) = (true, true));
+}

@@ -1,0 +1,341 @@
+//! What the model tests do not reach: disputes, damage, long work, and the device.
+#![cfg(test)]
+
+use std::sync::Arc;
+
+use wappa::op::{Message, Op, Record, Reply};
+use wappa::{
+    Attr, Backlog, Caller, Check, Context, Errno, Failure, Fallocate, FileSystem, FileType, Format,
+    Handle, Ino, Journal, Mode, Mount, Name, NewInode, Options, PrivateChange, SetAttr, Span,
+    Start, SyncLevel, Timestamp, block::BlockDevice,
+};
+use wappa_shadow::Shadow;
+use wappa_testkit::{MemoryJournal, SimDisk};
+
+const CX: &Context = &Context::new(Caller::new(0, 0, 1), Timestamp(5));
+const FILE: &NewInode = &NewInode::new(Mode::new(FileType::Regular, 0o644), 0, 0);
+const ROOT: Ino = Ino::ROOT;
+
+struct Volume {
+    disk: Arc<SimDisk>,
+    journal: Arc<MemoryJournal>,
+    options: &'static str,
+    background: bool,
+}
+
+impl Volume {
+    fn new() -> Volume {
+        let (disk, journal) = (SimDisk::new(1 << 30), Arc::default());
+        let volume = Volume { disk, journal, options: "", background: false };
+        let mut format = Format::default();
+        format.label = "shade".into();
+        wappafs::FILE_SYSTEM.format(CX, &volume.mount(), &format).unwrap();
+        Volume { journal: Arc::default(), ..volume }
+    }
+
+    fn mount(&self) -> Mount {
+        let mut mount = Mount::new(vec![self.disk.clone()]).unwrap();
+        (mount.start, mount.background) = (Start::Resuming, self.background);
+        mount.journal = Some(self.journal.clone());
+        mount.options = Options::new(self.options);
+        mount
+    }
+
+    fn wappafs(&self) -> Box<dyn FileSystem> {
+        let fs = wappafs::FILE_SYSTEM.init(CX, &self.mount()).unwrap();
+        wappa::streamed(self.journal.observe(fs), &self.mount()).unwrap()
+    }
+
+    fn shadow(&self) -> Box<dyn FileSystem> {
+        let shadow = Shadow::init(CX, &self.mount()).unwrap();
+        wappa::streamed(Box::new(shadow), &self.mount()).unwrap()
+    }
+
+    /// A mount whose backlog has been through `forge`.
+    fn forged(&self, forge: impl Fn(&mut Backlog) + Send + Sync + 'static) -> Mount {
+        let mut mount = self.mount();
+        mount.journal = Some(Arc::new(Forger(self.journal.clone(), forge)));
+        mount
+    }
+
+    /// The transactions that are kept during `work`.
+    fn output(&self, work: impl FnOnce()) -> Vec<Vec<u8>> {
+        let changes = || self.backlog().changes;
+        let before = changes().len();
+        work();
+        changes().split_off(before)
+    }
+
+    fn backlog(&self) -> Backlog {
+        self.journal.resume(self.durable()).unwrap()
+    }
+
+    fn durable(&self) -> u64 {
+        (0..).find(|&sequence| self.journal.resume(sequence).is_ok()).unwrap()
+    }
+
+    /// Has wappafs resume on `mount`, and checks what it leaves.
+    fn expect_clean(mut mount: Mount) {
+        wappafs::FILE_SYSTEM.init(CX, &mount).unwrap().destroy(CX).unwrap();
+        (mount.journal, mount.read_only) = (None, true);
+        let report = wappafs::FILE_SYSTEM.check(CX, &mount, &Check::default()).unwrap();
+        assert!(report.is_clean(), "{:?}", report.problems);
+    }
+}
+
+struct Forger<F>(Arc<MemoryJournal>, F);
+
+impl<F: Fn(&mut Backlog) + Send + Sync> Journal for Forger<F> {
+    fn resume(&self, sequence: u64) -> Result<Backlog, Failure> {
+        let mut backlog = self.0.resume(sequence)?;
+        self.1(&mut backlog);
+        Ok(backlog)
+    }
+
+    fn keep(&self, _: u64, _: &[u8]) {}
+
+    fn durable(&self, _: u64) {}
+
+    fn dispute(&self, finding: &str) {
+        self.0.dispute(finding);
+    }
+}
+
+fn name(text: &str) -> Name<'_> {
+    Name::new(text.as_bytes()).unwrap()
+}
+
+fn make(fs: &dyn FileSystem, text: &str) -> Ino {
+    fs.mknod(CX, ROOT, name(text), FILE).unwrap().ino
+}
+
+fn truncate(fs: &dyn FileSystem, ino: Ino, size: u64) -> wappa::Result<Attr> {
+    let mut changes = SetAttr::default();
+    changes.size = Some(size);
+    fs.setattr(CX, ino, &changes)
+}
+
+/// Makes a file with so many extents.
+fn fragmented(fs: &dyn FileSystem, text: &str, extents: u64) -> Ino {
+    let (ino, how) = (make(fs, text), Fallocate::Allocate { keep_size: false });
+    (0..extents).for_each(|n| fs.fallocate(CX, ino, Span::new(n * 8192, 4096), how).unwrap());
+    ino
+}
+
+#[test]
+fn a_wrong_result_is_disputed() {
+    let volume = Volume::new();
+    make(&*volume.wappafs(), "a");
+    let mount = volume.forged(|backlog| {
+        let mut record = Record::decode(&backlog.calls[0].record).unwrap();
+        let Ok(Reply::Attr(attr)) = &mut record.result else { panic!("{record:?}") };
+        attr.nlink = 2;
+        backlog.calls[0].record = record.encode().unwrap();
+    });
+    Shadow::init(CX, &mount).unwrap();
+    let [dispute] = &volume.journal.disputes()[..] else { panic!("expected one dispute") };
+    assert!(dispute.starts_with("Mknod") && dispute.ends_with("nlink: 2, not nlink: 1"));
+}
+
+#[test]
+fn a_wrong_change_is_disputed_and_stands() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    fs.setxattr(CX, ROOT, b"user.a", b"right", wappa::XattrMode::Either).unwrap();
+    let mount = volume.forged(|backlog| {
+        let change = backlog.changes.last_mut().unwrap();
+        let at = change.windows(5).position(|bytes| bytes == b"right").unwrap();
+        change[at..at + 5].copy_from_slice(b"wrong");
+    });
+    let shadow = Shadow::init(CX, &mount).unwrap();
+    let [dispute] = &volume.journal.disputes()[..] else { panic!("expected one dispute") };
+    assert!(dispute.starts_with("Setxattr") && dispute.contains("it left item 32/"), "{dispute}");
+    assert_eq!(shadow.getxattr(CX, ROOT, b"user.a").unwrap(), b"wrong");
+}
+
+#[test]
+fn a_violated_condition_changes_nothing() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    let (lost, freed) = (make(&*fs, "lost"), fragmented(&*fs, "freed", 1));
+    let Ok(wappa::Extent::Unwritten(address)) =
+        fs.map(CX, freed, Span::new(0, 1)).map(|mapping| mapping.extent)
+    else {
+        panic!("the file has no block")
+    };
+    drop(fs);
+    let inode_key = u128::from(lost.0) << 64 | 16 << 56;
+    let delete = [&[2][..], &inode_key.to_le_bytes()].concat();
+    let release = [&[4][..], &(address / 4096).to_le_bytes(), &1u32.to_le_bytes()].concat();
+    let last = volume.durable() + volume.backlog().changes.len() as u64;
+    volume.journal.keep(last + 1, &[delete, release].concat());
+
+    let shadow = volume.shadow();
+    let before = shadow.getattr(CX, freed);
+    let output = volume.output(|| {
+        assert_eq!(shadow.unlink(CX, ROOT, name("lost")), Err(Errno::EUCLEAN));
+        // This one shows only afterwards, as a block that is released twice.
+        assert_eq!(truncate(&*shadow, freed, 0), Err(Errno::EUCLEAN));
+    });
+    assert!(output.is_empty());
+    assert_eq!(shadow.getattr(CX, freed), before);
+    make(&*shadow, "fine");
+}
+
+#[test]
+fn a_damaged_node_is_noticed_at_the_next_lookup() {
+    let volume = Volume::new();
+    let (shadow, mut superblock) = (volume.shadow(), [0; 512]);
+    shadow.getattr(CX, ROOT).unwrap();
+    volume.disk.read(0, &mut superblock).unwrap();
+    let root = u64::from_le_bytes(superblock[168..176].try_into().unwrap());
+    volume.disk.write(root * 4096 + 1024, &[0xa5; 512]).unwrap();
+    assert_eq!(shadow.getattr(CX, ROOT), Err(Errno::EUCLEAN));
+}
+
+#[test]
+fn no_damage_to_the_backlog_makes_it_panic() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    let ino = fragmented(&*fs, "a", 2);
+    fs.write(CX, ino, 100, &[1; 9000]).unwrap();
+    fs.setxattr(CX, ino, b"user.a", b"b", wappa::XattrMode::Either).unwrap();
+    let bytes = volume.backlog().changes.concat().len();
+    for (at, byte) in (0..bytes).flat_map(|at| [(at, 0), (at, 0xff)]) {
+        let mount =
+            volume.forged(move |it| *it.changes.iter_mut().flatten().nth(at).unwrap() = byte);
+        let Ok(shadow) = Shadow::init(CX, &mount) else { continue };
+        let span = Span::new(0, 1 << 16);
+        let _ = (shadow.map(CX, ino, span), shadow.listxattr(CX, ino), shadow.statfs(CX));
+        let _ = shadow.fallocate(CX, ino, span, Fallocate::Zero { keep_size: false });
+        let _ = (truncate(&shadow, ino, 1), shadow.mknod(CX, ROOT, name("b"), FILE));
+        let _ = shadow.unlink(CX, ROOT, name("a"));
+        shadow.forget(CX, ino);
+    }
+}
+
+#[test]
+fn it_never_writes() {
+    let volume = Volume::new();
+    make(&*volume.wappafs(), "old");
+    let (before, shadow) = (volume.disk.counts(), volume.shadow());
+    let ino = fragmented(&*shadow, "new", 3);
+    truncate(&*shadow, ino, 4096).unwrap();
+    shadow.unlink(CX, ROOT, name("old")).unwrap();
+    shadow.fsync(CX, ino, false).unwrap();
+    shadow.sync(CX, SyncLevel::Settled).unwrap();
+    shadow.destroy(CX).unwrap();
+    drop(shadow);
+    let after = volume.disk.counts();
+    assert_eq!(
+        [after.writes, after.flushes, after.discards],
+        [before.writes, before.flushes, before.discards]
+    );
+    assert_eq!(volume.wappafs().lookup(CX, ROOT, name("new")).unwrap().allocated, 4096);
+}
+
+#[test]
+fn a_read_only_mount_refuses_changes() {
+    let mut mount = Volume::new().mount();
+    mount.read_only = true;
+    let shadow = Shadow::init(CX, &mount).unwrap();
+    assert_eq!(shadow.mknod(CX, ROOT, name("a"), FILE), Err(Errno::EROFS));
+}
+
+#[test]
+fn a_deep_tree_reads_as_wappafs_reads_it() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    let names: Vec<String> = (0..3000).map(|number| format!("{number:0200}")).collect();
+    let ino = names.iter().map(|text| make(&*fs, text)).max().unwrap();
+    fs.sync(CX, SyncLevel::Settled).unwrap();
+    let mut superblock = [0; 512];
+    volume.disk.read(0, &mut superblock).unwrap();
+    assert!(superblock[180] >= 2, "the tree is too shallow");
+    names.iter().step_by(3).for_each(|text| fs.unlink(CX, ROOT, name(text)).unwrap());
+
+    let shadow = volume.shadow();
+    let listing = |position| Op::Readdir { dir: ROOT, handle: Handle(0), position, limit: 4000 };
+    let label = Op::Ioctl { ino, command: 0x8100_9431, data: &[7; 256] };
+    let lookups = names.iter().map(|text| Op::Lookup { dir: ROOT, name: name(text) });
+    let parents = [ROOT, ino].map(|ino| Op::Parent { ino });
+    let strangers = [0, 1 << 40, u64::MAX].map(|number| Op::Getattr { ino: Ino(number) });
+    let listings = [0, 1 << 30, u64::MAX].map(listing);
+    for op in lookups.chain(listings).chain(parents).chain(strangers).chain([label]) {
+        assert_eq!(op.apply(&*shadow, CX), op.apply(&*fs, CX), "{op:?}");
+    }
+}
+
+#[test]
+fn a_private_change_rides_on_its_call() {
+    let volume = Volume::new();
+    let (shadow, mut change) = (volume.shadow(), [PrivateChange::new(9, Some(b"made "))]);
+    change[0].ends_with_new_inode = true;
+    let make = || _ = shadow.mknod(&CX.carrying(&change), ROOT, name("a"), FILE).unwrap();
+    assert_eq!(volume.output(make).len(), 1);
+    let fs = volume.wappafs();
+    let made = PrivateChange::inode_bytes(&fs.lookup(CX, ROOT, name("a")).unwrap());
+    let found = Op::PrivateScan { first: 9, last: 9, limit: 1 }.apply(&*fs, CX);
+    let Ok(Reply::Private(items)) = found else { panic!("{found:?}") };
+    assert_eq!(items[0].value, [&b"made "[..], &made].concat());
+}
+
+/// Truncates, punches and deletes files of many extents.
+fn long_work(volume: &Volume, extents: u64, fs: impl Fn() -> Box<dyn FileSystem>) -> Vec<Vec<u8>> {
+    let first = volume.wappafs();
+    let [cut, punched, deleted] = ["a", "b", "c"].map(|text| fragmented(&*first, text, extents));
+    first.sync(CX, SyncLevel::Settled).unwrap();
+    drop(first);
+    let fs = fs();
+    volume.output(|| {
+        assert_eq!(truncate(&*fs, cut, 1).unwrap().allocated, 4096);
+        fs.fallocate(CX, punched, Span::new(4096, 1 << 40), Fallocate::Punch).unwrap();
+        fs.unlink(CX, ROOT, name("c")).unwrap();
+        fs.forget(CX, deleted);
+    })
+}
+
+#[test]
+fn long_work_goes_in_steps_that_each_leave_a_valid_volume() {
+    let volume = Volume::new();
+    let steps = long_work(&volume, 7000, || volume.shadow());
+    assert!(steps.iter().all(|step| step.len() <= 192 << 10));
+    for done in 1..=steps.len() {
+        let mut mount = volume.forged(move |backlog| backlog.changes.truncate(done));
+        mount.devices = vec![SimDisk::holding(volume.disk.snapshot())];
+        Volume::expect_clean(mount);
+    }
+}
+
+#[test]
+fn long_work_of_wappafs_is_not_disputed() {
+    for background in [false, true] {
+        let volume = Volume { background, ..Volume::new() };
+        long_work(&volume, 400, || volume.wappafs());
+        assert_eq!(volume.backlog().calls.len(), 4, "a commit has taken calls away");
+        volume.shadow();
+        assert_eq!(volume.journal.disputes(), [""; 0]);
+    }
+}
+
+#[test]
+fn calls_that_overlap_are_not_disputed() {
+    for options in ["", "data=cow"] {
+        let volume = Volume { options, ..Volume::new() };
+        let fs = &*volume.wappafs();
+        let shared = make(fs, "shared");
+        let work = |thread: u64| {
+            for round in 0..100 {
+                let text = format!("{thread}.{round}");
+                let ino = make(fs, &text);
+                fs.write(CX, shared, (round * 4 + thread) * 8192, &[1; 8192]).unwrap();
+                truncate(fs, ino, round).and(fs.setattr(CX, shared, &SetAttr::default())).unwrap();
+                fs.unlink(CX, ROOT, name(&text)).unwrap();
+                fs.forget(CX, ino);
+            }
+        };
+        std::thread::scope(|scope| (0..4).for_each(|thread| _ = scope.spawn(move || work(thread))));
+        volume.shadow();
+        assert_eq!(volume.journal.disputes(), [""; 0]);
+    }
+}
