@@ -57,7 +57,7 @@ impl Disk {
         key_in(&self.superblock[212..]).to_le_bytes()
     }
 
-    /// The items from `first` to `last` in the leaf for `first`, and the least key of the next leaf.
+    /// The items from `first` to `last` in the leaf for `first`, and the next leaf's least key.
     pub fn leaf(&self, first: Key, last: Key) -> Result<(Items, Option<Key>)> {
         let (mut pointer, mut next) = (self.superblock[168..184].to_vec(), None);
         let mut level = field(&pointer, 12, 4).min(MAX_LEVEL);
@@ -121,7 +121,7 @@ impl Disk {
         Ok(sequence)
     }
 
-    /// The blocks that are not fixed, from the first such at or after `block` to the next fixed one.
+    /// The first run of blocks that are not fixed, from `block` on. It may be empty.
     pub fn stretch(&self, block: u64) -> Run {
         let (group, log_end) = (block - block % GROUP_BLOCKS, LOG_START + self.log_blocks);
         let end = self.blocks.min(group.saturating_add(GROUP_BLOCKS));

@@ -60,7 +60,7 @@ use crate::disk::Disk;
 use crate::draft::{Draft, Volume};
 use crate::space::{Placer, Space};
 
-/// The shadow of a mounted wappafs. See [`Declaration::with_shadow`](wappa::Declaration::with_shadow).
+/// The shadow of a mounted wappafs, for [`wappa::Declaration::with_shadow`].
 ///
 /// A call that finds a condition violated logs it, fails with `EUCLEAN` and changes nothing.
 pub struct Shadow {

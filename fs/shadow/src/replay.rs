@@ -9,7 +9,7 @@ use alloc::{format, string::String, vec, vec::Vec};
 use core::{fmt::Debug, mem};
 
 use wappa::op::{Message, Op, Record, Reply};
-use wappa::{Backlog, Context, FileSystem, Ino, Result, Span};
+use wappa::{Backlog, CompletedCall, Context, FileSystem, Ino, Result, Span};
 
 use crate::Shadow;
 use crate::change::{FIRST_PRIVATE_KEY, Key, Run, Transaction, split};
@@ -33,41 +33,44 @@ fn is_replayed(op: &Op) -> bool {
         || matches!(op, Fallocate { .. } | Written { .. })
 }
 
+fn change(backlog: &Backlog, index: usize) -> Result<Transaction> {
+    let bytes = backlog.changes.get(index).ok_or_else(|| violated!("change {index} is missing"))?;
+    Transaction::decode(bytes)
+}
+
+/// A call's changes as one, unless another call changed its inodes after `start`, while it was
+/// under way. Then it did not work on any one state.
+fn undisturbed(backlog: &Backlog, call: &CompletedCall, start: usize) -> Option<Transaction> {
+    let (mut own, mut others) = (Transaction::default(), BTreeSet::new());
+    for index in start..=*call.changes.last()? {
+        let change = change(backlog, index).ok()?;
+        match call.changes.binary_search(&index) {
+            Ok(_) => own.append(change),
+            Err(_) => others.extend(inodes(&change)),
+        }
+    }
+    let is_disturbed = inodes(&own).any(|ino| others.contains(&ino));
+    (!is_disturbed).then_some(own)
+}
+
 impl Shadow {
     pub(crate) fn catch_up(&self, cx: &Context, backlog: &Backlog) -> Result<()> {
-        let change = |index: usize| {
-            let bytes = backlog.changes.get(index);
-            Transaction::decode(bytes.ok_or_else(|| violated!("change {index} is missing"))?)
-        };
-        let mut starts = BTreeMap::new();
-        for call in &backlog.calls {
-            let starts_it =
-                |&&index: &&usize| change(index).is_ok_and(|it| inodes(&it).next().is_some());
-            starts.extend(call.changes.iter().find(starts_it).map(|&index| (index, call)));
-        }
+        let touches_inode =
+            |&index: &usize| change(backlog, index).is_ok_and(|it| inodes(&it).next().is_some());
+        let start = |call: &CompletedCall| call.changes.iter().copied().find(touches_inode);
+        let calls: BTreeMap<_, _> = backlog.calls.iter().map(|call| (start(call), call)).collect();
         for index in 0..backlog.changes.len() {
-            if let Some(call) = starts.get(&index)
+            // A call that cannot be judged is passed over, so that the mount is still served.
+            if let Some(call) = calls.get(&Some(index))
                 && let Ok(record) = Record::decode(&call.record)
                 && record.result.is_ok()
                 && is_replayed(&record.op)
+                && let Some(own) = undisturbed(backlog, call, index)
+                && let Ok(Some(finding)) = self.judge(cx, record.clone(), &own)
             {
-                let (mut own, mut others) = (Transaction::default(), BTreeSet::new());
-                for &index in &call.changes {
-                    own.append(change(index)?);
-                }
-                for other in index..call.changes.last().copied().unwrap_or(0) {
-                    if call.changes.binary_search(&other).is_err() {
-                        others.extend(inodes(&change(other)?));
-                    }
-                }
-                // If another call changed its inodes midway, it did not work on any one state.
-                if !inodes(&own).any(|ino| others.contains(&ino))
-                    && let Some(finding) = self.judge(cx, record.clone(), &own)?
-                {
-                    self.journal.dispute(&format!("{}: {finding}", brief(&record.op)));
-                }
+                self.journal.dispute(&format!("{}: {finding}", brief(&record.op)));
             }
-            self.state.lock().volume.apply(change(index)?);
+            self.state.lock().volume.apply(change(backlog, index)?);
         }
         Ok(())
     }
@@ -97,15 +100,7 @@ impl Shadow {
                 |it: &Transaction| it.items.get(&key).cloned().map_or_else(|| before(key), Ok);
             let (theirs, ours) = (after(own)?, after(&trial)?);
             if theirs != ours {
-                let (ino, kind, index) = split(key);
-                let decode = |value: &Vec<u8>| Inode::decode(ino, value).filter(|_| kind == INODE);
-                let difference = match [&theirs, &ours].map(|it| it.as_ref().and_then(decode)) {
-                    [Some(theirs), Some(ours)] => contrast(&theirs, &ours),
-                    _ => format!("{}, not {}", brief(&theirs), brief(&ours)),
-                };
-                return Ok(Some(format!(
-                    "it left item {kind}/{index:#x} of {ino:?} with {difference}"
-                )));
+                return Ok(Some(format!("it left {}", contrast_items(key, theirs, ours))));
             }
         }
         let [theirs, ours] = [own, &trial].map(|it| (joined(&it.claims), joined(&it.releases)));
@@ -136,6 +131,16 @@ fn joined(runs: &[Run]) -> Vec<Run> {
     runs.sort_by_key(|run| run.start);
     let rows = runs.chunk_by(|a, b| a.end == b.start);
     rows.filter_map(|row| Some(row.first()?.start..row.last()?.end)).collect()
+}
+
+fn contrast_items(key: Key, theirs: Option<Vec<u8>>, ours: Option<Vec<u8>>) -> String {
+    let (ino, kind, index) = split(key);
+    let decode = |value: &Vec<u8>| Inode::decode(ino, value).filter(|_| kind == INODE);
+    let difference = match [&theirs, &ours].map(|it| it.as_ref().and_then(decode)) {
+        [Some(theirs), Some(ours)] => contrast(&theirs, &ours),
+        _ => format!("{}, not {}", brief(&theirs), brief(&ours)),
+    };
+    format!("item {kind}/{index:#x} of {ino:?} with {difference}")
 }
 
 /// The first field in which two values differ.

@@ -1,7 +1,8 @@
 //! wappafs and its shadow in turns, against the reference model and against each other.
 #![cfg(test)]
 
-use wappa::Declaration;
+use wappa::{Declaration, Layered};
+use wappa_provenance::Provenance;
 use wappa_shadow::Shadow;
 use wappa_testkit::model::Rig;
 
@@ -19,7 +20,7 @@ fn both_ways(seeds: u64, adjust: impl Fn(&mut Rig)) {
 
 #[test]
 fn plain() {
-    both_ways(12, |_| {});
+    both_ways(20, |_| {});
 }
 
 #[test]
@@ -34,10 +35,19 @@ fn tiny_cache_and_a_deep_tree() {
 
 #[test]
 fn full_disk() {
-    both_ways(8, |rig| (rig.disk_bytes, rig.fills) = (16 << 20, true));
+    both_ways(12, |rig| (rig.disk_bytes, rig.fills) = (16 << 20, true));
 }
 
 #[test]
 fn power_cuts_and_upgrades() {
-    both_ways(6, |rig| (rig.power_cuts, rig.upgrades) = (true, true));
+    both_ways(12, |rig| (rig.power_cuts, rig.upgrades) = (true, true));
+}
+
+#[test]
+fn under_the_provenance_layer() {
+    static LAYERED: Declaration =
+        Declaration::new::<Layered<Provenance<wappafs::WappaFs>>>("wappafs-prov", "0")
+            .on_device()
+            .with_shadow::<Layered<Provenance<Shadow>>>();
+    Rig::new(&LAYERED).test(8);
 }
