@@ -30,8 +30,13 @@ impl Disk {
         let is_intact = |copy: &Vec<u8>| {
             copy.starts_with(b"WAPPA\0ST") && field(copy, 8, 4) == crc32c(0, &copy[12..512]).into()
         };
-        let copies = [0, SECOND_SUPERBLOCK].into_iter().flat_map(|block| read(&*device, block));
-        let newest = copies.filter(is_intact).max_by_key(|copy| field(copy, 152, 8));
+        let copies = [0, SECOND_SUPERBLOCK].map(|block| read(&*device, block));
+        // Until a checkpoint is durable, the blocks that it has freed must not be given out.
+        if copies[0] != copies[1] {
+            device.flush()?;
+        }
+        let newest =
+            copies.into_iter().flatten().filter(is_intact).max_by_key(|copy| field(copy, 152, 8));
         let superblock = newest.ok_or_else(|| violated!("neither superblock is intact"))?;
         let at = |offset, len| field(&superblock, offset, len);
         let is_wappafs_1 = superblock[16..].starts_with(b"wappafs\0") && at(32, 4) == 1;

@@ -188,8 +188,9 @@ impl Supervisor {
         let deaths = case.accuse(&self.log.clear_wreck());
 
         let ended = mem::replace(&mut self.recovery.requests_ended, self.log.flights.ended());
-        let was_idle = || deaths == 0 && self.server.has_served() && self.log.ring.is_empty();
-        let was_fruitful = ended != self.recovery.requests_ended || was_idle();
+        // With a request in flight, that one's count of deaths tells.
+        let has_excuse = || self.server.has_served() && (deaths > 0 || self.log.ring.is_empty());
+        let was_fruitful = ended != self.recovery.requests_ended || has_excuse();
         self.recovery.fruitless = if was_fruitful { 0 } else { self.recovery.fruitless + 1 };
         if self.log.is_doomed() {
             bail!("the volume had failed or been shut down when its server died ({cause})");

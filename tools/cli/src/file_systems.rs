@@ -5,9 +5,11 @@ use std::path::{self, Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
-use wappa::Declaration;
+use wappa::{Declaration, Layered};
 use wappa_lab::Lab;
+use wappa_provenance::Provenance;
 use wappa_server::Job;
+use wappa_shadow::Shadow;
 
 /// A file system that is part of this program.
 pub struct BuiltIn {
@@ -16,9 +18,13 @@ pub struct BuiltIn {
     pub crate_dir: &'static str,
 }
 
+static WAPPAFS: Declaration = wappafs::FILE_SYSTEM.with_shadow::<Shadow>();
+static WAPPAFS_PROV: Declaration =
+    wappafs_prov::FILE_SYSTEM.with_shadow::<Layered<Provenance<Shadow>>>();
+
 pub static BUILT_IN: &[BuiltIn] = &[
-    BuiltIn { declaration: &wappafs::FILE_SYSTEM, crate_dir: "fs/wappafs" },
-    BuiltIn { declaration: &wappafs_prov::FILE_SYSTEM, crate_dir: "fs/wappafs-prov" },
+    BuiltIn { declaration: &WAPPAFS, crate_dir: "fs/wappafs" },
+    BuiltIn { declaration: &WAPPAFS_PROV, crate_dir: "fs/wappafs-prov" },
     BuiltIn { declaration: &memfs::FILE_SYSTEM, crate_dir: "examples/memfs" },
 ];
 

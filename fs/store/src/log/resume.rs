@@ -30,6 +30,8 @@ impl Engine {
         // Both that data and the last commit may still be in the device's cache.
         self.gathered.lock().after_data = true;
         self.state.set_writable(true)?;
+        // The first write would read this. Done here, it is in the recovery's report for a replay.
+        self.open_first_group()?;
         records.iter().try_for_each(|record| {
             let mut transaction = Transaction::recorded(record).ok_or(Errno::EUCLEAN)?;
             transaction.after_data();

@@ -116,6 +116,18 @@ impl Engine {
         Err(Errno::EUCLEAN)
     }
 
+    /// Opens the group in which a new mount places first.
+    pub fn open_first_group(&self) -> Result<()> {
+        let mut index = 0;
+        while index < self.layout.groups() {
+            match self.open_group(index, true)? {
+                found if found == index => break,
+                found => index = found,
+            }
+        }
+        Ok(())
+    }
+
     /// Takes exactly `run`, which a transaction in the log claims.
     pub fn place_again(&self, run: Run) -> Result<()> {
         let is_free = |page: &Page| bitmap::find(page, run.bits(), true) == run.bits().end;
