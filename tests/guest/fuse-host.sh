@@ -34,8 +34,16 @@ refused 'is busy' user env -C "$dir" wappa umount .
 user wappa umount "$dir"
 flock -n "$image" true
 
-# Syncing the top directory commits, and the user can clear the mount of a killed server.
-user wappa mount "$image" "$dir" -o commit=3600
+# A killed server is replaced.
+user wappa mount "$image" "$dir"
+user mkdir "$dir/recent"
+kill -KILL "$(wappa status "$dir" | awk '$1 == "server_pid" { print $2 }')"
+user rmdir "$dir/recent"
+same "recoveries" "$(wappa status "$dir" | awk '$1 == "recoveries" { print $2 }')" 1
+user wappa umount "$dir"
+
+# With no standby, the user can clear its mount. Syncing the top directory commits.
+user wappa mount "$image" "$dir" -o commit=3600,standby=off
 user cmp /etc/passwd "$dir/file"
 user mkdir "$dir/synced"
 user sync "$dir"

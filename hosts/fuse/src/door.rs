@@ -58,6 +58,11 @@ impl Door {
         true
     }
 
+    /// Closes it without waiting.
+    pub fn shut(&self) {
+        self.closed.store(true, SeqCst);
+    }
+
     pub fn open(&self) {
         self.closed.store(false, SeqCst);
         self.announce();

@@ -157,7 +157,15 @@ impl Session {
 
     /// Whether the answer has to wait for the next server.
     pub(crate) fn holds_back(&self, attempt: &Attempt, outcome: Result<&[u8]>) -> bool {
-        let must_wait = self.succession.is_shadow && HAS_SYNCED.take();
+        if !self.succession.is_shadow {
+            return false;
+        }
+        // The request that this answer leads to is for the real file system.
+        if self.succession.running.load(SeqCst) <= 1 && !self.connection.has_requests() {
+            self.succession.has_news.store(true, SeqCst);
+            self.pool.door.shut();
+        }
+        let must_wait = HAS_SYNCED.take();
         if must_wait {
             let code = outcome.map_or_else(Errno::code, |_| 0).to_le_bytes();
             // Without room for this, that server makes an attempt of its own.

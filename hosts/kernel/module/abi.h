@@ -298,6 +298,8 @@ bool wappa_has_crc_instruction(void);
 
 int wappa_device_transfer(u32 direction, const struct wappa_transfer *transfers, size_t count);
 int wappa_device_flush(void);
+bool wappa_trace_is_open(void);
+void wappa_trace_append(const u8 *bytes, size_t len);
 int wappa_device_discard(u64 offset, u64 len);
 
 void wappa_invalidate(u64 ino, const char *name, size_t len);

@@ -2,10 +2,11 @@
 /*
  * Mount options, on their way from the user to the file system, and refusals on their way back.
  *
- * The VFS takes the options that it knows, such as ro and sync. The rest are joined with commas in
- * fc->fs_private, and the file system judges them.
+ * The VFS takes the options that it knows, such as ro and sync. The rest are joined with commas,
+ * and the file system judges them.
  */
 
+#include <linux/file.h>
 #include <linux/fs_context.h>
 #include <linux/fs_parser.h>
 #include <linux/seq_file.h>
@@ -24,19 +25,35 @@ static int append(char **options, const char *name, int name_len, const char *va
 	return 0;
 }
 
+static int take_trace(struct fs_context *fc, struct file *file)
+{
+	struct wappa_given *given = fc->fs_private;
+
+	if (fc->purpose != FS_CONTEXT_FOR_MOUNT || given->trace)
+		return invalfc(fc, "a mount is recorded once, from its start");
+	if (!S_ISREG(file_inode(file)->i_mode) || !(file->f_mode & FMODE_WRITE) ||
+	    !(file->f_flags & O_APPEND))
+		return invalfc(fc, "the trace must be a regular file that is open for appending");
+	given->trace = get_file(file);
+	return 0;
+}
+
 static int parse_param(struct fs_context *fc, struct fs_parameter *param)
 {
+	struct wappa_given *given = fc->fs_private;
 	const char *value = param->type == fs_value_is_string ? param->string : NULL;
 
 	if (!strcmp(param->key, "source"))
 		return -ENOPARAM;
+	if (!strcmp(param->key, "record") && param->type == fs_value_is_file)
+		return take_trace(fc, param->file);
 	if (!value && param->type != fs_value_is_flag)
 		return invalfc(fc, "give the mount option %s as text", param->key);
 	if (strpbrk(param->key, ",=") || (value && strchr(value, ',')))
 		return invalfc(fc, "the mount option %s holds a comma; leave it out", param->key);
-	if (wappa_string(fc->fs_private).len > PAGE_SIZE)
+	if (wappa_string(given->options).len > PAGE_SIZE)
 		return invalfc(fc, "the mount options are too long; give fewer");
-	return append((char **)&fc->fs_private, param->key, strlen(param->key), value);
+	return append(&given->options, param->key, strlen(param->key), value);
 }
 
 static int get_tree(struct fs_context *fc)
@@ -48,7 +65,12 @@ static int get_tree(struct fs_context *fc)
 
 static void free_context(struct fs_context *fc)
 {
-	kfree(fc->fs_private);
+	struct wappa_given *given = fc->fs_private;
+
+	if (given->trace)
+		fput(given->trace);
+	kfree(given->options);
+	kfree(given);
 }
 
 int wappa_init_fs_context(struct fs_context *fc)
@@ -60,6 +82,9 @@ int wappa_init_fs_context(struct fs_context *fc)
 		.free = free_context,
 	};
 
+	fc->fs_private = kzalloc(sizeof(struct wappa_given), GFP_KERNEL);
+	if (!fc->fs_private)
+		return -ENOMEM;
 	fc->ops = &operations;
 	return 0;
 }
@@ -78,11 +103,12 @@ long wappa_call_with_settings(struct fs_context *fc, struct wappa_mount *mount, 
 			      struct wappa_settings *settings)
 {
 	char *message __free(kfree) = kzalloc(WAPPA_MESSAGE_BYTES, GFP_KERNEL);
+	struct wappa_given *given = fc->fs_private;
 	long err;
 
 	if (!message)
 		return -ENOMEM;
-	settings->options = wappa_string(fc->fs_private);
+	settings->options = wappa_string(given->options);
 	settings->message = (struct wappa_buffer){ message, WAPPA_MESSAGE_BYTES - 1 };
 	err = wappa_call_mount(mount, op, settings);
 	if (err)
@@ -111,9 +137,10 @@ static bool is_given(const char *options, const char *option)
 /* Notes the accepted options for /proc/mounts, with the earlier ones that they do not replace. */
 void wappa_keep_options(struct fs_context *fc, struct wappa_mount *mount)
 {
-	char *options = fc->fs_private;
+	struct wappa_given *given = fc->fs_private;
+	char *options = given->options;
 
-	fc->fs_private = NULL;
+	given->options = NULL;
 	for (const char *old = mount->options; old; old = next_option(old))
 		if (!is_given(options, old) && append(&options, old, strcspn(old, ","), NULL))
 			break;

@@ -247,13 +247,15 @@ static int add_root(struct super_block *sb, struct fs_context *fc)
 
 int wappa_fill_super(struct super_block *sb, struct fs_context *fc)
 {
+	struct wappa_given *given = fc->fs_private;
 	struct wappa_mount *mount;
 	int err = new_mount(sb, fc->source);
 
 	if (err)
 		return err;
 	mount = wappa_sb(sb);
-	err = start_instance(mount, fc);
+	err = given->trace ? wappa_trace_start(mount, given->trace) : 0;
+	err = err ?: start_instance(mount, fc);
 	if (!err) {
 		configure(sb, &mount->config);
 		wappa_keep_options(fc, mount);
@@ -319,6 +321,7 @@ void wappa_kill_sb(struct super_block *sb)
 	if (mount->completions)
 		destroy_workqueue(mount->completions);
 	wappa_instance_free(mount->instance);
+	wappa_trace_finish(mount->trace);
 	wappa_gate_free(&mount->gate);
 	free_percpu(mount->lasting_heap);
 	kfree(mount->source);

@@ -50,6 +50,12 @@ struct wappa_gate {
 	wait_queue_head_t changed;
 };
 
+/* What fc->fs_private points to. */
+struct wappa_given {
+	char *options;
+	struct file *trace;
+};
+
 /* A loaded module that serves a file system type. */
 struct wappa_provider {
 	struct list_head link;
@@ -77,6 +83,7 @@ struct wappa_mount {
 	struct mutex control;		/* held by whoever closes it */
 	unsigned long upgrades;
 	u64 last_pause_ns;
+	struct wappa_trace *trace;	/* if it is recorded */
 	char *source;
 	struct wappa_config config;
 	struct wappa_gate gate;
@@ -285,6 +292,10 @@ int wappa_reconfigure(struct fs_context *fc);
 void wappa_kill_sb(struct super_block *sb);
 void wappa_shut_down(struct super_block *sb);
 void wappa_make_room(struct super_block *sb);
+
+/* trace.c */
+int wappa_trace_start(struct wappa_mount *mount, struct file *file);
+void wappa_trace_finish(struct wappa_trace *trace);
 
 /* status.c */
 int wappa_status_init(void);

@@ -19,6 +19,8 @@ mod device;
 mod dispatch;
 #[cfg(target_os = "none")]
 mod runtime;
+#[cfg(target_os = "none")]
+mod trace;
 
 #[cfg(target_os = "none")]
 #[doc(hidden)]

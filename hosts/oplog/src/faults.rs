@@ -9,7 +9,6 @@
 //! | `every=N`, `seed=N` | does so only in one request of N, chosen by the seed |
 //! | `recovering` | also dies in one recovery of four |
 //! | `commit`, `checkpoint` | does that in the background all the time |
-//! | `shadow` | is always followed by its shadow |
 
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use wappa::{Caller, Context, Declaration};
 
 use crate::{
-    FsckArgs, FsckStatus, InspectArgs, MkfsArgs, MountArgs, fsck, inspect, logging, mkfs, mount,
-    report, server,
+    FsckArgs, FsckStatus, InspectArgs, MkfsArgs, MountArgs, ReplayArgs, fsck, inspect, logging,
+    mkfs, mount, replay, report, server,
 };
 
 /// Formats, checks or serves one file system.
@@ -21,6 +21,8 @@ pub enum Job {
     Inspect(InspectArgs),
     /// Mount a volume through FUSE.
     Mount(MountArgs),
+    /// Run a recorded mount or a recovery's report again.
+    Replay(ReplayArgs),
     /// Serve a mount for the supervisor on standard input.
     #[command(hide = true)]
     Serve {
@@ -42,6 +44,7 @@ impl Job {
             Job::Fsck(args) => fsck::run(declaration, args).map(ExitCode::from),
             Job::Inspect(args) => inspect::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Mount(args) => mount::run(declaration, args),
+            Job::Replay(args) => replay::run(declaration, args),
             Job::Serve { .. } => server::main(declaration).map(|()| ExitCode::SUCCESS),
         };
         outcome.unwrap_or_else(|error| self.fail(&error))
@@ -77,6 +80,14 @@ impl Job {
                 let record = args.record.as_ref().map(|path| valued("--record", path.as_ref()));
                 ("mount", vec![Some(options), foreground, record], vec![&args.image, &args.dir])
             }
+            Job::Replay(args) => {
+                let image = args.image.as_ref().map(|path| valued("--image", path.as_ref()));
+                (
+                    "replay",
+                    vec![image, flag(args.list, "--list"), flag(args.gdb, "--gdb")],
+                    vec![&args.trace],
+                )
+            }
             Job::Serve { .. } => ("serve", vec![], vec![]),
         };
         let mut arguments = vec![name.into()];
@@ -101,7 +112,8 @@ mod tests {
 
     #[test]
     fn a_job_survives_the_trip_through_a_command_line() {
-        let lines: [&[&str]; 3] = [
+        let lines: [&[&str]; 4] = [
+            &["x", "replay", "--image", "i", "--list", "t"],
             &["x", "mkfs", "--size", "4 GB", "--label=-ü =", "--force", "--", "-a b"],
             &["x", "fsck", "--repair", "a\nb"],
             &["x", "mount", "-o", "ro,commit=3", "--foreground", "--record=-t", "none", "a,b"],

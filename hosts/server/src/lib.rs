@@ -28,6 +28,7 @@ mod mkfs;
 mod mount;
 mod options;
 mod recovery;
+mod replay;
 mod reports;
 mod server;
 mod signals;
@@ -50,6 +51,7 @@ pub use job::Job;
 pub use mkfs::MkfsArgs;
 pub use mount::{MountArgs, mount_point};
 pub use options::MountOptions;
+pub use replay::ReplayArgs;
 
 /// Runs the job that the command line names, for this file system.
 pub fn main(declaration: &wappa::Declaration) -> ExitCode {

@@ -18,6 +18,7 @@ use crate::child::{Child, Program};
 use crate::control::Listener;
 use crate::link::{Brief, Link, Mounted, Order};
 use crate::loop_device::LoopDevice;
+use crate::options::Standby;
 use crate::recovery::Recovery;
 use crate::signals::Signals;
 use crate::supervisor::{Identity, Supervisor};
@@ -146,13 +147,22 @@ fn start(
         read_only: options.read_only(),
         cache_bytes: options.cache_bytes,
         options: options.own,
-        is_recoverable: options.standby != Some(false) && !args.foreground,
+        is_recoverable: options.standby != Some(Standby::Off) && !args.foreground,
         is_recorded: trace.is_some(),
     };
     let ((program, server), mut files) = (first()?, vec![log.as_fd()]);
     files.extend(trace.iter().map(NewTrace::file).chain(&image).map(AsFd::as_fd));
     let ready = server.ask(&Order::Start(brief.clone()), &files, None).and_then(Identity::try_from);
     let identity = ready.with_context(|| format!("cannot mount {}", args.image.display()))?;
+    let lacks = match options.standby {
+        Some(Standby::On | Standby::Shadow) if !identity.is_recoverable => Some("standby"),
+        Some(Standby::Shadow) if !identity.has_shadow => Some("shadow"),
+        _ => None,
+    };
+    if let Some(what) = lacks {
+        let place = if args.foreground { " in the foreground" } else { "" };
+        bail!("{}{place} has no {what}; leave that option out", declaration.name());
+    }
 
     // A mount that names the device makes the claim its own.
     let claim = claim.filter(|_| request.block_device.is_none());
@@ -177,7 +187,7 @@ fn start(
         program,
         identity,
         history: Default::default(),
-        recovery: Recovery::new(vigil, reports),
+        recovery: Recovery::new(vigil, reports, options.standby == Some(Standby::Shadow)),
         is_leaving: false,
     })
 }

@@ -27,9 +27,17 @@ const FLAGS: [(&str, &str, MountFlags); 11] = [
     ("strictatime", "nostrictatime", MountFlags::STRICTATIME),
 ];
 
+/// What follows a server that dies.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Standby {
+    On,
+    Off,
+    /// Always the shadow first, which checks the dead server's calls.
+    Shadow,
+}
+
 /// What followed `-o`.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct MountOptions {
     /// The flags that every Linux file system takes.
     pub flags: MountFlags,
@@ -37,12 +45,12 @@ pub struct MountOptions {
     pub allow_other: bool,
     /// `cache=SIZE`: how much a server's file system may cache.
     pub cache_bytes: Option<u64>,
-    /// `standby=on|off`: whether a server that dies is replaced.
-    pub standby: Option<bool>,
+    /// `standby=on|off|shadow`.
+    pub(crate) standby: Option<Standby>,
     /// `deadline=SECONDS`: how long a server may hang before it is, or zero for no limit.
-    pub deadline: Option<Duration>,
+    pub(crate) deadline: Option<Duration>,
     /// `reports=DIR`: where recoveries are reported.
-    pub reports: Option<PathBuf>,
+    pub(crate) reports: Option<PathBuf>,
     /// The rest, which is for the file system to judge.
     pub own: Options,
 }
@@ -66,8 +74,10 @@ impl MountOptions {
                 ("" | "defaults", "") => {}
                 ("allow_other", "") => allow_other = true,
                 ("cache", value) => cache_bytes = Some(size::parse(value).map_err(|it| bad(&it))?),
-                ("standby", value @ ("on" | "off")) => standby = Some(value == "on"),
-                ("standby", _) => return Err(bad("give on or off")),
+                ("standby", "on") => standby = Some(Standby::On),
+                ("standby", "off") => standby = Some(Standby::Off),
+                ("standby", "shadow") => standby = Some(Standby::Shadow),
+                ("standby", _) => return Err(bad("give on, off or shadow")),
                 ("deadline", value) => {
                     let is_sane = |&seconds: &f64| seconds == 0.0 || (0.1..1e6).contains(&seconds);
                     let seconds = value.parse().ok().filter(is_sane).map(Duration::from_secs_f64);

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::{iter, mem};
 
 use anyhow::{Context, Result, anyhow, bail};
-use wappa_oplog::{Flight, faults};
+use wappa_oplog::Flight;
 
 use crate::child::{Child, End};
 use crate::link::{Order, Received, Report, Succession, monotonic_ns};
@@ -31,6 +31,7 @@ pub struct Recovery {
     /// A process that waits to take over.
     pub standby: Option<Child>,
     reports: Option<PathBuf>,
+    prefers_shadow: bool,
     /// How many servers in a row have got nothing done.
     fruitless: u32,
     requests_ended: u64,
@@ -52,11 +53,12 @@ struct Case {
 }
 
 impl Recovery {
-    pub fn new(vigil: Vigil, reports: Option<PathBuf>) -> Recovery {
+    pub fn new(vigil: Vigil, reports: Option<PathBuf>, prefers_shadow: bool) -> Recovery {
         Recovery {
             vigil,
             standby: None,
             reports,
+            prefers_shadow,
             fruitless: 0,
             requests_ended: 0,
             count: 0,
@@ -197,7 +199,7 @@ impl Supervisor {
         } else if deaths.max(self.recovery.fruitless) >= MAX_DEATHS {
             bail!("{MAX_DEATHS} servers in a row have died ({cause})");
         }
-        Ok(deaths > 1 || faults::asks_for("shadow"))
+        Ok(deaths > 1 || self.recovery.prefers_shadow)
     }
 
     /// Has the standby take over, and waits until it has served the old requests.

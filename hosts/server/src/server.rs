@@ -32,6 +32,10 @@ pub(crate) fn main(declaration: &Declaration) -> Result<()> {
     // Otherwise a signal to the group that ran `wappa mount` would end the mount.
     rustix::process::setsid()?;
     take_program_name();
+    for signal in [libc::SIGSEGV, libc::SIGBUS] {
+        // SAFETY: this installs no handler. The runtime's own would swallow a signal that was sent.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
     let last_words = link.clone();
     logging::on_panic(move |panic| drop(last_words.send(0, &Report::Panicked(panic), &[])));
     run(declaration, link, Some(Signals::catch()?))

@@ -30,6 +30,7 @@ pub enum Kind {
 }
 
 pub const ORDERED: &str = "data=ordered";
+pub const NO_STANDBY: &str = "standby=off";
 
 pub static ALL: &[Subject] = &[
     Subject { name: "ext4", kind: Kind::Ext4(ORDERED) },
@@ -43,11 +44,14 @@ pub static ALL: &[Subject] = &[
     Subject { name: "wappafs", kind: Kind::Wappafs("wappafs", "") },
     Subject { name: "wappafs-cow", kind: Kind::Wappafs("wappafs", "data=cow") },
     Subject { name: "wappafs-prov", kind: Kind::Wappafs("wappafs-prov", "") },
+    Subject { name: "wappafs-alone", kind: Kind::Wappafs("wappafs", NO_STANDBY) },
+    Subject { name: "wappafs-shadow", kind: Kind::Wappafs("wappafs", "standby=shadow") },
 ];
 
 impl Subject {
     pub fn suits(&self, host: Host) -> bool {
-        host == Host::Fuse || !matches!(self.kind, Kind::Fuse2fs | Kind::Bindfs)
+        let has_server = matches!(self.kind, Kind::Wappafs(_, it) if it.starts_with("standby="));
+        host == Host::Fuse || !(has_server || matches!(self.kind, Kind::Fuse2fs | Kind::Bindfs))
     }
 
     /// Whether it runs when the user names no subject.

@@ -9,10 +9,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 
 use crate::device::Device;
-use crate::options::Plan;
+use crate::options::{Host, Plan};
 use crate::profile::Profile;
 use crate::results::{Sample, Timeline};
-use crate::subject::{Kind, Subject};
+use crate::subject::{Kind, NO_STANDBY, Subject};
 use crate::volume::Volume;
 use crate::workloads::{Contents, Sources, Workload};
 
@@ -91,6 +91,12 @@ impl<'a> Turn<'a> {
     /// What `wappa upgrade` calls the subject, if it is one of Wappa's.
     pub fn upgradable(&self) -> Option<&'static str> {
         if let Kind::Wappafs(name, _) = self.subject.kind { Some(name) } else { None }
+    }
+
+    /// Whether the subject has a server that is replaced when it dies.
+    pub fn is_recoverable(&self) -> bool {
+        let has_standby = matches!(self.subject.kind, Kind::Wappafs(_, it) if it != NO_STANDBY);
+        has_standby && self.plan.options.host == Host::Fuse
     }
 
     pub fn files(&self) -> Option<u64> {

@@ -56,6 +56,11 @@ impl<'a> Volume<'a> {
         self.scratch.join("top")
     }
 
+    /// Where recoveries leave their reports.
+    fn state(&self) -> PathBuf {
+        self.scratch.join("state")
+    }
+
     fn lower(&self) -> PathBuf {
         self.scratch.join("lower")
     }
@@ -125,6 +130,7 @@ impl<'a> Volume<'a> {
             Kind::Wappafs(name, options) => {
                 program::run(
                     program::wappa()?
+                        .env("XDG_STATE_HOME", self.state())
                         .args(["mount", "--fs", name, "-o", options])
                         .arg(device)
                         .arg(&top),
@@ -172,6 +178,7 @@ impl Drop for Volume<'_> {
     fn drop(&mut self) {
         // Whoever wants to hear of a failure has called `unmount`.
         while self.unmount().is_err() {}
+        let _ = fs::remove_dir_all(self.state());
         for dir in [self.top(), self.lower(), self.scratch.clone()] {
             let _ = fs::remove_dir(dir);
         }

@@ -12,9 +12,10 @@ use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, fsconfig_create,
-    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
+    fsconfig_set_fd, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
 };
 use wappa_server::loop_device::LoopDevice;
+use wappa_server::trace_file::NewTrace;
 use wappa_server::{Image, MountArgs, MountOptions, Use, mount_point, mount_table};
 
 use crate::file_systems::Choice;
@@ -68,8 +69,12 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
 
     let context = fsopen(&name, FsOpenFlags::FSOPEN_CLOEXEC)
         .with_context(|| format!("the kernel has no file system {name}"))?;
-    attach(&context, source, &dir, &options)
-        .map_err(|errno| anyhow!("cannot mount {}: {}", args.image.display(), why(&context, errno)))
+    let trace = args.record.as_deref().map(NewTrace::create).transpose()?;
+    let record = trace.iter().try_for_each(|it| fsconfig_set_fd(&context, "record", it.file()));
+    record.and_then(|()| attach(&context, source, &dir, &options)).map_err(|errno| {
+        anyhow!("cannot mount {}: {}", args.image.display(), why(&context, errno))
+    })?;
+    Ok(trace.map(NewTrace::keep).transpose().map(drop)?)
 }
 
 fn attach(

@@ -10,6 +10,7 @@ mod mkfs;
 mod modules;
 mod mount;
 mod prov;
+mod replay;
 mod status;
 mod umount;
 mod upgrade;
@@ -40,6 +41,8 @@ enum Command {
     Status(status::Args),
     /// Replace the code behind a mount, while applications keep running.
     Upgrade(upgrade::Args),
+    /// Run a recorded mount or a recovery's report again, and stop at the first difference.
+    Replay(replay::Args),
     /// Ask where a file came from, or what it affected.
     #[command(subcommand)]
     Prov(prov::Command),
@@ -64,6 +67,7 @@ fn main() -> ExitCode {
         Ok(Command::Umount(args)) => umount::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Status(args)) => status::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Upgrade(args)) => upgrade::run(&args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Replay(args)) => replay::run(args),
         Ok(Command::Prov(command)) => prov::run(&command).map(|()| ExitCode::SUCCESS),
         Ok(Command::Serve(choice)) => Ok(choice.run(&Job::Serve { fs: None })),
         Ok(Command::Vm(args)) => Ok(vm::run(&args)),

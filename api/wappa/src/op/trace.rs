@@ -100,7 +100,12 @@ impl Entry<'_> {
     /// The entry in those bytes, unless they are damaged.
     pub fn unframed([.., a, b, c, d]: [u8; FRAME_BYTES], body: &[u8]) -> Option<Entry<'_>> {
         let is_intact = crc32c(0, body) == u32::from_le_bytes([a, b, c, d]);
-        is_intact.then(|| postcard::from_bytes(body).ok())?
+        is_intact.then(|| Entry::decode(body))?
+    }
+
+    /// The entry in bytes that have been checked.
+    pub fn decode(body: &[u8]) -> Option<Entry<'_>> {
+        postcard::from_bytes(body).ok()
     }
 }
 

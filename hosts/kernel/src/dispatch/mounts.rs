@@ -10,7 +10,7 @@ use wappa::{
 };
 
 use super::{Call, Instance, files};
-use crate::{abi, device::Device, runtime};
+use crate::{abi, device::Device, runtime, trace};
 
 unsafe extern "C" {
     fn wappa_invalidate(ino: u64, name: *const u8, len: usize);
@@ -92,16 +92,25 @@ fn export_config(config: &Config) -> abi::Config {
 
 #[inline(never)]
 pub fn init(declaration: &Declaration, cx: &Context, start: &mut abi::Start) -> Result<()> {
-    begin(start, |mount, _| declaration.init(cx, mount))
+    begin(declaration, cx, start, |mount, _| declaration.init(cx, mount))
 }
 
 /// Makes an instance of the file system that `make` starts from the mount and the handed-over state.
 pub fn begin(
+    declaration: &Declaration,
+    cx: &Context,
     start: &mut abi::Start,
     make: impl FnOnce(&mut Mount, &[u8]) -> Result<Box<dyn FileSystem>, Failure>,
 ) -> Result<()> {
     let started = mount(start).and_then(|mut mount| {
-        Ok(Instance { fs: make(&mut mount, start.state.get())?, pages: mount.pages })
+        let tracer = trace::tracer();
+        tracer.iter().for_each(|tracer| tracer.watch(&mut mount));
+        let mut fs = make(&mut mount, start.state.get())?;
+        if let Some(tracer) = tracer {
+            tracer.describe(declaration, cx, &mount);
+            fs = wappa::host::observed(fs, tracer);
+        }
+        Ok(Instance { fs, pages: mount.pages })
     });
     let instance = started.map_err(|failure| explain(&mut start.settings.message, &failure))?;
     start.config = export_config(&instance.fs.config());

@@ -8,6 +8,7 @@
 
 mod ageing;
 mod contents;
+mod crash;
 mod data;
 mod databases;
 mod files;
@@ -45,6 +46,7 @@ pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
         transfers::script(),
         ageing::AGEING,
         upgrade::UNDER_LOAD,
+        crash::KILLED,
     ]
 });
 
@@ -162,6 +164,7 @@ pub struct Sizes {
     many_threads: u64,
     /// To a database.
     requests: u64,
+    crashes: u64,
     /// A pattern for tar.
     source_part: &'static str,
 }
@@ -185,6 +188,7 @@ impl Scale {
                 transfer_bytes: 4 << 20,
                 many_threads: 4,
                 requests: 2000,
+                crashes: 5,
                 source_part: "*/arch/riscv",
             },
             Self::Medium => &Sizes {
@@ -203,6 +207,7 @@ impl Scale {
                 transfer_bytes: 64 << 20,
                 many_threads: 8,
                 requests: 50_000,
+                crashes: 100,
                 source_part: "*/fs",
             },
             Self::Full => &Sizes {
@@ -221,6 +226,7 @@ impl Scale {
                 transfer_bytes: 4 << 30,
                 many_threads: 40,
                 requests: 1_000_000,
+                crashes: 300,
                 source_part: "*",
             },
         }

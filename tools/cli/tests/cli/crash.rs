@@ -1,4 +1,4 @@
-//! Killing the server.
+//! Killing a server that has no standby, which leaves only what was durable.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -11,6 +11,12 @@ use rustix::process::{Signal, kill_process};
 use crate::support::{Scratch, eventually};
 
 const WRITERS: usize = 3;
+
+fn mounted() -> Scratch {
+    let scratch = Scratch::formatted();
+    scratch.wappa("mount img mnt -o standby=off").succeeds();
+    scratch
+}
 
 fn contents(writer: usize, number: usize) -> Vec<u8> {
     format!("{writer}:{number};").repeat(1 + number * 7919 % 30_000).into_bytes()
@@ -33,7 +39,7 @@ fn write_files(dir: &Path, writer: usize, durable: &AtomicUsize) -> io::Result<(
 fn a_kill_in_mid_write_keeps_everything_that_was_fsynced() {
     let scratch = Scratch::new();
     scratch.wappa("mkfs img --size 2G").succeeds();
-    scratch.wappa("mount img mnt").succeeds();
+    scratch.wappa("mount img mnt -o standby=off").succeeds();
     for round in 1..=5 {
         let dir = &scratch.path(format!("mnt/{round}"));
         fs::create_dir(dir).unwrap();
@@ -47,7 +53,7 @@ fn a_kill_in_mid_write_keeps_everything_that_was_fsynced() {
         });
         scratch.wappa("umount mnt").succeeds();
         scratch.wappa("fsck img").succeeds();
-        scratch.wappa("mount img mnt").succeeds();
+        scratch.wappa("mount img mnt -o standby=off").succeeds();
         for (writer, durable) in durable.into_iter().enumerate() {
             for number in 0..durable.into_inner() {
                 let found = fs::read(dir.join(format!("{writer}-{number}"))).unwrap();
@@ -60,7 +66,7 @@ fn a_kill_in_mid_write_keeps_everything_that_was_fsynced() {
 #[test]
 fn syncing_the_top_commits_and_a_dead_mount_is_explained() {
     let scratch = Scratch::formatted();
-    scratch.wappa("mount img mnt -o commit=3600").succeeds();
+    scratch.wappa("mount img mnt -o commit=3600,standby=off").succeeds();
     scratch.shell("mkdir mnt/dir; echo kept >mnt/dir/file; sync mnt");
     scratch.signal_server(Signal::KILL);
     eventually(|| rustix::fs::statfs(scratch.path("mnt")).is_err());
@@ -88,7 +94,7 @@ fn kill_with_a_file_open(scratch: &Scratch, make_durable: impl Fn(&File)) {
 
 #[test]
 fn a_file_that_replaces_another_brings_its_cached_data() {
-    let scratch = Scratch::mounted();
+    let scratch = mounted();
     scratch.shell("echo old >mnt/config");
     kill_with_a_file_open(&scratch, |_| {
         fs::rename(scratch.path("mnt/new"), scratch.path("mnt/config")).unwrap();
@@ -104,7 +110,7 @@ fn syncfs_covers_open_files() {
         // Not `eprintln!`, which the test harness would swallow.
         return writeln!(io::stderr(), "not run: Linux {release} may not pass syncfs on").unwrap();
     }
-    let scratch = Scratch::mounted();
+    let scratch = mounted();
     kill_with_a_file_open(&scratch, |file| rustix::fs::syncfs(file).unwrap());
     assert_eq!(scratch.shell("cat mnt/new"), "new");
 }

@@ -4,19 +4,16 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, IntoRawFd};
-use std::path::Path;
 use std::thread;
 
 use rustix::io::Errno;
 use rustix::ioctl::opcode;
 
-use crate::support::{Scratch, WAPPA, eventually, finish};
+use crate::support::{Scratch, eventually, example, finish};
 
 fn with_quirky() -> Scratch {
-    let program = Path::new(WAPPA).with_file_name("examples/quirky");
-    assert!(program.exists(), "build it first: cargo build -p wappa-cli --example quirky");
     let scratch = Scratch::new();
-    std::os::unix::fs::symlink(program, scratch.path("quirky")).unwrap();
+    std::os::unix::fs::symlink(example("quirky"), scratch.path("quirky")).unwrap();
     scratch
 }
 

@@ -140,6 +140,7 @@ impl Scratch {
     }
 
     fn spawn(&self, mut command: Command) -> Child {
+        command.env("XDG_STATE_HOME", self.path("state"));
         command.current_dir(&self.dir).stdin(Stdio::null());
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
@@ -156,6 +157,13 @@ fn abort_mounts(top: &Path) {
     for mount in mount_table::all().unwrap().iter().rev().filter(|it| it.dir.starts_with(top)) {
         wappa_fuse::unmount(&mount.dir, Unmount::Abort).unwrap();
     }
+}
+
+/// A server program among the workspace's examples.
+pub fn example(name: &str) -> PathBuf {
+    let program = Path::new(WAPPA).with_file_name("examples").join(name);
+    assert!(program.exists(), "build it first: cargo build --workspace --example {name}");
+    program
 }
 
 pub fn finish(child: Child) -> Outcome {

@@ -1,0 +1,65 @@
+//! wappafs with one of the `bugs`, which the option `bug=NUMBER` chooses.
+//!
+//! It has its shadow, unless `PLANTED_ALONE` is set.
+
+#[expect(dead_code, reason = "the scripts are for the tests")]
+mod bugs;
+
+use std::process::{self, ExitCode};
+use std::{env, thread};
+
+use wappa::host::{Observer, observed};
+use wappa::op::{Op, Reply};
+use wappa::{Context, Declaration, Errno, Failure, FileSystem, Layer, Layered, Mount, Result};
+use wappa_shadow::Shadow;
+use wappafs::WappaFs;
+
+use crate::bugs::{BUGS, Blow, Bug, View};
+
+impl Observer for &'static Bug {
+    fn wants_reads(&self) -> bool {
+        true
+    }
+
+    fn observe(&self, fs: &dyn FileSystem, cx: &Context, op: &Op) -> Result<Reply> {
+        if !(self.strikes)(&View(fs, cx), op) {
+            return op.apply(fs, cx);
+        }
+        match self.blow {
+            Blow::Panic => panic!("a planted bug"),
+            Blow::PanicAfterwards => panic!("a planted bug, after {:?}", op.apply(fs, cx).is_ok()),
+            Blow::Abort => process::abort(),
+            Blow::Hang => loop {
+                thread::park();
+            },
+        }
+    }
+}
+
+struct Planted(Box<dyn FileSystem>);
+
+impl Layer for Planted {
+    type Base = Box<dyn FileSystem>;
+
+    fn start_base(cx: &Context, mount: &Mount) -> Result<Self::Base, Failure> {
+        let bug = mount.options.parse::<usize>("bug", "a number")?.and_then(|it| BUGS.get(it));
+        Ok(observed(Box::new(WappaFs::init(cx, mount)?), bug.ok_or(Errno::EINVAL)?))
+    }
+
+    fn wrap(_: &Context, _: &Mount, base: Self::Base) -> Result<Self, Failure> {
+        Ok(Planted(base))
+    }
+
+    fn base(&self) -> &Self::Base {
+        &self.0
+    }
+}
+
+fn main() -> ExitCode {
+    let alone = Declaration::new::<Layered<Planted>>("planted", "1").on_device();
+    let alone = alone.with_options(&["bug", "commit"]);
+    match env::var_os("PLANTED_ALONE") {
+        Some(_) => wappa_server::main(&alone),
+        None => wappa_server::main(&alone.with_shadow::<Shadow>()),
+    }
+}
