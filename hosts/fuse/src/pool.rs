@@ -50,6 +50,9 @@ pub trait Service: Sync {
 
     fn cost(&self, request: &[u8]) -> Cost;
 
+    /// Hears of a request before the pool stops [reading](Pool::is_reading) it.
+    fn arrive(&self, request: &[u8]);
+
     fn serve(&self, request: &[u8], answer: &mut Answer);
 
     /// The connection is gone. This must lead to [`Pool::end`].
@@ -64,6 +67,7 @@ pub struct Pool {
     /// The threads that listen, or have been summoned to.
     listening: AtomicUsize,
     someone_polls: AtomicBool,
+    reading: AtomicUsize,
     /// The threads that wait for other requests to be served.
     dependent: AtomicUsize,
     received: AtomicU64,
@@ -91,6 +95,7 @@ impl Pool {
             summons: Condvar::new(),
             listening: AtomicUsize::new(0),
             someone_polls: AtomicBool::new(false),
+            reading: AtomicUsize::new(0),
             dependent: AtomicUsize::new(0),
             received: AtomicU64::new(0),
             watchdog_sleeps: AtomicBool::new(false),
@@ -152,6 +157,11 @@ impl Pool {
         wait();
         self.door.enter();
         self.dependent.fetch_sub(1, SeqCst);
+    }
+
+    /// Whether a request may have left the kernel without the service having heard of it.
+    pub fn is_reading(&self) -> bool {
+        self.reading.load(SeqCst) > 0
     }
 
     pub fn requests(&self) -> u64 {
@@ -233,6 +243,8 @@ impl Pool {
                     return self.door.leave();
                 }
             };
+            service.arrive(request);
+            self.reading.fetch_sub(1, SeqCst);
             self.note_request();
             let cost = service.cost(request);
             let busy = cost == Cost::Copying || listener.streak > MAX_STREAK;
@@ -297,7 +309,9 @@ impl Listener<'_> {
     /// Unless there is nothing to read, this leaves the thread inside the door.
     fn try_read(&mut self) -> Result<Option<usize>, Errno> {
         self.pool.door.enter();
-        match rustix::io::read(self.channel, &mut self.buffer[..]) {
+        self.pool.reading.fetch_add(1, SeqCst);
+        let read = rustix::io::read(self.channel, &mut self.buffer[..]);
+        match read.inspect_err(|_| _ = self.pool.reading.fetch_sub(1, SeqCst)) {
             Ok(len) => Ok(Some(len)),
             // `ENOENT` is for a request that was interrupted while being read.
             Err(Errno::AGAIN | Errno::INTR | Errno::NOENT) => {

@@ -1,7 +1,7 @@
 //! A file system serving a connection, until the mount ends.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
@@ -10,7 +10,7 @@ use wappa::sync::RwLock;
 use wappa::{Caller, Config, Context, Errno, FileSystem, Ino, Result, Timestamp};
 use wappa_oplog::faults;
 
-use crate::abi::{FUSE_UNIQUE_RESEND, InHeader, ReadIn, op};
+use crate::abi::{InHeader, ReadIn, op};
 use crate::attempt::Attempt;
 use crate::callers::Callers;
 use crate::calls::Call;
@@ -206,24 +206,17 @@ impl Service for Session {
         if data_bytes < BULK_BYTES { Cost::Little } else { Cost::Copying }
     }
 
+    fn arrive(&self, bytes: &[u8]) {
+        request::parse(bytes).iter().for_each(|(header, _)| self.succession.arrive(header));
+    }
+
     fn serve(&self, bytes: &[u8], answer: &mut Answer) {
         let Some((header, body)) = request::parse(bytes) else {
             return log::error!("the kernel sent a request with a bad header");
         };
-        let Succession { running, has_news, .. } = &self.succession;
-        if header.unique & FUSE_UNIQUE_RESEND == 0 {
-            if !is_silent(&header) && !has_news.load(Relaxed) {
-                has_news.store(true, SeqCst);
-            }
-            self.plant_fault(&header);
-            self.attempt(&header, bytes, body, answer);
-        } else if header.opcode == op::SETLKW {
-            self.attempt(&header, bytes, body, answer);
-        } else {
-            running.fetch_add(1, SeqCst);
-            self.attempt(&header, bytes, body, answer);
-            running.fetch_sub(1, SeqCst);
-        }
+        self.plant_fault(&header);
+        self.attempt(&header, bytes, body, answer);
+        self.succession.depart(&header);
     }
 
     fn disconnected(&self) {
@@ -232,7 +225,7 @@ impl Service for Session {
 }
 
 /// Whether a request takes no answer. The kernel never sends such a one again.
-fn is_silent(header: &InHeader) -> bool {
+pub(crate) fn is_silent(header: &InHeader) -> bool {
     matches!(header.opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT)
 }
 

@@ -17,7 +17,7 @@ use wappa_oplog::faults;
 use crate::abi::{FUSE_UNIQUE_RESEND, InHeader, op};
 use crate::attempt::Attempt;
 use crate::reply::{self, Answer};
-use crate::session::{Session, own_context};
+use crate::session::{Session, is_silent, own_context};
 
 const POLL: Duration = Duration::from_micros(100);
 /// By then every request that was sent again has been read, and has found its mark.
@@ -35,10 +35,37 @@ pub struct Succession {
     /// The marks that were there at the start.
     inherited: Vec<u64>,
     /// How many requests from before are being served.
-    pub running: AtomicUsize,
+    running: AtomicUsize,
     /// Whether a new request has come, and so all the old ones have been read.
-    pub has_news: AtomicBool,
+    has_news: AtomicBool,
     is_behind: AtomicBool,
+}
+
+fn is_resent(header: &InHeader) -> bool {
+    header.unique & FUSE_UNIQUE_RESEND != 0
+}
+
+/// The wait for a lock may never end.
+fn is_awaited(header: &InHeader) -> bool {
+    is_resent(header) && header.opcode != op::SETLKW
+}
+
+impl Succession {
+    #[inline]
+    pub fn arrive(&self, header: &InHeader) {
+        if is_awaited(header) {
+            self.running.fetch_add(1, SeqCst);
+        } else if !self.has_news.load(SeqCst) && !is_resent(header) && !is_silent(header) {
+            self.has_news.store(true, SeqCst);
+        }
+    }
+
+    #[inline]
+    pub fn depart(&self, header: &InHeader) {
+        if is_awaited(header) {
+            self.running.fetch_sub(1, SeqCst);
+        }
+    }
 }
 
 /// Lets a [`Session`] know which requests have asked a shadow for durability, which it cannot give.
@@ -86,9 +113,14 @@ impl Session {
     pub fn catch_up(&self, forgets: &[u64], then: impl FnOnce()) {
         forgets.iter().for_each(|&ino| self.forget_again(Ino(ino)));
         let Succession { running, has_news, .. } = &self.succession;
-        while !has_news.load(SeqCst) && self.connection.has_requests() || running.load(SeqCst) > 0 {
-            thread::sleep(POLL);
-        }
+        let wait_while = |condition: &dyn Fn() -> bool| {
+            while condition() {
+                thread::sleep(POLL);
+            }
+        };
+        wait_while(&|| !has_news.load(SeqCst) && self.connection.has_requests());
+        wait_while(&|| self.pool.is_reading());
+        wait_while(&|| running.load(SeqCst) > 0);
         then();
         self.succession.is_behind.store(false, SeqCst);
     }
@@ -130,7 +162,8 @@ impl Session {
     /// end, since dying over one of those twice is what calls the shadow.
     #[inline]
     pub(crate) fn plant_fault(&self, header: &InHeader) {
-        if self.is_recoverable && !self.succession.is_shadow && faults::begin(header.unique) {
+        let may_die = self.is_recoverable && !self.succession.is_shadow && !is_resent(header);
+        if may_die && faults::begin(header.unique) {
             let is_busy = |_: &u32| self.succession.is_behind.load(SeqCst);
             (0..FAULT_POLLS).take_while(is_busy).for_each(|_| thread::sleep(POLL));
         }

@@ -162,7 +162,7 @@ impl Ring {
         };
         let trimmed = ends.and_then(|(head, [tail, last])| match sequence >= last {
             true => Ok(tail),
-            false => self.position_after(sequence, head),
+            false => self.position_after(sequence, head, tail),
         });
         let head = trimmed.unwrap_or_else(|damaged| panic!("{damaged}"));
         let _still = self.appending.lock();
@@ -170,10 +170,10 @@ impl Ring {
         self.used.store(self.load(TAIL).map_or(0, |[tail, _]| tail - head), Relaxed);
     }
 
-    /// A later change is in the ring.
-    fn position_after(&self, sequence: u64, mut after: u64) -> Result<u64, Damaged> {
+    /// A commit and a checkpoint may report out of order, so that change may have gone already.
+    fn position_after(&self, sequence: u64, mut after: u64, tail: u64) -> Result<u64, Damaged> {
         let (mut position, mut record) = (after, Vec::new());
-        loop {
+        while position < tail {
             // Copies that agree need no checksum.
             let (word, number) = match [1, 2].map(|at| self.region.peek(place(position) + at)) {
                 [[a, b], [c, d]] if a == b && c == d => (a, c),
@@ -182,11 +182,12 @@ impl Ring {
             let (kind, _, words) = shape(word).ok_or(Damaged)?;
             position += words as u64;
             match kind {
-                Kind::Change if number > sequence => return Ok(after),
+                Kind::Change if number > sequence => break,
                 Kind::Change => after = position,
                 _ => {}
             }
         }
+        Ok(after)
     }
 
     pub(crate) fn entries(&self) -> Result<Vec<Entry>, Damaged> {
@@ -258,6 +259,7 @@ mod tests {
                 if rng.u8(..200) == 0 || ring.is_crowded() {
                     let durable = number.saturating_sub(rng.u64(..20));
                     ring.trim(durable);
+                    ring.trim(durable / 2);
                     model.retain(|it| it.number > durable);
                     assert!(model == ring.entries().unwrap());
                 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use wappa::block::BlockDevice;
+use wappa::op::ContextRecord;
 use wappa::op::trace::Tracer;
 use wappa::{Declaration, FileSystem, Mount, Start, Takeover, host};
 use wappa_fuse::{Connection, Notifier, Session};
@@ -82,9 +83,11 @@ impl<'a> Parts<'a> {
 
     fn start(mut self, number: u64) -> Result<(Server, u64)> {
         let journal = Arc::new(Journal::new(self.log.clone()));
-        let (cx, mount) = (own_context(), self.mount_with(&journal));
-        self.tracers.iter().for_each(|tracer| tracer.describe(self.declaration, &cx, &mount));
-        let fs = self.declaration.init(&cx, &mount)?;
+        let mount = self.mount_with(&journal);
+        let (fs, cx) =
+            ContextRecord::record(&own_context(), |cx| self.declaration.init(cx, &mount));
+        let fs = fs?;
+        self.tracers.iter().for_each(|it| it.describe(self.declaration, cx.clone(), &mount));
         self.is_recoverable &= journal.is_used();
         let fs = self.stack(fs)?;
         self.report_ready(number, &*fs)?;
@@ -126,7 +129,7 @@ impl<'a> Parts<'a> {
         // SAFETY: the predecessor has been paused since it described them, and once the supervisor
         // has accepted a successor it never lets the predecessor resume.
         unsafe { server.pages.adopt(estate.ledger, pages) }?;
-        tracers.iter().for_each(|tracer| tracer.describe(declaration, &own_context(), &mount));
+        tracers.iter().for_each(|tracer| tracer.describe(declaration, bare_context(), &mount));
         server.device.iter().for_each(|device| device.set_fenced(false));
         host::resume_workers();
         Ok((server, number))
@@ -159,7 +162,7 @@ impl<'a> Parts<'a> {
 
         let history = journal.history().context("the file system has not resumed")?;
         if let Some(reporter) = reporter {
-            reporter.describe(self.declaration, &cx, &mount);
+            reporter.describe(self.declaration, bare_context(), &mount);
             crate::journal::recount(&history, &reporter);
         }
         let connection = Connection::new(fuse, mounted.settings, self.log.clone());
@@ -213,6 +216,11 @@ impl<'a> Parts<'a> {
             duty: None,
         })
     }
+}
+
+/// For a file system that went on from another's state, and so has drawn nothing that matters.
+fn bare_context() -> ContextRecord<'static> {
+    ContextRecord::record(&own_context(), |_| ()).1
 }
 
 fn refusing_writes(device: &ImageDevice) -> Result<Arc<dyn BlockDevice>> {

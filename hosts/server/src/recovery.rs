@@ -32,6 +32,8 @@ pub struct Recovery {
     pub standby: Option<Child>,
     reports: Option<PathBuf>,
     prefers_shadow: bool,
+    /// How many deaths each request has seen.
+    suspects: HashMap<u64, u32>,
     /// How many servers in a row have got nothing done.
     fruitless: u32,
     requests_ended: u64,
@@ -47,8 +49,6 @@ struct Case {
     began_ns: u64,
     report: Option<File>,
     has_calls: bool,
-    /// How many deaths each request has seen.
-    suspects: HashMap<u64, u32>,
     forgets: Vec<u64>,
 }
 
@@ -59,6 +59,7 @@ impl Recovery {
             standby: None,
             reports,
             prefers_shadow,
+            suspects: HashMap::new(),
             fruitless: 0,
             requests_ended: 0,
             count: 0,
@@ -100,18 +101,18 @@ impl Case {
     }
 
     /// Returns the most deaths that any of these requests has seen.
-    fn accuse(&mut self, flights: &[Flight]) -> u32 {
-        let before = mem::take(&mut self.suspects);
+    fn accuse(&mut self, suspects: &mut HashMap<u64, u32>, flights: &[Flight]) -> u32 {
+        let before = mem::take(suspects);
         for Flight { request, opcode, ino, forgetting, .. } in flights {
             let name = wappa_fuse::opcode_name(*opcode);
             self.note(&format!("in flight: {name} on inode {ino}"));
-            self.suspects.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
+            suspects.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
             if *forgetting != 0 && !self.forgets.contains(forgetting) {
                 self.forgets.push(*forgetting);
-                self.suspects.insert(wappa_fuse::forget_id(*forgetting), 1);
+                suspects.insert(wappa_fuse::forget_id(*forgetting), 1);
             }
         }
-        self.suspects.values().copied().max().unwrap_or(0)
+        suspects.values().copied().max().unwrap_or(0)
     }
 }
 
@@ -183,11 +184,11 @@ impl Supervisor {
     /// Takes note of a death, and returns whether it is time for the shadow.
     fn examine(&mut self, case: &mut Case, cause: &str) -> Result<bool> {
         self.server.kill(cause.into());
-        let obituary = format!("server {} has died: {cause}", self.server.pid());
+        let obituary = format!("server {}: {cause}", self.server.pid());
         log::error!("{obituary}");
         case.note(&obituary);
         self.trace.iter().for_each(|trace| trace_file::note(trace, &obituary));
-        let deaths = case.accuse(&self.log.clear_wreck());
+        let deaths = case.accuse(&mut self.recovery.suspects, &self.log.clear_wreck());
 
         let ended = mem::replace(&mut self.recovery.requests_ended, self.log.flights.ended());
         // With a request in flight, that one's count of deaths tells.

@@ -25,7 +25,8 @@ pub const FRAME_BYTES: usize = 8;
 pub struct Setting<'a> {
     pub name: &'a str,
     pub version: &'a str,
-    pub caller: Caller,
+    #[serde(borrow)]
+    pub context: ContextRecord<'a>,
     pub source: &'a [u8],
     pub options: Options,
     pub read_only: bool,
@@ -142,14 +143,14 @@ impl Tracer {
         }
     }
 
-    /// Writes the [`Setting`].
+    /// Writes the [`Setting`] of a file system that has started in `context`.
     #[inline(never)]
-    pub fn describe(&self, declaration: &Declaration, cx: &Context, mount: &Mount) {
+    pub fn describe(&self, declaration: &Declaration, context: ContextRecord, mount: &Mount) {
         let geometry = mount.devices.first().map(|device| device.geometry());
         self.write(&Entry::Setting(Setting {
             name: declaration.name(),
             version: declaration.version(),
-            caller: cx.caller(),
+            context,
             source: &mount.source,
             options: mount.options.clone(),
             read_only: mount.read_only,

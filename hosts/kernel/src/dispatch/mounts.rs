@@ -4,6 +4,7 @@ use alloc::{boxed::Box, format, sync::Arc, vec::Vec};
 use core::time::Duration;
 
 use wappa::block::{BlockDevice, Geometry};
+use wappa::op::ContextRecord;
 use wappa::{
     Config, Context, DataPath, Declaration, Errno, Failure, Features, FileSystem, Ino, Invalidate,
     Mount, Name, Options, Result, Timestamp,
@@ -92,7 +93,7 @@ fn export_config(config: &Config) -> abi::Config {
 
 #[inline(never)]
 pub fn init(declaration: &Declaration, cx: &Context, start: &mut abi::Start) -> Result<()> {
-    begin(declaration, cx, start, |mount, _| declaration.init(cx, mount))
+    begin(declaration, cx, start, |cx, mount, _| declaration.init(cx, mount))
 }
 
 /// Makes an instance of the file system that `make` starts from the mount and the handed-over state.
@@ -100,14 +101,15 @@ pub fn begin(
     declaration: &Declaration,
     cx: &Context,
     start: &mut abi::Start,
-    make: impl FnOnce(&mut Mount, &[u8]) -> Result<Box<dyn FileSystem>, Failure>,
+    make: impl FnOnce(&Context, &mut Mount, &[u8]) -> Result<Box<dyn FileSystem>, Failure>,
 ) -> Result<()> {
     let started = mount(start).and_then(|mut mount| {
         let tracer = trace::tracer();
         tracer.iter().for_each(|tracer| tracer.watch(&mut mount));
-        let mut fs = make(&mut mount, start.state.get())?;
+        let (fs, context) = ContextRecord::record(cx, |cx| make(cx, &mut mount, start.state.get()));
+        let mut fs = fs?;
         if let Some(tracer) = tracer {
-            tracer.describe(declaration, cx, &mount);
+            tracer.describe(declaration, context, &mount);
             fs = wappa::host::observed(fs, tracer);
         }
         Ok(Instance { fs, pages: mount.pages })

@@ -38,7 +38,7 @@ pub fn hand_over(instance: &Instance, cx: &Context, result: &mut abi::Handover) 
 
 #[inline(never)]
 pub fn take_over(declaration: &Declaration, cx: &Context, start: &mut abi::Start) -> Result<()> {
-    mounts::begin(declaration, cx, start, |mount, state| {
+    mounts::begin(declaration, cx, start, |cx, mount, state| {
         mount.start = Start::Resuming;
         declaration.take_over(cx, mount, &Takeover::new(state)?)
     })

@@ -12,11 +12,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{env, mem};
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use wappa::block::Geometry;
 use wappa::op::ContextRecord;
 use wappa::op::trace::{Entry, Setting};
-use wappa::{Backlog, Context, Declaration, Failure, FileSystem, Journal, Mount, Start};
+use wappa::{Backlog, Declaration, Failure, FileSystem, Journal, Mount, Start};
 
 use self::call::{Call, brief, shown};
 use self::copy::{Copy, Index};
@@ -167,7 +167,7 @@ fn start(
     if setting.is_resuming {
         (mount.start, mount.journal) = (Start::Resuming, Some(Arc::new(NoBacklog) as _));
     }
-    let fs = declaration.init(&Context::current(setting.caller), &mount);
+    let (fs, _) = setting.context.replay(&drop, |cx| declaration.init(cx, &mount));
     Ok((fs.with_context(|| format!("{} does not start on this trace", declaration.name()))?, copy))
 }
 

@@ -149,6 +149,11 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         abort_mounts(self.dir.path());
+        if thread::panicking() {
+            let last_report =
+                format!("{WAPPA} replay --list $(ls state/wappa/* | tail -n 1) | tail");
+            println!("{}", self.run("sh", ["-c", &last_report]).out);
+        }
     }
 }
 

@@ -84,9 +84,9 @@ pub const BUGS: &[Bug] = bugs! {
         |_| Op::Mknod { ref new, .. } if new.mode.file_type() == wappa::FileType::Fifo;
 
     // A few.
-    PanicAfterwards: "touch a; touch -d 1960-01-01 a; stat -c %Y a",
+    Panic: "touch a; touch -d 1960-01-01 a; stat -c %Y a",
         |_| Op::Setattr { changes, .. } if changes.mtime.is_some_and(|time| time.0 < 0);
-    Panic: "echo a >a; truncate -s 5G a; stat -c %s a; truncate -s 3 a",
+    PanicAfterwards: "echo a >a; truncate -s 5G a; stat -c %s a; truncate -s 3 a",
         |_| Op::Setattr { changes, .. } if changes.size > Some(u32::MAX.into());
     Panic: "echo a >a; echo b >b; ln b c; mv a b",
         |it| Op::Rename(ref rename) if it.named(rename.to_dir, rename.to, |old| old.nlink > 1);
@@ -94,9 +94,9 @@ pub const BUGS: &[Bug] = bugs! {
         |it| Op::Rename(ref rename) if it.named(rename.to_dir, rename.to, |old| old.mode.is_dir());
     Panic: "mkdir -p a/b c; mv -n a/b c/d; ls -a c/d/..",
         |_| Op::Rename(ref rename) if rename.mode != RenameMode::Exchange && rename.from_dir != rename.to_dir;
-    PanicAfterwards: "exec 3<>a; rm a; echo nameless >&3; sync -d /dev/fd/3; cat /dev/fd/3",
+    Panic: "exec 3<>a; rm a; echo nameless >&3; sync -d /dev/fd/3; cat /dev/fd/3",
         |it| Op::Written { ino, .. } if it.is(ino, |file| file.nlink == 0);
-    Panic: "seq 9000 >a; sync a; fallocate -p -o 100 -l 9000 a",
+    PanicAfterwards: "seq 9000 >a; sync a; fallocate -p -o 100 -l 9000 a",
         |_| Op::Fallocate { span, how: Fallocate::Punch, .. } if span.offset % 4096 != 0;
     Hang: "touch a; setfattr -n user.big -v $(printf 'x%02000d' 1) a; getfattr -n user.big a",
         |_| Op::Setxattr { value, .. } if value.len() > 1000;

@@ -2,7 +2,6 @@
 //!
 //! It has its shadow, unless `PLANTED_ALONE` is set.
 
-#[expect(dead_code, reason = "the scripts are for the tests")]
 mod bugs;
 
 use std::process::{self, ExitCode};
@@ -43,7 +42,9 @@ impl Layer for Planted {
 
     fn start_base(cx: &Context, mount: &Mount) -> Result<Self::Base, Failure> {
         let bug = mount.options.parse::<usize>("bug", "a number")?.and_then(|it| BUGS.get(it));
-        Ok(observed(Box::new(WappaFs::init(cx, mount)?), bug.ok_or(Errno::EINVAL)?))
+        let bug = bug.ok_or(Errno::EINVAL)?;
+        wappa::log::info!("this server fails under: {}", bug.script);
+        Ok(observed(Box::new(WappaFs::init(cx, mount)?), bug))
     }
 
     fn wrap(_: &Context, _: &Mount, base: Self::Base) -> Result<Self, Failure> {
