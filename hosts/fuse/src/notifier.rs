@@ -4,7 +4,8 @@
 //! So the file system's notices queue here, and a thread of their own delivers them.
 
 use std::collections::BTreeSet;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::thread;
 
 use rustix::io::Errno;
 use wappa::sync::{Condvar, Mutex, MutexGuard};
@@ -19,6 +20,7 @@ use crate::reply;
 pub struct Notifier {
     queue: Mutex<Queue>,
     changed: Condvar,
+    isolate: Option<fn(BorrowedFd)>,
 }
 
 #[derive(Default)]
@@ -61,8 +63,29 @@ impl Notice {
 }
 
 impl Notifier {
-    /// Delivers notices until `close`.
+    /// Each thread that is going to wait for the kernel calls `isolate` first, with the only
+    /// descriptor that it uses from then on.
+    pub fn isolated_by(isolate: fn(BorrowedFd)) -> Notifier {
+        Notifier { isolate: Some(isolate), ..Notifier::default() }
+    }
+
+    /// Delivers notices past the queue, and waits for that.
+    pub(crate) fn deliver_now(&self, notices: &[Notice], channel: &OwnedFd) {
+        let deliver = || notices.iter().for_each(|notice| notice.deliver(channel));
+        thread::scope(|scope| {
+            let apart = move || {
+                self.isolate.iter().for_each(|isolate| isolate(channel.as_fd()));
+                deliver();
+            };
+            if thread::Builder::new().name("notify".into()).spawn_scoped(scope, apart).is_err() {
+                deliver();
+            }
+        });
+    }
+
+    /// Delivers notices until `close`, on a thread that does nothing else.
     pub(crate) fn run(&self, channel: &OwnedFd) {
+        self.isolate.iter().for_each(|isolate| isolate(channel.as_fd()));
         let mut queue = self.queue.lock();
         while !queue.closed {
             if queue.notices.is_empty() {

@@ -92,9 +92,7 @@ impl Session {
     /// Has the kernel hand over what it has cached of writes to open files. `syncfs` starts that, but
     /// does not wait for it.
     pub fn collect_cached_writes(&self) {
-        for ino in self.connection.open_files.being_written() {
-            self.collect_cached_writes_of(ino);
-        }
+        self.collect(self.connection.open_files.being_written());
     }
 
     /// Whether the kernel still has the mount, here or in another mount namespace.
@@ -124,8 +122,16 @@ impl Session {
 
     /// That takes further requests, so the caller must hold no inode lock.
     pub(crate) fn collect_cached_writes_of(&self, ino: Ino) {
-        if self.connection.settings.caches_writes() && self.connection.open_files.has_writers(ino) {
-            self.pool.depend_on_others(|| Notice::Inode(ino).deliver(&self.connection.device));
+        if self.connection.open_files.has_writers(ino) {
+            self.collect(vec![ino]);
+        }
+    }
+
+    fn collect(&self, files: Vec<Ino>) {
+        if self.connection.settings.caches_writes() && !files.is_empty() {
+            let notices: Vec<_> = files.into_iter().map(Notice::Inode).collect();
+            let deliver = || self.notifier.deliver_now(&notices, &self.connection.device);
+            self.pool.depend_on_others(deliver);
         }
     }
 

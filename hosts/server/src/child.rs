@@ -2,12 +2,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
-use std::process::{self, Command, Stdio};
+use std::process::{self, Command, ExitStatus, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -141,16 +142,23 @@ impl Child {
         Err(self.outcome().and_then(Result::err).unwrap_or_else(|| anyhow!("the mount has ended")))
     }
 
-    /// Returns when the process is gone, and so all its I/O has ended.
+    /// Returns when all the process's I/O has ended.
     pub fn kill(&self, cause: String) {
         self.reap();
         self.pronounce(End::Died(cause));
     }
 
-    fn reap(&self) -> Option<process::ExitStatus> {
+    /// A server that has served may leave a thread [behind](crate::apart) until its successor does.
+    fn reap(&self) -> Option<ExitStatus> {
         let mut process = self.process.borrow_mut();
         let process = process.as_mut()?;
-        process.kill().and_then(|()| process.wait()).ok()
+        process.kill().ok()?;
+        if !self.has_served() || matches!(self.end(), Some(End::Left(_))) {
+            return process.wait().ok();
+        }
+        self.link.await_end();
+        let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).ok()?;
+        stat.split_whitespace().next_back()?.parse().ok().map(ExitStatus::from_raw)
     }
 
     pub fn pronounce(&self, end: End) {
@@ -183,6 +191,12 @@ impl AsFd for Child {
 impl Drop for Child {
     fn drop(&mut self) {
         self.reap();
+        if let Some(mut process) = self.process.take()
+            && matches!(process.try_wait(), Ok(None))
+        {
+            // Without a thread it stays a zombie, until the mount ends.
+            let _ = thread::Builder::new().spawn(move || process.wait());
+        }
     }
 }
 

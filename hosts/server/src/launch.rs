@@ -72,7 +72,7 @@ impl<'a> Parts<'a> {
         let open = |file| ImageDevice::new(Image::inherit(File::from(file), brief.read_only)?);
         let device = files.next().map(open).transpose()?;
         let device = device.map(|device| Arc::new(device.watched_through(log.clone())));
-        let notifier = Arc::new(Notifier::default());
+        let notifier = Arc::new(Notifier::isolated_by(crate::apart::keep_only));
         let mut mount = Mount::new(device.iter().map(|device| device.clone() as _).collect())?;
         (mount.source, mount.options) = (brief.source.into_vec(), brief.options);
         (mount.read_only, mount.invalidate) = (brief.read_only, notifier.clone());

@@ -12,6 +12,7 @@
 //! A mount is three processes of such programs: a `supervisor` that stays, a `server` that runs the
 //! file system until an upgrade or a `recovery` replaces it, and a standby. They talk over a `link`.
 
+mod apart;
 mod child;
 mod contents;
 mod detach;

@@ -183,6 +183,12 @@ impl Link {
         Ok((&self.socket).write_all(&bytes[sent..])?)
     }
 
+    /// Waits until the other side is gone, however long that takes.
+    pub fn await_end(&self) {
+        let is_early = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        while io::copy(&mut &self.socket, &mut io::sink()).is_err_and(is_early) {}
+    }
+
     /// The next message, or `None` if none begins in time. It fails once the other side is gone.
     pub fn receive<T: DeserializeOwned>(
         &self,

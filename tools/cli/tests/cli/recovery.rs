@@ -110,6 +110,19 @@ fn what_must_not_be_done_twice_is_done_once() {
     }
 }
 
+/// The rename waits for a write that kills the server, in a call that no signal can end.
+#[test]
+fn a_death_while_the_kernel_writes_back_is_recovered() {
+    let scratch = mounted("WAPPA_FAULTS=during", "-o deadline=0");
+    fs::write(scratch.path("mnt/config"), "old").unwrap();
+    let new = File::create(scratch.path("mnt/new")).unwrap();
+    new.write_all_at(b"new", 0).unwrap();
+    fs::rename(scratch.path("mnt/new"), scratch.path("mnt/config")).unwrap();
+    drop(new);
+    assert_eq!(scratch.shell("cat mnt/config"), "new");
+    finish(&scratch);
+}
+
 #[test]
 fn a_dead_standby_an_upgrade_and_a_replaced_program_change_nothing() {
     let scratch = Scratch::formatted();

@@ -1,0 +1,24 @@
+//! Threads that a death may leave behind.
+//!
+//! The kernel does not let go of a thread that waits for it to write a file back, not even to kill
+//! it, and that wait needs a server. So such a thread must not keep the link open, whose closing
+//! tells the supervisor that the rest of the process is gone.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+const STANDARD_ERROR: u32 = 2;
+
+/// Gives this thread descriptors of its own, and closes all but `kept` and standard error.
+pub fn keep_only(kept: BorrowedFd) {
+    let close = |first: u32, last: u32| {
+        // SAFETY: the flag makes the table this thread's alone first, and `Notifier` promises that
+        // the thread uses no other descriptor that it has now.
+        first > last
+            || unsafe { libc::close_range(first, last, libc::CLOSE_RANGE_UNSHARE as i32) } == 0
+    };
+    let kept = kept.as_raw_fd().unsigned_abs().max(STANDARD_ERROR);
+    if !(close(kept + 1, u32::MAX) && close(STANDARD_ERROR + 1, kept - 1) && close(0, 0)) {
+        log::debug!("cannot part with descriptors: {}", io::Error::last_os_error());
+    }
+}
