@@ -1,6 +1,7 @@
 #!/bin/bash
 # One volume, two hosts: Linux's fs/ directory is written by wappafs in a guest's kernel, and read
-# back by the same code through FUSE. Each host's code is replaced in the middle of that work.
+# back by the same code through FUSE. Each host's code is replaced in the middle of that work,
+# and the FUSE server is killed as well.
 # `make demo` builds what this needs and runs it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -44,13 +45,15 @@ df -hT /mnt
 END
 show wappa vm --timeout 10m --disk demo.img -- sh unpack.sh 2>&1
 
-step "3. Mount the same image on this machine, through FUSE, and compare during an upgrade"
-show wappa mount demo.img mnt
+step "3. Mount the same image on this machine, through FUSE, and compare during an upgrade and a crash"
+show wappa mount demo.img mnt -o reports=reports
 trap 'wappa umount mnt' EXIT
 show diff -r fs mnt/fs &
 sleep 0.1
 show wappa upgrade mnt --to wappafs
+show kill -KILL "$(wappa status mnt | awk '$1 == "server_pid" { print $2 }')"
 wait $!
+wappa status mnt | grep recover
 echo "All $(find mnt/fs -type f | wc -l) files are identical."
 trap - EXIT
 show wappa umount mnt

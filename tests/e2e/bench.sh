@@ -26,7 +26,7 @@ flushes=$(awk -F '|' '$2 ~ /append-fsync/ { print $7 }' table)
 ((flushes >= 500)) || fail "500 fsyncs made only $flushes flushes"
 
 on_a_device() {
-    local bench=(wappa bench --host fuse --rounds 1 --only 'append-fsync,ext4,wappafs' --json)
+    local bench=(wappa bench --host fuse --rounds 1 --only 'append-fsync,crash-p99,ext4,wappafs' --json)
     refused 'not a block device' "${bench[@]}" --device /dev/null
     refused 'a larger device' "${bench[@]}" --device /dev/vda --scale full
     refused 'left as it was' "${bench[@]}" --device /dev/vda <<<yes
@@ -42,3 +42,4 @@ step "FUSE, on a device"
 wappa mkfs image --size 512M
 wappa vm --disk image -- bash -c "set -euo pipefail; $(declare -f); on_a_device"
 same "rows with traffic" "$(grep -o '"flushes":[1-9]' report.json | wc -l)" 2
+grep -q '"workload":"crash-p99"' report.json

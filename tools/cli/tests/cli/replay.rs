@@ -67,10 +67,18 @@ fn a_replay_stops_at_the_first_difference() {
 fn gdb_runs_the_replay() {
     let scratch = recorded("wappafs");
     let commands =
-        r"printf 'break wappafs::WappaFs::move_name\nrbreak move_name\nrun\nbacktrace\n'";
+        r"printf 'rbreak move_name\nrun\nbacktrace\n'";
     let wappa = crate::support::WAPPA;
     let said = scratch.shell(&format!("{commands} | {wappa} replay trace --gdb 2>&1"));
     assert!(said.contains("move_name") && said.contains("for_each_call"), "{said}");
+}
+
+#[test]
+fn a_trace_of_the_first_format_still_replays() {
+    let scratch = Scratch::new();
+    fs::write(scratch.path("trace"), include_bytes!("version-1.trace")).unwrap();
+    assert!(scratch.wappa("replay trace --list").succeeds().contains(r#"from: "f""#));
+    assert!(scratch.wappa("replay trace").succeeds().ends_with("as recorded\n"));
 }
 
 #[test]
