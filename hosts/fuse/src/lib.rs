@@ -44,4 +44,4 @@ pub use connection::{Connection, Settings, has_requests, mount};
 pub use mounting::{MountRequest, Unmount, unmount};
 pub use notifier::Notifier;
 pub use session::Session;
-pub use succession::{as_shadow, forget_id};
+pub use succession::{as_shadow, forget_id, refuse_all, waits_for_others};

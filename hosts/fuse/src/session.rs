@@ -21,7 +21,7 @@ use crate::reply::{Answer, Reply};
 use crate::succession::Succession;
 use crate::{Connection, Notifier, request};
 
-const ENOTCONN: Errno = Errno::new(107);
+pub(crate) const ENOTCONN: Errno = Errno::new(107);
 
 /// From this size on, copying a request's data takes longer than waking another thread.
 const BULK_BYTES: usize = 64 << 10;

@@ -5,9 +5,10 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use wappa::host::{Observer, observed};
 use wappa::op::{Op, Reply};
@@ -16,10 +17,13 @@ use wappa_oplog::faults;
 
 use crate::abi::{FUSE_UNIQUE_RESEND, InHeader, op};
 use crate::attempt::Attempt;
+use crate::connection::BUFFER_BYTES;
 use crate::reply::{self, Answer};
-use crate::session::{Session, is_silent, own_context};
+use crate::request;
+use crate::session::{ENOTCONN, Session, is_silent, own_context};
 
 const POLL: Duration = Duration::from_micros(100);
+const LULL: Duration = Duration::from_millis(20);
 /// By then every request that was sent again has been read, and has found its mark.
 const GRACE: Duration = Duration::from_secs(5);
 /// They may be waiting for the new one, though.
@@ -76,6 +80,32 @@ pub fn as_shadow(shadow: Box<dyn FileSystem>) -> Box<dyn FileSystem> {
 /// The id under which a successor completes the forgetting of an inode. The kernel's ids are even.
 pub fn forget_id(ino: u64) -> u64 {
     (ino << 1 | 1) & !FUSE_UNIQUE_RESEND
+}
+
+/// Whether a request of this kind may have the kernel write a file back, and wait for that.
+pub fn waits_for_others(opcode: u32) -> bool {
+    matches!(opcode, op::SYNCFS | op::LSEEK | op::RENAME | op::RENAME2)
+}
+
+/// For a mount that will have no server again: fails its requests, until there have been none for
+/// a moment. A thread of a dead server may be waiting for one, and would keep the mount hanging.
+pub fn refuse_all(device: &OwnedFd) {
+    let (started, mut buffer) = (Instant::now(), vec![0; BUFFER_BYTES]);
+    let _ = reply::send(device, 0, op::NOTIFY_RESEND.cast_signed(), &[]);
+    let mut last = started;
+    while last.elapsed() < LULL && started.elapsed() < GRACE {
+        let read = rustix::io::read(device, &mut buffer[..]);
+        match read.ok().and_then(|len| request::parse(&buffer[..len])) {
+            Some((header, _)) if is_silent(&header) => {}
+            Some((header, _)) => {
+                reply::Reply::new(device, header.unique).send(Err(ENOTCONN));
+                if is_resent(&header) || header.opcode == op::WRITE {
+                    last = Instant::now();
+                }
+            }
+            None => thread::sleep(POLL),
+        }
+    }
 }
 
 struct SyncWatch;

@@ -42,7 +42,7 @@ const WORDS: usize = TABLES_START + TABLES * table::WORDS;
 
 // Places in the header.
 const DOOMED: usize = 0;
-const FLUSHING: usize = 8;
+const ON_DEVICE: usize = 8;
 
 /// One process's view of a mount's op log. Only one server at a time may change it.
 pub struct OpLog {
@@ -93,27 +93,27 @@ impl OpLog {
         self.header.load(DOOMED, &mut [0])
     }
 
-    /// Runs `flush`. While the device takes its time, nobody is blamed for a hang.
-    pub fn flushing<T>(&self, flush: impl FnOnce() -> T) -> T {
-        self.flushes().fetch_add(1, Relaxed);
-        let result = flush();
-        self.flushes().fetch_sub(1, Relaxed);
+    /// Runs `io`. While the device takes its time, nobody is blamed for a hang.
+    pub fn on_device<T>(&self, io: impl FnOnce() -> T) -> T {
+        self.waiters().fetch_add(1, Relaxed);
+        let result = io();
+        self.waiters().fetch_sub(1, Relaxed);
         result
     }
 
     /// Whether the server waits for the device.
-    pub fn is_flushing(&self) -> bool {
-        self.flushes().load(Relaxed) > 0
+    pub fn is_on_device(&self) -> bool {
+        self.waiters().load(Relaxed) > 0
     }
 
     /// Clears away a dead server's activity, and returns the requests that it was serving.
     pub fn clear_wreck(&self) -> Vec<Flight> {
-        self.flushes().store(0, Relaxed);
+        self.waiters().store(0, Relaxed);
         self.flights.take()
     }
 
-    fn flushes(&self) -> &AtomicU64 {
-        &self.header.copies()[0][FLUSHING]
+    fn waiters(&self) -> &AtomicU64 {
+        &self.header.copies()[0][ON_DEVICE]
     }
 }
 

@@ -123,6 +123,17 @@ impl Region {
         })
     }
 
+    /// Makes both copies of a record intact again, without changing the one that is.
+    pub fn mend<const N: usize>(&self, at: usize) {
+        let mut record = [0; N];
+        if self.load(at, &mut record) {
+            let words = record.into_iter().chain([checksum(&record)]);
+            for copy in self.copies() {
+                copy[at..].iter().zip(words.clone()).for_each(|(to, word)| to.store(word, Release));
+            }
+        }
+    }
+
     /// The first word of a record in each copy, unchecked.
     #[inline]
     pub fn peek(&self, at: usize) -> [u64; 2] {

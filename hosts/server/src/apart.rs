@@ -1,18 +1,21 @@
 //! Threads that a death may leave behind.
 //!
-//! The kernel does not let go of a thread that waits for it to write a file back, not even to kill
-//! it, and that wait needs a server. So such a thread must not keep the link open, whose closing
+//! The kernel does not let go of a thread that waits for it to write a file back or to unmount, not
+//! even to kill it, and that wait needs a server. So such a thread must not keep the link open, whose closing
 //! tells the supervisor that the rest of the process is gone.
 
-use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::path::Path;
+use std::{io, thread};
+
+use wappa_fuse::Unmount;
 
 const STANDARD_ERROR: u32 = 2;
 
 /// Gives this thread descriptors of its own, and closes all but `kept` and standard error.
 pub fn keep_only(kept: BorrowedFd) {
     let close = |first: u32, last: u32| {
-        // SAFETY: the flag makes the table this thread's alone first, and `Notifier` promises that
+        // SAFETY: the flag makes the table this thread's alone first, and both callers promise that
         // the thread uses no other descriptor that it has now.
         first > last
             || unsafe { libc::close_range(first, last, libc::CLOSE_RANGE_UNSHARE as i32) } == 0
@@ -21,4 +24,15 @@ pub fn keep_only(kept: BorrowedFd) {
     if !(close(kept + 1, u32::MAX) && close(STANDARD_ERROR + 1, kept - 1) && close(0, 0)) {
         log::debug!("cannot part with descriptors: {}", io::Error::last_os_error());
     }
+}
+
+/// Unmounts from such a thread.
+pub fn unmount(dir: &Path, how: Unmount) -> io::Result<()> {
+    thread::scope(|scope| {
+        let apart = thread::Builder::new().spawn_scoped(scope, || {
+            keep_only(io::stderr().as_fd());
+            wappa_fuse::unmount(dir, how)
+        });
+        apart?.join().map_err(|_| io::Error::other("the thread panicked"))?
+    })
 }

@@ -54,6 +54,8 @@ impl Program {
 pub enum End {
     /// By its own account.
     Left(Result<(), String>),
+    /// With no successor, for this reason.
+    Lost(String),
     /// Of this cause, in the middle of its work.
     Died(String),
 }
@@ -64,14 +66,16 @@ pub struct Child {
     /// A server in the foreground is a thread.
     process: RefCell<Option<process::Child>>,
     orders: Cell<u64>,
-    has_served: Cell<bool>,
+    /// Since when it serves.
+    serving: Cell<Option<Instant>>,
+    has_given_status: Cell<bool>,
     end: RefCell<Option<End>>,
 }
 
 impl Child {
     pub fn new(link: Link, process: Option<process::Child>) -> Child {
-        let (orders, has_served, end) = Default::default();
-        Child { link, process: process.into(), orders, has_served, end }
+        let (orders, serving, has_given_status, end) = Default::default();
+        Child { link, process: process.into(), orders, serving, has_given_status, end }
     }
 
     pub fn is_thread(&self) -> bool {
@@ -83,7 +87,16 @@ impl Child {
     }
 
     pub fn has_served(&self) -> bool {
-        self.has_served.get()
+        self.serving.get().is_some()
+    }
+
+    /// Whether it was seen to be well, after it had begun to serve.
+    pub fn has_given_status(&self) -> bool {
+        self.has_given_status.get()
+    }
+
+    pub fn has_served_for(&self, time: Duration) -> bool {
+        self.serving.get().is_some_and(|since| since.elapsed() >= time)
     }
 
     /// Gives an order that has no answer. If the server is gone, that shows soon enough.
@@ -129,8 +142,11 @@ impl Child {
                 }
                 Ok(Some(Report::Panicked(account))) => self.kill(account.clone()),
                 Ok(report) => {
-                    let begins = matches!(report, Some(Report::Serving { .. }));
-                    self.has_served.set(self.has_served() || begins);
+                    match report {
+                        Some(Report::Serving { .. }) => self.serving.set(Some(Instant::now())),
+                        Some(Report::Status(Some(_))) => self.has_given_status.set(true),
+                        _ => {}
+                    }
                     return heard;
                 }
                 Err(error) => {
@@ -172,7 +188,7 @@ impl Child {
     pub fn outcome(&self) -> Option<Result<()>> {
         Some(match self.end()? {
             End::Left(Ok(())) => Ok(()),
-            End::Left(Err(why)) | End::Died(why) => Err(anyhow::Error::msg(why)),
+            End::Left(Err(why)) | End::Lost(why) | End::Died(why) => Err(anyhow::Error::msg(why)),
         })
     }
 

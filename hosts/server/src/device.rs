@@ -32,7 +32,7 @@ pub struct ImageDevice {
     second: OnceLock<io::Result<File>>,
     /// Whether it still belongs to another server.
     fenced: AtomicBool,
-    /// Where the supervisor learns of a slow flush, and of one that has failed.
+    /// Where the supervisor learns of a slow device, and of a flush that has failed.
     log: Option<Arc<OpLog>>,
 }
 
@@ -94,22 +94,40 @@ impl ImageDevice {
         }
     }
 
+    fn waiting<T>(&self, io: impl FnOnce() -> T) -> T {
+        match &self.log {
+            Some(log) => log.on_device(io),
+            None => io(),
+        }
+    }
+
     fn durably(&self, action: impl FnOnce() -> io::Result<()>) -> Result<()> {
         let mut failed = self.failed.lock().unwrap_or_else(PoisonError::into_inner);
         if *failed {
             return Err(Errno::EIO);
         }
         faults::point();
-        let outcome = match &self.log {
-            Some(log) => log.flushing(action),
-            None => action(),
-        };
-        outcome.map_err(|error| {
+        self.waiting(action).map_err(|error| {
             *failed = true;
             self.log.iter().for_each(|log| log.doom());
             self.blame("flush", &error)
         })
     }
+}
+
+fn sync_range(file: &File, span: Span, how: u32) -> io::Result<()> {
+    let (file, offset, len) = (file.as_raw_fd(), span.offset as i64, span.len as i64);
+    // SAFETY: the call takes no pointer, and the descriptor is open.
+    match unsafe { libc::sync_file_range(file, offset, len, how) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Whether a write to the image has been lost since `file` was opened. This writes nothing.
+pub fn has_lost_a_write(file: &File) -> bool {
+    let lost = |error: io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::ENOSPC));
+    sync_range(file, Span::new(0, 1), libc::SYNC_FILE_RANGE_WAIT_BEFORE).is_err_and(lost)
 }
 
 impl BlockDevice for ImageDevice {
@@ -119,12 +137,13 @@ impl BlockDevice for ImageDevice {
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.check(offset, buffer.len() as u64)?;
-        self.image.file().read_exact_at(buffer, offset).map_err(|error| self.blame("read", &error))
+        let read = self.waiting(|| self.image.file().read_exact_at(buffer, offset));
+        read.map_err(|error| self.blame("read", &error))
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         self.check_change(offset, data.len() as u64)?;
-        let written = self.image.file().write_all_at(data, offset);
+        let written = self.waiting(|| self.image.file().write_all_at(data, offset));
         faults::point();
         written.map_err(|error| self.blame("write", &error))
     }
@@ -156,25 +175,21 @@ impl BlockDevice for ImageDevice {
         let how = libc::SYNC_FILE_RANGE_WAIT_BEFORE
             | libc::SYNC_FILE_RANGE_WRITE
             | libc::SYNC_FILE_RANGE_WAIT_AFTER;
-        // SAFETY: the call takes no pointer, and the descriptor is open.
-        match unsafe {
-            libc::sync_file_range(file.as_raw_fd(), span.offset as i64, span.len as i64, how)
-        } {
-            0 => Ok(()),
-            _ => Err(self.blame("write", &io::Error::last_os_error())),
-        }
+        self.waiting(|| sync_range(file, span, how)).map_err(|error| self.blame("write", &error))
     }
 
     fn discard(&self, span: Span) -> Result<()> {
         self.check_change(span.offset, span.len)?;
         let file = self.image.file();
-        let outcome = if self.image.is_device() {
-            // SAFETY: `BLKDISCARD` reads an offset and a length, of 64 bits each.
-            unsafe { ioctl(file, Setter::<BLKDISCARD, _>::new([span.offset, span.len])) }
-        } else {
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            rustix::fs::fallocate(file, punch, span.offset, span.len)
-        };
+        let outcome = self.waiting(|| {
+            if self.image.is_device() {
+                // SAFETY: `BLKDISCARD` reads an offset and a length, of 64 bits each.
+                unsafe { ioctl(file, Setter::<BLKDISCARD, _>::new([span.offset, span.len])) }
+            } else {
+                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                rustix::fs::fallocate(file, punch, span.offset, span.len)
+            }
+        });
         match outcome {
             Ok(()) => Ok(()),
             // A device that a mount has claimed refuses while it has the span cached.

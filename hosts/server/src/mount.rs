@@ -125,7 +125,7 @@ fn start(
     request.check()?;
     let reports = reports::choose(options.reports.as_deref(), dir)?;
 
-    let (mut image, mut claim, mut placeholder) = (None, None, None);
+    let (mut image, mut witness, mut claim, mut placeholder) = (None, None, None, None);
     if declaration.needs_device() {
         let usage = if options.read_only() { Use::Read } else { Use::Write };
         let mut opened = Image::open(&args.image, usage)?;
@@ -137,6 +137,7 @@ fn start(
             let device = placeholder.as_ref().map(LoopDevice::path).or(device);
             request.block_device = device.map(Path::to_owned);
         }
+        witness = opened.reopen().ok();
         (image, claim) = (Some(opened.file().try_clone()?), taken);
     }
 
@@ -181,6 +182,7 @@ fn start(
         fuse,
         image,
         _claim: claim,
+        witness,
         log,
         trace: trace.map(NewTrace::keep).transpose()?,
         server,

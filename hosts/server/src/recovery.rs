@@ -11,7 +11,8 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::{iter, mem};
+use std::time::{Duration, Instant};
+use std::{iter, mem, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use wappa_oplog::Flight;
@@ -20,11 +21,16 @@ use crate::child::{Child, End};
 use crate::link::{Order, Received, Report, Succession, monotonic_ns};
 use crate::supervisor::{PATIENCE, Supervisor};
 use crate::vigil::Vigil;
-use crate::{reports, trace_file};
+use crate::{device, reports, trace_file};
 
 /// Recovery is given up when one request has seen so many deaths, or when so many servers in a row
 /// have got nothing done.
 const MAX_DEATHS: u32 = 10;
+/// A server that has lived so long with nothing to do did not die of its inheritance.
+const INFANCY: Duration = Duration::from_secs(1);
+/// The memory or the descriptors for a new process may be short for a while.
+const SPAWN_PATIENCE: Duration = Duration::from_secs(30);
+const SPAWN_RETRY: Duration = Duration::from_millis(50);
 
 pub struct Recovery {
     pub vigil: Vigil,
@@ -48,6 +54,7 @@ pub struct Recovery {
 struct Case {
     began_ns: u64,
     report: Option<File>,
+    deaths: u32,
     has_calls: bool,
     forgets: Vec<u64>,
 }
@@ -129,6 +136,19 @@ impl Supervisor {
         self.stand_by(self.program.as_ref().context("its program is unknown")?.spawn()?)
     }
 
+    /// Makes sure that the standby is there and alive.
+    fn await_standby(&mut self) -> Result<()> {
+        self.recovery.standby.take_if(|standby| standby.hear(Some(Duration::ZERO)).is_err());
+        let started = Instant::now();
+        while self.recovery.standby.is_none() {
+            match self.new_standby() {
+                Err(_) if started.elapsed() < SPAWN_PATIENCE => thread::sleep(SPAWN_RETRY),
+                outcome => self.recovery.standby = Some(outcome.context("no server starts")?),
+            }
+        }
+        Ok(())
+    }
+
     /// Kills the server if it hangs.
     pub fn watch(&mut self) {
         if let Some(cause) = self.recovery.vigil.look(&self.log, &self.fuse, self.server.pid()) {
@@ -155,10 +175,10 @@ impl Supervisor {
                 case.note(&format!("recovery has failed: {error:#}"));
                 let see =
                     self.recovery.last_report.iter().map(|it| format!("; see {}", it.display()));
-                self.server.pronounce(End::Left(Err(format!(
+                self.server.pronounce(End::Lost(format!(
                     "cannot recover, since {error:#}; the volume is as it was at its last commit{}",
                     see.collect::<String>()
-                ))));
+                )));
             }
         }
         self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
@@ -172,8 +192,10 @@ impl Supervisor {
             if wants_shadow {
                 self.recovery.shadow_count += u64::from(!mem::replace(&mut has_used_shadow, true));
                 case.note("the shadow takes over");
+                self.await_standby()?;
                 outcome = self.succeed(case, true).context("the shadow failed");
             }
+            self.await_standby()?;
             match outcome.and_then(|()| self.succeed(case, false)) {
                 Ok(()) => return Ok(()),
                 Err(error) => cause = format!("{error:#}"),
@@ -186,18 +208,23 @@ impl Supervisor {
         self.server.kill(cause.into());
         let obituary = format!("server {}: {cause}", self.server.pid());
         log::error!("{obituary}");
+        self.trace.iter().chain(&case.report).for_each(trace_file::cut_torn_entry);
         case.note(&obituary);
         self.trace.iter().for_each(|trace| trace_file::note(trace, &obituary));
         let deaths = case.accuse(&mut self.recovery.suspects, &self.log.clear_wreck());
 
         let ended = mem::replace(&mut self.recovery.requests_ended, self.log.flights.ended());
         // With a request in flight, that one's count of deaths tells.
-        let has_excuse = || self.server.has_served() && (deaths > 0 || self.log.ring.is_empty());
+        let has_excuse = || {
+            let was_idle = self.server.has_served_for(INFANCY) && self.log.ring.is_empty();
+            deaths > 0 || was_idle || self.server.has_given_status()
+        };
+        case.deaths += 1;
         let was_fruitful = ended != self.recovery.requests_ended || has_excuse();
         self.recovery.fruitless = if was_fruitful { 0 } else { self.recovery.fruitless + 1 };
-        if self.log.is_doomed() {
+        if self.log.is_doomed() || self.witness.as_ref().is_some_and(device::has_lost_a_write) {
             bail!("the volume had failed or been shut down when its server died ({cause})");
-        } else if deaths.max(self.recovery.fruitless) >= MAX_DEATHS {
+        } else if deaths.max(self.recovery.fruitless).max(case.deaths / 3) >= MAX_DEATHS {
             bail!("{MAX_DEATHS} servers in a row have died ({cause})");
         }
         Ok(deaths > 1 || self.recovery.prefers_shadow)
@@ -205,9 +232,7 @@ impl Supervisor {
 
     /// Has the standby take over, and waits until it has served the old requests.
     fn succeed(&mut self, case: &mut Case, is_shadow: bool) -> Result<()> {
-        let is_alive = |standby: &Child| standby.hear(Some(Default::default())).is_ok();
-        let standby = self.recovery.standby.take().filter(is_alive);
-        self.server = standby.map_or_else(|| self.new_standby(), Ok)?;
+        self.server = self.recovery.standby.take().context("there is no standby")?;
         self.recovery.vigil.begin_anew();
         let (tells_calls, forgets) = (!is_shadow && !case.has_calls, case.forgets.clone());
         let order = Order::Recover(Succession { is_shadow, tells_calls, forgets });
@@ -230,11 +255,17 @@ impl Supervisor {
 
     /// The server's next answer, or `None` if the mount has ended.
     fn await_answer(&mut self) -> Result<Option<Report>> {
+        let started = Instant::now();
         loop {
             let rest = self.recovery.vigil.rest().unwrap_or(PATIENCE);
             match (self.server.answer(Some(rest)), self.server.end()) {
                 (Ok(Some(Received { message, .. })), _) => return Ok(Some(message)),
-                (Ok(None), _) => self.watch(),
+                (Ok(None), _) if self.server.has_served() => self.watch(),
+                (Ok(None), _) => {
+                    if self.recovery.vigil.is_slow_to_start(started, &self.log) {
+                        self.server.kill("it hung while starting".into());
+                    }
+                }
                 (_, Some(End::Left(_))) if self.server.has_served() => return Ok(None),
                 (Err(error), _) => return Err(anyhow!(error)),
             }

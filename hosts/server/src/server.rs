@@ -19,7 +19,7 @@ use crate::device::ImageDevice;
 use crate::link::{Estate, Link, Order, Received, Report, monotonic_ns, readable};
 use crate::signals::Signals;
 use crate::trace_file::TraceFile;
-use crate::{launch, logging, mount_table};
+use crate::{apart, launch, logging, mount_table};
 
 /// How long a shadow waits for the new requests that it has taken meanwhile. The rest are sent again.
 const SHADOW_DRAIN: Duration = Duration::from_millis(100);
@@ -197,12 +197,12 @@ impl Server {
             |it: &mount_table::Entry| it.device == self.mount_number && session.is_connected();
         for mount in mount_table::all().unwrap_or_default().into_iter().rev().filter(is_ours) {
             let on_top = mount_table::holding(&mount.dir).is_ok_and(|(top, _)| top == mount);
-            if !on_top || wappa_fuse::unmount(&mount.dir, Unmount::IfIdle).is_ok() {
+            if !on_top || apart::unmount(&mount.dir, Unmount::IfIdle).is_ok() {
                 continue;
             }
             let dir = mount.dir.display();
             log::warn!("{dir} is in use; saving what was written and detaching it");
-            if let Err(error) = wappa_fuse::unmount(&mount.dir, Unmount::Detach) {
+            if let Err(error) = apart::unmount(&mount.dir, Unmount::Detach) {
                 log::error!("cannot unmount {dir} cleanly: {error}");
             }
         }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use wappa::{Config, Features};
 use wappa_oplog::OpLog;
 
-use crate::child::{self, Child, Program};
+use crate::child::{self, Child, End, Program};
 use crate::control::{Listener, Upgrade, Upgraded};
 use crate::link::{Brief, Mounted, Order, Received, Report, monotonic_ns, readable};
 use crate::recovery::Recovery;
@@ -50,6 +50,8 @@ pub struct Supervisor {
     pub image: Option<File>,
     /// The kernel's claim on a device, unless the mount has it.
     pub _claim: Option<File>,
+    /// The image again, since Linux reports a lost write once to each open.
+    pub witness: Option<File>,
     pub log: OpLog,
     pub trace: Option<File>,
     pub server: Child,
@@ -97,6 +99,10 @@ impl Supervisor {
                 self.watch();
             }
         };
+        let has_crashed = !matches!(self.server.end(), Some(End::Left(_)));
+        if has_crashed && !self.server.is_thread() && self.mounted.settings.can_resend() {
+            wappa_fuse::refuse_all(&self.fuse);
+        }
         self.history.retired.iter_mut().for_each(child::end);
         outcome
     }
@@ -141,7 +147,10 @@ impl Supervisor {
         let (identity, started_ns) =
             taken_over.inspect_err(|_| self.server.tell(&Order::Resume))?;
         let predecessor = mem::replace(&mut self.server, successor);
-        let accepted = self.server.ask(&Order::Accept, &[], None);
+        let accepted = self.server.ask(&Order::Accept, &[], Some(PATIENCE + upgrade.timeout));
+        if let (Err(error), None) = (&accepted, self.server.end()) {
+            self.server.kill(format!("{error:#}"));
+        }
         predecessor.tell(&Order::Retire);
         self.history.retired.extend(predecessor.release());
         (self.identity, self.program, self.recovery.standby) = (identity, Some(program), None);

@@ -1,14 +1,15 @@
 //! A trace or a report, as a file to append to.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::anyhow;
-use wappa::op::trace::{Entry, MAGIC, Sink};
+use wappa::op::trace::{Entry, FRAME_BYTES, MAGIC, Sink};
 
 pub(crate) struct TraceFile {
     file: File,
@@ -58,6 +59,26 @@ pub(crate) fn create(path: &Path) -> io::Result<File> {
 /// Appends a line for people, if that can be done.
 pub(crate) fn note(mut file: &File, text: &str) {
     let _ = file.write_all(&Entry::Note(text).framed().unwrap_or_default());
+}
+
+/// A death in the middle of an entry would make all that follows unreadable.
+pub(crate) fn cut_torn_entry(file: &File) {
+    let cut = || -> io::Result<()> {
+        let mut reader = BufReader::new(File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?);
+        let (len, mut whole, mut frame) = (file.metadata()?.len(), 0, [0; FRAME_BYTES]);
+        let mut end = MAGIC.len() as u64;
+        reader.seek_relative(end as i64)?;
+        while end <= len {
+            whole = end;
+            if reader.read_exact(&mut frame).is_err() {
+                break;
+            }
+            end += FRAME_BYTES as u64 + u64::from(Entry::length(frame));
+            reader.seek_relative(Entry::length(frame).into())?;
+        }
+        if whole < len { file.set_len(whole) } else { Ok(()) }
+    };
+    cut().unwrap_or_else(|error| log::warn!("cannot check the end of a trace: {error}"));
 }
 
 impl TraceFile {

@@ -1,13 +1,14 @@
 //! Telling a server that hangs from one that is busy, or that waits for a slow device.
 
-use std::fs;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
+use std::{fs, mem};
 
 use wappa_oplog::{Flight, OpLog};
 
 /// The deadline is so many looks, so that time in which the machine was suspended does not count.
 const LOOKS: u32 = 4;
+const LEAST_TO_START: Duration = Duration::from_secs(3);
 
 pub struct Vigil {
     deadline: Duration,
@@ -35,16 +36,32 @@ impl Vigil {
         Some(interval.saturating_sub(self.last_look.elapsed()))
     }
 
+    /// Whether a successor that does not serve yet has had long enough.
+    pub fn is_slow_to_start(&mut self, since: Instant, log: &OpLog) -> bool {
+        self.last_look = Instant::now();
+        let is_late = since.elapsed() > self.deadline.max(LEAST_TO_START);
+        is_late && !self.deadline.is_zero() && !log.is_on_device()
+    }
+
     /// Looks, if it is time to. Returns what to say of a server that hangs.
     pub fn look(&mut self, log: &OpLog, fuse: &OwnedFd, pid: u32) -> Option<String> {
         self.rest().filter(Duration::is_zero)?;
         self.last_look = Instant::now();
-        if log.is_flushing() && state(pid, "State").is_none_or(|it| !it.starts_with('T')) {
+        if log.is_on_device() && state(pid, "State").is_none_or(|it| !it.starts_with('T')) {
             return None;
         }
-        let age = |flight| self.flights.iter().find(|it| it.0 == flight).map_or(0, |it| it.1 + 1);
-        self.flights = log.flights.list().into_iter().map(|it| (it, age(it))).collect();
-        let ended = std::mem::replace(&mut self.ended, log.flights.ended());
+        let (flights, ended) =
+            (log.flights.list(), mem::replace(&mut self.ended, log.flights.ended()));
+        let earlier =
+            |flight: &Flight| self.flights.iter().find(|it| it.0.request == flight.request);
+        // Any request may be waiting for a long one that gets on, and some wait for many short ones.
+        let has_long_work = flights.iter().any(|it| earlier(it).is_some_and(|old| old.0 != *it));
+        let age = |flight: &Flight| match earlier(flight) {
+            _ if has_long_work => 0,
+            _ if ended != self.ended && wappa_fuse::waits_for_others(flight.opcode) => 0,
+            earlier => earlier.map_or(0, |it| it.1 + 1),
+        };
+        self.flights = flights.iter().map(|it| (*it, age(it))).collect();
         let is_idle = ended == self.ended && self.flights.is_empty();
         self.ignored = if is_idle && wappa_fuse::has_requests(fuse) { self.ignored + 1 } else { 0 };
 

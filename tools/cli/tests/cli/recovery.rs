@@ -145,6 +145,42 @@ fn a_dead_standby_an_upgrade_and_a_replaced_program_change_nothing() {
 }
 
 #[test]
+fn a_standby_that_hangs_or_cannot_start_only_delays() {
+    let scratch = mounted("", "-o deadline=0.2,commit=3600");
+    scratch.shell("mkdir mnt/first");
+    kill_process(pid(&scratch, "standby_pid"), Signal::STOP).unwrap();
+    scratch.signal_server(Signal::KILL);
+    let status = scratch.status();
+    let [supervisor, standby, server] =
+        ["supervisor_pid", "standby_pid", "server_pid"].map(|key| &status[key]);
+    scratch.shell(&format!(
+        "prlimit --pid {supervisor} --nofile=8:; kill -KILL {standby} {server}; sleep 0.5
+         prlimit --pid {supervisor} --nofile=1024:; rmdir mnt/first"
+    ));
+    finish(&scratch);
+}
+
+#[test]
+fn a_long_request_is_no_hang() {
+    let scratch = Scratch::new();
+    scratch.wappa("mkfs img --size 2T").succeeds();
+    scratch.wappa("mount img mnt -o deadline=0.1").succeeds();
+    scratch.shell("fstrim mnt");
+    assert_eq!(scratch.status()["recoveries"], 0);
+}
+
+#[test]
+fn a_death_during_an_unmount_loses_nothing() {
+    let scratch = mounted("WAPPA_FAULTS=during", "-o commit=3600");
+    scratch.shell("mkdir mnt/recent");
+    kill_process(pid(&scratch, "supervisor_pid"), Signal::TERM).unwrap();
+    scratch.shell("flock img true");
+    assert!(!scratch.is_mounted());
+    scratch.wappa("mount img mnt").succeeds();
+    assert_eq!(scratch.shell("ls mnt"), "recent\n");
+}
+
+#[test]
 fn lineage_goes_through_a_crash() {
     let scratch = mounted("", "--fs wappafs-prov");
     let server = scratch.status()["server_pid"].clone();

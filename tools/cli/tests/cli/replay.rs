@@ -44,7 +44,8 @@ fn a_trace_repeats_without_its_image() {
 fn a_trace_goes_on_through_a_crash_and_an_upgrade() {
     let scratch = Scratch::formatted();
     scratch.wappa("mount img mnt --record trace").succeeds();
-    scratch.shell("mkdir mnt/old; sleep 0.1");
+    // As if the server had died in the middle of an entry.
+    scratch.shell(r"mkdir mnt/old; sleep 0.1; printf '\xff\0\0\0 torn' >>trace");
     scratch.signal_server(Signal::KILL);
     scratch.wappa("upgrade mnt --to wappafs").succeeds();
     scratch.shell(WORK);
@@ -66,8 +67,7 @@ fn a_replay_stops_at_the_first_difference() {
 #[test]
 fn gdb_runs_the_replay() {
     let scratch = recorded("wappafs");
-    let commands =
-        r"printf 'rbreak move_name\nrun\nbacktrace\n'";
+    let commands = r"printf 'rbreak move_name\nrun\nbacktrace\n'";
     let wappa = crate::support::WAPPA;
     let said = scratch.shell(&format!("{commands} | {wappa} replay trace --gdb 2>&1"));
     assert!(said.contains("move_name") && said.contains("for_each_call"), "{said}");
