@@ -22,7 +22,7 @@
 //!
 //! The tools turn that one declaration into a server program and a kernel module. What a file
 //! system needs from its surroundings it takes from the services, which behave alike in both:
-//! [`block`], [`pages`], [`sync`], [`worker`], [`Instant`], [`crc32c`], [`log`] and `alloc`.
+//! [`block`], [`pages`], [`guard`], [`sync`], [`worker`], [`Instant`], [`crc32c`], [`log`] and `alloc`.
 
 #![no_std]
 
@@ -49,6 +49,7 @@ mod time;
 mod volume;
 
 pub mod block;
+pub mod guard;
 pub mod op;
 pub mod pages;
 pub mod posix;
@@ -64,6 +65,8 @@ pub mod host {
     pub use crate::sys::PageMemory;
     #[cfg(not(any(target_os = "none", feature = "shuttle")))]
     pub use crate::sys::pause::{pause_workers, resume_workers};
+    #[cfg(not(target_os = "none"))]
+    pub use crate::{pages::seals::begin_request, sys::verify_memory};
 }
 
 pub use args::{

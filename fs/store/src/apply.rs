@@ -285,7 +285,7 @@ impl Engine {
         let writable = |view: &View| u64::from(self.trees.anchor(view).writable.get());
         let before = writable(view);
 
-        let mut editor = Editor::new(view, self.trees);
+        let mut editor = Editor::new(view, *self.trees);
         change(&mut editor, gathered);
         for block in editor.released {
             gathered.add_grant(view, Grant::Release(Run::new(block, 1)));
@@ -322,7 +322,7 @@ impl Engine {
         transaction: &Transaction,
     ) {
         let was_filling = self.commit_is_filling(gathered);
-        gathered.add(view, cx, self.journal.as_deref(), transaction);
+        gathered.add(view, cx, self.journal.as_ref(), transaction);
         if !gathered.watched || self.commit_is_filling(gathered) != was_filling {
             gathered.watched = true;
             self.bell.ring();

@@ -62,7 +62,7 @@ impl Engine {
         report: &mut Report,
         visit: &mut dyn FnMut(&mut Audit, Key, &[u8]),
     ) -> Result<()> {
-        let mut audit = Audit { report, layout: self.layout, seen: Blocks::default() };
+        let mut audit = Audit { report, layout: *self.layout, seen: Blocks::default() };
         self.survey(&mut |sight| match sight {
             Sight::Node(step) => {
                 let block = step.child.block.get();

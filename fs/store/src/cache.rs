@@ -20,7 +20,7 @@ const EVICTION_BATCH: usize = 32;
 const LOADS_BEFORE_PINNING: u32 = 16;
 
 /// In nodes.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Limits {
     pub cached: usize,
     /// A checkpoint starts in the background at this many writable nodes.
@@ -144,7 +144,7 @@ impl Engine {
         if absent.child.resident().is_some() {
             return Ok(());
         }
-        let read = read_node(&self.disk, self.layout, self.seed, &absent);
+        let read = read_node(&self.disk, *self.layout, *self.seed, &absent);
 
         let mut view = self.pages.exclusive();
         // Meanwhile the node may have been loaded, changed and even had its block reused.

@@ -14,6 +14,7 @@
 use alloc::{collections::BinaryHeap, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 
+use wappa::guard::{Guarded, VERIFIES};
 use wappa::pages::{PageId, View};
 use wappa::{Errno, Result};
 
@@ -36,22 +37,24 @@ const MAX_GRANTS: usize = 32 << 10;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Frozen {
     page: PageId,
-    block: u64,
-    checksum: u32,
+    /// The block and the checksum.
+    written: Guarded<(u64, u32)>,
     still_in_tree: bool,
 }
 
 impl Frozen {
     fn on_disk(self) -> Child {
-        Child { block: self.block.into(), checksum: self.checksum.into(), page: 0.into() }
+        let (block, checksum) = *self.written;
+        Child { block: block.into(), checksum: checksum.into(), page: 0.into() }
     }
 }
 
+#[derive(Hash)]
 struct Freeze {
     root: Root,
     nodes: usize,
     sequence: u64,
-    encoded_grants: Vec<u8>,
+    encoded_grants: Guarded<Vec<u8>>,
 }
 
 impl Engine {
@@ -72,25 +75,28 @@ impl Engine {
     #[inline(never)]
     fn write_checkpoint(&self, superblock: &mut Sealed) -> Result<()> {
         // Read before the freeze, so that every transaction before this mark is in the checkpoint.
-        let log_start = self.live.lock().end;
+        let log_start = Guarded::new(self.live.lock().end);
         let freeze = self.freeze()?;
         let mut placed = Vec::new();
         let root = self.write_tree(&freeze, superblock.generation.get() + 1, &mut placed)?;
 
         let noted = Grant::all_in(&freeze.encoded_grants);
         let count = Grant::all_in(&freeze.encoded_grants).count() + placed.len();
-        let grants = map::sorted(noted.chain(placed.into_iter().map(Grant::Claim)), count)?;
+        let claims = placed.into_iter().map(|run| Grant::Claim(*run));
+        let grants = Guarded::new(map::sorted(noted.chain(claims), count)?);
         let basis = self.space.lock().basis;
         let (map_entry, map_root) = self.map().write_changed(superblock.map, &grants, basis)?;
 
         self.disk.flush()?;
+        // This verifies them once more, now that the map is made of them.
+        let grants = grants.into_inner();
         self.state.check_writable()?;
         superblock.change(|new| {
             new.generation += 1;
             new.sequence = freeze.sequence.into();
             (new.root_block, new.root_checksum) = (root.block, root.checksum);
             new.root_level = freeze.root.level;
-            (new.map, new.log) = (map_entry, log_start);
+            (new.map, new.log) = (*map_entry, *log_start);
         });
         superblock.write(&self.disk)?;
         self.report_durable(freeze.sequence);
@@ -101,26 +107,33 @@ impl Engine {
         let mut gathered = self.gathered.lock();
         gathered.released -= freed;
         self.space.lock().settle(&mut view, map_root, &grants);
-        self.live.lock().start = log_start;
+        self.live.lock().start = *log_start;
         self.checkpoints.fetch_add(1, Relaxed);
         Ok(())
     }
 
-    fn freeze(&self) -> Result<Freeze> {
+    fn freeze(&self) -> Result<Guarded<Freeze>> {
         let mut view = self.pages.exclusive();
         let mut gathered = self.gathered.lock();
-        let encoded_grants = gathered.take_grants(&view)?;
+        let encoded_grants = Guarded::new(gathered.take_grants(&view)?);
         let anchor = self.trees.anchor_mut(&mut view);
         anchor.epoch += 1;
         anchor.frozen = core::mem::take(&mut anchor.writable);
         let (root, nodes) = (anchor.roots[Tree::Durable as usize], anchor.frozen.get() as usize);
-        Ok(Freeze { root, nodes, sequence: gathered.sequence, encoded_grants })
+        Ok(Guarded::new(Freeze { root, nodes, sequence: gathered.sequence, encoded_grants }))
     }
 
     /// Writes the frozen nodes, and returns where the root is. `placed` gets the blocks.
     #[inline(never)]
-    fn write_tree(&self, freeze: &Freeze, generation: u64, placed: &mut Vec<Run>) -> Result<Child> {
-        let Some(root) = freeze.root.child.unwritten() else { return Ok(freeze.root.child) };
+    fn write_tree(
+        &self,
+        freeze: &Freeze,
+        generation: u64,
+        placed: &mut Vec<Guarded<Run>>,
+    ) -> Result<Guarded<Child>> {
+        let Some(root) = freeze.root.child.unwritten() else {
+            return Ok(Guarded::new(freeze.root.child));
+        };
         let mut nodes = self.list_frozen(root, freeze.nodes)?;
         placed.try_reserve(nodes.len())?;
         let mut buffer = Buffer::zeroed(nodes.len().min(BATCH_NODES))?;
@@ -133,13 +146,13 @@ impl Engine {
             while missing > 0 {
                 let run = self.place(Stream::Nodes, missing, None)?;
                 missing -= u64::from(run.len);
-                placed.push(run);
+                placed.push(Guarded::new(run));
             }
             let runs = &placed[first_run..];
             let blocks = runs.iter().flat_map(|run| run.start..run.end());
             for ((index, block), out) in batch.clone().zip(blocks).zip(buffer.as_chunks_mut().0) {
                 let packed = Node::of_mut(out);
-                Node::of(&self.pages.shared().read(nodes[index].page)).pack_into(packed);
+                Node::of(&self.pages.shared().read_afresh(nodes[index].page)).pack_into(packed);
                 for slot in 0..packed.children() {
                     let mut child = Child { page: 0.into(), ..packed.child(slot) };
                     if child.block == 0 {
@@ -148,26 +161,36 @@ impl Engine {
                     }
                     packed.set_child(slot, child);
                 }
-                (nodes[index].block, nodes[index].checksum) =
-                    (block, packed.seal(self.seed, generation));
+                nodes[index].written = Guarded::new((block, packed.seal(*self.seed, generation)));
             }
             self.disk.scatter(runs, &buffer[..batch.len() * BLOCK_BYTES])?;
+            if VERIFIES {
+                self.verify_written(&nodes[batch], &mut buffer);
+            }
         }
-        let root = nodes.last().ok_or(Errno::EIO)?.on_disk();
+        let root = Guarded::new(nodes.last().ok_or(Errno::EIO)?.on_disk());
         self.thaw(nodes)?;
         Ok(root)
     }
 
+    /// Nodes that are intact after their write were so during it. Nothing refers to them yet.
+    fn verify_written(&self, nodes: &[Frozen], buffer: &mut Buffer) {
+        for (node, page) in nodes.iter().zip(buffer.as_chunks_mut().0) {
+            let checksum = Node::of_mut(page).unseal(*self.seed).map(|seal| seal.checksum);
+            assert!(checksum == Some(node.written.1), "a stray write has changed a written node");
+        }
+    }
+
     /// The `count` frozen nodes, level by level from the leaves up, each in the order of its keys.
     fn list_frozen(&self, root: PageId, count: usize) -> Result<Vec<Frozen>> {
-        let frozen = |page| Frozen { page, block: 0, checksum: 0, still_in_tree: false };
+        let frozen = |page| Frozen { page, written: Guarded::new((0, 0)), still_in_tree: false };
         let mut nodes = Vec::new();
         nodes.try_reserve_exact(count)?;
         nodes.push(frozen(root));
         let mut next = 0;
         while let Some(parent) = nodes.get(next) {
             let view = self.pages.shared();
-            let page = view.read(parent.page);
+            let page = view.read_afresh(parent.page);
             let branch = Node::of(&page);
             if branch.level() == 0 {
                 break;
@@ -216,7 +239,9 @@ impl Engine {
         gone().for_each(|node| view.free(node.page));
         let mut gathered = self.gathered.lock();
         gathered.make_room_for_grants(&mut view, gone().count())?;
-        gone().for_each(|node| gathered.add_grant(&view, Grant::Release(Run::new(node.block, 1))));
+        gone().for_each(|node| {
+            gathered.add_grant(&view, Grant::Release(Run::new(node.written.0, 1)))
+        });
         Ok(())
     }
 

@@ -4,6 +4,7 @@ use alloc::{sync::Arc, vec::Vec};
 use core::ops::{Deref, DerefMut};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use wappa::guard::{Guarded, VERIFIES};
 use wappa::{Errno, Result, Span, block::BlockDevice, log, pages::Page, sync::Mutex};
 
 use crate::layout::{BLOCK_BYTES, Run};
@@ -11,6 +12,7 @@ use crate::layout::{BLOCK_BYTES, Run};
 const MAX_POOLED: usize = 8;
 
 /// Blocks in memory, aligned so that a device can use them in place.
+#[derive(Hash)]
 pub(crate) struct Buffer {
     bytes: Vec<u8>,
     start: usize,
@@ -80,6 +82,7 @@ impl Disk {
     pub fn read_block(&self, block: u64) -> Result<Buffer> {
         let pooled = self.pool.lock().pop();
         let mut buffer = pooled.map_or_else(|| Buffer::zeroed(1), Ok)?;
+        assert!(!VERIFIES || buffer.len() == BLOCK_BYTES, "a stray write has changed a buffer");
         self.read(block, &mut buffer)?;
         Ok(buffer)
     }
@@ -98,7 +101,7 @@ impl Disk {
     }
 
     /// Writes `data` across `runs`, all at once.
-    pub fn scatter(&self, runs: &[Run], mut data: &[u8]) -> Result<()> {
+    pub fn scatter(&self, runs: &[Guarded<Run>], mut data: &[u8]) -> Result<()> {
         self.blocks_written.fetch_add((data.len() / BLOCK_BYTES) as u64, Relaxed);
         let mut writes = Vec::with_capacity(runs.len());
         for run in runs {

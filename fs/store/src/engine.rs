@@ -12,9 +12,11 @@
 //! | `space`, `live`  | free space; the log's extent    | no                             |
 
 use alloc::sync::Arc;
-use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::SeqCst};
+use core::hash::{Hash, Hasher};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
-use wappa::{Errno, Instant, Journal, Result, log, pages::Pages, sync::Mutex, worker::Bell};
+use wappa::guard::{Guarded, GuardedMutex, VERIFIES};
+use wappa::{Errno, Instant, Journal, Mount, Result, log, pages::Pages, sync::Mutex, worker::Bell};
 
 use crate::cache::Limits;
 use crate::disk::Disk;
@@ -26,24 +28,24 @@ use crate::tree::Trees;
 
 pub(crate) struct Engine {
     pub disk: Disk,
-    pub layout: Layout,
+    pub layout: Guarded<Layout>,
     /// What the nodes' checksums start from.
-    pub seed: u32,
-    pub limits: Limits,
+    pub seed: Guarded<u32>,
+    pub limits: Guarded<Limits>,
     pub state: State,
     pub pages: Arc<Pages>,
-    pub trees: Trees,
-    pub journal: Option<Arc<dyn Journal>>,
+    pub trees: Guarded<Trees>,
+    pub journal: Guarded<HostJournal>,
     /// While this is not zero, nothing is evicted.
     pub pins: AtomicU32,
-    pub writer: Mutex<Writer>,
+    pub writer: GuardedMutex<Writer>,
     /// How many commits have begun.
     pub commits: AtomicU64,
     pub superblock: Mutex<Sealed>,
     pub checkpoints: AtomicU64,
-    pub gathered: OwnLine<Mutex<Gathered>>,
-    pub space: OwnLine<Mutex<Space>>,
-    pub live: Mutex<Live>,
+    pub gathered: OwnLine<GuardedMutex<Gathered>>,
+    pub space: OwnLine<GuardedMutex<Space>>,
+    pub live: GuardedMutex<Live>,
     pub bell: Bell,
     pub commit_interval_ms: AtomicU64,
     /// When a handover was last announced.
@@ -55,6 +57,26 @@ impl Engine {
     pub fn totals(&self) -> [&AtomicU64; 5] {
         let Disk { flushes, blocks_read, blocks_written, .. } = &self.disk;
         [&self.commits, &self.checkpoints, flushes, blocks_read, blocks_written]
+    }
+}
+
+/// The host's journal, if it has one. Zeros would pass for none.
+pub(crate) struct HostJournal(Option<Arc<dyn Journal>>);
+
+impl HostJournal {
+    pub fn of(mount: &Mount) -> Guarded<HostJournal> {
+        Guarded::new(HostJournal(mount.journal.clone()))
+    }
+
+    #[inline]
+    pub fn as_ref(&self) -> Option<&dyn Journal> {
+        self.0.as_deref()
+    }
+}
+
+impl Hash for HostJournal {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.0.is_some().hash(hasher);
     }
 }
 
@@ -70,20 +92,34 @@ impl<T> core::ops::Deref for OwnLine<T> {
     }
 }
 
-const READ_ONLY: u8 = 0;
-const WRITABLE: u8 = 1;
-const FAILED: u8 = 2;
-const SHUT_DOWN: u8 = 3;
+// Rising, and so far apart that a stray write does not make one of another.
+const READ_ONLY: u32 = 0x1d6b_52c7;
+const WRITABLE: u32 = 0x4ea1_9738;
+const FAILED: u32 = 0x83dc_e95a;
+const SHUT_DOWN: u32 = 0xf417_2ca5;
 
 /// Whether the store may write. It starts read-only. Once it has failed it never writes again,
 /// since a device that has lost one write makes every later one a lie.
-#[derive(Default)]
-pub(crate) struct State(AtomicU8);
+pub(crate) struct State(AtomicU32);
+
+impl Default for State {
+    fn default() -> State {
+        State(READ_ONLY.into())
+    }
+}
 
 impl State {
     #[inline]
+    fn get(&self) -> u32 {
+        let state = self.0.load(SeqCst);
+        let is_known = matches!(state, WRITABLE | READ_ONLY | FAILED | SHUT_DOWN);
+        assert!(!VERIFIES || is_known, "a stray write has changed the store's state");
+        state
+    }
+
+    #[inline]
     pub fn check_writable(&self) -> Result<()> {
-        match self.0.load(SeqCst) {
+        match self.get() {
             WRITABLE => Ok(()),
             SHUT_DOWN => Err(Errno::EIO),
             _ => Err(Errno::EROFS),
@@ -92,7 +128,7 @@ impl State {
 
     /// Whether there can be anything to make durable, or `EIO` if that is now impossible.
     pub fn needs_writing(&self) -> Result<bool> {
-        match self.0.load(SeqCst) {
+        match self.get() {
             READ_ONLY => Ok(false),
             WRITABLE => Ok(true),
             _ => Err(Errno::EIO),

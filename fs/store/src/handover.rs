@@ -64,7 +64,7 @@ impl Engine {
             superblock: self.superblock.lock().as_bytes().to_vec(),
             stale,
             writable,
-            trees: self.trees,
+            trees: *self.trees,
             gathered: self.gathered.lock().clone(),
             books,
             map_root,

@@ -24,7 +24,7 @@ const MIN_LOG_BLOCKS: u64 = 256;
 const MAX_LOG_BLOCKS: u64 = 8192;
 
 /// Consecutive blocks of the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Run {
     /// The first block.
     pub start: u64,
@@ -54,7 +54,7 @@ impl Run {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct Layout {
     pub blocks: u64,
     pub log_blocks: u64,

@@ -2,11 +2,12 @@
 
 use alloc::{format, sync::Arc};
 
+use wappa::guard::{Guarded, GuardedMutex};
 use wappa::{Context, Errno, Failure, Mount, Result, sync::Mutex};
 
 use crate::cache::{Limits, read_node};
 use crate::disk::{Buffer, Damage, Disk};
-use crate::engine::{Engine, OwnLine};
+use crate::engine::{Engine, HostJournal, OwnLine};
 use crate::layout::{BLOCK_BYTES, Layout, MAX_BLOCKS, MIN_BLOCKS, Run, SUPERBLOCKS};
 use crate::log::{Gathered, Live, Replay};
 use crate::space::map::{Basis, Map, MapEntry, Part};
@@ -147,20 +148,20 @@ impl Engine {
         gathered.go_on_after(superblock.sequence.get());
         Arc::new(Engine {
             disk,
-            layout: superblock.layout(),
-            seed: superblock.seed(),
-            limits: Limits::for_cache(mount.cache_bytes),
+            layout: Guarded::new(superblock.layout()),
+            seed: Guarded::new(superblock.seed()),
+            limits: Guarded::new(Limits::for_cache(mount.cache_bytes)),
             state: Default::default(),
             pages: mount.pages.clone(),
-            trees,
-            journal: mount.journal.clone(),
+            trees: Guarded::new(trees),
+            journal: HostJournal::of(mount),
             pins: 0.into(),
             writer: Default::default(),
             commits: 0.into(),
             checkpoints: 0.into(),
-            gathered: OwnLine(Mutex::new(gathered)),
-            space: OwnLine(Mutex::new(space)),
-            live: Mutex::new(Live { start: superblock.log, end: superblock.log }),
+            gathered: OwnLine(GuardedMutex::new(gathered)),
+            space: OwnLine(GuardedMutex::new(space)),
+            live: GuardedMutex::new(Live { start: superblock.log, end: superblock.log }),
             superblock: Mutex::new(superblock),
             bell: Default::default(),
             commit_interval_ms: DEFAULT_COMMIT_INTERVAL_MS.into(),

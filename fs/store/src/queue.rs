@@ -3,9 +3,11 @@
 //! Only growing it takes the exclusive view. Pages that have been drained are used again.
 
 use alloc::collections::VecDeque;
+use core::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 use wappa::Result;
+use wappa::guard::Guarded;
 use wappa::pages::{Exclusive, Kind, PAGE_BYTES, PageId, View};
 
 /// Growing by several pages at a time keeps the exclusive view rare.
@@ -13,10 +15,18 @@ const GROWTH_PAGES: usize = 4;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Queue {
-    pages: VecDeque<PageId>,
+    pages: VecDeque<Guarded<PageId>>,
     /// Where in the first page the bytes start.
     start: usize,
     len: usize,
+}
+
+/// It takes the same time however long the queue is, since each page's number has its own guard.
+impl Hash for Queue {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let Queue { pages, start, len } = self;
+        (pages.front(), pages.len(), pages.capacity(), start, len).hash(hasher);
+    }
 }
 
 impl Queue {
@@ -32,26 +42,28 @@ impl Queue {
         let missing = bytes.saturating_sub(self.room()).div_ceil(PAGE_BYTES);
         let pages = missing.next_multiple_of(GROWTH_PAGES);
         view.reserve(pages)?;
-        self.pages.extend((0..pages).map(|_| view.alloc(Kind::Latched)));
+        self.pages.extend((0..pages).map(|_| Guarded::new(view.alloc(Kind::Latched))));
         Ok(())
     }
 
-    /// Appends `bytes`, for which there is room.
-    pub fn push(&mut self, view: &View, mut bytes: &[u8]) {
-        while !bytes.is_empty() {
+    /// Appends `head` and then `rest`, for which there is room. Each page is opened only once.
+    pub fn push<'a>(&mut self, view: &View, mut head: &'a [u8], mut rest: &'a [u8]) {
+        while head.len() + rest.len() > 0 {
             let end = self.start + self.len;
-            let space = &mut view.write(self.pages[end / PAGE_BYTES])[end % PAGE_BYTES..];
-            let (piece, rest) = bytes.split_at(bytes.len().min(space.len()));
-            space[..piece.len()].copy_from_slice(piece);
-            self.len += piece.len();
-            bytes = rest;
+            let mut space = &mut view.write(*self.pages[end / PAGE_BYTES])[end % PAGE_BYTES..];
+            for bytes in [&mut head, &mut rest] {
+                let len = bytes.len().min(space.len());
+                space[..len].copy_from_slice(&bytes[..len]);
+                (space, *bytes) = (&mut space[len..], &bytes[len..]);
+                self.len += len;
+            }
         }
     }
 
     /// Fills `out` from the front, where there are that many bytes.
     pub fn pop(&mut self, view: &View, mut out: &mut [u8]) {
         while !out.is_empty() {
-            let stored = &view.read(self.pages[0])[self.start..];
+            let stored = &view.read_afresh(*self.pages[0])[self.start..];
             let (piece, rest) = out.split_at_mut(out.len().min(stored.len()));
             piece.copy_from_slice(&stored[..piece.len()]);
             self.len -= piece.len();

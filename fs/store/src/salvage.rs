@@ -144,10 +144,10 @@ impl Salvage<'_> {
                 let node = Node::of_mut(page);
                 // A younger leaf was written by a salvage that was interrupted.
                 let is_current = node
-                    .unseal(engine.seed)
+                    .unseal(*engine.seed)
                     .is_some_and(|seal| seal.is_from_no_later_than(generation));
                 if is_current
-                    && lost.iter().any(|&bounds| node.verify(0, bounds, engine.layout).is_ok())
+                    && lost.iter().any(|&bounds| node.verify(0, bounds, *engine.layout).is_ok())
                 {
                     self.adopt(block, node)?;
                     found += 1;

@@ -5,9 +5,9 @@ use core::ops::{ControlFlow, Range, RangeInclusive};
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
+use wappa::guard::{Guarded, GuardedMutex};
 use wappa::{
-    Context, Fact, Failure, Handover, Mount, Report, Result, Start, Takeover, sync::Mutex,
-    worker::Worker,
+    Context, Fact, Failure, Handover, Mount, Report, Result, Start, Takeover, worker::Worker,
 };
 
 use crate::background::Timers;
@@ -20,10 +20,10 @@ use crate::{Audit, Key, Need, Run, Schema, Transaction, Tree, Usage, open, super
 /// An open store. Dropping it without [`settle`](Self::settle) is like a crash.
 pub struct Store {
     engine: Arc<Engine>,
-    schema: Schema,
-    uuid: [u8; 16],
-    secret: [u8; 16],
-    stale: Mutex<Option<Stale>>,
+    schema: Guarded<Schema>,
+    uuid: Guarded<[u8; 16]>,
+    secret: Guarded<[u8; 16]>,
+    stale: GuardedMutex<Option<Stale>>,
     _worker: Option<Worker>,
 }
 
@@ -85,7 +85,9 @@ impl Store {
 
     fn around(engine: Arc<Engine>, schema: &Schema, stale: Option<Stale>) -> Store {
         let Superblock { uuid, secret, .. } = **engine.superblock.lock();
-        Store { engine, schema: *schema, uuid, secret, stale: stale.into(), _worker: None }
+        let (uuid, secret) = (Guarded::new(uuid), Guarded::new(secret));
+        let (schema, stale) = (Guarded::new(*schema), GuardedMutex::new(stale));
+        Store { engine, schema, uuid, secret, stale, _worker: None }
     }
 
     fn with_worker(mut self, mount: &Mount) -> Result<Store, Failure> {
@@ -246,12 +248,12 @@ impl Store {
 
     /// The volume's identity.
     pub fn uuid(&self) -> [u8; 16] {
-        self.uuid
+        *self.uuid
     }
 
     /// Random bytes that were drawn when the volume was formatted, for keying hashes.
     pub fn secret(&self) -> [u8; 16] {
-        self.secret
+        *self.secret
     }
 
     /// The volume's label.

@@ -7,6 +7,7 @@
 use alloc::format;
 
 use serde::{Deserialize, Serialize};
+use wappa::guard::Guarded;
 use wappa::{Errno, Fact, Failure, Result, crc32c, log};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
@@ -23,6 +24,7 @@ const CHECKED_FROM: usize = 12;
 /// What a store holds. A store opens only under the name that it was formatted with.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[derive(Hash)]
 pub struct Schema {
     /// The file system's name. The first 16 bytes count.
     pub name: &'static str,
@@ -85,7 +87,7 @@ fn refuse<T>(errno: Errno, message: core::fmt::Arguments) -> Result<T, Failure> 
 }
 
 /// A superblock in the block that it is written as.
-pub(crate) struct Sealed(Buffer);
+pub(crate) struct Sealed(Guarded<Buffer>);
 
 impl core::ops::Deref for Sealed {
     type Target = Superblock;
@@ -104,7 +106,7 @@ impl Sealed {
         secret: [u8; 16],
         label: &[u8],
     ) -> Result<Sealed, Failure> {
-        let mut sealed = Sealed(Buffer::zeroed(1)?);
+        let mut sealed = Sealed(Guarded::new(Buffer::zeroed(1)?));
         let limit = sealed.label.len();
         if label.len() > limit || label.contains(&0) {
             return refuse(Errno::EINVAL, format_args!("use a label of at most {limit} bytes"));
@@ -123,14 +125,16 @@ impl Sealed {
 
     /// The one that an earlier version of the code had open, if this one can read the volume.
     pub fn handed_over(block: Buffer, schema: &Schema, blocks: u64) -> Result<Sealed, Failure> {
-        let sealed = Sealed(block);
+        let sealed = Sealed(Guarded::new(block));
         sealed.check_readable(schema, blocks).map(|()| sealed)
     }
 
     pub fn change(&mut self, change: impl FnOnce(&mut Superblock)) {
-        let sectors: &mut [Superblock; 8] = zerocopy::transmute_mut!(self.0.page_mut());
-        change(&mut sectors[0]);
-        sectors[0].checksum = sectors[0].expected_checksum().into();
+        self.0.change(|block| {
+            let sectors: &mut [Superblock; 8] = zerocopy::transmute_mut!(block.page_mut());
+            change(&mut sectors[0]);
+            sectors[0].checksum = sectors[0].expected_checksum().into();
+        });
     }
 
     /// Writes both copies. Whatever they name must be durable already.
@@ -151,7 +155,7 @@ pub(crate) struct Found {
 }
 
 /// The other copy, if it is older or damaged.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Hash, Serialize, Deserialize)]
 pub(crate) struct Stale {
     pub block: u64,
     pub is_damaged: bool,
@@ -169,7 +173,9 @@ pub(crate) fn find_any(disk: &Disk, schema: &Schema) -> Result<Found, Failure> {
 
 fn choose(disk: &Disk, schema: &Schema, even_if_wiped: bool) -> Result<Found, Failure> {
     let name = schema.name;
-    let read = |block| (block < disk.blocks()).then(|| disk.read_block(block).map(Sealed));
+    let read = |block| {
+        (block < disk.blocks()).then(|| disk.read_block(block).map(Guarded::new).map(Sealed))
+    };
     let copies = SUPERBLOCKS.map(read);
     let any_is_intact = copies.iter().flatten().flatten().any(|copy| copy.is_intact());
     match &copies[0] {

@@ -148,7 +148,7 @@ pub(crate) struct Edit<'a> {
 }
 
 /// A change to who owns blocks. Claims are ordered first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Grant {
     Claim(Run),
     Release(Run),

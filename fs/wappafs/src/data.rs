@@ -86,8 +86,8 @@ impl WappaFs {
         self.store.check_writable()?;
         let blocks = writable(span)?;
         let _lock = self.locks.write(ino);
-        let spot = self.spot(ino, blocks.start, self.overwrite)?;
-        if let Some(whole) = spot.whole_extent().filter(|_| self.overwrite == Overwrite::InPlace) {
+        let spot = self.spot(ino, blocks.start, *self.overwrite)?;
+        if let Some(whole) = spot.whole_extent().filter(|_| *self.overwrite == Overwrite::InPlace) {
             return Ok(whole);
         }
         let (target, present) = (spot.target(), spot.source().or(spot.target()));
@@ -96,7 +96,7 @@ impl WappaFs {
         let is_promised =
             |piece: Piece| matches!(piece.backing, Backing::Reserved | Backing::PlacedAndReserved);
         let is_provided_for =
-            target.is_some_and(|piece| self.overwrite == Overwrite::InPlace || is_promised(piece));
+            target.is_some_and(|piece| *self.overwrite == Overwrite::InPlace || is_promised(piece));
         if is_provided_for {
             return Ok(mapping(blocks.start..spot.end(u64::MAX), extent));
         }
@@ -111,7 +111,7 @@ impl WappaFs {
         let Range { start: mut block, end } = covered(span);
         let _lock = self.locks.write(ino);
         while block < end {
-            let spot = self.spot(ino, block, self.overwrite)?;
+            let spot = self.spot(ino, block, *self.overwrite)?;
             if spot.target().is_some_and(|piece| piece.backing == Backing::Reserved) {
                 self.drop_pending(cx, ino, block..spot.end(end))?;
             }
@@ -124,11 +124,11 @@ impl WappaFs {
         self.store.check_writable()?;
         let blocks = writable(span)?;
         let _lock = self.locks.write(ino);
-        let spot = self.spot(ino, blocks.start, self.overwrite)?;
-        if let Some(whole) = spot.whole_extent().filter(|_| self.overwrite == Overwrite::InPlace) {
+        let spot = self.spot(ino, blocks.start, *self.overwrite)?;
+        if let Some(whole) = spot.whole_extent().filter(|_| *self.overwrite == Overwrite::InPlace) {
             return Ok(whole);
         }
-        let piece = self.place(cx, &spot, blocks.end, self.overwrite)?;
+        let piece = self.place(cx, &spot, blocks.end, *self.overwrite)?;
         let mut mapping = mapping(piece.first..piece.end(), piece.for_writing());
         let beneath = spot
             .durable
@@ -152,7 +152,7 @@ impl WappaFs {
             let mut transaction = Transaction::new(Need::Upkeep);
             let (before, mut exposes) = ((inode.attr.size, inode.attr.allocated), false);
             if block < end {
-                let spot = self.spot(ino, block, self.overwrite)?;
+                let spot = self.spot(ino, block, *self.overwrite)?;
                 block = spot.end(end);
                 let was_filled = |piece: &Piece| {
                     self.overwrite.can_use(*piece) && piece.backing != Backing::Written

@@ -17,7 +17,7 @@ use crate::spot::{Around, Spot, cut, pending_key, put_pending_blocks};
 const MAX_BORROWED: u64 = 32 << 10;
 
 /// What a write does to blocks that the file has.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Overwrite {
     InPlace,
     /// It goes to new blocks, so that a power cut leaves each block old or new, and never torn.

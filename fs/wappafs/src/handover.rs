@@ -1,7 +1,5 @@
 //! Upgrades. The store carries nearly everything.
 
-use core::sync::atomic::Ordering::Relaxed;
-
 use serde::{Deserialize, Serialize};
 use wappa::{Failure, Handover, Mount, Start, State, Takeover};
 use wappa_store::Store;
@@ -28,10 +26,10 @@ impl State for Saved {
 impl WappaFs {
     pub(crate) fn save(&self, handover: &mut Handover) -> Result<(), Failure> {
         handover.put(&Saved {
-            overwrite: self.overwrite,
+            overwrite: *self.overwrite,
             next_number: self.numbers.next(),
-            owes_sweep: self.owes_sweep.load(Relaxed),
-            has_resumed: self.start == Start::Resuming,
+            owes_sweep: *self.owes_sweep.lock(),
+            has_resumed: *self.has_resumed,
         })?;
         self.store.hand_over(handover)
     }
@@ -41,7 +39,7 @@ impl WappaFs {
         let store = Store::take_over(mount, &SCHEMA, takeover)?;
         let start = if saved.has_resumed { Start::Resuming } else { Start::Mounting };
         let fs = WappaFs::new(store, Numbers::from(saved.next_number), saved.overwrite, start);
-        fs.owes_sweep.store(saved.owes_sweep, Relaxed);
+        *fs.owes_sweep.lock() = saved.owes_sweep;
         Ok(fs)
     }
 }

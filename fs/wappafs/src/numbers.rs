@@ -7,7 +7,8 @@
 use alloc::boxed::Box;
 use core::ops::{ControlFlow, Range};
 
-use wappa::sync::{Mutex, lane};
+use wappa::guard::GuardedMutex;
+use wappa::sync::lane;
 use wappa::{Context, Errno, Ino, Result};
 use wappa_store::{Key, Need, Store, Transaction, Tree};
 
@@ -23,14 +24,15 @@ const MAX_PROBES: u32 = 1 << 16;
 
 #[derive(Default)]
 #[repr(align(64))]
-struct Lane(Mutex<Batch>);
+struct Lane(GuardedMutex<Batch>);
 
-#[derive(Default)]
+#[derive(Default, Hash)]
 struct Batch {
     numbers: Range<u64>,
     generation: u32,
 }
 
+#[derive(Hash)]
 struct Search {
     next: u64,
     /// Random at each mount, and different in each lap.
@@ -41,7 +43,7 @@ struct Search {
 
 pub(crate) struct Numbers {
     lanes: Box<[Lane]>,
-    search: Mutex<Search>,
+    search: GuardedMutex<Search>,
 }
 
 impl Numbers {
@@ -67,7 +69,10 @@ impl Numbers {
 impl From<(u64, u32)> for Numbers {
     fn from((next, generation): (u64, u32)) -> Numbers {
         let search = Search { next, generation, given: Default::default() };
-        Numbers { lanes: (0..LANES).map(|_| Lane::default()).collect(), search: Mutex::new(search) }
+        Numbers {
+            lanes: (0..LANES).map(|_| Lane::default()).collect(),
+            search: GuardedMutex::new(search),
+        }
     }
 }
 

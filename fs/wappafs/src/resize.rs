@@ -118,7 +118,7 @@ impl WappaFs {
         while !blocks.is_empty() {
             let mut spot = self.spot(ino, blocks.start, Overwrite::InPlace)?;
             // A copy-on-write would not use preallocated blocks, so it must keep its own.
-            if spot.scratch.at.is_some() && self.overwrite == Overwrite::Elsewhere {
+            if spot.scratch.at.is_some() && *self.overwrite == Overwrite::Elsewhere {
                 blocks.start = spot.end(blocks.end);
                 continue;
             }

@@ -1,8 +1,8 @@
 //! The volume as a whole: formatting, mounting and its statistics.
 
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use core::{str::FromStr, time::Duration};
+use core::{mem, str::FromStr, time::Duration};
 
+use wappa::guard::{Guarded, GuardedMutex};
 use wappa::{
     Config, Context, DataPath, Errno, Failure, Features, FileType, Ino, Mode, Mount, NewInode,
     Options, Result, Span, Start, StatFs,
@@ -22,10 +22,10 @@ pub struct WappaFs {
     pub(crate) hasher: NameHasher,
     pub(crate) locks: InodeLocks,
     pub(crate) numbers: Numbers,
-    pub(crate) overwrite: Overwrite,
+    pub(crate) overwrite: Guarded<Overwrite>,
     /// Whether the orphans of an earlier mount still wait for this one to become writable.
-    pub(crate) owes_sweep: AtomicBool,
-    pub(crate) start: Start,
+    pub(crate) owes_sweep: GuardedMutex<bool>,
+    pub(crate) has_resumed: Guarded<bool>,
 }
 
 fn commit_interval(options: &Options) -> Result<Option<Duration>, Failure> {
@@ -100,7 +100,9 @@ impl WappaFs {
         start: Start,
     ) -> WappaFs {
         let (hasher, locks) = (NameHasher::new(&store.secret()), InodeLocks::new());
-        WappaFs { store, hasher, locks, numbers, overwrite, owes_sweep: true.into(), start }
+        let (overwrite, owes_sweep) = (Guarded::new(overwrite), GuardedMutex::new(true));
+        let has_resumed = Guarded::new(start == Start::Resuming);
+        WappaFs { store, hasher, locks, numbers, overwrite, owes_sweep, has_resumed }
     }
 
     pub(crate) fn configure(
@@ -111,7 +113,7 @@ impl WappaFs {
     ) -> Result<(), Failure> {
         let interval = commit_interval(options)?;
         check_norecovery(read_only, options)?;
-        if overwrite(options)?.is_some_and(|asked| asked != self.overwrite) {
+        if overwrite(options)?.is_some_and(|asked| asked != *self.overwrite) {
             return Err(Failure::new(
                 Errno::EINVAL,
                 "data= cannot change while mounted; unmount first",
@@ -121,8 +123,8 @@ impl WappaFs {
         if let Some(interval) = interval {
             self.store.set_commit_interval(interval);
         }
-        if !read_only && self.owes_sweep.swap(false, Relaxed) {
-            self.sweep_orphans(cx, self.start == Start::Mounting);
+        if !read_only && mem::take(&mut *self.owes_sweep.lock()) {
+            self.sweep_orphans(cx, !*self.has_resumed);
         }
         Ok(())
     }
@@ -142,7 +144,7 @@ impl WappaFs {
             | Features::WHITEOUT
             | Features::EXPORT
             | Features::PRIVATE_STORAGE;
-        config.features.set(Features::COPY_ON_WRITE, self.overwrite == Overwrite::Elsewhere);
+        config.features.set(Features::COPY_ON_WRITE, *self.overwrite == Overwrite::Elsewhere);
         config.block_bytes = BLOCK_BYTES as u32;
         config.max_file_bytes = MAX_FILE_BYTES;
         config.magic = u32::from_be_bytes(*b"WAFS");

@@ -173,6 +173,7 @@ impl Session {
     }
 
     fn attempt(&self, header: &InHeader, bytes: &[u8], body: request::Body, answer: &mut Answer) {
+        wappa::host::begin_request();
         let attempt = Attempt::begin(&self.connection, header);
         let reply =
             (!is_silent(header)).then(|| Reply::new(&self.connection.device, header.unique));

@@ -9,6 +9,7 @@
 //! | `every=N`, `seed=N` | does so only in one request of N, chosen by the seed |
 //! | `recovering` | also dies in one recovery of four |
 //! | `commit`, `checkpoint` | does that in the background all the time |
+//! | `trusting` | keeps no checksums of its pages and guarded values |
 
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};

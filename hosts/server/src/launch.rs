@@ -78,6 +78,7 @@ impl<'a> Parts<'a> {
         (mount.read_only, mount.invalidate) = (brief.read_only, notifier.clone());
         mount.cache_bytes = brief.cache_bytes.unwrap_or(mount.cache_bytes);
         let is_recoverable = brief.is_recoverable;
+        host::verify_memory(is_recoverable && !faults::asks_for("trusting"));
         Ok(Parts { declaration, link, mount, device, notifier, log, is_recoverable, tracers })
     }
 
@@ -89,6 +90,9 @@ impl<'a> Parts<'a> {
         let fs = fs?;
         self.tracers.iter().for_each(|it| it.describe(self.declaration, cx.clone(), &mount));
         self.is_recoverable &= journal.is_used();
+        if !self.is_recoverable {
+            host::verify_memory(false);
+        }
         let fs = self.stack(fs)?;
         self.report_ready(number, &*fs)?;
         // After a failure the device may be someone else's, so `fs` ends as in a crash.

@@ -10,7 +10,12 @@
 //! - One thread holds the [`Exclusive`] view. It allocates, frees and changes any page.
 //!
 //! Views must not nest, and should not be held across I/O. Using a free page is a panic.
+//!
+//! In a server that can be recovered, so is using a page that a stray write has changed. See
+//! [`guard`](crate::guard) for the state that lies elsewhere.
 
+#[cfg_attr(target_os = "none", path = "no_seals.rs")]
+pub(crate) mod seals;
 pub(crate) mod transfer;
 
 use core::cell::UnsafeCell;
@@ -21,6 +26,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
+use crate::guard::VERIFIES;
 use crate::sync::{ReadGuard, RwLock, ShardedLock, WriteGuard, Writer};
 use crate::{Errno, Result, sys};
 
@@ -86,7 +92,9 @@ impl FreeList {
 
     fn pop(&mut self, table: &sys::PageTable) -> Option<PageId> {
         let id = self.top?;
-        self.top = table.frame(id.get()).next_free;
+        let frame = table.frame(id.get());
+        assert!(!VERIFIES || frame.kind == 0, "a stray write has changed the list of free pages");
+        self.top = frame.next_free;
         self.len -= 1;
         Some(id)
     }
@@ -145,9 +153,18 @@ impl View {
     /// Reads a page, waiting for its latch if it has one.
     #[inline(always)]
     pub fn read(&self, id: PageId) -> PageRef<'_> {
-        let (frame, memory) = self.find(id);
-        let latch = (frame.kind == Kind::Latched as u8).then(|| frame.latch.read());
-        PageRef { memory, _latch: latch }
+        let page = self.read_unverified(id);
+        self.verify_once(id);
+        page
+    }
+
+    /// The same, for bytes that go to the device: the page is verified even if this request has
+    /// done that before.
+    #[inline(always)]
+    pub fn read_afresh(&self, id: PageId) -> PageRef<'_> {
+        let page = self.read_unverified(id);
+        self.verify(id);
+        page
     }
 
     /// Waits for a latched page, to change it. Take several in the order of their numbers.
@@ -155,12 +172,20 @@ impl View {
     pub fn write(&self, id: PageId) -> PageMut<'_> {
         let (frame, memory) = self.find(id);
         assert!(frame.kind == Kind::Latched as u8, "a stable page needs the exclusive view");
-        PageMut { memory, _latch: frame.latch.write() }
+        let latch = frame.latch.write();
+        PageMut { memory, _resealing: self.open_latched(id), _latch: latch }
     }
 
     /// Whether the page was allocated, read or written since the last time this was asked.
     pub fn take_used(&self, id: PageId) -> bool {
         self.table.frame(id.get()).used.swap(false, Relaxed)
+    }
+
+    #[inline(always)]
+    fn read_unverified(&self, id: PageId) -> PageRef<'_> {
+        let (frame, memory) = self.find(id);
+        let latch = (frame.kind == Kind::Latched as u8).then(|| frame.latch.read());
+        PageRef { memory, _latch: latch }
     }
 
     #[inline(always)]
@@ -242,6 +267,7 @@ impl Exclusive<'_> {
         let frame = view.table.frame_mut(id.get());
         frame.kind = kind as u8;
         *frame.used.get_mut() = true;
+        view.open_unverified(id);
         id
     }
 
@@ -257,14 +283,21 @@ impl Exclusive<'_> {
     #[inline]
     pub fn page_mut(&mut self, id: PageId) -> &mut Page {
         // SAFETY: the page is backed, and borrowing the only view mutably excludes all other use.
-        unsafe { self.find(id).1.as_mut() }
+        unsafe { self.open_page(id).as_mut() }
     }
 
     /// Changes two different pages.
     pub fn pair_mut(&mut self, first: PageId, second: PageId) -> (&mut Page, &mut Page) {
         assert!(first != second, "a page cannot be borrowed twice");
         // SAFETY: as in `page_mut`, and different pages do not overlap.
-        unsafe { (self.find(first).1.as_mut(), self.find(second).1.as_mut()) }
+        unsafe { (self.open_page(first).as_mut(), self.open_page(second).as_mut()) }
+    }
+
+    #[inline(always)]
+    fn open_page(&mut self, id: PageId) -> NonNull<Page> {
+        let (_, memory) = self.find(id);
+        self.view_mut().open(id);
+        memory
     }
 
     #[inline]
@@ -276,6 +309,7 @@ impl Exclusive<'_> {
 
 impl Drop for Exclusive<'_> {
     fn drop(&mut self) {
+        self.view_mut().reseal_opened();
         self.view_mut().release_spare(MAX_SPARE);
     }
 }
@@ -300,6 +334,7 @@ impl Deref for PageRef<'_> {
 /// A latched page being changed.
 pub struct PageMut<'a> {
     memory: NonNull<Page>,
+    _resealing: seals::Resealing<'a>,
     _latch: WriteGuard<'a, ()>,
 }
 

@@ -12,6 +12,7 @@ use core::ops::Range;
 
 use super::claims::{Claim, Claims, Purpose};
 use crate::block::BlockDevice;
+use crate::guard::Guarded;
 use crate::{
     Attr, Completion, Config, Context, DataPath, Errno, Extent, Failure, Fallocate, FileSystem,
     Ino, Mapping, Mount, Result, Seek, SetAttr, Span,
@@ -21,10 +22,10 @@ const WHOLE_FILE: Range<u64> = 0..u64::MAX;
 
 pub(super) struct Mover {
     devices: Vec<Arc<dyn BlockDevice>>,
-    block_bytes: u64,
+    block_bytes: Guarded<u64>,
     /// The largest among the devices. It divides `block_bytes`.
-    sector_bytes: u64,
-    max_file_bytes: u64,
+    sector_bytes: Guarded<u64>,
+    max_file_bytes: Guarded<u64>,
     claims: Claims,
 }
 
@@ -45,9 +46,9 @@ impl Mover {
         }
         Ok(Some(Mover {
             devices: mount.devices.clone(),
-            block_bytes: block.into(),
-            sector_bytes: sector.into(),
-            max_file_bytes: config.max_file_bytes.min(i64::MAX as u64),
+            block_bytes: Guarded::new(block.into()),
+            sector_bytes: Guarded::new(sector.into()),
+            max_file_bytes: Guarded::new(config.max_file_bytes.min(i64::MAX as u64)),
             claims: Claims::new(),
         }))
     }
@@ -205,12 +206,12 @@ impl<'a> File<'a> {
 
     /// The block at `offset` with its tail zeroed, and whether the device's copy needs that too.
     fn load(&self, offset: u64, size: u64) -> Result<(Vec<u8>, bool)> {
-        let mut block = vec![0; self.mover.block_bytes as usize];
+        let mut block = vec![0; *self.mover.block_bytes as usize];
         if offset >= size {
             return Ok((block, false));
         }
         self.fetch(offset, &mut block)?;
-        let tail = &mut block[(size - offset).min(self.mover.block_bytes) as usize..];
+        let tail = &mut block[(size - offset).min(*self.mover.block_bytes) as usize..];
         let stale = tail.iter().fold(0, |bits, byte| bits | byte) != 0;
         if stale {
             self.fs.fsync(&self.cx, self.ino, true)?;
@@ -288,9 +289,9 @@ impl<'a> File<'a> {
     /// Reads from the device, copying only the partial sectors at the ends.
     fn read_run(&self, run: &Run, mut buffer: &mut [u8]) -> Result<()> {
         let (device, mut address) = run.place()?;
-        let sector_bytes = self.mover.sector_bytes as usize;
+        let sector_bytes = *self.mover.sector_bytes as usize;
         while !buffer.is_empty() {
-            let skip = (address % self.mover.sector_bytes) as usize;
+            let skip = (address % *self.mover.sector_bytes) as usize;
             let mut len = buffer.len() - buffer.len() % sector_bytes;
             if skip == 0 && len > 0 {
                 device.read(address, &mut buffer[..len])?;
@@ -332,14 +333,14 @@ impl<'a> File<'a> {
     }
 
     fn within_limit(&self, size: u64) -> Result<u64> {
-        if size <= self.mover.max_file_bytes { Ok(size) } else { Err(Errno::EFBIG) }
+        if size <= *self.mover.max_file_bytes { Ok(size) } else { Err(Errno::EFBIG) }
     }
 
     fn floor(&self, offset: u64) -> u64 {
-        offset & !(self.mover.block_bytes - 1)
+        offset & !(*self.mover.block_bytes - 1)
     }
 
     fn ceil(&self, offset: u64) -> u64 {
-        self.floor(offset.saturating_add(self.mover.block_bytes - 1))
+        self.floor(offset.saturating_add(*self.mover.block_bytes - 1))
     }
 }

@@ -4,6 +4,7 @@
 //!   `wake_all` on it, the timeout, or no reason. `idle` is the same for a worker between steps.
 //! - `before_locking` does nothing, except in a test that switches threads there.
 //! - `Thread`, the clocks, `random`, and facts about the processor.
+//! - `Seal` is the checksum of a value, and in the kernel nothing.
 //! - `PageTable` holds a frame for each page number up to the highest that was ever backed, and
 //!   memory for each page between `back` and `release`. Asking beyond its frames is a panic.
 //!   `share` describes all that as a `PageMemory`, of which `adopt` makes a table elsewhere.
@@ -12,8 +13,12 @@
 mod kernel;
 #[cfg(target_os = "none")]
 mod kernel_pages;
+#[cfg(target_os = "none")]
+mod kernel_seal;
 #[cfg(not(any(target_os = "none", feature = "shuttle")))]
 pub(crate) mod pause;
+#[cfg(not(target_os = "none"))]
+mod seal;
 #[cfg(not(target_os = "none"))]
 mod shared_memory;
 #[cfg(not(target_os = "none"))]
@@ -24,9 +29,9 @@ mod user;
 
 #[cfg(target_os = "none")]
 pub use kernel_pages::PageMemory;
-#[cfg(not(target_os = "none"))]
-pub use shared_memory::PageMemory;
 #[cfg(target_os = "none")]
-pub(crate) use {kernel::*, kernel_pages::PageTable};
+pub(crate) use {kernel::*, kernel_pages::PageTable, kernel_seal::Seal};
 #[cfg(not(target_os = "none"))]
-pub(crate) use {shared_memory::PageTable, threads::*, user::*};
+pub(crate) use {seal::Seal, shared_memory::PageTable, threads::*, user::*};
+#[cfg(not(target_os = "none"))]
+pub use {seal::verify_memory, shared_memory::PageMemory};

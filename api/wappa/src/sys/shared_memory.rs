@@ -1,12 +1,14 @@
 //! A process's page table. It lies in memory files, which a successor maps in its turn.
 
+use alloc::vec::Vec;
 use core::ptr::{self, NonNull};
+use core::sync::atomic::AtomicU64;
 
 use rustix::fd::OwnedFd;
 use rustix::fs::{self, FallocateFlags, MemfdFlags};
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 
-use crate::pages::{Frame, PAGE_BYTES, Page};
+use crate::pages::{Frame, PAGE_BYTES, Page, PageId};
 use crate::{Errno, Result};
 
 const FIRST_CAPACITY: usize = 1024;
@@ -71,13 +73,15 @@ impl<T> Drop for Array<T> {
     }
 }
 
-/// Keeps the latches of different pages on different cache lines.
+/// Keeps the latches of different pages on different cache lines, and has room for the seal.
 #[repr(C, align(64))]
-struct PaddedFrame(Frame);
+struct PaddedFrame(Frame, AtomicU64);
 
 pub(crate) struct PageTable {
     frames: Array<PaddedFrame>,
     pages: Array<Page>,
+    /// The pages that the exclusive view must seal.
+    pub opened: Vec<PageId>,
 }
 
 /// The files of the frames and of the pages.
@@ -90,7 +94,8 @@ fn errno(error: rustix::io::Errno) -> Errno {
 impl PageTable {
     pub fn new() -> Result<PageTable> {
         let frames = Array::zeroed(FIRST_CAPACITY).map_err(errno)?;
-        Ok(PageTable { frames, pages: Array::zeroed(FIRST_CAPACITY).map_err(errno)? })
+        let pages = Array::zeroed(FIRST_CAPACITY).map_err(errno)?;
+        Ok(PageTable { frames, pages, opened: Vec::new() })
     }
 
     pub fn share(&self) -> Result<PageMemory> {
@@ -101,7 +106,7 @@ impl PageTable {
     /// The files must come from `share`, and that table must not be used again.
     pub unsafe fn adopt([frames, pages]: PageMemory) -> Result<PageTable> {
         let frames = Array::map(frames).map_err(errno)?;
-        Ok(PageTable { frames, pages: Array::map(pages).map_err(errno)? })
+        Ok(PageTable { frames, pages: Array::map(pages).map_err(errno)?, opened: Vec::new() })
     }
 
     pub fn back(&mut self, page: u32) -> Result<()> {
@@ -120,6 +125,12 @@ impl PageTable {
     pub fn frame(&self, page: u32) -> &Frame {
         // SAFETY: the element is mapped, and began as zeros, which are a valid frame.
         unsafe { &self.frames.at(page).as_ref().0 }
+    }
+
+    #[inline]
+    pub fn seal(&self, page: u32) -> &AtomicU64 {
+        // SAFETY: as in `frame`.
+        unsafe { &self.frames.at(page).as_ref().1 }
     }
 
     pub fn frame_mut(&mut self, page: u32) -> &mut Frame {

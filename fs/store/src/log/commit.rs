@@ -1,8 +1,10 @@
 //! Group commit.
 
+use core::hash::{Hash, Hasher};
 use core::sync::atomic::Ordering::SeqCst;
 
 use wappa::Result;
+use wappa::guard::{Guarded, VERIFIES};
 use zerocopy::IntoBytes;
 
 use super::{HEADER_BYTES, Header};
@@ -19,6 +21,14 @@ pub(crate) struct Writer {
     finished: u64,
 }
 
+/// What the buffer holds between commits means nothing.
+impl Hash for Writer {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let extent = self.buffer.as_deref().map(|bytes| bytes.as_ptr_range());
+        (extent, self.finished).hash(hasher);
+    }
+}
+
 impl Writer {
     pub fn buffer(&mut self, layout: Layout) -> Result<&mut Buffer> {
         let made =
@@ -32,37 +42,41 @@ impl Engine {
     pub fn commit(&self) -> Result<()> {
         let started_before = self.commits.load(SeqCst);
         let mut writer = self.writer.lock();
+        let is_in_step = !VERIFIES || writer.finished <= self.commits.load(SeqCst);
+        assert!(is_in_step, "a stray write has changed the count of commits");
         // Whoever waited while a whole commit began and ended has been served by it.
         if writer.finished > started_before || !self.state.needs_writing()? {
             return Ok(());
         }
-        let buffer = writer.buffer(self.layout)?;
+        let buffer = writer.buffer(*self.layout)?;
         let number = self.commits.fetch_add(1, SeqCst) + 1;
         let last = self.write_commit(buffer).map_err(|errno| self.state.fail("a commit", errno))?;
-        self.report_durable(last);
+        self.report_durable(*last);
         writer.finished = number;
         Ok(())
     }
 
     /// Returns the number of the last transaction that is durable then.
-    fn write_commit(&self, buffer: &mut [u8]) -> Result<u64> {
+    fn write_commit(&self, buffer: &mut [u8]) -> Result<Guarded<u64>> {
         let (payload_bytes, first_sequence, last_sequence, after_data) = {
             let view = self.pages.shared();
             let gathered = &mut *self.gathered.lock();
             let bytes = gathered.records.len();
             gathered.records.pop(&view, &mut buffer[HEADER_BYTES..][..bytes]);
             let previous = core::mem::replace(&mut gathered.taken_sequence, gathered.sequence);
-            (bytes, previous + 1, gathered.sequence, core::mem::take(&mut gathered.after_data))
+            (
+                bytes,
+                previous + 1,
+                Guarded::new(gathered.sequence),
+                core::mem::take(&mut gathered.after_data),
+            )
         };
         if payload_bytes == 0 {
             return self.disk.flush().map(|()| last_sequence);
         }
         let len = HEADER_BYTES + payload_bytes;
         let blocks = len.div_ceil(BLOCK_BYTES);
-        let live = *self.live.lock();
-        if live.blocks() + blocks as u64 > self.layout.log_blocks {
-            self.checkpoint()?;
-        }
+        let live = Guarded::new(*self.live.lock());
         let header = Header {
             checksum: 0.into(),
             payload_bytes: (payload_bytes as u32).into(),
@@ -71,18 +85,25 @@ impl Engine {
             first_sequence: first_sequence.into(),
         };
         buffer[..HEADER_BYTES].copy_from_slice(header.as_bytes());
-        let end = live.end.after(&buffer[..len]);
+        let end = Guarded::new(live.end.after(&buffer[..len]));
         buffer[..size_of_val(&end.chain)].copy_from_slice(end.chain.as_bytes());
 
+        if live.blocks() + blocks as u64 > self.layout.log_blocks {
+            self.checkpoint()?;
+        }
         if after_data {
             self.disk.flush()?;
         }
         for (block, bytes) in self.layout.log_pieces(live.end.position.get(), blocks) {
             self.disk.write(block, &buffer[bytes])?;
         }
+        // The host keeps the transactions until it hears of this commit, which recovery would reject.
+        let is_intact =
+            || buffer.starts_with(end.chain.as_bytes()) && live.end.after(&buffer[..len]) == *end;
+        assert!(!VERIFIES || is_intact(), "a stray write has changed a commit");
         self.disk.flush()?;
 
-        self.live.lock().end = end;
+        self.live.lock().end = *end;
         if self.log_is_filling() {
             self.bell.ring();
         }

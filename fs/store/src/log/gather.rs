@@ -11,7 +11,7 @@ use super::LENGTH_BYTES;
 use crate::queue::Queue;
 use crate::transaction::{GRANT_BYTES, Grant, Transaction};
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Hash, Serialize, Deserialize)]
 pub(crate) struct Gathered {
     pub(super) records: Queue,
     /// The last transaction.
@@ -76,8 +76,7 @@ impl Gathered {
             if let Some(journal) = journal {
                 journal.keep(self.sequence, record);
             }
-            self.records.push(view, &(record.len() as u32).to_le_bytes());
-            self.records.push(view, record);
+            self.records.push(view, &(record.len() as u32).to_le_bytes(), record);
             self.after_data |= transaction.after_data;
         } else {
             self.go_on_after(self.sequence);
@@ -91,7 +90,7 @@ impl Gathered {
         if let Grant::Release(run) = grant {
             self.released += u64::from(run.len);
         }
-        self.grants.push(view, &grant.encode());
+        self.grants.push(view, &grant.encode(), &[]);
     }
 
     /// Removes the grants, and returns them encoded.
@@ -105,7 +104,7 @@ impl Gathered {
 
     pub fn copy_grants(&mut self, view: &View) -> Result<Vec<u8>> {
         let encoded = self.take_grants(view)?;
-        self.grants.push(view, &encoded);
+        self.grants.push(view, &encoded, &[]);
         Ok(encoded)
     }
 

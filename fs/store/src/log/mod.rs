@@ -30,7 +30,7 @@ const LENGTH_BYTES: usize = size_of::<u32>();
 const HEADER_BYTES: usize = size_of::<Header>();
 
 /// A place in the log where a commit starts, with what it takes to recognise that commit.
-#[derive(Clone, Copy, Default, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Default, PartialEq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Mark {
     pub nonce: U64,
@@ -41,7 +41,7 @@ pub(crate) struct Mark {
 }
 
 /// The part of the log that recovery would read.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Live {
     pub start: Mark,
     pub end: Mark,

@@ -50,7 +50,7 @@ impl Engine {
         visit: &mut dyn FnMut(&Commit) -> Result<(), Damage>,
     ) -> Result<(), Damage> {
         let mut writer = self.writer.lock();
-        let buffer = writer.buffer(self.layout).map_err(|it| Damage::unreadable(LOG_START, it))?;
+        let buffer = writer.buffer(*self.layout).map_err(|it| Damage::unreadable(LOG_START, it))?;
         loop {
             let live = *self.live.lock();
             let block = LOG_START + live.end.position.get() % self.layout.log_blocks;

@@ -42,7 +42,7 @@ impl Engine {
 
     /// Tells the host that it need keep no transaction up to `sequence`.
     pub fn report_durable(&self, sequence: u64) {
-        if let Some(journal) = &self.journal {
+        if let Some(journal) = self.journal.as_ref() {
             journal.durable(sequence);
         }
     }

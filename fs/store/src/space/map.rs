@@ -8,6 +8,7 @@
 use alloc::{collections::BinaryHeap, vec::Vec};
 use core::ops::Range;
 
+use wappa::guard::Guarded;
 use wappa::pages::Page;
 use wappa::{Result, crc32c};
 use zerocopy::little_endian::U32;
@@ -21,7 +22,7 @@ use crate::transaction::Grant;
 const COPY_SHIFT: u32 = 30;
 
 /// A reference to a table or a bitmap.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Default, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct MapEntry {
     checksum: U32,
@@ -54,7 +55,7 @@ fn entries_mut(table: &mut Page) -> &mut [MapEntry; TABLE_ENTRIES as usize] {
 }
 
 /// What a checkpoint applies its grants to.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Hash)]
 pub(crate) enum Basis {
     OldMap,
     /// For a new volume or a salvaged one, whose grants claim all that is in use.
@@ -165,41 +166,42 @@ impl Map<'_> {
         entry: MapEntry,
         grants: &[Grant],
         basis: Basis,
-    ) -> Result<(MapEntry, Buffer)> {
+    ) -> Result<(Guarded<MapEntry>, Guarded<Buffer>)> {
         let group_of = |grant: &Grant| grant.run().group();
         let table_of = |grant: &Grant| group_of(grant) / TABLE_ENTRIES;
-        let (old_root, mut root) = self.start(Part::Root, entry, basis)?;
+        let [old_root, mut root] = self.start(Part::Root, entry, basis)?;
         for grants in grants.chunk_by(|a, b| table_of(a) == table_of(b)) {
             let index = table_of(&grants[0]);
             let entry = entries(old_root.page())[index as usize];
-            let (old_table, mut table) = self.start(Part::Table(index), entry, basis)?;
+            let [old_table, mut table] = self.start(Part::Table(index), entry, basis)?;
             for grants in grants.chunk_by(|a, b| group_of(a) == group_of(b)) {
                 let group = group_of(&grants[0]);
                 let (part, slot) = (Part::Bitmap(group), (group % TABLE_ENTRIES) as usize);
                 let entry = entries(old_table.page())[slot];
-                let mut bitmap = self
-                    .read(part, if basis == Basis::OldMap { entry } else { MapEntry::default() })?;
-                grants.iter().try_for_each(|&grant| apply(bitmap.page_mut(), grant))?;
-                entries_mut(table.page_mut())[slot] = self.write(part, entry, &bitmap)?;
+                let old = if basis == Basis::OldMap { entry } else { MapEntry::default() };
+                let mut bitmap = Guarded::new(self.read(part, old)?);
+                bitmap.change(|new| grants.iter().try_for_each(|&it| apply(new.page_mut(), it)))?;
+                let entry = self.write(part, entry, &bitmap)?;
+                table.change(|table| entries_mut(table.page_mut())[slot] = entry);
             }
-            entries_mut(root.page_mut())[index as usize] =
-                self.write(Part::Table(index), entry, &table)?;
+            let entry = self.write(Part::Table(index), entry, &table)?;
+            root.change(|root| entries_mut(root.page_mut())[index as usize] = entry);
         }
-        Ok((self.write(Part::Root, entry, &root)?, root))
+        Ok((Guarded::new(self.write(Part::Root, entry, &root)?), root))
     }
 
     /// A table as it is on disk, and what its successor starts as.
-    fn start(self, part: Part, entry: MapEntry, basis: Basis) -> Result<(Buffer, Buffer)> {
+    fn start(self, part: Part, entry: MapEntry, basis: Basis) -> Result<[Guarded<Buffer>; 2]> {
         let (old, mut new) = (self.read(part, entry), Buffer::zeroed(1)?);
         if basis == Basis::Nothing {
-            return Ok((old.or_else(|_| Buffer::zeroed(1))?, new));
+            return Ok([Guarded::new(old.or_else(|_| Buffer::zeroed(1))?), Guarded::new(new)]);
         }
         let old = old?;
         new.copy_from_slice(&old);
-        Ok((old, new))
+        Ok([Guarded::new(old), Guarded::new(new)])
     }
 
-    fn write(self, part: Part, old: MapEntry, contents: &Buffer) -> Result<MapEntry> {
+    fn write(self, part: Part, old: MapEntry, contents: &Guarded<Buffer>) -> Result<MapEntry> {
         let copy = if part.block(old.copy()) == part.block(1) { 2 } else { 1 };
         self.disk.write(part.block(copy), contents)?;
         let copy_and_used = U32::new(copy << COPY_SHIFT | part.used(contents.page()) as u32);

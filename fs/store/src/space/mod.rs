@@ -22,6 +22,7 @@ pub(crate) use place::Stream;
 use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
+use wappa::guard::Guarded;
 use wappa::pages::{Exclusive, PageId, View};
 use wappa::{Errno, Result};
 
@@ -63,7 +64,7 @@ pub struct Usage {
     pub available: u64,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Hash, Serialize, Deserialize)]
 struct Group {
     index: u64,
     bitmap: PageId,
@@ -71,10 +72,11 @@ struct Group {
     unsettled: u64,
 }
 
+#[derive(Hash)]
 pub(crate) struct Space {
     layout: Layout,
     /// The root table of the map.
-    root: Buffer,
+    root: Guarded<Buffer>,
     /// What the next checkpoint makes its map from.
     pub basis: map::Basis,
     /// Counts checkpoints, so that a reader of the map can tell that it moved on.
@@ -100,7 +102,16 @@ impl Space {
         let used: u64 = map::entries(root.page()).iter().map(|entry| entry.used()).sum();
         let free = layout.capacity(0..u64::MAX) - used;
         let (open, cursors) = Default::default();
-        Space { layout, root, basis, version: 0, open, cursors, free, reserved: 0 }
+        Space {
+            layout,
+            root: Guarded::new(root),
+            basis,
+            version: 0,
+            open,
+            cursors,
+            free,
+            reserved: 0,
+        }
     }
 
     /// Also returns the root table.
@@ -154,7 +165,7 @@ impl Space {
     }
 
     /// Takes over the map of a checkpoint that is now durable, and frees what it released.
-    pub fn settle(&mut self, view: &mut Exclusive, root: Buffer, grants: &[Grant]) {
+    pub fn settle(&mut self, view: &mut Exclusive, root: Guarded<Buffer>, grants: &[Grant]) {
         (self.root, self.basis) = (root, map::Basis::OldMap);
         self.version += 1;
         for &grant in grants {

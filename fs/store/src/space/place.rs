@@ -29,7 +29,7 @@ pub(crate) enum Stream {
     Nodes = 1,
 }
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Hash, Serialize, Deserialize)]
 pub(super) struct Cursor {
     block: u64,
     /// How many groups in a row have lacked a decent run.
@@ -235,6 +235,6 @@ impl Engine {
     }
 
     pub fn map(&self) -> Map<'_> {
-        Map { disk: &self.disk, layout: self.layout }
+        Map { disk: &self.disk, layout: *self.layout }
     }
 }

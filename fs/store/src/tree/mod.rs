@@ -57,7 +57,7 @@ impl Bounds {
     }
 }
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Root {
     pub child: Child,
@@ -120,7 +120,7 @@ impl Step {
 }
 
 /// Both trees, by the page of their anchor.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Hash, Serialize, Deserialize)]
 pub(crate) struct Trees(pub PageId);
 
 pub(crate) fn page_kind(level: usize) -> Kind {

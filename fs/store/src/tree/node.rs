@@ -43,7 +43,9 @@ impl Seal {
 }
 
 /// A reference to a node.
-#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout,
+)]
 #[repr(C)]
 pub(crate) struct Child {
     /// Where the node lies on disk, or zero if it has changed since.

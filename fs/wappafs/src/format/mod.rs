@@ -15,6 +15,7 @@ pub(crate) use xattr::XattrHead;
 use core::ops::RangeInclusive;
 
 use siphasher::sip::SipHasher13;
+use wappa::guard::Guarded;
 use wappa::{Errno, Ino, log};
 use wappa_store::{Key, Schema, Transaction};
 
@@ -59,16 +60,16 @@ pub(crate) fn keys_from(object: u64, kind: u8, first: u64) -> RangeInclusive<Key
 }
 
 /// Hashes names with the volume's secret key, so that nobody can make them collide on purpose.
-pub(crate) struct NameHasher(SipHasher13);
+pub(crate) struct NameHasher(Guarded<[u8; 16]>);
 
 impl NameHasher {
     pub fn new(key: &[u8; 16]) -> NameHasher {
-        NameHasher(SipHasher13::new_with_key(key))
+        NameHasher(Guarded::new(*key))
     }
 
     #[inline]
     fn hash(&self, name: &[u8]) -> u64 {
-        self.0.hash(name)
+        SipHasher13::new_with_key(&self.0).hash(name)
     }
 }
 

@@ -1,0 +1,16 @@
+//! Nothing takes over from a kernel, so its memory has no checksums.
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Seal;
+
+impl Seal {
+    pub const OPEN: Seal = Seal;
+
+    #[inline(always)]
+    pub fn of<T>(_: &T) -> Seal {
+        Seal
+    }
+
+    #[inline(always)]
+    pub fn verify<T>(self, _: &T) {}
+}
