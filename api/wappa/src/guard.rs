@@ -9,6 +9,7 @@
 use core::fmt;
 use core::hash::{Hash, Hasher};
 use core::ops::{Deref, DerefMut};
+use core::sync::atomic::{AtomicU32, Ordering};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -138,6 +139,29 @@ impl<T: Hash> Drop for Locked<'_, T> {
         if self.0.seal == Seal::OPEN {
             self.0.seal = Seal::of(&self.0.value);
         }
+    }
+}
+
+/// An atomic `bool` whose two values a stray write is unlikely to leave.
+#[doc(hidden)]
+pub struct Flag(AtomicU32);
+
+impl Flag {
+    const VALUES: [u32; 2] = [0x35c9_a61e, 0xd27b_4893];
+
+    pub fn new(value: bool) -> Flag {
+        Flag(Flag::VALUES[usize::from(value)].into())
+    }
+
+    #[inline]
+    pub fn load(&self, order: Ordering) -> bool {
+        let value = self.0.load(order);
+        assert!(Flag::VALUES.contains(&value), "a stray write has changed a flag");
+        value == Flag::VALUES[1]
+    }
+
+    pub fn store(&self, value: bool, order: Ordering) {
+        self.0.store(Flag::VALUES[usize::from(value)], order);
     }
 }
 

@@ -140,7 +140,7 @@ impl Mount {
 }
 
 /// How file contents travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum DataPath {
     /// Through `read` and `write`.
     Streamed,
@@ -150,7 +150,7 @@ pub enum DataPath {
 
 bitflags::bitflags! {
     /// What a file system does beyond the basics. Hosts skip the calls that are not asked for.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
     pub struct Features: u32 {
         /// It stores extended attributes, so the host can keep ACLs and security labels.
         const XATTRS = 1;
@@ -176,7 +176,7 @@ bitflags::bitflags! {
 }
 
 /// What a file system tells the host about itself, once, after `init`. An upgrade cannot change it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Config {
     /// How file contents travel.

@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::OFlags;
 use rustix::mount::MountFlags;
 use serde::{Deserialize, Serialize};
+use wappa::guard::Guarded;
 use wappa::posix::AtimePolicy;
 use wappa::{Config, Features};
 use wappa_oplog::OpLog;
@@ -35,7 +36,7 @@ const MAX_BACKGROUND: u16 = 64;
 pub struct Connection {
     /// Reading it never blocks. All threads share it, so that any server can answer any request.
     pub(crate) device: OwnedFd,
-    pub(crate) settings: Settings,
+    pub(crate) settings: Guarded<Settings>,
     pub(crate) references: References,
     pub(crate) open_files: OpenFiles,
     pub(crate) lock_waits: LockWaits,
@@ -44,7 +45,7 @@ pub struct Connection {
 }
 
 /// What was settled at mount time.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Hash, Serialize, Deserialize)]
 pub struct Settings {
     /// The `INIT` flags that both sides have.
     pub(crate) capabilities: u64,
@@ -106,7 +107,7 @@ impl Connection {
         let first_other = references::SHARDS;
         Connection {
             device,
-            settings,
+            settings: Guarded::new(settings),
             references: References::new(|shard| log.table(shard)),
             open_files: OpenFiles::new(log.table(first_other), log.table(first_other + 1)),
             lock_waits: LockWaits::default(),

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
+use wappa::guard::Flag;
 use wappa::sync::{Condvar, Mutex};
 
 use crate::connection::{BUFFER_BYTES, Connection};
@@ -73,7 +74,7 @@ pub struct Pool {
     received: AtomicU64,
     watchdog_sleeps: AtomicBool,
     watchdog: Condvar,
-    ended: AtomicBool,
+    ended: Flag,
     /// Readable once `ended`.
     end_event: OwnedFd,
     processors: usize,
@@ -100,7 +101,7 @@ impl Pool {
             received: AtomicU64::new(0),
             watchdog_sleeps: AtomicBool::new(false),
             watchdog: Condvar::new(),
-            ended: AtomicBool::new(false),
+            ended: Flag::new(false),
             end_event: eventfd(0, EventfdFlags::CLOEXEC)?,
             processors: thread::available_parallelism().map_or(1, usize::from),
         })
@@ -236,9 +237,9 @@ impl Pool {
                 Ok(Some(len)) => &listener.buffer[..len],
                 Ok(None) => return,
                 Err(error) => {
-                    if error != Errno::NODEV {
-                        log::error!("cannot read a request: {error}");
-                    }
+                    // Any other error is this process's fault, and a successor can read on.
+                    let is_gone = matches!(error, Errno::NODEV | Errno::CONNABORTED);
+                    assert!(is_gone, "cannot read a request: {error}");
                     service.disconnected();
                     return self.door.leave();
                 }
@@ -252,6 +253,7 @@ impl Pool {
                 listener.streak = 0;
                 self.summon(scope, service);
             }
+            answer.verify();
             service.serve(request, &mut answer);
             self.door.leave();
             self.listening.fetch_add(1, SeqCst);

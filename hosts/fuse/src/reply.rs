@@ -12,11 +12,19 @@ use crate::abi::OutHeader;
 pub struct Answer {
     buffer: Box<[u8]>,
     len: usize,
+    /// To check the buffer by.
+    capacity: usize,
 }
 
 impl Answer {
     pub fn with_capacity(bytes: usize) -> Answer {
-        Answer { buffer: vec![0; bytes].into(), len: 0 }
+        Answer { buffer: vec![0; bytes].into(), len: 0, capacity: bytes }
+    }
+
+    /// Between requests it has been lying on a stack.
+    pub fn verify(&self) {
+        let is_intact = self.len == 0 && self.buffer.len() == self.capacity && self.capacity > 0;
+        assert!(is_intact, "a stray write has changed an answer");
     }
 
     pub fn put<T: IntoBytes + Immutable + ?Sized>(&mut self, value: &T) -> Result<()> {
@@ -74,6 +82,7 @@ impl<'a> Reply<'a> {
         match send(channel, self.unique, error, outcome.unwrap_or_default()) {
             // The mount has ended, and nobody waits any more.
             Ok(()) | Err(Os::NOENT | Os::NODEV) => {}
+            Err(Os::BADF | Os::FAULT) => panic!("a stray write has changed an answer"),
             Err(error) => log::error!("the kernel refused an answer: {error}"),
         }
     }

@@ -1,11 +1,12 @@
 //! A file system serving a connection, until the mount ends.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use rustix::time::{ClockId, clock_gettime};
+use wappa::guard::{Flag, Guarded};
 use wappa::sync::RwLock;
 use wappa::{Caller, Config, Context, Errno, FileSystem, Ino, Result, Timestamp};
 use wappa_oplog::faults;
@@ -32,15 +33,17 @@ pub struct Session {
     pub(crate) fs: RwLock<Option<Box<dyn FileSystem>>>,
     /// What `destroy` returned.
     outcome: OnceLock<Result<()>>,
-    pub(crate) config: Config,
+    pub(crate) config: Guarded<Config>,
     pub(crate) connection: Connection,
     pub(crate) notifier: Arc<Notifier>,
     pub(crate) pool: Pool,
     pub(crate) inode_locks: InodeLocks,
-    pub(crate) shut_down: AtomicBool,
+    pub(crate) shut_down: Flag,
+    /// Whether the gate may be shut.
+    is_ending: Flag,
     pub(crate) succession: Succession,
     /// Whether a successor may have to complete a request.
-    pub(crate) is_recoverable: bool,
+    pub(crate) is_recoverable: Guarded<bool>,
     callers: Callers,
 }
 
@@ -53,16 +56,17 @@ impl Session {
         is_recoverable: bool,
     ) -> io::Result<Session> {
         Ok(Session {
-            config: fs.config(),
+            config: Guarded::new(fs.config()),
             fs: RwLock::new(Some(fs)),
             outcome: OnceLock::new(),
             connection,
             notifier,
             pool: Pool::new()?,
             inode_locks: InodeLocks::default(),
-            shut_down: AtomicBool::new(false),
+            shut_down: Flag::new(false),
+            is_ending: Flag::new(false),
             succession: Succession::default(),
-            is_recoverable,
+            is_recoverable: Guarded::new(is_recoverable),
             callers: Callers::default(),
         })
     }
@@ -138,6 +142,7 @@ impl Session {
     fn finish(&self) -> Result<()> {
         *self.outcome.get_or_init(|| {
             self.connection.lock_waits.close();
+            self.is_ending.store(true, SeqCst);
             let fs = self.fs.write().take().ok_or(ENOTCONN)?;
             let cx = own_context().witnessed_by(&self.callers);
             for (number, file) in self.connection.open_files.all() {
@@ -163,11 +168,14 @@ impl Session {
         }
         self.make_room();
         // Waiting here for the end could deadlock with a call that waits for this request.
-        let gate = self.fs.try_read().ok_or(ENOTCONN)?;
-        let fs = gate.as_deref().ok_or(ENOTCONN)?;
+        let gate = self.fs.try_read();
+        let Some(fs) = gate.as_deref().and_then(Option::as_deref) else {
+            assert!(self.is_ending.load(SeqCst), "a stray write has shut the gate");
+            return Err(ENOTCONN);
+        };
         let caller = Caller::new(header.uid, header.gid, header.pid);
         let cx = Context::new(caller, now()).witnessed_by(&self.callers);
-        let cx = &if self.is_recoverable { cx.recorded_by(attempt) } else { cx };
+        let cx = &if *self.is_recoverable { cx.recorded_by(attempt) } else { cx };
         let call = Call { session: self, fs, cx, ino: Ino(header.nodeid), attempt };
         call.run(header.opcode, body, answer)
     }

@@ -192,7 +192,7 @@ impl Session {
     /// end, since dying over one of those twice is what calls the shadow.
     #[inline]
     pub(crate) fn plant_fault(&self, header: &InHeader) {
-        let may_die = self.is_recoverable && !self.succession.is_shadow && !is_resent(header);
+        let may_die = *self.is_recoverable && !self.succession.is_shadow && !is_resent(header);
         if may_die && faults::begin(header.unique) {
             let is_busy = |_: &u32| self.succession.is_behind.load(SeqCst);
             (0..FAULT_POLLS).take_while(is_busy).for_each(|_| thread::sleep(POLL));

@@ -13,12 +13,13 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use wappa::guard::Guarded;
 use zerocopy::IntoBytes;
 
 /// Invariant: `words` maps the whole of `file`, which cannot shrink.
 pub struct Memory {
     file: OwnedFd,
-    words: NonNull<[AtomicU64]>,
+    words: Guarded<NonNull<[AtomicU64]>>,
 }
 
 // SAFETY: it owns its mapping, as a `Box<[AtomicU64]>` owns its memory.
@@ -55,7 +56,7 @@ impl Memory {
             base
         };
         let base = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Memory { file, words: NonNull::slice_from_raw_parts(base, 2 * words) })
+        Ok(Memory { file, words: Guarded::new(NonNull::slice_from_raw_parts(base, 2 * words)) })
     }
 
     #[inline]
@@ -81,7 +82,7 @@ impl Drop for Memory {
 /// The same words of both halves.
 pub struct Region {
     memory: Arc<Memory>,
-    words: Range<usize>,
+    words: Guarded<Range<usize>>,
 }
 
 /// Zeros are never a record.
@@ -92,14 +93,15 @@ fn checksum(record: &[u64]) -> u64 {
 
 impl Region {
     pub fn new(memory: &Arc<Memory>, words: Range<usize>) -> Region {
-        Region { memory: memory.clone(), words }
+        Region { memory: memory.clone(), words: Guarded::new(words) }
     }
 
     #[inline]
     pub fn copies(&self) -> [&[AtomicU64]; 2] {
         let words = self.memory.words();
         let (first, second) = words.split_at(words.len() / 2);
-        [&first[self.words.clone()], &second[self.words.clone()]]
+        let Range { start, end } = *self.words;
+        [&first[start..end], &second[start..end]]
     }
 
     /// Writes a record. With its checksum, it takes one word more.

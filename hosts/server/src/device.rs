@@ -2,16 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Context;
 use rustix::fs::FallocateFlags;
 use rustix::io::ReadWriteFlags;
 use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
 use wappa::block::{BlockDevice, Geometry};
+use wappa::guard::{Flag, Guarded, GuardedMutex};
 use wappa::{Errno, Result, Span};
 use wappa_oplog::{OpLog, faults};
 
@@ -23,15 +24,17 @@ const BLKDISCARD: Opcode = opcode::none(0x12, 119);
 pub struct ImageDevice {
     image: Image,
     geometry: Geometry,
+    /// The image's descriptor and its size, to check the two above by.
+    identity: Guarded<(RawFd, u64)>,
     /// Whether a flush has failed. Linux reports a lost write once and then forgets it, so no later
     /// flush can vouch for the image. Holding this also keeps a flush from succeeding beside the one
     /// that receives the report.
-    failed: Mutex<bool>,
+    failed: GuardedMutex<bool>,
     /// The image, opened again. Linux reports a lost write once to each open, and `flush` must hear
     /// of one that `write_out` has heard of.
     second: OnceLock<io::Result<File>>,
     /// Whether it still belongs to another server.
-    fenced: AtomicBool,
+    fenced: Flag,
     /// Where the supervisor learns of a slow device, and of a flush that has failed.
     log: Option<Arc<OpLog>>,
 }
@@ -51,11 +54,12 @@ impl ImageDevice {
         }
         let geometry = Geometry::new(bytes - bytes % u64::from(sector_bytes), sector_bytes);
         Ok(ImageDevice {
+            identity: Guarded::new((image.file().as_raw_fd(), geometry.bytes)),
             image,
             geometry,
-            failed: Mutex::new(false),
+            failed: GuardedMutex::new(false),
             second: OnceLock::new(),
-            fenced: false.into(),
+            fenced: Flag::new(false),
             log: None,
         })
     }
@@ -69,14 +73,20 @@ impl ImageDevice {
     }
 
     pub fn has_failed(&self) -> bool {
-        *self.failed.lock().unwrap_or_else(PoisonError::into_inner)
+        *self.failed.lock()
     }
 
     pub fn image(&self) -> &Image {
         &self.image
     }
 
+    fn verify(&self) {
+        let identity = (self.image.file().as_raw_fd(), self.geometry.bytes);
+        assert!(identity == *self.identity, "a stray write has changed the device");
+    }
+
     fn check(&self, offset: u64, len: u64) -> Result<()> {
+        self.verify();
         let inside = offset.checked_add(len).is_some_and(|end| end <= self.geometry.bytes);
         if inside { Ok(()) } else { Err(Errno::EIO) }
     }
@@ -87,6 +97,8 @@ impl ImageDevice {
 
     /// Logs what went wrong. Applications hear only that the device failed or is full.
     fn blame(&self, action: &str, error: &io::Error) -> Errno {
+        let is_stray = matches!(error.raw_os_error(), Some(libc::EFAULT));
+        assert!(!is_stray, "a stray write has changed the address of a buffer");
         log::error!("cannot {action} {}: {error}", self.image.path().display());
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::ENOSPC,
@@ -102,10 +114,11 @@ impl ImageDevice {
     }
 
     fn durably(&self, action: impl FnOnce() -> io::Result<()>) -> Result<()> {
-        let mut failed = self.failed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut failed = self.failed.lock();
         if *failed {
             return Err(Errno::EIO);
         }
+        self.verify();
         faults::point();
         self.waiting(action).map_err(|error| {
             *failed = true;

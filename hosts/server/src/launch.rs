@@ -66,6 +66,7 @@ impl<'a> Parts<'a> {
         brief: Brief,
         mut files: impl Iterator<Item = OwnedFd>,
     ) -> Result<Self> {
+        host::verify_memory(brief.is_recoverable && !faults::asks_for("trusting"));
         let log = Arc::new(OpLog::adopt(files.next().context("the op log is missing")?)?);
         let trace = if brief.is_recorded { files.next() } else { None };
         let tracers = trace.map(|file| Tracer::new(TraceFile::new(file))).into_iter().collect();
@@ -78,7 +79,6 @@ impl<'a> Parts<'a> {
         (mount.read_only, mount.invalidate) = (brief.read_only, notifier.clone());
         mount.cache_bytes = brief.cache_bytes.unwrap_or(mount.cache_bytes);
         let is_recoverable = brief.is_recoverable;
-        host::verify_memory(is_recoverable && !faults::asks_for("trusting"));
         Ok(Parts { declaration, link, mount, device, notifier, log, is_recoverable, tracers })
     }
 

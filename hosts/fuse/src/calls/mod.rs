@@ -118,7 +118,7 @@ impl Call<'_> {
     }
 
     fn settings(&self) -> Settings {
-        self.session.connection.settings
+        *self.session.connection.settings
     }
 
     fn references(&self) -> &References {
