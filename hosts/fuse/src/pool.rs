@@ -226,7 +226,9 @@ impl Pool {
         let mut listener = Listener {
             pool: self,
             channel: &service.connection().device,
-            buffer: vec![0; BUFFER_BYTES],
+            // Not zeros, whose pages would be missing. The kernel takes no page fault for a thread that
+            // is being killed: it fails the request with `EIO`, where it could have been sent again.
+            buffer: vec![1; BUFFER_BYTES],
             streak: 0,
             poll_pause: 0,
             polls_to_skip: 0,

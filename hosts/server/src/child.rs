@@ -30,7 +30,7 @@ impl Program {
     }
 
     /// The very code that `child` runs.
-    pub fn as_run_by(self, child: &Child) -> Program {
+    pub fn pinned_to(self, child: &Child) -> Program {
         Program { file: File::open(format!("/proc/{}/exe", child.pid())).ok(), ..self }
     }
 

@@ -77,7 +77,7 @@ pub(crate) fn run(declaration: &Declaration, args: &MountArgs) -> Result<ExitCod
         return supervise(declaration, args, || {
             let program = Program::new(std::env::current_exe()?, Some(declaration.name().into()));
             let server = program.spawn()?;
-            Ok((Some(program.as_run_by(&server)), server))
+            Ok((Some(program.pinned_to(&server)), server))
         });
     }
     thread::scope(|scope| {

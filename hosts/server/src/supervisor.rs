@@ -140,7 +140,7 @@ impl Supervisor {
         let program = Program::new(&upgrade.program, upgrade.name.clone());
         let successor = program.spawn().and_then(|successor| self.stand_by(successor));
         let successor = successor.context("the new version does not start")?;
-        let program = program.as_run_by(&successor);
+        let program = program.pinned_to(&successor);
         self.server.ask(&Order::Prepare, &[], Some(PATIENCE + upgrade.timeout))?;
 
         let taken_over = self.hand_over(&successor, upgrade.timeout);
