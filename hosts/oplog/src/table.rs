@@ -5,6 +5,7 @@
 //! over. What is left behind is then in the wrong bucket, and so counts as free.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Acquire;
 
 use crate::memory::Region;
 
@@ -88,7 +89,9 @@ impl<const N: usize> Table<N> {
     }
 
     fn find(&self, key: u64, buckets: usize) -> Option<(usize, [u64; N])> {
-        let may_hold = |&slot: &usize| self.0.peek(Self::place(slot)).contains(&key);
+        let copies = self.0.copies();
+        let may_hold =
+            |&slot: &usize| copies.iter().any(|it| it[Self::place(slot)].load(Acquire) == key);
         Self::slots_for(key, buckets).filter(may_hold).find_map(|slot| {
             let (found, value) = self.entry(slot, buckets)?;
             (found == key).then_some((slot, value))

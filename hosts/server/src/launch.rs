@@ -160,7 +160,7 @@ impl<'a> Parts<'a> {
             let shadow = self.declaration.shadow().context("there is no shadow")?;
             wappa_fuse::as_shadow(shadow.init(&cx, &mount)?)
         } else {
-            self.declaration.init(&cx, &mount)?
+            mount.pages.sealing_once(|| self.declaration.init(&cx, &mount))?
         };
         faults::recovering("redone");
 

@@ -90,7 +90,9 @@ impl Entry<'_> {
     ) {
         let chosen = context.chosen.iter().copied().map(Entry::Chosen);
         let entries = [Entry::Call(context.caller, context.now, op)].into_iter().chain(chosen);
-        out.extend(entries.chain(result.map(Entry::Return)).filter_map(|it| it.framed()).flatten());
+        for bytes in entries.chain(result.map(Entry::Return)).filter_map(|it| it.framed()) {
+            out.extend_from_slice(&bytes);
+        }
     }
 
     /// How many bytes follow a frame.

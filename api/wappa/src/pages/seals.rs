@@ -7,7 +7,7 @@
 use core::cell::Cell;
 use core::sync::atomic::Ordering::Relaxed;
 
-use super::{PageId, View};
+use super::{PageId, Pages, View};
 use crate::sys::Seal;
 
 const REMEMBERED: usize = 32;
@@ -39,6 +39,17 @@ fn remember(id: PageId) -> bool {
         let place = &verified.pages.as_array_of_cells()[id.get() as usize % REMEMBERED];
         place.replace(id.get()) == id.get() && verified.is_serving.get()
     })
+}
+
+#[doc(hidden)]
+impl Pages {
+    /// Runs `fill`, and seals the pages that it makes only once, at the end.
+    pub fn sealing_once<T>(&self, fill: impl FnOnce() -> T) -> T {
+        self.exclusive().view_mut().table.defers_seals = true;
+        let result = fill();
+        self.exclusive().view_mut().table.defers_seals = false;
+        result
+    }
 }
 
 /// Seals a latched page when it is dropped, which must be before the latch is.
@@ -91,7 +102,9 @@ impl View {
     }
 
     pub(super) fn reseal_opened(&mut self) {
-        while let Some(id) = self.table.opened.pop() {
+        while !self.table.defers_seals
+            && let Some(id) = self.table.opened.pop()
+        {
             if self.table.frame(id.get()).kind != 0 && self.seal(id) == Seal::OPEN {
                 self.reseal(id);
             }
@@ -136,6 +149,20 @@ mod tests {
         // SAFETY: the page is backed, and nothing refers to it.
         unsafe { pages.shared().table.memory(id.get()).as_mut()[100] = 0 };
         (pages, id)
+    }
+
+    #[test]
+    #[should_panic(expected = "stray write")]
+    fn pages_that_are_sealed_once_are_sealed() {
+        crate::host::verify_memory(true);
+        let pages = Pages::new().unwrap();
+        let id = pages.sealing_once(|| {
+            pages.exclusive().reserve(1).unwrap();
+            pages.exclusive().alloc(Kind::Latched)
+        });
+        // SAFETY: the page is backed, and nothing refers to it.
+        unsafe { pages.shared().table.memory(id.get()).as_mut()[100] ^= 1 };
+        pages.shared().read_afresh(id);
     }
 
     #[test]

@@ -82,6 +82,8 @@ pub(crate) struct PageTable {
     pages: Array<Page>,
     /// The pages that the exclusive view must seal.
     pub opened: Vec<PageId>,
+    /// Whether they stay open past its end.
+    pub defers_seals: bool,
 }
 
 /// The files of the frames and of the pages.
@@ -95,7 +97,7 @@ impl PageTable {
     pub fn new() -> Result<PageTable> {
         let frames = Array::zeroed(FIRST_CAPACITY).map_err(errno)?;
         let pages = Array::zeroed(FIRST_CAPACITY).map_err(errno)?;
-        Ok(PageTable { frames, pages, opened: Vec::new() })
+        Ok(PageTable { frames, pages, opened: Vec::new(), defers_seals: false })
     }
 
     pub fn share(&self) -> Result<PageMemory> {
@@ -106,7 +108,12 @@ impl PageTable {
     /// The files must come from `share`, and that table must not be used again.
     pub unsafe fn adopt([frames, pages]: PageMemory) -> Result<PageTable> {
         let frames = Array::map(frames).map_err(errno)?;
-        Ok(PageTable { frames, pages: Array::map(pages).map_err(errno)?, opened: Vec::new() })
+        Ok(PageTable {
+            frames,
+            pages: Array::map(pages).map_err(errno)?,
+            opened: Vec::new(),
+            defers_seals: false,
+        })
     }
 
     pub fn back(&mut self, page: u32) -> Result<()> {

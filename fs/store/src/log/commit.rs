@@ -12,6 +12,9 @@ use crate::disk::Buffer;
 use crate::engine::Engine;
 use crate::layout::{BLOCK_BYTES, Layout};
 
+/// Where applications wait for a successor to read the log, it is kept about this short.
+const QUICK_BLOCKS: u64 = 192;
+
 /// The right to commit.
 #[derive(Default)]
 pub(crate) struct Writer {
@@ -111,6 +114,7 @@ impl Engine {
     }
 
     pub fn log_is_filling(&self) -> bool {
-        self.live.lock().blocks() >= self.layout.log_blocks / 2
+        let most = if self.journal.as_ref().is_some() { QUICK_BLOCKS } else { u64::MAX };
+        self.live.lock().blocks() >= most.min(self.layout.log_blocks / 2)
     }
 }
