@@ -5,6 +5,7 @@ use alloc::{string::ToString, vec, vec::Vec};
 use wappa::{Fact, Failure, Mount, Result};
 
 use crate::engine::Engine;
+use crate::log::Replay;
 use crate::survey::Sight;
 use crate::{Schema, open, superblock};
 
@@ -48,7 +49,7 @@ impl Engine {
 
     fn describe_log(&self) -> Result<Fact> {
         let mut commits = Vec::new();
-        let outcome = self.read_log(&mut |commit| {
+        let outcome = self.read_log(Replay::Everything, &mut |commit| {
             commits.push(Fact::Record(vec![
                 ("block", Fact::Number(commit.block)),
                 ("first_transaction", Fact::Number(commit.first_sequence)),

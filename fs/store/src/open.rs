@@ -3,7 +3,7 @@
 use alloc::{format, sync::Arc};
 
 use wappa::guard::{Guarded, GuardedMutex};
-use wappa::{Context, Errno, Failure, Mount, Result, sync::Mutex};
+use wappa::{Context, Errno, Failure, Mount, Result, Start, sync::Mutex};
 
 use crate::cache::{Limits, read_node};
 use crate::disk::{Buffer, Damage, Disk};
@@ -84,7 +84,10 @@ impl Engine {
     /// The store as it was last durable, read-only. Nothing is written.
     pub fn recover(mount: &Mount, disk: Disk, superblock: Sealed) -> Result<Arc<Engine>, Failure> {
         let engine = Engine::at_checkpoint(mount, disk, superblock)?;
-        engine.replay(Replay::Everything).map_err(unmountable)?;
+        let is_resumed = mount.start == Start::Resuming && mount.journal.is_some();
+        engine
+            .replay(if is_resumed { Replay::Resumed } else { Replay::Everything })
+            .map_err(unmountable)?;
         Ok(engine)
     }
 

@@ -43,5 +43,6 @@ pub use abi::op::name as opcode_name;
 pub use connection::{Connection, Settings, has_requests, mount};
 pub use mounting::{MountRequest, Unmount, unmount};
 pub use notifier::Notifier;
+pub use pool::serves_requests;
 pub use session::Session;
 pub use succession::{as_shadow, forget_id, refuse_all, waits_for_others};

@@ -1,8 +1,8 @@
 //! Threads that a death may leave behind.
 //!
 //! The kernel does not let go of a thread that waits for it to write a file back or to unmount, not
-//! even to kill it, and that wait needs a server. So such a thread must not keep the link open, whose closing
-//! tells the supervisor that the rest of the process is gone.
+//! even to kill it, and that wait needs a server. Nor does it cut a flush short. So such a thread
+//! must not keep the link open, whose closing tells the supervisor that the rest of the process is gone.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
@@ -15,7 +15,7 @@ const STANDARD_ERROR: u32 = 2;
 /// Gives this thread descriptors of its own, and closes all but `kept` and standard error.
 pub fn keep_only(kept: BorrowedFd) {
     let close = |first: u32, last: u32| {
-        // SAFETY: the flag makes the table this thread's alone first, and both callers promise that
+        // SAFETY: the flag makes the table this thread's alone first, and every caller promises that
         // the thread uses no other descriptor that it has now.
         first > last
             || unsafe { libc::close_range(first, last, libc::CLOSE_RANGE_UNSHARE as i32) } == 0
@@ -26,13 +26,17 @@ pub fn keep_only(kept: BorrowedFd) {
     }
 }
 
-/// Unmounts from such a thread.
-pub fn unmount(dir: &Path, how: Unmount) -> io::Result<()> {
+/// Runs `wait`, which uses no descriptor but `kept`, on such a thread.
+pub fn run(kept: BorrowedFd, wait: impl FnOnce() -> io::Result<()> + Send) -> io::Result<()> {
     thread::scope(|scope| {
         let apart = thread::Builder::new().spawn_scoped(scope, || {
-            keep_only(io::stderr().as_fd());
-            wappa_fuse::unmount(dir, how)
+            keep_only(kept);
+            wait()
         });
         apart?.join().map_err(|_| io::Error::other("the thread panicked"))?
     })
+}
+
+pub fn unmount(dir: &Path, how: Unmount) -> io::Result<()> {
+    run(io::stderr().as_fd(), || wappa_fuse::unmount(dir, how))
 }

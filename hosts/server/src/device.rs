@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
@@ -16,7 +16,7 @@ use wappa::guard::{Flag, Guarded, GuardedMutex};
 use wappa::{Errno, Result, Span};
 use wappa_oplog::{OpLog, faults};
 
-use crate::Image;
+use crate::{Image, apart};
 
 const FILE_SECTOR_BYTES: u32 = 512;
 const BLKDISCARD: Opcode = opcode::none(0x12, 119);
@@ -33,6 +33,8 @@ pub struct ImageDevice {
     /// The image, opened again. Linux reports a lost write once to each open, and `flush` must hear
     /// of one that `write_out` has heard of.
     second: OnceLock<io::Result<File>>,
+    /// And again, for a flush that may outlast this server, and must not take the next one's report.
+    third: Option<File>,
     /// Whether it still belongs to another server.
     fenced: Flag,
     /// Where the supervisor learns of a slow device, and of a flush that has failed.
@@ -59,13 +61,14 @@ impl ImageDevice {
             geometry,
             failed: GuardedMutex::new(false),
             second: OnceLock::new(),
+            third: None,
             fenced: Flag::new(false),
             log: None,
         })
     }
 
     pub fn watched_through(self, log: Arc<OpLog>) -> ImageDevice {
-        ImageDevice { log: Some(log), ..self }
+        ImageDevice { log: Some(log), third: self.image.reopen().ok(), ..self }
     }
 
     pub fn set_fenced(&self, fenced: bool) {
@@ -162,7 +165,16 @@ impl BlockDevice for ImageDevice {
     }
 
     fn flush(&self) -> Result<()> {
-        self.durably(|| self.image.file().sync_data())
+        let flush = || self.image.file().sync_data();
+        // No application waits for a background flush, so a recovery should not either.
+        match self.third.as_ref().filter(|_| !wappa_fuse::serves_requests()) {
+            Some(file) => self.durably(|| {
+                apart::run(file.as_fd(), || file.sync_data()).or_else(|error| {
+                    if error.kind() == io::ErrorKind::WouldBlock { flush() } else { Err(error) }
+                })
+            }),
+            None => self.durably(flush),
+        }
     }
 
     fn write_through(&self, offset: u64, data: &[u8]) -> Result<()> {

@@ -13,6 +13,9 @@ use crate::transaction::{Grant, Transaction};
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Replay {
     Everything,
+    /// The same, but without looking past the end for signs of a lost commit. The host's journal
+    /// knows how many transactions there must be.
+    Resumed,
     /// Not the grants, since the space map is about to be made anew.
     ItemsOnly,
 }
@@ -41,12 +44,13 @@ impl<'a> Commit<'a> {
 
 impl Engine {
     pub fn replay(&self, what: Replay) -> Result<(), Damage> {
-        self.read_log(&mut |commit| self.replay_commit(commit, what))
+        self.read_log(what, &mut |commit| self.replay_commit(commit, what))
     }
 
     /// Shows each commit to `visit`, and moves the log's end past it.
     pub fn read_log(
         &self,
+        what: Replay,
         visit: &mut dyn FnMut(&Commit) -> Result<(), Damage>,
     ) -> Result<(), Damage> {
         let mut writer = self.writer.lock();
@@ -56,7 +60,8 @@ impl Engine {
             let block = LOG_START + live.end.position.get() % self.layout.log_blocks;
             let unreadable = |errno| Damage::unreadable(block, errno);
             let Some((len, end)) = self.read_commit(live.end, buffer).map_err(unreadable)? else {
-                let is_gap = self.has_successor(live.end, buffer).map_err(unreadable)?;
+                let is_gap = what != Replay::Resumed
+                    && self.has_successor(live.end, buffer).map_err(unreadable)?;
                 return if is_gap {
                     Err(Damage::new(block, "a commit in the log is lost"))
                 } else {
