@@ -88,6 +88,14 @@ impl Ring {
         self.region.store(TAIL, &[0, 0]);
     }
 
+    /// Takes the ring's memory now, which requests would otherwise wait for all through its first lap.
+    pub fn warm_up(&self) {
+        const PAGE_WORDS: usize = 512;
+        for position in (0..LAP_WORDS).step_by(PAGE_WORDS) {
+            std::hint::black_box(self.region.peek(place(position)));
+        }
+    }
+
     /// Whether the file system should be asked to commit before it changes more.
     pub fn is_crowded(&self) -> bool {
         self.used.load(Relaxed) >= LAP_WORDS / 2

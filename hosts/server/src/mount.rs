@@ -174,6 +174,9 @@ fn start(
     if identity.is_recoverable && !brief.is_recoverable {
         log::warn!("a crash of the server will end the mount; recovery needs Linux 6.9");
     }
+    if brief.is_recoverable && !brief.read_only {
+        log.ring.warm_up();
+    }
     let deadline = options.deadline.unwrap_or(DEFAULT_DEADLINE);
     let vigil = Vigil::new(if brief.is_recoverable { deadline } else { Duration::ZERO });
     Ok(Supervisor {

@@ -153,11 +153,10 @@ fn for_each_call(
     Ok(false)
 }
 
-fn start(
-    declaration: &Declaration,
-    setting: &Setting,
-    args: &ReplayArgs,
-) -> Result<(Box<dyn FileSystem>, Option<Arc<Copy>>)> {
+/// A file system, and its device if it has one.
+type Started = (Box<dyn FileSystem>, Option<Arc<Copy>>);
+
+fn start(declaration: &Declaration, setting: &Setting, args: &ReplayArgs) -> Result<Started> {
     let copy = setting.device.map(|(bytes, sector)| copy(Geometry::new(bytes, sector), args));
     let copy = copy.transpose()?.map(Arc::new);
     let mut mount = Mount::new(copy.iter().map(|copy| copy.clone() as _).collect())?;
