@@ -51,7 +51,7 @@ prepare() {
 
     export INPUTS=$SCRATCH/inputs XDG_STATE_HOME=$SCRATCH/state LC_ALL=C
     mkdir -p "$INPUTS"/tree/{a/b,c}
-    for n in {1..4}; do seq $((n ** 7)) | tee "$INPUTS"/tree/{a,a/b,c}/$n >/dev/null; done
+    for n in {1..4}; do seq $((n ** 7)) | tee "$INPUTS"/tree/{a,a/b,c}/"$n" >/dev/null; done
     ln -s a/b "$INPUTS/tree/link"
     (cd "$INPUTS" && zip -qry tree.zip tree)
     seq 6000 | rev >"$INPUTS/lines"
