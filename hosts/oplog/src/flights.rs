@@ -1,6 +1,7 @@
 //! The requests that a server is serving. The supervisor sees from them that it hangs, and which
 //! request has been there at each of its deaths. Nothing depends on their being right.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,11 @@ const INO: usize = 2;
 const FORGETTING: usize = 3;
 const PULSE: usize = 4;
 const ENDED: usize = 5;
+
+thread_local! {
+    /// Which seat this thread has.
+    static OWN: Cell<Option<usize>> = const { Cell::new(None) };
+}
 
 /// A request that is being served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,15 +62,21 @@ impl Flights {
 
     /// Shows a request, if there is a free seat.
     pub fn board(&self, request: u64, opcode: u32, ino: u64) -> Option<Seat<'_>> {
-        let (later, first) = self.seats().split_at(wappa::sync::lane() % SEATS);
-        let take = |seat: &&[AtomicU64; _]| {
-            seat[REQUEST].compare_exchange(0, request, Relaxed, Relaxed).is_ok()
+        let (seats, first) = (self.seats(), wappa::sync::lane() % SEATS);
+        let take = |&index: &usize| {
+            seats[index][REQUEST].compare_exchange(0, request, Relaxed, Relaxed).is_ok()
         };
-        let seat = first.iter().chain(later).find(take)?;
+        OWN.set((first..SEATS).chain(0..first).find(take));
+        let seat = &seats[OWN.get()?];
         seat[OPCODE].store(opcode.into(), Relaxed);
         seat[INO].store(ino, Relaxed);
         bump(&seat[PULSE]);
         Some(Seat(seat))
+    }
+
+    /// Says that this thread's request, if it has one, is getting on.
+    pub(crate) fn pulse_own(&self) {
+        OWN.get().iter().for_each(|&index| bump(&self.seats()[index][PULSE]));
     }
 
     /// The requests that are shown.
@@ -115,6 +127,7 @@ impl Seat<'_> {
 
 impl Drop for Seat<'_> {
     fn drop(&mut self) {
+        OWN.set(None);
         bump(&self.0[ENDED]);
         self.0[REQUEST].store(0, Relaxed);
     }

@@ -98,6 +98,7 @@ impl OpLog {
         self.waiters().fetch_add(1, Relaxed);
         let result = io();
         self.waiters().fetch_sub(1, Relaxed);
+        self.flights.pulse_own();
         result
     }
 

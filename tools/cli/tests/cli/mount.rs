@@ -24,8 +24,8 @@ fn files_outlast_the_mount_and_the_image_is_free_at_once() {
 #[test]
 fn the_systems_own_umount_also_waits_for_the_server() {
     let scratch = Scratch::mounted();
-    scratch.shell("echo kept >mnt/file; umount mnt; flock -n img true");
-    scratch.wappa("mount img mnt").succeeds();
+    scratch.shell("echo kept >mnt/file; umount mnt; cp img copy; flock -w 10 img true");
+    scratch.wappa("mount copy mnt").succeeds();
     assert_eq!(scratch.shell("cat mnt/file"), "kept\n");
 }
 

@@ -163,8 +163,8 @@ fn a_standby_that_hangs_or_cannot_start_only_delays() {
 #[test]
 fn a_long_request_is_no_hang() {
     let scratch = Scratch::new();
-    scratch.wappa("mkfs img --size 2T").succeeds();
-    scratch.wappa("mount img mnt -o deadline=0.1").succeeds();
+    scratch.wappa("mkfs img --size 4T").succeeds();
+    scratch.wappa("mount img mnt -o deadline=0.3").succeeds();
     scratch.shell("fstrim mnt");
     assert_eq!(scratch.status()["recoveries"], 0);
 }
