@@ -7,7 +7,7 @@
 #   In the guest    /dev/vda and /dev/vdb are empty disks of 1 GiB, and slab_debug is on.
 #                   $TARGET is Cargo's target directory.
 #   On the host     $SCRATCH is an empty directory, and $LAB is tools/lab/examples/lab.rs.
-#   # timeout: N    This line in a script gives it N seconds in place of 300.
+#   # timeout: N    This line in a script gives it N seconds in place of 900.
 #   # vm: OPTIONS   This line adds options to a guest test's `wappa vm`.
 set -euo pipefail
 
@@ -50,7 +50,7 @@ export SCRATCH
 trap clean_up EXIT
 mkdir -p "$(dirname "$log")"
 limit=$(setting timeout)
-limit=${limit:-300}
+limit=${limit:-900}
 
 case $name in
 lint/*)

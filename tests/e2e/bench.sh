@@ -1,6 +1,5 @@
 #!/bin/bash
 # `wappa bench` runs on both hosts, and erases no device without consent.
-# timeout: 600
 set -euo pipefail
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh

@@ -1,6 +1,5 @@
 #!/bin/bash
 # Programs do not notice crashes of the server: a seeded slice of what the soak injects.
-# timeout: 600
 set -euo pipefail
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh

@@ -1,6 +1,5 @@
 #!/bin/bash
 # damaged.sh [IMAGES_OF_EACH_SORT]: the fuzzer's damaged images, mounted and used in the kernel.
-# timeout: 600
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh

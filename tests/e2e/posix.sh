@@ -1,6 +1,5 @@
 #!/bin/bash
 # pjdfstest and a short fsx, on both hosts and both kernels, and then with provenance.
-# timeout: 900
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh

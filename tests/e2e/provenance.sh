@@ -1,6 +1,5 @@
 #!/bin/bash
 # provenance.sh [HOST@KERNEL...]: the provenance layer, its tracker and the queries, in the guest.
-# timeout: 900
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh

@@ -1,6 +1,5 @@
 #!/bin/bash
 # Workloads that break young file systems, at a small size.
-# timeout: 900
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh
