@@ -119,19 +119,16 @@ impl References {
             [held, _] = entry?;
             (held > count).then(|| [held - count, 0])
         });
-        // The mount itself refers to the root.
-        if (1..=count).contains(&held) && ino != Ino::ROOT {
-            self.while_busy(&mut table, ino, || forget(ino));
-            table.last_forget = self.clock.fetch_add(1, SeqCst) + 1;
+        if (1..=count).contains(&held) {
+            self.let_go(&mut table, ino, || forget(ino));
         }
     }
 
     /// Calls `forget` if the inode has no references.
     pub fn unless_held(&self, ino: Ino, forget: impl FnOnce()) {
         let mut table = self.when_idle(ino);
-        if table.held.get(ino.0).is_none() && ino != Ino::ROOT {
-            self.while_busy(&mut table, ino, forget);
-            table.last_forget = self.clock.fetch_add(1, SeqCst) + 1;
+        if table.held.get(ino.0).is_none() {
+            self.let_go(&mut table, ino, forget);
         }
     }
 
@@ -149,6 +146,14 @@ impl References {
 
     pub fn count(&self) -> usize {
         self.shards.iter().map(|shard| shard.table.lock().held.iter().count()).sum()
+    }
+
+    fn let_go(&self, table: &mut MutexGuard<Table>, ino: Ino, forget: impl FnOnce()) {
+        // The mount itself refers to the root.
+        if ino != Ino::ROOT {
+            self.while_busy(table, ino, forget);
+            table.last_forget = self.clock.fetch_add(1, SeqCst) + 1;
+        }
     }
 
     fn shard(&self, ino: Ino) -> &Shard {

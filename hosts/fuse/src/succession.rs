@@ -45,6 +45,11 @@ pub struct Succession {
     is_behind: AtomicBool,
 }
 
+/// If the mount has ended, that shows at the next read.
+fn ask_to_resend(device: &OwnedFd) {
+    let _ = reply::send(device, 0, op::NOTIFY_RESEND.cast_signed(), &[]);
+}
+
 fn is_resent(header: &InHeader) -> bool {
     header.unique & FUSE_UNIQUE_RESEND != 0
 }
@@ -91,7 +96,7 @@ pub fn waits_for_others(opcode: u32) -> bool {
 /// a moment. A thread of a dead server may be waiting for one, and would keep the mount hanging.
 pub fn refuse_all(device: &OwnedFd) {
     let (started, mut buffer) = (Instant::now(), vec![0; BUFFER_BYTES]);
-    let _ = reply::send(device, 0, op::NOTIFY_RESEND.cast_signed(), &[]);
+    ask_to_resend(device);
     let mut last = started;
     while last.elapsed() < LULL && started.elapsed() < GRACE {
         let read = rustix::io::read(device, &mut buffer[..]);
@@ -135,8 +140,7 @@ impl Session {
             is_behind: true.into(),
             ..Succession::default()
         };
-        // If the mount has ended, that shows at the first read.
-        let _ = reply::send(&self.connection.device, 0, op::NOTIFY_RESEND.cast_signed(), &[]);
+        ask_to_resend(&self.connection.device);
     }
 
     /// Completes the dead server's `forgets`, and calls `then` when its requests have been served.
