@@ -112,15 +112,17 @@ mod tests {
 
     #[test]
     fn a_job_survives_the_trip_through_a_command_line() {
-        let lines: [&[&str]; 4] = [
-            &["x", "replay", "--image", "i", "--list", "t"],
+        let lines: [&[&str]; 5] = [
+            &["x", "replay", "--image", "i", "--gdb", "t"],
+            &["x", "replay", "--list", "t"],
             &["x", "mkfs", "--size", "4 GB", "--label=-ü =", "--force", "--", "-a b"],
             &["x", "fsck", "--repair", "a\nb"],
             &["x", "mount", "-o", "ro,commit=3", "--foreground", "--record=-t", "none", "a,b"],
         ];
         for line in lines {
-            let job = Job::parse_from(line);
-            assert_eq!(Job::parse_from([vec!["x".into()], job.to_arguments()].concat()), job);
+            let job = Job::try_parse_from(line).unwrap();
+            let again = Job::try_parse_from([vec!["x".into()], job.to_arguments()].concat());
+            assert_eq!(again.unwrap(), job);
         }
     }
 }
