@@ -1,0 +1,81 @@
+//! Data that has been read. Each block of a file has one place, which it shares with others.
+
+use wappa::Ino;
+use wappa::sync::Mutex;
+use wappa_ring::{Board, Lease};
+
+pub const BLOCK_BYTES: usize = 4096;
+
+const SHARDS: usize = 256;
+/// That makes 256 MiB in all, which are taken as they are used.
+const SHARD_BLOCKS: usize = 256;
+
+pub struct Blocks(Box<[Mutex<Shard>]>);
+
+#[derive(Default)]
+struct Shard {
+    tags: Vec<Tag>,
+    bytes: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tag {
+    ino: u64,
+    block: u64,
+    lease: Lease,
+    /// Less than a block where the file ends.
+    len: usize,
+}
+
+impl Default for Blocks {
+    fn default() -> Blocks {
+        Blocks((0..SHARDS).map(|_| Mutex::default()).collect())
+    }
+}
+
+impl Blocks {
+    /// The blocks of one file follow each other, so that it never evicts itself.
+    fn place(&self, ino: Ino, block: u64) -> (&Mutex<Shard>, usize) {
+        let place = (ino.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48).wrapping_add(block) as usize;
+        (&self.0[place / SHARD_BLOCKS % SHARDS], place % SHARD_BLOCKS)
+    }
+
+    /// Fills `buffer`, unless the file ends first, if all of that is known as of one moment.
+    pub fn read(&self, board: &Board, ino: Ino, offset: u64, buffer: &mut [u8]) -> Option<usize> {
+        let (mut done, mut lease) = (0, None);
+        while done < buffer.len() {
+            let at = offset + done as u64;
+            let (block, skip) = (at / BLOCK_BYTES as u64, at as usize % BLOCK_BYTES);
+            let (shard, index) = self.place(ino, block);
+            let shard = shard.lock();
+            let tag = shard.tags.get(index).filter(|it| (it.ino, it.block) == (ino.0, block))?;
+            if *lease.get_or_insert(tag.lease) != tag.lease || !board.honours(&tag.lease) {
+                return None;
+            }
+            let len = tag.len.saturating_sub(skip).min(buffer.len() - done);
+            buffer[done..][..len]
+                .copy_from_slice(&shard.bytes[index * BLOCK_BYTES + skip..][..len]);
+            done += len;
+            if tag.len < BLOCK_BYTES {
+                break;
+            }
+        }
+        Some(done)
+    }
+
+    /// Keeps the whole blocks of `data`, which begins with block `first`, and the end of the file.
+    pub fn keep(&self, ino: Ino, first: u64, data: &[u8], is_at_end: bool, lease: Lease) {
+        let (whole, rest) = data.as_chunks::<BLOCK_BYTES>();
+        let parts = whole.iter().map(|block| &block[..]).chain(is_at_end.then_some(rest));
+        for (block, part) in (first..).zip(parts) {
+            let (shard, index) = self.place(ino, block);
+            let shard = &mut *shard.lock();
+            if shard.tags.is_empty() {
+                shard.tags = vec![Tag::default(); SHARD_BLOCKS];
+                shard.bytes = vec![0; SHARD_BLOCKS * BLOCK_BYTES];
+            }
+            shard.tags[index] = Tag { ino: ino.0, block, lease, len: part.len() };
+            shard.bytes[index * BLOCK_BYTES..][..part.len()].copy_from_slice(part);
+        }
+    }
+}

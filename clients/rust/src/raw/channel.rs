@@ -1,0 +1,185 @@
+//! The connection, and one request's way there and back.
+
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::ioctl::{Getter, ioctl};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::process::{Resource, getrlimit};
+use wappa::Errno;
+use wappa_ring::greeting::{self, Address};
+use wappa_ring::{
+    ANSWER_BYTES, Answer, Board, DATA_BYTES, Error, MAX_WORKERS, REQUEST_BYTES, Request, Result,
+    Ring, Rung, SLOTS,
+};
+
+pub const ENOTCONN: Errno = Errno::new(107);
+
+/// About as long as most requests take. After that the worker may need this processor.
+const SPINS: u32 = 200;
+const POLL_TIME: Duration = Duration::from_micros(100);
+const SLOT_RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
+const LOBBY_PATIENCE: Duration = Duration::from_secs(2);
+/// Nearly every request fits.
+const SHORT_BYTES: usize = 256;
+
+pub struct Channel {
+    pub ring: Ring,
+    pub board: Board,
+    /// What the server knows this client by.
+    pub number: u32,
+    /// The server learns of the client's end by its closing.
+    pub socket: OwnedFd,
+    /// Wakes the workers.
+    pub alarm: OwnedFd,
+    busy_slots: AtomicU32,
+    is_dead: AtomicBool,
+}
+
+/// A slot that one thread owns, with no request waiting in it.
+pub struct Seat<'a> {
+    channel: &'a Channel,
+    slot: usize,
+}
+
+/// Moves a descriptor out of the way of programs that expect the lowest numbers.
+fn raise(file: &OwnedFd) -> io::Result<OwnedFd> {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1024);
+    let high = rustix::io::fcntl_dupfd_cloexec(file, (limit * 7 / 8) as RawFd);
+    Ok(high.or_else(|_| rustix::io::fcntl_dupfd_cloexec(file, 3))?)
+}
+
+impl Channel {
+    /// `root` is the mount's root, opened for reading.
+    pub fn connect(root: &OwnedFd) -> io::Result<Channel> {
+        // SAFETY: the command carries its size, and any bytes are an address.
+        let address = unsafe { ioctl(root, Getter::<{ greeting::IOCTL }, Address>::new()) };
+        let address = address.map_err(|_| io::Error::other("it is not a direct mount's root"))?;
+        let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
+        let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
+        for direction in [sockopt::Timeout::Send, sockopt::Timeout::Recv] {
+            sockopt::set_socket_timeout(&socket, direction, Some(LOBBY_PATIENCE))?;
+        }
+        rustix::net::connect(&socket, &address.socket()?)?;
+        let (refused, mut number) = (|| io::Error::other("the server has refused"), [0; 4]);
+        greeting::send(&socket, &address.greeting(), &[]).map_err(|_| refused())?;
+        let (_, files) = greeting::receive(&socket, &mut number).map_err(|_| refused())?;
+        let [ring, board, alarm] = &files[..] else { return Err(refused()) };
+        Ok(Channel {
+            ring: Ring::map(ring)?,
+            board: Board::watch(board)?,
+            number: u32::from_le_bytes(number),
+            socket: raise(&socket)?,
+            alarm: raise(alarm)?,
+            busy_slots: 0.into(),
+            is_dead: false.into(),
+        })
+    }
+
+    /// The lowest free slot, whose pages are the likeliest to be there.
+    #[inline]
+    pub fn seat(&self) -> Seat<'_> {
+        let take = |busy: u32| ((busy.trailing_ones() as usize) < SLOTS).then(|| busy | (busy + 1));
+        loop {
+            match self.busy_slots.fetch_update(Acquire, Relaxed, take) {
+                Ok(busy) => return Seat { channel: self, slot: busy.trailing_ones() as usize },
+                Err(_) => _ = rustix::thread::nanosleep(&SLOT_RETRY),
+            }
+        }
+    }
+
+    /// The worker to ask by name.
+    #[inline]
+    pub fn home(&self) -> AtomicU8 {
+        AtomicU8::new(self.ring.home().load(Relaxed) as u8)
+    }
+
+    fn has_hung_up(&self) -> bool {
+        let mut watched = [PollFd::new(&self.socket, PollFlags::empty())];
+        poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+impl Seat<'_> {
+    /// The first bytes of the slot's buffer.
+    #[inline]
+    pub fn data(&mut self, len: usize) -> &mut [u8] {
+        // SAFETY: the slot is this seat's, and `call` does not return while a server may use it.
+        unsafe { self.channel.ring.data(self.slot).in_place(len.min(DATA_BYTES)) }
+    }
+
+    /// Asks `worker`, which follows any redirection.
+    pub fn call(&mut self, worker: &AtomicU8, request: &Request) -> Result<Answer> {
+        if self.channel.is_dead.load(Relaxed) {
+            return Err(Error::Declined);
+        }
+        let ring = &self.channel.ring;
+        match postcard::to_slice(request, &mut [0; SHORT_BYTES]) {
+            Ok(bytes) => ring.write_request(self.slot, bytes),
+            Err(_) => self.write_long(request)?,
+        }
+        loop {
+            let number = ring.slot(self.slot).ask();
+            self.ring(usize::from(worker.load(Relaxed)) % MAX_WORKERS);
+            self.wait(number, matches!(request, Request::Sync { .. }))?;
+            let answer = postcard::from_bytes(ring.read_answer(self.slot, &mut [0; ANSWER_BYTES]));
+            match answer.map_err(|_| Errno::EPROTO)? {
+                Ok(Answer::Redirect(other)) => worker.store(other, Relaxed),
+                answer => return answer,
+            }
+        }
+    }
+
+    /// Apart, for the sake of small stacks.
+    #[inline(never)]
+    fn write_long(&self, request: &Request) -> Result<()> {
+        let mut space = vec![0; REQUEST_BYTES];
+        let bytes = postcard::to_slice(request, &mut space).map_err(|_| Error::Declined)?;
+        self.channel.ring.write_request(self.slot, bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn ring(&self, worker: usize) {
+        match self.channel.ring.bell(worker).ring(self.slot) {
+            Rung::Heard => {}
+            Rung::Parked if worker != 0 => self.ring(0),
+            _ => _ = rustix::io::write(&self.channel.alarm, &1u64.to_ne_bytes()),
+        }
+    }
+
+    fn wait(&self, number: u32, is_slow: bool) -> Result<()> {
+        let slot = self.channel.ring.slot(self.slot);
+        let is_answered = || slot.last_answered() == number;
+        let spin = |_| {
+            std::hint::spin_loop();
+            is_answered()
+        };
+        if !is_slow && (0..SPINS).any(spin) {
+            return Ok(());
+        }
+        let started = Instant::now();
+        while !is_slow && !is_answered() && started.elapsed() < POLL_TIME {
+            rustix::thread::sched_yield();
+        }
+        while !is_answered() {
+            slot.await_answer(number);
+            if !is_answered() && self.channel.has_hung_up() {
+                self.channel.is_dead.store(true, Relaxed);
+                return Err(Error::Declined);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Seat<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.channel.busy_slots.fetch_and(!(1 << self.slot), Release);
+    }
+}

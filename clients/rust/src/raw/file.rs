@@ -1,0 +1,345 @@
+//! The calls on an open file, and its write cache.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use rustix::fs::{Mode, OFlags};
+use wappa::sync::Mutex;
+use wappa::{Attr, Errno, Ino};
+use wappa_ring::greeting::{HANDLES_DIR, handle_key};
+use wappa_ring::{Answer, CACHE_BYTES, CACHES, DATA_BYTES, Error, Lease, Request, Result};
+
+use super::blocks::BLOCK_BYTES;
+use super::channel::{ENOTCONN, Seat};
+use super::client::{Client, unexpected};
+
+/// For longer reads and writes a request costs little beside the copying.
+const MAX_CACHED_BYTES: usize = 16 << 10;
+const READAHEAD_BYTES: usize = 64 << 10;
+
+/// An open regular file. It has no position.
+pub struct File {
+    client: Arc<Client>,
+    /// Zero once it is closed.
+    handle: u32,
+    ino: Ino,
+    flags: OFlags,
+    /// The lease under which the handle may be kept after the close.
+    parking: Option<Lease>,
+    worker: AtomicU8,
+    /// Where a sequential read would go on.
+    next_read: AtomicU64,
+    attr: Mutex<Option<(Attr, Lease)>>,
+    tail: Mutex<Tail>,
+}
+
+/// The write cache, which extends the file.
+#[derive(Default)]
+struct Tail {
+    /// Where the last write ended, if there has been one.
+    end: Option<u64>,
+    /// Which of the client's caches is this file's, until it is closed.
+    cache: Option<u8>,
+    /// How much of that lies before `end`, if the server has granted it.
+    len: Option<usize>,
+}
+
+/// What has been done counts, and the next call meets the error again.
+fn short(done: usize, error: Error) -> Result<usize> {
+    if done > 0 { Ok(done) } else { Err(error) }
+}
+
+impl File {
+    pub(super) fn new(
+        client: Arc<Client>,
+        handle: u32,
+        flags: OFlags,
+        attr: Attr,
+        lease: Option<Lease>,
+        may_park: bool,
+    ) -> File {
+        File {
+            worker: client.channel.home(),
+            client,
+            handle,
+            ino: attr.ino,
+            flags,
+            parking: lease.filter(|_| may_park),
+            next_read: 0.into(),
+            attr: lease.map(|lease| (attr, lease)).into(),
+            tail: Mutex::default(),
+        }
+    }
+
+    /// The inode's number.
+    pub fn ino(&self) -> u64 {
+        self.ino.0
+    }
+
+    /// Fills `buffer`, unless the file ends or an error comes first.
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> Result<usize> {
+        offset
+            .checked_add(buffer.len() as u64)
+            .filter(|&end| end <= i64::MAX as u64)
+            .ok_or(Errno::EINVAL)?;
+        if self.flags & OFlags::ACCMODE == OFlags::WRONLY {
+            return Err(Errno::EBADF.into());
+        }
+        if buffer.len() <= MAX_CACHED_BYTES && !self.flags.contains(OFlags::DIRECT) {
+            if let Some(len) = self.read_through_cache(buffer, offset)? {
+                return Ok(len);
+            }
+        } else if self.known_attr().is_some_and(|attr| offset >= attr.size) {
+            return Ok(0);
+        }
+        let mut done = 0;
+        while done < buffer.len() {
+            let rest = &mut buffer[done..];
+            let read = self.read_with(offset + done as u64, rest.len(), |bytes, is_at_end| {
+                rest[..bytes.len()].copy_from_slice(bytes);
+                (bytes.len(), is_at_end)
+            });
+            match read {
+                Ok((len, true)) => return Ok(done + len),
+                Ok((len, false)) => done += len,
+                Err(error) => return short(done, error),
+            }
+        }
+        Ok(done)
+    }
+
+    /// Shows `then` up to `len` bytes where the server has put them, and whether the file ends there.
+    pub fn read_with<T>(
+        &self,
+        offset: u64,
+        len: usize,
+        then: impl FnOnce(&[u8], bool) -> T,
+    ) -> Result<T> {
+        let mut seat = self.client.channel.seat();
+        let (len, is_at_end, _) = self.fetch(&mut seat, offset, len)?;
+        Ok(then(seat.data(len), is_at_end))
+    }
+
+    /// Gives up where the blocks do not come in one piece.
+    fn read_through_cache(&self, buffer: &mut [u8], offset: u64) -> Result<Option<usize>> {
+        let Client { blocks, channel, .. } = &*self.client;
+        let is_sequential = self.next_read.swap(offset + buffer.len() as u64, Relaxed) == offset;
+        if let Some(len) = blocks.read(&channel.board, self.ino, offset, buffer) {
+            return Ok(Some(len));
+        }
+        let skip = offset as usize % BLOCK_BYTES;
+        let (start, needed) = (offset - skip as u64, skip + buffer.len());
+        let wanted = match is_sequential && offset > 0 {
+            true => READAHEAD_BYTES,
+            false => needed.next_multiple_of(BLOCK_BYTES),
+        };
+        let mut seat = channel.seat();
+        let (len, is_at_end, lease) = self.fetch(&mut seat, start, wanted)?;
+        let data = &*seat.data(len);
+        if let Some(lease) = lease {
+            blocks.keep(self.ino, start / BLOCK_BYTES as u64, data, is_at_end, lease);
+        }
+        let part = data.get(skip..needed.min(len)).unwrap_or_default();
+        buffer[..part.len()].copy_from_slice(part);
+        Ok((is_at_end || len >= needed).then_some(part.len()))
+    }
+
+    fn fetch(
+        &self,
+        seat: &mut Seat,
+        offset: u64,
+        len: usize,
+    ) -> Result<(usize, bool, Option<Lease>)> {
+        let request =
+            Request::Read { handle: self.handle, offset, len: len.min(DATA_BYTES) as u32 };
+        match seat.call(&self.worker, &request)? {
+            Answer::Read { len, is_at_end, lease } => Ok((len as usize, is_at_end, lease)),
+            other => unexpected(other),
+        }
+    }
+
+    /// Writes all of `data`, unless an error comes first.
+    pub fn write_at(&self, data: &[u8], offset: u64) -> Result<usize> {
+        let mut done = 0;
+        while done < data.len() {
+            let part = &data[done..data.len().min(done + DATA_BYTES)];
+            match self.write(part, Some(offset.saturating_add(done as u64))) {
+                Ok((len, _)) => done += len,
+                Err(error) if done == 0 => return Err(error),
+                Err(_) => break,
+            }
+        }
+        self.sync_if_asked().map(|()| done)
+    }
+
+    /// Adds `data` at the end, in one piece. Returns how much that was, and the new end.
+    pub fn append(&self, data: &[u8]) -> Result<(usize, u64)> {
+        if data.len() > DATA_BYTES {
+            return Err(Error::Declined);
+        }
+        let written = self.write(data, None)?;
+        self.sync_if_asked().map(|()| written)
+    }
+
+    /// Has `fill` make `len` bytes where the server takes them from. If they are declined, they are
+    /// returned.
+    pub fn write_with(
+        &self,
+        offset: u64,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Option<Vec<u8>>> {
+        let mut seat = self.client.channel.seat();
+        fill(seat.data(len));
+        match self.store(&mut seat, Some(offset), len.min(DATA_BYTES), None) {
+            Ok((written, ..)) if written < len => Err(Errno::EFBIG.into()),
+            Ok(_) => {
+                drop(seat);
+                self.sync_if_asked().map(|()| None)
+            }
+            Err(Error::Declined) => Ok(Some(seat.data(len).to_vec())),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn write(&self, data: &[u8], offset: Option<u64>) -> Result<(usize, u64)> {
+        let (ring, tail) = (&self.client.channel.ring, &mut *self.tail.lock());
+        let goes_on = tail.end.filter(|&end| offset.is_none_or(|offset| offset == end));
+        if let (Some(end), Some(cache), Some(len)) = (goes_on, tail.cache, tail.len)
+            && data.len() <= MAX_CACHED_BYTES.min(CACHE_BYTES - len)
+        {
+            let (fill, bytes) = ring.cache(cache.into());
+            bytes.copy_from(len, data);
+            if fill.grow(len, len + data.len()) {
+                let end = end + data.len() as u64;
+                (tail.end, tail.len) = (Some(end), Some(len + data.len()));
+                return Ok((data.len(), end));
+            }
+        }
+        let wants_cache = goes_on.is_some()
+            && data.len() <= MAX_CACHED_BYTES
+            && !self.flags.intersects(OFlags::DIRECT | OFlags::DSYNC);
+        if wants_cache && tail.cache.is_none() {
+            let take =
+                |busy: u32| ((busy.trailing_ones() as usize) < CACHES).then(|| busy | (busy + 1));
+            let busy = self.client.busy_caches.fetch_update(AcqRel, Relaxed, take);
+            tail.cache = busy.ok().map(|busy| busy.trailing_ones() as u8);
+        }
+        let mut seat = self.client.channel.seat();
+        seat.data(data.len()).copy_from_slice(data);
+        tail.len = None;
+        let (len, end, has_cache) =
+            self.store(&mut seat, offset, data.len(), tail.cache.filter(|_| wants_cache))?;
+        (tail.end, tail.len) = (Some(end), has_cache.then_some(0));
+        Ok((len, end))
+    }
+
+    fn store(
+        &self,
+        seat: &mut Seat,
+        offset: Option<u64>,
+        len: usize,
+        cache: Option<u8>,
+    ) -> Result<(usize, u64, bool)> {
+        let request = Request::Write { handle: self.handle, offset, len: len as u32, cache };
+        match seat.call(&self.worker, &request)? {
+            Answer::Written { len, end, has_cache } => Ok((len as usize, end, has_cache)),
+            other => unexpected(other),
+        }
+    }
+
+    /// The write has happened, and must not be made again through the kernel.
+    fn sync_if_asked(&self) -> Result<()> {
+        if !self.flags.intersects(OFlags::SYNC | OFlags::DSYNC) {
+            return Ok(());
+        }
+        match self.sync(!self.flags.contains(OFlags::SYNC)) {
+            Err(Error::Declined) => {
+                let sync = |file| Ok(rustix::fs::fsync(file)?);
+                let code = |error: io::Error| error.raw_os_error().map_or(ENOTCONN, Errno::new);
+                Ok(self.to_kernel(0).and_then(sync).map_err(code)?)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The attributes.
+    pub fn stat(&self) -> Result<Attr> {
+        if let Some(attr) = self.known_attr() {
+            return Ok(attr);
+        }
+        let answer = self.client.call(&Request::StatFile { handle: self.handle })?;
+        let Answer::Found(attr, lease) = answer else { return unexpected(answer) };
+        *self.attr.lock() = lease.map(|lease| (attr, lease));
+        Ok(attr)
+    }
+
+    fn known_attr(&self) -> Option<Attr> {
+        let (attr, lease) = (*self.attr.lock())?;
+        self.client.channel.board.honours(&lease).then_some(attr)
+    }
+
+    /// Makes the file durable.
+    pub fn sync(&self, data_only: bool) -> Result<()> {
+        self.client.call(&Request::Sync { handle: self.handle, data_only }).map(drop)
+    }
+
+    /// Truncates or extends it.
+    pub fn set_len(&self, len: u64) -> Result<()> {
+        self.client.call(&Request::SetLen { handle: self.handle, len }).map(drop)
+    }
+
+    /// Gives it space.
+    pub fn allocate(&self, offset: u64, len: u64, keep_size: bool) -> Result<()> {
+        let request = Request::Allocate { handle: self.handle, offset, len, keep_size };
+        self.client.call(&request).map(drop)
+    }
+
+    /// Opens the same inode through the kernel, whatever has become of its name and permissions.
+    pub fn to_kernel(&self, flags: i32) -> io::Result<OwnedFd> {
+        let key = handle_key(self.client.channel.number, self.handle);
+        let path = self.client.root.join(HANDLES_DIR).join(format!("{key:x}"));
+        let extra = OFlags::from_bits_retain(flags.cast_unsigned());
+        let flags = self.flags & OFlags::ACCMODE | OFlags::CLOEXEC | extra;
+        // The kernel checks no permission of a file that it believes new. Where it cannot believe
+        // that, the mount is read-only, and the permissions are as they were.
+        match rustix::fs::open(&path, flags | OFlags::CREATE | OFlags::EXCL, Mode::empty()) {
+            Err(rustix::io::Errno::ROFS) => {
+                Ok(rustix::fs::open(path.with_extension("found"), flags, Mode::empty())?)
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// Fails if a cached write has.
+    pub fn close(mut self) -> Result<()> {
+        self.end()
+    }
+
+    fn end(&mut self) -> Result<()> {
+        let (client, handle) = (&self.client, std::mem::take(&mut self.handle));
+        let handles = match self.parking.take() {
+            Some(lease) => client.names.park(&client.channel, self.ino, handle, lease),
+            None => [handle, 0],
+        };
+        let close = |handle| match client.call(&Request::Close { handle }) {
+            Ok(_) | Err(Error::Declined) => Ok(()),
+            Err(error) => Err(error),
+        };
+        let outcome =
+            handles.into_iter().filter(|&it| it != 0).map(close).fold(Ok(()), Result::and);
+        if let Some(cache) = self.tail.get_mut().cache.take() {
+            client.busy_caches.fetch_and(!(1 << cache), AcqRel);
+        }
+        outcome
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}

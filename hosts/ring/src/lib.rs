@@ -1,0 +1,29 @@
+//! What the direct host and its clients share. `docs/direct.md` has the whole story.
+//!
+//! ```text
+//! greeting   how a client finds the lobby, and gets its memory there
+//! ring       a client's memory: slots for requests, their data, and its caches' cells
+//! protocol   who may touch a slot or a cell when; the part that is model-checked
+//! message    the requests and answers
+//! board      the versions that leases rest on, which every client may read
+//! ```
+//!
+//! A client can write anything to its ring at any time. So no reference to its bytes is ever made
+//! in the server, and no word of it is an index or a length before it has been checked.
+
+mod board;
+mod mapping;
+mod message;
+#[cfg(test)]
+mod model;
+mod protocol;
+mod ring;
+
+pub mod greeting;
+
+pub use board::{Board, Lease};
+pub use message::{Answer, Entry, Error, Place, Request, Result};
+pub use protocol::{Bell, Fill, Rung, Slot};
+pub use ring::{
+    ANSWER_BYTES, Bytes, CACHE_BYTES, CACHES, DATA_BYTES, MAX_WORKERS, REQUEST_BYTES, Ring, SLOTS,
+};
