@@ -83,6 +83,11 @@ impl Guest {
             for alias in ["mkfs.wappafs", "fsck.wappafs"] {
                 archive.symlink(&format!("upper/usr/sbin/{alias}"), "../local/bin/wappa");
             }
+            let library = wappa.with_file_name("libwappa_preload.so");
+            if library.exists() {
+                let installed = "upper/usr/local/lib/wappa/libwappa_preload.so";
+                archive.file(installed, 0o755, files::read(&library)?);
+            }
         }
         if let Some(tracker) = &payload.tracker {
             archive.file("upper/usr/local/bin/wappa-track", 0o755, files::read(tracker)?);

@@ -38,6 +38,10 @@ pub struct VmOptions {
     #[arg(long = "disk", value_name = "IMAGE")]
     pub disks: Vec<PathBuf>,
 
+    /// A file or device to attach as an NVMe drive. It is /dev/nvme0n1 after `modprobe nvme`.
+    #[arg(long, value_name = "IMAGE")]
+    pub nvme: Option<PathBuf>,
+
     /// How the host caches the disks.
     #[arg(long, value_enum, default_value_t, value_name = "MODE")]
     pub disk_cache: DiskCache,
@@ -83,6 +87,7 @@ impl VmOptions {
         Self {
             kernel: Kernel::default(),
             disks: Vec::new(),
+            nvme: None,
             disk_cache: DiskCache::default(),
             shares: Vec::new(),
             packages: Vec::new(),
@@ -129,7 +134,8 @@ impl Lab {
     /// The telling part of the kernel's log then goes to standard error first.
     pub fn run(&self, options: &VmOptions, payload: &Payload) -> Result<u8> {
         ensure!(!options.command.is_empty(), "no command to run in the guest; name one after --");
-        let disks = options.disks.iter().map(|path| Disk::claim(path)).collect::<Result<_>>()?;
+        let images = options.disks.iter().chain(&options.nvme);
+        let disks = images.map(|path| Disk::claim(path)).collect::<Result<_>>()?;
         let guest = Guest::plan(self, options)?;
         let boot = self.boot_files(options.kernel)?;
         let accelerator = Accelerator::choose(options, &boot, &self.cache)?;

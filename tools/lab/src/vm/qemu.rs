@@ -35,6 +35,10 @@ const EMULATION_WORDS: &str = "norandmaps";
 /// A counted clock leaps ahead while the guest waits for the host, which looks like a hang.
 const ICOUNT_WORDS: &str = "nowatchdog sysctl.kernel.hung_task_timeout_secs=0";
 
+const VIRTIO: &str = "virtio-blk-pci";
+/// Like many real drives, it transfers at most 128 KiB at a time.
+const NVME: &str = "nvme,mdts=5";
+
 const KVM_PROBE_SECONDS: &str = "8";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -171,11 +175,12 @@ impl Machine<'_> {
         };
         for (index, disk) in self.disks.iter().enumerate() {
             let settings = format!("cache={cache},discard=unmap,werror=report");
-            add_disk(&mut command, &format!("disk{index}"), &settings, &disk.path);
+            let model = if index < options.disks.len() { VIRTIO } else { NVME };
+            add_disk(&mut command, model, &format!("disk{index}"), &settings, &disk.path);
         }
-        add_disk(&mut command, "wappa-root", "readonly=on", &self.boot.root_image);
+        add_disk(&mut command, VIRTIO, "wappa-root", "readonly=on", &self.boot.root_image);
         if let Some(layer) = &self.layer {
-            add_disk(&mut command, "wappa-layer", "readonly=on", layer);
+            add_disk(&mut command, VIRTIO, "wappa-layer", "readonly=on", layer);
         }
 
         for (index, share) in self.shares.iter().enumerate() {
@@ -190,10 +195,10 @@ impl Machine<'_> {
     }
 }
 
-fn add_disk(command: &mut Command, name: &str, settings: &str, path: &Path) {
+fn add_disk(command: &mut Command, model: &str, name: &str, settings: &str, path: &Path) {
     let drive = format!("if=none,id={name},format=raw,file.locking=off,{settings},file=");
     command.arg("-drive").arg(ending_in_path(&drive, path));
-    command.arg("-device").arg(format!("virtio-blk-pci,drive={name},serial={name}"));
+    command.arg("-device").arg(format!("{model},drive={name},serial={name}"));
 }
 
 /// Appends a path to a list of QEMU options, where a comma is written twice.
