@@ -1,0 +1,197 @@
+//! What the kernel calls an open file description: a file, its flags and its position.
+//!
+//! Odd cases and errors of the caller's are declined, so that the kernel gives its own answer. So is
+//! a transfer that the server declines half-way: the position has not moved, and the kernel does
+//! all of it again.
+
+use std::ffi::c_int;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+
+use rustix::fs::SeekFrom;
+use wappa_client::raw::File;
+
+use crate::arguments::Buffer;
+use crate::mounts::Link;
+use crate::{Declined, Error, Failure, Result, locked, only_if};
+
+/// The flags that only matter while a file is being opened.
+const OPENING_FLAGS: c_int =
+    libc::O_CREAT | libc::O_EXCL | libc::O_NOCTTY | libc::O_TRUNC | libc::O_CLOEXEC;
+/// The kernel sets this on each file, although libc's constant is zero.
+pub const O_LARGEFILE: c_int = 0o100_000;
+
+/// Up to this size, the pieces of a `writev` are joined, and written at once.
+const MOST_JOINED_BYTES: usize = 256 << 10;
+/// The client splits a transfer only at multiples of this, from its start or from the file's.
+const PAGE_BYTES: u64 = 4096;
+
+pub struct OpenFile {
+    pub file: File,
+    pub link: Arc<Link>,
+    /// As `F_GETFL` gives them.
+    pub flags: c_int,
+    position: Mutex<u64>,
+}
+
+/// Where a transfer begins.
+#[derive(Clone, Copy)]
+pub enum At {
+    /// At the file's position, which then moves.
+    Position,
+    Offset(i64),
+}
+
+impl OpenFile {
+    pub fn new(file: File, link: Arc<Link>, flags: c_int) -> OpenFile {
+        OpenFile {
+            file,
+            link,
+            flags: flags & !OPENING_FLAGS | O_LARGEFILE,
+            position: Mutex::new(0),
+        }
+    }
+
+    pub fn for_writing(&self) -> Result<&File> {
+        only_if(self.flags & libc::O_ACCMODE != libc::O_RDONLY).map(|()| &self.file)
+    }
+
+    pub fn read(&self, pieces: &[Buffer], at: At) -> Result<usize> {
+        only_if(self.flags & libc::O_ACCMODE != libc::O_WRONLY)?;
+        self.transfer(pieces, at, |start| {
+            let done = piece_by_piece(pieces, |piece, before| {
+                piece.fill(|bytes| self.read_at(bytes, start + before as u64))
+            })?;
+            Ok((done, start + done as u64))
+        })
+    }
+
+    fn read_at(&self, bytes: &mut [u8], offset: u64) -> Result<usize> {
+        let done = self.file.read_at(bytes, offset)?;
+        let end = offset + done as u64;
+        // Programs take a short read for the file's end, so make sure that it is.
+        let may_be_split = [done as u64, end].iter().any(|it| it.is_multiple_of(PAGE_BYTES));
+        if 0 < done && done < bytes.len() && may_be_split {
+            return continued(done, self.file.read_at(&mut bytes[done..], end));
+        }
+        Ok(done)
+    }
+
+    pub fn write(&self, pieces: &[Buffer], at: At) -> Result<usize> {
+        let file = self.for_writing()?;
+        let appends = self.flags & libc::O_APPEND != 0;
+        let whole = |bytes: &[u8], start: u64| match appends && !bytes.is_empty() {
+            true => file.append(bytes),
+            false => self.write_at(bytes, start).map(|done| (done, start + done as u64)),
+        };
+        self.transfer(pieces, at, |start| {
+            if let [only] = pieces {
+                return whole(only.get()?, start);
+            }
+            let len = total_len(pieces)?;
+            if len <= MOST_JOINED_BYTES {
+                let mut joined = Vec::with_capacity(len);
+                for piece in pieces {
+                    joined.extend_from_slice(piece.get()?);
+                }
+                return whole(&joined, start);
+            }
+            only_if(!appends)?;
+            let done = piece_by_piece(pieces, |piece, before| {
+                self.write_at(piece.get()?, start + before as u64)
+            })?;
+            Ok((done, start + done as u64))
+        })
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> Result<usize> {
+        if bytes.is_empty() {
+            return Ok(0);
+        }
+        match self.file.write_at(bytes, offset)? {
+            done if done == bytes.len() => Ok(done),
+            done => continued(done, self.file.write_at(&bytes[done..], offset + done as u64)),
+        }
+    }
+
+    /// `transfer` gets the offset to start at, and returns the count of bytes and where it ended.
+    fn transfer(
+        &self,
+        pieces: &[Buffer],
+        at: At,
+        transfer: impl FnOnce(u64) -> Result<(usize, u64)>,
+    ) -> Result<usize> {
+        let len = total_len(pieces)? as i64;
+        let from = |start: i64| {
+            only_if(start >= 0 && start.checked_add(len).is_some())?;
+            transfer(start as u64)
+        };
+        match at {
+            At::Offset(start) => Ok(from(start)?.0),
+            At::Position => {
+                let mut position = locked(self.position.lock());
+                let (done, end) = from(*position as i64)?;
+                *position = end;
+                Ok(done)
+            }
+        }
+    }
+
+    pub fn seek(&self, offset: i64, whence: c_int) -> Result<u64> {
+        let mut position = locked(self.position.lock());
+        let origin = match whence {
+            libc::SEEK_SET => 0,
+            libc::SEEK_CUR => *position,
+            libc::SEEK_END => self.file.stat()?.size,
+            _ => return Err(Declined),
+        };
+        let target = (origin as i64).checked_add(offset).filter(|&target| target >= 0);
+        *position = target.ok_or(Declined)? as u64;
+        Ok(*position)
+    }
+
+    /// The same description, in the kernel.
+    pub fn to_kernel(&self) -> Result<OwnedFd> {
+        let flags = self.flags & !(libc::O_ACCMODE | libc::O_NOFOLLOW);
+        let fd = self.file.to_kernel(flags).or_fail()?;
+        rustix::fs::seek(&fd, SeekFrom::Start(*locked(self.position.lock()))).or_fail()?;
+        Ok(fd)
+    }
+
+    pub fn close(self) -> Result<()> {
+        // Once the number is given up, the kernel must not close it as well.
+        self.file
+            .close()
+            .or_else(|error| if matches!(error, Declined) { Ok(()) } else { Err(error) })
+    }
+}
+
+/// Declines more than the kernel takes in one call.
+fn total_len(pieces: &[Buffer]) -> Result<usize> {
+    let len = pieces.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.len()));
+    only_if(pieces.len() <= libc::UIO_MAXIOV as usize && len < 0x7fff_f000).map(|()| len)
+}
+
+/// `transfer` gets each piece with the count of bytes before it, until one comes out short.
+fn piece_by_piece(
+    pieces: &[Buffer],
+    transfer: impl Fn(&Buffer, usize) -> Result<usize>,
+) -> Result<usize> {
+    let mut done = 0;
+    for piece in pieces {
+        let wanted = done + piece.len();
+        done = continued(done, transfer(piece, done))?;
+        if done < wanted {
+            break;
+        }
+    }
+    Ok(done)
+}
+
+/// An error after some bytes are `done` makes a short count, and comes again at the next call.
+fn continued(done: usize, rest: Result<usize>) -> Result<usize> {
+    match rest {
+        Err(Error::Os(_)) if done > 0 => Ok(done),
+        rest => Ok(done + rest?),
+    }
+}

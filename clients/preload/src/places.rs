@@ -1,0 +1,180 @@
+//! Finds the direct mount that a path leads into, by its text alone.
+//!
+//! A path counts if it spells out the mount's directory, or starts from a directory in the mount.
+//! One that gets there by a symbolic link or `..` goes through the kernel.
+
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, RwLock};
+
+use rustix::fs::{AtFlags, FileType, StatxFlags};
+use wappa_client::raw::Place;
+
+use crate::arguments::Path;
+use crate::mounts::{Link, Mount};
+use crate::process::{self, Process};
+use crate::{Declined, Failure, Result, descriptors, locked, mount_table, only_if};
+
+/// A directory that relative paths start from. The server declines them once it has moved.
+pub struct Base {
+    /// That of the mounts, when this was found.
+    epoch: u64,
+    mount_id: u64,
+    ino: u64,
+    /// Its absolute path, or nothing if no path from here can be direct.
+    path: Vec<u8>,
+}
+
+static WORKING_DIRECTORY: RwLock<Option<Arc<Base>>> = RwLock::new(None);
+static IS_DISTRUSTED: AtomicBool = AtomicBool::new(false);
+
+/// Runs `call` on the place that `path` names from the directory `dirfd`, if it is on a direct mount.
+pub fn with_place<T>(
+    dirfd: RawFd,
+    path: &Path,
+    call: impl FnOnce(&Process, &Arc<Link>, Place) -> Result<T>,
+) -> Result<T> {
+    promote_named(path);
+    let process = process::with_current_mounts()?;
+    process.with_place(dirfd, path.bytes()?, |link, place| call(&process, link, place))
+}
+
+/// Promotes the placeholder that a path such as `/dev/fd/5` names, or all for their directory.
+pub fn promote_named(path: &Path) {
+    if descriptors::any_placeholder()
+        && let Ok(path) = path.bytes()
+        && below(b"/proc", path).or_else(|| below(b"/dev", path)).is_some()
+    {
+        let mut rest = components(path).skip_while(|&name| name != b"fd" && name != b"fdinfo");
+        match (rest.next(), rest.next().and_then(mount_table::number)) {
+            (Some(_), Some(fd)) => descriptors::promote(fd),
+            (Some(_), None) => descriptors::promote_all(),
+            (None, _) => {}
+        }
+    }
+}
+
+/// Runs `change`, after which the working directory may be another.
+pub fn change_directory<T>(change: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _process = process::shared()?;
+    let mut known = locked(WORKING_DIRECTORY.write());
+    *known = None;
+    change()
+}
+
+/// For when libc is going to change the working directory behind our back, at times unknown.
+pub fn distrust_working_directory() {
+    IS_DISTRUSTED.store(true, Relaxed);
+}
+
+impl Process {
+    pub fn with_place<T>(
+        &self,
+        dirfd: RawFd,
+        path: &[u8],
+        call: impl FnOnce(&Arc<Link>, Place) -> Result<T>,
+    ) -> Result<T> {
+        let mounts = self.mounts.all();
+        only_if(!mounts.is_empty() && (1..libc::PATH_MAX as usize).contains(&path.len()))?;
+        if path.starts_with(b"/") {
+            let into = |mount| Some((mount, below(Mount::dir(mount), path)?));
+            let (mount, rest) = mounts.iter().rev().find_map(into).ok_or(Declined)?;
+            return call(mount.link()?, in_root(rest));
+        }
+
+        let base = self.base(dirfd)?;
+        if let Some(mount) = mounts.iter().find(|mount| mount.entry.id == base.mount_id) {
+            let link = mount.link()?;
+            let outcome = below(mount.dir(), &base.path)
+                .ok_or(Declined)
+                .and_then(|base_path| call(link, Place { base: base.ino, base_path, path }));
+            if matches!(outcome, Err(Declined)) {
+                self.forget_base(dirfd);
+            }
+            return outcome;
+        }
+
+        only_if(!base.path.is_empty())?;
+        let into = |mount| {
+            let way = below(&base.path, Mount::dir(mount)).filter(|way| !way.is_empty())?;
+            Some((mount, below(way, path)?)).filter(|_| mount.entry.parent_id == base.mount_id)
+        };
+        let (mount, rest) = mounts.iter().rev().find_map(into).ok_or(Declined)?;
+        call(mount.link()?, in_root(rest))
+    }
+
+    fn base(&self, dirfd: RawFd) -> Result<Arc<Base>> {
+        let is_current = |base: &Arc<Base>| base.epoch == self.mounts.epoch;
+        if dirfd != libc::AT_FDCWD {
+            if let Some(base) = self.directory(dirfd).filter(is_current) {
+                return Ok(base);
+            }
+            let base = self.find_base(dirfd)?;
+            self.set_directory(dirfd, Some(base.clone()));
+            return Ok(base);
+        }
+        only_if(!IS_DISTRUSTED.load(Relaxed))?;
+        if let Some(base) = locked(WORKING_DIRECTORY.read()).clone().filter(is_current) {
+            return Ok(base);
+        }
+        // No `chdir` may come between the asking and the noting.
+        let mut known = locked(WORKING_DIRECTORY.write());
+        Ok(known.insert(self.find_base(dirfd)?).clone())
+    }
+
+    fn forget_base(&self, dirfd: RawFd) {
+        match dirfd {
+            libc::AT_FDCWD => *locked(WORKING_DIRECTORY.write()) = None,
+            _ => self.set_directory(dirfd, None),
+        }
+    }
+
+    /// The kernel answers from what it remembers, and asks no server.
+    fn find_base(&self, dirfd: RawFd) -> Result<Arc<Base>> {
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID;
+        let facts =
+            rustix::fs::statx(descriptors::borrow(dirfd)?, c"", flags, wanted).or_decline()?;
+        only_if(FileType::from_raw_mode(facts.stx_mode.into()).is_dir())?;
+        let mount_id = facts.stx_mnt_id;
+        let path = if dirfd == libc::AT_FDCWD {
+            rustix::process::getcwd(Vec::new())
+        } else if self.mounts.all().iter().any(|mount| mount.entry.id == mount_id) {
+            rustix::fs::readlink(format!("/proc/thread-self/fd/{dirfd}"), Vec::new())
+        } else {
+            Ok(Default::default())
+        };
+        let path = path.unwrap_or_default().into_bytes();
+        Ok(Arc::new(Base { epoch: self.mounts.epoch, mount_id, ino: facts.stx_ino, path }))
+    }
+}
+
+fn in_root(path: &[u8]) -> Place<'_> {
+    Place::in_root(if path.is_empty() { b"." } else { path })
+}
+
+fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
+}
+
+/// What is left of `path` after `dir`, which is canonical.
+fn below<'a>(dir: &[u8], mut path: &'a [u8]) -> Option<&'a [u8]> {
+    if dir.starts_with(b"/") != path.starts_with(b"/") {
+        return None;
+    }
+    for name in components(dir) {
+        path = without_filler(path).strip_prefix(name)?;
+        if !matches!(path, [] | [b'/', ..]) {
+            return None;
+        }
+    }
+    Some(without_filler(path))
+}
+
+/// Skips slashes and `./`.
+fn without_filler(mut path: &[u8]) -> &[u8] {
+    while let [b'/', rest @ ..] | [b'.', b'/', rest @ ..] = path {
+        path = rest;
+    }
+    path
+}
