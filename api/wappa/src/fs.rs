@@ -16,7 +16,8 @@ use crate::{
 /// The host keeps the POSIX rules: permissions and ACLs, sticky and setgid bits, the umask,
 /// immutable files, read-only mounts, and file locks. It checks types (no `unlink` of a directory,
 /// no `read` of one, no rename of a file over one), and that a rename neither makes a loop nor
-/// joins two names of one inode. It lists `.` and `..`, and caches names, attributes and data.
+/// joins two names of one inode. It lists `.` and `..`, and caches names, attributes and data. It does
+/// not check that a new name is free: a call that finds it taken fails with `EEXIST`.
 ///
 /// It also decides which times change, and passes them to `setattr`; the data calls change none.
 /// One rule saves a second call: whatever adds, removes or moves a name sets the `mtime` and

@@ -67,7 +67,7 @@ impl<'a> Attempt<'a> {
     }
 
     /// Runs `forget` where a successor sees it.
-    pub fn forgetting(&self, ino: Ino, forget: impl FnOnce()) {
+    pub fn forgetting<T>(&self, ino: Ino, forget: impl FnOnce() -> T) -> T {
         match &self.seat {
             Some(seat) => seat.forgetting(ino.0, forget),
             None => forget(),

@@ -50,6 +50,8 @@ pub struct Settings {
     /// The `INIT` flags that both sides have.
     pub(crate) capabilities: u64,
     pub(crate) mount_flags: u32,
+    /// See [`MountRequest::is_shared`].
+    pub(crate) is_shared: bool,
 }
 
 impl Settings {
@@ -68,7 +70,7 @@ impl Settings {
         self.flags().intersects(MountFlags::SYNCHRONOUS | MountFlags::DIRSYNC)
     }
 
-    fn flags(self) -> MountFlags {
+    pub(crate) fn flags(self) -> MountFlags {
         MountFlags::from_bits_retain(self.mount_flags)
     }
 
@@ -89,9 +91,10 @@ impl Settings {
 /// mount wait until a [`Session`](crate::Session) serves it.
 pub fn mount(request: &MountRequest, config: &Config) -> Result<(OwnedFd, Settings)> {
     let device = request.attach()?;
-    match negotiate(&device, config) {
+    match negotiate(&device, wanted(config, request.is_shared)) {
         Ok(capabilities) => {
-            Ok((device, Settings { capabilities, mount_flags: request.flags.bits() }))
+            let (mount_flags, is_shared) = (request.flags.bits(), request.is_shared);
+            Ok((device, Settings { capabilities, mount_flags, is_shared }))
         }
         Err(error) => {
             drop(device);
@@ -134,7 +137,7 @@ pub fn has_requests(device: &OwnedFd) -> bool {
     poll(&mut watched, Some(&Timespec::default())).is_ok() && watched[0].revents() == PollFlags::IN
 }
 
-fn negotiate(channel: &OwnedFd, config: &Config) -> Result<u64> {
+fn negotiate(channel: &OwnedFd, wanted: u64) -> Result<u64> {
     let mut buffer = vec![0; BUFFER_BYTES];
     let len = rustix::io::retry_on_intr(|| rustix::io::read(channel, &mut buffer[..]))?;
     let parsed = request::parse(&buffer[..len]).filter(|(header, _)| header.opcode == op::INIT);
@@ -150,7 +153,7 @@ fn negotiate(channel: &OwnedFd, config: &Config) -> Result<u64> {
         offer.major,
         offer.minor
     );
-    let agreed = wanted(config) & (u64::from(offer.flags2) << 32 | u64::from(offer.flags));
+    let agreed = wanted & (u64::from(offer.flags2) << 32 | u64::from(offer.flags));
     let answer = InitOut {
         major: abi::MAJOR_VERSION,
         minor: abi::MINOR_VERSION,
@@ -177,7 +180,7 @@ fn is_release_from(release: &[u8], first: [u32; 2]) -> bool {
     release.split(|byte| !byte.is_ascii_digit()).take(2).map_while(number).ge(first)
 }
 
-fn wanted(config: &Config) -> u64 {
+fn wanted(config: &Config, is_shared: bool) -> u64 {
     let always = abi::FUSE_INIT_EXT
         | abi::FUSE_HAS_RESEND
         | abi::FUSE_ASYNC_READ
@@ -187,12 +190,13 @@ fn wanted(config: &Config) -> u64 {
         | abi::FUSE_HANDLE_KILLPRIV_V2
         | abi::FUSE_SETXATTR_EXT
         | abi::FUSE_HAS_IOCTL_DIR
-        | abi::FUSE_PARALLEL_DIROPS
-        | abi::FUSE_DO_READDIRPLUS
-        | abi::FUSE_READDIRPLUS_AUTO;
+        | abi::FUSE_PARALLEL_DIROPS;
+    // The other door keeps its hands off the names of inodes that the kernel knows.
+    let listing = if is_shared { 0 } else { abi::FUSE_DO_READDIRPLUS | abi::FUSE_READDIRPLUS_AUTO };
     // A kernel that caches writes never asks for a file's size again, which is no good where
     // attributes expire.
     let caching = match config.attr_lifetime {
+        None if is_shared => abi::FUSE_CACHE_SYMLINKS,
         None => abi::FUSE_WRITEBACK_CACHE | abi::FUSE_CACHE_SYMLINKS,
         Some(_) => abi::FUSE_AUTO_INVAL_DATA,
     };
@@ -200,6 +204,7 @@ fn wanted(config: &Config) -> u64 {
         |feature, with, without| if config.features.contains(feature) { with } else { without };
     let is_recent = is_release_from(rustix::system::uname().release().to_bytes(), ASYNC_DIO_SINCE);
     always
+        | listing
         | caching
         | if is_recent { abi::FUSE_ASYNC_DIO } else { 0 }
         | choose(Features::XATTRS, abi::FUSE_POSIX_ACL | abi::FUSE_SECURITY_CTX, 0)

@@ -102,7 +102,7 @@ fn body(rng: &mut Rng) -> Vec<u8> {
 fn every_request_gets_one_answer() {
     let (family, flags) = (AddressFamily::UNIX, SocketFlags::NONBLOCK);
     let (kernel, channel) = socketpair(family, SocketType::SEQPACKET, flags, None).unwrap();
-    let settings = Settings { capabilities: u64::MAX, mount_flags: 0 };
+    let settings = Settings { capabilities: u64::MAX, mount_flags: 0, is_shared: false };
     let connection =
         Connection::new(channel, settings, Arc::new(wappa_oplog::OpLog::new().unwrap()));
     let session = Session::new(connection, Box::new(Agreeable), Arc::default(), true).unwrap();

@@ -11,6 +11,7 @@
 //! callers      what `/proc` adds to the little that a request says of its caller
 //! handover     passing the connection to a successor, once the `door` is closed
 //! succession   taking it from a server that has died, with each request's earlier `attempt`
+//! sharing      taking turns with another door, whose requests each make a `visit`
 //! notifier     what the file system has to tell the kernel's caches
 //! ```
 //!
@@ -37,12 +38,17 @@ mod references;
 mod reply;
 mod request;
 mod session;
+mod sharing;
 mod succession;
+mod visit;
 
+pub use abi::op as opcodes;
 pub use abi::op::name as opcode_name;
+pub use calls::open_flags;
 pub use connection::{Connection, Settings, has_requests, mount};
 pub use mounting::{MountRequest, Unmount, unmount};
 pub use notifier::Notifier;
-pub use pool::serves_requests;
 pub use session::Session;
+pub use sharing::{Footprint, OtherDoor, Turn};
 pub use succession::{as_shadow, forget_id, refuse_all, waits_for_others};
+pub use visit::{Pin, Visit, Visitor};

@@ -42,6 +42,8 @@ pub struct MountRequest {
     pub flags: MountFlags,
     /// Whether other users may enter an ordinary user's mount. Root's is always open to them.
     pub allow_other: bool,
+    /// Whether it is going to have [another door](crate::OtherDoor).
+    pub is_shared: bool,
     /// For root, a block device to claim and to name as the source. Only then does the kernel pass
     /// `sync` on, and wait for the server at unmount.
     pub block_device: Option<PathBuf>,
@@ -56,6 +58,7 @@ impl MountRequest {
             dir: dir.to_owned(),
             flags: MountFlags::empty(),
             allow_other: false,
+            is_shared: false,
             block_device: None,
         }
     }

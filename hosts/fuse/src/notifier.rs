@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 
 use rustix::io::Errno;
@@ -12,8 +13,8 @@ use wappa::sync::{Condvar, Mutex, MutexGuard};
 use wappa::{Ino, Invalidate, Name};
 use zerocopy::IntoBytes;
 
-use crate::abi::{InvalEntryOut, InvalInodeOut, op};
-use crate::reply;
+use crate::abi::{InvalEntryOut, InvalInodeOut, StoreOut, op};
+use crate::{OtherDoor, reply};
 
 /// The [`Invalidate`] to give to a file system, and then to its [`Session`](crate::Session).
 #[derive(Default)]
@@ -21,6 +22,8 @@ pub struct Notifier {
     queue: Mutex<Queue>,
     changed: Condvar,
     isolate: Option<fn(BorrowedFd)>,
+    /// Its clients have caches too.
+    pub(crate) other_door: OnceLock<Arc<dyn OtherDoor>>,
 }
 
 #[derive(Default)]
@@ -38,6 +41,8 @@ pub(crate) enum Notice {
     /// Only the attributes. This waits for nothing.
     Attributes(Ino),
     Entry(Ino, Vec<u8>),
+    /// The file is at least so long. Nor does this wait.
+    Size(Ino, u64),
 }
 
 impl Notice {
@@ -49,6 +54,10 @@ impl Notice {
         let (code, body) = match self {
             Notice::Inode(ino) => from_offset(ino, 0),
             Notice::Attributes(ino) => from_offset(ino, -1),
+            &Notice::Size(Ino(nodeid), offset) => {
+                let nothing = StoreOut { nodeid, offset, ..StoreOut::default() };
+                (op::NOTIFY_STORE, nothing.as_bytes().to_vec())
+            }
             Notice::Entry(dir, name) => {
                 let entry = InvalEntryOut { parent: dir.0, namelen: name.len() as u32, _flags: 0 };
                 (op::NOTIFY_INVAL_ENTRY, [entry.as_bytes(), name, b"\0"].concat())
@@ -118,7 +127,7 @@ impl Notifier {
         }
     }
 
-    fn post(&self, notice: Notice) {
+    pub(crate) fn post(&self, notice: Notice) {
         self.queue.lock().notices.insert(notice);
         self.changed.notify_all();
     }
@@ -126,10 +135,12 @@ impl Notifier {
 
 impl Invalidate for Notifier {
     fn inode(&self, ino: Ino) {
+        self.other_door.get().iter().for_each(|door| door.invalidate(Some(ino)));
         self.post(Notice::Inode(ino));
     }
 
     fn entry(&self, dir: Ino, name: Name) {
+        self.other_door.get().iter().for_each(|door| door.invalidate(None));
         self.post(Notice::Entry(dir, name.as_bytes().to_vec()));
     }
 }

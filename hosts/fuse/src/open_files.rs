@@ -25,7 +25,7 @@ impl OpenFile {
         fs.release(&cx.on_behalf_of(self.opener), self.ino, self.handle, flags);
     }
 
-    fn is_writable(&self) -> bool {
+    pub fn is_writable(&self) -> bool {
         self.flags.contains(OpenFlags::WRITE)
     }
 
@@ -50,12 +50,13 @@ struct State {
     lockers: Table<2>,
     /// The same, by file.
     lock_owners: HashMap<u64, Vec<u64>>,
-    writers: HashMap<Ino, Writers>,
+    users: HashMap<Ino, Users>,
 }
 
 #[derive(Default)]
-struct Writers {
+struct Users {
     count: usize,
+    writers: usize,
     /// The size of a writeback that found no room, until a writer has heard of it.
     lacked_bytes: Option<u64>,
 }
@@ -67,14 +68,14 @@ fn locker_key(number: u64, owner: u64) -> u64 {
 
 impl OpenFiles {
     pub fn new(files: Table<4>, lockers: Table<2>) -> OpenFiles {
-        let (mut lock_owners, mut writers) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
+        let (mut lock_owners, mut users) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
         for (_, [number, owner]) in lockers.iter() {
             lock_owners.entry(number).or_default().push(owner);
         }
         for file in files.iter().map(|(_, file)| OpenFile::decode(file)) {
-            count_writer(&mut writers, file);
+            count_user(&mut users, file);
         }
-        OpenFiles(State { files, lockers, lock_owners, writers }.into())
+        OpenFiles(State { files, lockers, lock_owners, users }.into())
     }
 
     pub fn insert(&self, number: u64, file: OpenFile) -> Result<()> {
@@ -82,7 +83,7 @@ impl OpenFiles {
         if !state.files.insert(number, file.encode()) {
             return Err(Errno::ENOMEM);
         }
-        count_writer(&mut state.writers, file);
+        count_user(&mut state.users, file);
         Ok(())
     }
 
@@ -96,12 +97,13 @@ impl OpenFiles {
             state.lockers.remove(locker_key(number, owner));
         }
         state.files.remove(number);
-        if let (true, Entry::Occupied(mut writers)) =
-            (file.is_writable(), state.writers.entry(file.ino))
-        {
-            writers.get_mut().count -= 1;
-            if writers.get().count == 0 {
-                writers.remove();
+        if let Entry::Occupied(mut entry) = state.users.entry(file.ino) {
+            let users = entry.get_mut();
+            users.count -= 1;
+            users.writers -= usize::from(file.is_writable());
+            users.lacked_bytes.take_if(|_| users.writers == 0);
+            if users.count == 0 {
+                entry.remove();
             }
         }
     }
@@ -138,23 +140,27 @@ impl OpenFiles {
     /// Whether the kernel may hold data or times of this file that we have not seen. It writes both
     /// back at the last close.
     pub fn has_writers(&self, ino: Ino) -> bool {
-        self.0.lock().writers.contains_key(&ino)
+        self.0.lock().users.get(&ino).is_some_and(|users| users.writers > 0)
+    }
+
+    pub fn is_open(&self, ino: Ino) -> bool {
+        self.0.lock().users.contains_key(&ino)
     }
 
     pub fn being_written(&self) -> Vec<Ino> {
-        self.0.lock().writers.keys().copied().collect()
+        self.0.lock().users.iter().filter(|(_, it)| it.writers > 0).map(|(&ino, _)| ino).collect()
     }
 
     pub fn note_lack_of_space(&self, ino: Ino, bytes: u64) {
-        if let Some(writers) = self.0.lock().writers.get_mut(&ino) {
-            writers.lacked_bytes = Some(bytes);
+        if let Some(users) = self.0.lock().users.get_mut(&ino).filter(|it| it.writers > 0) {
+            users.lacked_bytes = Some(bytes);
         }
     }
 
     /// Takes that note, if the file with this number is one of the writers.
     pub fn take_lack_of_space(&self, number: u64) -> Option<u64> {
         let ino = self.get(number).ok().filter(OpenFile::is_writable)?.ino;
-        self.0.lock().writers.get_mut(&ino)?.lacked_bytes.take()
+        self.0.lock().users.get_mut(&ino)?.lacked_bytes.take()
     }
 
     pub fn count(&self) -> usize {
@@ -162,8 +168,8 @@ impl OpenFiles {
     }
 }
 
-fn count_writer(writers: &mut HashMap<Ino, Writers>, file: OpenFile) {
-    if file.is_writable() {
-        writers.entry(file.ino).or_default().count += 1;
-    }
+fn count_user(users: &mut HashMap<Ino, Users>, file: OpenFile) {
+    let users = users.entry(file.ino).or_default();
+    users.count += 1;
+    users.writers += usize::from(file.is_writable());
 }

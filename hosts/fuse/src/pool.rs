@@ -35,13 +35,6 @@ const MAX_POLL_PAUSE: u32 = 64;
 /// One program alone can queue this many: a release, a forget and its next request.
 const MAX_STREAK: u32 = 3;
 
-const THREAD_NAME: &str = "fuse";
-
-/// Whether the calling thread is one that serves requests.
-pub fn serves_requests() -> bool {
-    thread::current().name() == Some(THREAD_NAME)
-}
-
 /// What serving a request is likely to take.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Cost {
@@ -219,7 +212,7 @@ impl Pool {
             drop(crew);
             return self.summons.notify_one();
         }
-        let builder = thread::Builder::new().name(THREAD_NAME.into());
+        let builder = thread::Builder::new().name("fuse".into());
         match builder.spawn_scoped(scope, move || self.work(scope, service)) {
             Ok(_) => crew.threads += 1,
             Err(error) => {

@@ -8,7 +8,10 @@
 //!
 //! The counts lie in the op log, and a crash may leave one too high but never too low. Each has the
 //! request that last raised it, whose second attempt then does not.
+//!
+//! Another door's references are *pins*. They die with the server, and that door restores them.
 
+use std::collections::{HashMap, hash_map::Entry};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use wappa::sync::{Condvar, Mutex, MutexGuard};
@@ -20,6 +23,14 @@ pub const SHARDS: usize = 32;
 
 /// For each inode, its count and that request.
 type Counts = wappa_oplog::Table<2>;
+
+/// Who gets a reference.
+#[derive(Clone, Copy)]
+pub enum Holder {
+    /// By the answer to the request with this `unique`.
+    Kernel(u64),
+    Pin,
+}
 
 pub struct References {
     shards: [Shard; SHARDS],
@@ -34,6 +45,7 @@ struct Shard {
 
 struct Table {
     held: Counts,
+    pins: HashMap<Ino, u32>,
     /// Inodes with no references, on which a call is running.
     busy: Vec<Ino>,
     /// The clock at the end of this table's last forget.
@@ -42,33 +54,63 @@ struct Table {
 
 impl Table {
     /// In a full table the inode goes uncounted, and so is not forgotten before the unmount.
-    fn add(&mut self, ino: Ino, unique: u64) {
+    fn add(&mut self, ino: Ino, holder: Holder) {
+        let Holder::Kernel(unique) = holder else {
+            return *self.pins.entry(ino).or_default() += 1;
+        };
         self.held.update(ino.0, |entry| {
             let [count, by] = entry.unwrap_or_default();
             let is_repeated = by ^ unique == FUSE_UNIQUE_RESEND && unique > by;
             Some([count + u64::from(!is_repeated || count == 0), unique])
         });
     }
+
+    /// Returns whether those were the holder's last.
+    fn remove(&mut self, ino: Ino, holder: Holder, count: u64) -> bool {
+        let mut held = 0;
+        match (holder, self.pins.entry(ino)) {
+            (Holder::Pin, Entry::Occupied(mut pins)) if *pins.get() > 1 => *pins.get_mut() -= 1,
+            (Holder::Pin, Entry::Occupied(pins)) => held = pins.remove().into(),
+            (Holder::Pin, Entry::Vacant(_)) => {}
+            (Holder::Kernel(_), _) => {
+                self.held.update(ino.0, |entry| {
+                    [held, _] = entry?;
+                    (held > count).then(|| [held - count, 0])
+                });
+            }
+        }
+        (1..=count).contains(&held)
+    }
+
+    fn has(&self, ino: Ino) -> bool {
+        self.pins.contains_key(&ino) || self.held.get(ino.0).is_some()
+    }
 }
 
 impl References {
     pub fn new(counts: impl Fn(usize) -> Counts) -> References {
         let shards = std::array::from_fn(|shard| Shard {
-            table: Table { held: counts(shard), busy: Vec::new(), last_forget: 0 }.into(),
+            table: Table {
+                held: counts(shard),
+                pins: HashMap::new(),
+                busy: Vec::new(),
+                last_forget: 0,
+            }
+            .into(),
             no_longer_busy: Condvar::new(),
         });
         References { shards, clock: 0.into() }
     }
 
     /// Adds a reference to an inode that was just made, or that is referenced already.
-    pub fn hold(&self, ino: Ino, unique: u64) {
-        self.when_idle(ino).add(ino, unique);
+    pub fn hold(&self, ino: Ino, holder: Holder) {
+        self.when_idle(ino).add(ino, holder);
     }
 
     /// Adds a reference to the inode that `find` finds by name.
     pub fn hold_found(
         &self,
-        unique: u64,
+        holder: Holder,
         find: impl Fn() -> Result<Attr>,
         forget: impl Fn(Ino),
     ) -> Result<Attr> {
@@ -76,7 +118,7 @@ impl References {
         let mut found = find()?;
         loop {
             let mut table = self.when_idle(found.ino);
-            table.add(found.ino, unique);
+            table.add(found.ino, holder);
             if table.last_forget <= started {
                 return Ok(found);
             }
@@ -85,7 +127,7 @@ impl References {
             match find() {
                 Ok(again) if again.ino == found.ino => return Ok(again),
                 other => {
-                    self.release(found.ino, 1, &forget);
+                    self.take_away(found.ino, holder, 1, &forget);
                     found = other?;
                 }
             }
@@ -101,25 +143,35 @@ impl References {
         forget: impl Fn(Ino),
     ) -> Result<Attr> {
         let mut table = self.when_idle(ino);
-        if table.held.get(ino.0).is_some() {
-            table.add(ino, unique);
+        if table.has(ino) {
+            table.add(ino, Holder::Kernel(unique));
             drop(table);
             return examine().inspect_err(|_| self.release(ino, 1, forget));
         }
         let attr = self.while_busy(&mut table, ino, examine)?;
-        table.add(ino, unique);
+        table.add(ino, Holder::Kernel(unique));
         Ok(attr)
     }
 
-    /// Takes `count` references away, and calls `forget` if they were the last.
+    /// Takes `count` of the kernel's references away, and calls `forget` if no others are left.
     pub fn release(&self, ino: Ino, count: u64, forget: impl FnOnce(Ino)) {
+        self.take_away(ino, Holder::Kernel(0), count, forget);
+    }
+
+    /// Likewise for one pin.
+    pub fn unpin(&self, ino: Ino, forget: impl FnOnce(Ino)) {
+        self.take_away(ino, Holder::Pin, 1, forget);
+    }
+
+    /// Whether the kernel refers to the inode, and how many pins it has.
+    pub fn holders(&self, ino: Ino) -> (bool, u32) {
+        let table = self.shard(ino).table.lock();
+        (table.held.get(ino.0).is_some(), table.pins.get(&ino).copied().unwrap_or(0))
+    }
+
+    fn take_away(&self, ino: Ino, holder: Holder, count: u64, forget: impl FnOnce(Ino)) {
         let mut table = self.shard(ino).table.lock();
-        let mut held = 0;
-        table.held.update(ino.0, |entry| {
-            [held, _] = entry?;
-            (held > count).then(|| [held - count, 0])
-        });
-        if (1..=count).contains(&held) {
+        if table.remove(ino, holder, count) && !table.has(ino) {
             self.let_go(&mut table, ino, || forget(ino));
         }
     }
@@ -127,7 +179,7 @@ impl References {
     /// Calls `forget` if the inode has no references.
     pub fn unless_held(&self, ino: Ino, forget: impl FnOnce()) {
         let mut table = self.when_idle(ino);
-        if table.held.get(ino.0).is_none() {
+        if !table.has(ino) {
             self.let_go(&mut table, ino, forget);
         }
     }
@@ -191,7 +243,7 @@ mod tests {
 
     use wappa::{Errno, FileType, Mode};
 
-    use super::*;
+    use super::{Holder::Kernel, *};
 
     const FILE: Attr = Attr::new(Ino(7), Mode::new(FileType::Regular, 0));
 
@@ -207,7 +259,7 @@ mod tests {
     #[test]
     fn only_the_last_reference_forgets() {
         let (references, forgotten) = (references(), Cell::new(0));
-        (0..3).for_each(|_| references.hold(FILE.ino, 2));
+        (0..3).for_each(|_| references.hold(FILE.ino, Kernel(2)));
         references.release(FILE.ino, 2, never);
         references.release(FILE.ino, 1, |_| forgotten.set(forgotten.get() + 1));
         references.release(FILE.ino, 1, never);
@@ -215,10 +267,27 @@ mod tests {
     }
 
     #[test]
+    fn the_last_of_the_kernel_and_the_pins_forgets() {
+        let (references, forgotten) = (references(), Cell::new(0));
+        let forget = |_| forgotten.set(forgotten.get() + 1);
+        [Holder::Pin, Kernel(2), Holder::Pin]
+            .into_iter()
+            .for_each(|holder| references.hold(FILE.ino, holder));
+        assert_eq!(references.holders(FILE.ino), (true, 2));
+        references.release(FILE.ino, 1, never);
+        references.unpin(FILE.ino, never);
+        references.unpin(FILE.ino, forget);
+        [Holder::Pin, Kernel(4)].into_iter().for_each(|holder| references.hold(FILE.ino, holder));
+        references.unpin(FILE.ino, never);
+        references.release(FILE.ino, 1, forget);
+        assert_eq!((forgotten.get(), references.holders(FILE.ino)), (2, (false, 0)));
+    }
+
+    #[test]
     fn a_second_attempt_takes_over_one_reference_of_the_first() {
         let (references, forgotten) = (references(), Cell::new(false));
-        references.hold(FILE.ino, 2);
-        (0..2).for_each(|_| references.hold(FILE.ino, 2 | FUSE_UNIQUE_RESEND));
+        references.hold(FILE.ino, Kernel(2));
+        (0..2).for_each(|_| references.hold(FILE.ino, Kernel(2 | FUSE_UNIQUE_RESEND)));
         references.release(FILE.ino, 1, never);
         references.release(FILE.ino, 1, |_| forgotten.set(true));
         assert!(forgotten.get());
@@ -227,7 +296,7 @@ mod tests {
     #[test]
     fn a_lookup_that_a_forget_overtakes_is_repeated() {
         let (references, calls) = (references(), RefCell::new(Vec::new()));
-        references.hold(FILE.ino, 2);
+        references.hold(FILE.ino, Kernel(2));
         let find = || {
             calls.borrow_mut().push("lookup");
             if calls.borrow().len() == 1 {
@@ -235,7 +304,7 @@ mod tests {
             }
             Ok(FILE)
         };
-        assert_eq!(references.hold_found(4, find, never), Ok(FILE));
+        assert_eq!(references.hold_found(Kernel(4), find, never), Ok(FILE));
         assert_eq!(*calls.borrow(), ["lookup", "forget", "lookup"]);
         assert_eq!(references.count(), 1);
     }
@@ -259,7 +328,7 @@ mod tests {
             for _ in 0..4 {
                 scope.spawn(|| {
                     for _ in 0..50_000 {
-                        references.hold_found(2, find, forget).unwrap();
+                        references.hold_found(Kernel(2), find, forget).unwrap();
                         assert!(known.load(SeqCst));
                         references.release(FILE.ino, 1, forget);
                     }

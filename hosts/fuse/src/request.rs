@@ -6,6 +6,7 @@ use zerocopy::FromBytes;
 use crate::abi::{ExtHeader, InHeader, Secctx, op};
 
 /// The part of a request that has not been read yet.
+#[derive(Clone, Copy)]
 pub struct Body<'a>(&'a [u8]);
 
 /// Splits a whole request. Without a sound header there is nobody to answer.

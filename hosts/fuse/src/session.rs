@@ -7,6 +7,7 @@ use std::thread;
 
 use rustix::time::{ClockId, clock_gettime};
 use wappa::guard::{Flag, Guarded};
+use wappa::host::Witness;
 use wappa::sync::RwLock;
 use wappa::{Caller, Config, Context, Errno, FileSystem, Ino, Result, Timestamp};
 use wappa_oplog::faults;
@@ -20,7 +21,7 @@ use crate::notifier::Notice;
 use crate::pool::{Cost, Pool, Service};
 use crate::reply::{Answer, Reply};
 use crate::succession::Succession;
-use crate::{Connection, Notifier, request};
+use crate::{Connection, Notifier, Turn, request};
 
 pub(crate) const ENOTCONN: Errno = Errno::new(107);
 
@@ -44,7 +45,7 @@ pub struct Session {
     pub(crate) succession: Succession,
     /// Whether a successor may have to complete a request.
     pub(crate) is_recoverable: Guarded<bool>,
-    callers: Callers,
+    pub(crate) callers: Callers,
 }
 
 impl Session {
@@ -145,6 +146,7 @@ impl Session {
             self.is_ending.store(true, SeqCst);
             let fs = self.fs.write().take().ok_or(ENOTCONN)?;
             let cx = own_context().witnessed_by(&self.callers);
+            self.other_door().iter().for_each(|door| door.end(&*fs, &cx));
             for (number, file) in self.connection.open_files.all() {
                 file.release(&*fs, &cx);
                 self.connection.open_files.remove(number, file);
@@ -153,12 +155,14 @@ impl Session {
         })
     }
 
-    fn call(
-        &self,
+    /// Leaves a turn in `turn`, if it takes one.
+    fn call<'a>(
+        &'a self,
         header: &InHeader,
         attempt: &Attempt,
         body: request::Body,
         answer: &mut Answer,
+        turn: &mut Option<Box<dyn Turn + 'a>>,
     ) -> Result<()> {
         if header.opcode == op::DESTROY {
             return self.finish();
@@ -166,6 +170,22 @@ impl Session {
         if let Some(outcome) = self.held_answer(attempt, answer) {
             return outcome;
         }
+        let (caller, ino) = (Caller::new(header.uid, header.gid, header.pid), Ino(header.nodeid));
+        self.within_gate(caller, &self.callers, attempt, ino, |call| {
+            *turn = self.other_door().and_then(|door| call.take_turn(door, header.opcode, body));
+            call.run(header.opcode, body, answer)
+        })?
+    }
+
+    #[inline]
+    pub(crate) fn within_gate<T>(
+        &self,
+        caller: Caller,
+        witness: &dyn Witness,
+        attempt: &Attempt,
+        ino: Ino,
+        serve: impl FnOnce(Call) -> T,
+    ) -> Result<T> {
         self.make_room();
         // Waiting here for the end could deadlock with a call that waits for this request.
         let gate = self.fs.try_read();
@@ -173,11 +193,9 @@ impl Session {
             assert!(self.is_ending.load(SeqCst), "a stray write has shut the gate");
             return Err(ENOTCONN);
         };
-        let caller = Caller::new(header.uid, header.gid, header.pid);
-        let cx = Context::new(caller, now()).witnessed_by(&self.callers);
+        let cx = Context::new(caller, now()).witnessed_by(witness);
         let cx = &if *self.is_recoverable { cx.recorded_by(attempt) } else { cx };
-        let call = Call { session: self, fs, cx, ino: Ino(header.nodeid), attempt };
-        call.run(header.opcode, body, answer)
+        Ok(serve(Call { session: self, fs, cx, ino, attempt }))
     }
 
     fn attempt(&self, header: &InHeader, bytes: &[u8], body: request::Body, answer: &mut Answer) {
@@ -186,7 +204,9 @@ impl Session {
         let reply =
             (!is_silent(header)).then(|| Reply::new(&self.connection.device, header.unique));
         faults::point();
-        let call = || self.call(header, &attempt, body, answer);
+        // It lasts until the kernel has the answer, so that a successor finds the names as we left them.
+        let mut turn = None;
+        let mut call = || self.call(header, &attempt, body, answer, &mut turn);
         let outcome = match header.opcode {
             op::SETLKW => self.connection.lock_waits.remembering(header.unique, bytes, call),
             _ => call(),

@@ -182,6 +182,11 @@ impl Session {
         gate.as_deref().and_then(Option::as_deref).ok_or(Errno::EIO)?.sync(&own_context(), level)
     }
 
+    /// Whether a dead server's request with this id had changed something.
+    pub fn is_marked(&self, id: u64) -> bool {
+        self.connection.marks.lock().get(id).is_some()
+    }
+
     fn forget_again(&self, ino: Ino) {
         let unique = forget_id(ino.0);
         let header = InHeader { opcode: op::FORGET, unique, nodeid: ino.0, ..InHeader::default() };

@@ -79,6 +79,11 @@ impl Flights {
         OWN.get().iter().for_each(|&index| bump(&self.seats()[index][PULSE]));
     }
 
+    /// Whether this thread is serving a request.
+    pub fn has_own(&self) -> bool {
+        OWN.get().is_some()
+    }
+
     /// The requests that are shown.
     pub fn list(&self) -> Vec<Flight> {
         let flight = |seat: &[AtomicU64; _]| {
@@ -117,11 +122,12 @@ impl Seat<'_> {
     }
 
     /// Runs `forget`. No kernel repeats that request, so a successor has to.
-    pub fn forgetting(&self, ino: u64, forget: impl FnOnce()) {
+    pub fn forgetting<T>(&self, ino: u64, forget: impl FnOnce() -> T) -> T {
         self.0[FORGETTING].store(ino, Relaxed);
-        forget();
+        let result = forget();
         self.0[FORGETTING].store(0, Relaxed);
         self.pulse();
+        result
     }
 }
 

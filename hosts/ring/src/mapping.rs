@@ -38,11 +38,12 @@ impl<T: Shared> Mapping<T> {
         {
             return Err(io::Error::other("the shared memory has another layout"));
         }
-        // SAFETY: the kernel chooses an address that nothing else uses. The advice only keeps the
-        // mapping, which is mostly empty, out of core dumps.
+        // SAFETY: the kernel chooses an address that nothing else uses. The advice keeps the mapping
+        // out of core dumps, and from a forked child, which may give up its privileges.
         let base = unsafe {
             let base = mm::mmap(ptr::null_mut(), bytes, access, MapFlags::SHARED, &file, 0)?;
             let _ = mm::madvise(base, bytes, Advice::LinuxDontDump);
+            let _ = mm::madvise(base, bytes, Advice::LinuxDontFork);
             base
         };
         Ok(Mapping { base: NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)? })

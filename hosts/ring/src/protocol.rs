@@ -86,10 +86,16 @@ impl<W: Word> Bell<'_, W> {
         }
     }
 
+    /// For the worker: whether it has to [`take`](Self::take).
+    #[inline]
+    pub fn needs_attention(&self) -> bool {
+        self.0.load(Relaxed) & !ASLEEP != 0
+    }
+
     /// For the worker: the slots that were rung for. It counts as awake again.
     #[inline]
     pub fn take(&self) -> u32 {
-        if self.0.load(Relaxed) & !ASLEEP == 0 { 0 } else { self.0.swap(0, AcqRel) & SLOT_BITS }
+        if self.needs_attention() { self.0.swap(0, AcqRel) & SLOT_BITS } else { 0 }
     }
 
     /// For the worker: asks to be woken, and returns whether it may sleep.

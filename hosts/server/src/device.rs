@@ -167,7 +167,8 @@ impl BlockDevice for ImageDevice {
     fn flush(&self) -> Result<()> {
         let flush = || self.image.file().sync_data();
         // No application waits for a background flush, so a recovery should not either.
-        match self.third.as_ref().filter(|_| !wappa_fuse::serves_requests()) {
+        let is_awaited = self.log.as_ref().is_some_and(|log| log.flights.has_own());
+        match self.third.as_ref().filter(|_| !is_awaited) {
             Some(file) => self.durably(|| {
                 apart::run(file.as_fd(), || file.sync_data()).or_else(|error| {
                     if error.kind() == io::ErrorKind::WouldBlock { flush() } else { Err(error) }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use wappa::block::BlockDevice;
 use wappa::op::ContextRecord;
 use wappa::op::trace::Tracer;
-use wappa::{Declaration, FileSystem, Mount, Start, Takeover, host};
+use wappa::{DataPath, Declaration, FileSystem, Mount, Start, Takeover, host};
+use wappa_direct::Door;
 use wappa_fuse::{Connection, Notifier, Session};
 use wappa_oplog::{CallLogger, OpLog, faults};
 
@@ -57,6 +58,7 @@ struct Parts<'a> {
     log: Arc<OpLog>,
     is_recoverable: bool,
     tracers: Vec<Tracer>,
+    door: Option<Arc<Door>>,
 }
 
 impl<'a> Parts<'a> {
@@ -70,6 +72,11 @@ impl<'a> Parts<'a> {
         let log = Arc::new(OpLog::adopt(files.next().context("the op log is missing")?)?);
         let trace = if brief.is_recorded { files.next() } else { None };
         let tracers = trace.map(|file| Tracer::new(TraceFile::new(file))).into_iter().collect();
+        let door = brief.door.map(|setup| {
+            let files = files.next().zip(files.next()).context("the lobby is missing")?;
+            anyhow::Ok(Door::new(setup, files.into(), &log)?)
+        });
+        let door = door.transpose()?;
         let open = |file| ImageDevice::new(Image::inherit(File::from(file), brief.read_only)?);
         let device = files.next().map(open).transpose()?;
         let device = device.map(|device| Arc::new(device.watched_through(log.clone())));
@@ -79,7 +86,7 @@ impl<'a> Parts<'a> {
         (mount.read_only, mount.invalidate) = (brief.read_only, notifier.clone());
         mount.cache_bytes = brief.cache_bytes.unwrap_or(mount.cache_bytes);
         let is_recoverable = brief.is_recoverable;
-        Ok(Parts { declaration, link, mount, device, notifier, log, is_recoverable, tracers })
+        Ok(Parts { declaration, link, mount, device, notifier, log, is_recoverable, tracers, door })
     }
 
     fn start(mut self, number: u64) -> Result<(Server, u64)> {
@@ -103,7 +110,8 @@ impl<'a> Parts<'a> {
         };
         let fuse = files.pop().context("the FUSE device is missing")?;
         let connection = Connection::new(fuse, mounted.settings, self.log.clone());
-        Ok((self.assemble(connection, fs, mounted)?, number))
+        let session = self.session(connection, fs)?;
+        Ok((self.assemble(session, mounted), number))
     }
 
     /// Until the last order it is fenced off, and its death changes nothing.
@@ -125,7 +133,8 @@ impl<'a> Parts<'a> {
         let fs = self.stack(self.declaration.take_over(&own_context(), &mount, &takeover)?)?;
         self.report_ready(number, &*fs)?;
         let (declaration, tracers) = (self.declaration, self.tracers.clone());
-        let server = self.assemble(connection, fs, mounted)?;
+        let session = self.session(connection, fs)?;
+        let server = self.assemble(session, mounted);
 
         let Received { number, message: Order::Accept, .. } = next_order(&server.link)? else {
             bail!("the third order is out of place");
@@ -170,9 +179,9 @@ impl<'a> Parts<'a> {
             crate::journal::recount(&history, &reporter);
         }
         let connection = Connection::new(fuse, mounted.settings, self.log.clone());
-        let fs = self.stack(fs)?;
-        let mut server = self.assemble(connection, fs, mounted)?;
-        server.session.succeed(history.answers, is_shadow);
+        let mut session = self.session(connection, self.stack(fs)?)?;
+        session.succeed(history.answers, is_shadow);
+        let mut server = self.assemble(session, mounted);
         server.duty = Some(Duty { is_shadow, forgets, report });
         faults::recovering("resent");
         Ok(server)
@@ -191,7 +200,11 @@ impl<'a> Parts<'a> {
             fs = host::observed(fs, CallLogger(self.log.clone()));
         }
         let fs = self.tracers.iter().cloned().fold(fs, host::observed);
-        Ok(wappa::streamed(fs, &self.mount)?)
+        let is_mapped = fs.config().data_path == DataPath::Mapped;
+        let fs = wappa::streamed(fs, &self.mount)?;
+        let Some(door) = &self.door else { return Ok(fs) };
+        let device = self.device.as_ref().filter(|_| is_mapped);
+        Ok(door.stack(fs, device.map(|it| it.image().file().try_clone()).transpose()?))
     }
 
     fn report_ready(&self, number: u64, fs: &dyn FileSystem) -> Result<()> {
@@ -205,20 +218,20 @@ impl<'a> Parts<'a> {
         self.link.send(number, &ready, &[])
     }
 
-    fn assemble(
-        self,
-        connection: Connection,
-        fs: Box<dyn FileSystem>,
-        mounted: Mounted,
-    ) -> Result<Server> {
-        Ok(Server {
-            session: Session::new(connection, fs, self.notifier, self.is_recoverable)?,
+    fn session(&self, connection: Connection, fs: Box<dyn FileSystem>) -> Result<Session> {
+        Ok(Session::new(connection, fs, self.notifier.clone(), self.is_recoverable)?)
+    }
+
+    fn assemble(self, session: Session, mounted: Mounted) -> Server {
+        Server {
+            session: session.into(),
+            door: self.door,
             link: self.link,
             device: self.device,
             pages: self.mount.pages,
             mount_number: mounted.number,
             duty: None,
-        })
+        }
     }
 }
 

@@ -41,6 +41,8 @@ pub struct Brief {
     pub is_recoverable: bool,
     /// Whether there is a trace.
     pub is_recorded: bool,
+    /// For the direct host.
+    pub door: Option<wappa_direct::Setup>,
 }
 
 /// What the kernel has made of it.
@@ -74,7 +76,8 @@ pub struct Succession {
 /// From a supervisor. Those that are not answered say so.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// Start the file system. With the op log, and then the trace and the image if they exist.
+    /// Start the file system. With the op log, and then those that exist of the trace, the lobby's
+    /// two and the image.
     Start(Brief),
     /// With the FUSE device.
     Serve(Mounted),

@@ -11,6 +11,7 @@ use std::{fs, io, thread};
 
 use anyhow::{Context, Result, bail};
 use wappa::Declaration;
+use wappa_direct::Lobby;
 use wappa_fuse::{MountRequest, Unmount};
 use wappa_oplog::OpLog;
 
@@ -122,6 +123,7 @@ fn start(
     declaration.check_options(&options.own)?;
     let mut request = MountRequest::new(declaration.name(), &args.image, dir);
     (request.flags, request.allow_other) = (options.flags, options.allow_other);
+    request.is_shared = options.direct.is_some();
     request.check()?;
     let reports = reports::choose(options.reports.as_deref(), dir)?;
 
@@ -143,6 +145,8 @@ fn start(
 
     let log = OpLog::new().context("cannot make the op log")?;
     let trace = args.record.as_deref().map(NewTrace::create).transpose()?;
+    let lobby =
+        options.direct.clone().map(Lobby::new).transpose().context("cannot open the lobby")?;
     let mut brief = Brief {
         source: args.image.as_os_str().as_bytes().to_vec().into(),
         read_only: options.read_only(),
@@ -150,9 +154,11 @@ fn start(
         options: options.own,
         is_recoverable: options.standby != Some(Standby::Off) && !args.foreground,
         is_recorded: trace.is_some(),
+        door: lobby.as_ref().map(Lobby::setup),
     };
     let ((program, server), mut files) = (first()?, vec![log.as_fd()]);
-    files.extend(trace.iter().map(NewTrace::file).chain(&image).map(AsFd::as_fd));
+    files.extend(trace.iter().map(|trace| trace.file().as_fd()));
+    files.extend(lobby.iter().flat_map(Lobby::files).chain(image.iter().map(AsFd::as_fd)));
     let ready = server.ask(&Order::Start(brief.clone()), &files, None).and_then(Identity::try_from);
     let identity = ready.with_context(|| format!("cannot mount {}", args.image.display()))?;
     let lacks = match options.standby {
@@ -187,6 +193,7 @@ fn start(
         _claim: claim,
         witness,
         log,
+        lobby,
         trace: trace.map(NewTrace::keep).transpose()?,
         server,
         program,
@@ -206,7 +213,8 @@ fn placeholder_for(image: &Image) -> Option<LoopDevice> {
 
 fn attend(supervisor: &mut Supervisor) -> Result<Listener> {
     supervisor.keep_standby();
-    let Supervisor { mounted, fuse, server, .. } = supervisor;
+    let Supervisor { mounted, fuse, server, lobby, .. } = supervisor;
+    lobby.iter_mut().try_for_each(|lobby| lobby.open(mounted.number.clone()))?;
     let listener = Listener::bind(&mounted.number).context("cannot open the control socket")?;
     server.ask(&Order::Serve(mounted.clone()), &[fuse.as_fd()], None)?;
     if detach::is_detached() {

@@ -51,6 +51,8 @@ pub struct MountOptions {
     pub(crate) deadline: Option<Duration>,
     /// `reports=DIR`: where recoveries are reported.
     pub(crate) reports: Option<PathBuf>,
+    /// `host=direct`, with that host's own options.
+    pub(crate) direct: Option<wappa_direct::Options>,
     /// The rest, which is for the file system to judge.
     pub own: Options,
 }
@@ -60,7 +62,10 @@ impl MountOptions {
     pub fn parse(lists: &[String]) -> Result<MountOptions> {
         let (mut flags, mut allow_other, mut cache_bytes) = (MountFlags::empty(), false, None);
         let (mut standby, mut deadline, mut reports, mut own) = (None, None, None, Vec::new());
-        for option in lists.iter().flat_map(|list| list.split(',')) {
+        let all = || lists.iter().flat_map(|list| list.split(','));
+        let is_direct = all().rfind(|option| option.starts_with("host=")) == Some("host=direct");
+        let mut direct = is_direct.then(wappa_direct::Options::default);
+        for option in all() {
             let known = FLAGS.iter().find(|(set, clear, _)| option == *set || option == *clear);
             if let Some(&(set, _, flag)) = known {
                 if option == set && ATIME.contains(flag) {
@@ -85,11 +90,26 @@ impl MountOptions {
                 }
                 ("reports", "") => return Err(bad("name a directory")),
                 ("reports", dir) => reports = Some(dir.into()),
-                _ => own.push(option),
+                ("host", "fuse" | "direct") => {}
+                ("host", _) => return Err(bad("give fuse or direct")),
+                (name, value) => match direct.as_mut().map(|direct| direct.set(name, value)) {
+                    Some(Ok(true)) => {}
+                    Some(Err(advice)) => return Err(bad(&advice)),
+                    _ => own.push(option),
+                },
             }
         }
         let own = Options::new(own.join(","));
-        Ok(MountOptions { flags, allow_other, cache_bytes, standby, deadline, reports, own })
+        Ok(MountOptions {
+            flags,
+            allow_other,
+            cache_bytes,
+            standby,
+            deadline,
+            reports,
+            direct,
+            own,
+        })
     }
 
     /// The first option that was given, of those that only a server takes.
@@ -100,6 +120,7 @@ impl MountOptions {
             ("standby", self.standby.is_some()),
             ("deadline", self.deadline.is_some()),
             ("reports", self.reports.is_some()),
+            ("host", self.direct.is_some()),
         ];
         given.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
     }

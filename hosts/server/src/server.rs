@@ -12,6 +12,7 @@ use std::{env, io, process, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use wappa::pages::Pages;
 use wappa::{Declaration, Handover, SyncLevel};
+use wappa_direct::Door;
 use wappa_fuse::{Session, Unmount};
 use wappa_oplog::faults;
 
@@ -54,6 +55,9 @@ pub(crate) fn run(
 fn serve(declaration: &Declaration, link: Arc<Link>, signals: Option<Signals>) -> Result<()> {
     let (server, number) = launch::launch(declaration, link)?;
     let server = Arc::new(server);
+    if let Some(door) = &server.door {
+        door.attach(&server.session).context("cannot take the direct clients")?;
+    }
     // Without its supervisor it goes on all the same, to unmount.
     let _ = server.link.send(number, &Report::Serving { since_ns: monotonic_ns() }, &[]);
     let spawn = |name: &str, run: Box<dyn FnOnce(&Server) + Send>| {
@@ -61,7 +65,10 @@ fn serve(declaration: &Declaration, link: Arc<Link>, signals: Option<Signals>) -
         thread::Builder::new().name(name.into()).spawn(move || run(&server))
     };
     if server.duty.is_some() {
+        server.door.iter().for_each(|door| door.resume(&server.session));
         spawn("recovery", Box::new(move |server| server.catch_up(number)))?;
+    } else {
+        server.open_door();
     }
     if faults::asks_for("commit") || faults::asks_for("checkpoint") {
         spawn("syncing", Box::new(Server::sync_all_the_time))?;
@@ -91,7 +98,8 @@ pub(crate) struct Duty {
 }
 
 pub(crate) struct Server {
-    pub session: Session,
+    pub session: Arc<Session>,
+    pub door: Option<Arc<Door>>,
     pub link: Arc<Link>,
     pub device: Option<Arc<ImageDevice>>,
     pub pages: Arc<Pages>,
@@ -103,13 +111,23 @@ impl Server {
     fn catch_up(&self, number: u64) {
         let Some(Duty { is_shadow, forgets, report }) = &self.duty else { return };
         self.session.catch_up(forgets, || {
+            self.door.iter().for_each(|door| door.catch_up(&self.session, *is_shadow));
             if *is_shadow {
                 self.session.withdraw(SHADOW_DRAIN);
+            } else {
+                self.open_door();
             }
             report.iter().for_each(|report| report.close());
             let _ = self.link.send(number, &Report::Done, &[]);
         });
         self.session.tidy_up();
+    }
+
+    /// Its clients would wait for ever, so this server had better make way for another.
+    fn open_door(&self) {
+        if let Some(Err(error)) = self.door.as_ref().map(|door| door.run(&self.session)) {
+            panic!("cannot start the direct workers: {error}");
+        }
     }
 
     fn sync_all_the_time(&self) {
@@ -186,6 +204,7 @@ impl Server {
         let state = if self.session.is_shut_down() { "shutdown" } else { "running" };
         let mut text = format!("state={state}\n");
         let mut add = |name: &str, value| text += &format!("counter.{name}={value}\n");
+        self.door.iter().for_each(|door| door.counters(&mut add));
         self.session.counters(&mut add).then_some(text)
     }
 

@@ -10,6 +10,7 @@ use std::{mem, process};
 
 use anyhow::{Context, Result, bail, ensure};
 use wappa::{Config, Features};
+use wappa_direct::Lobby;
 use wappa_oplog::OpLog;
 
 use crate::child::{self, Child, End, Program};
@@ -53,6 +54,7 @@ pub struct Supervisor {
     /// The image again, since Linux reports a lost write once to each open.
     pub witness: Option<File>,
     pub log: OpLog,
+    pub lobby: Option<Lobby>,
     pub trace: Option<File>,
     pub server: Child,
     /// What it runs, unless it is a thread.
@@ -122,8 +124,9 @@ impl Supervisor {
         };
         let (Identity { name, version, .. }, History { upgrades, last_pause_us, .. }) =
             (&self.identity, &self.history);
+        let host = if self.lobby.is_some() { "direct" } else { "fuse" };
         Some(format!(
-            "fs={name}\nversion={version}\nserver_pid={}\nsupervisor_pid={}\n\
+            "fs={name}\nversion={version}\nhost={host}\nserver_pid={}\nsupervisor_pid={}\n\
              upgrades={upgrades}\nlast_pause_us={last_pause_us}\n{}{servers}",
             self.server.pid(),
             process::id(),
@@ -174,7 +177,10 @@ impl Supervisor {
     /// Gives a new server all that it needs in order to take over.
     pub fn stand_by(&self, server: Child) -> Result<Child> {
         let mut files = vec![self.fuse.as_fd(), self.log.as_fd()];
-        files.extend(self.trace.iter().chain(&self.image).map(File::as_fd));
+        files.extend(self.trace.iter().map(File::as_fd));
+        files.extend(
+            self.lobby.iter().flat_map(Lobby::files).chain(self.image.iter().map(File::as_fd)),
+        );
         let order = Order::StandBy(self.brief.clone(), self.mounted.clone());
         server.ask(&order, &files, Some(PATIENCE)).map(|_| server)
     }

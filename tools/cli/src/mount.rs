@@ -12,6 +12,8 @@ use crate::kernel;
 enum Host {
     /// A server process.
     Fuse,
+    /// The same, which programs under `wappa run` also reach through shared memory.
+    Direct,
     /// A kernel module; --fs then takes a module's name or path.
     Kernel,
 }
@@ -27,9 +29,13 @@ pub struct Args {
     choice: Choice,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<ExitCode> {
     match args.host {
         Host::Fuse => Ok(args.choice.run(&Job::Mount(args.job))),
+        Host::Direct => {
+            args.job.options.push("host=direct".into());
+            Ok(args.choice.run(&Job::Mount(args.job)))
+        }
         Host::Kernel => kernel::mount(&args.choice, &args.job).map(|()| ExitCode::SUCCESS),
     }
 }

@@ -54,6 +54,13 @@ pub fn has_lost_its_server(mount: &Entry) -> bool {
 fn leave_server(mount: &Entry, server: Server) -> Result<()> {
     let dir = &mount.dir;
     let last = !is_mounted_twice(mount)?;
+    // The kernel knows nothing of those.
+    if last
+        && crate::status::field(server.status(), "counter.direct_open_files")
+            .is_some_and(|it| it != "0")
+    {
+        return Err(refusal(dir, &Errno::BUSY.into()));
+    }
     // This is for a server that goes on. One that ends syncs and reports by itself.
     let synced = sync(dir);
     wappa_fuse::unmount(dir, Unmount::IfIdle).map_err(|error| refusal(dir, &error))?;

@@ -16,6 +16,7 @@ use crate::{
     Result, SetAttr, Xattr, XattrMode,
 };
 
+const STICKY: u16 = 0o1000;
 const SETUID: u16 = 0o4000;
 const SETGID: u16 = 0o2000;
 const GROUP_EXECUTE: u16 = 0o010;
@@ -34,6 +35,11 @@ pub fn without_privileges(mode: Mode, in_group: impl FnOnce() -> bool) -> u16 {
     let drop_setgid =
         permissions & SETGID != 0 && (permissions & GROUP_EXECUTE != 0 || !in_group());
     permissions & !SETUID & !if drop_setgid { SETGID } else { 0 }
+}
+
+/// Whether a directory's sticky bit lets a user with no privileges take a name from `inode`.
+pub fn sticky_permits(dir: &Attr, inode: &Attr, uid: u32) -> bool {
+    dir.mode.permissions() & STICKY == 0 || uid == dir.uid || uid == inode.uid
 }
 
 /// Refuses an extended attribute outside the namespaces that Linux's disk file systems have.

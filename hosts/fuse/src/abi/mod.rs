@@ -25,8 +25,9 @@ macro_rules! constants {
 
 macro_rules! opcodes {
     ($($name:ident = $value:literal $(since $minor:literal)?,)*) => {
+        /// The kinds of request and notice.
         pub mod op {
-            $(pub const $name: u32 = $value;)*
+            $(#[doc = concat!("`FUSE_", stringify!($name), "`")] pub const $name: u32 = $value;)*
 
             /// What the protocol calls an opcode.
             pub fn name(opcode: u32) -> &'static str {
@@ -153,6 +154,7 @@ opcodes! {
 
     NOTIFY_INVAL_INODE = 2,
     NOTIFY_INVAL_ENTRY = 3,
+    NOTIFY_STORE = 4,
     NOTIFY_RESEND = 7 since 40,
 
     MAX_NR_SECCTX = 31 since 38,
@@ -241,5 +243,6 @@ structures! {
     }
     IoctlOut = fuse_ioctl_out { result: u32, _rest: [u32; 3] }
     InvalInodeOut = fuse_notify_inval_inode_out { ino: u64, off: i64, len: i64 }
+    StoreOut = fuse_notify_store_out { nodeid: u64, offset: u64, _size: u32, _pad: u32 }
     InvalEntryOut = fuse_notify_inval_entry_out { parent: u64, namelen: u32, _flags: u32 }
 }

@@ -58,19 +58,35 @@ fn decode(set: &SetattrIn) -> SetAttr {
 
 impl Call<'_> {
     pub(super) fn attr_out(&self, attr: &Attr) -> AttrOut {
-        let (attr_valid, attr_valid_nsec) = lifetime(self.session.config.attr_lifetime);
+        let (attr_valid, attr_valid_nsec) = match self.settings().is_shared {
+            true => (0, 0),
+            false => lifetime(self.session.config.attr_lifetime),
+        };
         AttrOut { attr_valid, attr_valid_nsec, _pad: 0, attr: encode(attr) }
     }
 
     /// Says what a name stands for. The caller must have counted a reference to it.
     pub(super) fn entry_out(&self, attr: &Attr) -> EntryOut {
-        let AttrOut { attr_valid, attr_valid_nsec, attr: encoded, .. } = self.attr_out(attr);
         let (nodeid, generation) = (attr.ino.0, attr.generation.into());
-        EntryOut { nodeid, generation, attr_valid, attr_valid_nsec, attr: encoded, ..self.absent() }
+        let AttrOut { attr_valid, attr_valid_nsec, attr, .. } = self.attr_out(attr);
+        let (entry_valid, entry_valid_nsec) = lifetime(self.session.config.entry_lifetime);
+        EntryOut {
+            nodeid,
+            generation,
+            entry_valid,
+            attr_valid,
+            entry_valid_nsec,
+            attr_valid_nsec,
+            attr,
+        }
     }
 
-    /// Says that a name stands for nothing, in a way that the kernel may cache.
+    /// Says that a name stands for nothing, in a way that the kernel may cache unless another door
+    /// could make it.
     pub(super) fn absent(&self) -> EntryOut {
+        if self.settings().is_shared {
+            return EntryOut::default();
+        }
         let (entry_valid, entry_valid_nsec) = lifetime(self.session.config.entry_lifetime);
         EntryOut { entry_valid, entry_valid_nsec, ..EntryOut::default() }
     }
@@ -167,7 +183,7 @@ impl Call<'_> {
     }
 
     /// Records a read. The kernel keeps no access times for FUSE, so only reads that get here count.
-    pub(super) fn note_access(&self, of_directory: bool) {
+    pub(crate) fn note_access(&self, of_directory: bool) {
         let policy = self.settings().atime_policy(of_directory);
         if policy != posix::AtimePolicy::Never
             && self.attr().is_ok_and(|attr| policy.is_due(&attr, self.cx.now()))

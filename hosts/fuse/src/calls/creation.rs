@@ -1,5 +1,6 @@
 //! Making inodes. Each of these requests ends with the new inode's security labels.
 
+use rustix::fs::OFlags;
 use wappa::{Attr, DeviceNumber, Errno, FileType, Handle, Mode, NewInode, OpenFlags, Result};
 
 use super::Call;
@@ -35,16 +36,21 @@ impl Call<'_> {
 
     pub(super) fn create(&self, mut body: Body, out: &mut Answer) -> Result<()> {
         let (CreateIn { flags, mode, umask, .. }, name) = (body.take()?, body.name()?);
+        let is_exclusive = OFlags::from_bits_retain(flags).contains(OFlags::EXCL);
         let (mode, flags) = (Mode::new(FileType::Regular, mode as u16), open_flags(flags));
         let mut handle = Handle::default();
-        let (attr, dir) = self.make_in(mode, umask, body, |new| {
+        let made = self.make_in(mode, umask, body, |new| {
             let made = match self.made_earlier(name) {
                 Some(attr) => (attr, self.open_once(attr.ino, flags)?),
                 None => self.fs.create(self.cx, self.ino, name, &new, flags)?,
             };
             handle = made.1;
             Ok(made.0)
-        })?;
+        });
+        // Another door has been quicker. The kernel then looks again, and opens what it finds.
+        let may_exist = self.settings().is_shared && !is_exclusive;
+        let (attr, dir) =
+            made.map_err(|it| if it == Errno::EEXIST && may_exist { Errno::ESTALE } else { it })?;
         self.finish_change(&dir).inspect_err(|_| {
             self.open_file(attr.ino, handle, flags).release(self.fs, self.cx);
             self.release_references(attr.ino, 1);

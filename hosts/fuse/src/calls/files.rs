@@ -1,16 +1,18 @@
 //! Opening, syncing and closing.
 
 use rustix::fs::OFlags;
-use wappa::{Access, Errno, Features, Handle, Ino, OpenFlags, Result, SyncLevel, posix};
+use wappa::{Access, Attr, Errno, Features, Handle, Ino, OpenFlags, Result, SyncLevel, posix};
 
 use super::Call;
 use crate::abi::{self, FlushIn, FsyncIn, OpenIn, OpenOut, ReleaseIn};
+use crate::notifier::Notice;
 use crate::open_files::OpenFile;
 
 /// The kernel's own flag for the open of an `execve`.
 const FMODE_EXEC: OFlags = OFlags::from_bits_retain(0x20);
 
-pub(super) fn open_flags(bits: u32) -> OpenFlags {
+/// What the flags of `open` mean to a file system.
+pub fn open_flags(bits: u32) -> OpenFlags {
     let given = OFlags::from_bits_retain(bits);
     let mut flags = match given & OFlags::ACCMODE {
         OFlags::RDONLY => OpenFlags::READ,
@@ -60,7 +62,14 @@ impl Call<'_> {
     pub(super) fn opened(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> Result<OpenOut> {
         let (fh, file) = (self.attempt.id(), self.open_file(ino, handle, flags));
         self.open_files().insert(fh, file).inspect_err(|_| file.release(self.fs, self.cx))?;
-        Ok(OpenOut { fh, open_flags: abi::FOPEN_KEEP_CACHE, _backing_id: 0 })
+        if !self.settings().is_shared {
+            return Ok(OpenOut { fh, open_flags: abi::FOPEN_KEEP_CACHE, _backing_id: 0 });
+        }
+        // The kernel appends where it believes the end to be, and the other door may have moved that.
+        if let Ok(Attr { size: size @ 1.., .. }) = self.fs.getattr(self.cx, ino) {
+            Notice::Size(ino, size).deliver(&self.session.connection.device);
+        }
+        Ok(OpenOut { fh, ..OpenOut::default() })
     }
 
     pub(super) fn flush(&self, flush: FlushIn) -> Result<()> {

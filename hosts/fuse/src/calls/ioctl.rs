@@ -48,6 +48,11 @@ struct TrimRange {
     min_len: u64,
 }
 
+/// Whether a command changes what the inode allows.
+pub(super) fn restricts(command: u32) -> bool {
+    matches!(command, FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SHUTDOWN)
+}
+
 fn load<T: FromBytes>(argument: &[u8]) -> Result<T> {
     T::read_from_prefix(argument).map(|(value, _)| value).map_err(|_| Errno::EINVAL)
 }
@@ -79,6 +84,7 @@ impl Call<'_> {
                 store(&mut argument, trimmed)?;
             }
             FS_IOC_SHUTDOWN => self.shut_down()?,
+            _ if self.other_door().is_some_and(|it| it.ioctl(self.ino, cmd, &mut argument)) => {}
             // Only the file system knows what it would mean to do this twice.
             _ if self.is_resumed() => return Err(Errno::EINTR),
             _ => result = self.fs.ioctl(self.cx, self.ino, cmd, &mut argument)?,

@@ -1,7 +1,7 @@
 //! Listing directories.
 //!
-//! `.` and `..` take the first two positions, so the kernel's positions are the file system's plus
-//! two.
+//! `.` and `..` take the first two positions, so an application's positions are the file system's
+//! plus two.
 
 use std::ops::ControlFlow;
 
@@ -15,6 +15,9 @@ use crate::reply::Answer;
 
 const DOTS: u64 = 2;
 const ALIGNMENT: usize = 8;
+
+/// Takes a name, its inode and type, and the position after it.
+pub type Emit<'a> = dyn FnMut(&[u8], Ino, FileType, u64) -> ControlFlow<()> + 'a;
 
 /// The entries that fit one answer. The file system's callback may not call back into it, so their
 /// attributes have to wait until it has returned.
@@ -42,8 +45,8 @@ impl Call<'_> {
     pub(super) fn opendir(&self) -> Result<OpenOut> {
         self.check_access(Access::READ)?;
         let open_flags = match self.session.config.entry_lifetime {
-            None => abi::FOPEN_CACHE_DIR | abi::FOPEN_KEEP_CACHE,
-            Some(_) => 0,
+            None if !self.settings().is_shared => abi::FOPEN_CACHE_DIR | abi::FOPEN_KEEP_CACHE,
+            _ => 0,
         };
         Ok(OpenOut { fh: self.fs.opendir(self.cx, self.ino)?.0, open_flags, _backing_id: 0 })
     }
@@ -62,7 +65,9 @@ impl Call<'_> {
                 + usize::from(with_attrs) * size_of::<EntryOut>(),
         };
         let _listing = self.session.inode_locks.shared(self.ino);
-        self.gather(&mut batch, Handle(read.fh), read.offset)?;
+        self.list(Handle(read.fh), read.offset, &mut |name, ino, file_type, next| {
+            batch.add(name, ino, file_type, next)
+        })?;
 
         let mut names = &batch.names[..];
         for entry in &batch.entries {
@@ -82,8 +87,8 @@ impl Call<'_> {
         Ok(())
     }
 
-    fn gather(&self, batch: &mut Batch, handle: Handle, position: u64) -> Result<()> {
-        if position < 1 && batch.add(b".", self.ino, FileType::Directory, 1).is_break() {
+    pub(crate) fn list(&self, handle: Handle, position: u64, add: &mut Emit) -> Result<()> {
+        if position < 1 && add(b".", self.ino, FileType::Directory, 1).is_break() {
             return Ok(());
         }
         if position < DOTS {
@@ -91,13 +96,13 @@ impl Call<'_> {
                 Err(Errno::EOPNOTSUPP) => self.ino,
                 parent => parent?,
             };
-            if batch.add(b"..", parent, FileType::Directory, DOTS).is_break() {
+            if add(b"..", parent, FileType::Directory, DOTS).is_break() {
                 return Ok(());
             }
         }
         self.fs.readdir(self.cx, self.ino, handle, position.saturating_sub(DOTS), &mut |entry| {
             let next = entry.next.saturating_add(DOTS);
-            batch.add(entry.name.as_bytes(), entry.ino, entry.file_type, next)
+            add(entry.name.as_bytes(), entry.ino, entry.file_type, next)
         })
     }
 }

@@ -7,6 +7,8 @@ mod attributes;
 mod creation;
 mod data;
 mod files;
+mod footprint;
+mod handles;
 mod ioctl;
 mod listing;
 mod locks;
@@ -19,16 +21,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use wappa::posix::Rules;
 use wappa::{Attr, Context, Errno, Features, FileSystem, Ino, Result};
 
-use crate::Session;
+use self::handles::HANDLES;
+pub use self::{files::open_flags, listing::Emit};
 use crate::abi::{Rename2In, RenameIn, op};
 use crate::attempt::Attempt;
 use crate::connection::Settings;
 use crate::open_files::OpenFiles;
-use crate::references::References;
+use crate::references::{Holder, References};
 use crate::reply::Answer;
 use crate::request::Body;
+use crate::{OtherDoor, Session};
 
 /// One request being served.
+#[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub session: &'a Session,
     pub fs: &'a dyn FileSystem,
@@ -42,6 +47,9 @@ impl Call<'_> {
     pub fn run(&self, opcode: u32, mut body: Body, out: &mut Answer) -> Result<()> {
         if self.session.shut_down.load(Relaxed) && !outlasts_shutdown(opcode) {
             return Err(Errno::EIO);
+        }
+        if self.ino == HANDLES && !matches!(opcode, op::FORGET | op::BATCH_FORGET) {
+            return self.among_handles(opcode, body, out);
         }
         match opcode {
             op::LOOKUP => out.put(&self.lookup(body.string()?)?),
@@ -121,13 +129,17 @@ impl Call<'_> {
         *self.session.connection.settings
     }
 
+    fn other_door(&self) -> Option<&dyn OtherDoor> {
+        self.session.other_door()
+    }
+
     fn references(&self) -> &References {
         &self.session.connection.references
     }
 
     /// Counts a reference that the answer is going to give.
     fn hold(&self, ino: Ino) {
-        self.references().hold(ino, self.attempt.unique);
+        self.references().hold(ino, Holder::Kernel(self.attempt.unique));
     }
 
     fn open_files(&self) -> &OpenFiles {

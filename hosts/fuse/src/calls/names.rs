@@ -2,12 +2,14 @@
 
 use rustix::fs::RenameFlags;
 use wappa::{
-    Attr, Context, Errno, Features, FileSystem, FileType, Ino, Invalidate, Mode, Name, Rename,
-    RenameMode, Result, posix,
+    Attr, Context, Errno, Features, FileSystem, FileType, Ino, Mode, Name, Rename, RenameMode,
+    Result, posix,
 };
 
 use super::Call;
 use crate::abi::{BatchForgetIn, EntryOut, ForgetIn, ForgetOne, LinkIn};
+use crate::notifier::Notice;
+use crate::references::Holder;
 use crate::request::Body;
 
 type Removal = fn(&(dyn FileSystem + 'static), &Context, Ino, Name) -> Result<()>;
@@ -19,14 +21,16 @@ impl Call<'_> {
             // made, which is its own parent, and overlayfs has such dentries revalidated.
             b"." | b"/" => self.hold_numbered(self.ino)?,
             b".." => self.hold_numbered(self.fs.parent(self.cx, self.ino)?)?,
+            _ if self.is_handles_dir(name) => return Ok(self.handles_dir()),
             _ => {
                 let name = Name::new(name)?;
                 let _listing = self.session.inode_locks.shared(self.ino);
                 let find = || self.fs.lookup(self.cx, self.ino, name);
-                match self
-                    .references()
-                    .hold_found(self.attempt.unique, find, |ino| self.let_go(ino))
-                {
+                match self.references().hold_found(
+                    Holder::Kernel(self.attempt.unique),
+                    find,
+                    |ino| self.let_go(ino),
+                ) {
                     Err(Errno::ENOENT) => return Ok(self.absent()),
                     found => found?,
                 }
@@ -44,7 +48,7 @@ impl Call<'_> {
         self.references().release(ino, count, |ino| self.let_go(ino));
     }
 
-    fn let_go(&self, ino: Ino) {
+    pub(crate) fn let_go(&self, ino: Ino) {
         self.attempt.forgetting(ino, || self.fs.forget(self.cx, ino));
     }
 
@@ -113,7 +117,7 @@ impl Call<'_> {
         if to_dir != self.ino {
             // A cached listing has the old `..` in it.
             let directories = touched.iter().flatten().filter(|it| it.mode.is_dir());
-            directories.for_each(|dir| self.session.notifier.inode(dir.ino));
+            directories.for_each(|dir| self.session.notifier.post(Notice::Inode(dir.ino)));
             self.finish_change(&target_dir)?;
         }
         self.finish_change(&source_dir)
@@ -129,6 +133,7 @@ impl Call<'_> {
         posix::may_remove(from, &moved)?;
         posix::may_extend(to)?;
         if let Some(displaced) = &displaced {
+            self.check_expected(rename, &moved, to, displaced)?;
             posix::may_remove(to, displaced)?;
             if rename.mode == RenameMode::Replace {
                 self.session.collect_cached_writes_of(moved.ino);
@@ -139,6 +144,29 @@ impl Call<'_> {
         self.attempt.note(moved.ino);
         self.fs.rename(self.cx, rename)?;
         Ok([Some(moved), displaced])
+    }
+
+    /// Another door may have made the name since the kernel found it missing, so that it has checked
+    /// nothing of what has it. `ESTALE` has it look again.
+    fn check_expected(
+        &self,
+        rename: &Rename,
+        moved: &Attr,
+        dir: &Attr,
+        found: &Attr,
+    ) -> Result<()> {
+        if !self.settings().is_shared {
+            return Ok(());
+        }
+        let is_known = self.references().holders(found.ino).0;
+        let fits = match rename.mode {
+            RenameMode::NoReplace => return Err(Errno::EEXIST),
+            RenameMode::Exchange => true,
+            RenameMode::Replace => moved.mode.is_dir() == found.mode.is_dir(),
+        };
+        let uid = self.cx.caller().uid;
+        let is_allowed = uid == 0 || posix::sticky_permits(dir, found, uid);
+        if is_known && fits && is_allowed { Ok(()) } else { Err(Errno::ESTALE) }
     }
 
     /// What a name stands for. The kernel refers to that inode, and keeps the name as it is.

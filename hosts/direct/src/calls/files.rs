@@ -1,0 +1,134 @@
+//! Changing an open file.
+
+use std::sync::Arc;
+
+use wappa::{Attr, Errno, Fallocate, Features, Ino, OpenFlags, SetAttr, Span, SyncLevel};
+use wappa_ring::{Answer, Error, Result};
+
+use super::{Call, require};
+use crate::handles::Opened;
+use crate::options::Leases;
+
+const SETUID_SETGID: u16 = 0o6000;
+
+impl Call<'_> {
+    #[inline]
+    pub(super) fn with_file<T>(
+        &mut self,
+        number: u32,
+        then: impl FnOnce(&mut Self, &Arc<Opened>) -> Result<T>,
+    ) -> Result<T> {
+        let file = self.client.handle(number).ok_or(Errno::EBADF)?;
+        let is_open = file.is_open.try_read().filter(|is_open| **is_open).ok_or(Errno::EBADF)?;
+        let outcome = then(self, &file);
+        drop(is_open);
+        outcome
+    }
+
+    pub(super) fn stat_file(&self, file: &Opened) -> Result<Answer> {
+        Ok(Answer::Found(self.fs.getattr(self.cx, file.ino)?, self.lease(file.ino)))
+    }
+
+    pub(super) fn write(
+        &mut self,
+        file: &Arc<Opened>,
+        offset: Option<u64>,
+        buffer: &mut [u8],
+        cache: Option<u8>,
+    ) -> Result<Answer> {
+        self.client.ring.data(self.ticket.slot).copy_to(buffer);
+        let attr = self.begin_change(file)?;
+        let offset = offset.or(self.visit.earlier()).unwrap_or(attr.size);
+        let end = Span::new(offset, buffer.len() as u64).end();
+        require(end <= self.visit.config().max_file_bytes.min(i64::MAX as u64))?;
+        self.visit.note(offset);
+        if !buffer.is_empty() {
+            self.touch(&attr)?;
+            let cx = self.cx.direct(file.flags.contains(OpenFlags::DIRECT));
+            self.fs.write(&cx, file.ino, offset, buffer)?;
+        }
+        let may_cache = || {
+            let is_alone = end >= attr.size && self.visit.holders(file.ino).1 == 1;
+            self.door.setup.options.leases == Leases::On && self.is_steady() && is_alone
+        };
+        let grant = |cache: u8| {
+            self.door.grant_cache((self.fs, self.cx), (self.client, file), cache.into(), end)
+        };
+        let has_cache = cache.filter(|_| !buffer.is_empty() && may_cache()).is_some_and(grant);
+        Ok(Answer::Written { len: buffer.len() as u32, end, has_cache })
+    }
+
+    pub(super) fn set_len(&mut self, file: &Opened, len: u64) -> Result<()> {
+        self.begin_change(file)?;
+        self.resize(file.ino, len).map(drop)
+    }
+
+    /// The caller has the file's turn.
+    pub(super) fn resize(&self, ino: Ino, size: u64) -> Result<Attr> {
+        let old = self.fs.getattr(self.cx, ino)?;
+        self.check_data_change(&old)?;
+        // The kernel can be told that a file has grown, but would append past the end of a shorter one.
+        require(
+            size <= self.visit.config().max_file_bytes
+                && (size >= old.size || !self.visit.holders(ino).0),
+        )?;
+        let mut changes = SetAttr::default();
+        (changes.size, changes.mtime, changes.ctime) =
+            (Some(size), Some(self.cx.now()), Some(self.cx.now()));
+        Ok(self.fs.setattr(self.cx, ino, &changes)?)
+    }
+
+    pub(super) fn allocate(
+        &mut self,
+        file: &Opened,
+        offset: u64,
+        len: u64,
+        keep_size: bool,
+    ) -> Result<()> {
+        let (attr, span) = (self.begin_change(file)?, Span::new(offset, len));
+        require(len > 0 && span.end() <= self.visit.config().max_file_bytes.min(i64::MAX as u64))?;
+        self.touch(&attr)?;
+        Ok(self.fs.fallocate(self.cx, file.ino, span, Fallocate::Allocate { keep_size })?)
+    }
+
+    pub(super) fn sync(&self, file: &Opened, data_only: bool) -> Result<()> {
+        // It may have dirty pages.
+        require(!self.visit.kernel_writes(file.ino))?;
+        match self.visit.is_inherited() {
+            // In case `fsync` is what has killed the last server.
+            true => self.fs.sync(self.cx, SyncLevel::Durable)?,
+            false => self.fs.fsync(self.cx, file.ino, data_only)?,
+        }
+        Ok(file.check()?)
+    }
+
+    /// Takes the file's turn.
+    fn begin_change(&mut self, file: &Opened) -> Result<Attr> {
+        require(file.flags.contains(OpenFlags::WRITE))?;
+        self.held.change = Some(self.door.turns.change(&[file.ino]));
+        let attr = self.fs.getattr(self.cx, file.ino)?;
+        file.check().map_err(Error::Os).and(self.check_data_change(&attr)).map(|()| attr)
+    }
+
+    /// The kernel sees to a file that it has open, and to one that a write would rob of privileges.
+    pub(super) fn check_data_change(&self, file: &Attr) -> Result<()> {
+        self.check_change(file)?;
+        let permissions = file.mode.permissions();
+        let has_capabilities = self.has(Features::XATTRS)
+            && self.fs.getxattr(self.cx, file.ino, b"security.capability") != Err(Errno::ENODATA);
+        require(
+            permissions & SETUID_SETGID == 0
+                && !has_capabilities
+                && !self.visit.kernel_has_open(file.ino),
+        )
+    }
+
+    fn touch(&self, file: &Attr) -> Result<()> {
+        let (mut changes, now) = (SetAttr::default(), Some(self.cx.now()));
+        (changes.mtime, changes.ctime) = (now, now);
+        if [file.mtime, file.ctime] != [self.cx.now(); 2] {
+            self.fs.setattr(self.cx, file.ino, &changes)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! Opening, making and closing regular files.
+
+use rustix::fs::OFlags;
+use wappa::{Access, Errno, Features, FileType, Handle, Mode, Name, OpenFlags};
+use wappa_fuse::Pin;
+use wappa_ring::{Answer, Error, Place, Result};
+
+use super::{Call, require};
+use crate::handles::Opened;
+use crate::paths::Dir;
+
+/// The client sees to `O_APPEND` and `O_SYNC`.
+const KNOWN: OFlags = OFlags::WRONLY
+    .union(OFlags::RDWR)
+    .union(OFlags::CREATE)
+    .union(OFlags::EXCL)
+    .union(OFlags::TRUNC)
+    .union(OFlags::APPEND)
+    .union(OFlags::DIRECT)
+    .union(OFlags::SYNC)
+    .union(OFlags::DSYNC)
+    .union(OFlags::NOATIME)
+    .union(OFlags::NOFOLLOW)
+    .union(OFlags::NONBLOCK)
+    .union(OFlags::NOCTTY)
+    .union(OFlags::CLOEXEC)
+    .union(OFlags::LARGEFILE);
+
+const STICKY: u16 = 0o1000;
+/// What an attempt notes before it makes the file.
+const MAKING: u64 = 1;
+
+impl<'a> Call<'a> {
+    pub(super) fn open(
+        &mut self,
+        at: Place,
+        number: u32,
+        flags: u32,
+        mode: u16,
+        umask: u16,
+    ) -> Result<Answer> {
+        let (how, flags) = (OFlags::from_bits_retain(flags), wappa_fuse::open_flags(flags));
+        require(KNOWN.contains(how) && !how.contains(OFlags::WRONLY | OFlags::RDWR))?;
+        if let Some(file) = self.visit.is_inherited().then(|| self.client.handle(number)).flatten()
+        {
+            let attr = self.fs.getattr(self.cx, file.ino)?;
+            return Ok(Answer::Opened { attr, lease: None, may_park: false });
+        }
+        let key = self.client.vacant_key(number)?;
+        let (dir, name) = match self.walk_to_name(at)? {
+            Ok(found) => found,
+            Err(lacking) => return Ok(Answer::Absent(self.lease(lacking))),
+        };
+        let (pin, handle) = if how.contains(OFlags::CREATE) {
+            self.held.change = Some(self.door.turns.change(&[dir.attr.ino]));
+            self.make_or_open(&dir, name, how, Mode::new(FileType::Regular, mode), umask)?
+        } else if let Some(pin) = self.look(&dir, name)? {
+            self.open_found(pin, how)?
+        } else {
+            return Ok(Answer::Absent(self.lease(dir.attr.ino)));
+        };
+
+        let file = Opened::new(key, pin.attr.ino, handle, flags, how.contains(OFlags::NOATIME));
+        if let Err(file) = self.door.add_handle(self.client, file) {
+            file.release(self.fs, self.cx);
+            return Err(Errno::ENOMEM.into());
+        }
+        let attr = pin.keep();
+        let may_park = !self.has(Features::ACCESS) && !self.has(Features::FLUSH);
+        // A file that is opened for writing is about to change.
+        let lease = (!flags.contains(OpenFlags::WRITE)).then(|| self.lease(attr.ino)).flatten();
+        Ok(Answer::Opened { attr, lease, may_park })
+    }
+
+    fn make_or_open(
+        &mut self,
+        dir: &Dir,
+        name: Name,
+        how: OFlags,
+        mode: Mode,
+        umask: u16,
+    ) -> Result<(Pin<'a>, Handle)> {
+        let (flags, uid) = (wappa_fuse::open_flags(how.bits()), self.cx.caller().uid);
+        // Most are new, and the file system looks for the name anyway.
+        if self.check_dir_change(dir).is_ok() && mode.permissions() & !0o777 == 0 {
+            let new = self.rules(dir.features).new_inode(&dir.attr, mode, umask)?;
+            self.visit.note(MAKING);
+            match self.fs.create(self.cx, dir.attr.ino, name, &new, flags) {
+                Ok((attr, handle)) => return Ok((self.visit.pin(attr), handle)),
+                Err(Errno::EEXIST) => self.visit.note(0),
+                Err(_) => return Err(Error::Declined),
+            }
+        }
+        let pin = self.find(dir, name)?.ok_or(Error::Declined)?;
+        // A client can change its request meanwhile, but gains nothing on a file of its own.
+        let is_own = pin.attr.uid == uid && pin.attr.mode.file_type() == FileType::Regular;
+        if is_own && self.visit.earlier() == Some(MAKING) {
+            self.visit.note(MAKING);
+            self.check_change(&pin.attr)?;
+            let handle = self.fs.open(self.cx, pin.attr.ino, flags)?;
+            return Ok((pin, handle));
+        }
+        if how.contains(OFlags::EXCL) {
+            return Err(Errno::EEXIST.into());
+        }
+        // The kernel may be set to protect others' files there.
+        require(is_own || dir.attr.mode.permissions() & STICKY == 0)?;
+        self.open_found(pin, how)
+    }
+
+    fn open_found(&mut self, mut pin: Pin<'a>, how: OFlags) -> Result<(Pin<'a>, Handle)> {
+        let (ino, flags) = (pin.attr.ino, wappa_fuse::open_flags(how.bits()));
+        require(pin.attr.mode.file_type() == FileType::Regular)?;
+        require(!how.contains(OFlags::NOATIME) || pin.attr.uid == self.cx.caller().uid)?;
+        let mut wanted = Access::empty();
+        wanted.set(Access::READ, flags.contains(OpenFlags::READ));
+        wanted.set(Access::WRITE, flags.contains(OpenFlags::WRITE));
+        self.check_access(&pin.attr, wanted)?;
+        if flags.contains(OpenFlags::WRITE) {
+            self.check_data_change(&pin.attr)?;
+        } else {
+            require(!how.contains(OFlags::TRUNC) && !self.visit.kernel_writes(ino))?;
+        }
+        if how.contains(OFlags::TRUNC) {
+            match &mut self.held.change {
+                Some(change) => require(change.try_add(ino))?,
+                none => *none = Some(self.door.turns.change(&[ino])),
+            }
+            pin.attr = self.resize(ino, 0)?;
+        }
+        Ok((pin, self.fs.open(self.cx, ino, flags)?))
+    }
+
+    pub(super) fn close(&mut self, number: u32) -> Result<()> {
+        // An earlier server may have closed it.
+        let Some(file) = self.client.handle(number) else { return Ok(()) };
+        // No worker waits for a client that closes what it is using. The handle then lasts as long
+        // as that client.
+        let mut is_open = file.is_open.try_write().ok_or(Error::Declined)?;
+        Ok(self.door.close(&self.visit, self.client, &file, &mut is_open)?)
+    }
+}

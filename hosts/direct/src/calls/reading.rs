@@ -1,0 +1,98 @@
+//! Reading an open file.
+
+use std::io;
+use std::sync::Arc;
+
+use wappa::posix::AtimePolicy;
+use wappa::{Attr, Extent, OpenFlags, Span};
+use wappa_ring::{Answer, DATA_BYTES, Result};
+
+use super::fetches::Fetch;
+use super::{Call, Desk, require};
+use crate::handles::Opened;
+
+impl Call<'_> {
+    /// There is no answer yet if the read has gone to the device.
+    pub(super) fn read(
+        &mut self,
+        file: &Arc<Opened>,
+        offset: u64,
+        len: u32,
+        desk: &mut Desk,
+    ) -> Result<Option<Answer>> {
+        require(file.flags.contains(OpenFlags::READ) && len as usize <= DATA_BYTES)?;
+        let _turn = self.door.turns.read(file.ino);
+        require(!self.visit.kernel_writes(file.ino))?;
+        let attr = self.fs.getattr(self.cx, file.ino)?;
+        let counts_every_read = self.note_read(file, &attr);
+        // Nothing changes during its turn.
+        self.since = self.door.turns.board.now();
+        let lease = self.lease(file.ino).filter(|_| !counts_every_read);
+        let answer = |len: usize| Answer::Read {
+            len: len as u32,
+            is_at_end: offset + len as u64 >= attr.size,
+            lease,
+        };
+        let mut len = attr.size.saturating_sub(offset).min(len.into()) as usize;
+        if len == 0 {
+            return Ok(Some(answer(0)));
+        }
+
+        let data = self.client.ring.data(self.ticket.slot);
+        if let Some(device) = self.door.mapped_device.get()
+            && let Some(address) = self.locate(file, offset, &mut len)?
+        {
+            let bypass = file.flags.contains(OpenFlags::DIRECT);
+            let cached = match bypass {
+                true => Err(io::ErrorKind::WouldBlock.into()),
+                false => data.read_cached(device, address, len),
+            };
+            match (cached, &mut desk.fetches) {
+                (Ok(len @ 1..), _) => return Ok(Some(answer(len))),
+                (Err(error), Some(fetches)) if error.kind() == io::ErrorKind::WouldBlock => {
+                    let fetch = Fetch::new(self, file, answer(len));
+                    if fetches.start(fetch, address, len, bypass) {
+                        return Ok(None);
+                    }
+                }
+                _ => {}
+            }
+        }
+        let buffer = desk.buffer(len as u32)?;
+        let len = self.fs.read(self.cx, file.ino, offset, buffer)?.min(len);
+        data.copy_from(0, &buffer[..len]);
+        // A file system whose sizes are only a guess may have less.
+        Ok(Some(if len == 0 {
+            Answer::Read { len: 0, is_at_end: true, lease: None }
+        } else {
+            answer(len)
+        }))
+    }
+
+    /// Where the data is on the device, if it is there. `len` is cut down to one extent.
+    fn locate(&self, file: &Opened, offset: u64, len: &mut usize) -> Result<Option<u64>> {
+        let mapping = self.fs.map(self.cx, file.ino, Span::new(offset, *len as u64))?;
+        if !(mapping.span.offset..mapping.span.end()).contains(&offset) {
+            return Ok(None);
+        }
+        *len = (mapping.span.end() - offset).min(*len as u64) as usize;
+        Ok(match mapping.extent {
+            Extent::Written(start) if mapping.device == 0 => {
+                start.checked_add(offset - mapping.span.offset)
+            }
+            _ => None,
+        })
+    }
+
+    /// Sets the access time if that is due, and returns whether the next read has to as well.
+    fn note_read(&self, file: &Opened, attr: &Attr) -> bool {
+        let policy = self.visit.atime_policy();
+        if file.no_atime || !self.client.peer.may_write {
+            return false;
+        }
+        if policy.is_due(attr, self.cx.now()) {
+            self.visit.note_access(file.ino, false);
+        }
+        policy == AtimePolicy::Always
+    }
+}

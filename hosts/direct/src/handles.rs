@@ -1,0 +1,187 @@
+//! The files that clients have open. Each has a pin, and an entry in the op log from which a
+//! successor restores both.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI32, Ordering::*};
+
+use hashbrown::HashMap;
+use wappa::sync::{Mutex, RwLock};
+use wappa::{Context, Errno, Features, FileSystem, Handle, Ino, OpenFlags};
+use wappa_fuse::{Session, Visit};
+use wappa_oplog::Table;
+use wappa_ring::greeting::handle_key;
+use wappa_ring::{Error, Result};
+
+use crate::Door;
+use crate::client::Client;
+
+/// With the parked ones. A client that wants more uses the kernel, and its limits.
+const MAX_HANDLES_EACH: usize = 16 << 10;
+
+const NO_ATIME: u64 = 1 << 31;
+
+/// By client and number: the inode, the file system's handle, and the rest.
+pub type Ledger = Mutex<Table<3>>;
+
+pub struct Opened {
+    pub key: u64,
+    pub ino: Ino,
+    pub handle: Handle,
+    pub flags: OpenFlags,
+    pub no_atime: bool,
+    /// Whether it is still open. Whoever uses it holds this shared, since a client may close it at
+    /// any moment and the inode's number may then go to someone else's file.
+    pub is_open: RwLock<bool>,
+    /// Why a cached write was lost, or zero.
+    lost: AtomicI32,
+}
+
+impl Opened {
+    pub fn new(key: u64, ino: Ino, handle: Handle, flags: OpenFlags, no_atime: bool) -> Opened {
+        Opened { key, ino, handle, flags, no_atime, is_open: true.into(), lost: 0.into() }
+    }
+
+    /// Fails for good once a cached write has.
+    #[inline]
+    pub fn check(&self) -> wappa::Result<()> {
+        match self.lost.load(Relaxed) {
+            0 => Ok(()),
+            code => Err(Errno::new(code)),
+        }
+    }
+
+    pub fn release(&self, fs: &dyn FileSystem, cx: &Context) {
+        fs.release(cx, self.ino, self.handle, self.flags & (OpenFlags::READ | OpenFlags::WRITE));
+    }
+
+    fn encode(&self) -> [u64; 3] {
+        let lost = u64::from(self.lost.load(Relaxed).unsigned_abs());
+        let flags = u64::from(self.flags.bits()) | if self.no_atime { NO_ATIME } else { 0 };
+        [self.ino.0, self.handle.0, lost << 32 | flags]
+    }
+
+    fn decode(key: u64, [ino, handle, rest]: [u64; 3]) -> Opened {
+        let flags = OpenFlags::from_bits_truncate(rest as u32);
+        let lost = ((rest >> 32) as i32).into();
+        Opened { lost, ..Opened::new(key, Ino(ino), Handle(handle), flags, rest & NO_ATIME != 0) }
+    }
+}
+
+impl Client {
+    #[inline]
+    pub fn handle(&self, number: u32) -> Option<Arc<Opened>> {
+        self.handles.lock().as_ref()?.get(&number).cloned()
+    }
+
+    /// How many handles it has that are not parked.
+    pub fn open_files(&self) -> usize {
+        let is_used =
+            |file: &&Arc<Opened>| self.ring.parking(file.ino).load(Relaxed) != file.key as u32;
+        self.handles.lock().iter().flat_map(HashMap::values).filter(is_used).count()
+    }
+
+    /// The key for a new handle, if it may have one with this number.
+    pub fn vacant_key(&self, number: u32) -> Result<u64> {
+        let is_vacant = self.handles.lock().as_ref().is_some_and(|handles| {
+            number != 0 && handles.len() < MAX_HANDLES_EACH && !handles.contains_key(&number)
+        });
+        is_vacant.then(|| handle_key(self.number, number)).ok_or(Error::Declined)
+    }
+}
+
+impl Door {
+    /// The client and the file that a key stands for.
+    pub(crate) fn handle(&self, key: u64) -> Option<(Arc<Client>, Arc<Opened>)> {
+        let client = self.clients.get((key >> 32) as u32)?;
+        client.handle(key as u32).map(|file| (client, file))
+    }
+
+    /// The inode's pin is the handle's if this succeeds.
+    pub(crate) fn add_handle(
+        &self,
+        client: &Client,
+        file: Opened,
+    ) -> std::result::Result<(), Opened> {
+        let mut handles = client.handles.lock();
+        let number = file.key as u32;
+        match handles.as_mut().filter(|handles| !handles.contains_key(&number)) {
+            Some(handles) if self.ledger.lock().insert(file.key, file.encode()) => {
+                self.crew.place(file.ino, client.home());
+                handles.insert(number, Arc::new(file));
+                Ok(())
+            }
+            _ => Err(file),
+        }
+    }
+
+    pub(crate) fn restore_handles(&self, session: &Session) {
+        let entries: Vec<_> = self.ledger.lock().iter().collect();
+        for (key, entry) in entries {
+            let (client, file) = (self.clients.get((key >> 32) as u32), Opened::decode(key, entry));
+            let ino = file.ino;
+            match client.map(|client| self.add_handle(&client, file)) {
+                Some(Ok(())) => session.pin(ino),
+                _ => self.ledger.lock().remove(key),
+            }
+        }
+    }
+
+    pub(crate) fn note_lost_write(&self, file: &Opened, errno: Errno) {
+        log::error!("a cached write to inode {} is lost: {errno}", file.ino.0);
+        file.lost.store(errno.code(), Relaxed);
+        self.ledger.lock().update(file.key, |entry| entry.map(|_| file.encode()));
+    }
+
+    /// `is_open` is the file's, held exclusively.
+    pub(crate) fn close(
+        &self,
+        visit: &Visit,
+        client: &Client,
+        file: &Opened,
+        is_open: &mut bool,
+    ) -> wappa::Result<()> {
+        if !std::mem::take(is_open) {
+            return Ok(());
+        }
+        let (fs, cx) = (visit.fs(), &visit.aside(client.peer.caller));
+        if file.flags.contains(OpenFlags::WRITE) {
+            self.recall(fs, file.ino);
+        }
+        let flushed = match visit.config().features.contains(Features::FLUSH) {
+            true => fs.flush(cx, file.ino, file.handle),
+            false => Ok(()),
+        };
+        visit.letting_go(file.ino, || {
+            // After a death the file system had better miss a release than hear of it twice.
+            self.ledger.lock().remove(file.key);
+            client.handles.lock().as_mut().and_then(|handles| handles.remove(&(file.key as u32)));
+            self.crew.displace(file.ino);
+            file.release(fs, cx);
+            visit.unpin(file.ino);
+        });
+        file.check().and(flushed)
+    }
+
+    /// Closes the handles of an inode that clients have parked, so that they do not keep it alive.
+    /// Its leases have been recalled.
+    pub(crate) fn close_parked(&self, visit: &Visit, ino: Ino) {
+        for client in self.clients.all().iter() {
+            let (cell, number) = (client.ring.parking(ino), client.ring.parking(ino).load(SeqCst));
+            let parked = (number != 0).then(|| client.handle(number)).flatten();
+            if let Some(file) = parked.filter(|it| it.ino == ino && it.flags == OpenFlags::READ)
+                && let Some(mut is_open) = file.is_open.try_write()
+                && cell.compare_exchange(number, 0, SeqCst, SeqCst).is_ok()
+            {
+                let _ = self.close(visit, client, &file, &mut is_open);
+            }
+        }
+    }
+
+    /// Closes all that a client has left.
+    pub(crate) fn close_all(&self, visit: &Visit, client: &Client) {
+        let handles = client.handles.lock().take().unwrap_or_default();
+        for file in handles.values() {
+            let _ = self.close(visit, client, file, &mut file.is_open.write());
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The load manager's hands. Its head is `wappa_balance`.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+use std::{mem, thread};
+
+use hashbrown::HashSet;
+use wappa::Ino;
+use wappa_balance::{Action, Flow, Memory, Sample, WorkerLoad};
+use wappa_fuse::Session;
+
+use crate::Door;
+
+const TICK: Duration = Duration::from_nanos(wappa_balance::TICK_NS);
+
+impl Door {
+    /// Runs until the mount ends. `hire` starts a worker's thread, and returns whether it could.
+    pub(crate) fn manage(&self, session: &Session, hire: impl Fn(usize) -> bool) {
+        let (crew, mut memory, mut last) = (&self.crew, Memory::default(), Instant::now());
+        let (mut hired, mut most) = (crew.active(), crew.posts.len());
+        while !crew.has_ended() {
+            thread::sleep(TICK);
+            let sample = self.sample(mem::replace(&mut last, Instant::now()).elapsed());
+            if self.setup.options.workers.is_none() {
+                let actions;
+                (memory, actions) = wappa_balance::decide(memory, most, &sample);
+                for action in actions {
+                    if matches!(action, Action::AddWorker) && crew.active() == hired {
+                        if !hire(hired) {
+                            most = hired;
+                            break;
+                        }
+                        hired += 1;
+                    }
+                    self.carry_out(action);
+                }
+            }
+            if self.setup.options.shuffle {
+                self.move_all(|worker| (worker + 1) % crew.active());
+            }
+            self.do_chores(session);
+            let is_least = crew.active() == self.setup.options.workers.unwrap_or(1);
+            if sample.flows.is_empty() && is_least {
+                crew.rest_until_request(|| self.write_caches.count() == 0);
+                last = Instant::now();
+            }
+        }
+    }
+
+    fn sample(&self, tick: Duration) -> Sample {
+        let mut sample = Sample { workers: Vec::new(), flows: Vec::new() };
+        let share = |ns: u64| (ns as f32 / tick.as_nanos() as f32).min(1.0);
+        for (worker, post) in self.crew.posts.iter().enumerate() {
+            let load = mem::take(&mut *post.load.lock());
+            if worker < self.crew.active() {
+                let requests: f32 = load.flows.values().map(|flow| flow.0 as f32).sum();
+                let busy = share(load.flows.values().map(|flow| flow.1).sum());
+                sample
+                    .workers
+                    .push(WorkerLoad { busy, queueing: load.behind as f32 / requests.max(1.0) });
+                sample.flows.extend(load.flows.into_iter().map(
+                    |((client, file), (requests, ns))| Flow {
+                        client,
+                        file: file.map(|ino| ino.0),
+                        worker,
+                        requests,
+                        busy: share(ns),
+                    },
+                ));
+            }
+        }
+        sample
+    }
+
+    fn carry_out(&self, action: Action) {
+        let (crew, active) = (&self.crew, self.crew.active());
+        match action {
+            Action::AddWorker => {
+                crew.added.fetch_add(1, Relaxed);
+                crew.set_active(active + 1);
+            }
+            Action::MoveClient { client, to } => {
+                let Some(client) = self.clients.get(client) else { return };
+                let files: HashSet<Ino> =
+                    client.handles.lock().iter().flatten().map(|it| it.1.ino).collect();
+                client.set_home(to);
+                crew.move_files(|ino, from| if files.contains(&ino) { to } else { from });
+            }
+            Action::MoveFile { file, to } => {
+                crew.move_files(|ino, from| if ino.0 == file { to } else { from })
+            }
+            Action::ParkWorker => {
+                crew.parked.fetch_add(1, Relaxed);
+                crew.set_active(active - 1);
+                // What was idle is in no sample.
+                self.move_all(|worker| worker % (active - 1));
+            }
+        }
+    }
+
+    fn move_all(&self, choose: impl Fn(usize) -> usize) {
+        self.clients.all().iter().for_each(|client| client.set_home(choose(client.home())));
+        self.crew.move_files(|_, from| choose(from));
+    }
+
+    fn do_chores(&self, session: &Session) {
+        let overdue = self.write_caches.overdue();
+        if !overdue.is_empty() || self.paths.needs_clearing() {
+            self.visit_for_all(session, |visit| {
+                overdue.into_iter().for_each(|ino| self.recall(visit.fs(), ino));
+                if self.paths.needs_clearing() {
+                    let _shape = self.turns.shape.write();
+                    self.paths.clear(&visit);
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Who is at the other end of a socket, as the kernel tells it.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::{fs, io};
+
+use serde::{Deserialize, Serialize};
+use wappa::Caller;
+
+pub const MAX_GROUPS: usize = 1024;
+/// From Linux 6.16 on.
+const SO_PASSRIGHTS: libc::c_int = 83;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Peer {
+    /// Its capabilities count for nothing here: what the permissions refuse is declined.
+    pub caller: Caller,
+    pub groups: Vec<u32>,
+    /// False if it has a read-only view of the mount.
+    pub may_write: bool,
+}
+
+impl Peer {
+    /// Fails for a process that sees the mount with this number under other ids, or not at all.
+    pub fn of(socket: &OwnedFd, device: &str) -> io::Result<Peer> {
+        let (ids, groups) = credentials(socket)?;
+        let users = |process: &str| fs::read_link(format!("/proc/{process}/ns/user"));
+        if users(&ids.pid.to_string())? != users("self")? {
+            return Err(io::Error::other("it is in another user namespace"));
+        }
+        let mounts = fs::read(format!("/proc/{}/mountinfo", ids.pid))?;
+        let may_write = may_write(&String::from_utf8_lossy(&mounts), device);
+        let may_write = may_write.ok_or_else(|| io::Error::other("it has no plain view"))?;
+        Ok(Peer {
+            caller: Caller::new(ids.uid, ids.gid, ids.pid.unsigned_abs()),
+            groups,
+            may_write,
+        })
+    }
+}
+
+/// Nobody knows through which of its mounts of the device a client came, so the strictest counts.
+fn may_write(mountinfo: &str, device: &str) -> Option<bool> {
+    let mut options = Vec::new();
+    for fields in mountinfo.lines().map(|line| Vec::from_iter(line.split(' '))) {
+        if let [_, _, number, _, _, of_mount, .., of_volume] = fields[..]
+            && number == device
+        {
+            options.extend(of_mount.split(',').chain(of_volume.split(',')));
+        }
+    }
+    (!options.is_empty() && !options.contains(&"idmapped")).then(|| !options.contains(&"ro"))
+}
+
+/// As they were when it connected. `rustix` has no groups, and takes no pid of zero.
+#[expect(unsafe_code)]
+fn credentials(socket: &OwnedFd) -> io::Result<(libc::ucred, Vec<u32>)> {
+    let get = |option, words: &mut [u32]| {
+        let (fd, mut len) = (socket.as_raw_fd(), size_of_val(words) as libc::socklen_t);
+        // SAFETY: the kernel writes at most `len` bytes, and any bits are numbers.
+        match unsafe {
+            libc::getsockopt(fd, libc::SOL_SOCKET, option, words.as_mut_ptr().cast(), &mut len)
+        } {
+            0 => Ok(len as usize / size_of::<u32>()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    };
+    let (mut ids, mut groups) = ([0; 3], [0; MAX_GROUPS]);
+    get(libc::SO_PEERCRED, &mut ids)?;
+    let ([pid, uid, gid], count) = (ids, get(libc::SO_PEERGROUPS, &mut groups)?);
+    Ok((libc::ucred { pid: pid.cast_signed(), uid, gid }, groups[..count].to_vec()))
+}
+
+/// Keeps peers from sending descriptors, whose closing could take as long as they like. A listener
+/// passes that on.
+#[expect(unsafe_code)]
+pub fn refuse_descriptors(socket: &OwnedFd) {
+    let (fd, off) = (socket.as_raw_fd(), 0u32);
+    // SAFETY: the kernel reads the four bytes of `off`.
+    unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, SO_PASSRIGHTS, (&raw const off).cast(), 4) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_strictest_view_counts() {
+        let line = |device, of_mount, of_volume| {
+            format!(
+                "36 35 {device} / /a\\040b {of_mount} shared:1 - fuse.x x {of_volume},user_id=0\n"
+            )
+        };
+        let plain = line("0:7", "rw,noatime", "rw") + &line("0:70", "ro", "ro");
+        assert_eq!(may_write(&plain, "0:7"), Some(true));
+        assert_eq!(may_write(&plain, "0:8"), None);
+        for (of_mount, of_volume, expected) in
+            [("ro", "rw", Some(false)), ("rw", "ro", Some(false)), ("rw,idmapped", "rw", None)]
+        {
+            assert_eq!(may_write(&(line("0:7", of_mount, of_volume) + &plain), "0:7"), expected);
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Threads for what waits for a commit or the device, so that no worker has to.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::thread;
+
+use wappa::sync::{Condvar, Mutex, MutexGuard};
+
+use crate::calls::Desk;
+
+/// Enough for a group commit to be worth its name.
+const MAX_THREADS: usize = 64;
+
+type Job = Box<dyn FnOnce(&mut Desk) + Send>;
+
+/// The threads last as long as the process.
+#[derive(Clone, Default)]
+pub struct Waiters(Arc<(Mutex<State>, Condvar)>);
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    threads: usize,
+    idle: usize,
+}
+
+impl Waiters {
+    /// Starts the first thread, so that there always is one.
+    pub fn start(&self) -> std::io::Result<()> {
+        self.grow(&mut self.0.0.lock())
+    }
+
+    pub fn give(&self, job: impl FnOnce(&mut Desk) + Send + 'static) {
+        let mut state = self.0.0.lock();
+        if state.jobs.len() >= state.idle && state.threads < MAX_THREADS {
+            // Without another the job only waits longer.
+            let _ = self.grow(&mut state);
+        }
+        state.jobs.push_back(Box::new(job));
+        drop(state);
+        self.0.1.notify_one();
+    }
+
+    fn grow(&self, state: &mut State) -> std::io::Result<()> {
+        let waiters = self.clone();
+        thread::Builder::new().name("waiter".into()).spawn(move || waiters.work())?;
+        state.threads += 1;
+        Ok(())
+    }
+
+    fn work(&self) {
+        let (mut state, mut desk) = (self.0.0.lock(), Desk::default());
+        loop {
+            if let Some(job) = state.jobs.pop_front() {
+                MutexGuard::unlocked(&mut state, || job(&mut desk));
+            } else {
+                state.idle += 1;
+                self.0.1.wait(&mut state);
+                state.idle -= 1;
+            }
+        }
+    }
+}

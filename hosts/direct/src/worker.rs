@@ -1,0 +1,260 @@
+//! A thread that watches the rings. It polls briefly after each request, and then sleeps.
+//!
+//! It takes a request from a bell only where an upgrade waits for it, or else the successor would
+//! never hear of that request.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::thread::CpuSet;
+use wappa::{Ino, OpenFlags};
+use wappa_fuse::Session;
+use wappa_queue::{Queue, Route};
+use wappa_ring::{Answer, Error, REQUEST_BYTES, Request, SLOTS};
+
+use crate::Door;
+use crate::calls::{Desk, Fetches};
+use crate::client::{Client, Ticket};
+use crate::crew::Post;
+
+/// Long enough for a program to take its answer and make its next call.
+const POLL_TIME: Duration = Duration::from_micros(60);
+/// After so many looks it lets others have the processor, one of whom may be its client.
+const SPINS: u32 = 100;
+
+pub struct Worker {
+    door: Arc<Door>,
+    session: Arc<Session>,
+    index: usize,
+    clients: Arc<[Arc<Client>]>,
+    edition: Option<u64>,
+    /// Watches their alarms, the crew's nudge and the device queue.
+    watcher: OwnedFd,
+    desk: Desk,
+    request: Box<[u8; REQUEST_BYTES]>,
+}
+
+fn watch(watcher: &OwnedFd, source: impl std::os::fd::AsFd) -> io::Result<()> {
+    // By edges, so nobody has to read an alarm, and every worker hears it.
+    Ok(epoll::add(watcher, source, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?)
+}
+
+impl Worker {
+    pub fn new(door: Arc<Door>, session: Arc<Session>, index: usize) -> io::Result<Worker> {
+        let watcher = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        watch(&watcher, &door.crew.nudge)?;
+        let (clients, desk, request) = (Arc::default(), Desk::default(), Box::new([0; _]));
+        Ok(Worker { door, session, index, clients, edition: None, watcher, desk, request })
+    }
+
+    pub fn run(mut self) {
+        self.settle();
+        let (session, mut idle_since) = (self.session.clone(), None);
+        while !self.door.crew.has_ended() {
+            self.update_clients();
+            if self.index >= self.door.crew.active() && !self.is_fetching() {
+                self.park();
+            } else if self.complete_fetches() {
+                idle_since = None;
+            } else if self.await_bell() {
+                session.inside(|| self.sweep(false));
+                idle_since = None;
+            } else if idle_since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME
+                || self.desk.fetches.as_ref().is_some_and(|it| it.queue.must_poll())
+            {
+                rustix::thread::sched_yield();
+            } else {
+                self.sleep();
+                idle_since = None;
+            }
+        }
+    }
+
+    fn settle(&mut self) {
+        let cpus = &self.door.setup.options.pin;
+        if let Some(&cpu) = cpus.iter().cycle().nth(self.index) {
+            let mut only = CpuSet::new();
+            only.set(cpu);
+            if let Err(error) = rustix::thread::sched_setaffinity(None, &only) {
+                log::warn!("cannot pin a worker to processor {cpu}: {error}");
+            }
+        }
+        let open =
+            |device| Queue::new(device).and_then(|it| watch(&self.watcher, &it).map(|()| it));
+        match self.door.mapped_device.get().map(open).transpose() {
+            Ok(queue) => self.desk.fetches = queue.map(Fetches::new),
+            Err(error) => log::info!("a worker has no device queue, and waits for reads: {error}"),
+        }
+    }
+
+    fn post(&self) -> &Post {
+        &self.door.crew.posts[self.index]
+    }
+
+    fn is_fetching(&self) -> bool {
+        self.desk.fetches.as_ref().is_some_and(Fetches::is_busy)
+    }
+
+    #[inline]
+    fn update_clients(&mut self) {
+        let edition = Some(self.door.clients.edition());
+        if std::mem::replace(&mut self.edition, edition) != edition {
+            self.set_clients(self.door.clients.all());
+        }
+    }
+
+    fn set_clients(&mut self, new: Arc<[Arc<Client>]>) {
+        let is_in = |list: &[Arc<Client>], client| list.iter().any(|it| Arc::ptr_eq(it, client));
+        let common = self.clients.iter().zip(&*new).take_while(|(a, b)| Arc::ptr_eq(a, b)).count();
+        let (before, after) = (&self.clients[common..], &new[common..]);
+        for gone in before.iter().filter(|it| !is_in(after, it)) {
+            let _ = epoll::delete(&self.watcher, &gone.alarm);
+        }
+        for client in after.iter().filter(|it| !is_in(before, it)) {
+            if let Err(error) = watch(&self.watcher, &client.alarm) {
+                log::warn!("cannot watch a client, which has to use the kernel: {error}");
+                let _ = rustix::net::shutdown(&client.socket, rustix::net::Shutdown::Both);
+            }
+        }
+        self.clients = new;
+    }
+
+    #[inline]
+    fn await_bell(&self) -> bool {
+        let spins =
+            if self.is_fetching() { 1 } else { SPINS.div_ceil(self.clients.len().max(1) as u32) };
+        (0..spins).any(|_| {
+            std::hint::spin_loop();
+            self.clients.iter().any(|client| client.ring.bell(self.index).needs_attention())
+        })
+    }
+
+    fn sleep(&self) {
+        if self.clients.iter().all(|client| client.ring.bell(self.index).go_to_sleep()) {
+            let _ = epoll::wait(&self.watcher, &mut [MaybeUninit::uninit(); 32], None);
+        }
+    }
+
+    fn park(&mut self) {
+        self.update_clients();
+        self.session.clone().inside(|| self.sweep(true));
+        if !self.is_fetching() {
+            self.set_clients(Arc::default());
+            self.edition = None;
+            self.door.crew.rest_while(|| self.index >= self.door.crew.active());
+        }
+    }
+
+    /// Serves what each client has rung for, once. So none can keep the others waiting.
+    fn sweep(&mut self, is_last: bool) {
+        let clients = self.clients.clone();
+        let bell = |client: &Client| client.ring.bell(self.index).needs_attention();
+        let mut waiting = clients.iter().filter(|client| bell(client)).count() as u32;
+        for client in clients.iter() {
+            let bell = client.ring.bell(self.index);
+            let mut slots = if is_last { bell.park() } else { bell.take() };
+            waiting = waiting.saturating_sub((slots != 0).into());
+            while slots != 0 {
+                let slot = slots.trailing_zeros() as usize;
+                slots &= slots - 1;
+                if let Some(ticket) = client.claim(slot) {
+                    self.serve(client, ticket, waiting + slots.count_ones());
+                }
+            }
+        }
+    }
+
+    fn serve(&mut self, client: &Arc<Client>, ticket: Ticket, behind: u32) {
+        let (door, started) = (&*self.door, Instant::now());
+        let request = Request::decode(client.ring.read_request(ticket.slot, &mut self.request));
+        let file = match request {
+            Ok(Request::Read { handle, .. } | Request::Write { handle, .. }) => {
+                client.handle(handle)
+            }
+            _ => None,
+        };
+        let owner =
+            file.as_ref().filter(|_| door.crew.active() > 1).and_then(|it| door.crew.owner(it.ino));
+        if let Some(owner) = owner.filter(|&owner| owner != self.index) {
+            return client.answer(ticket, &Ok(Answer::Redirect(owner as u8)));
+        }
+        let is_direct = file.as_ref().is_some_and(|it| it.flags.contains(OpenFlags::DIRECT));
+        match request {
+            Ok(Request::Sync { .. }) => self.pass_on(client, ticket, started),
+            Ok(Request::Write { .. }) if is_direct => self.pass_on(client, ticket, started),
+            _ => {
+                let post = &door.crew.posts[self.index];
+                if let Some(outcome) =
+                    door.serve(&self.session, client, ticket, request, &mut self.desk)
+                {
+                    post.note_end(outcome.err(), started);
+                }
+            }
+        }
+        self.account(client, file.map(|it| it.ino), started, behind);
+    }
+
+    fn pass_on(&self, client: &Arc<Client>, ticket: Ticket, started: Instant) {
+        // Only a client that does not wait for its answers gets here.
+        if client.waiting.fetch_add(1, Relaxed) >= 2 * SLOTS {
+            client.waiting.fetch_sub(1, Relaxed);
+            return client.answer(ticket, &Err(Error::Declined));
+        }
+        let (door, session, client, index) =
+            (self.door.clone(), self.session.clone(), client.clone(), self.index);
+        self.door.waiters.give(move |desk| {
+            let outcome = session.inside(|| door.serve_slot(&session, &client, ticket, desk));
+            door.crew.posts[index].note_end(outcome.and_then(Result::err), started);
+            client.waiting.fetch_sub(1, Relaxed);
+        });
+    }
+
+    /// Returns whether any has ended.
+    fn complete_fetches(&mut self) -> bool {
+        let Some(mut fetches) = self.desk.fetches.take_if(|it| it.is_busy()) else { return false };
+        let mut any = false;
+        self.session.inside(|| {
+            fetches.complete(&self.door, &mut |client, ticket, started, is_answered| {
+                any = true;
+                match is_answered {
+                    true => self.post().note_end(None, started),
+                    false => self.pass_on(client, ticket, started),
+                }
+            });
+        });
+        for route in Route::ALL.into_iter().filter(|_| any) {
+            self.post().counters.queued_reads[route as usize]
+                .store(fetches.queue.served(route), Relaxed);
+        }
+        self.desk.fetches = Some(fetches);
+        any
+    }
+
+    #[inline]
+    fn account(&self, client: &Client, file: Option<Ino>, started: Instant, behind: u32) {
+        let busy_ns = started.elapsed().as_nanos() as u64;
+        client.tally.add(busy_ns);
+        self.post().counters.tally.add(busy_ns);
+        let mut load = self.post().load.lock();
+        let flow = load.flows.entry((client.number, file)).or_default();
+        *flow = (flow.0.saturating_add(1), flow.1 + busy_ns);
+        load.behind += u64::from(behind);
+        drop(load);
+        self.door.crew.wake_manager();
+    }
+}
+
+impl Post {
+    #[inline]
+    fn note_end(&self, error: Option<Error>, started: Instant) {
+        self.counters.note_latency(started.elapsed().as_nanos() as u64);
+        if error == Some(Error::Declined) {
+            self.counters.declined.fetch_add(1, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,233 @@
+//! What clients have written and the file system has not yet heard of.
+//!
+//! A write cache lies in its client's ring, which outlives both that client and the server. It
+//! extends one file. Every use of a file begins with `lookup` or `getattr`, so a layer under both
+//! doors recalls the cache there: closes it, and writes what it holds. Doing that twice is harmless.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
+
+use hashbrown::HashMap;
+use wappa::sync::Mutex;
+use wappa::{
+    Attr, Context, Errno, Failure, FileSystem, Handle, Ino, Layer, Mount, Name, NewInode,
+    OpenFlags, Result, SetAttr, SyncLevel,
+};
+use wappa_oplog::Table;
+use wappa_ring::{CACHE_BYTES, CACHES};
+
+use crate::Door;
+use crate::client::Client;
+use crate::handles::Opened;
+
+/// How long data may stay, if nobody looks.
+const TERM: Duration = Duration::from_millis(100);
+/// Beside the caches' own. On a fuller volume writers hear of `ENOSPC` at once.
+const SPARE_BYTES: u64 = 32 << 20;
+
+pub struct WriteCaches {
+    state: Mutex<State>,
+    count: AtomicUsize,
+    /// How many have been emptied.
+    recalls: AtomicU64,
+}
+
+struct State {
+    grants: HashMap<Ino, Arc<Grant>>,
+    /// By inode: the handle's key, which of its client's caches, and where that begins in the file.
+    table: Table<3>,
+}
+
+struct Grant {
+    client: Arc<Client>,
+    file: Arc<Opened>,
+    cache: usize,
+    offset: u64,
+    since: Instant,
+    is_recalled: Mutex<bool>,
+}
+
+impl WriteCaches {
+    pub fn new(table: Table<3>) -> WriteCaches {
+        let state = State { grants: HashMap::new(), table }.into();
+        WriteCaches { state, count: 0.into(), recalls: 0.into() }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.count.load(SeqCst)
+    }
+
+    pub fn overdue(&self) -> Vec<Ino> {
+        self.older_than(TERM)
+    }
+
+    fn older_than(&self, age: Duration) -> Vec<Ino> {
+        let state = self.state.lock();
+        state
+            .grants
+            .iter()
+            .filter(|(_, it)| it.since.elapsed() >= age)
+            .map(|(&ino, _)| ino)
+            .collect()
+    }
+
+    fn add(
+        &self,
+        state: &mut State,
+        client: Arc<Client>,
+        file: Arc<Opened>,
+        cache: usize,
+        offset: u64,
+    ) {
+        let (since, is_recalled) = (Instant::now(), false.into());
+        state
+            .grants
+            .insert(file.ino, Arc::new(Grant { client, file, cache, offset, since, is_recalled }));
+        self.count.store(state.grants.len(), SeqCst);
+    }
+}
+
+impl Door {
+    /// Lets a client go on writing at `offset`, if it may. The caller has the file's turn, and has
+    /// just used it.
+    pub(crate) fn grant_cache(
+        &self,
+        (fs, cx): (&dyn FileSystem, &Context),
+        (client, file): (&Arc<Client>, &Arc<Opened>),
+        cache: usize,
+        offset: u64,
+    ) -> bool {
+        let (config, caches) = (fs.config(), &self.write_caches);
+        let free = fs
+            .statfs(cx)
+            .map_or(0, |it| it.blocks_available.saturating_mul(config.block_bytes.into()));
+        if cache >= CACHES
+            || free < SPARE_BYTES + ((caches.count() + 1) * CACHE_BYTES) as u64
+            || offset.saturating_add(CACHE_BYTES as u64) > config.max_file_bytes
+        {
+            return false;
+        }
+        let state = &mut *caches.state.lock();
+        if state.grants.values().any(|it| it.cache == cache && it.client.number == client.number) {
+            return false;
+        }
+        client.ring.cache(cache).0.open();
+        let is_noted = state.table.insert(file.ino.0, [file.key, cache as u64, offset]);
+        if is_noted {
+            caches.add(state, client.clone(), file.clone(), cache, offset);
+        }
+        is_noted
+    }
+
+    pub(crate) fn restore_write_caches(&self) {
+        let state = &mut *self.write_caches.state.lock();
+        for (ino, [key, cache, offset]) in state.table.iter().collect::<Vec<_>>() {
+            match self.handle(key) {
+                Some((client, file)) => {
+                    self.write_caches.add(state, client, file, cache as usize, offset)
+                }
+                None => state.table.remove(ino),
+            }
+        }
+    }
+
+    /// Returns once the file system has all that was written to the file.
+    #[inline]
+    pub(crate) fn recall(&self, fs: &dyn FileSystem, ino: Ino) {
+        let find = || self.write_caches.state.lock().grants.get(&ino).cloned();
+        if let Some(grant) = (self.write_caches.count() > 0).then(find).flatten() {
+            self.empty(fs, &grant);
+        }
+    }
+
+    pub(crate) fn recall_all(&self, fs: &dyn FileSystem) {
+        self.write_caches
+            .older_than(Duration::ZERO)
+            .into_iter()
+            .for_each(|ino| self.recall(fs, ino));
+    }
+
+    fn empty(&self, fs: &dyn FileSystem, grant: &Grant) {
+        let (Grant { client, file, .. }, caches) = (grant, &self.write_caches);
+        let mut is_recalled = grant.is_recalled.lock();
+        if *is_recalled {
+            return;
+        }
+        let (fill, bytes) = client.ring.cache(grant.cache);
+        let mut data = vec![0; fill.close()];
+        bytes.copy_to(&mut data);
+        // The write that got the cache has set the times, and nobody has seen them since.
+        let cx = Context::current(client.peer.caller);
+        if let Some(Err(errno)) =
+            (!data.is_empty()).then(|| fs.write(&cx, file.ino, grant.offset, &data))
+        {
+            self.note_lost_write(file, errno);
+        }
+        caches.recalls.fetch_add(1, SeqCst);
+        let state = &mut *caches.state.lock();
+        state.table.remove(file.ino.0);
+        state.grants.remove(&file.ino);
+        caches.count.store(state.grants.len(), SeqCst);
+        *is_recalled = true;
+    }
+}
+
+/// The layer.
+pub struct Recalling {
+    pub base: Box<dyn FileSystem>,
+    pub door: Arc<Door>,
+}
+
+impl Layer for Recalling {
+    type Base = Box<dyn FileSystem>;
+
+    fn wrap(_: &Context, _: &Mount, _: Self::Base) -> Result<Self, Failure> {
+        Err(Failure::new(Errno::EINVAL, "only a host can recall caches"))
+    }
+
+    fn base(&self) -> &Self::Base {
+        &self.base
+    }
+
+    fn create(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        name: Name,
+        new: &NewInode,
+        flags: OpenFlags,
+    ) -> Result<(Attr, Handle)> {
+        self.base.create(cx, dir, name, new, flags)
+    }
+
+    fn lookup(&self, cx: &Context, dir: Ino, name: Name) -> Result<Attr> {
+        let recalls = &self.door.write_caches.recalls;
+        let (before, found) = (recalls.load(SeqCst), self.base.lookup(cx, dir, name)?);
+        self.door.recall(&*self.base, found.ino);
+        if recalls.load(SeqCst) == before { Ok(found) } else { self.base.lookup(cx, dir, name) }
+    }
+
+    fn getattr(&self, cx: &Context, ino: Ino) -> Result<Attr> {
+        self.door.recall(&*self.base, ino);
+        self.base.getattr(cx, ino)
+    }
+
+    /// An access time is set in nobody's turn.
+    fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
+        let changed = self.base.setattr(cx, ino, changes);
+        self.door.turns.board.note_change(ino);
+        changed
+    }
+
+    fn fsync(&self, cx: &Context, ino: Ino, data_only: bool) -> Result<()> {
+        self.door.recall(&*self.base, ino);
+        self.base.fsync(cx, ino, data_only)
+    }
+
+    fn sync(&self, cx: &Context, level: SyncLevel) -> Result<()> {
+        self.door.recall_all(&*self.base);
+        self.base.sync(cx, level)
+    }
+}
