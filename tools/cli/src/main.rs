@@ -1,5 +1,6 @@
 //! The `wappa` command. `docs/commands.md` is the user's view, and each subcommand has a file.
 
+mod activity;
 mod bench;
 mod crashtest;
 mod file_systems;
@@ -11,7 +12,9 @@ mod modules;
 mod mount;
 mod prov;
 mod replay;
+mod run;
 mod status;
+mod top;
 mod umount;
 mod upgrade;
 mod vm;
@@ -37,8 +40,12 @@ enum Command {
     Mount(mount::Args),
     /// Unmount, and return once all is durable and the image is released.
     Umount(umount::Args),
+    /// Run a command whose file calls on direct mounts skip the kernel.
+    Run(run::Args),
     /// Show what serves a mount, and its counters.
     Status(status::Args),
+    /// Watch the workers and the clients of a direct mount.
+    Top(top::Args),
     /// Replace the code behind a mount, while applications keep running.
     Upgrade(upgrade::Args),
     /// Run a recorded mount or a recovery's report again, and stop at the first difference.
@@ -65,7 +72,9 @@ fn main() -> ExitCode {
         Ok(Command::Inspect(args)) => Ok(inspect::run(args)),
         Ok(Command::Mount(args)) => mount::run(args),
         Ok(Command::Umount(args)) => umount::run(&args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Run(args)) => Ok(run::run(&args)),
         Ok(Command::Status(args)) => status::run(&args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Top(args)) => top::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Upgrade(args)) => upgrade::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Replay(args)) => replay::run(args),
         Ok(Command::Prov(command)) => prov::run(&command).map(|()| ExitCode::SUCCESS),

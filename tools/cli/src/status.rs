@@ -1,18 +1,23 @@
-//! `wappa status`. Both hosts describe a mount in lines of `key=value`.
+//! `wappa status`. Every host describes a mount in lines of `key=value`.
 
 use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use serde_json::{Map, Value, json};
 use wappa_server::control::Server;
 use wappa_server::{loop_device, mount_table, report};
 
+use crate::activity::{self, Activity, Reading};
 use crate::{kernel, umount};
 
 /// These are text even when they look like numbers.
 const TEXT_KEYS: [&str; 4] = ["fs", "version", "module", "state"];
+/// How long a direct mount is watched for its rates.
+const RATE_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +33,7 @@ pub fn field(description: &str, key: &str) -> Option<String> {
     fields(description).find(|(given, _)| *given == key).map(|(_, value)| value.to_owned())
 }
 
-fn fields(description: &str) -> impl Iterator<Item = (&str, &str)> {
+pub fn fields(description: &str) -> impl Iterator<Item = (&str, &str)> {
     description.lines().filter_map(|line| line.split_once('='))
 }
 
@@ -64,18 +69,36 @@ pub fn find(path: &Path) -> Result<(mount_table::Entry, Host)> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let (mount, host) = find(&args.dir)?;
+    let (mut mount, mut host) = find(&args.dir)?;
+    let mut direct = None;
+    if let Some(earlier) = Reading::of(host.description()) {
+        thread::sleep(RATE_INTERVAL);
+        (mount, host) = find(&args.dir)?;
+        let since = |later| Activity::between(&earlier, &later).with_all_latencies(&later);
+        direct = Reading::of(host.description()).map(since);
+    }
     let description = host.description();
-    let host = if matches!(host, Host::Kernel(_)) { "kernel" } else { "fuse" };
+    let host = match host {
+        Host::Kernel(_) => "kernel",
+        Host::Server(_) if direct.is_some() => "direct",
+        Host::Server(_) => "fuse",
+    };
     let source = loop_device::backing_file(&mount.device).unwrap_or(mount.source);
     let (dir, source) = (mount.dir.to_string_lossy(), source.to_string_lossy());
     let place = [("dir", &*dir), ("source", &*source), ("host", host)];
     if args.json {
-        return Ok(writeln!(io::stdout(), "{}", to_json(&place, description))?);
+        let mut status = to_json(&place, description);
+        if let Some(direct) = direct {
+            status["direct"] = serde_json::to_value(direct)?;
+        }
+        return Ok(writeln!(io::stdout(), "{status}")?);
     }
-    let all: Vec<_> = place.into_iter().chain(fields(description)).collect();
+    let rest = fields(description).filter(|&(key, _)| key != "host" && !activity::is_itemised(key));
+    let all: Vec<_> = place.into_iter().chain(rest).collect();
     let width = all.iter().map(|(key, _)| key.len()).max().unwrap_or(0);
-    Ok(report::print(all.iter().map(|(key, value)| format!("{key:width$}  {value}")))?)
+    let lines = all.iter().map(|(key, value)| format!("{key:width$}  {value}"));
+    let tables = direct.iter().flat_map(|direct| [String::new()].into_iter().chain(direct.lines()));
+    Ok(report::print(lines.chain(tables))?)
 }
 
 fn to_json(place: &[(&str, &str)], description: &str) -> Value {

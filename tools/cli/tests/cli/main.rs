@@ -3,6 +3,7 @@
 #![cfg(test)]
 
 mod crash;
+mod direct;
 mod hooks;
 mod mount;
 mod provenance;
@@ -12,4 +13,5 @@ mod semantics;
 mod sequences;
 mod shadow;
 mod support;
+mod top;
 mod volume;
