@@ -5,7 +5,7 @@ set -eu
 
 build="binutils clang gcc libc6-dev libelf-dev linux-libc-dev make pkg-config zlib1g-dev"
 lab="ca-certificates debian-archive-keyring gpg mmdebstrap mount qemu-system-x86 uidmap"
-tests="acl attr e2fsprogs fuse3 gdb git perl rocksdb-tools shellcheck sqlite3 unzip xz-utils zip"
+tests="acl attr e2fsprogs fuse3 gdb git libleveldb-dev perl rocksdb-tools shellcheck sqlite3 unzip xz-utils zip"
 
 fail() {
 	echo "install-deps: $*" >&2

@@ -79,7 +79,7 @@ impl Device {
         Ok(rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed)?)
     }
 
-    fn open(path: &Path, attached: Option<LoopDevice>) -> Result<Self> {
+    pub fn open(path: &Path, attached: Option<LoopDevice>) -> Result<Self> {
         let file = File::options().read(true).write(true).open(path);
         let mut file = file.with_context(|| format!("cannot open {}", path.display()))?;
         let (bytes, number) = (file.seek(SeekFrom::End(0))?, file.metadata()?.rdev());

@@ -4,11 +4,15 @@
 //! *turn*: new volumes on which the workloads run. A *run* is several rounds on one machine, and
 //! a *report* holds one run, or two when the lab is booted once for each clock.
 //!
-//! `docs/performance.md` has the method and its reasons.
+//! `docs/performance.md` has the method and its reasons, and `docs/direct-performance.md` what the
+//! direct host adds.
 
 mod chart;
+mod cpu;
 mod device;
+mod door;
 mod guest;
+mod job;
 mod options;
 mod profile;
 mod program;
@@ -28,6 +32,7 @@ use anyhow::{Context, Result};
 use wappa_lab::{Kernel, Lab, Payload};
 use wappa_server::report;
 
+use crate::job::Job;
 pub use crate::options::Options;
 use crate::options::{Host, Plan};
 use crate::results::Report;
@@ -37,6 +42,9 @@ use crate::workloads::Sources;
 ///
 /// The running program must be `wappa`. If a guest is needed, `payload` builds what it installs.
 pub fn run(options: &Options, payload: impl FnOnce(Kernel) -> Result<Payload>) -> Result<()> {
+    if let Some(job) = &options.job {
+        return serde_json::from_str::<Job>(job)?.run(options);
+    }
     let plan = Plan::new(options)?;
     if cfg!(debug_assertions) && options.booted_for.is_none() {
         program::progress("this is a debug build; for figures, use `cargo build --release`");

@@ -40,13 +40,21 @@ pub struct Options {
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) rounds: u32,
 
-    /// How much work to do [default: small in a guest, full with --device, else medium].
+    /// How much work to do [default: small in a guest, full with --device, large with --host direct, else medium].
     #[arg(long, value_enum)]
     pub(crate) scale: Option<Scale>,
 
     /// How many files lie in the directory during the upgrade workloads [default: by the scale].
     #[arg(long, value_name = "N")]
     pub(crate) files: Option<u64>,
+
+    /// With --host direct, a fixed number of workers [default: the manager decides].
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub(crate) workers: Option<u64>,
+
+    /// With --host direct, the CPUs to pin the workers to.
+    #[arg(long, value_name = "CPU,...", value_delimiter = ',')]
+    pub(crate) pin: Vec<u32>,
 
     /// Print one JSON object, with every sample.
     #[arg(long)]
@@ -71,6 +79,20 @@ pub struct Options {
     /// The source tree has been prepared in this directory.
     #[arg(long, hide = true)]
     pub(crate) prepared: Option<PathBuf>,
+
+    /// This process does one part of a run, which is given in JSON.
+    #[arg(long, hide = true)]
+    pub(crate) job: Option<String>,
+}
+
+impl Options {
+    /// The mount options that give `subject` its workers, for so many clients.
+    pub(crate) fn staffing(&self, subject: &Subject, clients: u64) -> Vec<String> {
+        let workers = subject.workers_for(clients).or(self.workers);
+        let cpus: Vec<_> = self.pin.iter().map(u32::to_string).collect();
+        let pin = (!cpus.is_empty()).then(|| format!("pin={}", cpus.join(":")));
+        workers.map(|workers| format!("workers={workers}")).into_iter().chain(pin).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -80,6 +102,8 @@ pub enum Host {
     Kernel,
     /// A server process.
     Fuse,
+    /// A server process, with the workloads under `wappa run`.
+    Direct,
     /// This process, with no mount. It measures how wappafs scales with files and threads.
     None,
 }
@@ -116,6 +140,7 @@ impl<'a> Plan<'a> {
             (Some(device), _) => (Medium::Device(device), Scale::Full),
             (None, Host::Kernel) => (Medium::RamDisk, Scale::Small),
             (None, Host::Fuse | Host::None) => (Medium::LoopFile, Scale::Medium),
+            (None, Host::Direct) => (Medium::LoopFile, Scale::Large),
         };
         let scale = options.scale.unwrap_or(if in_guest() { Scale::Small } else { scale });
         let (subjects, workloads) = choose(options.host, &options.only)?;
@@ -126,15 +151,24 @@ impl<'a> Plan<'a> {
                 is_plain && options.device.is_none(),
                 "--host none takes only --rounds, --json and --out"
             );
-        } else if !plan.needs_guest() && plan.workloads.len() == workloads::all().count() {
+        } else if !plan.needs_guest() && plan.workloads.len() == suitable(options.host).count() {
             plan.leave_out_the_uninstalled();
+        }
+        if options.host == Host::Direct {
+            ensure!(!options.profile, "--profile cannot follow --host direct; run it under perf");
+        } else {
+            let is_unstaffed = options.workers.is_none() && options.pin.is_empty();
+            ensure!(
+                is_unstaffed,
+                "only the direct host has --workers and --pin; add --host direct"
+            );
         }
         ensure!(
             plan.needs_guest() || (options.kernel.is_none() && options.clock.is_none()),
             "--kernel and --clock are for the guest, and this run boots none; leave them out"
         );
         ensure!(
-            !matches!((medium, scale), (Medium::RamDisk, Scale::Medium | Scale::Full)),
+            !matches!(medium, Medium::RamDisk) || scale == Scale::Small,
             "the guest's RAM disk is too small for this --scale; give a --device"
         );
         Ok(plan)
@@ -153,13 +187,15 @@ impl<'a> Plan<'a> {
     }
 
     fn leave_out_the_uninstalled(&mut self) {
-        for script in SCRIPTS.iter() {
+        for script in self.scripts().collect::<Vec<_>>() {
             if let Some(missing) =
                 script.needs.programs.iter().find(|it| program::find(it).is_err())
             {
-                program::progress(format_args!(
-                    "leaving out what needs {missing}, which is not installed"
-                ));
+                if self.options.job.is_none() {
+                    program::progress(format_args!(
+                        "leaving out what needs {missing}, which is not installed"
+                    ));
+                }
                 self.workloads.retain(|workload| !script.workloads.contains(workload));
             }
         }
@@ -170,16 +206,27 @@ fn in_guest() -> bool {
     env::var_os("WAPPA_VM").is_some()
 }
 
+fn suitable(host: Host) -> impl Iterator<Item = &'static Workload> {
+    let scripts = SCRIPTS.iter().filter(move |it| host == Host::Direct || !it.needs.direct_host);
+    scripts.flat_map(|script| script.workloads.iter().copied())
+}
+
 /// Naming no subject means the usual ones, and naming no workload means all.
 fn choose(host: Host, only: &[String]) -> Result<(Vec<&'static Subject>, Vec<&'static Workload>)> {
     let is_named = |workload: &&Workload| only.iter().any(|name| fits(name, workload.name));
-    let mut chosen: Vec<_> = workloads::all().filter(is_named).collect();
+    let mut chosen: Vec<_> = suitable(host).filter(is_named).collect();
     let mut subjects = Vec::new();
     for name in only.iter().filter(|name| chosen.iter().all(|workload| !fits(name, workload.name)))
     {
+        let needs_direct_host = workloads::all().any(|workload| fits(name, workload.name));
+        ensure!(!needs_direct_host, "{name} is for the direct host; add --host direct");
         let Some(subject) = subject::ALL.iter().find(|subject| subject.name == name) else {
             bail!("there is no workload or subject {name:?}; `wappa bench --help` lists them");
         };
+        ensure!(
+            subject.suits(host) || subject.suits(Host::Fuse),
+            "{name} has workers; add --host direct"
+        );
         ensure!(subject.suits(host), "{name} runs through FUSE; add --host fuse");
         ensure!(
             !subjects.contains(&subject),
@@ -188,7 +235,7 @@ fn choose(host: Host, only: &[String]) -> Result<(Vec<&'static Subject>, Vec<&'s
         subjects.push(subject);
     }
     if chosen.is_empty() {
-        chosen.extend(workloads::all());
+        chosen.extend(suitable(host));
     }
     if subjects.is_empty() {
         subjects.extend(subject::ALL.iter().filter(|subject| subject.is_usual(host)));
@@ -234,7 +281,9 @@ mod tests {
 
     #[test]
     fn a_name_that_cannot_be_used_is_refused() {
-        for (only, remedy) in [("creat", "--help"), ("bindfs", "fuse"), ("xfs,xfs", "twice")] {
+        let direct = [("ycsb-*", "direct"), ("wappafs-dedicated", "direct")];
+        let others = [("creat", "--help"), ("bindfs", "fuse"), ("xfs,xfs", "twice")];
+        for (only, remedy) in others.into_iter().chain(direct) {
             assert!(chosen(only).unwrap_err().to_string().contains(remedy), "{only}");
         }
     }

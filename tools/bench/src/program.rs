@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-/// Finds `name` on the `PATH`, or where administrators' tools lie.
+/// Finds `name` on the `PATH`, or where administrators' tools lie. An absolute path stands for itself.
 pub fn find(name: &str) -> Result<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let dirs = env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
@@ -20,9 +20,11 @@ pub fn command(name: &str) -> Result<Command> {
     Ok(Command::new(find(name)?))
 }
 
-/// This very program.
+/// This very program, without the library that `wappa run` may have given this process.
 pub fn wappa() -> Result<Command> {
-    Ok(Command::new(env::current_exe()?))
+    let mut command = Command::new(env::current_exe()?);
+    command.env_remove("LD_PRELOAD");
+    Ok(command)
 }
 
 /// Runs `command` and returns what it printed.

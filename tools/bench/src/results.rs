@@ -9,6 +9,7 @@ use crate::subject::Subject;
 use crate::workloads::{Scale, Unit, Workload};
 
 /// One timed phase.
+#[derive(Serialize, Deserialize)]
 pub struct Sample {
     pub workload: &'static Workload,
     pub subject: &'static Subject,
@@ -17,6 +18,9 @@ pub struct Sample {
     pub seconds: f64,
     pub traffic: Option<Traffic>,
     pub timeline: Option<Timeline>,
+    pub cpu_seconds: Option<f64>,
+    pub requests: Option<Requests>,
+    pub staffing: Option<Staffing>,
 }
 
 impl Sample {
@@ -26,7 +30,17 @@ impl Sample {
         amount: u64,
         seconds: f64,
     ) -> Self {
-        Self { workload, subject, amount, seconds, traffic: None, timeline: None }
+        Self {
+            workload,
+            subject,
+            amount,
+            seconds,
+            traffic: None,
+            timeline: None,
+            cpu_seconds: None,
+            requests: None,
+            staffing: None,
+        }
     }
 }
 
@@ -67,6 +81,32 @@ impl Traffic {
             written_bytes: self.written_bytes.saturating_sub(earlier.written_bytes),
         }
     }
+}
+
+/// What reached a direct mount's server, by each of its doors.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Requests {
+    pub direct: u64,
+    pub fuse: u64,
+}
+
+impl Requests {
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            direct: self.direct.saturating_sub(earlier.direct),
+            fuse: self.fuse.saturating_sub(earlier.fuse),
+        }
+    }
+}
+
+/// A direct mount's workers.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Staffing {
+    /// While the clock ran.
+    pub mean: f64,
+    /// From mounting until the mount had come to rest.
+    pub added: u64,
+    pub parked: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -114,6 +154,15 @@ pub struct Row {
     /// The median for each step. Only the upgrade workloads have it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeline: Option<Timeline>,
+    /// The median CPU time of a unit, in clients and servers. Only `--host direct` has it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_ns: Option<f64>,
+    /// Of the round with the median rate, on a direct mount.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub requests: Option<Requests>,
+    /// Likewise, for the manager's workloads.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staffing: Option<Staffing>,
 }
 
 impl Row {
@@ -139,12 +188,20 @@ impl Row {
                 };
                 let traffic = middle(|it| it.flushes).zip(middle(|it| it.written_bytes));
                 let timelines: Vec<_> = samples.iter().flat_map(|it| &it.timeline).collect();
+                let cpu_ns =
+                    samples.iter().filter_map(|it| Some(it.cpu_seconds? * 1e9 / it.amount as f64));
+                let distance = |round: &usize| (rates[*round] - median).abs();
+                let typical = (0..rates.len()).min_by(|a, b| distance(a).total_cmp(&distance(b)));
+                let typical = samples[typical.unwrap_or(0)];
                 rows.push(Row {
+                    cpu_ns: landmarks(cpu_ns.collect()).map(|it| it[1]),
+                    requests: typical.requests,
+                    staffing: typical.staffing,
                     timeline: Timeline::median(&timelines),
                     workload: workload.name.to_owned(),
                     subject: subject.name.to_owned(),
                     unit: workload.unit,
-                    amount: samples[0].amount,
+                    amount: typical.amount,
                     rates,
                     median,
                     spread: (highest - lowest) / median,

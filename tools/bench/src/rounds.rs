@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
@@ -11,11 +11,11 @@ use signal_hook::flag;
 
 use crate::device::Device;
 use crate::options::{Clock, Host, Medium, Plan};
-use crate::program;
 use crate::results::{Row, Run, Sample};
 use crate::subject::Kind;
 use crate::turn::Turn;
 use crate::workloads::{Contents, Sources};
+use crate::{job, program};
 
 pub fn measure(plan: &Plan, sources: Option<&Sources>) -> Result<Run> {
     let options = plan.options;
@@ -98,18 +98,18 @@ fn one_round(
     }
     let mut samples = Vec::new();
     for subject in order {
-        // What an earlier turn left on the device must not pass for this one's data.
-        let contents = Contents::new(fastrand::u64(..));
-        samples.extend(
-            Turn::take(plan, subject, device, &contents, sources, interrupted)
+        ensure!(!interrupted.load(Ordering::Relaxed), "interrupted");
+        samples.extend(match plan.options.host {
+            Host::Direct => job::take_turn(subject, device, sources)?,
+            _ => Turn::take(plan, subject, device, &Contents::fresh(), sources, interrupted)
                 .context(subject.name)?,
-        );
+        });
     }
     Ok(samples)
 }
 
 /// The first signal lets the run unmount before it ends. A second one ends it at once.
-fn catch_interruption() -> Result<Arc<AtomicBool>> {
+pub fn catch_interruption() -> Result<Arc<AtomicBool>> {
     let interrupted = Arc::default();
     for signal in [SIGINT, SIGTERM] {
         flag::register_conditional_default(signal, Arc::clone(&interrupted))?;

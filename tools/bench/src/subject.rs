@@ -1,6 +1,7 @@
 //! The file systems that can be measured, and how each is formatted.
 
 use anyhow::Result;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use crate::device::Device;
 use crate::options::Host;
@@ -31,6 +32,8 @@ pub enum Kind {
 
 pub const ORDERED: &str = "data=ordered";
 pub const NO_STANDBY: &str = "standby=off";
+const DEDICATED: &str = "wappafs-dedicated";
+const ROUND_ROBIN: &str = "wappafs-round-robin";
 
 pub static ALL: &[Subject] = &[
     Subject { name: "ext4", kind: Kind::Ext4(ORDERED) },
@@ -46,18 +49,35 @@ pub static ALL: &[Subject] = &[
     Subject { name: "wappafs-prov", kind: Kind::Wappafs("wappafs-prov", "") },
     Subject { name: "wappafs-alone", kind: Kind::Wappafs("wappafs", NO_STANDBY) },
     Subject { name: "wappafs-shadow", kind: Kind::Wappafs("wappafs", "standby=shadow") },
+    Subject { name: DEDICATED, kind: Kind::Wappafs("wappafs", "") },
+    Subject { name: ROUND_ROBIN, kind: Kind::Wappafs("wappafs", "") },
 ];
 
 impl Subject {
     pub fn suits(&self, host: Host) -> bool {
         let has_server = matches!(self.kind, Kind::Wappafs(_, it) if it.starts_with("standby="));
-        host == Host::Fuse || !(has_server || matches!(self.kind, Kind::Fuse2fs | Kind::Bindfs))
+        let uses_fuse = has_server || matches!(self.kind, Kind::Fuse2fs | Kind::Bindfs);
+        match host {
+            Host::Direct => true,
+            _ if self.workers_for(1).is_some() => false,
+            Host::Fuse => true,
+            Host::Kernel | Host::None => !uses_fuse,
+        }
+    }
+
+    /// For the manager's rivals, which deal so many clients out to a fixed number of workers.
+    pub fn workers_for(&self, clients: u64) -> Option<u64> {
+        match self.name {
+            DEDICATED => Some(clients),
+            ROUND_ROBIN => Some(clients.div_ceil(2)),
+            _ => None,
+        }
     }
 
     /// Whether it runs when the user names no subject.
     pub fn is_usual(&self, host: Host) -> bool {
         match self.kind {
-            Kind::Fuse2fs | Kind::Bindfs => self.suits(host) && self.check_installed().is_ok(),
+            Kind::Fuse2fs | Kind::Bindfs => host == Host::Fuse && self.check_installed().is_ok(),
             _ => matches!(self.name, "ext4" | "wappafs"),
         }
     }
@@ -93,5 +113,18 @@ impl Subject {
             options += " -T default -J size=128";
         }
         program::run(mkfs.args(options.split(' ')).arg(device.path())).map(drop)
+    }
+}
+
+impl Serialize for Subject {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.name.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for &'static Subject {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        ALL.iter().find(|it| it.name == name).ok_or_else(|| de::Error::custom("no such subject"))
     }
 }

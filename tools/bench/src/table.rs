@@ -8,12 +8,28 @@ use crate::workloads::Unit;
 const NAME_COLUMNS: usize = 2;
 const MIB: f64 = (1 << 20) as f64;
 
+/// A head, and the cell for a row that has such a figure.
+type Column = (&'static str, fn(&Row) -> Option<String>);
+
+/// Each is shown if some row has it.
+const DIRECT_COLUMNS: [Column; 6] = [
+    ("CPU", cpu),
+    ("Direct requests", |row| Some(row.requests?.direct.to_string())),
+    ("FUSE requests", |row| Some(row.requests?.fuse.to_string())),
+    ("Workers", |row| Some(format!("{:.1}", row.staffing?.mean))),
+    ("Added", |row| Some(row.staffing?.added.to_string())),
+    ("Parked", |row| Some(row.staffing?.parked.to_string())),
+];
+
 /// The first run gives the medians. A second one, which has the same rows, adds its ratios.
 pub fn lines(runs: &[Run]) -> Vec<String> {
     let Some((first, others)) = runs.split_first() else { return Vec::new() };
     let has_traffic = runs.iter().flat_map(|run| &run.rows).any(|row| row.traffic.is_some());
     let mut heads = vec!["Workload", "Subject", "Median", "Spread", "Ratio"];
     heads.extend(others.iter().flat_map(|_| ["Wall ratio", "Wall spread"]));
+    let is_filled = |(_, cell): &Column| first.rows.iter().any(|row| cell(row).is_some());
+    let direct_columns: Vec<_> = DIRECT_COLUMNS.into_iter().filter(is_filled).collect();
+    heads.extend(direct_columns.iter().map(|(head, _)| head));
     heads.extend(["Flushes", "MiB written"].into_iter().filter(|_| has_traffic));
 
     let mut cells = vec![heads.into_iter().map(str::to_owned).collect::<Vec<_>>()];
@@ -23,6 +39,7 @@ pub fn lines(runs: &[Run]) -> Vec<String> {
         let mut line = vec![workload, row.subject.clone(), rate(row), spread(row), ratio(row)];
         let beside = others.iter().filter_map(|run| run.row(&row.workload, &row.subject));
         line.extend(beside.clone().flat_map(|row| [ratio(row), spread(row)]));
+        line.extend(direct_columns.iter().map(|(_, cell)| cell(row).unwrap_or_default()));
         if let Some(traffic) = beside.chain([row]).find_map(|row| row.traffic) {
             line.push(traffic.flushes.to_string());
             line.push(format!("{:.1}", traffic.written_bytes as f64 / MIB));
@@ -44,6 +61,7 @@ pub fn setting(run: &Run) -> String {
     let host = match run.host {
         Host::Kernel => "Kernel",
         Host::Fuse => "FUSE",
+        Host::Direct => "Direct",
         Host::None => "No",
     };
     let rounds = if run.rounds == 1 { "round" } else { "rounds" };
@@ -65,6 +83,13 @@ fn rate(row: &Row) -> String {
         Unit::Byte => format!("{:.0} MiB/s", row.median / MIB),
         Unit::Latency => format!("{:.1} us", 1e6 / row.median),
     }
+}
+
+fn cpu(row: &Row) -> Option<String> {
+    Some(match row.unit {
+        Unit::Byte => format!("{:.0} us/MiB", row.cpu_ns? * MIB / 1e3),
+        Unit::Operation | Unit::Latency => format!("{:.2} us/op", row.cpu_ns? / 1e3),
+    })
 }
 
 fn spread(row: &Row) -> String {

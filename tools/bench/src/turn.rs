@@ -8,7 +8,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::cpu::Stopwatch;
 use crate::device::Device;
+use crate::door::Door;
 use crate::options::{Host, Plan};
 use crate::profile::Profile;
 use crate::results::{Sample, Timeline};
@@ -47,7 +49,7 @@ impl<'a> Turn<'a> {
                 turn.volume.renew()?;
             }
             fs::create_dir(&turn.dir)?;
-            turn.remount()?;
+            turn.remount_for(1, "")?;
             (script.run)(&mut turn, plan.scale.sizes(), contents)?;
         }
         turn.volume.unmount()?;
@@ -96,7 +98,7 @@ impl<'a> Turn<'a> {
     /// Whether the subject has a server that is replaced when it dies.
     pub fn is_recoverable(&self) -> bool {
         let has_standby = matches!(self.subject.kind, Kind::Wappafs(_, it) if it != NO_STANDBY);
-        has_standby && self.plan.options.host == Host::Fuse
+        has_standby && matches!(self.plan.options.host, Host::Fuse | Host::Direct)
     }
 
     pub fn files(&self) -> Option<u64> {
@@ -106,6 +108,22 @@ impl<'a> Turn<'a> {
     /// Makes everything durable and every cache cold.
     pub fn remount(&mut self) -> Result<()> {
         self.volume.remount()
+    }
+
+    /// Remounts with the workers that the subject has for so many clients. On the direct host that
+    /// and `option` last until the script ends.
+    pub fn remount_for(&mut self, clients: u64, option: &str) -> Result<()> {
+        self.volume.door_options = self.plan.options.staffing(self.subject, clients);
+        self.volume.door_options.push(option.to_owned());
+        self.remount()
+    }
+
+    /// Adds the number of workers to the sample that `step` takes, which must not remount.
+    pub fn watching_workers(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let Some(door) = self.volume.door() else { return step(self) };
+        let staffing = door.watch(|| step(self))?;
+        self.samples.last_mut().into_iter().for_each(|sample| sample.staffing = Some(staffing));
+        Ok(())
     }
 
     /// Makes everything durable, so that a timed phase does not pay for its preparation.
@@ -122,18 +140,36 @@ impl<'a> Turn<'a> {
         amount: u64,
         work: impl FnOnce(BorrowedFd) -> Result<()>,
     ) -> Result<()> {
+        self.count(workload, |dir| work(dir).map(|()| amount))
+    }
+
+    /// Like [`Self::time`], for `work` that returns its amount.
+    pub fn count(
+        &mut self,
+        workload: &'static Workload,
+        work: impl FnOnce(BorrowedFd) -> Result<u64>,
+    ) -> Result<()> {
         ensure!(!self.interrupted.load(Ordering::Relaxed), "interrupted");
         let wanted = self.plan.includes(workload);
         let profile = (wanted && self.plan.options.profile).then(Profile::start).transpose()?;
-        let (dir, before) = (self.dir()?, self.device.traffic()?);
+        let (dir, before, door) = (self.dir()?, self.device.traffic()?, self.volume.door());
+        let requests = || door.as_ref().map(Door::requests).transpose();
+        let earlier_requests = requests()?;
+        let cpu = (self.plan.options.host == Host::Direct).then(Stopwatch::start).transpose()?;
 
         let started = Instant::now();
-        work(dir.as_fd()).context(workload.name)?;
+        let amount = work(dir.as_fd()).context(workload.name)?;
         drop(dir);
+        let mut seconds = started.elapsed().as_secs_f64();
+        // The clock stops for this, since the counters end with the mount.
+        let requests = requests()?.zip(earlier_requests).map(|(now, earlier)| now.since(earlier));
         if workload.settles {
+            let started = Instant::now();
             self.volume.settle().context(workload.name)?;
+            seconds += started.elapsed().as_secs_f64();
+            self.volume.reap()?;
         }
-        let seconds = started.elapsed().as_secs_f64();
+        let cpu_seconds = cpu.map(|cpu| cpu.elapsed()).transpose()?.map(|it| it.as_secs_f64());
 
         let traffic = before.zip(self.device.traffic()?).filter(|_| workload.settles);
         let traffic = traffic.map(|(before, after)| after.since(before));
@@ -143,8 +179,8 @@ impl<'a> Turn<'a> {
             profile.show(&format!("{name} on {}: {each:.2} ns per {unit}", self.subject.name))?;
         }
         if wanted {
-            self.samples
-                .push(Sample { traffic, ..Sample::new(workload, self.subject, amount, seconds) });
+            let sample = Sample::new(workload, self.subject, amount, seconds);
+            self.samples.push(Sample { traffic, cpu_seconds, requests, ..sample });
         }
         self.volume.resume()
     }

@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
 use rustix::mount::{MountFlags, UnmountFlags};
+use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::device::Device;
+use crate::door::Door;
 use crate::options::Host;
 use crate::program;
 use crate::subject::{Kind, ORDERED, Subject};
@@ -38,6 +40,10 @@ pub struct Volume<'a> {
     /// recursively, since a mount might have stayed.
     scratch: PathBuf,
     mounts: Vec<Mount>,
+    /// For the next direct mount.
+    pub door_options: Vec<String>,
+    /// Of the last direct mount. This process has adopted it.
+    supervisor: Option<Pid>,
 }
 
 impl<'a> Volume<'a> {
@@ -45,7 +51,15 @@ impl<'a> Volume<'a> {
     pub fn create(subject: &'a Subject, device: &'a Device, host: Host) -> Result<Self> {
         subject.format(device)?;
         let scratch = tempfile::Builder::new().prefix("wappa-bench.").tempdir()?.keep();
-        let mut volume = Self { subject, device, host, scratch, mounts: Vec::new() };
+        let mut volume = Self {
+            subject,
+            device,
+            host,
+            scratch,
+            mounts: Vec::new(),
+            door_options: Vec::new(),
+            supervisor: None,
+        };
         fs::create_dir(volume.top())?;
         fs::create_dir(volume.lower())?;
         volume.mount()?;
@@ -54,6 +68,21 @@ impl<'a> Volume<'a> {
 
     pub fn top(&self) -> PathBuf {
         self.scratch.join("top")
+    }
+
+    /// None unless this is one of Wappa's subjects on the direct host.
+    pub fn door(&self) -> Option<Door> {
+        let is_direct = self.host == Host::Direct && matches!(self.subject.kind, Kind::Wappafs(..));
+        is_direct.then(|| Door(self.top()))
+    }
+
+    /// Waits for the supervisor of a direct mount that has ended, which hands its CPU time over.
+    pub fn reap(&mut self) -> Result<()> {
+        if let Some(supervisor) = self.supervisor.take_if(|_| self.mounts.is_empty()) {
+            waitpid(Some(supervisor), WaitOptions::empty())
+                .context("cannot await the supervisor")?;
+        }
+        Ok(())
     }
 
     /// Where recoveries leave their reports.
@@ -127,17 +156,7 @@ impl<'a> Volume<'a> {
             Kind::Wappafs(name, options) if self.host == Host::Kernel => {
                 self.mount_in_kernel(name, options, top)
             }
-            Kind::Wappafs(name, options) => {
-                program::run(
-                    program::wappa()?
-                        .env("XDG_STATE_HOME", self.state())
-                        .args(["mount", "--fs", name, "-o", options])
-                        .arg(device)
-                        .arg(&top),
-                )?;
-                self.mounts.push(Mount::Wappa(top));
-                Ok(())
-            }
+            Kind::Wappafs(name, options) => self.mount_server(name, options),
             Kind::Fuse2fs => {
                 self.start(program::command("fuse2fs")?.arg(device).arg(top).arg("-f"))
             }
@@ -146,6 +165,20 @@ impl<'a> Volume<'a> {
                 self.start(program::command("bindfs")?.arg("-f").arg(self.lower()).arg(top))
             }
         }
+    }
+
+    fn mount_server(&mut self, name: &str, options: &str) -> Result<()> {
+        self.reap()?;
+        let (door, mut command) = (self.door(), program::wappa()?);
+        let all = self.door_options.iter().map(String::as_str).chain([options]);
+        let options = all.filter(|it| !it.is_empty()).collect::<Vec<_>>().join(",");
+        command.env("XDG_STATE_HOME", self.state()).args(["mount", "--fs", name, "-o", &options]);
+        command.args(door.as_ref().map(|_| "--host=direct"));
+        program::run(command.arg(self.device.path()).arg(self.top()))?;
+        self.mounts.push(Mount::Wappa(self.top()));
+        let Some(door) = door else { return Ok(()) };
+        self.supervisor = door.supervisor()?;
+        door.enter()
     }
 
     fn mount_in_kernel(&mut self, fs_type: &str, options: &str, dir: PathBuf) -> Result<()> {

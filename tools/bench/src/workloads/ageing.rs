@@ -4,8 +4,9 @@ use std::ffi::{CStr, CString};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use rustix::fs::{AtFlags, FallocateFlags, OFlags};
-use rustix::io::Errno;
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+use rustix::fs::OFlags;
 
 use super::contents::{BLOCK_BYTES, Check};
 use super::files::{self, Reader};
@@ -49,7 +50,7 @@ fn write(
     let file = files::open(turn.dir()?, NAME, OFlags::RDONLY)?;
     let checked = Reader::new(contents).whole(&file, 0, bytes, Check::Everything);
     checked.with_context(|| format!("after {}", workload.name))?;
-    Ok(rustix::fs::unlinkat(turn.dir()?, NAME, AtFlags::empty())?)
+    files::unlink(turn.dir()?, NAME)
 }
 
 /// Deletes half of the files and fills up to `full_bytes` again, many times. The files get blocks but
@@ -59,7 +60,7 @@ fn age(turn: &Turn, full_bytes: u64) -> Result<bool> {
     let (mut live, mut used, mut number) = (Vec::<(CString, u64)>::new(), 0, 0);
     for _ in 0..CYCLES {
         for (name, bytes) in live.extract_if(.., |_| random.bool()) {
-            rustix::fs::unlinkat(&dir, &name, AtFlags::empty())?;
+            files::unlink(&dir, &name)?;
             used -= bytes;
         }
         turn.sync()?;
@@ -68,8 +69,8 @@ fn age(turn: &Turn, full_bytes: u64) -> Result<bool> {
             let bytes = random.u64(1..=most).next_multiple_of(block);
             let name = CString::new(number.to_string())?;
             let file = files::create(&dir, &name)?;
-            match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes) {
-                Err(Errno::OPNOTSUPP) => return Ok(false),
+            match fallocate(file, FallocateFlags::empty(), 0, bytes.cast_signed()) {
+                Err(Errno::EOPNOTSUPP) => return Ok(false),
                 outcome => outcome.context("cannot fill the volume")?,
             }
             live.push((name, bytes));

@@ -23,6 +23,7 @@ pub enum Check {
 }
 
 pub struct Contents {
+    seed: u64,
     /// The cycle, repeated for as far as a call can reach past its end.
     noise: Vec<u8>,
 }
@@ -31,7 +32,16 @@ impl Contents {
     pub fn new(seed: u64) -> Self {
         let mut noise = vec![0; CYCLE_BYTES as usize];
         fastrand::Rng::with_seed(seed).fill(&mut noise);
-        Self { noise: noise.repeat(1 + MAX_CALL_BYTES.div_ceil(noise.len())) }
+        Self { seed, noise: noise.repeat(1 + MAX_CALL_BYTES.div_ceil(noise.len())) }
+    }
+
+    /// What an earlier turn left on the device must not pass for this one's data.
+    pub fn fresh() -> Self {
+        Self::new(fastrand::u64(..))
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.seed
     }
 
     /// The `len` bytes at `offset` in the file numbered `file`.

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, OFlags};
+use rustix::fs::OFlags;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Contents, Script, Sizes, Unit, Workload, files};
@@ -34,7 +34,7 @@ fn killed(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
         let mut ends = Vec::new();
         for (count, name) in (0..).zip(names.iter().cycle()).take_while(|_| !over.load(Relaxed)) {
             if count >= FILES {
-                rustix::fs::unlinkat(&dir, name, AtFlags::empty())?;
+                files::unlink(&dir, name)?;
                 ends.push(Instant::now());
             }
             let mut file = files::open(&dir, name, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;

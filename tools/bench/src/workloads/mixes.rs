@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::fs::{Mode, OFlags};
 
 use super::contents::Check;
 use super::files::{self, Reader, side_by_side};
@@ -82,7 +82,7 @@ fn file_server(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()
             drop(file);
             clerk.read(dir, read, OFlags::RDONLY, Check::Spots)?;
             let Known { name, bytes, .. } = &clerk.own[examined];
-            let size = rustix::fs::statat(dir, name, AtFlags::empty())?.st_size;
+            let size = files::stat(dir, name)?.st_size;
             ensure!(size.cast_unsigned() == *bytes, "{name:?} has {size} bytes, not {bytes}");
             Ok(())
         },
@@ -196,7 +196,7 @@ impl Clerk<'_> {
 
     fn replace(&mut self, dir: BorrowedFd, index: usize) -> Result<File> {
         let known = &mut self.own[index];
-        rustix::fs::unlinkat(dir, &known.name, AtFlags::empty())?;
+        files::unlink(dir, &known.name)?;
         (known.number, known.bytes) = (known.number + self.mix.files, 0);
         let file = files::create(dir, &known.name)?;
         self.append(&file, index, self.mix.file_bytes.clone()).map(|()| file)

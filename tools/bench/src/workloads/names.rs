@@ -1,11 +1,11 @@
 //! Many files in one directory.
 
-use std::ffi::{CStr, CString};
-use std::mem::MaybeUninit;
+use std::ffi::CString;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{AtFlags, FileType, OFlags, RawDir, SeekFrom};
+use nix::fcntl::renameat;
+use rustix::fs::{FileType, OFlags};
 
 use super::contents::Check;
 use super::files::{self, Reader, side_by_side};
@@ -33,9 +33,6 @@ pub const SMALL_FILES_ON_THREADS: Script =
 const CREATORS: usize = 32;
 const SMALL_FILE_BYTES: u64 = 16 << 10;
 
-/// As much as the C library asks for at a time.
-const LISTING_BYTES: usize = 32 << 10;
-
 fn empty_files(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
     let (count, passes) = (sizes.empty_files, sizes.passes);
     let (old, new) = (files::names("old", count)?, files::names("new", count)?);
@@ -48,24 +45,20 @@ fn empty_files(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
     check_holds(turn, &old).context("after create")?;
     turn.time(&STAT, count * passes, |dir| (0..passes).try_for_each(|_| stat_all(dir, &old)))?;
 
-    turn.time(&LIST, count * passes, |dir| {
+    let path = turn.path().to_owned();
+    turn.time(&LIST, count * passes, |_| {
         let mut listed = 0;
-        (0..passes).try_for_each(|_| list(dir, |_| listed += 1))?;
+        (0..passes).try_for_each(|_| files::list(&path, |_| listed += 1))?;
         ensure!(listed == count * passes, "{listed} names are listed, not {}", count * passes);
         Ok(())
     })?;
 
     turn.time(&RENAME, count, |dir| {
-        Ok(old
-            .iter()
-            .zip(&new)
-            .try_for_each(|(old, new)| rustix::fs::renameat(dir, old, dir, new))?)
+        Ok(old.iter().zip(&new).try_for_each(|(old, new)| renameat(dir, &**old, dir, &**new))?)
     })?;
     check_holds(turn, &new).context("after rename")?;
 
-    turn.time(&UNLINK, count, |dir| {
-        Ok(new.iter().try_for_each(|name| rustix::fs::unlinkat(dir, name, AtFlags::empty()))?)
-    })?;
+    turn.time(&UNLINK, count, |dir| new.iter().try_for_each(|name| files::unlink(dir, name)))?;
     turn.remount()?;
     check_holds(turn, &[]).context("after unlink")
 }
@@ -99,7 +92,7 @@ fn small_files(
 /// Checks that the directory holds these empty files and nothing else.
 fn check_holds(turn: &Turn, names: &[CString]) -> Result<()> {
     let (dir, mut listed) = (turn.dir()?, Vec::new());
-    list(&dir, |name| listed.push(name.to_owned()))?;
+    files::list(turn.path(), |name| listed.push(name.to_owned()))?;
     listed.sort_unstable();
     ensure!(listed == names, "the {} names listed are not the {} made", listed.len(), names.len());
     stat_all(&dir, names)
@@ -107,21 +100,9 @@ fn check_holds(turn: &Turn, names: &[CString]) -> Result<()> {
 
 fn stat_all(dir: impl AsFd, names: &[CString]) -> Result<()> {
     for name in names {
-        let facts = rustix::fs::statat(&dir, name, AtFlags::empty())?;
+        let facts = files::stat(&dir, name)?;
         let is_file = FileType::from_raw_mode(facts.st_mode).is_file();
         ensure!(is_file && facts.st_size == 0, "{name:?} is not an empty file");
-    }
-    Ok(())
-}
-
-fn list(dir: impl AsFd, mut visit: impl FnMut(&CStr)) -> Result<()> {
-    rustix::fs::seek(&dir, SeekFrom::Start(0))?;
-    let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES];
-    let mut entries = RawDir::new(&dir, &mut buffer);
-    while let Some(entry) = entries.next().transpose()? {
-        if !matches!(entry.file_name().to_bytes(), b"." | b"..") {
-            visit(entry.file_name());
-        }
     }
     Ok(())
 }

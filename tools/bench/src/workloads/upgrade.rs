@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::fs::{AtFlags, OFlags};
+use rustix::fs::OFlags;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::files::{self, side_by_side};
@@ -65,7 +65,7 @@ fn under_load(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()>
     let creator = vec![application(c"busy".into(), None)];
     measure(turn, &UPGRADE_CREATE, creator, |it, dir| {
         it.timing(|it| files::create(dir, &it.name))?;
-        it.timing(|it| Ok(rustix::fs::unlinkat(dir, &it.name, AtFlags::empty())?))
+        it.timing(|it| files::unlink(dir, &it.name))
     })?;
 
     let mut writers = Vec::new();

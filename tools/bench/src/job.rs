@@ -1,0 +1,66 @@
+//! The parts of a run with `--host direct` that are processes of their own.
+//!
+//! Each turn is one, so that Wappa's subjects have the preloaded library and their peers do not.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use wappa_server::report;
+
+use crate::device::Device;
+use crate::options::{Options, Plan};
+use crate::results::Sample;
+use crate::subject::{Kind, Subject};
+use crate::turn::Turn;
+use crate::workloads::{Contents, Errand, Sources};
+use crate::{cpu, program, rounds};
+
+#[derive(Serialize, Deserialize)]
+pub enum Job {
+    /// It prints its samples.
+    Turn {
+        subject: &'static Subject,
+        device: PathBuf,
+        sources: Option<PathBuf>,
+    },
+    Client(Errand),
+}
+
+impl Job {
+    pub fn argument(&self) -> Result<String> {
+        Ok(format!("--job={}", serde_json::to_string(self)?))
+    }
+
+    pub fn run(self, options: &Options) -> Result<()> {
+        let (subject, device, sources) = match self {
+            Job::Turn { subject, device, sources } => (subject, device, sources.map(Sources)),
+            Job::Client(errand) => return errand.run(),
+        };
+        cpu::adopt_orphans()?;
+        let (plan, device) = (Plan::new(options)?, Device::open(&device, None)?);
+        let (contents, interrupted) = (Contents::fresh(), rounds::catch_interruption()?);
+        let samples =
+            Turn::take(&plan, subject, &device, &contents, sources.as_ref(), &interrupted);
+        Ok(report::print([serde_json::to_string(&samples.context(subject.name)?)?])?)
+    }
+}
+
+/// Runs this program again, with the same arguments, for one turn.
+pub fn take_turn(
+    subject: &'static Subject,
+    device: &Device,
+    sources: Option<&Sources>,
+) -> Result<Vec<Sample>> {
+    let mut command = program::wappa()?;
+    if let Kind::Wappafs(..) = subject.kind {
+        command.args(["run", "--"]).arg(env::current_exe()?);
+    }
+    let (device, sources) = (device.path().into(), sources.map(|Sources(dir)| dir.clone()));
+    command.args(env::args_os().skip(1)).arg(Job::Turn { subject, device, sources }.argument()?);
+    let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "the turn of {} failed ({})", subject.name, output.status);
+    serde_json::from_slice(&output.stdout).context("cannot read a turn's samples")
+}
