@@ -21,7 +21,7 @@ enum Action {
         #[arg(long)]
         wappa: Option<PathBuf>,
         #[command(flatten)]
-        options: VmOptions,
+        options: Box<VmOptions>,
     },
     /// Builds a file system crate's module, or wappa.ko alone.
     Module {
