@@ -140,7 +140,8 @@ fn closes_on_exec(fd: RawFd) -> Result<bool> {
     Ok(rustix::io::fcntl_getfd(borrow(fd)?).or_fail()?.contains(FdFlags::CLOEXEC))
 }
 
-/// Closes a placeholder. For another descriptor it gets ready for the kernel's `close`, and declines.
+/// Closes a placeholder. For another descriptor it gets ready for the kernel's `close`, and
+/// declines.
 pub fn close(fd: RawFd) -> Result<()> {
     vacate_own(fd)?;
     only_if(kind(fd) != 0)?;

@@ -28,7 +28,8 @@ macro_rules! interpose {
             fn adapter(_call: $crate::entry::Call) -> $crate::entry::Verdict {
                 let _registers = &mut _call.registers.iter().copied();
                 $crate::entry::Outcome::verdict(function($(
-                    // SAFETY: The types are those of libc's function, whose caller vouches for them.
+                    // SAFETY: The types are those of libc's function, whose caller vouches for
+                    // them.
                     unsafe { <$type as $crate::arguments::Argument>::take(_call, _registers) }
                 ),*))
             }

@@ -2,8 +2,8 @@
 //! user's view.
 //!
 //! The library defines many of libc's functions. Each either answers over a direct mount's rings or
-//! *declines*, and then libc's own function runs with the same arguments. Declining is always right,
-//! since the kernel serves the same files, so only plain cases are handled here.
+//! *declines*, and then libc's own function runs with the same arguments. Declining is always
+//! right, since the kernel serves the same files, so only plain cases are handled here.
 //!
 //! A file that was opened directly has a *placeholder*: a real descriptor that holds its number and
 //! can do nothing. Before the kernel or another process could get to use it, it is *promoted*: the
@@ -14,8 +14,8 @@
 //!
 //! - `entry` leads from a symbol to a function in `calls`, and on to libc. `arguments` gives the
 //!   registers their types.
-//! - `thread`, `signals` and `heap` make it safe to be called from a signal handler, a `vfork` child
-//!   or a thread that gets cancelled.
+//! - `thread`, `signals` and `heap` make it safe to be called from a signal handler, a `vfork`
+//!   child or a thread that gets cancelled.
 //! - `places` finds the mount in `mounts` that a path leads into. `descriptors` holds each
 //!   `open_file`, and `streams` each `DIR`.
 //! - `process` has the lock around all that, and handles forks and the end of the direct path.
@@ -46,7 +46,8 @@ use std::sync::{LockResult, PoisonError};
 use wappa_client::raw::Error::Declined;
 use wappa_client::raw::{Errno, Error, Result};
 
-/// The loader runs this. Other libraries' constructors may come first, and their calls are declined.
+/// The loader runs this. Other libraries' constructors may come first, and their calls are
+/// declined.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {

@@ -31,7 +31,7 @@ pub struct Mounts {
     /// The open table, which `poll` marks at each change.
     watch: Option<Hidden>,
     watch_due_ns: AtomicU64,
-    read_due_ns: u64,
+    read_due_ns: AtomicU64,
     has_changed: AtomicBool,
     /// Counts the changes, for those who remember where a directory is.
     pub epoch: u64,
@@ -56,7 +56,7 @@ impl Mounts {
             all: Vec::new(),
             watch: None,
             watch_due_ns: AtomicU64::new(0),
-            read_due_ns: 0,
+            read_due_ns: AtomicU64::new(0),
             has_changed: AtomicBool::new(true),
             epoch: 0,
         }
@@ -66,34 +66,45 @@ impl Mounts {
         &self.all
     }
 
-    pub fn need_refresh(&self) -> bool {
+    /// Looks for a change, if it is time to. Others' calls go on meanwhile.
+    pub fn have_changed(&self) -> bool {
         let now_ns = now_ns();
-        if let Some(watch) = &self.watch
-            && now_ns >= self.watch_due_ns.load(Relaxed)
+        let is_due = |due_ns: &AtomicU64, every_ns| {
+            now_ns >= due_ns.load(Relaxed) && now_ns >= due_ns.swap(now_ns + every_ns, Relaxed)
+        };
+        if is_due(&self.watch_due_ns, WATCH_EVERY_NS) && self.is_marked()
+            || is_due(&self.read_due_ns, READ_EVERY_NS) && self.differ_from_table()
         {
-            if poll(&mut [PollFd::new(watch, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0)
-            {
-                self.has_changed.store(true, Relaxed);
-            }
-            self.watch_due_ns.store(now_ns + WATCH_EVERY_NS, Relaxed);
+            self.has_changed.store(true, Relaxed);
         }
-        self.has_changed.load(Relaxed) || now_ns >= self.read_due_ns
+        self.has_changed.load(Relaxed)
     }
 
+    fn is_marked(&self) -> bool {
+        self.watch.as_ref().is_some_and(|watch| {
+            poll(&mut [PollFd::new(watch, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0)
+        })
+    }
+
+    fn differ_from_table(&self) -> bool {
+        let known = self.all.iter().map(|mount| &mount.entry);
+        self.watch.is_none() || read_table().is_ok_and(|(entries, _)| known.ne(&entries))
+    }
+
+    /// Reads the table, unless another thread just has.
     pub fn refresh(&mut self) {
-        if !self.need_refresh() {
+        if !*self.has_changed.get_mut() {
             return;
         }
-        let (entries, watch) = read_table().ok().unzip();
-        let entries = entries.unwrap_or_default();
-        if *self.has_changed.get_mut() || !self.all.iter().map(|it| &it.entry).eq(&entries) {
-            self.forget();
-            self.all
-                .extend(entries.into_iter().map(|entry| Mount { entry, link: OnceLock::new() }));
-            self.watch = watch;
+        self.forget();
+        if let Ok((entries, table)) = read_table()
+            && let Ok(watch) = Hidden::copy_of(table)
+        {
+            let unconnected = |entry| Mount { entry, link: OnceLock::new() };
+            (self.all, self.watch) = (entries.into_iter().map(unconnected).collect(), Some(watch));
         }
         *self.has_changed.get_mut() = false;
-        self.read_due_ns = now_ns() + READ_EVERY_NS;
+        *self.read_due_ns.get_mut() = now_ns() + READ_EVERY_NS;
     }
 
     pub fn forget(&mut self) {
@@ -152,12 +163,12 @@ impl Link {
     }
 }
 
-/// The FUSE mounts, and a watch that has seen no change since.
-fn read_table() -> Result<(Vec<Entry>, Hidden)> {
+/// The FUSE mounts, and the open table.
+fn read_table() -> Result<(Vec<Entry>, File)> {
     let mut file = File::open("/proc/self/mountinfo").or_decline()?;
     let mut table = Vec::with_capacity(8192);
     file.read_to_end(&mut table).or_decline()?;
-    Ok((mount_table::parse(&table), Hidden::copy_of(file)?))
+    Ok((mount_table::parse(&table), file))
 }
 
 fn now_ns() -> u64 {

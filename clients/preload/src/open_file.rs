@@ -1,7 +1,7 @@
 //! What the kernel calls an open file description: a file, its flags and its position.
 //!
-//! Odd cases and errors of the caller's are declined, so that the kernel gives its own answer. So is
-//! a transfer that the server declines half-way: the position has not moved, and the kernel does
+//! Odd cases and errors of the caller's are declined, so that the kernel gives its own answer. So
+//! is a transfer that the server declines half-way: the position has not moved, and the kernel does
 //! all of it again.
 
 use std::ffi::c_int;

@@ -28,7 +28,8 @@ pub struct Base {
 static WORKING_DIRECTORY: RwLock<Option<Arc<Base>>> = RwLock::new(None);
 static IS_DISTRUSTED: AtomicBool = AtomicBool::new(false);
 
-/// Runs `call` on the place that `path` names from the directory `dirfd`, if it is on a direct mount.
+/// Runs `call` on the place that `path` names from the directory `dirfd`, if it is on a direct
+/// mount.
 pub fn with_place<T>(
     dirfd: RawFd,
     path: &Path,

@@ -33,10 +33,20 @@ static PROCESS: RwLock<Process> = RwLock::new(Process {
 static IS_RUNNING: AtomicBool = AtomicBool::new(false);
 
 pub fn start() {
-    // SAFETY: The handlers may run at any fork, and this library is never unloaded.
-    if unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) } == 0 {
-        IS_RUNNING.store(true, Release);
+    IS_RUNNING.store(handle_forks(), Release);
+}
+
+/// Sets our handlers, once and before any others. They are then the innermost, so no other handler
+/// waits for a thread that waits for our lock.
+pub fn handle_forks() -> bool {
+    static ARE_SET: AtomicBool = AtomicBool::new(false);
+    if !ARE_SET.swap(true, Relaxed) {
+        // SAFETY: The handlers may run at any fork, and this library is never unloaded.
+        let status =
+            unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+        ARE_SET.store(status == 0, Relaxed);
     }
+    ARE_SET.load(Relaxed)
 }
 
 fn if_running<Guard>(lock: impl FnOnce() -> Guard) -> Result<Guard> {
@@ -56,7 +66,7 @@ pub fn exclusive() -> Result<RwLockWriteGuard<'static, Process>> {
 /// Like [`shared`], with the mounts as they are now.
 pub fn with_current_mounts() -> Result<RwLockReadGuard<'static, Process>> {
     let process = shared()?;
-    if !process.mounts.need_refresh() {
+    if !process.mounts.have_changed() {
         return Ok(process);
     }
     drop(process);

@@ -1,9 +1,9 @@
 //! Keeps signal handlers out of the library, as the kernel keeps them out of a disk's system calls.
 //!
-//! A handler may call `write` or `open`, or never return, and the thread that it interrupts may hold
-//! our locks. So the kernel is given a wrapper in its place. If the thread is inside, the wrapper
-//! blocks the signal and sends it again, and it arrives when the thread leaves. A call that no signal
-//! interrupts pays nothing.
+//! A handler may call `write` or `open`, or never return, and the thread that it interrupts may
+//! hold our locks. So the kernel is given a wrapper in its place. If the thread is inside, the
+//! wrapper blocks the signal and sends it again, and it arrives when the thread leaves. A call that
+//! no signal interrupts pays nothing.
 
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
@@ -48,7 +48,8 @@ interpose! {
     ) -> Result<()> {
         let handlers = Handlers::of(signal)?;
         let new = new.read().ok().map(|mut new| {
-            new.sa_sigaction = handlers.wrap(new.sa_sigaction, new.sa_flags & libc::SA_SIGINFO != 0);
+            let with_info = new.sa_flags & libc::SA_SIGINFO != 0;
+            new.sa_sigaction = handlers.wrap(new.sa_sigaction, with_info);
             new
         });
         let mut previous = set_action(signal, new.as_ref())?;
@@ -113,7 +114,8 @@ unsafe extern "C-unwind" fn wrapper<const WITH_INFO: bool>(
     context: *mut ucontext_t,
 ) {
     let thread = Thread::current();
-    // SAFETY: The context is in this handler's frame. The kernel's mask is the first word of libc's.
+    // SAFETY: The context is in this handler's frame. The kernel's mask is the first word of
+    // libc's.
     let mask_on_return = || unsafe { &mut *(&raw mut (*context).uc_sigmask).cast::<u64>() };
     if thread.is_inside() {
         let errno = thread::errno();

@@ -2,7 +2,8 @@
 //!
 //! Opening a directory through the kernel costs more than listing it directly, so a stream starts
 //! with its first batch of entries and no descriptor. It is *anchored*, by opening its path and
-//! checking the inode, when it may have to outlast that path or the program asks for the descriptor.
+//! checking the inode, when it may have to outlast that path or the program asks for the
+//! descriptor.
 
 use std::ffi::{CString, c_void};
 use std::mem::{MaybeUninit, offset_of};

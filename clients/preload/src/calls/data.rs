@@ -46,7 +46,9 @@ interpose! {
     }
 
     #[cancellation_point]
-    fn preadv2 | preadv64v2(fd: c_int, pieces: Vectors, offset: i64, flags: c_int) -> Result<usize> {
+    fn preadv2 | preadv64v2(
+        fd: c_int, pieces: Vectors, offset: i64, flags: c_int,
+    ) -> Result<usize> {
         with_file(fd, |file| file.read(pieces.get()?, plain_start(offset, flags)?))
     }
 

@@ -46,7 +46,8 @@ interpose! {
         };
         let process = process::shared();
         let stream = Stream::take(address);
-        if let (Ok(process), Some(fd)) = (&process, stream.as_ref().and_then(|it| it.anchor_if_any())) {
+        let anchor = stream.as_deref().and_then(Stream::anchor_if_any);
+        if let (Ok(process), Some(fd)) = (&process, anchor) {
             process.set_directory(fd.as_raw_fd(), None);
         }
         Ok(())

@@ -35,6 +35,12 @@ interpose! {
         if actions == 0 { promote_inherited() } else { promote_all() }
     }
 
+    // This is behind `pthread_atfork`, which other libraries' constructors may call before ours
+    // runs.
+    fn __register_atfork() {
+        process::handle_forks();
+    }
+
     // Unlike `fork`, this runs no handlers.
     fn _Fork(call: Call) -> Result<c_int> {
         only_if(process::lock_for_fork())?;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
+use std::ptr;
 
 use crate::arguments::{Array, Path, Pointer};
 use crate::descriptors::{any_placeholder, promote, promote_all};
@@ -62,9 +63,10 @@ interpose! {
 
     fn select | __select | pselect(count: c_int, read: usize, write: usize, other: usize) {
         for fd in (0..count).take_while(|_| any_placeholder()) {
+            let (byte, bit) = (fd as usize / 8, 1 << (fd % 8));
             // SAFETY: A set that is not null has `count` bits.
             let has = |set: usize| unsafe {
-                set != 0 && *std::ptr::with_exposed_provenance::<u8>(set + fd as usize / 8) >> (fd % 8) & 1 == 1
+                set != 0 && *ptr::with_exposed_provenance::<u8>(set + byte) & bit != 0
             };
             if has(read) || has(write) || has(other) {
                 promote(fd);
