@@ -9,10 +9,11 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::SeekFrom;
-use wappa_client::raw::File;
+use wappa_client::raw::{File, Place};
 
 use crate::arguments::Buffer;
 use crate::mounts::Link;
+use crate::places::components;
 use crate::{Declined, Error, Failure, Result, locked, only_if};
 
 /// The flags that only matter while a file is being opened.
@@ -32,6 +33,8 @@ pub struct OpenFile {
     /// As `F_GETFL` gives them.
     pub flags: c_int,
     position: Mutex<u64>,
+    /// What it was opened by, from the mount's root.
+    path: Vec<u8>,
 }
 
 /// Where a transfer begins.
@@ -43,13 +46,19 @@ pub enum At {
 }
 
 impl OpenFile {
-    pub fn new(file: File, link: Arc<Link>, flags: c_int) -> OpenFile {
-        OpenFile {
-            file,
-            link,
-            flags: flags & !OPENING_FLAGS | O_LARGEFILE,
-            position: Mutex::new(0),
-        }
+    pub fn new(file: File, link: Arc<Link>, place: Place, flags: c_int) -> OpenFile {
+        let flags = flags & !OPENING_FLAGS | O_LARGEFILE;
+        let path = [place.base_path, place.path].join(&b'/');
+        OpenFile { file, link, flags, position: Mutex::new(0), path }
+    }
+
+    /// Its canonical path, if that still leads to it. A direct one has no link or `..` to resolve.
+    pub fn path(&self) -> Result<Vec<u8>> {
+        let names: Vec<_> = components(&self.path).filter(|&name| name != b".").collect();
+        let path = names.join(&b'/');
+        let found = self.link.client.stat(Place::in_root(&path));
+        only_if(found.is_ok_and(|attr| attr.ino.0 == self.file.ino()))?;
+        Ok([&self.link.mount.dir[..], &path].join(&b'/'))
     }
 
     pub fn for_writing(&self) -> Result<&File> {

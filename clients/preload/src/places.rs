@@ -55,6 +55,11 @@ pub fn promote_named(path: &Path) {
     }
 }
 
+/// The descriptor of this process whose link in `/proc` the path names.
+pub fn own_descriptor(path: &[u8]) -> Option<RawFd> {
+    mount_table::number(below(b"/proc/self/fd", path).or_else(|| below(b"/dev/fd", path))?)
+}
+
 /// Runs `change`, after which the working directory may be another.
 pub fn change_directory<T>(change: impl FnOnce() -> Result<T>) -> Result<T> {
     let _process = process::shared()?;
@@ -154,7 +159,7 @@ fn in_root(path: &[u8]) -> Place<'_> {
     Place::in_root(if path.is_empty() { b"." } else { path })
 }
 
-fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
 }
 

@@ -109,7 +109,8 @@ fn open_at(dirfd: RawFd, path: &Path, flags: c_int, mode: u32) -> Result<RawFd> 
         let client = if changes { link.for_writing()? } else { &link.client };
         let (mode, umask) = if flags & O_CREAT == 0 { (0, 0) } else { (mode & 0o7777, umask()?) };
         let placeholder = process.new_placeholder(flags & O_CLOEXEC != 0)?;
-        let file = OpenFile::new(client.open(place, flags, mode, umask)?, link.clone(), flags);
+        let file =
+            OpenFile::new(client.open(place, flags, mode, umask)?, link.clone(), place, flags);
         if !process.locked_files.contains(&(link.mount.device, file.file.ino())) {
             return process.install(placeholder, file);
         }

@@ -45,9 +45,9 @@ promoting! {
 
     // With `AT_EMPTY_PATH` these mean the descriptor itself, and `/proc/self/fd` has its path.
     fchmodat | fchownat | futimesat | utimensat | name_to_handle_at | open_tree (fd, path);
-    linkat | readlinkat | __readlinkat_chk (fd, path);
+    linkat (fd, path);
     fopen | fopen64 | freopen | freopen64 | dlopen | scandir | scandir64 (path);
-    readlink | __readlink_chk | realpath | __realpath_chk | canonicalize_file_name (path);
+    realpath | __realpath_chk | canonicalize_file_name (path);
     chmod | chown | link | truncate | truncate64 | utime | utimes (path);
     getxattr | listxattr | removexattr | setxattr (path);
     statfs | statfs64 | statvfs | statvfs64 | pathconf (path);

@@ -1,17 +1,18 @@
-//! The `stat` family, and `access`.
+//! The `stat` family, `access`, and other questions about a file.
 
 use std::ffi::{CString, c_int, c_uint};
+use std::io::Write;
 use std::mem;
 use std::os::fd::RawFd;
 
 use libc::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW};
-use wappa_client::raw::{Attr, FileType};
+use wappa_client::raw::{Attr, FileType, Place};
 
-use crate::arguments::{Path, Pointer};
+use crate::arguments::{Buffer, Path, Pointer};
 use crate::descriptors::{self, with_file};
 use crate::mounts::Link;
-use crate::places::with_place;
-use crate::{Failure, Result, only_if};
+use crate::places::{self, with_place};
+use crate::{Declined, Failure, Result, only_if};
 
 const BLOCK_BYTES: u32 = 4096;
 const SECTOR_BYTES: u64 = 512;
@@ -76,6 +77,23 @@ interpose! {
         access_at(dirfd, &path, rwx, flags)
     }
 
+    // Compilers find a file's real path so, and a promoted descriptor has lost it.
+    fn readlink(path: Path, out: Buffer) -> Result<usize> {
+        read_link(&path, &out, usize::MAX)
+    }
+
+    fn readlinkat(_: c_int, path: Path, out: Buffer) -> Result<usize> {
+        read_link(&path, &out, usize::MAX)
+    }
+
+    fn __readlink_chk(path: Path, out: Buffer, room: usize) -> Result<usize> {
+        read_link(&path, &out, room)
+    }
+
+    fn __readlinkat_chk(_: c_int, path: Path, out: Buffer, room: usize) -> Result<usize> {
+        read_link(&path, &out, room)
+    }
+
     // RocksDB asks this of each new file. Any file on the mount gives the same answer.
     fn fstatfs | fstatfs64(fd: c_int, out: Pointer<libc::statfs>) -> Result<()> {
         with_file(fd, |file| {
@@ -121,6 +139,18 @@ fn access_at(dirfd: RawFd, path: &Path, rwx: c_int, flags: c_int) -> Result<()> 
     })
 }
 
+fn read_link(path: &Path, out: &Buffer, room: usize) -> Result<usize> {
+    let Some(fd) = places::own_descriptor(path.bytes()?) else {
+        places::promote_named(path);
+        return Err(Declined);
+    };
+    with_file(fd, |file| {
+        only_if((1..=room).contains(&out.len()))?;
+        let target = file.path()?;
+        out.fill(|mut bytes| bytes.write(&target).or_decline())
+    })
+}
+
 fn to_stat(link: &Link, attr: &Attr) -> libc::stat {
     // SAFETY: It is all integers.
     let mut stat: libc::stat = unsafe { mem::zeroed() };
@@ -148,7 +178,7 @@ fn to_statx(link: &Link, attr: &Attr, mask: c_uint) -> libc::statx {
     (stat.stx_size, stat.stx_blksize) = (attr.size, BLOCK_BYTES);
     stat.stx_blocks = attr.allocated.div_ceil(SECTOR_BYTES);
     stat.stx_attributes_mask = libc::STATX_ATTR_MOUNT_ROOT as u64;
-    if attr.ino.0 == wappa_client::raw::Place::in_root(b"").base {
+    if attr.ino.0 == Place::in_root(b"").base {
         stat.stx_attributes = stat.stx_attributes_mask;
     }
     for (field, time) in [
