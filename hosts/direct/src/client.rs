@@ -90,7 +90,7 @@ impl Client {
         (0..SLOTS).filter_map(ticket)
     }
 
-    /// With no ticket, it is the server's own work for this client.
+    /// With no ticket, it is the server's own work for this client, which any server may have begun.
     #[inline]
     pub fn visitor(&self, ticket: Option<Ticket>, opcode: u32) -> Visitor<'_> {
         let request = ticket.map_or(0, |it| u64::from(it.number) << 3 | it.slot as u64);
@@ -99,7 +99,7 @@ impl Client {
             groups: &self.peer.groups,
             id: 1 << 62 | u64::from(self.number) << 35 | request,
             opcode,
-            is_inherited: ticket.is_some_and(|it| it.is_inherited),
+            is_inherited: ticket.is_none_or(|it| it.is_inherited),
         }
     }
 

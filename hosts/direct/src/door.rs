@@ -98,6 +98,8 @@ impl Door {
             let request = |copy| Request::decode(client.ring.read_request(ticket.slot, copy));
             !(is_shadow && matches!(request(&mut [0; _]), Ok(Request::Sync { .. })))
         });
+        // One of these may be what has killed the last server.
+        self.visit_for_all(session, |visit| self.recall_all(visit.fs()));
     }
 
     fn serve_inherited(&self, session: &Session, is_due: impl Fn(&Client, Ticket) -> bool) {
@@ -152,8 +154,8 @@ impl Door {
     /// For work that is no client's.
     pub(crate) fn visit_for_all(&self, session: &Session, work: impl FnOnce(Visit)) {
         let (caller, opcode) = (Caller::default(), opcodes::FLUSH);
-        let visitor = Visitor { caller, groups: &[], id: 1 << 62, opcode, is_inherited: false };
-        session.inside(|| session.visit(visitor, work));
+        let visitor = Visitor { caller, groups: &[], id: 1 << 62, opcode, is_inherited: true };
+        session.visit(visitor, work);
     }
 }
 

@@ -7,7 +7,7 @@ use std::{mem, thread};
 use hashbrown::HashSet;
 use wappa::Ino;
 use wappa_balance::{Action, Flow, Memory, Sample, WorkerLoad};
-use wappa_fuse::Session;
+use wappa_fuse::{Session, Visit};
 
 use crate::Door;
 
@@ -105,14 +105,15 @@ impl Door {
 
     fn do_chores(&self, session: &Session) {
         let overdue = self.write_caches.overdue();
+        let chores = |visit: Visit| {
+            overdue.iter().for_each(|&ino| self.recall(visit.fs(), ino));
+            if self.paths.needs_clearing() {
+                let _shape = self.turns.shape.write();
+                self.paths.clear(&visit);
+            }
+        };
         if !overdue.is_empty() || self.paths.needs_clearing() {
-            self.visit_for_all(session, |visit| {
-                overdue.into_iter().for_each(|ino| self.recall(visit.fs(), ino));
-                if self.paths.needs_clearing() {
-                    let _shape = self.turns.shape.write();
-                    self.paths.clear(&visit);
-                }
-            });
+            session.inside(|| self.visit_for_all(session, chores));
         }
     }
 }

@@ -41,8 +41,8 @@ pub(crate) enum Notice {
     /// Only the attributes. This waits for nothing.
     Attributes(Ino),
     Entry(Ino, Vec<u8>),
-    /// The file is at least so long. Nor does this wait.
-    Size(Ino, u64),
+    /// The file has this byte at this offset. That waits for nothing unless the file is open.
+    Byte(Ino, u64, u8),
 }
 
 impl Notice {
@@ -54,9 +54,9 @@ impl Notice {
         let (code, body) = match self {
             Notice::Inode(ino) => from_offset(ino, 0),
             Notice::Attributes(ino) => from_offset(ino, -1),
-            &Notice::Size(Ino(nodeid), offset) => {
-                let nothing = StoreOut { nodeid, offset, ..StoreOut::default() };
-                (op::NOTIFY_STORE, nothing.as_bytes().to_vec())
+            &Notice::Byte(Ino(nodeid), offset, byte) => {
+                let store = StoreOut { nodeid, offset, size: 1, _pad: 0 };
+                (op::NOTIFY_STORE, [store.as_bytes(), &[byte]].concat())
             }
             Notice::Entry(dir, name) => {
                 let entry = InvalEntryOut { parent: dir.0, namelen: name.len() as u32, _flags: 0 };

@@ -57,6 +57,8 @@ struct State {
 struct Users {
     count: usize,
     writers: usize,
+    /// See [`OpenFiles::doubt_size`].
+    is_size_doubtful: bool,
     /// The size of a writeback that found no room, until a writer has heard of it.
     lacked_bytes: Option<u64>,
 }
@@ -145,6 +147,16 @@ impl OpenFiles {
 
     pub fn is_open(&self, ino: Ino) -> bool {
         self.0.lock().users.contains_key(&ino)
+    }
+
+    /// The answer to a `LINK` or `CREATE` sets the kernel's size of a file whose writes it does not
+    /// cache, even if an append has overtaken that answer.
+    pub fn doubt_size(&self, ino: Ino) {
+        self.0.lock().users.entry(ino).and_modify(|users| users.is_size_doubtful = true);
+    }
+
+    pub fn is_size_doubtful(&self, ino: Ino) -> bool {
+        self.0.lock().users.get(&ino).is_some_and(|users| users.is_size_doubtful)
     }
 
     pub fn being_written(&self) -> Vec<Ino> {

@@ -304,11 +304,11 @@ impl File {
         let path = self.client.root.join(HANDLES_DIR).join(format!("{key:x}"));
         let extra = OFlags::from_bits_retain(flags.cast_unsigned());
         let flags = self.flags & OFlags::ACCMODE | OFlags::CLOEXEC | extra;
-        // The kernel checks no permission of a file that it believes new. Where it cannot believe
-        // that, the mount is read-only, and the permissions are as they were.
-        match rustix::fs::open(&path, flags | OFlags::CREATE | OFlags::EXCL, Mode::empty()) {
-            Err(rustix::io::Errno::ROFS) => {
-                Ok(rustix::fs::open(path.with_extension("found"), flags, Mode::empty())?)
+        match rustix::fs::open(&path, flags, Mode::empty()) {
+            // The kernel checks no permission of a file that it believes new.
+            Err(rustix::io::Errno::ACCESS | rustix::io::Errno::PERM) => {
+                let flags = flags | OFlags::CREATE | OFlags::EXCL;
+                Ok(rustix::fs::open(path.with_extension("new"), flags, Mode::empty())?)
             }
             outcome => Ok(outcome?),
         }

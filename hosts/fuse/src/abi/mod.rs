@@ -243,6 +243,6 @@ structures! {
     }
     IoctlOut = fuse_ioctl_out { result: u32, _rest: [u32; 3] }
     InvalInodeOut = fuse_notify_inval_inode_out { ino: u64, off: i64, len: i64 }
-    StoreOut = fuse_notify_store_out { nodeid: u64, offset: u64, _size: u32, _pad: u32 }
+    StoreOut = fuse_notify_store_out { nodeid: u64, offset: u64, size: u32, _pad: u32 }
     InvalEntryOut = fuse_notify_inval_entry_out { parent: u64, namelen: u32, _flags: u32 }
 }

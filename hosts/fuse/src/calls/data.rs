@@ -1,7 +1,7 @@
 //! The contents of regular files.
 
 use rustix::fs::{FallocateFlags, OFlags};
-use wappa::{Attr, Errno, Extent, Fallocate, InodeFlags, Result, Seek, SetAttr, Span, posix};
+use wappa::{Attr, Errno, Extent, Fallocate, Ino, InodeFlags, Result, Seek, SetAttr, Span, posix};
 
 use super::Call;
 use crate::abi::{
@@ -41,11 +41,12 @@ impl Call<'_> {
         if !cached {
             posix::may_extend(&file)?;
         }
+        let offset = self.true_offset(&write, &file);
         self.note_change(&file, write.write_flags & abi::FUSE_WRITE_KILL_SUIDGID != 0)?;
         let cx = &self
             .cx
             .direct(!cached && OFlags::from_bits_retain(write.flags).contains(OFlags::DIRECT));
-        let written = self.with_freed_space(|| self.fs.write(cx, self.ino, write.offset, data));
+        let written = self.with_freed_space(|| self.fs.write(cx, self.ino, offset, data));
         if cached && written == Err(Errno::ENOSPC) {
             self.stop_writers(data.len() as u64);
         }
@@ -54,6 +55,26 @@ impl Call<'_> {
             self.fs.fsync(self.cx, self.ino, false)?;
         }
         Ok(WriteOut { size: data.len() as u32, _pad: 0 })
+    }
+
+    /// An append must not overwrite another because the kernel has been misled about the size.
+    fn true_offset(&self, write: &WriteIn, file: &Attr) -> u64 {
+        let is_append = OFlags::from_bits_retain(write.flags).contains(OFlags::APPEND)
+            && write.write_flags & abi::FUSE_WRITE_CACHE == 0
+            && !self.settings().caches_writes();
+        let offset = match self.attempt.earlier.map(|mark| mark.noted.0) {
+            _ if !is_append => return write.offset,
+            Some(noted @ 1..) => noted,
+            None if write.offset < file.size && self.open_files().is_size_doubtful(self.ino) => {
+                file.size
+            }
+            _ => write.offset,
+        };
+        self.attempt.note(Ino(offset));
+        if offset != write.offset {
+            self.session.notifier.post(Notice::Inode(self.ino));
+        }
+        offset
     }
 
     /// The kernel would go on accepting writes to a full volume until the file is closed, so a

@@ -1,7 +1,7 @@
 //! Opening, syncing and closing.
 
 use rustix::fs::OFlags;
-use wappa::{Access, Attr, Errno, Features, Handle, Ino, OpenFlags, Result, SyncLevel, posix};
+use wappa::{Access, Errno, Features, Handle, Ino, OpenFlags, Result, SyncLevel, posix};
 
 use super::Call;
 use crate::abi::{self, FlushIn, FsyncIn, OpenIn, OpenOut, ReleaseIn};
@@ -36,7 +36,21 @@ impl Call<'_> {
         wanted.set(Access::WRITE, flags.contains(OpenFlags::WRITE));
         wanted.set(Access::EXECUTE, flags.contains(OpenFlags::EXECUTE));
         self.check_access(wanted)?;
+        if self.settings().is_shared && !self.open_files().is_open(self.ino) {
+            self.tell_size()?;
+        }
         self.opened(self.ino, self.open_once(self.ino, flags)?, flags)
+    }
+
+    /// The kernel appends where it believes the end to be, and another door may have moved that
+    /// since it asked. It learns of a new end only with the data there.
+    fn tell_size(&self) -> Result<()> {
+        let Some(last) = self.attr()?.size.checked_sub(1) else { return Ok(()) };
+        // The page may be in a pipe, so the byte must be the real one. A damaged file still opens.
+        let mut byte = [0];
+        let _ = self.fs.read(self.cx, self.ino, last, &mut byte);
+        Notice::Byte(self.ino, last, byte[0]).deliver(&self.session.connection.device);
+        Ok(())
     }
 
     /// Opens a file, unless an earlier attempt has.
@@ -62,14 +76,8 @@ impl Call<'_> {
     pub(super) fn opened(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> Result<OpenOut> {
         let (fh, file) = (self.attempt.id(), self.open_file(ino, handle, flags));
         self.open_files().insert(fh, file).inspect_err(|_| file.release(self.fs, self.cx))?;
-        if !self.settings().is_shared {
-            return Ok(OpenOut { fh, open_flags: abi::FOPEN_KEEP_CACHE, _backing_id: 0 });
-        }
-        // The kernel appends where it believes the end to be, and the other door may have moved that.
-        if let Ok(Attr { size: size @ 1.., .. }) = self.fs.getattr(self.cx, ino) {
-            Notice::Size(ino, size).deliver(&self.session.connection.device);
-        }
-        Ok(OpenOut { fh, ..OpenOut::default() })
+        let open_flags = if self.settings().is_shared { 0 } else { abi::FOPEN_KEEP_CACHE };
+        Ok(OpenOut { fh, open_flags, _backing_id: 0 })
     }
 
     pub(super) fn flush(&self, flush: FlushIn) -> Result<()> {

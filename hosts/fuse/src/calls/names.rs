@@ -75,6 +75,7 @@ impl Call<'_> {
         };
         self.finish_change(&dir)?;
         self.hold(linked.ino);
+        self.open_files().doubt_size(linked.ino);
         Ok(self.entry_out(&linked))
     }
 
