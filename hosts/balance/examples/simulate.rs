@@ -1,50 +1,57 @@
-//! Prints the manager's simulated figures as a table, for the costs that it is given.
+//! Prints the manager's simulated figures as a table, for costs that `wappa bench` has measured.
+
+use std::error::Error;
+use std::fs;
+use std::path::PathBuf;
 
 use clap::Parser;
+use serde_json::Value;
 use wappa_balance::simulation::{Comparison, Costs, Scenario};
 
-/// Simulates the load manager. Costs are in nanoseconds.
+/// Simulates the load manager.
 #[derive(Parser)]
 struct Args {
+    /// The JSON of `wappa bench --host direct --only 'cost-*,wappafs'` [default: built-in costs].
+    costs: Option<PathBuf>,
     /// How many sets of loads each row is the mean of.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
     seeds: u64,
     /// The simulated time of each run.
     #[arg(long, default_value_t = 6, value_parser = clap::value_parser!(u64).range(1..=600))]
     seconds: u64,
-    /// A worker's time for any request.
-    #[arg(long, default_value_t = Costs::USUAL.worker_ns)]
-    worker: u64,
-    /// And for each KiB.
-    #[arg(long, default_value_t = Costs::USUAL.worker_kib_ns)]
-    worker_kib: u64,
-    /// And for starting and ending a read from the device.
-    #[arg(long, default_value_t = Costs::USUAL.worker_cold_ns)]
-    worker_cold: u64,
-    /// The time of that read.
-    #[arg(long, default_value_t = Costs::USUAL.device_ns)]
-    device: u64,
-    /// A client's time for any request.
-    #[arg(long, default_value_t = Costs::USUAL.client_ns)]
-    client: u64,
-    /// And for each KiB.
-    #[arg(long, default_value_t = Costs::USUAL.client_kib_ns)]
-    client_kib: u64,
-    /// How long a move holds up a client.
-    #[arg(long, default_value_t = Costs::USUAL.move_ns)]
-    r#move: u64,
 }
 
-fn main() {
+/// The nanoseconds that one read of `workload` spends in its worker, and elsewhere.
+fn times(report: &Value, workload: &str) -> Option<(u64, u64)> {
+    let mut rows = report["runs"][0]["rows"].as_array()?.iter();
+    let row = rows.find(|row| row["workload"] == workload && row["subject"] == "wappafs")?;
+    let worker_ns = row["requests"]["busy_ns"].as_u64()?.checked_div(row["amount"].as_u64()?)?;
+    Some((worker_ns, ((1e9 / row["median"].as_f64()?) as u64).saturating_sub(worker_ns)))
+}
+
+/// Draws straight lines through the reads of 4 and 64 KiB.
+fn measured(report: &Value) -> Option<Costs> {
+    let (small, large) = (times(report, "cost-4k")?, times(report, "cost-64k")?);
+    let cold = times(report, "cost-cold")?;
+    let worker_kib_ns = large.0.saturating_sub(small.0) / 60;
+    let client_kib_ns = large.1.saturating_sub(small.1) / 60;
+    Some(Costs {
+        worker_ns: small.0.saturating_sub(4 * worker_kib_ns),
+        worker_kib_ns,
+        worker_cold_ns: cold.0.saturating_sub(small.0),
+        device_ns: cold.1.saturating_sub(small.1),
+        client_ns: small.1.saturating_sub(4 * client_kib_ns),
+        client_kib_ns,
+        ..Costs::USUAL
+    })
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
     let args = Args::parse();
-    let costs = Costs {
-        worker_ns: args.worker,
-        worker_kib_ns: args.worker_kib,
-        worker_cold_ns: args.worker_cold,
-        device_ns: args.device,
-        client_ns: args.client,
-        client_kib_ns: args.client_kib,
-        move_ns: args.r#move,
+    let costs = match &args.costs {
+        Some(path) => measured(&serde_json::from_slice(&fs::read(path)?)?)
+            .ok_or("the file lacks some of the workloads cost-* on wappafs")?,
+        None => Costs::USUAL,
     };
     println!("Simulated, against one worker for each client, with {costs:?}\n");
     println!(
@@ -67,4 +74,5 @@ fn main() {
             mean(&|run| run.managed.moves as f64 / args.seconds as f64),
         );
     }
+    Ok(())
 }

@@ -73,6 +73,11 @@ impl Device {
         }))
     }
 
+    /// Whether no file system has it.
+    pub fn is_free(&self) -> bool {
+        rustix::fs::open(&self.path, OFlags::EXCL | OFlags::CLOEXEC, Mode::empty()).is_ok()
+    }
+
     /// Empties the page cache of the device's node, through which FUSE servers read.
     pub fn forget_cache(&self) -> Result<()> {
         self.file.sync_all()?;

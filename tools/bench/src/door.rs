@@ -60,9 +60,17 @@ impl Door {
     /// Since the server started.
     pub fn requests(&self) -> Result<Requests> {
         let status = Status::of(&self.0)?;
+        let busy_ns = |line: &str| {
+            line.strip_prefix("counter.direct_worker_")?
+                .split_once("_busy_ns=")?
+                .1
+                .parse::<u64>()
+                .ok()
+        };
         Ok(Requests {
             direct: status.counter("direct_requests")?,
             fuse: status.counter("fuse_requests")?,
+            busy_ns: status.0.status().lines().filter_map(busy_ns).sum(),
         })
     }
 

@@ -88,6 +88,8 @@ impl Traffic {
 pub struct Requests {
     pub direct: u64,
     pub fuse: u64,
+    /// The workers' time for the direct ones.
+    pub busy_ns: u64,
 }
 
 impl Requests {
@@ -95,6 +97,7 @@ impl Requests {
         Self {
             direct: self.direct.saturating_sub(earlier.direct),
             fuse: self.fuse.saturating_sub(earlier.fuse),
+            busy_ns: self.busy_ns.saturating_sub(earlier.busy_ns),
         }
     }
 }

@@ -133,7 +133,7 @@ impl<'a> Volume<'a> {
     pub fn unmount(&mut self) -> Result<()> {
         while let Some(mount) = self.mounts.pop() {
             match mount {
-                Mount::Kernel(dir) => detach(&dir)?,
+                Mount::Kernel(dir) => detach(&dir).and_then(|()| self.await_release())?,
                 Mount::Wappa(dir) => drop(program::run(program::wappa()?.arg("umount").arg(dir))?),
                 Mount::Peer(dir, mut server) => {
                     detach(&dir)?;
@@ -141,6 +141,16 @@ impl<'a> Volume<'a> {
                     ensure!(status.success(), "{} ended badly ({status})", self.subject.name);
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// A mount namespace that was made meanwhile keeps a copy of the mount for as long as it lasts.
+    fn await_release(&self) -> Result<()> {
+        let started = Instant::now();
+        while !self.device.is_free() {
+            ensure!(started.elapsed() < PATIENCE, "another mount namespace still has the volume");
+            thread::sleep(RETRY);
         }
         Ok(())
     }

@@ -1,10 +1,11 @@
-//! Loads for the direct host's manager: the simulation's, and a surge that ends in rest.
+//! Loads for the direct host's manager: the simulation's, a surge that ends in rest, and those that
+//! measure the simulation's costs.
 
 use std::fs::File;
 use std::hint;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, OFlags};
 use serde::{Deserialize, Serialize};
 use wappa_balance::simulation::{FILES, Load};
@@ -15,48 +16,57 @@ use super::files::{self, Reader};
 use super::{Contents, Needs, Script, Sizes, Unit, Workload};
 use crate::turn::Turn;
 
-const fn load(name: &'static str) -> Workload {
-    Workload::plain(name, Unit::Operation)
+struct Case {
+    workload: Workload,
+    clients: u64,
+    /// None for loads that shift.
+    steady: Option<Load>,
 }
 
-/// With their clients.
-static SHIFTING: [(Workload, u64); 5] = [
-    (load("shifting-x6"), 6),
-    (load("shifting-x7"), 7),
-    (load("shifting-x8"), 8),
-    (load("shifting-x9"), 9),
-    (load("shifting-x10"), 10),
-];
-static SURGE: (Workload, u64) = (load("surge"), 4);
+const fn shifting(name: &'static str, clients: u64) -> Case {
+    Case { workload: Workload::plain(name, Unit::Operation), clients, steady: None }
+}
 
-/// More than one worker can serve.
-const SURGE_LOAD: Load = Load { cold: false, request_kib: 256, think_ns: 0, hot_files: FILES };
+const fn steady(name: &'static str, clients: u64, request_kib: u64, cold: bool) -> Case {
+    Case {
+        steady: Some(Load { cold, request_kib, think_ns: 0, hot_files: 1 }),
+        ..shifting(name, clients)
+    }
+}
+
+static CASES: [Case; 9] = [
+    shifting("shifting-x6", 6),
+    shifting("shifting-x7", 7),
+    shifting("shifting-x8", 8),
+    shifting("shifting-x9", 9),
+    shifting("shifting-x10", 10),
+    steady("surge", 4, 256, false),
+    steady("cost-4k", 1, 4, false),
+    steady("cost-64k", 1, 64, false),
+    steady("cost-cold", 1, 4, true),
+];
+
 /// The simulation's first.
 const LOAD_SEED: u64 = 0;
 const FILE_BYTES: u64 = 1 << 20;
 /// Otherwise cached reads would never reach a worker.
 const NO_LEASES: &str = "leases=off";
 
-fn cases() -> impl Iterator<Item = &'static (Workload, u64)> {
-    SHIFTING.iter().chain([&SURGE])
-}
-
 pub fn script() -> Script {
-    let workloads = cases().map(|(workload, _)| workload).collect::<Vec<_>>().leak();
+    let workloads = CASES.iter().map(|case| &case.workload).collect::<Vec<_>>().leak();
     Script::new(workloads, loads).needing(Needs::DIRECT_HOST)
 }
 
 fn loads(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
-    let cases: Vec<_> = cases().filter(|(workload, _)| turn.includes(workload)).collect();
-    let most_clients = cases.iter().map(|&&(_, clients)| clients).max().unwrap_or(0);
+    let cases: Vec<_> = CASES.iter().filter(|case| turn.includes(&case.workload)).collect();
+    let most_clients = cases.iter().map(|case| case.clients).max().unwrap_or(0);
     for (number, name) in (0..).zip(files::names("file", most_clients * FILES as u64)?) {
         files::write(&files::create(turn.dir()?, &name)?, contents, number, 0..FILE_BYTES)?;
     }
-    for &(ref workload, clients) in cases {
+    let (seed, duration) = (contents.seed(), Duration::from_secs(sizes.load_seconds));
+    for &Case { ref workload, clients, .. } in cases {
         turn.remount_for(clients, NO_LEASES)?;
-        let (seed, duration, surges) =
-            (contents.seed(), Duration::from_secs(sizes.load_seconds), *workload == SURGE.0);
-        let errand = |client| Errand::Reads(Reads { seed, client, clients, duration, surges });
+        let errand = |client| Errand::Reads(Reads { workload, seed, client, duration });
         let crowd = Crowd::gather(turn.path(), (0..clients).map(errand))?;
         turn.watching_workers(|turn| turn.count(workload, |_| crowd.release()))?;
     }
@@ -66,11 +76,10 @@ fn loads(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
 /// One client's part.
 #[derive(Serialize, Deserialize)]
 pub struct Reads {
+    workload: &'static Workload,
     seed: u64,
     client: u64,
-    clients: u64,
     duration: Duration,
-    surges: bool,
 }
 
 /// One of a client's files.
@@ -83,6 +92,10 @@ struct Opened {
 
 impl Reads {
     pub fn run(&self) -> Result<u64> {
+        let case =
+            CASES.iter().find(|case| case.workload == *self.workload).context("no such load")?;
+        let shifted =
+            |progress| Load::at(progress, self.client as usize, case.clients as usize, LOAD_SEED);
         let contents = Contents::new(self.seed);
         let (mut reader, mut own) = (Reader::for_large_calls(&contents), Vec::new());
         let first = self.client * FILES as u64;
@@ -99,7 +112,7 @@ impl Reads {
         let (started, mut random) = (Instant::now(), fastrand::Rng::with_seed(self.client));
         let mut requests = 0;
         while let progress @ ..1.0 = started.elapsed().div_duration_f64(self.duration) {
-            let load = self.load_at(progress);
+            let load = case.steady.unwrap_or_else(|| shifted(progress));
             let (opened, len) = (&own[random.usize(..load.hot_files)], load.request_kib << 10);
             let file = if load.cold { &opened.cold } else { &opened.cached };
             let offset = random.u64(..=FILE_BYTES - len) / BLOCK_BYTES as u64 * BLOCK_BYTES as u64;
@@ -110,17 +123,12 @@ impl Reads {
         }
         Ok(requests)
     }
-
-    fn load_at(&self, progress: f64) -> Load {
-        let (client, clients) = (self.client as usize, self.clients as usize);
-        if self.surges { SURGE_LOAD } else { Load::at(progress, client, clients, LOAD_SEED) }
-    }
 }
 
 /// No sleep is so short.
 fn think(time: Duration) {
-    let started = Instant::now();
-    while started.elapsed() < time {
+    let until = (!time.is_zero()).then(|| Instant::now() + time);
+    while until.is_some_and(|until| Instant::now() < until) {
         hint::spin_loop();
     }
 }
