@@ -13,36 +13,47 @@ flags=(-O2 -D_FORTIFY_SOURCE=2 -Wall -Wextra -Werror)
 gcc "${flags[@]}" -shared -fPIC -o libearly.so "$sources/early.c"
 gcc "${flags[@]}" -pthread -o cases "$sources"/{main,files,descriptors,processes,concurrency}.c \
     -Wl,--no-as-needed "$SCRATCH/libearly.so"
-mapfile -t cases < <(./cases)
-if ((EUID != 0)); then
-    echo "not root, so these do not run: $(./cases | grep ^root_ | xargs)"
-    mapfile -t cases < <(./cases | grep -v ^root_)
-fi
+# Installed, where any user can run it.
+chmod a+rx .
+install -D -t bin "$(command -v wappa)"
+install -D -t lib/wappa "$(dirname "$(command -v wappa)")/libwappa_preload.so"
 
 # run_case NAME DIR [WRAPPER...]: the output goes to a pipe, which no limit on a file's size stops.
 run_case() {
-    mkdir "$2/$1"
-    (cd "$2/$1" && timeout 120 "${@:3}" "$SCRATCH/cases" "$1" 2>&1 || echo "status $?") | cat
+    "${as_user[@]}" mkdir "$2/$1"
+    (cd "$2/$1" && timeout 120 "${as_user[@]}" "${@:3}" "$SCRATCH/cases" "$1" 2>&1 || echo "status $?") | cat
 }
 
-mkdir plain
-for name in "${cases[@]}"; do
-    run_case "$name" plain >"$name.expected"
-    if grep -q ^status "$name.expected"; then fail "$name, on a plain directory: $(<"$name.expected")"; fi
-done
-
-for options in leases=on leases=off,workers=2,shuffle; do
-    step "${#cases[@]} cases with $options"
-    new_direct_volume 256M "$options"
-    failed=()
-    for name in "${cases[@]}"; do
+# compare OPTIONS NAME...
+compare() {
+    local name plain before failed=()
+    step "$(($# - 1)) cases as $("${as_user[@]}" id -un), with $1"
+    new_direct_volume 256M "$1"
+    plain=$(mktemp -d plain.XXX)
+    chmod a+rwx "$plain" mnt
+    for name in "${@:2}"; do
+        run_case "$name" "$plain" >expected
+        if grep -q ^status expected; then fail "$name, on a plain directory: $(<expected)"; fi
         before=$(served)
-        run_case "$name" mnt wappa run -- | diff "$name.expected" - || failed+=("$name")
+        run_case "$name" mnt "$SCRATCH/bin/wappa" run -- | diff expected - || failed+=("$name")
         (($(served) > before)) || failed+=("$name (never direct)")
     done
     ((${#failed[@]} == 0)) || fail "${failed[*]}"
     end_direct_volume
-done
+}
+
+mapfile -t for_all < <(./cases | grep -v ^root_)
+mapfile -t for_root < <(./cases | grep ^root_)
+as_user=()
+if ((EUID == 0)); then
+    compare leases=off,workers=2,shuffle "${for_all[@]}" "${for_root[@]}"
+    compare leases=on "${for_root[@]}"
+    as_user=(setpriv --reuid 65534 --regid 65534 --clear-groups)
+else
+    echo "not root, so these do not run: ${for_root[*]}"
+    compare leases=off,workers=2,shuffle "${for_all[@]}"
+fi
+compare leases=on "${for_all[@]}"
 
 step "which paths are direct"
 # is_direct yes|no PATH
@@ -83,11 +94,9 @@ step "the command"
 status() { "$@" 2>/dev/null || echo $?; }
 same "its status" "$(status wappa run sh -c 'exit 7')" 7
 same "a missing program" "$(status wappa run -- ./none)" 127
-same "a directory" "$(status wappa run -- ./plain)" 126
+same "a directory" "$(status wappa run -- ./bin)" 126
 refused "cannot run ./none: No such file" wappa run -- ./none
-mkdir -p bin lib/wappa
-cp "$(command -v wappa)" bin
-refused "libwappa_preload.so is neither beside" bin/wappa run -- true
-cp "$(dirname "$(command -v wappa)")/libwappa_preload.so" lib/wappa
 same "the list" "$(LD_PRELOAD=$SCRATCH/libearly.so wappa run -- bin/wappa run -- printenv LD_PRELOAD)" \
     "$SCRATCH/libearly.so:$SCRATCH/lib/wappa/libwappa_preload.so"
+rm -r lib
+refused "libwappa_preload.so is neither beside" bin/wappa run -- true

@@ -3,6 +3,7 @@
 
 #include <aio.h>
 #include <linux/aio_abi.h>
+#include <linux/io_uring.h>
 #include <poll.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
@@ -212,6 +213,16 @@ CASE(asynchronous_io)
 	SHOW(syscall(SYS_io_submit, context, 1, &(struct iocb *){ &block }));
 	SHOW(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
 	puts(text);
+}
+
+/* As fio does it. Where io_uring is switched off, the file has no reason to leave. */
+CASE(setting_up_io_uring)
+{
+	struct io_uring_params parameters = {};
+	int fd = another(), ring = unseen(SYS_io_uring_setup, 1, (long)&parameters, 0, 0, 0);
+
+	SHOW(mmap(NULL, 64, PROT_READ, MAP_SHARED, ring, IORING_OFF_SQES) != MAP_FAILED);
+	MUST(ring < 0 || (!is_placeholder(fd) && !is_placeholder(creat("later", 0644))));
 }
 
 /* The library's own descriptors are among these. */

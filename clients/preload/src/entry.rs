@@ -7,8 +7,9 @@
 
 use std::arch::naked_asm;
 use std::ffi::{CStr, c_int, c_void};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-use std::{mem, ptr, slice};
+use std::{mem, slice};
 
 use crate::thread::{self, Thread};
 use crate::{Error, Result, os};
@@ -93,23 +94,26 @@ impl Entry {
             b"__fxstatat" => Some(c"GLIBC_2.4"),
             _ => None,
         };
-        // SAFETY: The strings are terminated.
-        let mut found = unsafe {
-            match old_version {
-                Some(version) => {
-                    libc::dlvsym(libc::RTLD_NEXT, self.name.as_ptr(), version.as_ptr())
-                }
-                None => libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()),
-            }
-        };
-        if found.is_null() {
-            // SAFETY: It only takes our failure away, which the program must not find there.
-            unsafe { libc::dlerror() };
-            found = missing as *mut c_void;
-        }
+        let found = find(self.name, old_version).map_or(missing as *mut c_void, NonNull::as_ptr);
         self.next.store(found, Relaxed);
         found
     }
+}
+
+/// A symbol in the libraries that come after this one.
+pub fn find(name: &CStr, version: Option<&CStr>) -> Option<NonNull<c_void>> {
+    // SAFETY: The strings are terminated.
+    let found = NonNull::new(unsafe {
+        match version {
+            Some(version) => libc::dlvsym(libc::RTLD_NEXT, name.as_ptr(), version.as_ptr()),
+            None => libc::dlsym(libc::RTLD_NEXT, name.as_ptr()),
+        }
+    });
+    if found.is_none() {
+        // SAFETY: It only takes our failure away, which the program must not find there.
+        unsafe { libc::dlerror() };
+    }
+    found
 }
 
 /// Looks every symbol up now, since `dlsym` must not run in a signal handler or before a `dlerror`.

@@ -53,7 +53,10 @@ use wappa_client::raw::{Errno, Error, Result};
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn start() {
         entry::find_all_in_libc();
-        process::start();
+        // That library makes only raw system calls, and would hand placeholders to the kernel.
+        if entry::find(c"io_uring_queue_init", None).is_none() {
+            process::start();
+        }
     }
     start
 };

@@ -38,7 +38,7 @@ type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut ucontext_
 static HANDLERS: [[AtomicUsize; 2]; LAST_SIGNAL as usize + 1] =
     [const { [const { AtomicUsize::new(0) }; 2] }; LAST_SIGNAL as usize + 1];
 
-const WRAPPERS: [Handler; 2] = [wrapper::<false>, wrapper::<true>];
+static WRAPPERS: [Handler; 2] = [wrapper::<false>, wrapper::<true>];
 
 interpose! {
     fn sigaction | __sigaction(

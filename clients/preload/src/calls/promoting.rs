@@ -7,6 +7,7 @@ use std::ptr;
 use crate::arguments::{Array, Path, Pointer};
 use crate::descriptors::{any_placeholder, promote, promote_all};
 use crate::places::promote_named;
+use crate::process;
 
 /// Each line gives a function's leading arguments: `fd`, `path`, or `_` for any other.
 macro_rules! promoting {
@@ -26,7 +27,6 @@ macro_rules! promoting {
 promoting! {
     fdopen | dprintf | vdprintf | __dprintf_chk | __vdprintf_chk (fd);
     backtrace_symbols_fd (_, _, fd);
-    mmap | mmap64 (_, _, _, _, fd);
     flock | syncfs | fstatvfs | fstatvfs64 | fpathconf (fd);
     fchmod | fchown | futimens | futimes (fd);
     fgetxattr | flistxattr | fremovexattr | fsetxattr (fd);
@@ -54,7 +54,18 @@ promoting! {
     inotify_add_watch (_, path);
 }
 
+/// Where an io_uring's requests are mapped from.
+const IORING_OFF_SQES: i64 = 0x1000_0000;
+
 interpose! {
+    fn mmap | mmap64(_: usize, _: usize, _: c_int, _: c_int, fd: c_int, offset: i64) {
+        promote(fd);
+        // Descriptors will reach the kernel in that memory. The ring's setup was a raw call.
+        if offset == IORING_OFF_SQES && is_io_uring(fd) {
+            process::end();
+        }
+    }
+
     fn poll | __poll | ppoll | __poll_chk | __ppoll_chk(watched: Array<libc::pollfd>) {
         if any_placeholder() {
             watched.get().into_iter().flatten().for_each(|watched| promote(watched.fd));
@@ -94,6 +105,12 @@ interpose! {
     fn lio_listio | lio_listio64() {
         promote_all();
     }
+}
+
+fn is_io_uring(fd: RawFd) -> bool {
+    let _no_fork_meanwhile = process::shared();
+    rustix::fs::readlink(format!("/proc/thread-self/fd/{fd}"), Vec::new())
+        .is_ok_and(|target| target.as_bytes() == b"anon_inode:[io_uring]")
 }
 
 /// Promotes what a message passes with `SCM_RIGHTS`.
