@@ -62,7 +62,7 @@ pub struct Costs {
 }
 
 impl Costs {
-    /// The defaults. `docs/direct-performance.md` says where they come from.
+    /// Estimates for a present server and NVMe drive, for when nothing has been measured.
     pub const USUAL: Costs = Costs {
         worker_ns: 1500,
         worker_kib_ns: 80,
