@@ -93,3 +93,8 @@ wappa fsck /dev/vda
 wappa mount /dev/vda mnt -o ro
 cmp data mnt/data
 wappa umount mnt
+
+blockdev --setro /dev/vda
+[[ $(wappa mount /dev/vda mnt 2>&1) == *write-protected* ]] || fail "there was no warning"
+refused "Read-only file system" touch mnt/late
+wappa umount mnt

@@ -24,7 +24,7 @@ use crate::Setup;
 use crate::calls::Desk;
 use crate::client::{Client, Clients, Ticket};
 use crate::crew::Crew;
-use crate::handles::Ledger;
+use crate::ledger::Ledger;
 use crate::paths::Paths;
 use crate::reception::Reception;
 use crate::turns::{Held, Turns};
@@ -51,12 +51,15 @@ pub struct Door {
 impl Door {
     /// From what the [`Lobby`](crate::Lobby) gives. It touches nothing yet.
     pub fn new(setup: Setup, [board, hatch]: [OwnedFd; 2], log: &OpLog) -> io::Result<Arc<Door>> {
+        if setup.version != greeting::VERSION {
+            return Err(io::Error::other("its rings are not this mount's; mount it anew"));
+        }
         Ok(Arc::new(Door {
+            ledger: Ledger::new(log.table(TABLES - 1), setup.salt),
             crew: Crew::new(setup.options.most_workers(), setup.options.workers.unwrap_or(1))?,
             setup,
             hatch,
             clients: Clients::default(),
-            ledger: log.table(TABLES - 1).into(),
             write_caches: WriteCaches::new(log.table(TABLES - 2)),
             turns: Turns::new(Board::map(board)?),
             paths: Paths::default(),
@@ -87,6 +90,7 @@ impl Door {
 
     /// Ends the requests that a dead server had begun to carry out.
     pub fn resume(&self, session: &Session) {
+        self.turns.board.end_all_changes();
         self.serve_inherited(session, |client, ticket| {
             session.is_marked(client.visitor(Some(ticket), 0).id)
         });
@@ -200,11 +204,16 @@ impl OtherDoor for Door {
 
     fn pin_handle(&self, visit: &Visit, key: u64, caller: Caller) -> Option<(Ino, OpenFlags)> {
         let (client, file) = self.handle(key)?;
-        let (owner, is_open) = (client.peer.caller, file.is_open.read());
-        let thread = format!("/proc/{}/task/{}", owner.pid, caller.pid);
-        let is_owner =
-            owner.uid == caller.uid && (owner.pid == caller.pid || fs::exists(thread).ok()?);
-        (*is_open && is_owner).then(|| (visit.pin_again(file.ino), file.flags))
+        let owner = client.peer.caller;
+        let is_its_thread = || fs::exists(format!("/proc/{}/task/{}", owner.pid, caller.pid));
+        (owner.uid == caller.uid && (owner.pid == caller.pid || is_its_thread().ok()?))
+            .then_some(())?;
+        let is_open = file.is_open.read();
+        is_open.then(|| (visit.pin_again(file.ino), file.flags))
+    }
+
+    fn stand_back(&self, dir: Ino) {
+        self.turns.cede(dir);
     }
 
     fn end(&self, fs: &dyn FileSystem, cx: &Context) {
@@ -212,7 +221,7 @@ impl OtherDoor for Door {
         self.recall_all(fs);
         for client in self.clients.all().iter() {
             for file in client.handles.lock().take().unwrap_or_default().values() {
-                self.ledger.lock().remove(file.key);
+                self.ledger.remove(file.key);
                 file.release(fs, &cx.on_behalf_of(client.peer.caller));
             }
             let _ = rustix::net::shutdown(&client.socket, rustix::net::Shutdown::Both);

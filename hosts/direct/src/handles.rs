@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering::*};
 
 use hashbrown::HashMap;
-use wappa::sync::{Mutex, RwLock};
+use wappa::sync::RwLock;
 use wappa::{Context, Errno, Features, FileSystem, Handle, Ino, OpenFlags};
 use wappa_fuse::{Session, Visit};
-use wappa_oplog::Table;
 use wappa_ring::greeting::handle_key;
 use wappa_ring::{Error, Result};
 
@@ -19,9 +18,6 @@ use crate::client::Client;
 const MAX_HANDLES_EACH: usize = 16 << 10;
 
 const NO_ATIME: u64 = 1 << 31;
-
-/// By client and number: the inode, the file system's handle, and the rest.
-pub type Ledger = Mutex<Table<3>>;
 
 pub struct Opened {
     pub key: u64,
@@ -105,7 +101,7 @@ impl Door {
         let mut handles = client.handles.lock();
         let number = file.key as u32;
         match handles.as_mut().filter(|handles| !handles.contains_key(&number)) {
-            Some(handles) if self.ledger.lock().insert(file.key, file.encode()) => {
+            Some(handles) if self.ledger.add(file.key, file.encode()) => {
                 self.crew.place(file.ino, client.home());
                 handles.insert(number, Arc::new(file));
                 Ok(())
@@ -115,13 +111,12 @@ impl Door {
     }
 
     pub(crate) fn restore_handles(&self, session: &Session) {
-        let entries: Vec<_> = self.ledger.lock().iter().collect();
-        for (key, entry) in entries {
+        for (key, entry) in self.ledger.entries() {
             let (client, file) = (self.clients.get((key >> 32) as u32), Opened::decode(key, entry));
             let ino = file.ino;
             match client.map(|client| self.add_handle(&client, file)) {
                 Some(Ok(())) => session.pin(ino),
-                _ => self.ledger.lock().remove(key),
+                _ => self.ledger.remove(key),
             }
         }
     }
@@ -129,7 +124,7 @@ impl Door {
     pub(crate) fn note_lost_write(&self, file: &Opened, errno: Errno) {
         log::error!("a cached write to inode {} is lost: {errno}", file.ino.0);
         file.lost.store(errno.code(), Relaxed);
-        self.ledger.lock().update(file.key, |entry| entry.map(|_| file.encode()));
+        self.ledger.replace(file.key, file.encode());
     }
 
     /// `is_open` is the file's, held exclusively.
@@ -153,7 +148,7 @@ impl Door {
         };
         visit.letting_go(file.ino, || {
             // After a death the file system had better miss a release than hear of it twice.
-            self.ledger.lock().remove(file.key);
+            self.ledger.remove(file.key);
             client.handles.lock().as_mut().and_then(|handles| handles.remove(&(file.key as u32)));
             self.crew.displace(file.ino);
             file.release(fs, cx);

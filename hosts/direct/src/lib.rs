@@ -7,7 +7,7 @@
 //! lobby         in the supervisor: admits clients, checks each `peer`, and keeps their rings
 //! door          in the server: all of the below, and how it begins and ends
 //! reception     hears from the lobby who is there
-//! client        one process, and its `handles`
+//! client        one process, and its `handles`, which the `ledger` keeps for a successor
 //! worker        a thread that watches the rings; the `waiters` take what would hold it up
 //! crew          which workers run, and which of them has each file; the `manager` decides
 //! calls         what each request means, along `paths` and in its `turns`
@@ -24,6 +24,7 @@ mod counters;
 mod crew;
 mod door;
 mod handles;
+mod ledger;
 mod lobby;
 mod manager;
 mod options;

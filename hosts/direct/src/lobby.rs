@@ -31,6 +31,10 @@ const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 /// What a server must know of the door. [`Lobby::files`] go with it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
+    /// Of the rings that clients have.
+    pub(crate) version: u8,
+    /// Keeps clients from choosing where in a table their handles go.
+    pub(crate) salt: u64,
     pub(crate) options: Options,
     pub(crate) address: Address,
 }
@@ -80,7 +84,8 @@ impl Lobby {
         setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })?;
         let room = most_files.unwrap_or(u64::MAX).saturating_sub(SPARE_FILES) / FILES_EACH;
 
-        let mut address = Address::default();
+        let (mut address, mut salt) = (Address::default(), [0; 8]);
+        getrandom(&mut salt, GetRandomFlags::empty())?;
         getrandom(&mut address.name, GetRandomFlags::empty())?;
         getrandom(&mut address.key, GetRandomFlags::empty())?;
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -103,7 +108,13 @@ impl Lobby {
             feed: None,
             untold: VecDeque::new(),
         };
-        Ok(Lobby { setup: Setup { options, address }, board, hatch, desk: Some(desk) })
+        let (version, salt) = (greeting::VERSION, u64::from_le_bytes(salt));
+        Ok(Lobby {
+            setup: Setup { version, salt, options, address },
+            board,
+            hatch,
+            desk: Some(desk),
+        })
     }
 
     /// For [`Door::new`](crate::Door::new).

@@ -1,13 +1,16 @@
 //! The locks that the VFS would hold, for both doors. Whoever changes an inode recalls its leases by
 //! taking its turn.
 
+use std::time::{Duration, Instant};
+
 use wappa::Ino;
-use wappa::sync::{ReadGuard, RwLock, WriteGuard};
+use wappa::sync::{Mutex, ReadGuard, RwLock, WriteGuard};
 use wappa_ring::Board;
 
 const STRIPES: usize = 4096;
 /// A rename's two directories and two inodes, and [`MOVES`].
 const MOST: usize = 5;
+const CESSION: Duration = Duration::from_millis(250);
 
 /// The turn that moves between directories take, so that they run one at a time.
 pub const MOVES: Ino = Ino(0);
@@ -18,6 +21,8 @@ pub struct Turns {
     /// exclusively.
     pub shape: RwLock<()>,
     stripes: Box<[RwLock<()>]>,
+    /// The directories that are left to the kernel, and since when.
+    ceded: Mutex<Vec<(Ino, Instant)>>,
 }
 
 /// The right to change some inodes.
@@ -37,8 +42,20 @@ impl Turns {
         Turns {
             board,
             shape: RwLock::new(()),
+            ceded: Mutex::default(),
             stripes: (0..STRIPES).map(|_| RwLock::new(())).collect(),
         }
+    }
+
+    pub fn cede(&self, dir: Ino) {
+        self.ceded.lock().push((dir, Instant::now()));
+    }
+
+    #[inline]
+    pub fn is_any_ceded(&self, dirs: &[Ino]) -> bool {
+        let mut ceded = self.ceded.lock();
+        ceded.retain(|(_, since)| since.elapsed() < CESSION);
+        ceded.iter().any(|(dir, _)| dirs.contains(dir))
     }
 
     /// The caller has no other turn.

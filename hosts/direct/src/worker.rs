@@ -15,7 +15,7 @@ use rustix::thread::CpuSet;
 use wappa::{Ino, OpenFlags};
 use wappa_fuse::Session;
 use wappa_queue::{Queue, Route};
-use wappa_ring::{Answer, Error, REQUEST_BYTES, Request, SLOTS};
+use wappa_ring::{Answer, Error, Polling, REQUEST_BYTES, Request, SLOTS};
 
 use crate::Door;
 use crate::calls::{Desk, Fetches};
@@ -24,8 +24,8 @@ use crate::crew::Post;
 
 /// Long enough for a program to take its answer and make its next call.
 const POLL_TIME: Duration = Duration::from_micros(60);
-/// After so many looks it lets others have the processor, one of whom may be its client.
-const SPINS: u32 = 100;
+/// How many bells it looks at for each look at the clock and the device.
+const SPINS: usize = 32;
 
 pub struct Worker {
     door: Arc<Door>,
@@ -35,6 +35,7 @@ pub struct Worker {
     edition: Option<u64>,
     /// Watches their alarms, the crew's nudge and the device queue.
     watcher: OwnedFd,
+    polling: Polling,
     desk: Desk,
     request: Box<[u8; REQUEST_BYTES]>,
 }
@@ -49,28 +50,31 @@ impl Worker {
         let watcher = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         watch(&watcher, &door.crew.nudge)?;
         let (clients, desk, request) = (Arc::default(), Desk::default(), Box::new([0; _]));
-        Ok(Worker { door, session, index, clients, edition: None, watcher, desk, request })
+        Ok(Worker {
+            door,
+            session,
+            index,
+            clients,
+            edition: None,
+            watcher,
+            polling: Polling::default(),
+            desk,
+            request,
+        })
     }
 
     pub fn run(mut self) {
         self.settle();
-        let (session, mut idle_since) = (self.session.clone(), None);
+        let session = self.session.clone();
         while !self.door.crew.has_ended() {
             self.update_clients();
+            self.complete_fetches();
             if self.index >= self.door.crew.active() && !self.is_fetching() {
                 self.park();
-            } else if self.complete_fetches() {
-                idle_since = None;
-            } else if self.await_bell() {
+            } else if self.is_rung() || self.poll() {
                 session.inside(|| self.sweep(false));
-                idle_since = None;
-            } else if idle_since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME
-                || self.desk.fetches.as_ref().is_some_and(|it| it.queue.must_poll())
-            {
-                rustix::thread::sched_yield();
             } else {
                 self.sleep();
-                idle_since = None;
             }
         }
     }
@@ -125,13 +129,29 @@ impl Worker {
     }
 
     #[inline]
-    fn await_bell(&self) -> bool {
-        let spins =
-            if self.is_fetching() { 1 } else { SPINS.div_ceil(self.clients.len().max(1) as u32) };
-        (0..spins).any(|_| {
-            std::hint::spin_loop();
-            self.clients.iter().any(|client| client.ring.bell(self.index).needs_attention())
-        })
+    fn is_rung(&self) -> bool {
+        self.clients.iter().any(|client| client.ring.bell(self.index).needs_attention())
+    }
+
+    /// Returns whether to look at everything again, and not to sleep.
+    fn poll(&mut self) -> bool {
+        if self.desk.fetches.as_ref().is_some_and(|it| it.queue.must_poll()) {
+            rustix::thread::sched_yield();
+            return true;
+        }
+        if !self.polling.is_worth_it() {
+            return false;
+        }
+        let (started, mut has_paid) = (Instant::now(), false);
+        while !has_paid && started.elapsed() < POLL_TIME {
+            let look = |_| {
+                std::hint::spin_loop();
+                self.is_rung()
+            };
+            has_paid = (0..=SPINS / self.clients.len().max(1)).any(look) || self.complete_fetches();
+        }
+        self.polling.note(has_paid);
+        has_paid
     }
 
     fn sleep(&self) {
@@ -219,7 +239,7 @@ impl Worker {
         let Some(mut fetches) = self.desk.fetches.take_if(|it| it.is_busy()) else { return false };
         let mut any = false;
         self.session.inside(|| {
-            fetches.complete(&self.door, &mut |client, ticket, started, is_answered| {
+            fetches.complete(&self.door, |client, ticket, started, is_answered| {
                 any = true;
                 match is_answered {
                     true => self.post().note_end(None, started),

@@ -12,8 +12,9 @@ use hashbrown::HashMap;
 use wappa::sync::Mutex;
 use wappa::{
     Attr, Context, Errno, Failure, FileSystem, Handle, Ino, Layer, Mount, Name, NewInode,
-    OpenFlags, Result, SetAttr, SyncLevel,
+    OpenFlags, Result, SetAttr, SyncLevel, Timestamp,
 };
+use wappa_fuse::Visit;
 use wappa_oplog::Table;
 use wappa_ring::{CACHE_BYTES, CACHES};
 
@@ -35,21 +36,30 @@ pub struct WriteCaches {
 
 struct State {
     grants: HashMap<Ino, Arc<Grant>>,
-    /// By inode: the handle's key, which of its client's caches, and where that begins in the file.
-    table: Table<3>,
+    /// By inode: the handle's key, and the [`Terms`].
+    table: Table<4>,
 }
 
 struct Grant {
     client: Arc<Client>,
     file: Arc<Opened>,
-    cache: usize,
-    offset: u64,
+    terms: Terms,
     since: Instant,
     is_recalled: Mutex<bool>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Terms {
+    /// Which of the client's.
+    pub cache: usize,
+    /// Where it begins in the file.
+    pub offset: u64,
+    /// The file's `mtime` then.
+    pub time: Timestamp,
+}
+
 impl WriteCaches {
-    pub fn new(table: Table<3>) -> WriteCaches {
+    pub fn new(table: Table<4>) -> WriteCaches {
         let state = State { grants: HashMap::new(), table }.into();
         WriteCaches { state, count: 0.into(), recalls: 0.into() }
     }
@@ -73,36 +83,46 @@ impl WriteCaches {
             .collect()
     }
 
-    fn add(
-        &self,
-        state: &mut State,
-        client: Arc<Client>,
-        file: Arc<Opened>,
-        cache: usize,
-        offset: u64,
-    ) {
-        let (since, is_recalled) = (Instant::now(), false.into());
-        state
-            .grants
-            .insert(file.ino, Arc::new(Grant { client, file, cache, offset, since, is_recalled }));
+    fn add(&self, state: &mut State, client: Arc<Client>, file: Arc<Opened>, terms: Terms) {
+        let grant = Grant { client, file, terms, since: Instant::now(), is_recalled: false.into() };
+        state.grants.insert(grant.file.ino, Arc::new(grant));
         self.count.store(state.grants.len(), SeqCst);
     }
 }
 
+impl Grant {
+    /// Closes the cache, and writes what it holds.
+    fn write(&self, fs: &dyn FileSystem) -> Result<()> {
+        let (Terms { cache, offset, time }, ring) = (self.terms, &self.client.ring);
+        let (fill, bytes) = ring.cache(cache);
+        let mut data = vec![0; fill.close()];
+        if data.is_empty() {
+            return Ok(());
+        }
+        bytes.copy_to(&mut data);
+        let (cx, mut changes) = (Context::current(self.client.peer.caller), SetAttr::default());
+        let written_at = Timestamp(ring.written_at(cache).load(SeqCst)).min(cx.now());
+        if written_at > time {
+            (changes.mtime, changes.ctime) = (Some(written_at), Some(written_at));
+            fs.setattr(&cx, self.file.ino, &changes)?;
+        }
+        fs.write(&cx, self.file.ino, offset, &data)
+    }
+}
+
 impl Door {
-    /// Lets a client go on writing at `offset`, if it may. The caller has the file's turn, and has
-    /// just used it.
+    /// Lets a client go on writing, if it may. The caller has the file's turn, and has just used it.
     pub(crate) fn grant_cache(
         &self,
-        (fs, cx): (&dyn FileSystem, &Context),
-        (client, file): (&Arc<Client>, &Arc<Opened>),
-        cache: usize,
-        offset: u64,
+        visit: &Visit,
+        client: &Arc<Client>,
+        file: &Arc<Opened>,
+        terms: Terms,
     ) -> bool {
-        let (config, caches) = (fs.config(), &self.write_caches);
-        let free = fs
-            .statfs(cx)
-            .map_or(0, |it| it.blocks_available.saturating_mul(config.block_bytes.into()));
+        let (config, caches, Terms { cache, offset, time }) =
+            (visit.config(), &self.write_caches, terms);
+        let blocks = visit.fs().statfs(visit.cx()).map_or(0, |it| it.blocks_available);
+        let free = blocks.saturating_mul(config.block_bytes.into());
         if cache >= CACHES
             || free < SPARE_BYTES + ((caches.count() + 1) * CACHE_BYTES) as u64
             || offset.saturating_add(CACHE_BYTES as u64) > config.max_file_bytes
@@ -110,24 +130,28 @@ impl Door {
             return false;
         }
         let state = &mut *caches.state.lock();
-        if state.grants.values().any(|it| it.cache == cache && it.client.number == client.number) {
+        if state
+            .grants
+            .values()
+            .any(|it| it.terms.cache == cache && it.client.number == client.number)
+        {
             return false;
         }
         client.ring.cache(cache).0.open();
-        let is_noted = state.table.insert(file.ino.0, [file.key, cache as u64, offset]);
+        let is_noted =
+            state.table.insert(file.ino.0, [file.key, cache as u64, offset, time.0 as u64]);
         if is_noted {
-            caches.add(state, client.clone(), file.clone(), cache, offset);
+            caches.add(state, client.clone(), file.clone(), terms);
         }
         is_noted
     }
 
     pub(crate) fn restore_write_caches(&self) {
         let state = &mut *self.write_caches.state.lock();
-        for (ino, [key, cache, offset]) in state.table.iter().collect::<Vec<_>>() {
+        for (ino, [key, cache, offset, time]) in state.table.iter().collect::<Vec<_>>() {
+            let terms = Terms { cache: cache as usize, offset, time: Timestamp(time as i64) };
             match self.handle(key) {
-                Some((client, file)) => {
-                    self.write_caches.add(state, client, file, cache as usize, offset)
-                }
+                Some((client, file)) => self.write_caches.add(state, client, file, terms),
                 None => state.table.remove(ino),
             }
         }
@@ -150,19 +174,12 @@ impl Door {
     }
 
     fn empty(&self, fs: &dyn FileSystem, grant: &Grant) {
-        let (Grant { client, file, .. }, caches) = (grant, &self.write_caches);
+        let (file, caches) = (&grant.file, &self.write_caches);
         let mut is_recalled = grant.is_recalled.lock();
         if *is_recalled {
             return;
         }
-        let (fill, bytes) = client.ring.cache(grant.cache);
-        let mut data = vec![0; fill.close()];
-        bytes.copy_to(&mut data);
-        // The write that got the cache has set the times, and nobody has seen them since.
-        let cx = Context::current(client.peer.caller);
-        if let Some(Err(errno)) =
-            (!data.is_empty()).then(|| fs.write(&cx, file.ino, grant.offset, &data))
-        {
+        if let Err(errno) = grant.write(fs) {
             self.note_lost_write(file, errno);
         }
         caches.recalls.fetch_add(1, SeqCst);
@@ -178,6 +195,13 @@ impl Door {
 pub struct Recalling {
     pub base: Box<dyn FileSystem>,
     pub door: Arc<Door>,
+}
+
+impl Recalling {
+    /// A client may have blocks of the last file with this number.
+    fn note_birth(&self, file: &Attr) {
+        self.door.turns.board.note_change(file.ino);
+    }
 }
 
 impl Layer for Recalling {
@@ -199,7 +223,15 @@ impl Layer for Recalling {
         new: &NewInode,
         flags: OpenFlags,
     ) -> Result<(Attr, Handle)> {
-        self.base.create(cx, dir, name, new, flags)
+        self.base.create(cx, dir, name, new, flags).inspect(|(attr, _)| self.note_birth(attr))
+    }
+
+    fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
+        self.base.mknod(cx, dir, name, new).inspect(|attr| self.note_birth(attr))
+    }
+
+    fn tmpfile(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
+        self.base.tmpfile(cx, dir, new).inspect(|attr| self.note_birth(attr))
     }
 
     fn lookup(&self, cx: &Context, dir: Ino, name: Name) -> Result<Attr> {

@@ -59,6 +59,14 @@ impl Callers {
     }
 }
 
+/// Whether the caller has `CAP_FOWNER`.
+pub fn acts_as_owner(caller: Caller) -> bool {
+    const CAP_FOWNER: u64 = 1 << 3;
+    let effective =
+        status(caller.pid, "CapEff:").and_then(|it| u64::from_str_radix(it.trim(), 16).ok());
+    effective.map_or(caller.uid == 0, |effective| effective & CAP_FOWNER != 0)
+}
+
 fn status(thread: u32, key: &str) -> Option<String> {
     let status = fs::read(format!("/proc/{thread}/status")).ok()?;
     String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(key)).map(Into::into)

@@ -102,6 +102,13 @@ impl Board {
         self.version(ino).store(self.0.get().clock.fetch_add(1, SeqCst) + 1, SeqCst);
     }
 
+    /// Ends the changes that a dead server has begun.
+    pub fn end_all_changes(&self) {
+        let Layout { clock, versions, .. } = self.0.get();
+        let changing = versions.iter().filter(|version| version.load(SeqCst) == CHANGING);
+        changing.for_each(|version| version.store(clock.fetch_add(1, SeqCst) + 1, SeqCst));
+    }
+
     /// Recalls an inode's leases after a change that others may overlap.
     pub fn note_change(&self, ino: Ino) {
         self.version(ino).fetch_max(self.0.get().clock.fetch_add(1, SeqCst) + 1, SeqCst);

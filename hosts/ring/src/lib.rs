@@ -4,6 +4,7 @@
 //! greeting   how a client finds the lobby, and gets its memory there
 //! ring       a client's memory: slots for requests, their data, and its caches' cells
 //! protocol   who may touch a slot or a cell when; the part that is model-checked
+//! polling    whether to poll before sleeping
 //! message    the requests and answers
 //! board      the versions that leases rest on, which every client may read
 //! ```
@@ -16,6 +17,7 @@ mod mapping;
 mod message;
 #[cfg(test)]
 mod model;
+mod polling;
 mod protocol;
 mod ring;
 
@@ -23,6 +25,7 @@ pub mod greeting;
 
 pub use board::{Board, Lease};
 pub use message::{Answer, Entry, Error, Place, Request, Result};
+pub use polling::Polling;
 pub use protocol::{Bell, Fill, Rung, Slot};
 pub use ring::{
     ANSWER_BYTES, Bytes, CACHE_BYTES, CACHES, DATA_BYTES, MAX_WORKERS, REQUEST_BYTES, Ring, SLOTS,

@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::Relaxed};
 use std::{io, ptr, slice};
 
 use rustix::io::ReadWriteFlags;
@@ -84,6 +84,12 @@ impl<const N: usize> Bytes<N> {
 #[repr(C, align(64))]
 struct Line(AtomicU32);
 
+#[repr(C, align(64))]
+struct WriteCache {
+    fill: AtomicU32,
+    written_at: AtomicI64,
+}
+
 /// A short message shares a cache line with its number.
 #[repr(C, align(64))]
 struct Letter<const N: usize> {
@@ -100,7 +106,7 @@ struct Pages<const N: usize>(Bytes<N>);
 struct Layout {
     home: Line,
     bells: [Line; MAX_WORKERS],
-    fills: [Line; CACHES],
+    fills: [WriteCache; CACHES],
     /// An answer has its own place, since a successor may need the request again.
     letters: [Letters; SLOTS],
     parking: [AtomicU32; PARKING_CELLS],
@@ -198,7 +204,13 @@ impl Ring {
     /// A write cache.
     #[inline]
     pub fn cache(&self, cache: usize) -> (Fill<'_>, &Bytes<CACHE_BYTES>) {
-        (Fill(&self.0.get().fills[cache].0), &self.0.get().caches[cache].0)
+        (Fill(&self.0.get().fills[cache].fill), &self.0.get().caches[cache].0)
+    }
+
+    /// When the client last wrote there, as a [`Timestamp`](wappa::Timestamp).
+    #[inline]
+    pub fn written_at(&self, cache: usize) -> &AtomicI64 {
+        &self.0.get().fills[cache].written_at
     }
 
     /// Where the client leaves the number of a handle of this inode that it may want again. Whoever

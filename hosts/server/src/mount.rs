@@ -119,8 +119,9 @@ fn start(
     dir: &Path,
     first: impl FnOnce() -> Result<(Option<Program>, Child)>,
 ) -> Result<Supervisor> {
-    let options = MountOptions::parse(&args.options)?;
+    let mut options = MountOptions::parse(&args.options)?;
     declaration.check_options(&options.own)?;
+    options.adapt_to(&args.image);
     let mut request = MountRequest::new(declaration.name(), &args.image, dir);
     (request.flags, request.allow_other) = (options.flags, options.allow_other);
     request.is_shared = options.direct.is_some();

@@ -1,13 +1,16 @@
 //! Sorts mount options into those of Linux, of the server and of the file system.
 
-use std::path::PathBuf;
+use std::fs;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
+use rustix::fs::{major, minor};
 use rustix::mount::MountFlags;
 use wappa::Options;
 
-use crate::size;
+use crate::{report, size};
 
 const ATIME: MountFlags =
     MountFlags::NOATIME.union(MountFlags::RELATIME).union(MountFlags::STRICTATIME);
@@ -123,6 +126,19 @@ impl MountOptions {
             ("host", self.direct.is_some()),
         ];
         given.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+    }
+
+    /// Adds `ro` for a device that is write-protected, and says so, as mount(8) does.
+    pub fn adapt_to(&mut self, source: &Path) {
+        let device = fs::metadata(source).ok().filter(|it| it.file_type().is_block_device());
+        let flag = |number| {
+            fs::read(format!("/sys/dev/block/{}:{}/ro", major(number), minor(number))).ok()
+        };
+        if !self.read_only() && device.and_then(|it| flag(it.rdev())).is_some_and(|it| it == b"1\n")
+        {
+            report::say(&format!("{} is write-protected, mounting it read-only", source.display()));
+            self.flags |= MountFlags::RDONLY;
+        }
     }
 
     /// Whether nothing may be written.

@@ -15,7 +15,7 @@ pub fn error(error: &anyhow::Error) {
     say(&format!("{error:#}"));
 }
 
-fn say(text: &str) {
+pub(crate) fn say(text: &str) {
     // With standard error gone there is nobody left to tell.
     let _ = writeln!(io::stderr(), "wappa: {}", one_line(text));
 }

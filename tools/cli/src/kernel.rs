@@ -45,7 +45,7 @@ pub fn status_file(mount: &mount_table::Entry) -> PathBuf {
 }
 
 pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
-    let options = MountOptions::parse(&args.options)?;
+    let mut options = MountOptions::parse(&args.options)?;
     ensure!(!args.foreground, "the kernel host has no process; leave out --foreground");
     if let Some(name) = options.first_for_server() {
         bail!("the option {name} is for --host fuse; leave it out");
@@ -60,6 +60,7 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
     let dir = mount_point(&args.dir)?;
     let (name, needs_device) = load(choice)?;
 
+    options.adapt_to(&args.image);
     let usage = if options.read_only() { Use::Read } else { Use::Write };
     let mut image = needs_device.then(|| Image::open(&args.image, usage)).transpose()?;
     let file = image.as_ref().filter(|image| !image.is_device());

@@ -13,14 +13,15 @@ use rustix::process::{Resource, getrlimit};
 use wappa::Errno;
 use wappa_ring::greeting::{self, Address};
 use wappa_ring::{
-    ANSWER_BYTES, Answer, Board, DATA_BYTES, Error, MAX_WORKERS, REQUEST_BYTES, Request, Result,
-    Ring, Rung, SLOTS,
+    ANSWER_BYTES, Answer, Board, DATA_BYTES, Error, MAX_WORKERS, Polling, REQUEST_BYTES, Request,
+    Result, Ring, Rung, SLOTS,
 };
 
 pub const ENOTCONN: Errno = Errno::new(107);
 
-/// About as long as most requests take. After that the worker may need this processor.
-const SPINS: u32 = 200;
+/// How often it looks for the answer for each look at the clock.
+const SPINS: u32 = 32;
+/// Long enough for a worker to wake up.
 const POLL_TIME: Duration = Duration::from_micros(100);
 const SLOT_RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
 const LOBBY_PATIENCE: Duration = Duration::from_secs(2);
@@ -36,6 +37,7 @@ pub struct Channel {
     pub socket: OwnedFd,
     /// Wakes the workers.
     pub alarm: OwnedFd,
+    polling: Polling,
     busy_slots: AtomicU32,
     is_dead: AtomicBool,
 }
@@ -75,6 +77,7 @@ impl Channel {
             number: u32::from_le_bytes(number),
             socket: raise(&socket)?,
             alarm: raise(alarm)?,
+            polling: Polling::default(),
             busy_slots: 0.into(),
             is_dead: false.into(),
         })
@@ -155,16 +158,14 @@ impl Seat<'_> {
     fn wait(&self, number: u32, is_slow: bool) -> Result<()> {
         let slot = self.channel.ring.slot(self.slot);
         let is_answered = || slot.last_answered() == number;
-        let spin = |_| {
+        let look = |_| {
             std::hint::spin_loop();
             is_answered()
         };
-        if !is_slow && (0..SPINS).any(spin) {
-            return Ok(());
-        }
-        let started = Instant::now();
-        while !is_slow && !is_answered() && started.elapsed() < POLL_TIME {
-            rustix::thread::sched_yield();
+        if !is_slow && self.channel.polling.is_worth_it() {
+            let started = Instant::now();
+            while !(0..SPINS).any(look) && started.elapsed() < POLL_TIME {}
+            self.channel.polling.note(is_answered());
         }
         while !is_answered() {
             slot.await_answer(number);

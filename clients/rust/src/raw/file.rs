@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use rustix::fs::{Mode, OFlags};
+use rustix::time::{ClockId, clock_gettime};
 use wappa::sync::Mutex;
-use wappa::{Attr, Errno, Ino};
+use wappa::{Attr, Errno, Ino, Timestamp};
 use wappa_ring::greeting::{HANDLES_DIR, handle_key};
 use wappa_ring::{Answer, CACHE_BYTES, CACHES, DATA_BYTES, Error, Lease, Request, Result};
 
@@ -195,7 +196,7 @@ impl File {
         let mut seat = self.client.channel.seat();
         fill(seat.data(len));
         match self.store(&mut seat, Some(offset), len.min(DATA_BYTES), None) {
-            Ok((written, ..)) if written < len => Err(Errno::EFBIG.into()),
+            Ok((written, ..)) if written < len => Err(Errno::ENOSPC.into()),
             Ok(_) => {
                 drop(seat);
                 self.sync_if_asked().map(|()| None)
@@ -213,6 +214,9 @@ impl File {
         {
             let (fill, bytes) = ring.cache(cache.into());
             bytes.copy_from(len, data);
+            let now = clock_gettime(ClockId::RealtimeCoarse);
+            ring.written_at(cache.into())
+                .store(Timestamp::from_parts(now.tv_sec, now.tv_nsec as u32).0, Relaxed);
             if fill.grow(len, len + data.len()) {
                 let end = end + data.len() as u64;
                 (tail.end, tail.len) = (Some(end), Some(len + data.len()));

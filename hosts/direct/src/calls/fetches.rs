@@ -66,7 +66,7 @@ impl Fetches {
     pub fn complete(
         &mut self,
         door: &Door,
-        ended: &mut dyn FnMut(&Arc<Client>, Ticket, Instant, bool),
+        mut ended: impl FnMut(&Arc<Client>, Ticket, Instant, bool),
     ) {
         self.queue.complete(&mut |tag, bytes| {
             let Some(Fetch { client, ticket, file, since, answer, started }) =

@@ -8,8 +8,14 @@ use wappa_ring::{Answer, Error, Result};
 use super::{Call, require};
 use crate::handles::Opened;
 use crate::options::Leases;
+use crate::write_caches::Terms;
 
 const SETUID_SETGID: u16 = 0o6000;
+
+/// The kernel may be about to let go of a file that has been deleted, and its requests come after that.
+fn unless_space_may_come(errno: Errno) -> Error {
+    if errno == Errno::ENOSPC { Error::Declined } else { Error::Os(errno) }
+}
 
 impl Call<'_> {
     #[inline]
@@ -19,10 +25,8 @@ impl Call<'_> {
         then: impl FnOnce(&mut Self, &Arc<Opened>) -> Result<T>,
     ) -> Result<T> {
         let file = self.client.handle(number).ok_or(Errno::EBADF)?;
-        let is_open = file.is_open.try_read().filter(|is_open| **is_open).ok_or(Errno::EBADF)?;
-        let outcome = then(self, &file);
-        drop(is_open);
-        outcome
+        let is_open = file.is_open.read();
+        if *is_open { then(self, &file) } else { Err(Errno::EBADF.into()) }
     }
 
     pub(super) fn stat_file(&self, file: &Opened) -> Result<Answer> {
@@ -45,15 +49,23 @@ impl Call<'_> {
         if !buffer.is_empty() {
             self.touch(&attr)?;
             let cx = self.cx.direct(file.flags.contains(OpenFlags::DIRECT));
-            self.fs.write(&cx, file.ino, offset, buffer)?;
+            if let Err(errno) = self.fs.write(&cx, file.ino, offset, buffer) {
+                // What has extended the file counts, and must not be appended again.
+                let size = self.fs.getattr(self.cx, file.ino)?.size;
+                return match size.checked_sub(offset).filter(|_| offset >= attr.size) {
+                    Some(len @ 1..) => {
+                        Ok(Answer::Written { len: len as u32, end: size, has_cache: false })
+                    }
+                    _ => Err(unless_space_may_come(errno)),
+                };
+            }
         }
         let may_cache = || {
             let is_alone = end >= attr.size && self.visit.holders(file.ino).1 == 1;
             self.door.setup.options.leases == Leases::On && self.is_steady() && is_alone
         };
-        let grant = |cache: u8| {
-            self.door.grant_cache((self.fs, self.cx), (self.client, file), cache.into(), end)
-        };
+        let terms = |cache: u8| Terms { cache: cache.into(), offset: end, time: self.cx.now() };
+        let grant = |cache| self.door.grant_cache(&self.visit, self.client, file, terms(cache));
         let has_cache = cache.filter(|_| !buffer.is_empty() && may_cache()).is_some_and(grant);
         Ok(Answer::Written { len: buffer.len() as u32, end, has_cache })
     }
@@ -88,7 +100,9 @@ impl Call<'_> {
         let (attr, span) = (self.begin_change(file)?, Span::new(offset, len));
         require(len > 0 && span.end() <= self.visit.config().max_file_bytes.min(i64::MAX as u64))?;
         self.touch(&attr)?;
-        Ok(self.fs.fallocate(self.cx, file.ino, span, Fallocate::Allocate { keep_size })?)
+        self.fs
+            .fallocate(self.cx, file.ino, span, Fallocate::Allocate { keep_size })
+            .map_err(unless_space_may_come)
     }
 
     pub(super) fn sync(&self, file: &Opened, data_only: bool) -> Result<()> {

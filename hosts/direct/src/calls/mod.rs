@@ -170,9 +170,10 @@ impl Call<'_> {
 
     fn check_access(&self, inode: &Attr, wanted: Access) -> Result<()> {
         require(self.rules(self.visit.config().features).permits(inode, wanted)?)?;
-        Ok(if self.has(Features::ACCESS) {
-            self.fs.access(self.cx, inode.ino, wanted)?
-        })
+        if self.has(Features::ACCESS) {
+            self.fs.access(self.cx, inode.ino, wanted)?;
+        }
+        Ok(())
     }
 
     /// Whether this door may change the inode or, in a directory, its names.

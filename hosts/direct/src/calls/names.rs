@@ -5,7 +5,7 @@
 
 use std::ops::ControlFlow;
 
-use wappa::{Access, Attr, Errno, FileType, Mode, Rename, RenameMode, posix};
+use wappa::{Access, Attr, Errno, FileType, Ino, Mode, Rename, RenameMode, posix};
 use wappa_fuse::Pin;
 use wappa_ring::{Answer, Entry, Error, Place, Result};
 
@@ -82,16 +82,17 @@ impl<'a> Call<'a> {
             Mode::new(FileType::Directory, mode & 0o1777),
             umask,
         )?;
-        self.held.change = Some(self.door.turns.change(&[dir.attr.ino]));
+        self.take_dirs(&[dir.attr.ino])?;
         match self.fs.mkdir(self.cx, dir.attr.ino, name, &new) {
             Err(Errno::EEXIST) if self.visit.earlier().is_some() => Ok(()),
-            made => Ok(drop(self.visit.pin(made?))),
+            // Dropping the pin has it forgotten.
+            made => Ok(made.map(|attr| drop(self.visit.pin(attr)))?),
         }
     }
 
     pub(super) fn unlink(&mut self, at: Place) -> Result<()> {
         let (dir, name) = self.walk_to_change(at)?;
-        self.held.change = Some(self.door.turns.change(&[dir.attr.ino]));
+        self.take_dirs(&[dir.attr.ino])?;
         let Some(victim) = self.find(&dir, name)? else { return self.unless_done() };
         self.claim_name(&dir, &victim.attr)?;
         self.ending_with(Some(victim), || self.fs.unlink(self.cx, dir.attr.ino, name))
@@ -102,7 +103,7 @@ impl<'a> Call<'a> {
         let mut rename = Rename::new(source.attr.ino, from, target.attr.ino, to);
         let inodes = [rename.from_dir, rename.to_dir, MOVES];
         let count = if rename.from_dir == rename.to_dir { 1 } else { inodes.len() };
-        self.held.change = Some(self.door.turns.change(&inodes[..count]));
+        self.take_dirs(&inodes[..count])?;
 
         let Some(moved) = self.find(&source, from)? else { return self.unless_done() };
         let displaced = self.find(&target, to)?;
@@ -115,6 +116,12 @@ impl<'a> Call<'a> {
         }
         self.claim_name(&source, &moved.attr)?;
         self.ending_with(displaced, || self.fs.rename(self.cx, &rename))
+    }
+
+    /// Takes their turns.
+    pub(super) fn take_dirs(&mut self, dirs: &[Ino]) -> Result<()> {
+        self.held.change = Some(self.door.turns.change(dirs));
+        require(!self.door.turns.is_any_ceded(dirs))
     }
 
     /// The outcome of a request whose name is not there.

@@ -47,12 +47,13 @@ impl<'a> Call<'a> {
             return Ok(Answer::Opened { attr, lease: None, may_park: false });
         }
         let key = self.client.vacant_key(number)?;
+        require(self.door.ledger.has_room())?;
         let (dir, name) = match self.walk_to_name(at)? {
             Ok(found) => found,
             Err(lacking) => return Ok(Answer::Absent(self.lease(lacking))),
         };
         let (pin, handle) = if how.contains(OFlags::CREATE) {
-            self.held.change = Some(self.door.turns.change(&[dir.attr.ino]));
+            self.take_dirs(&[dir.attr.ino])?;
             self.make_or_open(&dir, name, how, Mode::new(FileType::Regular, mode), umask)?
         } else if let Some(pin) = self.look(&dir, name)? {
             self.open_found(pin, how)?

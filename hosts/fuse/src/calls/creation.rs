@@ -47,10 +47,12 @@ impl Call<'_> {
             handle = made.1;
             Ok(made.0)
         });
-        // Another door has been quicker. The kernel then looks again, and opens what it finds.
-        let may_exist = self.settings().is_shared && !is_exclusive;
-        let (attr, dir) =
-            made.map_err(|it| if it == Errno::EEXIST && may_exist { Errno::ESTALE } else { it })?;
+        let (attr, dir) = match made {
+            Err(Errno::EEXIST) if !is_exclusive && self.settings().is_shared => {
+                return self.try_again(self.ino);
+            }
+            made => made?,
+        };
         self.finish_change(&dir).inspect_err(|_| {
             self.open_file(attr.ino, handle, flags).release(self.fs, self.cx);
             self.release_references(attr.ino, 1);

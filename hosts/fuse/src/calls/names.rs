@@ -8,6 +8,7 @@ use wappa::{
 
 use super::Call;
 use crate::abi::{BatchForgetIn, EntryOut, ForgetIn, ForgetOne, LinkIn};
+use crate::callers;
 use crate::notifier::Notice;
 use crate::references::Holder;
 use crate::request::Body;
@@ -148,7 +149,7 @@ impl Call<'_> {
     }
 
     /// Another door may have made the name since the kernel found it missing, so that it has checked
-    /// nothing of what has it. `ESTALE` has it look again.
+    /// nothing of what has it.
     fn check_expected(
         &self,
         rename: &Rename,
@@ -165,9 +166,16 @@ impl Call<'_> {
             RenameMode::Exchange => true,
             RenameMode::Replace => moved.mode.is_dir() == found.mode.is_dir(),
         };
-        let uid = self.cx.caller().uid;
-        let is_allowed = uid == 0 || posix::sticky_permits(dir, found, uid);
-        if is_known && fits && is_allowed { Ok(()) } else { Err(Errno::ESTALE) }
+        let caller = self.cx.caller();
+        let is_allowed =
+            posix::sticky_permits(dir, found, caller.uid) || callers::acts_as_owner(caller);
+        if is_known && fits && is_allowed { Ok(()) } else { self.try_again(dir.ino) }
+    }
+
+    /// Has the kernel look a name up anew, which another door has just made.
+    pub(super) fn try_again(&self, dir: Ino) -> Result<()> {
+        self.other_door().iter().for_each(|door| door.stand_back(dir));
+        Err(Errno::ESTALE)
     }
 
     /// What a name stands for. The kernel refers to that inode, and keeps the name as it is.

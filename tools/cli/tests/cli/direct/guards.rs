@@ -99,7 +99,9 @@ fn a_read_only_view_or_mount_allows_no_change() {
     };
     let (view, mnt) = (direct.scratch.path("view"), direct.scratch.path("mnt"));
     check(&view);
-    direct.scratch.shell("umount view");
+    direct.scratch.shell("umount view; mkdir mnt/masked; mount -t tmpfs none mnt/masked");
+    assert!(Client::connect(&mnt).is_err());
+    direct.scratch.shell("umount mnt/masked");
     eventually(|| direct.counter("clients") == 1);
     let scratch = direct.finish();
     scratch.wappa("mount img mnt --host direct -o ro").succeeds();

@@ -93,6 +93,52 @@ fn a_write_cache_needs_no_help_from_its_client() {
 }
 
 #[test]
+fn a_cached_write_has_its_own_time() {
+    let direct = Direct::mount("", "");
+    let file = direct.create("log", b"1");
+    file.append(b"2").unwrap();
+    thread::sleep(std::time::Duration::from_millis(20));
+    let stamp = direct.create("stamp", b"").stat().unwrap().mtime;
+    file.append(b"3").unwrap();
+    assert!(file.stat().unwrap().mtime >= stamp);
+    drop(file);
+    direct.finish();
+}
+
+#[test]
+fn the_kernel_makes_and_replaces_a_name_that_a_client_keeps_making_and_removing() {
+    let direct = Direct::mount("", "");
+    let [lock, other] = ["mnt/lock", "mnt/other"].map(|name| direct.scratch.path(name));
+    thread::scope(|scope| {
+        let kernel = scope.spawn(|| {
+            for _ in 0..1500 {
+                fs::File::create(&lock).and_then(|_| fs::remove_file(&lock)).unwrap();
+                fs::File::create(&other).and_then(|_| fs::rename(&other, &lock)).unwrap();
+                fs::remove_file(&lock).unwrap();
+            }
+        });
+        while !kernel.is_finished() {
+            drop(direct.open("lock", O_WRONLY | libc::O_CREAT));
+            let _ = direct.client.unlink(at("lock"));
+        }
+    });
+    direct.finish();
+}
+
+#[test]
+fn a_full_volume_keeps_what_it_has_acknowledged() {
+    let direct = Direct::mount("", "");
+    let (file, mut size) = (direct.create("log", b""), 0);
+    while let Ok((len, end)) = file.append(&[7; 10_000]) {
+        assert_eq!(end, size + len as u64);
+        size = end;
+    }
+    assert!(size > 200 << 20 && file.stat().unwrap().size == size);
+    file.close().unwrap();
+    direct.finish();
+}
+
+#[test]
 fn a_deleted_file_gives_its_space_back_whoever_has_seen_it() {
     let direct = Direct::mount("", "");
     let free = || rustix::fs::statfs(direct.scratch.path("mnt")).unwrap().f_bfree;

@@ -1,0 +1,88 @@
+//! The hidden directory through which the kernel opens a file that another door has open.
+//!
+//! `NUMBER` there is that file. Where its permissions no longer allow what the first open did,
+//! creating `NUMBER.new` gives it all the same: the kernel checks nothing of a file that it believes
+//! new.
+
+use wappa::{Attr, Errno, FileType, Ino, Mode, Name, OpenFlags, Result};
+
+use super::{Call, open_flags};
+use crate::abi::{CreateIn, EntryOut, op};
+use crate::notifier::Notice;
+use crate::reply::Answer;
+use crate::request::Body;
+use crate::{Footprint, Visit};
+
+pub const HANDLES: Ino = Ino(u64::MAX - 1);
+const DIR: Attr = Attr::new(HANDLES, Mode::new(FileType::Directory, 0o333));
+
+impl Call<'_> {
+    pub(super) fn is_handles_dir(&self, name: &[u8]) -> bool {
+        self.ino == Ino::ROOT
+            && self.other_door().is_some_and(|it| it.handles_dir().as_bytes() == name)
+    }
+
+    pub(super) fn handles_dir(&self) -> EntryOut {
+        self.entry_out(&DIR)
+    }
+
+    pub(super) fn among_handles(
+        &self,
+        opcode: u32,
+        mut body: Body,
+        out: &mut Answer,
+    ) -> Result<()> {
+        match opcode {
+            op::GETATTR => out.put(&self.attr_out(&DIR)),
+            op::GETXATTR => Err(Errno::ENODATA),
+            op::LOOKUP => {
+                let name = body.name()?;
+                self.with_handle(name, name.as_bytes(), |attr, _| {
+                    out.put(&self.passing_entry(attr))
+                })
+            }
+            op::CREATE => {
+                let (CreateIn { flags, .. }, name) = (body.take()?, body.name()?);
+                let flags = open_flags(flags);
+                let number = name.as_bytes().strip_suffix(b".new").ok_or(Errno::EPERM)?;
+                self.with_handle(name, number, |attr, granted| {
+                    if !granted.contains(flags & (OpenFlags::READ | OpenFlags::WRITE)) {
+                        return Err(Errno::EACCES);
+                    }
+                    wappa::posix::may_open(attr, flags)?;
+                    let opened = self.opened(attr.ino, self.open_once(attr.ino, flags)?, flags)?;
+                    self.open_files().doubt_size(attr.ino);
+                    out.put(&self.passing_entry(attr))?;
+                    out.put(&opened)
+                })
+            }
+            _ => Err(Errno::EPERM),
+        }
+    }
+
+    fn with_handle(
+        &self,
+        name: Name,
+        number: &[u8],
+        then: impl FnOnce(&Attr, OpenFlags) -> Result<()>,
+    ) -> Result<()> {
+        let (visit, door) = (Visit(*self), self.other_door().ok_or(Errno::ENOENT)?);
+        let number = str::from_utf8(number).ok().and_then(|it| u64::from_str_radix(it, 16).ok());
+        let found = number.and_then(|number| door.pin_handle(&visit, number, self.cx.caller()));
+        let (ino, granted) = found.ok_or(Errno::ENOENT)?;
+        let turn = door.take_turn(&visit, Footprint::Changes(&[ino]));
+        let outcome = self.fs.getattr(self.cx, ino).and_then(|attr| then(&attr, granted));
+        if outcome.is_ok() {
+            self.hold(ino);
+            // Otherwise this name would keep the file alive after its last real one.
+            self.session.notifier.post(Notice::Entry(HANDLES, name.as_bytes().to_vec()));
+        }
+        drop(turn);
+        visit.unpin(ino);
+        outcome
+    }
+
+    fn passing_entry(&self, attr: &Attr) -> EntryOut {
+        EntryOut { entry_valid: 0, entry_valid_nsec: 0, ..self.entry_out(attr) }
+    }
+}
