@@ -1,0 +1,191 @@
+//! The trait that a policy implements.
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{Context, Cpu, Failure, Handover, Schedulable, Setup, Takeover, Task, TaskId};
+
+/// Why a task waits for a CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reason {
+    /// It is new, or its sleep has ended.
+    Woken,
+    /// It has lost its CPU.
+    Preempted,
+    /// It has given its CPU up.
+    Yielded,
+    /// It was waiting already, but its priority, affinity or CPU has changed.
+    Changed,
+}
+
+/// Why a task has left its CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stop {
+    /// It sleeps, or has exited.
+    Blocked,
+    /// The policy or the kernel has taken the CPU.
+    Preempted,
+    /// It has called `sched_yield`.
+    Yielded,
+}
+
+/// Why a task is no longer the policy's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum End {
+    /// It has gone to another scheduler, such as the real-time one.
+    Departed,
+    /// It has exited.
+    Dead,
+}
+
+/// The task that wakes another, on the CPU of the call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Waker {
+    /// The task.
+    pub id: TaskId,
+    /// Whether it expects to sleep next, as the writer to a pipe does.
+    pub will_sleep: bool,
+}
+
+/// The task that has a CPU, and could go on running.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Current {
+    /// The task.
+    pub task: Task,
+    /// Whether it would rather let others run.
+    pub has_yielded: bool,
+}
+
+/// What a CPU does next. A slice ends at the first tick after it has run out, and is at most a
+/// second; [`Context::set_timer`] is exact.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "the variants explain their fields")]
+pub enum Pick {
+    /// Runs a waiting task, moving it here if it waits elsewhere.
+    Run { token: Schedulable, slice_ns: u64 },
+    /// Lets the current task go on. With none, it is the same as `Idle`.
+    Keep { slice_ns: u64 },
+    /// Runs nothing. A current task is preempted, and the CPU then picks once more.
+    Idle,
+}
+
+/// A decision that was not carried out.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "the variants explain their fields")]
+pub enum Refusal {
+    /// The picked token was withdrawn. If its task still waits, that is under a newer one.
+    Stale { task: TaskId },
+    /// The picked task may not run on that CPU. Here is the token again.
+    WrongCpu { token: Schedulable, cpu: Cpu },
+    /// The task could not go where `select_cpu` sent it.
+    MoveFailed { task: TaskId, to: Cpu },
+}
+
+/// A scheduling policy.
+///
+/// ```text
+///                            task_runnable          pick, task_running
+///  task_new ──▶ asleep ──────────────────▶ waiting ───────────────────▶ running
+///                 ▲      (after select_cpu)   ▲                            │
+///                 │                           └──── task_runnable ─────────┤ task_stopped
+///                 └────────────────────────────────────────────────────────┘
+/// ```
+///
+/// A policy holds a token for just those tasks that wait. It may keep a token anywhere, and any CPU
+/// that the task is allowed on may pick it.
+///
+/// - A pick is a wish, and `task_running` is the fact. A picked task may come back through
+///   `task_runnable` without having run. The kernel also runs a few tasks unasked, such as exiting
+///   ones. On each CPU, `task_running` and `task_stopped` always alternate.
+/// - `pick` comes before the current task stops, so that task has no token yet.
+/// - An idle CPU picks when a task becomes runnable on it. Any other needs [`Context::wake`].
+///
+/// Calls run on all CPUs at once, with interrupts off, so they must be short. Those about one task
+/// come one at a time, except that `hint` may overlap any but `task_new` and `task_ended`. Share
+/// state only through [`SpinLock`](crate::SpinLock) and [`Gauge`](crate::Gauge), or a recording
+/// will not replay.
+#[expect(unused_variables, reason = "the defaults ignore their arguments")]
+pub trait Scheduler: Sized + Send + Sync + 'static {
+    /// Names the policy to users and clients. An upgrade keeps it.
+    const NAME: &'static str;
+    /// What an application can tell the policy. Its encoding must fit in 31 bytes.
+    type Hint: Serialize + DeserializeOwned;
+    /// What the policy can tell an application, within the same limit.
+    type Notice: Serialize + DeserializeOwned;
+
+    /// Makes a policy with no tasks.
+    fn init(setup: &Setup) -> Result<Self, Failure>;
+
+    /// A task has come under the policy.
+    fn task_new(&self, cx: &Context<Self>, task: &Task) {}
+
+    /// Chooses where a waking task will wait. It is not asked if there is no choice.
+    fn select_cpu(&self, cx: &Context<Self>, task: &Task, waker: Option<Waker>) -> Cpu {
+        if task.allowed.contains(task.cpu) {
+            return task.cpu;
+        }
+        task.allowed.iter().next().unwrap_or(task.cpu)
+    }
+
+    /// A task waits for a CPU.
+    fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason);
+
+    /// A task's token is no longer good. Returns it, unless another CPU has just taken it out.
+    ///
+    /// `task.cpu` is the token's. `task_runnable`, `task_running` or `task_ended` follows.
+    fn task_withdrawn(&self, cx: &Context<Self>, task: &Task) -> Option<Schedulable>;
+
+    /// Decides what `cpu` does, when its task has stopped or used up its slice, or it was woken.
+    fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick;
+
+    /// Looks further for work, when `pick` would leave `cpu` idle.
+    fn balance(&self, cx: &Context<Self>, cpu: Cpu) -> Pick {
+        Pick::Idle
+    }
+
+    /// A task has got `task.cpu`. This is not repeated after [`Pick::Keep`].
+    fn task_running(&self, cx: &Context<Self>, task: &Task) {}
+
+    /// A task has left `task.cpu`.
+    fn task_stopped(&self, cx: &Context<Self>, task: &Task, why: Stop) {}
+
+    /// A task is on another CPU than before. `task_runnable` or `task_running` follows.
+    fn task_migrated(&self, cx: &Context<Self>, task: &Task, from: Cpu) {}
+
+    /// `task.nice` has changed.
+    fn priority_changed(&self, cx: &Context<Self>, task: &Task) {}
+
+    /// `task.allowed` may have changed.
+    fn affinity_changed(&self, cx: &Context<Self>, task: &Task) {}
+
+    /// A task is gone, and its id is free. It was neither waiting nor running.
+    fn task_ended(&self, cx: &Context<Self>, task: &Task, why: End) {}
+
+    /// The clock has ticked while a task ran, as it does every 1 to 10 ms.
+    fn tick(&self, cx: &Context<Self>, task: &Task) {}
+
+    /// The timer of [`cx.cpu()`](Context::cpu) has expired.
+    fn timer(&self, cx: &Context<Self>) {}
+
+    /// A decision was not carried out. After a refused pick, the CPU picks again.
+    fn refused(&self, cx: &Context<Self>, refusal: Refusal) {
+        if let Refusal::WrongCpu { token, .. } = refusal {
+            self.task_runnable(cx, token, Reason::Changed);
+        }
+    }
+
+    /// A process says something about one of its own tasks. Returns whether that is accepted.
+    fn hint(&self, cx: &Context<Self>, task: &Task, hint: Self::Hint) -> bool {
+        false
+    }
+
+    /// Writes down the state for an upgrade, and changes nothing: the upgrade may yet fail. No CPU
+    /// schedules until `take_over` has ended, so leave out whatever the successor can do without.
+    fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {
+        Err(Failure::new("the running version cannot hand its state over"))
+    }
+
+    /// Reads that state into a policy fresh from `init`. No `task_new` comes for existing tasks.
+    fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
+        Err(Failure::new("the new version cannot take state over"))
+    }
+}

@@ -1,0 +1,24 @@
+//! The back end in the kernel, where `wappa_sched.ko` does the work.
+
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+unsafe extern "C" {
+    safe static wappa_sched_is_recording: AtomicBool;
+    safe fn wappa_sched_acquire(holder: &AtomicU32) -> bool;
+    safe fn wappa_sched_note_read(value: u64);
+}
+
+/// Makes the caller the holder, or returns false if it would wait for ever.
+#[inline]
+pub fn acquire(holder: &AtomicU32) -> bool {
+    wappa_sched_acquire(holder)
+}
+
+/// Passes on what was read from a gauge.
+#[inline]
+pub fn observe(value: u64) -> u64 {
+    if wappa_sched_is_recording.load(Relaxed) {
+        wappa_sched_note_read(value);
+    }
+    value
+}

@@ -1,0 +1,48 @@
+//! The back end in user space, where a thread stands for a CPU.
+
+use alloc::rc::Rc;
+use core::cell::RefCell;
+use core::sync::atomic::{AtomicU32, Ordering::Acquire, Ordering::Relaxed};
+
+/// Hears of the steps at which a call depends on other CPUs, and so can order them.
+pub trait Witness {
+    /// The policy is about to take a lock. When this returns, the lock must be free.
+    fn acquiring(&self);
+
+    /// The policy has read `value` from a gauge. Returns what it is to see.
+    fn read(&self, value: u64) -> u64;
+}
+
+static THREADS: AtomicU32 = AtomicU32::new(0);
+
+std::thread_local! {
+    static NUMBER: u32 = THREADS.fetch_add(1, Relaxed) + 1;
+    static WITNESS: RefCell<Option<Rc<dyn Witness>>> = const { RefCell::new(None) };
+}
+
+/// Gives this thread a witness, or none, and returns the one that it had.
+pub fn set_witness(witness: Option<Rc<dyn Witness>>) -> Option<Rc<dyn Witness>> {
+    WITNESS.replace(witness)
+}
+
+fn witness() -> Option<Rc<dyn Witness>> {
+    WITNESS.with_borrow(Clone::clone)
+}
+
+/// Makes the caller the holder, or returns false if it would wait for ever.
+pub fn acquire(holder: &AtomicU32) -> bool {
+    let is_ordered = witness().inspect(|witness| witness.acquiring()).is_some();
+    let me = NUMBER.with(|number| *number);
+    loop {
+        match holder.compare_exchange(0, me, Acquire, Relaxed) {
+            Ok(_) => return true,
+            Err(other) if other == me || is_ordered => return false,
+            Err(_) => std::thread::yield_now(),
+        }
+    }
+}
+
+/// Passes on what was read from a gauge.
+pub fn observe(value: u64) -> u64 {
+    witness().map_or(value, |witness| witness.read(value))
+}

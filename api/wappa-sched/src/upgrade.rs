@@ -1,0 +1,129 @@
+//! The state that passes from one version of a policy to the next.
+//!
+//! It is values, never addresses, in postcard's wire format:
+//!
+//! ```text
+//! format │ policy's name │ layout │ state │ … the same for other layouts … │ lent tokens
+//! ```
+//!
+//! The old version keeps its tokens, and the new one gets copies. Only one of the two versions runs
+//! again, so giving up needs no undoing.
+
+use alloc::{format, vec::Vec};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::host::encoding::{self, VERSION};
+use crate::{Failure, Schedulable, Task};
+
+/// Stands for a token in the state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ticket(u32);
+
+type Lent = Vec<(Task, u32)>;
+
+/// What the old version writes.
+pub struct Handover {
+    layouts: Vec<(u32, Vec<u8>)>,
+    lent: Lent,
+}
+
+impl Handover {
+    pub(crate) fn new(tokens: usize) -> Handover {
+        Handover { layouts: Vec::new(), lent: Vec::with_capacity(tokens) }
+    }
+
+    /// Lends a token to the successor. Each must be lent exactly once.
+    pub fn lend(&mut self, token: &Schedulable) -> Ticket {
+        self.lent.push((token.task, token.serial));
+        Ticket(self.lent.len() as u32 - 1)
+    }
+
+    /// Adds the state. Give each `layout` its own number; add several, and the successor may read
+    /// any one of them.
+    pub fn put(&mut self, layout: u32, state: &impl Serialize) -> Result<(), Failure> {
+        self.layouts.push((layout, encode(state)?));
+        Ok(())
+    }
+
+    pub(crate) fn finish(self, name: &str, tokens: usize) -> Result<Vec<u8>, Failure> {
+        if self.lent.len() != tokens {
+            let lent = self.lent.len();
+            return Err(Failure::new(format!(
+                "the running version lends {lent} of {tokens} tokens"
+            )));
+        }
+        let layouts: Vec<_> = self.layouts.iter().map(|(n, state)| (*n, Bytes(state))).collect();
+        encode(&(VERSION, name, layouts, self.lent))
+    }
+}
+
+/// Copied in one piece, where a slice would go byte by byte.
+#[derive(Deserialize)]
+struct Bytes<'a>(&'a [u8]);
+
+impl Serialize for Bytes<'_> {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_bytes(self.0)
+    }
+}
+
+fn encode(value: &impl Serialize) -> Result<Vec<u8>, Failure> {
+    encoding::to_vec(value).ok_or_else(|| Failure::new("the state cannot be encoded"))
+}
+
+/// What the new version reads.
+pub struct Takeover<'a> {
+    layouts: Vec<(u32, Bytes<'a>)>,
+    was_read: bool,
+    tokens: Vec<Option<Schedulable>>,
+}
+
+impl<'a> Takeover<'a> {
+    pub(crate) fn new(name: &str, bytes: &'a [u8]) -> Result<Takeover<'a>, Failure> {
+        let decoded = bytes.strip_prefix(&[VERSION]).and_then(encoding::from_bytes);
+        let Some((old_name, layouts, lent)): Option<(&str, _, Lent)> = decoded else {
+            return Err(Failure::new("the two versions were built with unlike versions of Wappa"));
+        };
+        if old_name != name {
+            let why =
+                format!("{name} is not a version of {old_name}; stop one and start the other");
+            return Err(Failure::new(why));
+        }
+        let tokens = lent.into_iter().map(|(task, serial)| Some(Schedulable { task, serial }));
+        Ok(Takeover { layouts, was_read: false, tokens: tokens.collect() })
+    }
+
+    /// Whether the state is there in this layout.
+    pub fn has(&self, layout: u32) -> bool {
+        self.layouts.iter().any(|(offered, _)| *offered == layout)
+    }
+
+    /// Reads the state in this layout, or says what there is in its place.
+    pub fn get<T: DeserializeOwned>(&mut self, layout: u32) -> Result<T, Failure> {
+        let Some((_, state)) = self.layouts.iter().find(|(offered, _)| *offered == layout) else {
+            let offered: Vec<_> = self.layouts.iter().map(|(offered, _)| offered).collect();
+            let why = format!("the new version reads layout {layout}, but gets {offered:?}");
+            return Err(Failure::new(why));
+        };
+        self.was_read = true;
+        encoding::from_bytes(state.0).ok_or_else(|| {
+            Failure::new(format!("the versions disagree on layout {layout}; give it a new number"))
+        })
+    }
+
+    /// Exchanges a ticket for its token. Each must be redeemed exactly once.
+    pub fn redeem(&mut self, ticket: Ticket) -> Result<Schedulable, Failure> {
+        let token = self.tokens.get_mut(ticket.0 as usize).and_then(Option::take);
+        token.ok_or_else(|| Failure::new("the new version redeems a ticket twice"))
+    }
+
+    /// Checks that nothing is left behind, and returns the number of tokens.
+    pub(crate) fn finish(self) -> Result<usize, Failure> {
+        match self.tokens.iter().flatten().count() {
+            0 if self.was_read || self.layouts.is_empty() => Ok(self.tokens.len()),
+            0 => Err(Failure::new("the new version would drop the state")),
+            left => Err(Failure::new(format!("the new version would lose {left} waiting tasks"))),
+        }
+    }
+}
