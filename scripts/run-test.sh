@@ -9,6 +9,7 @@
 #   On the host     $SCRATCH is an empty directory, and $LAB is tools/lab/examples/lab.rs.
 #   # timeout: N    This line in a script gives it N seconds in place of 900.
 #   # vm: OPTIONS   This line adds options to a guest test's `wappa vm`.
+#   # kernel: NAME  This line has test.sh run a guest test on that kernel alone.
 set -euo pipefail
 
 name=$1
@@ -26,7 +27,10 @@ lint() {
             cargo clippy --quiet --package wappa-store --features wappa/shuttle --test locking \
                 --locked -- --deny warnings
         ;;
-    kernel-clippy) "$LAB" clippy fs/wappafs && "$LAB" clippy fs/wappafs-prov && "$LAB" clippy examples/memfs ;;
+    kernel-clippy)
+        "$LAB" clippy fs/wappafs && "$LAB" clippy fs/wappafs-prov && "$LAB" clippy examples/memfs &&
+            printf 'sched/%s\n' wfq shinjuku locality arbiter | xargs -n 1 "$LAB" policy-clippy
+        ;;
     rustdoc) RUSTDOCFLAGS="--deny warnings" cargo doc --quiet --workspace --no-deps --locked ;;
     esac
 }

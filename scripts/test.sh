@@ -27,12 +27,16 @@ scripts_in() {
 }
 
 all_tests() {
+    local name kernel kernels
     if [[ $soak ]]; then
         scripts_in soak
     else
         printf '%s\n' lint/{rustfmt,shellcheck,clippy,kernel-clippy,rustdoc} cargo
         scripts_in e2e
-        scripts_in guest | sed 's/.*/&@stable\n&@latest/'
+        for name in $(scripts_in guest); do
+            kernels=$(sed -n 's/^# kernel: *//p' "tests/$name.sh")
+            for kernel in ${kernels:-stable latest}; do echo "$name@$kernel"; done
+        done
     fi
 }
 

@@ -59,3 +59,8 @@ run_fsx() {
     done
     echo "$1 operations, in $seed rounds"
 }
+
+# sched_status KEY: one value from `wappa sched status`.
+sched_status() {
+    wappa sched status | sed -n "s/^$1 *//p"
+}

@@ -115,7 +115,7 @@ fn why(context: &OwnedFd, errno: Errno) -> String {
 fn load(choice: &Choice) -> Result<(String, bool)> {
     let (shown, name) = (choice.fs.display(), choice.module_name()?);
     if choice.is_module() {
-        modules::insert(&choice.fs)?;
+        modules::insert(&choice.fs, "wappa")?;
     } else if needs_device(name)?.is_none() {
         modules::probe(name)?;
     }

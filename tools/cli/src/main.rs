@@ -11,6 +11,7 @@ mod modules;
 mod mount;
 mod prov;
 mod replay;
+mod sched;
 mod status;
 mod umount;
 mod upgrade;
@@ -23,7 +24,7 @@ use std::process::ExitCode;
 
 use wappa_server::{Job, report};
 
-/// Safe-Rust file systems, in the Linux kernel and through FUSE.
+/// Safe-Rust file systems and CPU schedulers, for a stock Linux kernel.
 #[derive(clap::Parser)]
 #[command(name = "wappa", version)]
 enum Command {
@@ -46,6 +47,9 @@ enum Command {
     /// Ask where a file came from, or what it affected.
     #[command(subcommand)]
     Prov(prov::Command),
+    /// Start, upgrade or stop a CPU scheduler.
+    #[command(subcommand)]
+    Sched(sched::Command),
     /// Run a command as root in a virtual machine that has Wappa installed.
     Vm(vm::Args),
     /// Cut the power of a simulated disk all through many workloads, and check what is left.
@@ -69,6 +73,7 @@ fn main() -> ExitCode {
         Ok(Command::Upgrade(args)) => upgrade::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Replay(args)) => replay::run(args),
         Ok(Command::Prov(command)) => prov::run(&command).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Sched(command)) => sched::run(&command),
         Ok(Command::Serve(choice)) => Ok(choice.run(&Job::Serve { fs: None })),
         Ok(Command::Vm(args)) => Ok(vm::run(&args)),
         Ok(Command::Crashtest(args)) => crashtest::run(&args),

@@ -1,4 +1,4 @@
-//! Loading and unloading file systems' kernel modules.
+//! Loading and unloading the kernel modules of file systems and schedulers.
 
 use std::ffi::CString;
 use std::fs;
@@ -18,22 +18,27 @@ pub fn is_loaded(name: &str) -> bool {
     Path::new("/sys/module").join(name).exists()
 }
 
-/// Loads an installed module.
+/// Loads a file system's installed module.
 pub fn probe(name: &str) -> Result<()> {
+    probe_or_advise(name, "try it inside `wappa vm`, or use --host fuse")
+}
+
+/// Loads an installed module.
+pub fn probe_or_advise(name: &str, advice: &str) -> Result<()> {
     let output = Command::new("modprobe").args(["--", name]).output();
     let cause = match output {
         Ok(output) if output.status.success() => return Ok(()),
         Ok(output) => String::from_utf8_lossy(&output.stderr).trim().replace('\n', "; "),
         Err(error) => format!("modprobe: {error}"),
     };
-    bail!("cannot load the module {name} ({cause}); try it inside `wappa vm`, or use --host fuse")
+    bail!("cannot load the module {name} ({cause}); {advice}")
 }
 
-/// Loads a module's file, and returns the name under which it is loaded.
+/// Loads a module's file, after the `host` module, and returns the name under which it is loaded.
 ///
 /// Two builds of one crate have the same name, which the kernel allows only once. The second gets
 /// its checksum added to its name.
-pub fn insert(path: &Path) -> Result<String> {
+pub fn insert(path: &Path, host: &str) -> Result<String> {
     let shown = path.display();
     let mut image = fs::read(path).with_context(|| format!("cannot read {shown}"))?;
     let checksum = wappa::crc32c(0, &image);
@@ -45,12 +50,12 @@ pub fn insert(path: &Path) -> Result<String> {
         field.fill(0);
         field.iter_mut().zip(name.bytes()).for_each(|(to, from)| *to = from);
     }
-    if !is_loaded("wappa") {
-        probe("wappa")?;
+    if !is_loaded(host) {
+        probe(host)?;
     }
     match init_module(&image, c"") {
         Ok(()) | Err(Errno::EXIST) => Ok(name),
-        Err(Errno::PROTO) => bail!("{shown} was built for another wappa.ko; rebuild it"),
+        Err(Errno::PROTO) => bail!("{shown} was built for another {host}.ko; rebuild it"),
         Err(errno) => bail!("cannot load {shown}: {errno}; see `dmesg`"),
     }
 }
@@ -61,7 +66,7 @@ fn name_field(image: &mut [u8]) -> Option<&mut [u8]> {
     image.get_mut(start as usize + NAME_OFFSET..)?.get_mut(..NAME_BYTES)
 }
 
-/// Does nothing if a mount still uses it.
+/// Does nothing if it is still in use.
 pub fn unload_if_unused(name: &str) {
     if let Ok(name) = CString::new(name) {
         let _ = delete_module(&name, 0);

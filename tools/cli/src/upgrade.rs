@@ -105,7 +105,7 @@ fn in_kernel(dir: &Path, choice: &Choice, description: &str, timeout_ms: u64) ->
 /// Returns the module's name, and whether it was there already.
 fn load(choice: &Choice) -> Result<(String, bool)> {
     if choice.is_module() {
-        return Ok((modules::insert(&choice.fs)?, false));
+        return Ok((modules::insert(&choice.fs, "wappa")?, false));
     }
     let name = choice.module_name()?.replace('-', "_");
     let was_loaded = modules::is_loaded(&name);

@@ -9,7 +9,7 @@ use wappa_lab::{Kernel, Lab, Payload, VmOptions};
 use wappa_server::report;
 
 use crate::file_systems::BUILT_IN;
-use crate::prov;
+use crate::{prov, sched};
 
 /// As with `env` and `timeout`, this status says that the fault is not the command's.
 const OWN_FAILURE: u8 = 125;
@@ -19,6 +19,9 @@ pub struct Args {
     /// Also build and install the module of this file system crate.
     #[arg(long, value_name = "CRATE_DIR")]
     fs: Vec<PathBuf>,
+    /// Also build and install the module of this scheduler crate. It needs `--kernel latest`.
+    #[arg(long, value_name = "CRATE_DIR")]
+    sched: Vec<PathBuf>,
     #[command(flatten)]
     machine: VmOptions,
 }
@@ -32,7 +35,13 @@ pub fn run(args: &Args) -> ExitCode {
 
 fn boot(args: &Args) -> Result<u8> {
     let lab = Lab::new()?;
-    lab.run(&args.machine, &payload(&lab, args.machine.kernel, &args.fs)?)
+    let kernel = args.machine.kernel;
+    // This goes first, so that a scheduler for the wrong kernel is refused at once.
+    let schedulers = sched::payload(&lab, kernel, &args.sched)?;
+    let mut payload = payload(&lab, kernel, &args.fs)?;
+    payload.modules.extend(schedulers.modules);
+    payload.helpers.extend(schedulers.helpers);
+    lab.run(&args.machine, &payload)
 }
 
 /// Builds what a guest gets: this program, the tracker, and modules of the built-in file systems and of `crates`.
@@ -47,7 +56,7 @@ pub fn payload(lab: &Lab, kernel: Kernel, crates: &[PathBuf]) -> Result<Payload>
     }
     Ok(Payload {
         wappa: Some(env::current_exe()?),
-        tracker: Some(prov::tracker_program()?),
+        helpers: vec![prov::tracker_program()?],
         modules,
     })
 }

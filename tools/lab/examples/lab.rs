@@ -33,6 +33,10 @@ enum Action {
     Server { fs: PathBuf },
     /// Lints a file system crate for the kernel target.
     Clippy { fs: PathBuf },
+    /// Builds a scheduling policy's module.
+    Policy { dir: PathBuf },
+    /// Lints a scheduling policy for the kernel target.
+    PolicyClippy { dir: PathBuf },
     /// Prints the path of the Linux source tarball.
     LinuxSource,
     /// Prints the path of a small source tarball.
@@ -49,12 +53,14 @@ fn run() -> Result<u8> {
             for dir in fs {
                 modules.push(lab.file_system_module(&dir, options.kernel)?);
             }
-            return lab.run(&options, &Payload { wappa, tracker: None, modules });
+            return lab.run(&options, &Payload { wappa, helpers: Vec::new(), modules });
         }
         Action::Clippy { fs } => return lab.kernel_clippy(&fs).map(|()| 0),
         Action::Module { kernel, fs: Some(fs) } => lab.file_system_module(&fs, kernel)?,
         Action::Module { kernel, fs: None } => lab.host_module(kernel)?,
         Action::Server { fs } => lab.server_program(&fs)?,
+        Action::Policy { dir } => lab.policy_module(&dir, Kernel::Latest)?,
+        Action::PolicyClippy { dir } => return lab.policy_clippy(&dir).map(|()| 0),
         Action::LinuxSource => lab.linux_source()?,
         Action::SampleSource => lab.sample_source()?,
     };

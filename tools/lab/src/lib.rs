@@ -45,6 +45,11 @@ impl Kernel {
             Self::Latest => "latest",
         }
     }
+
+    /// Whether Debian builds it with sched_ext, which scheduling policies need.
+    pub fn has_sched_ext(self) -> bool {
+        self == Self::Latest
+    }
 }
 
 /// The places where the lab finds Wappa's source and keeps what it makes.

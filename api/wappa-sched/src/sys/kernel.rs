@@ -1,17 +1,22 @@
-//! The back end in the kernel, where `wappa_sched.ko` does the work.
+//! The back end in the kernel, where `hosts/sched` does the work.
 
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 unsafe extern "C" {
     safe static wappa_sched_is_recording: AtomicBool;
     safe fn wappa_sched_acquire(holder: &AtomicU32) -> bool;
+    safe fn wappa_sched_note_lock();
     safe fn wappa_sched_note_read(value: u64);
 }
 
 /// Makes the caller the holder, or returns false if it would wait for ever.
 #[inline]
 pub fn acquire(holder: &AtomicU32) -> bool {
-    wappa_sched_acquire(holder)
+    let is_held = wappa_sched_acquire(holder);
+    if is_held && wappa_sched_is_recording.load(Relaxed) {
+        wappa_sched_note_lock();
+    }
+    is_held
 }
 
 /// Passes on what was read from a gauge.

@@ -23,11 +23,13 @@ pub struct Sources {
     origin: PathBuf,
     files: BTreeMap<OsString, Vec<u8>>,
     dependencies: Vec<String>,
+    /// Whether BPF programs call into the module. Describing it to them takes seconds.
+    pub needs_btf: bool,
 }
 
 impl Sources {
     pub fn new(origin: PathBuf) -> Self {
-        Self { origin, files: BTreeMap::new(), dependencies: Vec::new() }
+        Self { origin, files: BTreeMap::new(), dependencies: Vec::new(), needs_btf: false }
     }
 
     pub fn from_dir(dir: &Path) -> Result<Self> {
@@ -87,7 +89,7 @@ impl<'a> Kbuild<'a> {
         let is_gone = |path: &Path| !sources.files.keys().any(|name| path.ends_with(name));
         remove_where(&dir, |path| is_source(path) && is_gone(path))?;
 
-        let (succeeded, messages) = self.run_make(id)?;
+        let (succeeded, messages) = self.run_make(id, sources.needs_btf)?;
         let origin = sources.origin.join("");
         let messages = messages.replace(&format!("/mnt/{id}/"), &origin.to_string_lossy());
         io::stderr().write_all(messages.as_bytes())?;
@@ -104,13 +106,13 @@ impl<'a> Kbuild<'a> {
         Ok(module)
     }
 
-    fn run_make(&self, id: &str) -> Result<(bool, String)> {
+    fn run_make(&self, id: &str, needs_btf: bool) -> Result<(bool, String)> {
         let jobs = thread::available_parallelism().map_or(1, NonZero::get);
         let mut make = self.lab.in_tree(&self.dir)?;
         make.args(["make", "--silent", &format!("--jobs={jobs}"), "modules", "KCFLAGS=-Werror"]);
         make.arg(format!("--directory=/usr/lib/modules/{}/build", self.release));
-        // No BPF program looks into these modules, and their BTF would take seconds to make.
-        make.args([&format!("M=/mnt/{id}"), "CONFIG_DEBUG_INFO_BTF_MODULES="]);
+        make.arg(format!("M=/mnt/{id}"));
+        make.args((!needs_btf).then_some("CONFIG_DEBUG_INFO_BTF_MODULES="));
         let output = make.output().map_err(|error| tool::not_started(&make, error))?;
         let messages = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
         Ok((output.status.success(), messages))

@@ -2,7 +2,7 @@
 //!
 //! `wrapper` generates the crate that joins a file system to a host, `rust_object` compiles it for
 //! the kernel, `checks` refuses what the kernel cannot contain, and `kbuild` makes modules in the
-//! guest's Debian tree. Under Cargo's target directory:
+//! guest's Debian tree. `policy` does the same for schedulers. Under Cargo's target directory:
 //!
 //! ```text
 //! lab/crates/ID-KIND/                 the generated crates
@@ -14,6 +14,7 @@
 
 mod checks;
 mod kbuild;
+mod policy;
 mod rust_object;
 mod rust_src;
 mod wrapper;
@@ -24,12 +25,20 @@ use anyhow::{Result, ensure};
 
 pub use self::checks::MAX_FRAME_BYTES;
 use self::kbuild::{Kbuild, Sources};
-use self::wrapper::FileSystemCrate;
+use self::wrapper::{Host, HostedCrate};
 use crate::{Kernel, Lab, files, tool};
 
 const HOST_MODULE: &str = "wappa";
 const HOST_SOURCES: &str = "hosts/kernel/module";
 const STUB_SOURCE: &str = "hosts/kernel/stub/stub.c";
+
+const fn file_system_host(package: &'static str, dir: &'static str) -> Host {
+    Host { package, dir, declaration: "FILE_SYSTEM" }
+}
+
+const KERNEL: Host = file_system_host("wappa-kernel", "hosts/kernel");
+const SERVER: Host = file_system_host("wappa-server", "hosts/server");
+const TESTKIT: Host = file_system_host("wappa-testkit", "tools/testkit");
 
 impl Lab {
     /// Builds `wappa.ko`, which every file system's module needs, and returns its path.
@@ -43,8 +52,8 @@ impl Lab {
     /// The crate must export `pub static FILE_SYSTEM: wappa::Declaration`. The build fails on a
     /// stack frame over [`MAX_FRAME_BYTES`] and on a writable static outside Wappa's services.
     pub fn file_system_module(&self, crate_dir: &Path, kernel: Kernel) -> Result<PathBuf> {
-        let file_system = FileSystemCrate::at(crate_dir)?;
-        let object = rust_object::build(self, &file_system)?;
+        let file_system = HostedCrate::at(crate_dir)?;
+        let object = rust_object::build(self, &file_system, &KERNEL)?;
 
         let kbuild = Kbuild::open(self, kernel)?;
         let host = self.host_sources()?;
@@ -55,19 +64,19 @@ impl Lab {
         let mut sources = Sources::new(stub.with_file_name(""));
         sources.add("stub.c", files::read(&stub)?);
         sources.add("rust.bin", object);
-        sources.add("Kbuild", stub_kbuild(name));
+        sources.add("Kbuild", stub_kbuild(name, HOST_MODULE));
         sources.depend_on(&host);
         kbuild.make(&file_system.id, name, &sources)
     }
 
     /// Builds the server program of the file system in `crate_dir`, and returns its path.
     pub fn server_program(&self, crate_dir: &Path) -> Result<PathBuf> {
-        self.program(crate_dir, "hosts/server", "wappa_server::main")
+        self.program(crate_dir, &SERVER, "wappa_server::main")
     }
 
     /// Builds the crash explorer for the file system in `crate_dir`, and returns its path.
     pub fn crashtest_program(&self, crate_dir: &Path) -> Result<PathBuf> {
-        self.program(crate_dir, "tools/testkit", "wappa_testkit::crash::main")
+        self.program(crate_dir, &TESTKIT, "wappa_testkit::crash::main")
     }
 
     /// Builds one of Wappa's own programs, whose package has its name, and returns its path.
@@ -89,23 +98,19 @@ impl Lab {
         Ok(self.target.join("release").join(name))
     }
 
-    fn program(&self, crate_dir: &Path, host_dir: &str, main: &str) -> Result<PathBuf> {
-        let file_system = FileSystemCrate::at(crate_dir)?;
-        let wrapper = file_system.program_wrapper(self, host_dir, main)?;
+    fn program(&self, crate_dir: &Path, host: &Host, main: &str) -> Result<PathBuf> {
+        let hosted = HostedCrate::at(crate_dir)?;
+        let wrapper = hosted.program_wrapper(self, host, main)?;
         // The workspace's own target directory has most of the dependencies already.
         let mut cargo = wrapper.cargo("build", &self.target);
-        ensure!(
-            tool::succeeds(&mut cargo)?,
-            "cannot build {}; fix the errors above",
-            file_system.name
-        );
+        ensure!(tool::succeeds(&mut cargo)?, "cannot build {}; fix the errors above", hosted.name);
         Ok(self.target.join("release").join(&wrapper.name))
     }
 
     /// Runs clippy, with warnings denied, on a file system and the kernel host as the kernel gets
     /// them.
     pub fn kernel_clippy(&self, crate_dir: &Path) -> Result<()> {
-        rust_object::clippy(self, &FileSystemCrate::at(crate_dir)?)
+        rust_object::clippy(self, &HostedCrate::at(crate_dir)?, &KERNEL)
     }
 
     fn build_dir(&self) -> PathBuf {
@@ -118,12 +123,12 @@ impl Lab {
 }
 
 /// Kbuild wants a `.cmd` file beside each object, so the Rust object arrives by a rule.
-fn stub_kbuild(name: &str) -> String {
+fn stub_kbuild(name: &str, host: &str) -> String {
     format!(
         "obj-m := {name}.o\n\
          {name}-y := stub.o rust.o\n\
-         ccflags-y := -I$(obj)/../{HOST_MODULE}\n\
-         KBUILD_EXTRA_SYMBOLS := /mnt/{HOST_MODULE}/Module.symvers\n\
+         ccflags-y := -I$(obj)/../{host}\n\
+         KBUILD_EXTRA_SYMBOLS := /mnt/{host}/Module.symvers\n\
          targets += rust.o\n\
          $(obj)/rust.o: $(obj)/rust.bin FORCE\n\
          \t$(call if_changed,copy)\n"

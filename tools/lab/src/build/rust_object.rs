@@ -1,11 +1,11 @@
-//! Compiling a file system into one object file that any of the kernels can link.
+//! Compiling a file system or a policy into one object file that any of the kernels can link.
 
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::wrapper::{FileSystemCrate, Wrapper};
+use super::wrapper::{Host, HostedCrate, Wrapper};
 use super::{checks, rust_src};
 use crate::{Lab, files, tool};
 
@@ -47,9 +47,9 @@ const LINKER_SCRIPT: &str = "SECTIONS {
 ";
 
 /// Returns the object's bytes, once it has passed the checks.
-pub fn build(lab: &Lab, file_system: &FileSystemCrate) -> Result<Vec<u8>> {
-    let name = &file_system.name;
-    let wrapper = file_system.module_wrapper(lab)?;
+pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
+    let name = &hosted.name;
+    let wrapper = hosted.module_wrapper(lab, host)?;
     let (object, stamp) = (wrapper.dir.join("module.o"), wrapper.dir.join("stamp"));
     if !object.exists() {
         tool::progress(format_args!("compiling {name} for the kernel"));
@@ -74,8 +74,8 @@ pub fn build(lab: &Lab, file_system: &FileSystemCrate) -> Result<Vec<u8>> {
     files::read(&object)
 }
 
-pub fn clippy(lab: &Lab, file_system: &FileSystemCrate) -> Result<()> {
-    let wrapper = file_system.module_wrapper(lab)?;
+pub fn clippy(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<()> {
+    let wrapper = hosted.module_wrapper(lab, host)?;
     // Cargo lints only the members of a workspace, and the crates of interest are the wrapper's
     // dependencies. So clippy stands in for rustc everywhere; Cargo silences it on foreign crates.
     let mut check = cargo(lab, &wrapper, "check")?;
@@ -84,7 +84,7 @@ pub fn clippy(lab: &Lab, file_system: &FileSystemCrate) -> Result<()> {
     ensure!(
         tool::succeeds(&mut check)?,
         "clippy objects to {} on the kernel target; fix the warnings above",
-        file_system.name
+        hosted.name
     );
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The generated crates that join a file system to a host.
+//! The generated crates that join a file system or a scheduling policy to a host.
 //!
 //! Each is a workspace of its own, since the kernel needs its own profile and features. It starts
 //! from Wappa's `Cargo.lock`, so it gets the versions that Wappa is tested with.
@@ -13,7 +13,14 @@ use serde_json::Value;
 
 use crate::{Lab, files, tool};
 
-const MODULE_SOURCE: &str = "#![no_std]\nwappa_kernel::module!(file_system::FILE_SYSTEM);\n";
+/// One of Wappa's crates that runs a hosted one.
+pub struct Host {
+    pub package: &'static str,
+    /// From the top of the source tree.
+    pub dir: &'static str,
+    /// The static that the hosted crate must export.
+    pub declaration: &'static str,
+}
 
 /// Fat LTO leaves one object with only the code that is used.
 const MODULE_SETTINGS: &str = r#"
@@ -35,8 +42,8 @@ debug = "line-tables-only"
 overflow-checks = true
 "#;
 
-/// A crate that exports `FILE_SYSTEM`.
-pub struct FileSystemCrate {
+/// A crate that exports `FILE_SYSTEM` or `SCHEDULER`.
+pub struct HostedCrate {
     pub dir: PathBuf,
     /// The name of the package, and so of the module.
     pub name: String,
@@ -51,13 +58,12 @@ pub struct Wrapper {
     _lock: File,
 }
 
-impl FileSystemCrate {
+impl HostedCrate {
     pub fn at(path: &Path) -> Result<Self> {
         let shown = path.display();
         let dir = path.canonicalize().ok().filter(|dir| dir.join("Cargo.toml").is_file());
-        let dir = dir.with_context(|| {
-            format!("{shown} has no Cargo.toml; name the directory of a file system's crate")
-        })?;
+        let dir = dir
+            .with_context(|| format!("{shown} has no Cargo.toml; name the directory of a crate"))?;
         let manifest = dir.join("Cargo.toml");
         let metadata = tool::output(
             cargo()
@@ -66,25 +72,28 @@ impl FileSystemCrate {
         )?;
         let name =
             package_name(&serde_json::from_str(&metadata)?, &manifest).with_context(|| {
-                format!("{shown} is a workspace; name the directory of a file system's crate in it")
+                format!("{shown} is a workspace; name the directory of a crate in it")
             })?;
         ensure!(
-            !["wappa", "stub", "rust"].contains(&name.as_str()),
-            "a file system cannot be called {name}; rename the package in {shown}"
+            !["wappa", "wappa_sched", "wappa-sched", "stub", "rust"].contains(&name.as_str()),
+            "a module cannot be called {name}; rename the package in {shown}"
         );
         Ok(Self { id: format!("{name}-{}", files::digest(&dir)), name, dir })
     }
 
-    pub fn module_wrapper(&self, lab: &Lab) -> Result<Wrapper> {
-        self.wrap(lab, "module", "hosts/kernel", MODULE_SOURCE, |_| MODULE_SETTINGS.to_owned())
+    pub fn module_wrapper(&self, lab: &Lab, host: &Host) -> Result<Wrapper> {
+        let (krate, declaration) = (host.package.replace('-', "_"), host.declaration);
+        let source = format!("#![no_std]\n{krate}::module!(hosted::{declaration});\n");
+        self.wrap(lab, "module", host, &source, |_| MODULE_SETTINGS.to_owned())
     }
 
-    /// A program that passes the declaration to `main`, a function of Wappa's crate in `host_dir`.
-    pub fn program_wrapper(&self, lab: &Lab, host_dir: &str, main: &str) -> Result<Wrapper> {
+    /// A program that passes the declaration to `main`, a function of `host`.
+    pub fn program_wrapper(&self, lab: &Lab, host: &Host, main: &str) -> Result<Wrapper> {
+        let declaration = host.declaration;
         let source = format!(
-            "fn main() -> std::process::ExitCode {{\n    {main}(&file_system::FILE_SYSTEM)\n}}\n"
+            "fn main() -> std::process::ExitCode {{\n    {main}(&hosted::{declaration})\n}}\n"
         );
-        self.wrap(lab, last_part(host_dir), host_dir, &source, |name| {
+        self.wrap(lab, last_part(host.dir), host, &source, |name| {
             format!("\n[[bin]]\nname = \"{name}\"\npath = \"root.rs\"\n{PROGRAM_SETTINGS}")
         })
     }
@@ -93,7 +102,7 @@ impl FileSystemCrate {
         &self,
         lab: &Lab,
         kind: &str,
-        host_dir: &str,
+        host: &Host,
         source: &str,
         settings: impl Fn(&str) -> String,
     ) -> Result<Wrapper> {
@@ -104,12 +113,12 @@ impl FileSystemCrate {
             "[workspace]\n\n\
              [package]\nname = \"{name}\"\nedition = \"2024\"\n\n\
              [dependencies]\n\
-             file_system = {{ package = \"{}\", path = {} }}\n\
-             wappa-{} = {{ path = {} }}\n{}",
+             hosted = {{ package = \"{}\", path = {} }}\n\
+             {} = {{ path = {} }}\n{}",
             self.name,
             toml_string(&self.dir)?,
-            last_part(host_dir),
-            toml_string(&lab.source.join(host_dir))?,
+            host.package,
+            toml_string(&lab.source.join(host.dir))?,
             settings(&name),
         );
         files::update(&dir.join("Cargo.toml"), manifest)?;
@@ -170,11 +179,11 @@ mod tests {
             let manifest = "[workspace]\n[package]\nname = \"my-fs\"\nedition = \"2024\"\n";
             files::update(&dir.join("Cargo.toml"), manifest).unwrap();
             files::update(&dir.join("src/lib.rs"), "").unwrap();
-            FileSystemCrate::at(&dir).unwrap()
+            HostedCrate::at(&dir).unwrap()
         });
         assert_eq!([&old.name, &new.name], ["my-fs"; 2]);
         assert_ne!(old.id, new.id);
-        assert!(FileSystemCrate::at(top.path()).is_err());
+        assert!(HostedCrate::at(top.path()).is_err());
     }
 
     #[test]

@@ -84,8 +84,9 @@ impl Guest {
                 archive.symlink(&format!("upper/usr/sbin/{alias}"), "../local/bin/wappa");
             }
         }
-        if let Some(tracker) = &payload.tracker {
-            archive.file("upper/usr/local/bin/wappa-track", 0o755, files::read(tracker)?);
+        for helper in &payload.helpers {
+            let name = helper.file_name().unwrap_or_default().display();
+            archive.file(&format!("upper/usr/local/bin/{name}"), 0o755, files::read(helper)?);
         }
         let mut rules = String::new();
         for path in &payload.modules {

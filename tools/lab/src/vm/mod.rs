@@ -113,8 +113,8 @@ pub enum DiskCache {
 pub struct Payload {
     /// The program to install as `wappa`, `mkfs.wappafs` and `fsck.wappafs`.
     pub wappa: Option<PathBuf>,
-    /// The program to install as `wappa-track`.
-    pub tracker: Option<PathBuf>,
+    /// Programs that `wappa` runs, to install beside it under their own names.
+    pub helpers: Vec<PathBuf>,
     /// Modules built for the guest's kernel. They load by `modprobe` or by their aliases.
     pub modules: Vec<PathBuf>,
 }

@@ -63,7 +63,7 @@ pub fn payload(dir: &Path) -> Payload {
     let present = |name| Some(dir.join(name)).filter(|path| path.exists());
     Payload {
         wappa: present("wappa"),
-        tracker: None,
+        helpers: Vec::new(),
         modules: MODULES.into_iter().filter_map(present).collect(),
     }
 }

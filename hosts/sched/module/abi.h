@@ -1,0 +1,90 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* All that passes between wappa_sched.ko and a policy's module. src/abi.rs mirrors it. */
+#ifndef WAPPA_SCHED_ABI_H
+#define WAPPA_SCHED_ABI_H
+
+#include <linux/build_bug.h>
+#include <linux/types.h>
+
+#define WAPPA_SCHED_ABI_VERSION	1
+#define WAPPA_MAX_CPUS		256
+
+enum wappa_op {
+	/* The variants of wappa_sched::host::Event. */
+	WAPPA_NEW, WAPPA_SELECT_CPU, WAPPA_RUNNABLE, WAPPA_WITHDRAWN, WAPPA_PICK, WAPPA_RUNNING,
+	WAPPA_STOPPED, WAPPA_MIGRATED, WAPPA_PRIORITY_CHANGED, WAPPA_AFFINITY_CHANGED, WAPPA_ENDED,
+	WAPPA_TICK, WAPPA_TIMER, WAPPA_STALE, WAPPA_MOVE_FAILED, WAPPA_HINT,
+	/* An instance's life. No other call runs on it meanwhile. */
+	WAPPA_INIT, WAPPA_HAND_OVER, WAPPA_TAKE_OVER, WAPPA_BEGIN,
+	/* This one needs no instance. */
+	WAPPA_END_RECORDING,
+};
+
+/* Why a task waits. Why it stopped is the same, with a sleep in place of its end. */
+enum wappa_why { WAPPA_WOKEN, WAPPA_PREEMPTED, WAPPA_YIELDED, WAPPA_CHANGED };
+enum wappa_answer { WAPPA_DONE, WAPPA_REFUSED, WAPPA_RUN, WAPPA_KEEP };
+
+struct wappa_task {
+	u32 id, process;
+	u64 runtime_ns;
+	u64 allowed[WAPPA_MAX_CPUS / 64];
+	u16 cpu;
+	s8 nice;
+	bool is_kernel;
+};
+
+struct wappa_place { u16 cpu, core, cache, node; };
+struct wappa_message { u8 len, bytes[31]; };
+struct wappa_bytes { const void *data; size_t len; };
+
+/* An op reads and writes only the fields that name it. */
+struct wappa_request {
+	void *instance;			/* INIT writes it */
+	u64 now_ns;
+	struct wappa_task task;
+	u64 slice_ns;			/* PICK writes it */
+	u32 op;
+	u32 serial;			/* RUNNABLE; PICK writes it */
+	u32 why;			/* RUNNABLE, STOPPED, PICK */
+	u32 other_task;			/* SELECT_CPU's waker; STALE; PICK writes it */
+	u16 cpu;
+	u16 other_cpu;			/* PICK, MIGRATED, MOVE_FAILED; SELECT_CPU writes it */
+	bool has_task;			/* SELECT_CPU has a waker, or PICK a current task */
+	bool flag;			/* a waker will sleep; ENDED by death; a recording is overrun */
+	struct wappa_message message;	/* HINT */
+	struct wappa_bytes places;	/* INIT; len counts the places */
+	struct wappa_bytes options;	/* INIT */
+	struct wappa_bytes name;	/* INIT writes it */
+	struct wappa_bytes version;	/* INIT writes it */
+	struct wappa_bytes state;	/* HAND_OVER writes it, for TAKE_OVER */
+	void *journal;			/* Rust's own, for the call that it is recording */
+};
+static_assert(sizeof(struct wappa_request) == 224);
+
+struct module;
+int wappa_sched_register(u32 abi_version, struct module *module, long (*call)(void *request));
+void wappa_sched_unregister(struct module *module);
+
+/* The services. Each may be used only during a call, and so with interrupts off. */
+struct wappa_request *wappa_sched_request(void);
+void *wappa_sched_alloc(size_t size, size_t align);
+void wappa_sched_free(void *block, size_t size, size_t align);
+bool wappa_sched_acquire(u32 *holder);
+
+void wappa_sched_reschedule(u16 cpu, bool preempt);
+void wappa_sched_set_timer(u16 cpu, u64 after_ns);
+void wappa_sched_cancel_timer(u16 cpu);
+void wappa_sched_notify(u32 process, const struct wappa_message *message);
+
+/* Adds to the account of a refusal or a panic. */
+void wappa_sched_explain(const char *text, size_t len);
+/* False if this call has panicked already. */
+bool wappa_sched_begin_panic(void);
+void wappa_sched_escape(void);
+
+extern bool wappa_sched_is_recording;
+u64 wappa_sched_take_turn(void);
+/* Appends a framed entry. NULL stands for one that could not be made. */
+void wappa_sched_record(const void *entry, size_t len);
+
+#endif

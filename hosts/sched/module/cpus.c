@@ -1,0 +1,166 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * Waking and preempting CPUs, and their timers.
+ *
+ * Timers and hints reach the policy outside any BPF program, where scx_bpf_kick_cpu() is out of
+ * reach. So each CPU is asked to reschedule itself, which needs no run-queue lock.
+ */
+
+#include "host.h"
+
+#include <asm/irq_regs.h>
+
+enum { ORDER_WAKE = 1, ORDER_PREEMPT = 2, ORDER_TIMER = 4 };
+/* Any other timer order is a delay. */
+enum { TIMER_UNCHANGED = 0, TIMER_CANCELLED = -1 };
+
+#define SHORTEST_TIMER_NS	(2 * NSEC_PER_USEC)
+#define SHORT_TIMER_NS		(250 * NSEC_PER_USEC)
+#define LONGEST_TIMER_NS	(3600 * NSEC_PER_SEC)
+
+static void reschedule_here(bool preempt)
+{
+	if (preempt)
+		WRITE_ONCE(current->scx.slice, 0);
+	if (preempt || is_idle_task(current))
+		set_need_resched_current();
+}
+
+static void change_timer_here(struct wappa_cpu *cpu, s64 order)
+{
+	if (order == TIMER_CANCELLED) {
+		hrtimer_try_to_cancel(&cpu->timer);
+	} else if (order != TIMER_UNCHANGED) {
+		cpu->timer_grace_ns = order;
+		hrtimer_start(&cpu->timer, order, HRTIMER_MODE_REL_PINNED_HARD);
+	}
+}
+
+static void obey(void *data)
+{
+	struct wappa_cpu *cpu = data;
+	int orders = atomic_xchg(&cpu->orders, 0);
+
+	if (orders & ORDER_TIMER)
+		change_timer_here(cpu, atomic64_xchg(&cpu->timer_order, TIMER_UNCHANGED));
+	if (orders & (ORDER_WAKE | ORDER_PREEMPT))
+		reschedule_here(orders & ORDER_PREEMPT);
+}
+
+static void obey_own(struct irq_work *bell)
+{
+	obey(container_of(bell, struct wappa_cpu, own_bell));
+}
+
+/* The CPU obeys once it has interrupts on. Only the first of several orders rings. */
+static void give_order(u16 number, int order)
+{
+	struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
+
+	if (atomic_fetch_or(order, &cpu->orders))
+		return;
+	if (number == smp_processor_id())
+		irq_work_queue(&cpu->own_bell);
+	else
+		smp_call_function_single_async(number, &cpu->remote_bell);
+}
+
+void wappa_sched_reschedule(u16 cpu, bool preempt)
+{
+	if (cpu == smp_processor_id() && this_cpu_read(wappa_cpus.is_outside_schedule))
+		reschedule_here(preempt);
+	else
+		give_order(cpu, preempt ? ORDER_PREEMPT : ORDER_WAKE);
+}
+EXPORT_SYMBOL_GPL(wappa_sched_reschedule);
+
+static void change_timer(u16 number, s64 order)
+{
+	struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
+
+	if (number == smp_processor_id()) {
+		atomic64_set(&cpu->timer_order, TIMER_UNCHANGED);
+		change_timer_here(cpu, order);
+	} else {
+		atomic64_set(&cpu->timer_order, order);
+		give_order(number, ORDER_TIMER);
+	}
+}
+
+void wappa_sched_set_timer(u16 cpu, u64 after_ns)
+{
+	change_timer(cpu, clamp_t(u64, after_ns, SHORTEST_TIMER_NS, LONGEST_TIMER_NS));
+}
+EXPORT_SYMBOL_GPL(wappa_sched_set_timer);
+
+void wappa_sched_cancel_timer(u16 cpu)
+{
+	change_timer(cpu, TIMER_CANCELLED);
+}
+EXPORT_SYMBOL_GPL(wappa_sched_cancel_timer);
+
+/*
+ * A slice that is shorter than a switch of tasks would let none of them get anywhere. So a short
+ * timer that finds its task still in the kernel waits again, twice as long each time.
+ */
+static bool is_too_early(const struct wappa_cpu *cpu)
+{
+	struct pt_regs *interrupted = get_irq_regs();
+
+	return cpu->timer_grace_ns < SHORT_TIMER_NS && !is_idle_task(current) &&
+	       !(interrupted && user_mode(interrupted));
+}
+
+static enum hrtimer_restart expire(struct hrtimer *timer)
+{
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+
+	/* It has been moved here from a CPU that went offline. */
+	if (timer != &cpu->timer)
+		return HRTIMER_NORESTART;
+	if (is_too_early(cpu)) {
+		hrtimer_set_expires(timer, ktime_get() + cpu->timer_grace_ns);
+		cpu->timer_grace_ns *= 2;
+		return HRTIMER_RESTART;
+	}
+	guard(wappa_gate)(cpu);
+	cpu->is_outside_schedule = true;
+	wappa_tell(cpu, WAPPA_TIMER);
+	return HRTIMER_NORESTART;
+}
+
+void wappa_cpus_init(void)
+{
+	unsigned int number;
+
+	for_each_possible_cpu(number) {
+		struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
+
+		cpu->request.cpu = number;
+		cpu->own_bell = IRQ_WORK_INIT_HARD(obey_own);
+		INIT_CSD(&cpu->remote_bell, obey, cpu);
+		hrtimer_setup(&cpu->timer, expire, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_HARD);
+	}
+}
+
+static void do_nothing(void *unused)
+{
+}
+
+/* Once no policy gives orders, waits for the last ones and stops the timers. */
+void wappa_cpus_quiesce(void)
+{
+	unsigned int number;
+
+	for_each_possible_cpu(number) {
+		struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
+
+		/* A CPU takes waited-for calls first, so only the second one queues behind a bell. */
+		smp_call_function_single(number, do_nothing, NULL, true);
+		smp_call_function_single(number, do_nothing, NULL, true);
+		irq_work_sync(&cpu->own_bell);
+		hrtimer_cancel(&cpu->timer);
+		/* A CPU that went offline has not heard its bell. */
+		atomic_set(&cpu->orders, 0);
+	}
+}

@@ -1,0 +1,122 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * An instance's memory.
+ *
+ * Under the run-queue lock the kernel's allocators may wake kswapd and so deadlock, or else refuse
+ * large blocks. So all is reserved beforehand, and is freed in one piece however the instance ends.
+ *
+ * Blocks come in powers of two. A CPU takes pages from the reserve and keeps them, and a block that
+ * another CPU frees goes back to it, so memory cannot pile up where it is not wanted. Nothing locks.
+ */
+
+#include "host.h"
+
+#include <linux/llist.h>
+#include <linux/mm.h>
+#include <linux/vmalloc.h>
+
+#define SMALLEST_ORDER	4
+#define ORDERS		32
+#define BYTES_PER_CPU	SZ_256K
+
+static ushort heap_mib = 16;
+module_param(heap_mib, ushort, 0644);
+MODULE_PARM_DESC(heap_mib, "Memory for a policy, besides 256 KiB for each CPU");
+
+/* One CPU's blocks of one size. */
+struct shelf {
+	struct llist_node *free;
+	struct llist_head returned;
+	/* What is left of the last page. */
+	void *fresh, *fresh_end;
+};
+
+struct wappa_heap {
+	void *memory;
+	size_t bytes;
+	atomic_long_t bytes_taken;
+	struct shelf __percpu *shelves;
+	/* By page, the CPU that took it. */
+	u16 owners[];
+};
+
+struct wappa_heap *wappa_heap_create(void)
+{
+	size_t bytes = (size_t)READ_ONCE(heap_mib) * SZ_1M + num_online_cpus() * BYTES_PER_CPU;
+	struct wappa_heap *heap = vzalloc(struct_size(heap, owners, bytes / PAGE_SIZE));
+
+	if (!heap)
+		return NULL;
+	heap->bytes = bytes;
+	heap->memory = __vmalloc(bytes, GFP_KERNEL | __GFP_NOWARN);
+	heap->shelves = __alloc_percpu(ORDERS * sizeof(struct shelf), SMP_CACHE_BYTES);
+	if (heap->memory && heap->shelves)
+		return heap;
+	wappa_heap_destroy(heap);
+	return NULL;
+}
+
+void wappa_heap_destroy(struct wappa_heap *heap)
+{
+	free_percpu(heap->shelves);
+	vfree(heap->memory);
+	vfree(heap);
+}
+
+static unsigned int order_of(size_t size, size_t align)
+{
+	return fls64(max3(size, align, (size_t)1 << SMALLEST_ORDER) - 1);
+}
+
+static bool restock(struct wappa_heap *heap, struct shelf *shelf, size_t bytes)
+{
+	long start = atomic_long_read(&heap->bytes_taken);
+
+	do {
+		if (bytes > heap->bytes - start)
+			return false;
+	} while (!atomic_long_try_cmpxchg(&heap->bytes_taken, &start, start + bytes));
+	heap->owners[start / PAGE_SIZE] = smp_processor_id();
+	shelf->fresh = heap->memory + start;
+	shelf->fresh_end = shelf->fresh + bytes;
+	return true;
+}
+
+void *wappa_sched_alloc(size_t size, size_t align)
+{
+	struct wappa_heap *heap = this_cpu_read(wappa_cpus.callee)->heap;
+	unsigned int order = order_of(size, align);
+	struct llist_node *block;
+	struct shelf *shelf;
+
+	if (order >= ORDERS || align > PAGE_SIZE)
+		return NULL;
+	shelf = this_cpu_ptr(heap->shelves + order);
+	block = shelf->free ?: llist_del_all(&shelf->returned);
+	if (block) {
+		shelf->free = block->next;
+		return block;
+	}
+	if (shelf->fresh == shelf->fresh_end && !restock(heap, shelf, PAGE_ALIGN(BIT(order))))
+		return NULL;
+	block = shelf->fresh;
+	shelf->fresh += BIT(order);
+	return block;
+}
+EXPORT_SYMBOL_GPL(wappa_sched_alloc);
+
+void wappa_sched_free(void *block, size_t size, size_t align)
+{
+	struct wappa_heap *heap = this_cpu_read(wappa_cpus.callee)->heap;
+	unsigned int owner = heap->owners[(block - heap->memory) / PAGE_SIZE];
+	struct shelf *shelf = per_cpu_ptr(heap->shelves + order_of(size, align), owner);
+	struct llist_node *node = block;
+
+	if (owner == smp_processor_id()) {
+		node->next = shelf->free;
+		shelf->free = node;
+	} else {
+		llist_add(node, &shelf->returned);
+	}
+}
+EXPORT_SYMBOL_GPL(wappa_sched_free);

@@ -1,0 +1,157 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * wappa_sched.ko stands between a fixed sched_ext shim and a policy's module.
+ *
+ * A *run* lasts from a start to a stop or a fall-back. An *instance* is one version of the policy,
+ * with its heap; an upgrade replaces the instance, and the run goes on.
+ *
+ * Locks, outermost first:
+ *
+ *   wappa_control_lock	starts, upgrades and stops
+ *   pi_lock, rq lock	the kernel's, which order the events of one task
+ *   a CPU's gate	held by that CPU for a call, and by an upgrade on every CPU
+ *   the policy's own
+ *   a client's notice_lock
+ */
+#ifndef WAPPA_SCHED_HOST_H
+#define WAPPA_SCHED_HOST_H
+
+#define pr_fmt(fmt) KBUILD_MODNAME ": " fmt
+
+#include <linux/hrtimer.h>
+#include <linux/irq_work.h>
+#include <linux/module.h>
+#include <linux/percpu.h>
+#include <linux/sched.h>
+#include <linux/smp.h>
+
+#include "abi.h"
+
+#define WAPPA_NAME_BYTES	32
+#define WAPPA_TEXT_BYTES	256
+
+struct wappa_instance {
+	long (*call)(void *request);
+	void *rust;
+	struct wappa_heap *heap;
+	/* Once set, its code is not entered again, and nobody waits for its locks. */
+	bool has_failed;
+	struct module *module;
+	char name[WAPPA_NAME_BYTES], version[WAPPA_NAME_BYTES];
+	char failure[WAPPA_TEXT_BYTES];
+};
+
+/* Where a panic lands; enter.S has the layout. */
+struct wappa_frame { unsigned long sp, bp; };
+
+struct wappa_cpu {
+	/* Guards `instance`, `request` and all down to `text`. */
+	u32 gate;
+	/* NULL outside a run, and on a CPU that came online during one. */
+	struct wappa_instance *instance;
+	struct wappa_request request;
+
+	/* The call in progress. */
+	struct wappa_instance *callee;
+	struct wappa_frame frame;
+	/* Inside schedule(), a request to reschedule this CPU would be wiped out. */
+	bool is_outside_schedule;
+	bool is_panicking;
+	u32 *awaited_lock;
+	size_t text_len;
+	char text[WAPPA_TEXT_BYTES];
+
+	/* The answer of the last pick, until it is claimed. */
+	u32 picked_id, picked_serial;
+	u64 calls, stale_picks;
+
+	struct hrtimer timer;
+	u64 timer_grace_ns;
+	/* What this CPU has been asked to do, and the two ways to make it look. */
+	atomic_t orders ____cacheline_aligned;
+	atomic64_t timer_order;
+	call_single_data_t remote_bell;
+	struct irq_work own_bell;
+};
+
+DECLARE_PER_CPU_ALIGNED(struct wappa_cpu, wappa_cpus);
+
+/* The CPUs of this run. */
+extern DECLARE_BITMAP(wappa_online, WAPPA_MAX_CPUS);
+
+static inline void wappa_close_gate(struct wappa_cpu *cpu)
+{
+	while (unlikely(xchg(&cpu->gate, 1)))
+		smp_cond_load_relaxed(&cpu->gate, !VAL);
+}
+
+static inline void wappa_open_gate(struct wappa_cpu *cpu)
+{
+	smp_store_release(&cpu->gate, 0);
+}
+
+/* guard(wappa_gate)(cpu), where interrupts are off. */
+DEFINE_GUARD(wappa_gate, struct wappa_cpu *, wappa_close_gate(_T), wappa_open_gate(_T))
+
+/* call.c, enter.S */
+long wappa_sched_enter(long (*function)(void *), void *argument, struct wappa_frame *frame);
+struct wappa_frame *wappa_sched_landing(void);
+long wappa_call(struct wappa_cpu *cpu, struct wappa_instance *instance, enum wappa_op op);
+long wappa_tell(struct wappa_cpu *cpu, enum wappa_op op);
+void wappa_copy_line(char *to, size_t size, const char *text, size_t len);
+
+/* heap.c */
+struct wappa_heap *wappa_heap_create(void);
+void wappa_heap_destroy(struct wappa_heap *heap);
+
+/* cpus.c */
+void wappa_cpus_init(void);
+void wappa_cpus_quiesce(void);
+
+/* kfuncs.c */
+int wappa_kfuncs_init(void);
+
+/* tasks.c */
+bool wappa_on_enable(struct task_struct *task);
+void wappa_on_disable(struct task_struct *task);
+s32 wappa_on_select_cpu(struct task_struct *task, bool waker_will_sleep);
+bool wappa_on_enqueue(struct task_struct *task);
+u64 wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns);
+bool wappa_on_claim(s32 number, struct task_struct *task);
+bool wappa_on_running(struct task_struct *task);
+bool wappa_on_stopping(struct task_struct *task, bool is_runnable);
+void wappa_on_yield(struct task_struct *task);
+bool wappa_on_tick(struct task_struct *task);
+void wappa_on_set_weight(struct task_struct *task);
+void wappa_on_set_cpumask(struct task_struct *task);
+int wappa_tasks_init(void);
+void wappa_tasks_exit(void);
+unsigned int wappa_task_count(void);
+int wappa_deliver_hint(struct task_struct *task, u64 run, const struct wappa_message *message);
+
+/* hints.c */
+extern struct miscdevice wappa_hints_device;
+void wappa_hang_up_clients(void);
+
+/* record.c */
+int wappa_record_start(int fd);
+void wappa_record_stop(struct wappa_instance *instance);
+const char *wappa_record_state(void);
+
+/* policy.c. Those that take `reply` leave a line there for the user. */
+extern struct mutex wappa_control_lock;
+/* Numbers the runs from one, and is zero between them. */
+extern u64 wappa_run;
+int wappa_start(const char *module, int record_fd, const char *options, char *reply);
+int wappa_adopt(int link_fd);
+int wappa_upgrade(const char *module, const char *options, char *reply);
+int wappa_stop(void);
+void wappa_abandon_start(u64 run);
+u64 wappa_run_of(const struct wappa_message *name);
+ssize_t wappa_describe(char *page);
+void wappa_fall_back(void);
+int wappa_shim_attached(void);
+void wappa_shim_detached(const char *why, size_t len);
+void wappa_policy_exit(void);
+
+#endif

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * The policy's spin locks. A lock is a word that holds zero, or its holder's CPU plus one.
+ *
+ * A deadlock is found by following who waits for whom. A time limit would not do: a virtual CPU can
+ * be away for any time while it holds a lock.
+ */
+
+#include "host.h"
+
+/* Whether the holder of `lock` seems to wait, perhaps through others, for this CPU. */
+static bool leads_back(const u32 *lock, u32 me)
+{
+	for (unsigned int hops = 0; lock && hops < nr_cpu_ids; hops++) {
+		u32 holder = READ_ONCE(*lock);
+
+		if (holder == me)
+			return true;
+		/* The lock may have been released, and its memory reused, since we learnt of it. */
+		if (!holder || holder > nr_cpu_ids || !cpu_possible(holder - 1))
+			return false;
+		lock = READ_ONCE(per_cpu(wappa_cpus, holder - 1).awaited_lock);
+	}
+	return false;
+}
+
+static noinline bool wait_for(u32 *lock, u32 me)
+{
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	unsigned int sightings = 0;
+	bool is_held = false;
+
+	WRITE_ONCE(cpu->awaited_lock, lock);
+	/*
+	 * One walk may piece a cycle together from different moments. But the CPU that waits for this
+	 * one really is stuck, so the next walk proves the one before it stuck, and so on.
+	 */
+	while (!is_held && sightings <= WAPPA_MAX_CPUS && !READ_ONCE(cpu->callee->has_failed)) {
+		sightings = leads_back(lock, me) ? sightings + 1 : 0;
+		cpu_relax();
+		is_held = !READ_ONCE(*lock) && !cmpxchg(lock, 0, me);
+	}
+	WRITE_ONCE(cpu->awaited_lock, NULL);
+	return is_held;
+}
+
+/* False if the lock will never be released. */
+bool wappa_sched_acquire(u32 *holder)
+{
+	u32 me = smp_processor_id() + 1;
+
+	return likely(!cmpxchg(holder, 0, me)) || wait_for(holder, me);
+}
+EXPORT_SYMBOL_GPL(wappa_sched_acquire);

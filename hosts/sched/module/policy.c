@@ -1,0 +1,366 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * The life of a run: its start, its upgrades, and its end by a stop or a fall-back.
+ *
+ * We hold the shim's BPF link, so no process has to stay, and dropping it gives every task back to
+ * the default scheduler. After a failure that needs a worker, which needs scheduling; so the shim
+ * also reports an error to sched_ext, which then schedules by itself.
+ */
+
+#include "host.h"
+
+#include <linux/cpu.h>
+#include <linux/file.h>
+#include <linux/slab.h>
+#include <linux/sysfs.h>
+
+struct offer {
+	struct list_head link;
+	struct module *module;
+	long (*call)(void *request);
+};
+
+DEFINE_MUTEX(wappa_control_lock);
+DECLARE_BITMAP(wappa_online, WAPPA_MAX_CPUS) __read_mostly;
+u64 wappa_run __read_mostly;
+
+static LIST_HEAD(offers);
+static struct wappa_instance *running;
+static struct file *shim_link;
+static struct wappa_place places[WAPPA_MAX_CPUS];
+
+/* The shim writes these, without the lock. */
+static enum { SHIM_AWAITED, SHIM_ATTACHED, SHIM_DETACHED } shim = SHIM_DETACHED;
+static char detach_reason[WAPPA_TEXT_BYTES];
+
+/* Of this run, or else of the last. */
+static struct {
+	char name[WAPPA_NAME_BYTES], version[WAPPA_NAME_BYTES], module[MODULE_NAME_LEN];
+	char options[WAPPA_TEXT_BYTES], reason[WAPPA_TEXT_BYTES];
+	u64 upgrades;
+} facts;
+
+static __printf(3, 4) int refuse(char *reply, int error, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(reply, WAPPA_TEXT_BYTES, format, arguments);
+	va_end(arguments);
+	return error;
+}
+
+int wappa_sched_register(u32 abi_version, struct module *module, long (*call)(void *request))
+{
+	struct offer *offer;
+
+	if (abi_version != WAPPA_SCHED_ABI_VERSION)
+		return -EPROTO;
+	offer = kmalloc(sizeof(*offer), GFP_KERNEL);
+	if (!offer)
+		return -ENOMEM;
+	*offer = (struct offer){ .module = module, .call = call };
+	guard(mutex)(&wappa_control_lock);
+	list_add(&offer->link, &offers);
+	return 0;
+}
+EXPORT_SYMBOL_GPL(wappa_sched_register);
+
+static struct offer *find_offer(const char *module)
+{
+	struct offer *offer;
+
+	list_for_each_entry(offer, &offers, link)
+		if (!strcmp(offer->module->name, module))
+			return offer;
+	return NULL;
+}
+
+void wappa_sched_unregister(struct module *module)
+{
+	guard(mutex)(&wappa_control_lock);
+	struct offer *offer = find_offer(module->name);
+
+	list_del(&offer->link);
+	kfree(offer);
+}
+EXPORT_SYMBOL_GPL(wappa_sched_unregister);
+
+/* No destructor runs: all that an instance has is in its heap. */
+static void destroy_instance(struct wappa_instance *instance)
+{
+	if (instance->heap)
+		wappa_heap_destroy(instance->heap);
+	module_put(instance->module);
+	kfree(instance);
+}
+
+/* One step in an instance's life, behind this CPU's gate. */
+static int step(struct wappa_instance *instance, enum wappa_op op, char *reply)
+{
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+
+	if (wappa_call(cpu, instance, op) == WAPPA_DONE)
+		return 0;
+	return refuse(reply, -EINVAL, "%s", cpu->text);
+}
+
+static int init_instance(struct wappa_instance *instance, const char *options, char *reply)
+{
+	guard(irq)();
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	struct wappa_request *request = &cpu->request;
+	int error;
+
+	guard(wappa_gate)(cpu);
+	request->places = (struct wappa_bytes){ places, bitmap_weight(wappa_online, WAPPA_MAX_CPUS) };
+	request->options = (struct wappa_bytes){ options, strlen(options) };
+	error = step(instance, WAPPA_INIT, reply);
+	if (error)
+		return error;
+	instance->rust = request->instance;
+	wappa_copy_line(instance->name, WAPPA_NAME_BYTES, request->name.data, request->name.len);
+	wappa_copy_line(instance->version, WAPPA_NAME_BYTES, request->version.data,
+			request->version.len);
+	return 0;
+}
+
+static struct wappa_instance *create_instance(const char *module, const char *options, char *reply)
+{
+	struct offer *offer = find_offer(module);
+	struct wappa_instance *instance;
+	int error;
+
+	if (!offer || !try_module_get(offer->module))
+		return ERR_PTR(refuse(reply, -ENOENT, "the module %s is not a scheduler", module));
+	instance = kzalloc(sizeof(*instance), GFP_KERNEL);
+	if (!instance) {
+		module_put(offer->module);
+		return ERR_PTR(-ENOMEM);
+	}
+	instance->module = offer->module;
+	instance->call = offer->call;
+	instance->heap = wappa_heap_create();
+	error = instance->heap ? init_instance(instance, options, reply) : -ENOMEM;
+	if (!error)
+		return instance;
+	destroy_instance(instance);
+	return ERR_PTR(error);
+}
+
+/*
+ * Stops all scheduling, and puts `new` in the place of `old`; either may be NULL. If that fails,
+ * `old` has only been read, and carries on. Returns for how long the CPUs were held, or an error.
+ */
+static s64 replace(struct wappa_instance *old, struct wappa_instance *new, char *reply)
+{
+	unsigned int cpu;
+	int error = 0;
+	u64 began;
+
+	guard(irq)();
+	began = ktime_get_ns();
+	for_each_possible_cpu(cpu)
+		wappa_close_gate(per_cpu_ptr(&wappa_cpus, cpu));
+	if (old && new && old->has_failed)
+		error = refuse(reply, -EIO, "the running version has just failed");
+	else if (old && new)
+		error = step(old, WAPPA_HAND_OVER, reply) ?: step(new, WAPPA_TAKE_OVER, reply);
+	else if (new)
+		error = step(new, WAPPA_BEGIN, reply);
+	for_each_possible_cpu(cpu) {
+		if (!error && cpu < WAPPA_MAX_CPUS && test_bit(cpu, wappa_online))
+			per_cpu(wappa_cpus, cpu).instance = new;
+		wappa_open_gate(per_cpu_ptr(&wappa_cpus, cpu));
+	}
+	return error ?: (s64)(ktime_get_ns() - began);
+}
+
+static s64 install(const char *module, const char *options, char *reply)
+{
+	struct wappa_instance *old = running, *new = create_instance(module, options, reply);
+	s64 pause_ns;
+
+	if (IS_ERR(new))
+		return PTR_ERR(new);
+	pause_ns = replace(old, new, reply);
+	if (pause_ns < 0) {
+		destroy_instance(new);
+		return pause_ns;
+	}
+	running = new;
+	if (old)
+		destroy_instance(old);
+	strscpy(facts.name, new->name);
+	strscpy(facts.version, new->version);
+	strscpy(facts.module, module);
+	if (options != facts.options)
+		wappa_copy_line(facts.options, sizeof(facts.options), options, strlen(options));
+	return pause_ns;
+}
+
+static int survey_cpus(char *reply)
+{
+	struct wappa_place *place = places;
+	unsigned int cpu;
+
+	guard(cpus_read_lock)();
+	if (cpumask_last(cpu_online_mask) >= WAPPA_MAX_CPUS)
+		return refuse(reply, -E2BIG, "a policy can have at most %d CPUs", WAPPA_MAX_CPUS);
+	bitmap_zero(wappa_online, WAPPA_MAX_CPUS);
+	for_each_online_cpu(cpu) {
+		__set_bit(cpu, wappa_online);
+		*place++ = (struct wappa_place){
+			.cpu = cpu,
+			.core = cpumask_first(topology_sibling_cpumask(cpu)),
+			.cache = cpu_data(cpu).topo.llc_id,
+			.node = cpu_to_node(cpu),
+		};
+	}
+	return 0;
+}
+
+/* The policy then waits for the shim. */
+int wappa_start(const char *module, int record_fd, const char *options, char *reply)
+{
+	static u64 runs;
+	unsigned int cpu;
+	s64 outcome;
+
+	if (running || READ_ONCE(shim) == SHIM_ATTACHED)
+		return refuse(reply, -EBUSY, "%s is running; upgrade or stop it", facts.name);
+	outcome = survey_cpus(reply) ?: wappa_record_start(record_fd) ?: install(module, options, reply);
+	if (outcome < 0) {
+		wappa_record_stop(NULL);
+		return outcome;
+	}
+	for_each_possible_cpu(cpu)
+		per_cpu(wappa_cpus, cpu).calls = per_cpu(wappa_cpus, cpu).stale_picks = 0;
+	facts.upgrades = facts.reason[0] = 0;
+	WRITE_ONCE(wappa_run, ++runs);
+	WRITE_ONCE(shim, SHIM_AWAITED);
+	return 0;
+}
+
+int wappa_adopt(int link_fd)
+{
+	if (!running || shim_link || READ_ONCE(shim) != SHIM_ATTACHED)
+		return -ENODEV;
+	shim_link = fget(link_fd);
+	return shim_link ? 0 : -EBADF;
+}
+
+/* Without options, it keeps those that it has. */
+int wappa_upgrade(const char *module, const char *options, char *reply)
+{
+	s64 pause_ns;
+
+	if (!shim_link)
+		return refuse(reply, -ENODEV, "no policy is running");
+	pause_ns = install(module, *options ? options : facts.options, reply);
+	if (pause_ns < 0)
+		return pause_ns;
+	facts.upgrades++;
+	snprintf(reply, WAPPA_TEXT_BYTES, "%lld", pause_ns);
+	return 0;
+}
+
+int wappa_stop(void)
+{
+	bool was_ejected = smp_load_acquire(&shim) == SHIM_DETACHED;
+
+	if (!running)
+		return -ENODEV;
+	/* This returns when sched_ext is done with the shim, unless the loader still has the link. */
+	if (shim_link)
+		__fput_sync(shim_link);
+	shim_link = NULL;
+	cmpxchg(&shim, SHIM_AWAITED, SHIM_DETACHED);
+	replace(running, NULL, NULL);
+	WRITE_ONCE(wappa_run, 0);
+	wappa_cpus_quiesce();
+	wappa_hang_up_clients();
+
+	if (running->has_failed || was_ejected) {
+		strscpy(facts.reason, running->has_failed ? running->failure : detach_reason);
+		pr_err("%s has given way to the default scheduler: %s\n", facts.name, facts.reason);
+	}
+	wappa_record_stop(running);
+	destroy_instance(running);
+	running = NULL;
+	return 0;
+}
+
+/* Whoever started this run has gone. */
+void wappa_abandon_start(u64 run)
+{
+	if (run == wappa_run && !shim_link)
+		wappa_stop();
+}
+
+static void end_if_over(struct work_struct *work)
+{
+	guard(mutex)(&wappa_control_lock);
+	if (running && (READ_ONCE(running->has_failed) || READ_ONCE(shim) == SHIM_DETACHED))
+		wappa_stop();
+}
+static DECLARE_WORK(ending, end_if_over);
+
+static void ring_ending(struct irq_work *bell)
+{
+	queue_work(system_dfl_wq, &ending);
+}
+static DEFINE_IRQ_WORK(ending_bell, ring_ending);
+
+/* From any context. */
+void wappa_fall_back(void)
+{
+	irq_work_queue(&ending_bell);
+}
+
+/* sched_ext keeps CPUs from coming and going meanwhile, and detaches the shim if one does later. */
+int wappa_shim_attached(void)
+{
+	if (!bitmap_equal(wappa_online, cpumask_bits(cpu_online_mask),
+			  min_t(unsigned int, nr_cpu_ids, WAPPA_MAX_CPUS)))
+		return -EAGAIN;
+	return cmpxchg(&shim, SHIM_AWAITED, SHIM_ATTACHED) == SHIM_AWAITED ? 0 : -ENODEV;
+}
+
+void wappa_shim_detached(const char *why, size_t len)
+{
+	wappa_copy_line(detach_reason, sizeof(detach_reason), why, len);
+	smp_store_release(&shim, SHIM_DETACHED);
+	wappa_fall_back();
+}
+
+/* The run's number if the policy has this name, and otherwise zero. */
+u64 wappa_run_of(const struct wappa_message *name)
+{
+	guard(mutex)(&wappa_control_lock);
+	return name->len == strlen(facts.name) && !memcmp(name->bytes, facts.name, name->len) ?
+	       wappa_run : 0;
+}
+
+ssize_t wappa_describe(char *page)
+{
+	const char *state = running ? "running" : facts.reason[0] ? "failed" : "stopped";
+	u64 calls = 0, stale_picks = 0;
+	unsigned int cpu;
+
+	for_each_possible_cpu(cpu) {
+		calls += per_cpu(wappa_cpus, cpu).calls;
+		stale_picks += per_cpu(wappa_cpus, cpu).stale_picks;
+	}
+	return sysfs_emit(page,
+			  "state=%s\npolicy=%s\nversion=%s\nmodule=%s\noptions=%s\nreason=%s\n"
+			  "recording=%s\ntasks=%u\nupgrades=%llu\ncalls=%llu\nstale_picks=%llu\n",
+			  state, facts.name, facts.version, facts.module, facts.options, facts.reason,
+			  wappa_record_state(), wappa_task_count(), facts.upgrades, calls, stale_picks);
+}
+
+void wappa_policy_exit(void)
+{
+	irq_work_sync(&ending_bell);
+	cancel_work_sync(&ending);
+}

@@ -1,0 +1,353 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * From sched_ext's callbacks to a policy's events.
+ *
+ * Each task has a slot, whose index is its id. The slot's serial is odd while the policy holds a good
+ * token for the task. Whoever makes it even has spent that token: either a CPU that claims its pick,
+ * or the task's own next event, which then withdraws it. So we need not hear of dequeues.
+ *
+ * Those that return bool say whether the policy is still sound. All run with interrupts off.
+ */
+
+#include "host.h"
+
+#include <linux/vmalloc.h>
+
+#define MAX_TASKS	(1 << 18)
+#define NOWHERE		U16_MAX
+#define NO_SUCH_TASK	U64_MAX
+#define IDLE_NICE	20
+
+struct slot {
+	/* Tasks are freed after a grace period, so it is safe to use while interrupts stay off. */
+	struct task_struct *task;
+	u32 serial;
+	/* Where the policy thinks that it is, and where the policy has sent it. */
+	u16 cpu, bound_for;
+	/* The wappa_why of its next wait. */
+	u8 why;
+	s8 nice;
+	bool is_running, has_yielded;
+};
+
+static struct slot *slots;
+static DECLARE_BITMAP(ids_in_use, MAX_TASKS);
+
+/* sched_ext leaves dsq_vtime to the scheduler, and zeroes it outside one. We keep the id + 1 there. */
+static struct slot *slot_of(const struct task_struct *task)
+{
+	u64 id = task->scx.dsq_vtime - 1;
+
+	return likely(id < MAX_TASKS) ? &slots[id] : NULL;
+}
+
+static s8 nice_of(const struct task_struct *task)
+{
+	return task->policy == SCHED_IDLE ? IDLE_NICE : task_nice(task);
+}
+
+static void describe(struct wappa_cpu *cpu, const struct task_struct *task, const struct slot *slot)
+{
+	struct wappa_task *facts = &cpu->request.task;
+	const unsigned long *allowed = cpumask_bits(task->cpus_ptr);
+
+	static_assert(NR_CPUS >= WAPPA_MAX_CPUS);
+	facts->id = task->scx.dsq_vtime - 1;
+	facts->process = task->tgid;
+	facts->runtime_ns = task->se.sum_exec_runtime;
+#pragma GCC unroll 4
+	for (int word = 0; word < ARRAY_SIZE(facts->allowed); word++)
+		facts->allowed[word] = allowed[word] & wappa_online[word];
+	facts->cpu = slot->cpu;
+	facts->nice = slot->nice;
+	facts->is_kernel = task->flags & PF_KTHREAD;
+}
+
+/* Passes the gate for the rest of the block, with the task's facts in the request. */
+#define BEGIN_EVENT(cpu, task, slot, outside_schedule)			\
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);		\
+	guard(wappa_gate)(cpu);						\
+	cpu->is_outside_schedule = (outside_schedule);			\
+	describe(cpu, task, slot)
+
+static bool tell(struct wappa_cpu *cpu, enum wappa_op op)
+{
+	return wappa_tell(cpu, op) >= 0;
+}
+
+static bool spend(struct slot *slot, u32 serial)
+{
+	return serial & 1 && cmpxchg(&slot->serial, serial, serial + 1) == serial;
+}
+
+/* Tells the policy what has happened to a task since it last heard. */
+static void catch_up(struct wappa_cpu *cpu, const struct task_struct *task, struct slot *slot)
+{
+	u16 now_on = task_cpu(task), bound_for = READ_ONCE(slot->bound_for);
+
+	if (unlikely(spend(slot, READ_ONCE(slot->serial))))
+		tell(cpu, WAPPA_WITHDRAWN);
+	WRITE_ONCE(slot->bound_for, NOWHERE);
+	if (unlikely(bound_for != NOWHERE && bound_for != now_on)) {
+		cpu->request.other_cpu = bound_for;
+		tell(cpu, WAPPA_MOVE_FAILED);
+	}
+	if (now_on != slot->cpu) {
+		cpu->request.other_cpu = slot->cpu;
+		cpu->request.task.cpu = slot->cpu = now_on;
+		tell(cpu, WAPPA_MIGRATED);
+	}
+}
+
+/* Returns a wappa_answer, or an error. `prev` is NULL unless it could go on running. */
+static long ask_for_pick(struct wappa_cpu *cpu, s32 number, struct task_struct *prev)
+{
+	struct wappa_request *request = &cpu->request;
+	struct slot *slot = prev ? slot_of(prev) : NULL;
+	long answer;
+
+	request->other_cpu = number;
+	request->has_task = slot;
+	if (!slot)
+		return wappa_tell(cpu, WAPPA_PICK);
+
+	describe(cpu, prev, slot);
+	request->why = slot->has_yielded ? WAPPA_YIELDED : WAPPA_PREEMPTED;
+	answer = wappa_tell(cpu, WAPPA_PICK);
+	if (answer == WAPPA_KEEP) {
+		prev->scx.slice = request->slice_ns;
+		slot->has_yielded = false;
+	} else if (answer == WAPPA_DONE) {
+		/* prev is about to wait on an idle CPU. */
+		wappa_sched_reschedule(number, false);
+	}
+	return answer;
+}
+
+bool wappa_on_enable(struct task_struct *task)
+{
+	struct slot *slot;
+	unsigned long id;
+
+	do {
+		id = find_first_zero_bit(ids_in_use, MAX_TASKS);
+		if (id == MAX_TASKS)
+			return false;
+	} while (test_and_set_bit_lock(id, ids_in_use));
+	slot = &slots[id];
+	slot->cpu = task_cpu(task);
+	slot->bound_for = NOWHERE;
+	slot->why = WAPPA_WOKEN;
+	slot->nice = nice_of(task);
+	slot->is_running = slot->has_yielded = false;
+	WRITE_ONCE(slot->task, task);
+	task->scx.dsq_vtime = id + 1;
+
+	BEGIN_EVENT(cpu, task, slot, false);
+	tell(cpu, WAPPA_NEW);
+	return true;
+}
+
+void wappa_on_disable(struct task_struct *task)
+{
+	struct slot *slot = slot_of(task);
+
+	if (!slot)
+		return;
+	BEGIN_EVENT(cpu, task, slot, false);
+	if (spend(slot, READ_ONCE(slot->serial)))
+		tell(cpu, WAPPA_WITHDRAWN);
+	cpu->request.flag = task->flags & PF_EXITING;
+	tell(cpu, WAPPA_ENDED);
+	task->scx.dsq_vtime = 0;
+	WRITE_ONCE(slot->task, NULL);
+	clear_bit_unlock(slot - slots, ids_in_use);
+}
+
+s32 wappa_on_select_cpu(struct task_struct *task, bool waker_will_sleep)
+{
+	struct slot *slot = slot_of(task), *waker = in_task() ? slot_of(current) : NULL;
+
+	if (!slot)
+		return task_cpu(task);
+	BEGIN_EVENT(cpu, task, slot, true);
+	cpu->request.has_task = waker;
+	cpu->request.other_task = waker ? waker - slots : 0;
+	cpu->request.flag = waker_will_sleep;
+	if (!tell(cpu, WAPPA_SELECT_CPU))
+		return task_cpu(task);
+	slot->bound_for = cpu->request.other_cpu;
+	return cpu->request.other_cpu;
+}
+
+bool wappa_on_enqueue(struct task_struct *task)
+{
+	struct slot *slot = slot_of(task);
+
+	if (!slot)
+		return false;
+	BEGIN_EVENT(cpu, task, slot, slot->why == WAPPA_WOKEN);
+	catch_up(cpu, task, slot);
+	cpu->request.why = slot->why;
+	cpu->request.serial = slot->serial + 1;
+	smp_store_release(&slot->serial, cpu->request.serial);
+	/* Its CPU may have gone idle over the old token, and the kernel rouses one only for wake-ups. */
+	if (slot->why == WAPPA_CHANGED && cpu->instance)
+		wappa_sched_reschedule(slot->cpu, false);
+	slot->why = WAPPA_CHANGED;
+	return tell(cpu, WAPPA_RUNNABLE);
+}
+
+/*
+ * Returns sched_ext's id of the task to run, which the shim must insert and then claim. With zero,
+ * there is none, and *slice_ns is zero just if the policy has failed.
+ */
+u64 wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns)
+{
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	struct task_struct *next;
+	long answer;
+
+	guard(wappa_gate)(cpu);
+	cpu->is_outside_schedule = false;
+	answer = ask_for_pick(cpu, number, prev && prev->scx.flags & SCX_TASK_QUEUED ? prev : NULL);
+	if (answer != WAPPA_RUN) {
+		*slice_ns = answer >= 0;
+		return 0;
+	}
+	*slice_ns = cpu->request.slice_ns;
+	cpu->picked_id = cpu->request.other_task % MAX_TASKS;
+	cpu->picked_serial = cpu->request.serial;
+	next = READ_ONCE(slots[cpu->picked_id].task);
+	return next ? next->scx.tid : NO_SUCH_TASK;
+}
+
+/*
+ * Whether the insertion of the picked task may stand. This comes second because from the insertion
+ * on, sched_ext itself drops a pick whose task changes; before it, a change would stop the scheduler.
+ */
+bool wappa_on_claim(s32 number, struct task_struct *task)
+{
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	struct slot *slot = &slots[cpu->picked_id];
+
+	if (likely(task && READ_ONCE(slot->task) == task && spend(slot, cpu->picked_serial))) {
+		WRITE_ONCE(slot->bound_for, number);
+		/* If not, its affinity is being changed just now, and a new token will follow. */
+		if (likely(cpumask_test_cpu(number, task->cpus_ptr)))
+			return true;
+	}
+	guard(wappa_gate)(cpu);
+	cpu->stale_picks++;
+	cpu->request.other_task = cpu->picked_id;
+	tell(cpu, WAPPA_STALE);
+	return false;
+}
+
+bool wappa_on_running(struct task_struct *task)
+{
+	struct slot *slot = slot_of(task);
+
+	if (!slot || slot->is_running)
+		return slot;
+	BEGIN_EVENT(cpu, task, slot, false);
+	catch_up(cpu, task, slot);
+	slot->is_running = true;
+	return tell(cpu, WAPPA_RUNNING);
+}
+
+bool wappa_on_stopping(struct task_struct *task, bool is_runnable)
+{
+	struct slot *slot = slot_of(task);
+
+	if (!slot || !slot->is_running)
+		return slot;
+	/* With some slice left, it would wait behind a higher class where the policy cannot move it. */
+	if (is_runnable)
+		task->scx.slice = 0;
+	if (!is_runnable && task == current && !task_is_running(task))
+		slot->why = WAPPA_WOKEN;
+	else
+		slot->why = slot->has_yielded ? WAPPA_YIELDED : WAPPA_PREEMPTED;
+	slot->is_running = slot->has_yielded = false;
+
+	BEGIN_EVENT(cpu, task, slot, false);
+	cpu->request.why = slot->why;
+	return tell(cpu, WAPPA_STOPPED);
+}
+
+void wappa_on_yield(struct task_struct *task)
+{
+	struct slot *slot = slot_of(task);
+
+	task->scx.slice = 0;
+	if (slot)
+		slot->has_yielded = true;
+}
+
+bool wappa_on_tick(struct task_struct *task)
+{
+	struct slot *slot = slot_of(task);
+
+	if (!slot)
+		return false;
+	BEGIN_EVENT(cpu, task, slot, true);
+	return tell(cpu, WAPPA_TICK);
+}
+
+void wappa_on_set_weight(struct task_struct *task)
+{
+	struct slot *slot = slot_of(task);
+
+	if (!slot || slot->nice == nice_of(task))
+		return;
+	slot->nice = nice_of(task);
+	BEGIN_EVENT(cpu, task, slot, false);
+	tell(cpu, WAPPA_PRIORITY_CHANGED);
+}
+
+void wappa_on_set_cpumask(struct task_struct *task)
+{
+	struct slot *slot = slot_of(task);
+
+	if (!slot)
+		return;
+	BEGIN_EVENT(cpu, task, slot, false);
+	tell(cpu, WAPPA_AFFINITY_CHANGED);
+}
+
+/* pi_lock keeps the task from coming or going meanwhile. */
+int wappa_deliver_hint(struct task_struct *task, u64 run, const struct wappa_message *message)
+{
+	struct slot *slot;
+	long answer;
+
+	guard(raw_spinlock_irqsave)(&task->pi_lock);
+	if (run != READ_ONCE(wappa_run))
+		return -ENOTCONN;
+	slot = slot_of(task);
+	if (!slot || slot->task != task)
+		return -ESRCH;
+	BEGIN_EVENT(cpu, task, slot, true);
+	cpu->request.message = *message;
+	answer = wappa_tell(cpu, WAPPA_HINT);
+	if (answer < 0)
+		return -ENOTCONN;
+	return answer == WAPPA_REFUSED ? -EINVAL : 0;
+}
+
+unsigned int wappa_task_count(void)
+{
+	return bitmap_weight(ids_in_use, MAX_TASKS);
+}
+
+int wappa_tasks_init(void)
+{
+	slots = vcalloc(MAX_TASKS, sizeof(*slots));
+	return slots ? 0 : -ENOMEM;
+}
+
+void wappa_tasks_exit(void)
+{
+	vfree(slots);
+}

@@ -1,0 +1,187 @@
+//! From the host's requests to the driver, and its answers and actions back.
+
+use alloc::{boxed::Box, string::String, vec::Vec};
+use core::cell::UnsafeCell;
+
+use wappa_sched::host::{Action, Answer, Call, Driver, Event};
+use wappa_sched::{
+    Current, Declaration, End, Failure, PerCpu, Reason, Setup, Stop, Topology, Waker,
+};
+
+use crate::abi::{self, Op, Outcome, Request, Slice, Why};
+use crate::journal::{self, Journal};
+use crate::runtime;
+
+/// One version of a policy. It is never dropped: the host frees its whole heap.
+pub struct Instance {
+    driver: Driver,
+    setup: Setup,
+    /// What it last handed over.
+    state: Vec<u8>,
+    /// If the run is recorded. Each is touched only by its CPU.
+    journals: Option<PerCpu<UnsafeCell<Journal>>>,
+}
+
+/// Serves one request.
+///
+/// # Safety
+///
+/// It must be the calling CPU's, and filled in as `abi.h` says.
+#[inline]
+pub unsafe fn serve(declaration: &Declaration, request: *const Request) -> i64 {
+    // SAFETY: the caller promises a valid request.
+    let request = unsafe { &*request };
+    let Some(event) = event(request) else {
+        // SAFETY: as above.
+        return unsafe { manage(declaration, request) } as i64;
+    };
+    // SAFETY: an event goes to an instance that `Init` made, and that nothing is managing.
+    let instance = unsafe { &*request.instance.get() };
+    let call = &Call { cpu: request.cpu, now_ns: request.now_ns, event };
+    let answer = match &instance.journals {
+        Some(journals) if journal::is_recording() => {
+            // SAFETY: it is this CPU's journal.
+            unsafe { journal::record(request, journals[call.cpu].get(), &instance.driver, call) }
+        }
+        _ => instance.driver.call(call, &act),
+    };
+    reply(request, answer) as i64
+}
+
+#[inline]
+fn event(request: &Request) -> Option<Event> {
+    let (task, why) = (&request.task, request.why);
+    Some(match request.op {
+        Op::New => Event::New(*task),
+        Op::SelectCpu => {
+            let waker = Waker { id: request.other_task.get(), will_sleep: request.flag };
+            Event::SelectCpu { task: *task, waker: request.has_task.then_some(waker) }
+        }
+        Op::Runnable => {
+            let why = match why {
+                Why::Woken => Reason::Woken,
+                Why::Preempted => Reason::Preempted,
+                Why::Yielded => Reason::Yielded,
+                Why::Changed => Reason::Changed,
+            };
+            Event::Runnable { task: *task, serial: request.serial.get(), why }
+        }
+        Op::Withdrawn => Event::Withdrawn(*task),
+        Op::Pick => {
+            let current = || Current { task: *task, has_yielded: why == Why::Yielded };
+            Event::Pick { cpu: request.other_cpu.get(), current: request.has_task.then(current) }
+        }
+        Op::Running => Event::Running(*task),
+        Op::Stopped => {
+            let why = match why {
+                Why::Woken => Stop::Blocked,
+                Why::Preempted | Why::Changed => Stop::Preempted,
+                Why::Yielded => Stop::Yielded,
+            };
+            Event::Stopped { task: *task, why }
+        }
+        Op::Migrated => Event::Migrated { task: *task, from: request.other_cpu.get() },
+        Op::PriorityChanged => Event::PriorityChanged(*task),
+        Op::AffinityChanged => Event::AffinityChanged(*task),
+        Op::Ended => {
+            Event::Ended { task: *task, why: if request.flag { End::Dead } else { End::Departed } }
+        }
+        Op::Tick => Event::Tick(*task),
+        Op::Timer => Event::Timer,
+        Op::Stale => Event::Stale(request.other_task.get()),
+        Op::MoveFailed => Event::MoveFailed { task: task.id, to: request.other_cpu.get() },
+        Op::Hint => Event::Hint { task: *task, message: request.message },
+        Op::Init | Op::HandOver | Op::TakeOver | Op::Begin | Op::EndRecording => return None,
+    })
+}
+
+#[inline]
+fn reply(request: &Request, answer: Answer) -> Outcome {
+    match answer {
+        Answer::Done | Answer::Idle | Answer::Accepted(true) => Outcome::Done,
+        Answer::Accepted(false) => Outcome::Refused,
+        Answer::Cpu(cpu) => {
+            request.other_cpu.set(cpu);
+            Outcome::Done
+        }
+        Answer::Run { task, serial, slice_ns } => {
+            request.other_task.set(task);
+            request.serial.set(serial);
+            request.slice_ns.set(slice_ns);
+            Outcome::Run
+        }
+        Answer::Keep { slice_ns } => {
+            request.slice_ns.set(slice_ns);
+            Outcome::Keep
+        }
+    }
+}
+
+pub fn act(action: Action) {
+    match action {
+        Action::Wake(cpu) => abi::wappa_sched_reschedule(cpu, false),
+        Action::Preempt(cpu) => abi::wappa_sched_reschedule(cpu, true),
+        Action::SetTimer { cpu, after_ns } => abi::wappa_sched_set_timer(cpu, after_ns),
+        Action::CancelTimer(cpu) => abi::wappa_sched_cancel_timer(cpu),
+        Action::Notify { process, message } => abi::wappa_sched_notify(process, &message),
+    }
+}
+
+/// Serves a request that is no event, under the conditions of [`serve`].
+#[cold]
+#[inline(never)]
+unsafe fn manage(declaration: &Declaration, request: &Request) -> Outcome {
+    // SAFETY: the ops that use it go to an instance that `Init` made, while no other call runs on it.
+    let instance = || unsafe { &mut *request.instance.get() };
+    let outcome = match request.op {
+        Op::Init => {
+            // SAFETY: this op reads them.
+            let (places, options) = unsafe { (request.places.get(), request.options.get()) };
+            let setup = Setup::new(Topology::new(places.into()), &String::from_utf8_lossy(options));
+            request.name.set(Slice::of(declaration.name().as_bytes()));
+            request.version.set(Slice::of(declaration.version().as_bytes()));
+            Instance::new(declaration, setup).map(|it| request.instance.set(Box::into_raw(it)))
+        }
+        Op::HandOver => instance().hand_over().map(|state| request.state.set(Slice::of(state))),
+        Op::TakeOver => {
+            let state = request.state.get();
+            // SAFETY: this op reads it.
+            instance().begin(declaration, Some(unsafe { state.get() }))
+        }
+        Op::Begin => instance().begin(declaration, None),
+        _ => {
+            journal::end(request.flag);
+            Ok(())
+        }
+    };
+    match outcome {
+        Ok(()) => Outcome::Done,
+        Err(failure) => {
+            runtime::explain(&failure);
+            Outcome::Refused
+        }
+    }
+}
+
+impl Instance {
+    #[inline(never)]
+    fn new(declaration: &Declaration, setup: Setup) -> Result<Box<Instance>, Failure> {
+        let driver = Driver::start(declaration, &setup)?;
+        let journals = || PerCpu::new(&setup.topology, |_| Journal::new().into());
+        let journals = journal::is_recording().then(journals);
+        Ok(Box::new(Instance { driver, setup, state: Vec::new(), journals }))
+    }
+
+    fn hand_over(&mut self) -> Result<&[u8], Failure> {
+        self.state = self.driver.hand_over()?;
+        Ok(&self.state)
+    }
+
+    fn begin(&mut self, declaration: &Declaration, state: Option<&[u8]>) -> Result<(), Failure> {
+        state.map_or(Ok(()), |state| self.driver.take_over(state))?;
+        if journal::is_recording() {
+            journal::start(declaration, &self.setup, state);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+#!/bin/bash
+# Whatever a policy does wrong, the default scheduler takes over and the status says why.
+# kernel: latest
+# vm: --sched hosts/sched/tests/faulty
+set -euo pipefail
+# shellcheck source=tests/guest/lib.sh
+. tests/guest/lib.sh
+
+install "${TARGET:?}/debug/examples/faulty-client" /usr/local/bin/client
+cd /tmp
+
+start() { wappa sched start faulty --timeout-ms "${timeout_ms:-30000}"; }
+has_fallen_back() { [[ $(sched_status state) == failed ]]; }
+
+# falls_back REASON COMMAND...
+falls_back() {
+    local reason=$1
+    shift
+    step "$*"
+    start
+    # It may or may not be told, but it must end.
+    "$@" || true
+    eventually has_fallen_back
+    refused "$reason" wappa sched stop
+    logged "$reason" || fail "the kernel's log does not say '$reason'"
+    same "sched_ext" "$(</sys/kernel/sched_ext/state) $(sched_status tasks)" "disabled 0"
+}
+
+# This keeps the other CPU calling the policy, and so waiting for its locks.
+perf bench sched pipe -l 1000000000 -T >/dev/null &
+load=$!
+
+falls_back "panic: a planted panic in two lines" client Panic
+falls_back "panic: a planted panic in a hint" client PanicInHint
+falls_back "deadlock" client Relock
+falls_back "memory allocation of 100000 bytes failed" client Hoard
+falls_back "there is no CPU 9999" client NoSuchCpu
+kill $load
+wait
+
+falls_back "deadlock" client CrossLocks
+timeout_ms=5000 falls_back "failed to run for" client Lose
+[[ $(sched_status reason) == client* ]] || fail "another task is blamed: $(sched_status reason)"
+falls_back "cpu 1 going offline" chcpu --disable 1
+
+step "with a CPU offline"
+start
+same "an echo" "$(client timer:3 receive)" 3
+wappa sched stop
+chcpu --enable 1
+
+step "stale tokens and wrong CPUs come back to the policy"
+start
+client Careless
+spinners=()
+for _ in 1 2 3; do
+    taskset 1 sh -c 'while :; do :; done' &
+    spinners+=($!)
+done
+has_heard_of_each() {
+    local pid
+    for pid in "${spinners[@]}"; do taskset -p 2 "$pid" && taskset -p 1 "$pid"; done >/dev/null
+    ! client Count receive receive receive | grep -qx 0
+}
+eventually has_heard_of_each
+kill "${spinners[@]}"
+wait
+wappa sched stop
