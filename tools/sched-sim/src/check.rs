@@ -1,0 +1,164 @@
+//! The loads that every policy must bear.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::time::Duration;
+
+use serde::Serialize;
+use wappa_sched::host::Message;
+use wappa_sched::{Cpu, CpuSet, Declaration, Place, ProcessId, Setup, TaskId, Topology};
+
+use crate::machine::State;
+use crate::{Fault, FaultKind, Job, Limits, Machine};
+
+const CPU_COUNTS: [u16; 6] = [2, 3, 4, 8, 24, 80];
+
+const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Load {
+    /// A hog for each CPU, all born on the first, so that any imbalance leaves one idle.
+    Exact,
+    /// Three hogs for each CPU, from the highest priority to the lowest.
+    Crowd,
+    /// Hogs beside enough short tasks to fill the machine, which a policy may favour for ever.
+    Sleepers,
+    /// Hogs and sleepers that may each run on only a few CPUs.
+    Pinned,
+    /// Tasks of every kind come, go and change, and other schedulers borrow CPUs.
+    Churn,
+}
+
+const LOADS: [Load; 5] = [Load::Exact, Load::Crowd, Load::Sleepers, Load::Pinned, Load::Churn];
+
+/// A policy's trial by five loads, each on machines of 2 to 80 CPUs.
+pub struct Check<'a> {
+    policy: &'a Declaration,
+    options: &'a str,
+    limits: Limits,
+    has_upgrades: bool,
+    hints: Vec<Message>,
+    seed: u64,
+}
+
+impl<'a> Check<'a> {
+    /// A trial with no options, upgrades or hints, and the default limits.
+    pub fn new(policy: &'a Declaration) -> Self {
+        let (limits, hints) = (Limits::default(), Vec::new());
+        Self { policy, options: "", limits, has_upgrades: false, hints, seed: 0 }
+    }
+
+    /// Starts the policy with these, as in `slice_us=100`.
+    pub fn with_options(self, options: &'a str) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Holds the policy to other limits.
+    pub fn with_limits(self, limits: Limits) -> Self {
+        Self { limits, ..self }
+    }
+
+    /// Upgrades the policy to itself every so often.
+    pub fn with_upgrades(self) -> Self {
+        Self { has_upgrades: true, ..self }
+    }
+
+    /// Sends these hints at random, about random tasks of three processes.
+    pub fn with_hints(self, hints: &[impl Serialize]) -> Self {
+        Self { hints: hints.iter().filter_map(Message::encode).collect(), ..self }
+    }
+
+    /// Makes other random choices.
+    pub fn with_seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// Stops at the first fault, which is on the smallest machine that shows one.
+    pub fn run(&self) -> Result<(), Fault> {
+        for cpus in CPU_COUNTS {
+            for load in LOADS {
+                let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.bear(load, cpus)));
+                let panicked = |_| Err(Fault { kind: FaultKind::Panic, story: "see above".into() });
+                outcome.unwrap_or_else(panicked).map_err(|Fault { kind, story }| {
+                    let story = format!("{load:?} on {cpus} CPUs with seed {}: {story}", self.seed);
+                    Fault { kind, story }
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn bear(&self, load: Load, cpus: u16) -> Result<(), Fault> {
+        const STEP: Duration = millis(5);
+        let place = |n| Place { cpu: Cpu(n), core: n / 2, cache: n / 10, node: n / 40 };
+        let setup = Setup::new(Topology::new((0..cpus).map(place).collect()), self.options);
+        let mut machine = Machine::new(self.policy, setup, self.seed)?;
+        machine.limits = self.limits;
+
+        let count = usize::from(cpus) * if load == Load::Exact { 1 } else { 3 };
+        let mut elapsed = Duration::ZERO;
+        // A wait that begins in the first quarter of the run can pass the limit.
+        while elapsed < self.limits.wait.min(Duration::from_secs(60)) * 4 / 3 {
+            let mut alive = machine.alive();
+            for number in alive.len()..count {
+                let job = machine.invent(load, number);
+                alive.push(machine.spawn(job));
+            }
+            let task = alive[machine.random.usize(..alive.len())];
+            if let Some(&message) = machine.random.choice(&self.hints) {
+                machine.send(task, message);
+            }
+            if load == Load::Churn {
+                machine.disturb(task);
+            }
+            if self.has_upgrades && machine.random.u32(..20) == 0 {
+                machine.upgrade(self.policy)?;
+            }
+            machine.run_for(STEP)?;
+            elapsed += STEP;
+        }
+        Ok(())
+    }
+}
+
+impl Machine {
+    fn alive(&self) -> Vec<TaskId> {
+        let alive = self.threads.iter().filter(|thread| thread.state != State::Ended);
+        alive.map(|thread| thread.task.id).collect()
+    }
+
+    fn invent(&mut self, load: Load, number: usize) -> Job {
+        let sleeper = Job::periodic(millis(2), millis(1));
+        let hog_in = |count| if number.is_multiple_of(count) { Job::HOG } else { sleeper };
+        let job = match load {
+            Load::Exact => Job::HOG,
+            Load::Crowd => Job { nice: [-20, 0, 20, -20, 19][number % 5], ..Job::HOG },
+            Load::Sleepers => Job { sleep: Duration::from_micros(50), ..hog_in(10) },
+            Load::Pinned => Job { allowed: Some(self.a_few_cpus()), ..hog_in(3) },
+            Load::Churn => {
+                let work = Duration::from_micros(self.random.u64(10..4000));
+                let sleep = millis([0, 1, 20, 50][self.random.usize(..4)]);
+                Job { bursts: self.random.u64(1..30), ..Job::periodic(work, sleep) }
+            }
+        };
+        Job { process: ProcessId(self.random.u32(1..=3)), ..job }
+    }
+
+    fn a_few_cpus(&mut self) -> CpuSet {
+        (0..self.random.u32(1..=3)).map(|_| self.any_of(self.online)).collect()
+    }
+
+    fn disturb(&mut self, task: TaskId) {
+        let (cpu, nice) = (self.thread(task).task.cpu, self.random.i8(-20..=20));
+        match self.random.u32(..4) {
+            0 => self.remove(task),
+            1 => self.borrow(cpu, 1_000_000),
+            2 => self.change(task, nice, self.online),
+            _ => {
+                let allowed = self.a_few_cpus();
+                self.change(task, 0, allowed);
+            }
+        }
+    }
+}

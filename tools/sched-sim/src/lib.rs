@@ -1,0 +1,31 @@
+//! A simulated machine on which `cargo test` runs a scheduling policy.
+//!
+//! [`Check`] puts any policy through a set of loads on 2 to 80 CPUs, and fails if it loses a task,
+//! starves one, or leaves a CPU idle beside work:
+//!
+//! ```no_run
+//! # fn test(scheduler: &wappa_sched::Declaration) -> Result<(), wappa_sched_sim::Fault> {
+//! wappa_sched_sim::Check::new(scheduler).with_upgrades().run()
+//! # }
+//! ```
+//!
+//! A [`Machine`] runs tasks of a test's own choosing, under the same watch. One seed decides all
+//! that is random, so every run repeats. Calls never overlap and take no time: the simulator finds
+//! wrong decisions, but no race inside a call and no cost.
+
+mod audit;
+mod check;
+mod job;
+mod kernel;
+mod machine;
+mod policy;
+
+pub use audit::{Fault, FaultKind, Limits};
+pub use check::Check;
+pub use job::{Job, Usage};
+pub use machine::Machine;
+
+fn nanoseconds(time: std::time::Duration) -> u64 {
+    // Far enough for ever, and near enough to add to.
+    time.as_nanos().min(1 << 60) as u64
+}

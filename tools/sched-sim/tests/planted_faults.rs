@@ -1,0 +1,147 @@
+//! The check passes a sound policy, and names the fault in each of its broken variants.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use wappa_sched::{
+    Context, Cpu, CpuSet, Current, Declaration, Failure, Gauge, Nothing, Pick, Reason, Schedulable,
+    Scheduler, Setup, SpinLock, Task, Topology,
+};
+use wappa_sched_sim::{Check, FaultKind, Job, Machine};
+
+static PLANTED: Declaration = Declaration::new::<Planted>("1").with_options(&["bug"]);
+
+#[derive(Clone, Copy)]
+enum Bug {
+    None,
+    DropsOneToken,
+    DropsChangedTasks,
+    FavoursSleepers,
+    IgnoresLowPriority,
+    NeverSteals,
+    WakesNobody,
+    ForgetsCpusPast64,
+    LocksTwice,
+}
+
+/// One line for all CPUs.
+struct Planted {
+    bug: u64,
+    cpus: CpuSet,
+    line: SpinLock<VecDeque<Schedulable>>,
+    arrivals: Gauge,
+}
+
+impl Planted {
+    fn has(&self, bug: Bug) -> bool {
+        self.bug == bug as u64
+    }
+}
+
+impl Scheduler for Planted {
+    const NAME: &str = "planted";
+    type Hint = Nothing;
+    type Notice = Nothing;
+
+    fn init(setup: &Setup) -> Result<Self, Failure> {
+        let (bug, cpus) = (setup.option("bug")?.unwrap_or(0), setup.topology.cpus());
+        Ok(Self { bug, cpus, line: SpinLock::default(), arrivals: Gauge::new(0) })
+    }
+
+    fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
+        self.arrivals.add(1);
+        let mut line = self.line.lock();
+        match why {
+            _ if self.has(Bug::DropsOneToken) && self.arrivals.get() == 500 => drop(token),
+            Reason::Changed if self.has(Bug::DropsChangedTasks) => drop(token),
+            Reason::Yielded if self.has(Bug::LocksTwice) => self.line.lock().push_back(token),
+            Reason::Woken if self.has(Bug::FavoursSleepers) => line.push_front(token),
+            _ => line.push_back(token),
+        }
+        let is_remembered = |cpu: &Cpu| cpu.0 < 64 || !self.has(Bug::ForgetsCpusPast64);
+        if !self.has(Bug::WakesNobody) {
+            self.cpus.iter().filter(is_remembered).for_each(|cpu| cx.wake(cpu));
+        }
+    }
+
+    fn task_withdrawn(&self, _: &Context<Self>, task: &Task) -> Option<Schedulable> {
+        let mut line = self.line.lock();
+        let place = line.iter().position(|token| token.task().id == task.id)?;
+        line.remove(place)
+    }
+
+    fn pick(&self, _: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
+        let fits = |token: &Schedulable| {
+            let is_elsewhere = self.has(Bug::NeverSteals) && token.task().cpu != cpu;
+            let is_outranked = self.has(Bug::IgnoresLowPriority)
+                && current.is_some_and(|current| current.task.nice < token.task().nice);
+            token.may_run_on(cpu) && !is_elsewhere && !is_outranked
+        };
+        let (mut line, slice_ns) = (self.line.lock(), 20_000_000);
+        match line.iter().position(fits).and_then(|place| line.remove(place)) {
+            Some(token) => Pick::Run { token, slice_ns },
+            None => Pick::Keep { slice_ns },
+        }
+    }
+}
+
+#[track_caller]
+fn is_caught(bug: Bug, kind: FaultKind, story: &str) {
+    let options = format!("bug={}", bug as u64);
+    let fault = Check::new(&PLANTED).with_options(&options).run().expect_err("it went unnoticed");
+    assert!(fault.kind == kind && fault.to_string().contains(story), "{fault:?}");
+}
+
+#[test]
+fn a_sound_policy_passes() {
+    let options = format!("bug={}", Bug::None as u64);
+    Check::new(&PLANTED).with_options(&options).run().expect("a false alarm");
+}
+
+#[test]
+fn lost_tasks_are_caught() {
+    is_caught(Bug::DropsOneToken, FaultKind::LostTask, "on 2 CPUs");
+    is_caught(Bug::DropsChangedTasks, FaultKind::LostTask, "on 2 CPUs");
+}
+
+#[test]
+fn starvation_is_caught() {
+    is_caught(Bug::FavoursSleepers, FaultKind::Starvation, "Sleepers");
+    is_caught(Bug::IgnoresLowPriority, FaultKind::Starvation, "Crowd");
+}
+
+#[test]
+fn idle_cpus_are_caught() {
+    is_caught(Bug::NeverSteals, FaultKind::IdleCpu, "on 2 CPUs");
+    is_caught(Bug::WakesNobody, FaultKind::IdleCpu, "on 2 CPUs");
+}
+
+#[test]
+fn a_fault_of_large_machines_is_caught() {
+    is_caught(Bug::ForgetsCpusPast64, FaultKind::IdleCpu, "on 80 CPUs");
+}
+
+#[test]
+fn a_deadlock_is_caught() {
+    is_caught(Bug::LocksTwice, FaultKind::Panic, "Churn");
+}
+
+#[test]
+fn a_failed_upgrade_is_caught() {
+    let fault = Check::new(&PLANTED).with_upgrades().run().expect_err("it has no state to give");
+    assert_eq!(fault.kind, FaultKind::Failure);
+}
+
+#[test]
+fn the_seed_decides_the_whole_run() {
+    let run = |seed| {
+        let setup = Setup::new(Topology::flat(4), "");
+        let mut machine = Machine::recorded(&PLANTED, setup, seed).expect("it starts");
+        for _ in 0..9 {
+            machine.spawn(Job::periodic(Duration::from_millis(1), Duration::from_millis(1)));
+        }
+        machine.run_for(Duration::from_millis(100)).expect("it is sound");
+        machine.recording().expect("it is recorded")
+    };
+    assert!(run(1) == run(1) && run(1) != run(2));
+}
