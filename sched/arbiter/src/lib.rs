@@ -1,0 +1,207 @@
+//! Two-level scheduling: the kernel grants whole cores, and each process decides what runs on them.
+//!
+//! The idea is Arachne's (Qin and others, OSDI 2018). The `arbiter-threads` crate is a client.
+//!
+//! ```text
+//! process ── Want ──▶          ── Occupy ──▶            ── Release ──▶
+//! arbiter          ── Granted ──▶         ── Reclaimed ──▶     (or takes it when the grace ends)
+//! ```
+//!
+//! The thread that occupies a core runs nowhere else, and comes first there. All other tasks wait
+//! in one line, under one lock, for any CPU that no occupant is using. The first CPU is never
+//! granted, so there always is one.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod ledger;
+
+use serde::{Deserialize, Serialize};
+use wappa_sched::{
+    Context, Cpu, CpuSet, Current, Declaration, End, Failure, Handover, Pick, Reason, Schedulable,
+    Scheduler, Setup, SpinLock, Takeover, Task, Waker,
+};
+use wappa_sched_parts::{IdleCpus, Line, SavedLine};
+
+use crate::ledger::Ledger;
+
+/// The policy, for hosts and tools.
+pub static SCHEDULER: Declaration =
+    Declaration::new::<Arbiter>(env!("CARGO_PKG_VERSION")).with_options(&["grace_ms"]);
+
+const DEFAULT_GRACE_MS: u64 = 50;
+const SLICE_NS: u64 = 1_000_000;
+/// Between two of these, a task that is bound to granted cores gets a turn.
+const OCCUPANT_SLICE_NS: u64 = 20_000_000;
+
+const LAYOUT: u32 = 1;
+type Saved = (SavedLine, Ledger, CpuSet);
+
+/// What a process can say about one of its threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hint {
+    /// Replaces the process's request, which lasts until this thread ends.
+    Want {
+        /// How many cores it could use.
+        cores: u16,
+        /// A higher priority is satisfied first. Equal ones share evenly.
+        priority: u8,
+    },
+    /// This thread is to run on a granted core. It is refused if the core is not the process's.
+    Occupy(Cpu),
+    /// The process gives a core back, and its occupant is an ordinary task again.
+    Release(Cpu),
+}
+
+/// What the arbiter tells a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    /// The core is the process's.
+    Granted(Cpu),
+    /// The process must release the core soon, or it will be taken.
+    Reclaimed(Cpu),
+}
+
+/// The policy, by which a client names it.
+pub struct Arbiter {
+    grace_ns: u64,
+    state: SpinLock<State>,
+    idle: IdleCpus,
+}
+
+struct State {
+    /// Occupants wait here too, so that no token has to move when a core changes hands.
+    line: Line,
+    ledger: Ledger,
+}
+
+impl Arbiter {
+    /// Brings the grants into line with the requests, and tells the processes.
+    fn settle(&self, cx: &Context<Self>, ledger: &mut Ledger) {
+        ledger.settle(|process, notice| {
+            if let Notice::Reclaimed(cpu) = notice {
+                cx.set_timer(cpu, self.grace_ns);
+            }
+            cx.notify(process, &notice);
+        });
+    }
+}
+
+impl Scheduler for Arbiter {
+    const NAME: &str = "arbiter";
+    type Hint = Hint;
+    type Notice = Notice;
+
+    fn init(setup: &Setup) -> Result<Self, Failure> {
+        let grace_ms = setup.option("grace_ms")?.unwrap_or(DEFAULT_GRACE_MS);
+        if !(1..=60_000).contains(&grace_ms) {
+            return Err(Failure::new("grace_ms must be from 1 to 60000"));
+        }
+        let state = State { line: Line::default(), ledger: Ledger::new(setup.topology.cpus()) };
+        let idle = IdleCpus::new(&setup.topology);
+        Ok(Self { grace_ns: grace_ms * 1_000_000, state: SpinLock::new(state), idle })
+    }
+
+    fn select_cpu(&self, _: &Context<Self>, task: &Task, _: Option<Waker>) -> Cpu {
+        let seat = self.state.lock().ledger.seat(task);
+        seat.unwrap_or_else(|| self.idle.choose(task))
+    }
+
+    fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
+        let (task, mut state) = (*token.task(), self.state.lock());
+        state.line.push(token, cx.now_ns());
+        match state.ledger.seat(&task) {
+            // It has just made way for another task, which is to have its turn.
+            Some(seat)
+                if seat == task.cpu && matches!(why, Reason::Preempted | Reason::Yielded) => {}
+            Some(seat) => cx.preempt(seat),
+            None => _ = self.idle.announce(cx, &task),
+        }
+    }
+
+    fn task_withdrawn(&self, _: &Context<Self>, task: &Task) -> Option<Schedulable> {
+        self.state.lock().line.take(|other| other.id == task.id)
+    }
+
+    fn pick(&self, _: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
+        let State { line, ledger } = &mut *self.state.lock();
+        if ledger.is_occupied(cpu)
+            && let Some(token) = line.take(|task| ledger.seat(task) == Some(cpu))
+        {
+            return Pick::Run { token, slice_ns: OCCUPANT_SLICE_NS };
+        }
+        let current_seat = current.and_then(|current| ledger.seat(&current.task));
+        let is_in_use = current_seat == Some(cpu);
+        let fits = |task: &Task| {
+            ledger.may_visit(task, cpu) && !(is_in_use && ledger.has_shared_cpu(task))
+        };
+        match line.take(fits) {
+            Some(token) => Pick::Run { token, slice_ns: SLICE_NS },
+            None if is_in_use => Pick::Keep { slice_ns: OCCUPANT_SLICE_NS },
+            None if current.is_some() && current_seat.is_none() => {
+                Pick::Keep { slice_ns: SLICE_NS }
+            }
+            None => {
+                self.idle.enter(cpu);
+                Pick::Idle
+            }
+        }
+    }
+
+    fn task_running(&self, _: &Context<Self>, task: &Task) {
+        self.idle.leave(task.cpu);
+    }
+
+    fn tick(&self, cx: &Context<Self>, _: &Task) {
+        let State { line, ledger } = &*self.state.lock();
+        if !line.is_empty() {
+            self.idle.summon(cx, |cpu| line.has(|task| ledger.may_visit(task, cpu)));
+        }
+    }
+
+    /// The grace has ended.
+    fn timer(&self, cx: &Context<Self>) {
+        let State { ledger, .. } = &mut *self.state.lock();
+        if ledger.seize(cx.cpu()) {
+            self.settle(cx, ledger);
+        }
+    }
+
+    fn task_ended(&self, cx: &Context<Self>, task: &Task, _: End) {
+        let State { ledger, .. } = &mut *self.state.lock();
+        if ledger.forget(task.id) {
+            self.settle(cx, ledger);
+        }
+    }
+
+    fn hint(&self, cx: &Context<Self>, task: &Task, hint: Hint) -> bool {
+        let State { ledger, .. } = &mut *self.state.lock();
+        let is_accepted = match hint {
+            Hint::Want { cores, priority } => ledger.want(task, cores, priority),
+            Hint::Occupy(cpu) => ledger.occupy(task, cpu),
+            Hint::Release(cpu) => ledger.release(task.process, cpu),
+        };
+        match hint {
+            _ if !is_accepted => {}
+            // The thread may be running elsewhere, or waiting.
+            Hint::Occupy(cpu) => [task.cpu, cpu].into_iter().for_each(|cpu| cx.preempt(cpu)),
+            Hint::Want { .. } | Hint::Release(_) => self.settle(cx, ledger),
+        }
+        is_accepted
+    }
+
+    fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {
+        let State { line, ledger } = &*self.state.lock();
+        let saved: Saved = (line.save(to), ledger.clone(), self.idle.save());
+        to.put(LAYOUT, &saved)
+    }
+
+    fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
+        let (line, ledger, busy): Saved = from.get(LAYOUT)?;
+        self.idle.restore(busy);
+        self.state.get_mut().ledger = ledger;
+        self.state.get_mut().line.restore(line, from)
+    }
+}

@@ -1,0 +1,191 @@
+//! Weighted fair queueing: each CPU runs the task that has had the least time for its weight.
+//!
+//! A task's *virtual runtime* grows as it runs, and more slowly the heavier it is. While the task
+//! waits or runs, that number is in a CPU's queue. In between it is in the task's bookmark.
+//!
+//! Each queue has its own lock, and no call holds two. Other CPUs see a queue's length in a gauge.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod queue;
+mod time;
+
+use alloc::vec::Vec;
+use core::cmp::Reverse;
+
+use wappa_sched::{
+    Context, Cpu, CpuSet, Current, Declaration, Failure, Gauge, Handover, Nothing, PerCpu, Pick,
+    Reason, Schedulable, Scheduler, Setup, SpinLock, Stop, Takeover, Task, TaskMap, Waker,
+};
+use wappa_sched_parts::IdleCpus;
+
+use crate::queue::{Queue, SavedQueue};
+use crate::time::VirtualTime;
+
+/// The policy, for hosts and tools.
+pub static SCHEDULER: Declaration = Declaration::new::<Wfq>(env!("CARGO_PKG_VERSION"));
+
+const SLICE_NS: u64 = 3_000_000;
+
+const LAYOUT: u32 = 1;
+/// Bookmarks are left out, so that sleepers add nothing to the pause. They wake with full credit.
+type Saved = (Vec<SavedQueue>, CpuSet);
+
+struct Wfq {
+    queues: PerCpu<SpinLock<Queue>>,
+    /// The weight that waits in each queue.
+    lengths: PerCpu<Gauge>,
+    idle: IdleCpus,
+    bookmarks: TaskMap<Option<Bookmark>>,
+}
+
+/// A virtual runtime, and the CPU by whose clock it counts.
+#[derive(Clone, Copy)]
+struct Bookmark {
+    vruntime: VirtualTime,
+    cpu: Cpu,
+}
+
+impl Wfq {
+    /// Changes a queue, and publishes its new length.
+    #[inline]
+    fn change<R>(&self, cpu: Cpu, change: impl FnOnce(&mut Queue) -> R) -> R {
+        let mut queue = self.queues[cpu].lock();
+        let result = change(&mut queue);
+        self.lengths[cpu].set(queue.waiting_weight());
+        result
+    }
+
+    #[inline]
+    fn remember(&self, task: &Task, vruntime: VirtualTime) {
+        self.bookmarks.with(task.id, |it| *it = Some(Bookmark { vruntime, cpu: task.cpu }));
+    }
+
+    /// A task's virtual runtime by the clock of the CPU where it is now.
+    #[inline]
+    fn recall(&self, task: &Task) -> Option<VirtualTime> {
+        let Bookmark { vruntime, cpu } = self.bookmarks.with(task.id, |it| *it)?;
+        if cpu == task.cpu {
+            return Some(vruntime);
+        }
+        let lead_ns = vruntime - self.clock(cpu);
+        Some(self.clock(task.cpu) + lead_ns)
+    }
+
+    fn clock(&self, cpu: Cpu) -> VirtualTime {
+        self.queues[cpu].lock().clock()
+    }
+
+    /// Takes a task from the longest queue, or failing that from the nearest that has one. The
+    /// move must leave `thief`, which bears `own_weight`, with less than the other CPU had.
+    fn steal(&self, thief: Cpu, own_weight: u64) -> Option<Schedulable> {
+        let others = self.idle.around(thief).skip(1);
+        let victims = others.map(|cpu| (cpu, self.lengths[cpu].get())).filter(|it| it.1 > 0);
+        let longest = victims.clone().min_by_key(|&(_, length)| Reverse(length))?;
+        let fallback = victims.take_while(|_| own_weight == 0);
+        let (token, lead_ns) = [longest].into_iter().chain(fallback).find_map(|(victim, _)| {
+            self.change(victim, |queue| queue.give_away(thief, own_weight))
+        })?;
+        self.queues[thief].lock().adopt(token.task(), lead_ns);
+        Some(token)
+    }
+}
+
+impl Scheduler for Wfq {
+    const NAME: &str = "wfq";
+    type Hint = Nothing;
+    type Notice = Nothing;
+
+    fn init(Setup { topology, .. }: &Setup) -> Result<Self, Failure> {
+        Ok(Self {
+            queues: PerCpu::new(topology, |_| SpinLock::new(Queue::new())),
+            lengths: PerCpu::new(topology, |_| Gauge::new(0)),
+            idle: IdleCpus::new(topology),
+            bookmarks: TaskMap::default(),
+        })
+    }
+
+    /// A new task gets no credit, or forking would be a way to jump the queue.
+    fn task_new(&self, _: &Context<Self>, task: &Task) {
+        self.remember(task, self.clock(task.cpu));
+    }
+
+    fn select_cpu(&self, cx: &Context<Self>, task: &Task, waker: Option<Waker>) -> Cpu {
+        let about_to_be_idle = || {
+            let will_sleep = waker.is_some_and(|waker| waker.will_sleep);
+            let is_free = |&cpu: &Cpu| task.allowed.contains(cpu) && self.lengths[cpu].get() == 0;
+            will_sleep.then_some(cx.cpu()).filter(is_free)
+        };
+        let nearest = || self.idle.around(task.cpu).find(|&cpu| task.allowed.contains(cpu));
+        self.idle.find(task).or_else(about_to_be_idle).or_else(nearest).unwrap_or(task.cpu)
+    }
+
+    fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
+        let task = *token.task();
+        let vruntime = self.recall(&task);
+        let is_far_behind = self.change(task.cpu, |queue| queue.push(token, vruntime, cx.now_ns()));
+        if !self.idle.announce(cx, &task) && is_far_behind && why == Reason::Woken {
+            cx.preempt(task.cpu);
+        }
+    }
+
+    fn task_withdrawn(&self, _: &Context<Self>, task: &Task) -> Option<Schedulable> {
+        let (token, vruntime) = self.change(task.cpu, |queue| queue.withdraw(task.id))?;
+        self.remember(task, vruntime);
+        Some(token)
+    }
+
+    fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
+        // Stealing when idle is not enough: two busy CPUs could stay unequal for ever.
+        let uneven = current.and_then(|_| self.queues[cpu].lock().weight_to_even_out(cx.now_ns()));
+        let stolen = uneven.and_then(|own_weight| self.steal(cpu, own_weight));
+        match stolen.or_else(|| self.change(cpu, |queue| queue.pick(cpu, current, cx.now_ns()))) {
+            Some(token) => Pick::Run { token, slice_ns: SLICE_NS },
+            None => Pick::Keep { slice_ns: SLICE_NS },
+        }
+    }
+
+    fn balance(&self, _: &Context<Self>, cpu: Cpu) -> Pick {
+        self.idle.enter(cpu);
+        self.steal(cpu, 0).map_or(Pick::Idle, |token| Pick::Run { token, slice_ns: SLICE_NS })
+    }
+
+    fn task_running(&self, cx: &Context<Self>, task: &Task) {
+        self.idle.leave(task.cpu);
+        let was_picked = self.queues[task.cpu].lock().start_picked(task, cx.now_ns());
+        if !was_picked {
+            let vruntime = self.recall(task);
+            self.queues[task.cpu].lock().start_unpicked(task, vruntime, cx.now_ns());
+        }
+    }
+
+    fn task_stopped(&self, cx: &Context<Self>, task: &Task, _: Stop) {
+        let vruntime = self.queues[task.cpu].lock().stop(task, cx.now_ns());
+        self.remember(task, vruntime);
+    }
+
+    fn tick(&self, cx: &Context<Self>, task: &Task) {
+        let mut queue = self.queues[task.cpu].lock();
+        queue.tick(task, cx.now_ns());
+        if queue.waiting_weight() > 0 {
+            self.idle.summon(cx, |cpu| queue.has_work_for(cpu));
+        }
+    }
+
+    fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {
+        let queues = self.queues.iter().map(|(_, queue)| queue.lock().save(to)).collect();
+        to.put(LAYOUT, &(queues, self.idle.save()) as &Saved)
+    }
+
+    fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
+        let (queues, busy): Saved = from.get(LAYOUT)?;
+        self.idle.restore(busy);
+        (0..)
+            .map(Cpu)
+            .zip(queues)
+            .try_for_each(|(cpu, saved)| self.change(cpu, |queue| queue.restore(saved, from)))
+    }
+}
