@@ -1,0 +1,156 @@
+//! A thread that makes recorded calls, and compares each step with the recording.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use anyhow::anyhow;
+use parking_lot::Mutex;
+use wappa_sched::Declaration;
+use wappa_sched::host::trace::{Entry, Step};
+use wappa_sched::host::{Action, Driver, Witness, set_witness};
+
+use crate::recording::describe;
+use crate::stage::Stage;
+
+/// The code under test, and the instance of it that was started last.
+pub struct Policy {
+    declaration: Declaration,
+    driver: Mutex<Option<Arc<Driver>>>,
+}
+
+impl Policy {
+    pub fn new(declaration: &Declaration) -> Self {
+        Self { declaration: *declaration, driver: Mutex::default() }
+    }
+}
+
+/// Unwinds a call from wherever the policy is.
+enum Halt {
+    /// The replay has ended elsewhere.
+    Over,
+    /// The policy does this, against the recording.
+    Differs(String),
+}
+
+impl Halt {
+    fn now(self) -> ! {
+        panic::resume_unwind(Box::new(self))
+    }
+}
+
+pub struct Actor {
+    stage: Arc<Stage>,
+    /// The entry being performed, and its next step.
+    place: Cell<(usize, usize)>,
+}
+
+impl Actor {
+    /// Takes part until the replay ends, and returns the number of calls that it has completed.
+    pub fn perform(stage: Arc<Stage>) -> u64 {
+        let actor = Rc::new(Self { stage: Arc::clone(&stage), place: Cell::default() });
+        let (earlier, mut calls) = (set_witness(None), 0);
+        while let Some(place) = stage.claim_entry() {
+            let entry = &stage.recording.entries[place];
+            actor.place.set((place, 0));
+            match panic::catch_unwind(AssertUnwindSafe(|| actor.repeat(entry))) {
+                Ok(()) => {
+                    calls += u64::from(matches!(entry, Entry::Call { .. }));
+                    stage.end_turn();
+                }
+                Err(cause) => actor.explain(entry, &*cause),
+            }
+        }
+        set_witness(earlier);
+        calls
+    }
+
+    fn repeat(self: &Rc<Self>, entry: &Entry) {
+        let Policy { declaration, driver } = &self.stage.policy;
+        match entry {
+            Entry::Start { setup, state, .. } => {
+                set_witness(None);
+                let started = Driver::start(declaration, setup).and_then(|mut driver| {
+                    state.iter().try_for_each(|state| driver.take_over(state)).map(|()| driver)
+                });
+                let refuses = |failure| Halt::Differs(format!("refuses ({failure})")).now();
+                *driver.lock() = Some(Arc::new(started.unwrap_or_else(refuses)));
+            }
+            Entry::Call { call, answer: recorded, .. } => {
+                let Some(driver) = driver.lock().clone() else { return };
+                set_witness(Some(self.clone()));
+                let answer = driver.call(call, &|action| self.did(action));
+                if let Some(step) = self.next_step() {
+                    Halt::Differs(format!("returns in place of {step:?}")).now();
+                }
+                if Some(answer) != *recorded {
+                    Halt::Differs(format!("answers {answer:?}")).now();
+                }
+            }
+            Entry::End { .. } => {}
+        }
+    }
+
+    fn explain(&self, entry: &Entry, cause: &(dyn Any + Send)) {
+        let what = match (cause.downcast_ref(), entry) {
+            (Some(Halt::Over), _) => return,
+            (Some(Halt::Differs(what)), _) => what,
+            // The panic hook has printed the message and the place.
+            (None, Entry::Call { answer: None, .. }) => "fails again",
+            (None, _) => "panics",
+        };
+        let (turn, recorded) = (entry.turn(), describe(entry));
+        self.stage.fail(anyhow!("in turn {turn} the policy {what}; recorded: {recorded}"));
+    }
+
+    fn entry(&self) -> &Entry<'static> {
+        &self.stage.recording.entries[self.place.get().0]
+    }
+
+    fn next_step(&self) -> Option<Step> {
+        let (entry, step) = self.place.get();
+        self.place.set((entry, step + 1));
+        let Entry::Call { steps, .. } = self.entry() else { return None };
+        steps.get(step).copied()
+    }
+
+    fn did(&self, action: Action) {
+        match self.next_step() {
+            Some(Step::Did(recorded)) if recorded == action => {}
+            other => differs(&format!("asks for {action:?}"), other),
+        }
+    }
+}
+
+/// A destructor that runs during a halt gets its way, since a second halt would abort.
+fn differs(what: &str, recorded: Option<Step>) {
+    if !std::thread::panicking() {
+        let recorded = recorded.map_or("returning".into(), |step| format!("{step:?}"));
+        Halt::Differs(format!("{what} in place of {recorded}")).now();
+    }
+}
+
+impl Witness for Actor {
+    fn acquiring(&self) {
+        match self.next_step() {
+            Some(Step::Locked(turn)) if !std::thread::panicking() => {
+                if !self.stage.skip_to(turn) {
+                    Halt::Over.now();
+                }
+            }
+            // A lock that was never got has no turn. Trying it repeats the deadlock.
+            None if matches!(self.entry(), Entry::Call { answer: None, .. }) => {}
+            other => differs("takes a lock", other),
+        }
+    }
+
+    fn read(&self, value: u64) -> u64 {
+        match self.next_step() {
+            Some(Step::Read(recorded)) => return recorded,
+            other => differs("reads a gauge", other),
+        }
+        value
+    }
+}

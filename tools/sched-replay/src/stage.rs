@@ -1,0 +1,86 @@
+//! Whose turn it is.
+//!
+//! One thread runs at a time, and makes call after call for whichever CPU. When a call must wait
+//! for a later turn, its thread waits with it, and another goes on. So there are as many threads as
+//! calls ever overlapped, and a run with no overlap never switches.
+
+use std::sync::Arc;
+use std::thread;
+
+use anyhow::{Error, Result};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use wappa_sched::Declaration;
+
+use crate::Recording;
+use crate::actor::{Actor, Policy};
+
+pub struct Stage {
+    pub recording: Recording,
+    pub policy: Policy,
+    progress: Mutex<Progress>,
+    handed_on: Condvar,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// The turn that is running, or is about to.
+    turn: u64,
+    /// The first entry that has not begun.
+    next_entry: usize,
+    difference: Option<Error>,
+}
+
+pub fn perform(recording: Recording, declaration: &Declaration) -> Result<u64> {
+    let (progress, handed_on) = Default::default();
+    let stage =
+        Arc::new(Stage { recording, policy: Policy::new(declaration), progress, handed_on });
+    let act = || Actor::perform(Arc::clone(&stage));
+    let calls = thread::scope(|scope| {
+        let others: Vec<_> = (1..stage.recording.overlap).map(|_| scope.spawn(act)).collect();
+        act() + others.into_iter().filter_map(|actor| actor.join().ok()).sum::<u64>()
+    });
+    stage.progress.lock().difference.take().map_or(Ok(calls), Err)
+}
+
+impl Stage {
+    /// Waits for a turn in which an entry begins, and returns its place. `None` is the end.
+    pub fn claim_entry(&self) -> Option<usize> {
+        let mut progress = self.progress.lock();
+        let begins = |it: &Progress| {
+            self.recording.entries.get(it.next_entry).is_some_and(|entry| entry.turn() == it.turn)
+        };
+        self.wait(&mut progress, begins).then(|| {
+            progress.next_entry += 1;
+            progress.next_entry - 1
+        })
+    }
+
+    pub fn end_turn(&self) {
+        self.progress.lock().turn += 1;
+    }
+
+    /// Ends the caller's turn and waits for its next. Returns false if the replay ends first.
+    pub fn skip_to(&self, turn: u64) -> bool {
+        let mut progress = self.progress.lock();
+        progress.turn += 1;
+        self.wait(&mut progress, |it| it.turn == turn)
+    }
+
+    /// Ends the replay.
+    pub fn fail(&self, difference: Error) {
+        self.progress.lock().difference.get_or_insert(difference);
+    }
+
+    fn wait(
+        &self,
+        progress: &mut MutexGuard<Progress>,
+        is_mine: impl Fn(&Progress) -> bool,
+    ) -> bool {
+        let is_over = |it: &Progress| it.difference.is_some() || it.turn >= self.recording.end_turn;
+        if is_over(progress) || !is_mine(progress) {
+            self.handed_on.notify_all();
+            self.handed_on.wait_while(progress, |it| !is_over(it) && !is_mine(it));
+        }
+        !is_over(progress)
+    }
+}
