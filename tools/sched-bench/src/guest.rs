@@ -1,0 +1,33 @@
+//! Runs this program again inside `wappa vm`.
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::Options;
+use crate::workloads::Workload;
+
+/// A fault on a page of a shared file waits for the host, which would end up in the figures.
+const COPY_AND_RUN: &str = r#"cp "$0" /tmp/sched-bench && cd /tmp && exec ./sched-bench "$@""#;
+
+/// Returns only if `wappa` cannot be started.
+pub fn measure(options: &Options) -> Result<()> {
+    let workloads = Workload::choose(&options.workloads, options.cpus.unwrap_or(1) as usize)?;
+    let program = env::current_exe()?;
+    let sibling = Some(program.with_file_name("wappa")).filter(|path| path.is_file());
+    let mut vm = Command::new(sibling.unwrap_or_else(|| "wappa".into()));
+
+    vm.args(["vm", "--kernel=latest"]);
+    vm.arg(options.cpus.map_or("--icount".into(), |cpus| format!("--cpus={cpus}")));
+    let packages = workloads.iter().flat_map(|workload| workload.packages());
+    vm.args(packages.map(|name| format!("--package={name}")));
+
+    vm.args(["--", "sh", "-c", COPY_AND_RUN]).arg(&program).arg("--here");
+    vm.args(workloads.iter().map(Workload::to_string));
+    vm.args(options.policies.iter().map(|name| format!("--policies={name}")));
+    vm.args([format!("--rounds={}", options.rounds), format!("--stretch={}", options.stretch)]);
+    vm.args(options.quick.then_some("--quick")).args(options.json.then_some("--json"));
+    Err(vm.exec()).context("cannot run `wappa`; build it, or put it on the PATH")
+}

@@ -1,0 +1,98 @@
+//! Wake-up latency, in the manner of schbench.
+//!
+//! In each of two groups a messenger wakes all of its workers, waits until they have done a little
+//! work, and rests. Latency is from just before a wake-up until the worker runs.
+
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use locality::{Hint, Locality};
+use wappa_sched::{Client, Thread};
+
+use super::{Figure, Setting};
+use crate::threads;
+
+const GROUPS: u32 = 2;
+const WAKEUPS_PER_GROUP: usize = 2000;
+const WORK: Duration = Duration::from_micros(20);
+const MEAN_REST_PER_WORKER: Duration = Duration::from_micros(200);
+
+/// Holds the time at which it was rung. Unlike a channel it never spins or yields.
+#[derive(Default)]
+struct Bell {
+    rung: Mutex<Option<Instant>>,
+    sleeper: Condvar,
+}
+
+impl Bell {
+    fn ring(&self) {
+        *self.rung.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+        self.sleeper.notify_one();
+    }
+
+    /// Returns how long ago it was rung.
+    fn wait(&self) -> Duration {
+        let mut rung = self.rung.lock().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            match rung.take() {
+                Some(time) => return time.elapsed(),
+                None => rung = self.sleeper.wait(rung).unwrap_or_else(PoisonError::into_inner),
+            }
+        }
+    }
+}
+
+pub fn run(setting: &Setting, hinted: bool) -> Result<Vec<Figure>> {
+    let mut figures = Vec::new();
+    for workers in [2, 40] {
+        let mut latencies = thread::scope(|scope| {
+            let start = |number| scope.spawn(move || group(setting, number, workers, hinted));
+            threads::join((0..GROUPS).map(start).collect())
+        })?
+        .concat();
+        for percent in [50, 99] {
+            let latency_us = threads::percentile_us(&mut latencies, percent);
+            figures.push(Figure::new(format!("wake {workers}, p{percent}"), latency_us, "us"));
+        }
+    }
+    Ok(figures)
+}
+
+fn group(setting: &Setting, number: u32, workers: usize, hinted: bool) -> Result<Vec<Duration>> {
+    let turns = setting.amount(WAKEUPS_PER_GROUP / workers);
+    let client = hinted.then(Client::<Locality>::connect).transpose()?;
+    let join_group = || -> Result<()> {
+        Ok(client.iter().try_for_each(|it| it.send(Thread::current(), &Hint::Join(number)))?)
+    };
+    let bells: Vec<(Bell, Bell)> = (0..workers).map(|_| Default::default()).collect();
+    let work = |(start, done): &(Bell, Bell)| {
+        // Even after a failure the messenger needs its answers.
+        let joined = join_group();
+        done.ring();
+        let turn = |_| {
+            let latency = start.wait();
+            setting.burner.burn(WORK * setting.stretch);
+            done.ring();
+            latency
+        };
+        let latencies: Vec<_> = (0..turns).map(turn).collect();
+        joined.map(|()| latencies)
+    };
+    join_group()?;
+    thread::scope(|scope| {
+        let threads = bells.iter().map(|bells| scope.spawn(|| work(bells))).collect();
+        let mut random = fastrand::Rng::with_seed(number.into());
+        let mean_rest = MEAN_REST_PER_WORKER * workers as u32 * setting.stretch;
+        for _ in 0..turns {
+            // The last to be woken is likely the last to finish, so the messenger sleeps once.
+            for (_, done) in bells.iter().rev() {
+                done.wait();
+            }
+            thread::sleep(threads::gap(&mut random, mean_rest));
+            bells.iter().for_each(|(start, _)| start.ring());
+        }
+        Ok(threads::join(threads)?.concat())
+    })
+}
