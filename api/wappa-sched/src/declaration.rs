@@ -66,12 +66,19 @@ pub struct Declaration {
     version: &'static str,
     options: &'static [&'static str],
     init: Init,
+    pub(crate) call: driver::DirectCall,
 }
 
 impl Declaration {
     /// Declares `S`.
     pub const fn new<S: Scheduler>(version: &'static str) -> Declaration {
-        Declaration { name: S::NAME, version, options: &[], init: driver::init::<S> }
+        Declaration {
+            name: S::NAME,
+            version,
+            options: &[],
+            init: driver::init::<S>,
+            call: driver::call::<S>,
+        }
     }
 
     /// Lists the policy's options. Others are refused.

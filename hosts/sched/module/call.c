@@ -10,7 +10,6 @@
 #include "host.h"
 
 #include <linux/ctype.h>
-#include <linux/sched/clock.h>
 
 DEFINE_PER_CPU_ALIGNED(struct wappa_cpu, wappa_cpus);
 
@@ -23,43 +22,16 @@ void wappa_copy_line(char *to, size_t size, const char *text, size_t len)
 	to[len] = 0;
 }
 
-static noinline void note_failure(struct wappa_cpu *cpu, struct wappa_instance *instance)
+void wappa_note_failure(struct wappa_cpu *cpu, struct wappa_instance *instance)
 {
 	/* Later panics are likely to follow from the first. */
 	if (!xchg(&instance->has_failed, true))
 		strscpy(instance->failure, cpu->text);
 	cpu->is_panicking = false;
+	cpu->text_len = 0;
 	cpu->request.journal = NULL;
 	if (instance == cpu->instance)
 		wappa_fall_back();
-}
-
-/* Returns a wappa_answer, or -EIO after a panic. The caller holds this CPU's gate. */
-__always_inline long wappa_call(struct wappa_cpu *cpu, struct wappa_instance *instance,
-				enum wappa_op op)
-{
-	long answer;
-
-	cpu->callee = instance;
-	cpu->text_len = 0;
-	cpu->request.instance = instance->rust;
-	cpu->request.op = op;
-	answer = wappa_sched_enter(instance->call, &cpu->request, &cpu->frame);
-	if (unlikely(answer < 0))
-		note_failure(cpu, instance);
-	return answer;
-}
-
-/* Gives an event to the running policy, if there is a sound one. */
-long wappa_tell(struct wappa_cpu *cpu, enum wappa_op op)
-{
-	struct wappa_instance *instance = cpu->instance;
-
-	if (unlikely(!instance || READ_ONCE(instance->has_failed)))
-		return -EIO;
-	cpu->calls++;
-	cpu->request.now_ns = local_clock();
-	return wappa_call(cpu, instance, op);
 }
 
 struct wappa_request *wappa_sched_request(void)

@@ -125,6 +125,7 @@ static enum hrtimer_restart expire(struct hrtimer *timer)
 	}
 	guard(wappa_gate)(cpu);
 	cpu->is_outside_schedule = true;
+	cpu->request.now_ns = local_clock();
 	wappa_tell(cpu, WAPPA_TIMER);
 	return HRTIMER_NORESTART;
 }

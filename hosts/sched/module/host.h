@@ -23,6 +23,7 @@
 #include <linux/module.h>
 #include <linux/percpu.h>
 #include <linux/sched.h>
+#include <linux/sched/clock.h>
 #include <linux/smp.h>
 
 #include "abi.h"
@@ -61,8 +62,9 @@ struct wappa_cpu {
 	size_t text_len;
 	char text[WAPPA_TEXT_BYTES];
 
-	/* The answer of the last pick, until it is claimed. */
+	/* The last pick, and the task that was on the CPU during it. */
 	u32 picked_id, picked_serial;
+	struct task_struct *picked_over;
 	u64 calls, stale_picks;
 
 	struct hrtimer timer;
@@ -96,9 +98,34 @@ DEFINE_GUARD(wappa_gate, struct wappa_cpu *, wappa_close_gate(_T), wappa_open_ga
 /* call.c, enter.S */
 long wappa_sched_enter(long (*function)(void *), void *argument, struct wappa_frame *frame);
 struct wappa_frame *wappa_sched_landing(void);
-long wappa_call(struct wappa_cpu *cpu, struct wappa_instance *instance, enum wappa_op op);
-long wappa_tell(struct wappa_cpu *cpu, enum wappa_op op);
+void wappa_note_failure(struct wappa_cpu *cpu, struct wappa_instance *instance);
 void wappa_copy_line(char *to, size_t size, const char *text, size_t len);
+
+/* Returns a wappa_answer, or -EIO after a panic. The caller holds this CPU's gate. */
+static inline long wappa_call(struct wappa_cpu *cpu, struct wappa_instance *instance,
+			      enum wappa_op op)
+{
+	long answer;
+
+	cpu->callee = instance;
+	cpu->request.instance = instance->rust;
+	cpu->request.op = op;
+	answer = wappa_sched_enter(instance->call, &cpu->request, &cpu->frame);
+	if (unlikely(answer < 0))
+		wappa_note_failure(cpu, instance);
+	return answer;
+}
+
+/* Gives an event to the running policy, if there is a sound one. */
+static __always_inline long wappa_tell(struct wappa_cpu *cpu, enum wappa_op op)
+{
+	struct wappa_instance *instance = cpu->instance;
+
+	if (unlikely(!instance || READ_ONCE(instance->has_failed)))
+		return -EIO;
+	cpu->calls++;
+	return wappa_call(cpu, instance, op);
+}
 
 /* heap.c */
 struct wappa_heap *wappa_heap_create(void);
@@ -115,11 +142,11 @@ int wappa_kfuncs_init(void);
 bool wappa_on_enable(struct task_struct *task);
 void wappa_on_disable(struct task_struct *task);
 s32 wappa_on_select_cpu(struct task_struct *task, bool waker_will_sleep);
-bool wappa_on_enqueue(struct task_struct *task);
+bool wappa_on_enqueue(struct task_struct *task, u64 now_ns);
 u64 wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns);
 bool wappa_on_claim(s32 number, struct task_struct *task);
 bool wappa_on_running(struct task_struct *task);
-bool wappa_on_stopping(struct task_struct *task, bool is_runnable);
+bool wappa_on_stopping(struct task_struct *task, bool is_runnable, u64 now_ns);
 void wappa_on_yield(struct task_struct *task);
 bool wappa_on_tick(struct task_struct *task);
 void wappa_on_set_weight(struct task_struct *task);

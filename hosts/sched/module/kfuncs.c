@@ -22,7 +22,6 @@ __bpf_kfunc_start_defs();
 
 TASK_KFUNC(bool, enable)
 TASK_KFUNC(void, disable)
-TASK_KFUNC(bool, enqueue)
 TASK_KFUNC(bool, running)
 TASK_KFUNC(void, yield)
 TASK_KFUNC(bool, tick)
@@ -32,6 +31,11 @@ TASK_KFUNC(void, set_cpumask)
 __bpf_kfunc s32 wappa_sched_select_cpu(void *task__ign, bool waker_will_sleep)
 {
 	return wappa_on_select_cpu(task__ign, waker_will_sleep);
+}
+
+__bpf_kfunc bool wappa_sched_enqueue(void *task__ign, u64 now_ns)
+{
+	return wappa_on_enqueue(task__ign, now_ns);
 }
 
 __bpf_kfunc u64 wappa_sched_pick(s32 cpu, void *prev__ign, u64 *slice_ns)
@@ -44,9 +48,9 @@ __bpf_kfunc bool wappa_sched_claim(s32 cpu, void *task__ign)
 	return wappa_on_claim(cpu, task__ign);
 }
 
-__bpf_kfunc bool wappa_sched_stopping(void *task__ign, bool is_runnable)
+__bpf_kfunc bool wappa_sched_stopping(void *task__ign, bool is_runnable, u64 now_ns)
 {
-	return wappa_on_stopping(task__ign, is_runnable);
+	return wappa_on_stopping(task__ign, is_runnable, now_ns);
 }
 
 __bpf_kfunc s32 wappa_sched_attached(void)

@@ -102,6 +102,7 @@ static int step(struct wappa_instance *instance, enum wappa_op op, char *reply)
 
 	if (wappa_call(cpu, instance, op) == WAPPA_DONE)
 		return 0;
+	cpu->text_len = 0;
 	return refuse(reply, -EINVAL, "%s", cpu->text);
 }
 

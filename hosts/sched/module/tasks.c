@@ -46,7 +46,8 @@ static s8 nice_of(const struct task_struct *task)
 	return task->policy == SCHED_IDLE ? IDLE_NICE : task_nice(task);
 }
 
-static void describe(struct wappa_cpu *cpu, const struct task_struct *task, const struct slot *slot)
+static __always_inline void describe(struct wappa_cpu *cpu, const struct task_struct *task,
+				     const struct slot *slot)
 {
 	struct wappa_task *facts = &cpu->request.task;
 	const unsigned long *allowed = cpumask_bits(task->cpus_ptr);
@@ -64,13 +65,14 @@ static void describe(struct wappa_cpu *cpu, const struct task_struct *task, cons
 }
 
 /* Passes the gate for the rest of the block, with the task's facts in the request. */
-#define BEGIN_EVENT(cpu, task, slot, outside_schedule)			\
+#define BEGIN_EVENT(cpu, task, slot, time, outside_schedule)		\
 	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);		\
 	guard(wappa_gate)(cpu);						\
+	cpu->request.now_ns = (time);					\
 	cpu->is_outside_schedule = (outside_schedule);			\
 	describe(cpu, task, slot)
 
-static bool tell(struct wappa_cpu *cpu, enum wappa_op op)
+static __always_inline bool tell(struct wappa_cpu *cpu, enum wappa_op op)
 {
 	return wappa_tell(cpu, op) >= 0;
 }
@@ -81,7 +83,8 @@ static bool spend(struct slot *slot, u32 serial)
 }
 
 /* Tells the policy what has happened to a task since it last heard. */
-static void catch_up(struct wappa_cpu *cpu, const struct task_struct *task, struct slot *slot)
+static __always_inline void catch_up(struct wappa_cpu *cpu, const struct task_struct *task,
+				     struct slot *slot)
 {
 	u16 now_on = task_cpu(task), bound_for = READ_ONCE(slot->bound_for);
 
@@ -143,7 +146,7 @@ bool wappa_on_enable(struct task_struct *task)
 	WRITE_ONCE(slot->task, task);
 	task->scx.dsq_vtime = id + 1;
 
-	BEGIN_EVENT(cpu, task, slot, false);
+	BEGIN_EVENT(cpu, task, slot, local_clock(), false);
 	tell(cpu, WAPPA_NEW);
 	return true;
 }
@@ -154,7 +157,7 @@ void wappa_on_disable(struct task_struct *task)
 
 	if (!slot)
 		return;
-	BEGIN_EVENT(cpu, task, slot, false);
+	BEGIN_EVENT(cpu, task, slot, local_clock(), false);
 	if (spend(slot, READ_ONCE(slot->serial)))
 		tell(cpu, WAPPA_WITHDRAWN);
 	cpu->request.flag = task->flags & PF_EXITING;
@@ -170,7 +173,7 @@ s32 wappa_on_select_cpu(struct task_struct *task, bool waker_will_sleep)
 
 	if (!slot)
 		return task_cpu(task);
-	BEGIN_EVENT(cpu, task, slot, true);
+	BEGIN_EVENT(cpu, task, slot, local_clock(), true);
 	cpu->request.has_task = waker;
 	cpu->request.other_task = waker ? waker - slots : 0;
 	cpu->request.flag = waker_will_sleep;
@@ -180,13 +183,13 @@ s32 wappa_on_select_cpu(struct task_struct *task, bool waker_will_sleep)
 	return cpu->request.other_cpu;
 }
 
-bool wappa_on_enqueue(struct task_struct *task)
+bool wappa_on_enqueue(struct task_struct *task, u64 now_ns)
 {
 	struct slot *slot = slot_of(task);
 
 	if (!slot)
 		return false;
-	BEGIN_EVENT(cpu, task, slot, slot->why == WAPPA_WOKEN);
+	BEGIN_EVENT(cpu, task, slot, now_ns, slot->why == WAPPA_WOKEN);
 	catch_up(cpu, task, slot);
 	cpu->request.why = slot->why;
 	cpu->request.serial = slot->serial + 1;
@@ -205,12 +208,16 @@ bool wappa_on_enqueue(struct task_struct *task)
 u64 wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns)
 {
 	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	bool has_blocked = prev && !(prev->scx.flags & SCX_TASK_QUEUED);
 	struct task_struct *next;
 	long answer;
 
 	guard(wappa_gate)(cpu);
 	cpu->is_outside_schedule = false;
-	answer = ask_for_pick(cpu, number, prev && prev->scx.flags & SCX_TASK_QUEUED ? prev : NULL);
+	/* Otherwise the request still has the time at which prev stopped, just now. */
+	if (!has_blocked)
+		cpu->request.now_ns = local_clock();
+	answer = ask_for_pick(cpu, number, has_blocked ? NULL : prev);
 	if (answer != WAPPA_RUN) {
 		*slice_ns = answer >= 0;
 		return 0;
@@ -218,6 +225,7 @@ u64 wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns)
 	*slice_ns = cpu->request.slice_ns;
 	cpu->picked_id = cpu->request.other_task % MAX_TASKS;
 	cpu->picked_serial = cpu->request.serial;
+	cpu->picked_over = current;
 	next = READ_ONCE(slots[cpu->picked_id].task);
 	return next ? next->scx.tid : NO_SUCH_TASK;
 }
@@ -244,19 +252,28 @@ bool wappa_on_claim(s32 number, struct task_struct *task)
 	return false;
 }
 
+/* Reading the clock is a fifth of an event, so one that follows straight on its pick shares that time. */
+static u64 time_of_running(struct wappa_cpu *cpu, const struct slot *slot)
+{
+	bool follows_pick = cpu->picked_over == current && slot == &slots[cpu->picked_id];
+
+	cpu->picked_over = NULL;
+	return follows_pick ? cpu->request.now_ns : local_clock();
+}
+
 bool wappa_on_running(struct task_struct *task)
 {
 	struct slot *slot = slot_of(task);
 
 	if (!slot || slot->is_running)
 		return slot;
-	BEGIN_EVENT(cpu, task, slot, false);
+	BEGIN_EVENT(cpu, task, slot, time_of_running(cpu, slot), false);
 	catch_up(cpu, task, slot);
 	slot->is_running = true;
 	return tell(cpu, WAPPA_RUNNING);
 }
 
-bool wappa_on_stopping(struct task_struct *task, bool is_runnable)
+bool wappa_on_stopping(struct task_struct *task, bool is_runnable, u64 now_ns)
 {
 	struct slot *slot = slot_of(task);
 
@@ -271,7 +288,7 @@ bool wappa_on_stopping(struct task_struct *task, bool is_runnable)
 		slot->why = slot->has_yielded ? WAPPA_YIELDED : WAPPA_PREEMPTED;
 	slot->is_running = slot->has_yielded = false;
 
-	BEGIN_EVENT(cpu, task, slot, false);
+	BEGIN_EVENT(cpu, task, slot, now_ns, false);
 	cpu->request.why = slot->why;
 	return tell(cpu, WAPPA_STOPPED);
 }
@@ -291,7 +308,7 @@ bool wappa_on_tick(struct task_struct *task)
 
 	if (!slot)
 		return false;
-	BEGIN_EVENT(cpu, task, slot, true);
+	BEGIN_EVENT(cpu, task, slot, local_clock(), true);
 	return tell(cpu, WAPPA_TICK);
 }
 
@@ -302,7 +319,7 @@ void wappa_on_set_weight(struct task_struct *task)
 	if (!slot || slot->nice == nice_of(task))
 		return;
 	slot->nice = nice_of(task);
-	BEGIN_EVENT(cpu, task, slot, false);
+	BEGIN_EVENT(cpu, task, slot, local_clock(), false);
 	tell(cpu, WAPPA_PRIORITY_CHANGED);
 }
 
@@ -312,7 +329,7 @@ void wappa_on_set_cpumask(struct task_struct *task)
 
 	if (!slot)
 		return;
-	BEGIN_EVENT(cpu, task, slot, false);
+	BEGIN_EVENT(cpu, task, slot, local_clock(), false);
 	tell(cpu, WAPPA_AFFINITY_CHANGED);
 }
 
@@ -328,7 +345,7 @@ int wappa_deliver_hint(struct task_struct *task, u64 run, const struct wappa_mes
 	slot = slot_of(task);
 	if (!slot || slot->task != task)
 		return -ESRCH;
-	BEGIN_EVENT(cpu, task, slot, true);
+	BEGIN_EVENT(cpu, task, slot, local_clock(), true);
 	cpu->request.message = *message;
 	answer = wappa_tell(cpu, WAPPA_HINT);
 	if (answer < 0)

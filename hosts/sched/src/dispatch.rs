@@ -27,17 +27,43 @@ pub struct Instance {
 /// # Safety
 ///
 /// It must be the calling CPU's, and filled in as `abi.h` says.
-#[inline]
+#[inline(always)]
 pub unsafe fn serve(declaration: &Declaration, request: *const Request) -> i64 {
-    // SAFETY: the caller promises a valid request.
-    let request = unsafe { &*request };
-    let Some(event) = event(request) else {
-        // SAFETY: as above.
-        return unsafe { manage(declaration, request) } as i64;
+    // SAFETY: the caller promises a valid request, and a module has one declaration.
+    unsafe {
+        let request = &*request;
+        // Each switch of tasks has these four. With the op a constant, each gets code of its own.
+        (match request.op {
+            _ if journal::is_recording() => serve_any(declaration, request),
+            Op::Runnable => serve_event(declaration, request, Op::Runnable),
+            Op::Stopped => serve_event(declaration, request, Op::Stopped),
+            Op::Pick => serve_event(declaration, request, Op::Pick),
+            Op::Running => serve_event(declaration, request, Op::Running),
+            _ => serve_any(declaration, request),
+        }) as i64
+    }
+}
+
+/// Under the conditions of [`serve`].
+#[inline(always)]
+unsafe fn serve_event(declaration: &Declaration, request: &Request, op: Op) -> Outcome {
+    let Some(call) = &call(request, op) else { return Outcome::Refused };
+    // SAFETY: an event goes to an instance that `Init` made from this declaration, and that nothing
+    // is managing.
+    reply(request, unsafe {
+        (*request.instance.get()).driver.call_directly(declaration, call, &act)
+    })
+}
+
+/// Under the conditions of [`serve`].
+#[inline(never)]
+unsafe fn serve_any(declaration: &Declaration, request: &Request) -> Outcome {
+    let Some(call) = &call(request, request.op) else {
+        // SAFETY: the conditions are the same.
+        return unsafe { manage(declaration, request) };
     };
-    // SAFETY: an event goes to an instance that `Init` made, and that nothing is managing.
+    // SAFETY: as in `serve_event`.
     let instance = unsafe { &*request.instance.get() };
-    let call = &Call { cpu: request.cpu, now_ns: request.now_ns, event };
     let answer = match &instance.journals {
         Some(journals) if journal::is_recording() => {
             // SAFETY: it is this CPU's journal.
@@ -45,13 +71,13 @@ pub unsafe fn serve(declaration: &Declaration, request: *const Request) -> i64 {
         }
         _ => instance.driver.call(call, &act),
     };
-    reply(request, answer) as i64
+    reply(request, answer)
 }
 
-#[inline]
-fn event(request: &Request) -> Option<Event> {
+#[inline(always)]
+fn call(request: &Request, op: Op) -> Option<Call> {
     let (task, why) = (&request.task, request.why);
-    Some(match request.op {
+    let event = match op {
         Op::New => Event::New(*task),
         Op::SelectCpu => {
             let waker = Waker { id: request.other_task.get(), will_sleep: request.flag };
@@ -92,10 +118,11 @@ fn event(request: &Request) -> Option<Event> {
         Op::MoveFailed => Event::MoveFailed { task: task.id, to: request.other_cpu.get() },
         Op::Hint => Event::Hint { task: *task, message: request.message },
         Op::Init | Op::HandOver | Op::TakeOver | Op::Begin | Op::EndRecording => return None,
-    })
+    };
+    Some(Call { cpu: request.cpu, now_ns: request.now_ns, event })
 }
 
-#[inline]
+#[inline(always)]
 fn reply(request: &Request, answer: Answer) -> Outcome {
     match answer {
         Answer::Done | Answer::Idle | Answer::Accepted(true) => Outcome::Done,

@@ -2,6 +2,7 @@
 
 use alloc::{boxed::Box, vec::Vec};
 use core::marker::PhantomData;
+use core::ptr;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use super::{Action, Answer, Call, Event};
@@ -29,6 +30,23 @@ impl Driver {
     #[inline]
     pub fn call(&self, call: &Call, act: &dyn Fn(Action)) -> Answer {
         self.0.call(call, act)
+    }
+
+    /// The same, but if `declaration` is a constant, the compiler can see through the call and
+    /// need not build it.
+    ///
+    /// # Safety
+    ///
+    /// The driver must have been started from `declaration`.
+    #[inline(always)]
+    pub unsafe fn call_directly(
+        &self,
+        declaration: &Declaration,
+        call: &Call,
+        act: &dyn Fn(Action),
+    ) -> Answer {
+        // SAFETY: the declaration's `init` and `call` are for one type of policy.
+        unsafe { (declaration.call)(&*self.0, call, act) }
     }
 
     /// How many tokens the policy has got and not given back.
@@ -63,6 +81,17 @@ pub fn init<S: Scheduler>(setup: &Setup) -> Result<Box<dyn Policy>, Failure> {
     }))
 }
 
+pub type DirectCall = unsafe fn(&dyn Policy, &Call, &dyn Fn(Action)) -> Answer;
+
+/// # Safety
+///
+/// `policy` must come from `init::<S>`.
+#[inline(always)]
+pub unsafe fn call<S: Scheduler>(policy: &dyn Policy, call: &Call, act: &dyn Fn(Action)) -> Answer {
+    // SAFETY: that made a value of this type.
+    unsafe { &*ptr::from_ref(policy).cast::<Checked<S>>() }.call(call, act)
+}
+
 struct Checked<S> {
     policy: S,
     online: CpuSet,
@@ -85,6 +114,7 @@ impl<S: Scheduler> Checked<S> {
         task.cpu
     }
 
+    #[inline(always)]
     fn pick(&self, cx: &Context<S>, cpu: Cpu, current: Option<&Current>) -> Answer {
         let bounded = |slice_ns: u64| slice_ns.clamp(1, MAX_SLICE_NS);
         for _ in 0..PICK_ATTEMPTS {
@@ -121,6 +151,7 @@ impl<S: Scheduler> Checked<S> {
 }
 
 impl<S: Scheduler> Policy for Checked<S> {
+    #[inline(always)]
     fn call(&self, call: &Call, act: &dyn Fn(Action)) -> Answer {
         let (cpu, now_ns, policy) = (call.cpu, call.now_ns, &self.policy);
         let cx = &Context { cpu, now_ns, online: &self.online, act, policy: PhantomData };

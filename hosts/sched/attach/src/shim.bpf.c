@@ -27,6 +27,7 @@ static long (*const read_kernel_string)(void *to, u32 size, const void *from) = 
 
 KFUNC struct task_struct *scx_bpf_tid_to_task(u64 id);
 KFUNC void scx_bpf_dsq_insert(struct task_struct *task, u64 queue, u64 slice_ns, u64 flags);
+KFUNC u64 scx_bpf_now(void);
 KFUNC void scx_bpf_dispatch_cancel(void);
 KFUNC void scx_bpf_kick_cpu(s32 cpu, u64 flags);
 KFUNC void scx_bpf_error_bstr(char *format, u64 *values, u32 values_size);
@@ -34,11 +35,11 @@ KFUNC void scx_bpf_error_bstr(char *format, u64 *values, u32 values_size);
 KFUNC bool wappa_sched_enable(void *task);
 KFUNC void wappa_sched_disable(void *task);
 KFUNC s32 wappa_sched_select_cpu(void *task, bool waker_will_sleep);
-KFUNC bool wappa_sched_enqueue(void *task);
+KFUNC bool wappa_sched_enqueue(void *task, u64 now_ns);
 KFUNC u64 wappa_sched_pick(s32 cpu, void *prev, u64 *slice_ns);
 KFUNC bool wappa_sched_claim(s32 cpu, void *task);
 KFUNC bool wappa_sched_running(void *task);
-KFUNC bool wappa_sched_stopping(void *task, bool is_runnable);
+KFUNC bool wappa_sched_stopping(void *task, bool is_runnable, u64 now_ns);
 KFUNC void wappa_sched_yield(void *task);
 KFUNC bool wappa_sched_tick(void *task);
 KFUNC void wappa_sched_set_weight(void *task);
@@ -61,9 +62,9 @@ static inline int require(bool condition, char *complaint)
 
 OP(enable) { return require(wappa_sched_enable(TASK(0)), too_many_tasks); }
 OP(select_cpu) { return wappa_sched_select_cpu(TASK(0), args[2] & SCX_WAKE_SYNC); }
-OP(enqueue) { return require(wappa_sched_enqueue(TASK(0)), policy_failed); }
+OP(enqueue) { return require(wappa_sched_enqueue(TASK(0), scx_bpf_now()), policy_failed); }
 OP(running) { return require(wappa_sched_running(TASK(0)), policy_failed); }
-OP(stopping) { return require(wappa_sched_stopping(TASK(0), args[1]), policy_failed); }
+OP(stopping) { return require(wappa_sched_stopping(TASK(0), args[1], scx_bpf_now()), policy_failed); }
 OP(tick) { return require(wappa_sched_tick(TASK(0)), policy_failed); }
 OP(set_weight) { wappa_sched_set_weight(TASK(0)); return 0; }
 OP(set_cpumask) { wappa_sched_set_cpumask(TASK(0)); return 0; }
