@@ -16,8 +16,8 @@ pub struct SavedLine(Vec<(u64, Ticket)>);
 impl Line {
     /// Adds a task at the back.
     #[inline]
-    pub fn push(&mut self, token: Schedulable, now_ns: u64) {
-        self.0.push_back((now_ns, token));
+    pub fn push(&mut self, token: Schedulable, arrival_ns: u64) {
+        self.0.push_back((arrival_ns, token));
     }
 
     /// How many wait.

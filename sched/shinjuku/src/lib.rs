@@ -1,14 +1,14 @@
 //! First come, first served, in slices so short that a long request cannot hold up a short one.
 //!
-//! The idea is Shinjuku's (Kaffes and others, NSDI 2019). All CPUs serve one line, under one lock,
-//! and a task whose slice has ended goes to the back. A timer is set only while somebody waits.
-//!
-//! *Batch* tasks, those with a nice value of 10 or more, have a second line and get what is left.
+//! The idea is Shinjuku's (Kaffes and others, NSDI 2019). All CPUs serve the same lines, under one
+//! lock, and a task whose slice has ended goes to the back. A timer is set only while somebody waits.
 
 #![no_std]
 #![forbid(unsafe_code)]
 
 extern crate alloc;
+
+mod lines;
 
 use alloc::vec::Vec;
 use core::mem;
@@ -18,19 +18,18 @@ use wappa_sched::{
     Context, Cpu, CpuSet, Current, Declaration, Failure, Handover, Nothing, PerCpu, Pick, Reason,
     Schedulable, Scheduler, Setup, SpinLock, Stop, Takeover, Task, Waker,
 };
-use wappa_sched_parts::{IdleCpus, Line, SavedLine};
+use wappa_sched_parts::IdleCpus;
+
+use crate::lines::{Class, Lines, SavedLines};
 
 /// The policy, for hosts and tools.
 pub static SCHEDULER: Declaration =
     Declaration::new::<Shinjuku>(env!("CARGO_PKG_VERSION")).with_options(&["slice_us"]);
 
 const DEFAULT_SLICE_US: u64 = 10;
-const BATCH_NICE: i8 = 10;
-/// A batch task that has waited so long gets one slice, since it may hold a lock that others need.
-const BATCH_PATIENCE_NS: u64 = 100_000_000;
 
 const LAYOUT: u32 = 1;
-type Saved = (SavedLine, SavedLine, Vec<Turn>, CpuSet);
+type Saved = (SavedLines, Vec<Turn>, CpuSet);
 
 struct Shinjuku {
     slice_ns: u64,
@@ -39,8 +38,7 @@ struct Shinjuku {
 }
 
 struct State {
-    requests: Line,
-    batch: Line,
+    lines: Lines,
     turns: PerCpu<Turn>,
 }
 
@@ -50,14 +48,6 @@ struct Turn {
     /// When its task began to run, if it has one that is not being preempted already.
     since_ns: Option<u64>,
     has_timer: bool,
-}
-
-fn is_batch(task: &Task) -> bool {
-    task.nice >= BATCH_NICE
-}
-
-fn allowed_on(cpu: Cpu) -> impl Fn(&Task) -> bool + Copy {
-    move |task| task.allowed.contains(cpu)
 }
 
 impl Shinjuku {
@@ -93,11 +83,7 @@ impl Scheduler for Shinjuku {
         let turns = PerCpu::new(&setup.topology, |_| Turn::default());
         Ok(Self {
             slice_ns: slice_us * 1000,
-            state: SpinLock::new(State {
-                requests: Line::default(),
-                batch: Line::default(),
-                turns,
-            }),
+            state: SpinLock::new(State { lines: Lines::default(), turns }),
             idle: IdleCpus::new(&setup.topology),
         })
     }
@@ -107,31 +93,26 @@ impl Scheduler for Shinjuku {
     }
 
     fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
-        let (task, state) = (*token.task(), &mut *self.state.lock());
-        let line = if is_batch(&task) { &mut state.batch } else { &mut state.requests };
-        line.push(token, cx.now_ns());
+        let (task, State { lines, turns }) = (*token.task(), &mut *self.state.lock());
+        let class = Class::of(&task, why);
+        lines.push(class, token, cx.now_ns());
         // One that has just had its turn must not end another's, or the CPUs would never settle.
-        let is_newcomer = matches!(why, Reason::Woken | Reason::Changed);
-        if !self.idle.announce(cx, &task) && is_newcomer && !is_batch(&task) {
-            self.make_room(cx, &mut state.turns, &task);
+        if !self.idle.announce(cx, &task) && class == Class::Fresh {
+            self.make_room(cx, turns, &task);
         }
     }
 
     fn task_withdrawn(&self, _: &Context<Self>, task: &Task) -> Option<Schedulable> {
-        let (is_it, mut state) = (|other: &Task| other.id == task.id, self.state.lock());
-        state.requests.take(is_it).or_else(|| state.batch.take(is_it))
+        self.state.lock().lines.withdraw(task.id)
     }
 
     fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
-        let State { requests, batch, turns } = &mut *self.state.lock();
-        let (fits, slice_ns) = (allowed_on(cpu), self.slice_ns);
-        let is_overdue = |arrival_ns| arrival_ns + BATCH_PATIENCE_NS < cx.now_ns();
-        let is_spare = current.is_none_or(|it| is_batch(&it.task) || it.has_yielded);
-        let next = if batch.first_arrival_ns(fits).is_some_and(is_overdue) {
-            batch.take(fits)
-        } else {
-            requests.take(fits).or_else(|| is_spare.then(|| batch.take(fits))?)
+        let (State { lines, turns }, slice_ns) = (&mut *self.state.lock(), self.slice_ns);
+        let is_spare = current.is_none_or(|it| it.has_yielded || lines::is_batch(&it.task));
+        let is_due = |&(class, arrival_ns): &(Class, u64)| {
+            class != Class::Batch || is_spare || arrival_ns <= cx.now_ns()
         };
+        let next = lines.next(cpu).filter(is_due).and_then(|(class, _)| lines.take(class, cpu));
         match (next, current) {
             (Some(token), _) => return Pick::Run { token, slice_ns },
             // If another CPU has taken the task for which this one was preempted, the turn is
@@ -145,7 +126,7 @@ impl Scheduler for Shinjuku {
     fn task_running(&self, cx: &Context<Self>, task: &Task) {
         let (cpu, mut state) = (task.cpu, self.state.lock());
         self.idle.leave(cpu);
-        let has_timer = state.requests.has(allowed_on(cpu));
+        let has_timer = state.lines.has_request_for(cpu);
         let last =
             mem::replace(&mut state.turns[cpu], Turn { since_ns: Some(cx.now_ns()), has_timer });
         if has_timer {
@@ -160,33 +141,32 @@ impl Scheduler for Shinjuku {
     }
 
     fn timer(&self, cx: &Context<Self>) {
-        let (cpu, State { requests, turns, .. }) = (cx.cpu(), &mut *self.state.lock());
-        if mem::take(&mut turns[cpu].has_timer) && requests.has(allowed_on(cpu)) {
+        let (cpu, State { lines, turns }) = (cx.cpu(), &mut *self.state.lock());
+        if mem::take(&mut turns[cpu].has_timer) && lines.has_request_for(cpu) {
             turns[cpu].since_ns = None;
             cx.preempt(cpu);
         }
     }
 
     fn tick(&self, cx: &Context<Self>, _: &Task) {
-        let State { requests, batch, .. } = &*self.state.lock();
-        if !requests.is_empty() || !batch.is_empty() {
-            self.idle.summon(cx, |cpu| requests.has(allowed_on(cpu)) || batch.has(allowed_on(cpu)));
+        let State { lines, .. } = &*self.state.lock();
+        if !lines.is_empty() {
+            self.idle.summon(cx, |cpu| lines.next(cpu).is_some());
         }
     }
 
     fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {
-        let State { requests, batch, turns } = &*self.state.lock();
+        let State { lines, turns } = &*self.state.lock();
         let turns = turns.iter().map(|(_, turn)| *turn).collect();
-        let saved: Saved = (requests.save(to), batch.save(to), turns, self.idle.save());
+        let saved: Saved = (lines.save(to), turns, self.idle.save());
         to.put(LAYOUT, &saved)
     }
 
     fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
-        let (requests, batch, turns, busy): Saved = from.get(LAYOUT)?;
+        let (lines, turns, busy): Saved = from.get(LAYOUT)?;
         let state = self.state.get_mut();
         (0..).map(Cpu).zip(turns).for_each(|(cpu, turn)| state.turns[cpu] = turn);
         self.idle.restore(busy);
-        state.requests.restore(requests, from)?;
-        state.batch.restore(batch, from)
+        state.lines.restore(lines, from)
     }
 }

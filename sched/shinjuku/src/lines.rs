@@ -1,0 +1,88 @@
+//! The tasks that wait.
+
+use wappa_sched::{Cpu, Failure, Handover, Reason, Schedulable, Takeover, Task, TaskId};
+use wappa_sched_parts::{Line, SavedLine};
+
+pub fn is_batch(task: &Task) -> bool {
+    task.nice >= 10
+}
+
+/// Tasks are served in the order in which they came, but each class counts as having come later
+/// by its handicap. That orders the classes, and starves none.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Class {
+    /// It has just woken, and may well be done within a slice.
+    Fresh,
+    /// It has had a slice, and that was not enough.
+    Long,
+    /// It gets what is left, and a rare slice besides, since it may hold a lock that others need.
+    Batch,
+}
+
+const CLASSES: [Class; 3] = [Class::Fresh, Class::Long, Class::Batch];
+
+impl Class {
+    pub fn of(task: &Task, why: Reason) -> Self {
+        match why {
+            _ if is_batch(task) => Self::Batch,
+            Reason::Woken | Reason::Changed => Self::Fresh,
+            Reason::Preempted | Reason::Yielded => Self::Long,
+        }
+    }
+
+    fn handicap_ns(self) -> u64 {
+        match self {
+            Self::Fresh => 0,
+            Self::Long => 1_000_000,
+            Self::Batch => 100_000_000,
+        }
+    }
+}
+
+/// A line for each class.
+#[derive(Default)]
+pub struct Lines([Line; 3]);
+
+pub type SavedLines = [SavedLine; 3];
+
+fn allowed_on(cpu: Cpu) -> impl Fn(&Task) -> bool {
+    move |task| task.allowed.contains(cpu)
+}
+
+impl Lines {
+    pub fn push(&mut self, class: Class, token: Schedulable, now_ns: u64) {
+        self.0[class as usize].push(token, now_ns + class.handicap_ns());
+    }
+
+    /// The class of the task that `cpu` would serve next, and when that counts as having come.
+    pub fn next(&self, cpu: Cpu) -> Option<(Class, u64)> {
+        let first =
+            |class| Some((class, self.0[class as usize].first_arrival_ns(allowed_on(cpu))?));
+        CLASSES.into_iter().filter_map(first).min_by_key(|&(_, arrival_ns)| arrival_ns)
+    }
+
+    pub fn take(&mut self, class: Class, cpu: Cpu) -> Option<Schedulable> {
+        self.0[class as usize].take(allowed_on(cpu))
+    }
+
+    /// Whether a task waits for which a slice on `cpu` must end on time.
+    pub fn has_request_for(&self, cpu: Cpu) -> bool {
+        self.0[..Class::Batch as usize].iter().any(|line| line.has(allowed_on(cpu)))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().all(Line::is_empty)
+    }
+
+    pub fn withdraw(&mut self, task: TaskId) -> Option<Schedulable> {
+        self.0.iter_mut().find_map(|line| line.take(|other| other.id == task))
+    }
+
+    pub fn save(&self, to: &mut Handover) -> SavedLines {
+        self.0.each_ref().map(|line| line.save(to))
+    }
+
+    pub fn restore(&mut self, saved: SavedLines, from: &mut Takeover) -> Result<(), Failure> {
+        self.0.iter_mut().zip(saved).try_for_each(|(line, saved)| line.restore(saved, from))
+    }
+}
