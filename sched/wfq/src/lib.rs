@@ -65,18 +65,25 @@ impl Wfq {
     }
 
     /// A task's virtual runtime by the clock of the CPU where it is now.
-    #[inline]
+    #[inline(always)]
     fn recall(&self, task: &Task) -> Option<VirtualTime> {
         let Bookmark { vruntime, cpu } = self.bookmarks.with(task.id, |it| *it)?;
-        if cpu == task.cpu {
-            return Some(vruntime);
-        }
-        let lead_ns = vruntime - self.clock(cpu);
-        Some(self.clock(task.cpu) + lead_ns)
+        Some(if cpu == task.cpu { vruntime } else { self.convert(vruntime, cpu, task.cpu) })
+    }
+
+    fn convert(&self, vruntime: VirtualTime, from: Cpu, to: Cpu) -> VirtualTime {
+        let lead_ns = vruntime - self.clock(from);
+        self.clock(to) + lead_ns
     }
 
     fn clock(&self, cpu: Cpu) -> VirtualTime {
         self.queues[cpu].lock().clock()
+    }
+
+    /// Steals now and then for a busy CPU, since two such could otherwise stay unequal for ever.
+    fn even_out(&self, cpu: Cpu, now_ns: u64) -> Option<Schedulable> {
+        let own_weight = self.queues[cpu].lock().weight_to_even_out(now_ns)?;
+        self.steal(cpu, own_weight)
     }
 
     /// Takes a task from the longest queue, or failing that from the nearest that has one. The
@@ -139,13 +146,17 @@ impl Scheduler for Wfq {
     }
 
     fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
-        // Stealing when idle is not enough: two busy CPUs could stay unequal for ever.
-        let uneven = current.and_then(|_| self.queues[cpu].lock().weight_to_even_out(cx.now_ns()));
-        let stolen = uneven.and_then(|own_weight| self.steal(cpu, own_weight));
-        match stolen.or_else(|| self.change(cpu, |queue| queue.pick(cpu, current, cx.now_ns()))) {
-            Some(token) => Pick::Run { token, slice_ns: SLICE_NS },
-            None => Pick::Keep { slice_ns: SLICE_NS },
+        if current.is_some()
+            && let Some(token) = self.even_out(cpu, cx.now_ns())
+        {
+            return Pick::Run { token, slice_ns: SLICE_NS };
         }
+        let mut queue = self.queues[cpu].lock();
+        let Some(token) = queue.pick(cpu, current, cx.now_ns()) else {
+            return Pick::Keep { slice_ns: SLICE_NS };
+        };
+        self.lengths[cpu].set(queue.waiting_weight());
+        Pick::Run { token, slice_ns: SLICE_NS }
     }
 
     fn balance(&self, _: &Context<Self>, cpu: Cpu) -> Pick {

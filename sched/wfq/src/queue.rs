@@ -100,10 +100,14 @@ impl Queue {
         current: Option<&Current>,
         now_ns: u64,
     ) -> Option<Schedulable> {
+        // A pick that has come to nothing must not hold the clock back.
+        self.picked = None;
         let rival = current.filter(|it| !it.has_yielded).map(|it| self.charge(&it.task, now_ns));
-        let is_due = |waiter: &Waiter| rival.is_none_or(|rival| waiter.vruntime < rival);
-        let Waiter { token, vruntime, .. } =
-            self.take(|it| is_due(it) && it.token.may_run_on(cpu))?;
+        let first = self.waiting.peek()?;
+        if rival.is_some_and(|rival| rival <= first.vruntime) {
+            return None;
+        }
+        let Waiter { token, vruntime, .. } = self.take(|waiter| waiter.token.may_run_on(cpu))?;
         self.picked = Some((token.task().id, vruntime));
         Some(token)
     }
@@ -203,19 +207,23 @@ impl Queue {
         self.waiting.push(waiter);
     }
 
-    /// Takes out the first waiter that `fits`. Unless that is the very first, it looks at all.
+    /// Takes out the first waiter that `fits`.
+    #[inline]
     fn take(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
-        let waiter = if fits(self.waiting.peek()?) {
-            self.waiting.pop()?
-        } else {
-            let fitting = self.waiting.iter().enumerate().filter(|(_, waiter)| fits(waiter));
-            let (place, _) = fitting.max_by_key(|(_, waiter)| *waiter)?;
-            let mut waiters = mem::take(&mut self.waiting).into_vec();
-            let waiter = waiters.swap_remove(place);
-            self.waiting = waiters.into();
-            waiter
-        };
+        let waiter =
+            if fits(self.waiting.peek()?) { self.waiting.pop() } else { self.dig_out(fits) }?;
         self.waiting_weight -= u64::from(waiter.token.task().weight());
+        Some(waiter)
+    }
+
+    /// Takes a waiter from within the heap, which costs a look at all of them.
+    #[cold]
+    fn dig_out(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
+        let fitting = self.waiting.iter().enumerate().filter(|(_, waiter)| fits(waiter));
+        let (place, _) = fitting.max_by_key(|(_, waiter)| *waiter)?;
+        let mut waiters = mem::take(&mut self.waiting).into_vec();
+        let waiter = waiters.swap_remove(place);
+        self.waiting = waiters.into();
         Some(waiter)
     }
 }
