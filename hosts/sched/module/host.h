@@ -143,7 +143,7 @@ bool wappa_on_enable(struct task_struct *task);
 void wappa_on_disable(struct task_struct *task);
 s32 wappa_on_select_cpu(struct task_struct *task, bool waker_will_sleep);
 bool wappa_on_enqueue(struct task_struct *task, u64 now_ns);
-u64 wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns);
+struct task_struct *wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns);
 bool wappa_on_claim(s32 number, struct task_struct *task);
 bool wappa_on_running(struct task_struct *task);
 bool wappa_on_stopping(struct task_struct *task, bool is_runnable, u64 now_ns);

@@ -1,21 +1,15 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/*
- * The functions that the shim can call.
- *
- * A module that is built outside the kernel's tree gets a task_struct of its own in its BTF, which the
- * verifier will not take for the kernel's. So it is told to ignore those arguments, by their suffix.
- * Only root can load a program that calls these.
- */
+/* The functions that the shim can call. They have a file of their own for the sake of its BTF. */
 
 #include "host.h"
 
 #include <linux/btf.h>
 #include <linux/btf_ids.h>
 
-#define TASK_KFUNC(type, name)					\
-	__bpf_kfunc type wappa_sched_##name(void *task__ign)	\
-	{							\
-		return wappa_on_##name(task__ign);		\
+#define TASK_KFUNC(type, name)						\
+	__bpf_kfunc type wappa_sched_##name(struct task_struct *task)	\
+	{								\
+		return wappa_on_##name(task);				\
 	}
 
 __bpf_kfunc_start_defs();
@@ -28,29 +22,30 @@ TASK_KFUNC(bool, tick)
 TASK_KFUNC(void, set_weight)
 TASK_KFUNC(void, set_cpumask)
 
-__bpf_kfunc s32 wappa_sched_select_cpu(void *task__ign, bool waker_will_sleep)
+__bpf_kfunc s32 wappa_sched_select_cpu(struct task_struct *task, bool waker_will_sleep)
 {
-	return wappa_on_select_cpu(task__ign, waker_will_sleep);
+	return wappa_on_select_cpu(task, waker_will_sleep);
 }
 
-__bpf_kfunc bool wappa_sched_enqueue(void *task__ign, u64 now_ns)
+__bpf_kfunc bool wappa_sched_enqueue(struct task_struct *task, u64 now_ns)
 {
-	return wappa_on_enqueue(task__ign, now_ns);
+	return wappa_on_enqueue(task, now_ns);
 }
 
-__bpf_kfunc u64 wappa_sched_pick(s32 cpu, void *prev__ign, u64 *slice_ns)
+__bpf_kfunc struct task_struct *wappa_sched_pick(s32 cpu, struct task_struct *prev__nullable,
+						 u64 *slice_ns)
 {
-	return wappa_on_pick(cpu, prev__ign, slice_ns);
+	return wappa_on_pick(cpu, prev__nullable, slice_ns);
 }
 
-__bpf_kfunc bool wappa_sched_claim(s32 cpu, void *task__ign)
+__bpf_kfunc bool wappa_sched_claim(s32 cpu, struct task_struct *task)
 {
-	return wappa_on_claim(cpu, task__ign);
+	return wappa_on_claim(cpu, task);
 }
 
-__bpf_kfunc bool wappa_sched_stopping(void *task__ign, bool is_runnable, u64 now_ns)
+__bpf_kfunc bool wappa_sched_stopping(struct task_struct *task, bool is_runnable, u64 now_ns)
 {
-	return wappa_on_stopping(task__ign, is_runnable, now_ns);
+	return wappa_on_stopping(task, is_runnable, now_ns);
 }
 
 __bpf_kfunc s32 wappa_sched_attached(void)
@@ -75,8 +70,8 @@ BTF_ID_FLAGS(func, wappa_sched_tick)
 BTF_ID_FLAGS(func, wappa_sched_set_weight)
 BTF_ID_FLAGS(func, wappa_sched_set_cpumask)
 BTF_ID_FLAGS(func, wappa_sched_select_cpu)
-BTF_ID_FLAGS(func, wappa_sched_pick)
-BTF_ID_FLAGS(func, wappa_sched_claim)
+BTF_ID_FLAGS(func, wappa_sched_pick, KF_RET_NULL | KF_RCU_PROTECTED)
+BTF_ID_FLAGS(func, wappa_sched_claim, KF_RCU)
 BTF_ID_FLAGS(func, wappa_sched_stopping)
 BTF_ID_FLAGS(func, wappa_sched_attached)
 BTF_ID_FLAGS(func, wappa_sched_detached)

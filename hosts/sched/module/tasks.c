@@ -15,7 +15,6 @@
 
 #define MAX_TASKS	(1 << 18)
 #define NOWHERE		U16_MAX
-#define NO_SUCH_TASK	U64_MAX
 #define IDLE_NICE	20
 
 struct slot {
@@ -100,6 +99,13 @@ static __always_inline void catch_up(struct wappa_cpu *cpu, const struct task_st
 		cpu->request.task.cpu = slot->cpu = now_on;
 		tell(cpu, WAPPA_MIGRATED);
 	}
+}
+
+static void refuse_stale_pick(struct wappa_cpu *cpu)
+{
+	cpu->stale_picks++;
+	cpu->request.other_task = cpu->picked_id;
+	tell(cpu, WAPPA_STALE);
 }
 
 /* Returns a wappa_answer, or an error. `prev` is NULL unless it could go on running. */
@@ -202,10 +208,10 @@ bool wappa_on_enqueue(struct task_struct *task, u64 now_ns)
 }
 
 /*
- * Returns sched_ext's id of the task to run, which the shim must insert and then claim. With zero,
- * there is none, and *slice_ns is zero just if the policy has failed.
+ * Returns the task to run, which the shim must insert and then claim. With NULL, there is none, and
+ * *slice_ns is zero just if the policy has failed.
  */
-u64 wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns)
+struct task_struct *wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns)
 {
 	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
 	bool has_blocked = prev && !(prev->scx.flags & SCX_TASK_QUEUED);
@@ -220,14 +226,19 @@ u64 wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns)
 	answer = ask_for_pick(cpu, number, has_blocked ? NULL : prev);
 	if (answer != WAPPA_RUN) {
 		*slice_ns = answer >= 0;
-		return 0;
+		return NULL;
 	}
 	*slice_ns = cpu->request.slice_ns;
 	cpu->picked_id = cpu->request.other_task % MAX_TASKS;
 	cpu->picked_serial = cpu->request.serial;
 	cpu->picked_over = current;
 	next = READ_ONCE(slots[cpu->picked_id].task);
-	return next ? next->scx.tid : NO_SUCH_TASK;
+	if (unlikely(!next)) {
+		refuse_stale_pick(cpu);
+		/* The task has ended. Others may wait, so the CPU must not rest with this. */
+		wappa_sched_reschedule(number, true);
+	}
+	return next;
 }
 
 /*
@@ -239,16 +250,14 @@ bool wappa_on_claim(s32 number, struct task_struct *task)
 	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
 	struct slot *slot = &slots[cpu->picked_id];
 
-	if (likely(task && READ_ONCE(slot->task) == task && spend(slot, cpu->picked_serial))) {
+	if (likely(READ_ONCE(slot->task) == task && spend(slot, cpu->picked_serial))) {
 		WRITE_ONCE(slot->bound_for, number);
 		/* If not, its affinity is being changed just now, and a new token will follow. */
 		if (likely(cpumask_test_cpu(number, task->cpus_ptr)))
 			return true;
 	}
 	guard(wappa_gate)(cpu);
-	cpu->stale_picks++;
-	cpu->request.other_task = cpu->picked_id;
-	tell(cpu, WAPPA_STALE);
+	refuse_stale_pick(cpu);
 	return false;
 }
 

@@ -16,8 +16,6 @@ const OPERATIONS: &str = "wappa";
 
 /// `SCX_OPS_ENQ_LAST`: a task does not keep its CPU just because the policy picks no other.
 const MAY_IDLE: u64 = 1 << 1;
-/// `SCX_OPS_TID_TO_TASK`
-const FIND_TASKS: u64 = 1 << 8;
 /// `SCX_OPS_SWITCH_PARTIAL`
 const PARTIAL: u64 = 1 << 3;
 
@@ -38,7 +36,7 @@ fn attach() -> Result<()> {
     let mut shim = ObjectBuilder::default().open_memory(SHIM)?;
     let mut operations = shim.maps_mut().find(|map| map.name() == OPERATIONS);
     let fields = operations.as_mut().and_then(|map| map.initial_value_mut());
-    let flags = MAY_IDLE | FIND_TASKS | scope;
+    let flags = MAY_IDLE | scope;
     let settings = [&flags.to_ne_bytes()[..], &timeout_ms.to_ne_bytes()].concat();
     fields.context("the shim has no operations")?.write_all(&settings)?;
 

@@ -25,25 +25,24 @@ struct scx_exit_info { const char *reason; char *msg; } __attribute__((preserve_
 
 static long (*const read_kernel_string)(void *to, u32 size, const void *from) = (void *)115;
 
-KFUNC struct task_struct *scx_bpf_tid_to_task(u64 id);
 KFUNC void scx_bpf_dsq_insert(struct task_struct *task, u64 queue, u64 slice_ns, u64 flags);
 KFUNC u64 scx_bpf_now(void);
 KFUNC void scx_bpf_dispatch_cancel(void);
 KFUNC void scx_bpf_kick_cpu(s32 cpu, u64 flags);
 KFUNC void scx_bpf_error_bstr(char *format, u64 *values, u32 values_size);
 
-KFUNC bool wappa_sched_enable(void *task);
-KFUNC void wappa_sched_disable(void *task);
-KFUNC s32 wappa_sched_select_cpu(void *task, bool waker_will_sleep);
-KFUNC bool wappa_sched_enqueue(void *task, u64 now_ns);
-KFUNC u64 wappa_sched_pick(s32 cpu, void *prev, u64 *slice_ns);
-KFUNC bool wappa_sched_claim(s32 cpu, void *task);
-KFUNC bool wappa_sched_running(void *task);
-KFUNC bool wappa_sched_stopping(void *task, bool is_runnable, u64 now_ns);
-KFUNC void wappa_sched_yield(void *task);
-KFUNC bool wappa_sched_tick(void *task);
-KFUNC void wappa_sched_set_weight(void *task);
-KFUNC void wappa_sched_set_cpumask(void *task);
+KFUNC bool wappa_sched_enable(struct task_struct *task);
+KFUNC void wappa_sched_disable(struct task_struct *task);
+KFUNC s32 wappa_sched_select_cpu(struct task_struct *task, bool waker_will_sleep);
+KFUNC bool wappa_sched_enqueue(struct task_struct *task, u64 now_ns);
+KFUNC struct task_struct *wappa_sched_pick(s32 cpu, struct task_struct *prev, u64 *slice_ns);
+KFUNC bool wappa_sched_claim(s32 cpu, struct task_struct *task);
+KFUNC bool wappa_sched_running(struct task_struct *task);
+KFUNC bool wappa_sched_stopping(struct task_struct *task, bool is_runnable, u64 now_ns);
+KFUNC void wappa_sched_yield(struct task_struct *task);
+KFUNC bool wappa_sched_tick(struct task_struct *task);
+KFUNC void wappa_sched_set_weight(struct task_struct *task);
+KFUNC void wappa_sched_set_cpumask(struct task_struct *task);
 KFUNC s32 wappa_sched_attached(void);
 KFUNC void wappa_sched_detached(void *why, u32 why_size);
 
@@ -78,20 +77,19 @@ OP(dispatch)
 	s32 cpu = args[0];
 	struct task_struct *prev = TASK(1);
 
+	/* The verifier passes a task or NULL, but must have seen which. */
+	if (prev)
+		asm volatile("" : "+r"(prev));
 	for (int attempt = 0; attempt < PICK_ATTEMPTS; attempt++) {
 		u64 slice_ns = 0;
-		u64 id = wappa_sched_pick(cpu, prev, &slice_ns);
-		struct task_struct *next;
+		struct task_struct *next = wappa_sched_pick(cpu, prev, &slice_ns);
 
-		if (!id)
+		if (!next)
 			return require(slice_ns, policy_failed);
-		next = scx_bpf_tid_to_task(id);
-		if (next)
-			scx_bpf_dsq_insert(next, SCX_DSQ_LOCAL, slice_ns, 0);
+		scx_bpf_dsq_insert(next, SCX_DSQ_LOCAL, slice_ns, 0);
 		if (wappa_sched_claim(cpu, next))
 			return 0;
-		if (next)
-			scx_bpf_dispatch_cancel();
+		scx_bpf_dispatch_cancel();
 	}
 	/* Let interrupts in, and try again. */
 	scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
