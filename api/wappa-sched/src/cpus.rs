@@ -20,7 +20,7 @@ impl Cpu {
 /// A set of CPUs.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(transparent)]
-pub struct CpuSet([u64; CpuSet::CAPACITY / 64]);
+pub struct CpuSet(pub(crate) [u64; CpuSet::CAPACITY / 64]);
 
 impl CpuSet {
     /// The most CPUs that a machine may have.

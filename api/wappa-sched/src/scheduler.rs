@@ -59,6 +59,7 @@ pub struct Current {
 /// second; [`Context::set_timer`] is exact.
 #[derive(Debug)]
 #[expect(missing_docs, reason = "the variants explain their fields")]
+#[repr(u64)]
 pub enum Pick {
     /// Runs a waiting task, moving it here if it waits elsewhere.
     Run { token: Schedulable, slice_ns: u64 },

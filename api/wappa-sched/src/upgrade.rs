@@ -9,23 +9,51 @@
 //! The old version keeps its tokens, and the new one gets copies. Only one of the two versions runs
 //! again, so giving up needs no undoing.
 
-use alloc::{format, vec::Vec};
+use alloc::{format, vec, vec::Vec};
+use core::mem;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::host::encoding::{self, VERSION};
-use crate::{Failure, Schedulable, Task};
+use crate::{Cpu, CpuSet, Failure, ProcessId, Schedulable, Task, TaskId};
 
 /// Stands for a token in the state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket(u32);
 
-type Lent = Vec<(Task, u32)>;
+/// A token on its way. Scheduling stands still meanwhile, so it goes as it is, field by field.
+type Packed = [u8; 56];
+
+fn pack(&Schedulable { task, serial }: &Schedulable) -> Packed {
+    let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+    let [cpu_low, cpu_high] = task.cpu.0.to_le_bytes();
+    let small = u32::from_le_bytes([cpu_low, cpu_high, task.nice as u8, task.is_kernel.into()]);
+    let [a, b, c, d] = task.allowed.0;
+    let words = [pair(task.id.0, task.process.0), pair(small, serial), task.runtime_ns, a, b, c, d];
+    let mut packed = [0; _];
+    packed.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+    packed
+}
+
+fn unpack(packed: &Packed) -> Schedulable {
+    let word = |index: usize| u64::from_le_bytes(packed.as_chunks().0[index]);
+    let [cpu_low, cpu_high, nice, is_kernel, ..] = word(1).to_le_bytes();
+    let task = Task {
+        id: TaskId(word(0) as u32),
+        process: ProcessId((word(0) >> 32) as u32),
+        runtime_ns: word(2),
+        allowed: CpuSet([word(3), word(4), word(5), word(6)]),
+        cpu: Cpu(u16::from_le_bytes([cpu_low, cpu_high])),
+        nice: nice as i8,
+        is_kernel: is_kernel != 0,
+    };
+    Schedulable { task, serial: (word(1) >> 32) as u32 }
+}
 
 /// What the old version writes.
 pub struct Handover {
     layouts: Vec<(u32, Vec<u8>)>,
-    lent: Lent,
+    lent: Vec<Packed>,
 }
 
 impl Handover {
@@ -35,7 +63,7 @@ impl Handover {
 
     /// Lends a token to the successor. Each must be lent exactly once.
     pub fn lend(&mut self, token: &Schedulable) -> Ticket {
-        self.lent.push((token.task, token.serial));
+        self.lent.push(pack(token));
         Ticket(self.lent.len() as u32 - 1)
     }
 
@@ -54,7 +82,7 @@ impl Handover {
             )));
         }
         let layouts: Vec<_> = self.layouts.iter().map(|(n, state)| (*n, Bytes(state))).collect();
-        encode(&(VERSION, name, layouts, self.lent))
+        encode(&(VERSION, name, layouts, Bytes(self.lent.as_flattened())))
     }
 }
 
@@ -76,13 +104,14 @@ fn encode(value: &impl Serialize) -> Result<Vec<u8>, Failure> {
 pub struct Takeover<'a> {
     layouts: Vec<(u32, Bytes<'a>)>,
     was_read: bool,
-    tokens: Vec<Option<Schedulable>>,
+    lent: &'a [Packed],
+    is_redeemed: Vec<bool>,
 }
 
 impl<'a> Takeover<'a> {
     pub(crate) fn new(name: &str, bytes: &'a [u8]) -> Result<Takeover<'a>, Failure> {
         let decoded = bytes.strip_prefix(&[VERSION]).and_then(encoding::from_bytes);
-        let Some((old_name, layouts, lent)): Option<(&str, _, Lent)> = decoded else {
+        let Some((old_name, layouts, lent)): Option<(&str, _, Bytes)> = decoded else {
             return Err(Failure::new("the two versions were built with unlike versions of Wappa"));
         };
         if old_name != name {
@@ -90,8 +119,8 @@ impl<'a> Takeover<'a> {
                 format!("{name} is not a version of {old_name}; stop one and start the other");
             return Err(Failure::new(why));
         }
-        let tokens = lent.into_iter().map(|(task, serial)| Some(Schedulable { task, serial }));
-        Ok(Takeover { layouts, was_read: false, tokens: tokens.collect() })
+        let (lent, _) = lent.0.as_chunks();
+        Ok(Takeover { layouts, was_read: false, lent, is_redeemed: vec![false; lent.len()] })
     }
 
     /// Whether the state is there in this layout.
@@ -114,14 +143,17 @@ impl<'a> Takeover<'a> {
 
     /// Exchanges a ticket for its token. Each must be redeemed exactly once.
     pub fn redeem(&mut self, ticket: Ticket) -> Result<Schedulable, Failure> {
-        let token = self.tokens.get_mut(ticket.0 as usize).and_then(Option::take);
-        token.ok_or_else(|| Failure::new("the new version redeems a ticket twice"))
+        let index = ticket.0 as usize;
+        match self.is_redeemed.get_mut(index).map(|flag| mem::replace(flag, true)) {
+            Some(false) => Ok(unpack(&self.lent[index])),
+            _ => Err(Failure::new("the new version redeems a ticket that is used or unknown")),
+        }
     }
 
     /// Checks that nothing is left behind, and returns the number of tokens.
     pub(crate) fn finish(self) -> Result<usize, Failure> {
-        match self.tokens.iter().flatten().count() {
-            0 if self.was_read || self.layouts.is_empty() => Ok(self.tokens.len()),
+        match self.is_redeemed.iter().filter(|&&flag| !flag).count() {
+            0 if self.was_read || self.layouts.is_empty() => Ok(self.lent.len()),
             0 => Err(Failure::new("the new version would drop the state")),
             left => Err(Failure::new(format!("the new version would lose {left} waiting tasks"))),
         }

@@ -164,9 +164,9 @@ impl<S: Scheduler> Policy for Checked<S> {
                 let hint = message.decode();
                 return Answer::Accepted(hint.is_some_and(|hint| policy.hint(cx, task, hint)));
             }
-            &Event::Runnable { task, serial, why } => {
+            Event::Runnable { task, serial, why } => {
                 self.count_tokens(cpu, 1);
-                policy.task_runnable(cx, Schedulable { task, serial }, why);
+                policy.task_runnable(cx, Schedulable { task: *task, serial: *serial }, *why);
             }
             Event::New(task) => policy.task_new(cx, task),
             Event::Withdrawn(task) => self.withdraw(cx, task),
