@@ -4,7 +4,7 @@
 
 all: deps
 	@cargo build --release --locked --package wappa-cli --package wappa-lab --package wappa-track \
-		--bins --example lab
+		--package wappa-sched-attach --bins --example lab
 
 demo: all
 	@scripts/demo.sh

@@ -10,18 +10,23 @@ fi
 
 upgrades=${1:-500} policy=${2:-wfq}
 cd /tmp
-# With two files, each upgrade loads one module and unloads the other.
 cp /usr/lib/modules/*/extra/"$policy".ko other.ko
-versions=("$policy" other.ko)
 
 # A task that is lost, or kept waiting for 30 s, ends the policy, and the next upgrade fails.
 wappa sched start "$policy" --timeout-ms 30000
 stress-ng --cpu 2 --switch 1 --fork 1 --yield 1 --affinity 1 --nice 1 --schedpolicy 1 --futex 1 \
     --verify --metrics-brief --timeout 0 &
 load=$!
+renice --priority -15 $$ >/dev/null
+module=$policy
 for ((n = 1; n <= upgrades; n++)); do
-    wappa sched upgrade "${versions[n % 2]}" >/dev/null
-    ((n % 50)) || step "$n upgrades"
+    # Loading a module takes seconds here, so most upgrades make a new instance from the same one.
+    if ((n % 10)); then
+        wappa sched upgrade "$module" >/dev/null
+    else
+        step "$(wappa sched upgrade other.ko) ($n)"
+        module=$(sched_status module)
+    fi
 done
 # Every worker must still be scheduled in order to end.
 kill -INT $load

@@ -89,6 +89,9 @@ EXPORT_SYMBOL_GPL(wappa_sched_unregister);
 /* No destructor runs: all that an instance has is in its heap. */
 static void destroy_instance(struct wappa_instance *instance)
 {
+	/* A CPU in search of a deadlock may still be looking at a lock of this one's. */
+	if (instance->has_failed)
+		synchronize_rcu();
 	if (instance->heap)
 		wappa_heap_destroy(instance->heap);
 	module_put(instance->module);
