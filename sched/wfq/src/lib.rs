@@ -101,6 +101,15 @@ impl Wfq {
     }
 }
 
+#[inline]
+fn preempt_if_due(cx: &Context<Wfq>, cpu: Cpu, queue: &mut Queue) {
+    match queue.plan_preemption(cx.now_ns()) {
+        Some(0) => cx.preempt(cpu),
+        Some(after_ns) => cx.set_timer(cpu, after_ns),
+        None => {}
+    }
+}
+
 impl Scheduler for Wfq {
     const NAME: &str = "wfq";
     type Hint = Nothing;
@@ -133,9 +142,11 @@ impl Scheduler for Wfq {
     fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
         let task = *token.task();
         let vruntime = self.recall(&task);
-        let is_far_behind = self.change(task.cpu, |queue| queue.push(token, vruntime, cx.now_ns()));
-        if !self.idle.announce(cx, &task) && is_far_behind && why == Reason::Woken {
-            cx.preempt(task.cpu);
+        let mut queue = self.queues[task.cpu].lock();
+        queue.push(token, vruntime, cx.now_ns());
+        self.lengths[task.cpu].set(queue.waiting_weight());
+        if !self.idle.announce(cx, &task) && why == Reason::Woken {
+            preempt_if_due(cx, task.cpu, &mut queue);
         }
     }
 
@@ -184,6 +195,12 @@ impl Scheduler for Wfq {
         if queue.waiting_weight() > 0 {
             self.idle.summon(cx, |cpu| queue.has_work_for(cpu));
         }
+    }
+
+    fn timer(&self, cx: &Context<Self>) {
+        let mut queue = self.queues[cx.cpu()].lock();
+        queue.timer_has_expired();
+        preempt_if_due(cx, cx.cpu(), &mut queue);
     }
 
     fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {

@@ -12,6 +12,9 @@ use crate::time::VirtualTime;
 const CREDIT_NS: i64 = 3_000_000;
 /// A woken task preempts one that is this far ahead of it.
 const PREEMPTION_LEAD_NS: i64 = 1_000_000;
+/// But not before that has run this long. A server that preempted its client at each request would
+/// never get a batch of them.
+const LEAST_TURN_NS: u64 = 500_000;
 /// After such a wait a task goes to the front. Weights differ by 30,000 times, so a fair turn could
 /// otherwise come long after the kernel's watchdog.
 const PATIENCE_NS: u64 = 1_000_000_000;
@@ -28,6 +31,7 @@ pub struct Queue {
     running: Option<Runner>,
     /// Follows the least virtual runtime here, and never goes back.
     clock: VirtualTime,
+    has_timer: bool,
     next_rescue_ns: u64,
     next_evening_ns: u64,
 }
@@ -44,6 +48,7 @@ struct Runner {
     vruntime: VirtualTime,
     runtime_ns: u64,
     charged_at_ns: u64,
+    started_at_ns: u64,
     weight: u32,
 }
 
@@ -62,6 +67,7 @@ impl Queue {
             picked: None,
             running: None,
             clock: VirtualTime::default(),
+            has_timer: false,
             next_rescue_ns: 0,
             next_evening_ns: 0,
         }
@@ -79,14 +85,25 @@ impl Queue {
         self.waiting.iter().any(|waiter| waiter.token.may_run_on(cpu))
     }
 
-    /// Returns whether the task is far enough behind the running one to preempt it.
-    pub fn push(&mut self, token: Schedulable, vruntime: Option<VirtualTime>, now_ns: u64) -> bool {
-        let vruntime = self.limit_credit(vruntime);
-        self.insert(Waiter { vruntime, since_ns: now_ns, token });
-        self.running.is_some_and(|runner| {
-            let ran_ns = now_ns.saturating_sub(runner.charged_at_ns);
-            runner.vruntime.after(ran_ns, runner.weight) - vruntime > PREEMPTION_LEAD_NS
-        })
+    pub fn push(&mut self, token: Schedulable, vruntime: Option<VirtualTime>, now_ns: u64) {
+        self.insert(Waiter { vruntime: self.limit_credit(vruntime), since_ns: now_ns, token });
+    }
+
+    /// How soon the running task must make way, if it must and no timer sees to that yet. The
+    /// caller sets the timer.
+    #[inline]
+    pub fn plan_preemption(&mut self, now_ns: u64) -> Option<u64> {
+        let (runner, first) = (self.running.as_ref()?, self.waiting.peek()?);
+        let ran_ns = now_ns.saturating_sub(runner.charged_at_ns);
+        if runner.vruntime.after(ran_ns, runner.weight) - first.vruntime <= PREEMPTION_LEAD_NS {
+            return None;
+        }
+        let left_ns = (runner.started_at_ns + LEAST_TURN_NS).saturating_sub(now_ns);
+        (left_ns == 0 || !mem::replace(&mut self.has_timer, true)).then_some(left_ns)
+    }
+
+    pub fn timer_has_expired(&mut self) {
+        self.has_timer = false;
     }
 
     pub fn withdraw(&mut self, task: TaskId) -> Option<(Schedulable, VirtualTime)> {
@@ -94,6 +111,7 @@ impl Queue {
     }
 
     /// The task to run next, unless that is the current one.
+    #[inline]
     pub fn pick(
         &mut self,
         cpu: Cpu,
@@ -183,7 +201,13 @@ impl Queue {
 
     fn start(&mut self, task: &Task, vruntime: VirtualTime, now_ns: u64) {
         let (runtime_ns, weight) = (task.runtime_ns, task.weight());
-        self.running = Some(Runner { vruntime, runtime_ns, charged_at_ns: now_ns, weight });
+        self.running = Some(Runner {
+            vruntime,
+            runtime_ns,
+            charged_at_ns: now_ns,
+            started_at_ns: now_ns,
+            weight,
+        });
     }
 
     /// Brings the running task's virtual runtime up to date, and returns it.

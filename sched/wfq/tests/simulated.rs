@@ -56,7 +56,7 @@ fn a_light_sleeper_preempts_hogs() -> Result<(), Fault> {
     machine.take_usage(sleeper);
     machine.run_for(2000 * MS)?;
     let usage = machine.take_usage(sleeper);
-    assert!(usage.runtime > 5 * MS && usage.longest_wait < MS / 100, "{usage:?}");
+    assert!(usage.runtime > 5 * MS && usage.longest_wait < MS * 6 / 10, "{usage:?}");
     Ok(())
 }
 
