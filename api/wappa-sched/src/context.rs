@@ -26,7 +26,8 @@ impl<S: Scheduler> Context<'_, S> {
         self.cpu
     }
 
-    /// The time, as of the start of the call or just before. Another CPU's clock may be slightly ahead.
+    /// The time, as of the start of the call or just before. Another CPU's clock may be slightly
+    /// ahead.
     pub fn now_ns(&self) -> u64 {
         self.now_ns
     }

@@ -50,7 +50,7 @@ struct wappa_request {
 	u16 cpu;
 	u16 other_cpu;			/* PICK, MIGRATED, MOVE_FAILED; SELECT_CPU writes it */
 	bool has_task;			/* SELECT_CPU has a waker, or PICK a current task */
-	bool flag;			/* a waker will sleep; ENDED by death; a recording is overrun */
+	bool flag;			/* waker will sleep; ENDED by death; recording overrun */
 	struct wappa_message message;	/* HINT */
 	struct wappa_bytes places;	/* INIT; len counts the places */
 	struct wappa_bytes options;	/* INIT */

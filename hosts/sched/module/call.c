@@ -2,9 +2,9 @@
 /*
  * Calling Rust, and surviving its panics.
  *
- * A panic jumps back here over Rust's frames alone, and runs no destructor. What the call held stays
- * locked, so nobody sees it half changed; those who wait for it notice the failure and leave the same
- * way. The heap is freed once every gate has been passed.
+ * A panic jumps back here over Rust's frames alone, and runs no destructor. What the call held
+ * stays locked, so nobody sees it half changed; those who wait for it notice the failure and leave
+ * the same way. The heap is freed once every gate has been passed.
  */
 
 #include "host.h"

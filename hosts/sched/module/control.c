@@ -22,6 +22,17 @@ struct controller {
 	char reply[WAPPA_TEXT_BYTES];
 };
 
+/* Leaves a line for the user, and returns `error`. */
+int wappa_refuse(char *reply, int error, const char *format, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(reply, WAPPA_TEXT_BYTES, format, arguments);
+	va_end(arguments);
+	return error;
+}
+
 static int obey(struct controller *controller, char *rest)
 {
 	const char *verb = strsep(&rest, " "), *subject = strsep(&rest, " ") ?: "";

@@ -156,7 +156,9 @@ void wappa_cpus_quiesce(void)
 	for_each_possible_cpu(number) {
 		struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
 
-		/* A CPU takes waited-for calls first, so only the second one queues behind a bell. */
+		/*
+		 * A CPU takes waited-for calls first, so only the second one queues behind a bell.
+		 */
 		smp_call_function_single(number, do_nothing, NULL, true);
 		smp_call_function_single(number, do_nothing, NULL, true);
 		irq_work_sync(&cpu->own_bell);

@@ -6,7 +6,8 @@
  * large blocks. So all is reserved beforehand, and is freed in one piece however the instance ends.
  *
  * Blocks come in powers of two. A CPU takes pages from the reserve and keeps them, and a block that
- * another CPU frees goes back to it, so memory cannot pile up where it is not wanted. Nothing locks.
+ * another CPU frees goes back to it, so memory cannot pile up where it is not wanted. Nothing
+ * locks.
  */
 
 #include "host.h"

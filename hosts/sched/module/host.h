@@ -165,7 +165,16 @@ int wappa_record_start(int fd);
 void wappa_record_stop(struct wappa_instance *instance);
 const char *wappa_record_state(void);
 
-/* policy.c. Those that take `reply` leave a line there for the user. */
+/* control.c */
+__printf(3, 4) int wappa_refuse(char *reply, int error, const char *format, ...);
+
+/* instance.c */
+int wappa_survey_cpus(char *reply);
+struct wappa_instance *wappa_create_instance(const char *module, const char *options, char *reply);
+void wappa_destroy_instance(struct wappa_instance *instance);
+s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *reply);
+
+/* policy.c */
 extern struct mutex wappa_control_lock;
 /* Numbers the runs from one, and is zero between them. */
 extern u64 wappa_run;

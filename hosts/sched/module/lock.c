@@ -32,8 +32,8 @@ static noinline bool wait_for(u32 *lock, u32 me)
 
 	WRITE_ONCE(cpu->awaited_lock, lock);
 	/*
-	 * One walk may piece a cycle together from different moments. But the CPU that waits for this
-	 * one really is stuck, so the next walk proves the one before it stuck, and so on.
+	 * One walk may piece a cycle together from different moments. But the CPU that waits for
+	 * this one really is stuck, so the next walk proves the one before it stuck, and so on.
 	 */
 	while (!is_held && sightings <= WAPPA_MAX_CPUS && !READ_ONCE(cpu->callee->has_failed)) {
 		sightings = leads_back(lock, me) ? sightings + 1 : 0;

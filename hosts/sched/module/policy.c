@@ -9,25 +9,14 @@
 
 #include "host.h"
 
-#include <linux/cpu.h>
 #include <linux/file.h>
-#include <linux/slab.h>
 #include <linux/sysfs.h>
 
-struct offer {
-	struct list_head link;
-	struct module *module;
-	long (*call)(void *request);
-};
-
 DEFINE_MUTEX(wappa_control_lock);
-DECLARE_BITMAP(wappa_online, WAPPA_MAX_CPUS) __read_mostly;
 u64 wappa_run __read_mostly;
 
-static LIST_HEAD(offers);
 static struct wappa_instance *running;
 static struct file *shim_link;
-static struct wappa_place places[WAPPA_MAX_CPUS];
 
 /* The shim writes these, without the lock. */
 static enum { SHIM_AWAITED, SHIM_ATTACHED, SHIM_DETACHED } shim = SHIM_DETACHED;
@@ -40,188 +29,28 @@ static struct {
 	u64 upgrades;
 } facts;
 
-static __printf(3, 4) int refuse(char *reply, int error, const char *format, ...)
-{
-	va_list arguments;
-
-	va_start(arguments, format);
-	vsnprintf(reply, WAPPA_TEXT_BYTES, format, arguments);
-	va_end(arguments);
-	return error;
-}
-
-int wappa_sched_register(u32 abi_version, struct module *module, long (*call)(void *request))
-{
-	struct offer *offer;
-
-	if (abi_version != WAPPA_SCHED_ABI_VERSION)
-		return -EPROTO;
-	offer = kmalloc(sizeof(*offer), GFP_KERNEL);
-	if (!offer)
-		return -ENOMEM;
-	*offer = (struct offer){ .module = module, .call = call };
-	guard(mutex)(&wappa_control_lock);
-	list_add(&offer->link, &offers);
-	return 0;
-}
-EXPORT_SYMBOL_GPL(wappa_sched_register);
-
-static struct offer *find_offer(const char *module)
-{
-	struct offer *offer;
-
-	list_for_each_entry(offer, &offers, link)
-		if (!strcmp(offer->module->name, module))
-			return offer;
-	return NULL;
-}
-
-void wappa_sched_unregister(struct module *module)
-{
-	guard(mutex)(&wappa_control_lock);
-	struct offer *offer = find_offer(module->name);
-
-	list_del(&offer->link);
-	kfree(offer);
-}
-EXPORT_SYMBOL_GPL(wappa_sched_unregister);
-
-/* No destructor runs: all that an instance has is in its heap. */
-static void destroy_instance(struct wappa_instance *instance)
-{
-	/* A CPU in search of a deadlock may still be looking at a lock of this one's. */
-	if (instance->has_failed)
-		synchronize_rcu();
-	if (instance->heap)
-		wappa_heap_destroy(instance->heap);
-	module_put(instance->module);
-	kfree(instance);
-}
-
-/* One step in an instance's life, behind this CPU's gate. */
-static int step(struct wappa_instance *instance, enum wappa_op op, char *reply)
-{
-	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
-
-	if (wappa_call(cpu, instance, op) == WAPPA_DONE)
-		return 0;
-	cpu->text_len = 0;
-	return refuse(reply, -EINVAL, "%s", cpu->text);
-}
-
-static int init_instance(struct wappa_instance *instance, const char *options, char *reply)
-{
-	guard(irq)();
-	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
-	struct wappa_request *request = &cpu->request;
-	int error;
-
-	guard(wappa_gate)(cpu);
-	request->places = (struct wappa_bytes){ places, bitmap_weight(wappa_online, WAPPA_MAX_CPUS) };
-	request->options = (struct wappa_bytes){ options, strlen(options) };
-	error = step(instance, WAPPA_INIT, reply);
-	if (error)
-		return error;
-	instance->rust = request->instance;
-	wappa_copy_line(instance->name, WAPPA_NAME_BYTES, request->name.data, request->name.len);
-	wappa_copy_line(instance->version, WAPPA_NAME_BYTES, request->version.data,
-			request->version.len);
-	return 0;
-}
-
-static struct wappa_instance *create_instance(const char *module, const char *options, char *reply)
-{
-	struct offer *offer = find_offer(module);
-	struct wappa_instance *instance;
-	int error;
-
-	if (!offer || !try_module_get(offer->module))
-		return ERR_PTR(refuse(reply, -ENOENT, "the module %s is not a scheduler", module));
-	instance = kzalloc(sizeof(*instance), GFP_KERNEL);
-	if (!instance) {
-		module_put(offer->module);
-		return ERR_PTR(-ENOMEM);
-	}
-	instance->module = offer->module;
-	instance->call = offer->call;
-	instance->heap = wappa_heap_create();
-	error = instance->heap ? init_instance(instance, options, reply) : -ENOMEM;
-	if (!error)
-		return instance;
-	destroy_instance(instance);
-	return ERR_PTR(error);
-}
-
-/*
- * Stops all scheduling, and puts `new` in the place of `old`; either may be NULL. If that fails,
- * `old` has only been read, and carries on. Returns for how long the CPUs were held, or an error.
- */
-static s64 replace(struct wappa_instance *old, struct wappa_instance *new, char *reply)
-{
-	unsigned int cpu;
-	int error = 0;
-	u64 began;
-
-	guard(irq)();
-	began = ktime_get_ns();
-	for_each_possible_cpu(cpu)
-		wappa_close_gate(per_cpu_ptr(&wappa_cpus, cpu));
-	if (old && new && old->has_failed)
-		error = refuse(reply, -EIO, "the running version has just failed");
-	else if (old && new)
-		error = step(old, WAPPA_HAND_OVER, reply) ?: step(new, WAPPA_TAKE_OVER, reply);
-	else if (new)
-		error = step(new, WAPPA_BEGIN, reply);
-	for_each_possible_cpu(cpu) {
-		if (!error && cpu < WAPPA_MAX_CPUS && test_bit(cpu, wappa_online))
-			per_cpu(wappa_cpus, cpu).instance = new;
-		wappa_open_gate(per_cpu_ptr(&wappa_cpus, cpu));
-	}
-	return error ?: (s64)(ktime_get_ns() - began);
-}
-
 static s64 install(const char *module, const char *options, char *reply)
 {
-	struct wappa_instance *old = running, *new = create_instance(module, options, reply);
+	struct wappa_instance *new = wappa_create_instance(module, options, reply);
+	struct wappa_instance *old = running;
 	s64 pause_ns;
 
 	if (IS_ERR(new))
 		return PTR_ERR(new);
-	pause_ns = replace(old, new, reply);
+	pause_ns = wappa_replace(old, new, reply);
 	if (pause_ns < 0) {
-		destroy_instance(new);
+		wappa_destroy_instance(new);
 		return pause_ns;
 	}
 	running = new;
 	if (old)
-		destroy_instance(old);
+		wappa_destroy_instance(old);
 	strscpy(facts.name, new->name);
 	strscpy(facts.version, new->version);
 	strscpy(facts.module, module);
 	if (options != facts.options)
 		wappa_copy_line(facts.options, sizeof(facts.options), options, strlen(options));
 	return pause_ns;
-}
-
-static int survey_cpus(char *reply)
-{
-	struct wappa_place *place = places;
-	unsigned int cpu;
-
-	guard(cpus_read_lock)();
-	if (cpumask_last(cpu_online_mask) >= WAPPA_MAX_CPUS)
-		return refuse(reply, -E2BIG, "a policy can have at most %d CPUs", WAPPA_MAX_CPUS);
-	bitmap_zero(wappa_online, WAPPA_MAX_CPUS);
-	for_each_online_cpu(cpu) {
-		__set_bit(cpu, wappa_online);
-		*place++ = (struct wappa_place){
-			.cpu = cpu,
-			.core = cpumask_first(topology_sibling_cpumask(cpu)),
-			.cache = cpu_data(cpu).topo.llc_id,
-			.node = cpu_to_node(cpu),
-		};
-	}
-	return 0;
 }
 
 /* The policy then waits for the shim. */
@@ -232,8 +61,9 @@ int wappa_start(const char *module, int record_fd, const char *options, char *re
 	s64 outcome;
 
 	if (running || READ_ONCE(shim) == SHIM_ATTACHED)
-		return refuse(reply, -EBUSY, "%s is running; upgrade or stop it", facts.name);
-	outcome = survey_cpus(reply) ?: wappa_record_start(record_fd) ?: install(module, options, reply);
+		return wappa_refuse(reply, -EBUSY, "%s is running; upgrade or stop it", facts.name);
+	outcome = wappa_survey_cpus(reply) ?: wappa_record_start(record_fd) ?:
+		  install(module, options, reply);
 	if (outcome < 0) {
 		wappa_record_stop(NULL);
 		return outcome;
@@ -260,7 +90,7 @@ int wappa_upgrade(const char *module, const char *options, char *reply)
 	s64 pause_ns;
 
 	if (!shim_link)
-		return refuse(reply, -ENODEV, "no policy is running");
+		return wappa_refuse(reply, -ENODEV, "no policy is running");
 	pause_ns = install(module, *options ? options : facts.options, reply);
 	if (pause_ns < 0)
 		return pause_ns;
@@ -275,12 +105,14 @@ int wappa_stop(void)
 
 	if (!running)
 		return -ENODEV;
-	/* This returns when sched_ext is done with the shim, unless the loader still has the link. */
+	/*
+	 * This returns when sched_ext is done with the shim, unless the loader still has the link.
+	 */
 	if (shim_link)
 		__fput_sync(shim_link);
 	shim_link = NULL;
 	cmpxchg(&shim, SHIM_AWAITED, SHIM_DETACHED);
-	replace(running, NULL, NULL);
+	wappa_replace(running, NULL, NULL);
 	WRITE_ONCE(wappa_run, 0);
 	wappa_cpus_quiesce();
 	wappa_hang_up_clients();
@@ -290,7 +122,7 @@ int wappa_stop(void)
 		pr_err("%s has given way to the default scheduler: %s\n", facts.name, facts.reason);
 	}
 	wappa_record_stop(running);
-	destroy_instance(running);
+	wappa_destroy_instance(running);
 	running = NULL;
 	return 0;
 }
@@ -359,8 +191,9 @@ ssize_t wappa_describe(char *page)
 	return sysfs_emit(page,
 			  "state=%s\npolicy=%s\nversion=%s\nmodule=%s\noptions=%s\nreason=%s\n"
 			  "recording=%s\ntasks=%u\nupgrades=%llu\ncalls=%llu\nstale_picks=%llu\n",
-			  state, facts.name, facts.version, facts.module, facts.options, facts.reason,
-			  wappa_record_state(), wappa_task_count(), facts.upgrades, calls, stale_picks);
+			  state, facts.name, facts.version, facts.module, facts.options,
+			  facts.reason, wappa_record_state(), wappa_task_count(), facts.upgrades,
+			  calls, stale_picks);
 }
 
 void wappa_policy_exit(void)

@@ -2,8 +2,8 @@
 /*
  * Recording: each CPU puts entries into a ring of its own, and a worker moves them to the file.
  *
- * A full ring cannot wait under the run-queue lock. Nothing after a lost entry could be replayed, so
- * the first overrun ends the recording, and the run goes on.
+ * A full ring cannot wait under the run-queue lock. Nothing after a lost entry could be replayed,
+ * so the first overrun ends the recording, and the run goes on.
  */
 
 #include "host.h"
@@ -38,7 +38,8 @@ void wappa_sched_record(const void *entry, size_t len)
 	struct kfifo *ring = this_cpu_ptr(&rings);
 
 	/* A call that was under way at an overrun has not noted all its steps. */
-	if (!READ_ONCE(wappa_sched_is_recording) && wappa_sched_request()->op != WAPPA_END_RECORDING)
+	if (!READ_ONCE(wappa_sched_is_recording) &&
+	    wappa_sched_request()->op != WAPPA_END_RECORDING)
 		return;
 	if (entry && len <= kfifo_avail(ring)) {
 		kfifo_in(ring, entry, len);

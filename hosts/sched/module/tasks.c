@@ -2,9 +2,9 @@
 /*
  * From sched_ext's callbacks to a policy's events.
  *
- * Each task has a slot, whose index is its id. The slot's serial is odd while the policy holds a good
- * token for the task. Whoever makes it even has spent that token: either a CPU that claims its pick,
- * or the task's own next event, which then withdraws it. So we need not hear of dequeues.
+ * Each task has a slot, whose index is its id. The slot's serial is odd while the policy holds a
+ * good token for the task. Whoever makes it even has spent that token: either a CPU that claims its
+ * pick, or the task's own next event, which then withdraws it. So we need not hear of dequeues.
  *
  * Those that return bool say whether the policy is still sound. All run with interrupts off.
  */
@@ -32,7 +32,9 @@ struct slot {
 static struct slot *slots;
 static DECLARE_BITMAP(ids_in_use, MAX_TASKS);
 
-/* sched_ext leaves dsq_vtime to the scheduler, and zeroes it outside one. We keep the id + 1 there. */
+/*
+ * sched_ext leaves dsq_vtime to the scheduler, and zeroes it outside one. We keep the id + 1 there.
+ */
 static struct slot *slot_of(const struct task_struct *task)
 {
 	u64 id = task->scx.dsq_vtime - 1;
@@ -200,7 +202,10 @@ bool wappa_on_enqueue(struct task_struct *task, u64 now_ns)
 	cpu->request.why = slot->why;
 	cpu->request.serial = slot->serial + 1;
 	smp_store_release(&slot->serial, cpu->request.serial);
-	/* Its CPU may have gone idle over the old token, and the kernel rouses one only for wake-ups. */
+	/*
+	 * Its CPU may have gone idle over the old token, and the kernel rouses one only for wake-
+	 * ups.
+	 */
 	if (slot->why == WAPPA_CHANGED && cpu->instance)
 		wappa_sched_reschedule(slot->cpu, false);
 	slot->why = WAPPA_CHANGED;
@@ -243,7 +248,8 @@ struct task_struct *wappa_on_pick(s32 number, struct task_struct *prev, u64 *sli
 
 /*
  * Whether the insertion of the picked task may stand. This comes second because from the insertion
- * on, sched_ext itself drops a pick whose task changes; before it, a change would stop the scheduler.
+ * on, sched_ext itself drops a pick whose task changes; before it, a change would stop the
+ * scheduler.
  */
 bool wappa_on_claim(s32 number, struct task_struct *task)
 {
@@ -261,7 +267,10 @@ bool wappa_on_claim(s32 number, struct task_struct *task)
 	return false;
 }
 
-/* Reading the clock is a fifth of an event, so one that follows straight on its pick shares that time. */
+/*
+ * Reading the clock is a fifth of an event, so one that follows straight on its pick shares that
+ * time.
+ */
 static u64 time_of_running(struct wappa_cpu *cpu, const struct slot *slot)
 {
 	bool follows_pick = cpu->picked_over == current && slot == &slots[cpu->picked_id];
@@ -288,7 +297,10 @@ bool wappa_on_stopping(struct task_struct *task, bool is_runnable, u64 now_ns)
 
 	if (!slot || !slot->is_running)
 		return slot;
-	/* With some slice left, it would wait behind a higher class where the policy cannot move it. */
+	/*
+	 * With some slice left, it would wait behind a higher class where the policy cannot move
+	 * it.
+	 */
 	if (is_runnable)
 		task->scx.slice = 0;
 	if (!is_runnable && task == current && !task_is_running(task))

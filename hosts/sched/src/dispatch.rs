@@ -158,7 +158,8 @@ pub fn act(action: Action) {
 #[cold]
 #[inline(never)]
 unsafe fn manage(declaration: &Declaration, request: &Request) -> Outcome {
-    // SAFETY: the ops that use it go to an instance that `Init` made, while no other call runs on it.
+    // SAFETY: the ops that use it go to an instance that `Init` made, while no other call runs on
+    // it.
     let instance = || unsafe { &mut *request.instance.get() };
     let outcome = match request.op {
         Op::Init => {

@@ -11,8 +11,9 @@ struct InstanceHeap;
 #[global_allocator]
 static ALLOCATOR: InstanceHeap = InstanceHeap;
 
-// SAFETY: the host gives null or a fitting block, from the heap of the instance that is being called.
-// No block can reach another instance: the build refuses writable statics, and state is copied.
+// SAFETY: the host gives null or a fitting block, from the heap of the instance that is being
+// called. No block can reach another instance: the build refuses writable statics, and state is
+// copied.
 unsafe impl GlobalAlloc for InstanceHeap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         abi::wappa_sched_alloc(layout.size(), layout.align())

@@ -1,8 +1,8 @@
 //! For what runs policies: the kernel host, the simulator and replay. A policy needs none of it.
 //!
 //! A host turns what happens into [`Call`]s, gives them to a [`Driver`], and carries out the
-//! [`Answer`] and the [`Action`]s. The driver alone makes tokens, and checks all that can be checked
-//! without knowing the tasks. That leaves a host these duties:
+//! [`Answer`] and the [`Action`]s. The driver alone makes tokens, and checks all that can be
+//! checked without knowing the tasks. That leaves a host these duties:
 //!
 //! - Give each [`Event::Runnable`] a serial that is new for its task's id.
 //! - Run a picked task only if it still waits under the answer's serial. Otherwise send

@@ -4,10 +4,11 @@
 //! MAGIC │ length (4 bytes), entry │ length, entry │ …
 //! ```
 //!
-//! One counter numbers the *turns* of all CPUs from zero: each start, each call and each taking of a
-//! lock is one. From one turn to its next a call depends on other CPUs only through gauges, whose
+//! One counter numbers the *turns* of all CPUs from zero: each start, each call and each taking of
+//! a lock is one. From one turn to its next a call depends on other CPUs only through gauges, whose
 //! readings are recorded. So running those stretches one at a time, in the order of their turns,
-//! repeats the run. Entries lie in the file in no such order, and after an overrun turns are missing.
+//! repeats the run. Entries lie in the file in no such order, and after an overrun turns are
+//! missing.
 
 use alloc::{borrow::Cow, string::String, vec::Vec};
 

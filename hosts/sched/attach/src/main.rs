@@ -1,5 +1,5 @@
-//! `wappa-sched-attach all|partial TIMEOUT_MS` attaches the shim and leaves it with `wappa_sched.ko`,
-//! whose device is its standard input.
+//! `wappa-sched-attach all|partial TIMEOUT_MS` attaches the shim and leaves it with
+//! `wappa_sched.ko`, whose device is its standard input.
 //!
 //! It is a program of its own, so that `wappa` builds and runs without clang and libelf.
 

@@ -63,11 +63,15 @@ OP(enable) { return require(wappa_sched_enable(TASK(0)), too_many_tasks); }
 OP(select_cpu) { return wappa_sched_select_cpu(TASK(0), args[2] & SCX_WAKE_SYNC); }
 OP(enqueue) { return require(wappa_sched_enqueue(TASK(0), scx_bpf_now()), policy_failed); }
 OP(running) { return require(wappa_sched_running(TASK(0)), policy_failed); }
-OP(stopping) { return require(wappa_sched_stopping(TASK(0), args[1], scx_bpf_now()), policy_failed); }
 OP(tick) { return require(wappa_sched_tick(TASK(0)), policy_failed); }
 OP(set_weight) { wappa_sched_set_weight(TASK(0)); return 0; }
 OP(set_cpumask) { wappa_sched_set_cpumask(TASK(0)); return 0; }
 OP(disable) { wappa_sched_disable(TASK(0)); return 0; }
+
+OP(stopping)
+{
+	return require(wappa_sched_stopping(TASK(0), args[1], scx_bpf_now()), policy_failed);
+}
 
 /* To yield to a certain task is to yield, but is not promised to work. */
 OP(yield) { wappa_sched_yield(TASK(0)); return 0; }

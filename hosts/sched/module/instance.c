@@ -1,0 +1,172 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/* Policies' modules, and making and exchanging their instances. All is under wappa_control_lock. */
+
+#include "host.h"
+
+#include <linux/cpu.h>
+#include <linux/slab.h>
+
+struct offer {
+	struct list_head link;
+	struct module *module;
+	long (*call)(void *request);
+};
+
+DECLARE_BITMAP(wappa_online, WAPPA_MAX_CPUS) __read_mostly;
+
+static LIST_HEAD(offers);
+static struct wappa_place places[WAPPA_MAX_CPUS];
+
+int wappa_survey_cpus(char *reply)
+{
+	struct wappa_place *place = places;
+	unsigned int cpu;
+
+	guard(cpus_read_lock)();
+	if (cpumask_last(cpu_online_mask) >= WAPPA_MAX_CPUS)
+		return wappa_refuse(reply, -E2BIG, "a policy can have at most %d CPUs",
+				    WAPPA_MAX_CPUS);
+	bitmap_zero(wappa_online, WAPPA_MAX_CPUS);
+	for_each_online_cpu(cpu) {
+		__set_bit(cpu, wappa_online);
+		*place++ = (struct wappa_place){
+			.cpu = cpu,
+			.core = cpumask_first(topology_sibling_cpumask(cpu)),
+			.cache = cpu_data(cpu).topo.llc_id,
+			.node = cpu_to_node(cpu),
+		};
+	}
+	return 0;
+}
+
+int wappa_sched_register(u32 abi_version, struct module *module, long (*call)(void *request))
+{
+	struct offer *offer;
+
+	if (abi_version != WAPPA_SCHED_ABI_VERSION)
+		return -EPROTO;
+	offer = kmalloc(sizeof(*offer), GFP_KERNEL);
+	if (!offer)
+		return -ENOMEM;
+	*offer = (struct offer){ .module = module, .call = call };
+	guard(mutex)(&wappa_control_lock);
+	list_add(&offer->link, &offers);
+	return 0;
+}
+EXPORT_SYMBOL_GPL(wappa_sched_register);
+
+static struct offer *find_offer(const char *module)
+{
+	struct offer *offer;
+
+	list_for_each_entry(offer, &offers, link)
+		if (!strcmp(offer->module->name, module))
+			return offer;
+	return NULL;
+}
+
+void wappa_sched_unregister(struct module *module)
+{
+	guard(mutex)(&wappa_control_lock);
+	struct offer *offer = find_offer(module->name);
+
+	list_del(&offer->link);
+	kfree(offer);
+}
+EXPORT_SYMBOL_GPL(wappa_sched_unregister);
+
+/* No destructor runs: all that an instance has is in its heap. */
+void wappa_destroy_instance(struct wappa_instance *instance)
+{
+	/* A CPU in search of a deadlock may still be looking at a lock of this one's. */
+	if (instance->has_failed)
+		synchronize_rcu();
+	if (instance->heap)
+		wappa_heap_destroy(instance->heap);
+	module_put(instance->module);
+	kfree(instance);
+}
+
+/* One step in an instance's life, behind this CPU's gate. */
+static int step(struct wappa_instance *instance, enum wappa_op op, char *reply)
+{
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+
+	if (wappa_call(cpu, instance, op) == WAPPA_DONE)
+		return 0;
+	cpu->text_len = 0;
+	return wappa_refuse(reply, -EINVAL, "%s", cpu->text);
+}
+
+static int init_instance(struct wappa_instance *instance, const char *options, char *reply)
+{
+	guard(irq)();
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	struct wappa_request *request = &cpu->request;
+	size_t count = bitmap_weight(wappa_online, WAPPA_MAX_CPUS);
+	int error;
+
+	guard(wappa_gate)(cpu);
+	request->places = (struct wappa_bytes){ places, count };
+	request->options = (struct wappa_bytes){ options, strlen(options) };
+	error = step(instance, WAPPA_INIT, reply);
+	if (error)
+		return error;
+	instance->rust = request->instance;
+	wappa_copy_line(instance->name, WAPPA_NAME_BYTES, request->name.data, request->name.len);
+	wappa_copy_line(instance->version, WAPPA_NAME_BYTES, request->version.data,
+			request->version.len);
+	return 0;
+}
+
+struct wappa_instance *wappa_create_instance(const char *module, const char *options, char *reply)
+{
+	struct offer *offer = find_offer(module);
+	struct wappa_instance *instance;
+	int error;
+
+	if (!offer || !try_module_get(offer->module))
+		return ERR_PTR(wappa_refuse(reply, -ENOENT, "the module %s is not a scheduler",
+					    module));
+	instance = kzalloc(sizeof(*instance), GFP_KERNEL);
+	if (!instance) {
+		module_put(offer->module);
+		return ERR_PTR(-ENOMEM);
+	}
+	instance->module = offer->module;
+	instance->call = offer->call;
+	instance->heap = wappa_heap_create();
+	error = instance->heap ? init_instance(instance, options, reply) : -ENOMEM;
+	if (!error)
+		return instance;
+	wappa_destroy_instance(instance);
+	return ERR_PTR(error);
+}
+
+/*
+ * Stops all scheduling, and puts `new` in the place of `old`; either may be NULL. If that fails,
+ * `old` has only been read, and carries on. Returns for how long the CPUs were held, or an error.
+ */
+s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *reply)
+{
+	unsigned int cpu;
+	int error = 0;
+	u64 began;
+
+	guard(irq)();
+	began = ktime_get_ns();
+	for_each_possible_cpu(cpu)
+		wappa_close_gate(per_cpu_ptr(&wappa_cpus, cpu));
+	if (old && new && old->has_failed)
+		error = wappa_refuse(reply, -EIO, "the running version has just failed");
+	else if (old && new)
+		error = step(old, WAPPA_HAND_OVER, reply) ?: step(new, WAPPA_TAKE_OVER, reply);
+	else if (new)
+		error = step(new, WAPPA_BEGIN, reply);
+	for_each_possible_cpu(cpu) {
+		if (!error && cpu < WAPPA_MAX_CPUS && test_bit(cpu, wappa_online))
+			per_cpu(wappa_cpus, cpu).instance = new;
+		wappa_open_gate(per_cpu_ptr(&wappa_cpus, cpu));
+	}
+	return error ?: (s64)(ktime_get_ns() - began);
+}
