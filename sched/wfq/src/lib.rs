@@ -12,6 +12,7 @@ extern crate alloc;
 
 mod queue;
 mod time;
+mod waiters;
 
 use alloc::vec::Vec;
 use core::cmp::Reverse;
@@ -143,7 +144,7 @@ impl Scheduler for Wfq {
         let task = *token.task();
         let vruntime = self.recall(&task);
         let mut queue = self.queues[task.cpu].lock();
-        queue.push(token, vruntime, cx.now_ns());
+        queue.push(token, vruntime, why, cx.now_ns());
         self.lengths[task.cpu].set(queue.waiting_weight());
         if !self.idle.announce(cx, &task) && why == Reason::Woken {
             preempt_if_due(cx, task.cpu, &mut queue);

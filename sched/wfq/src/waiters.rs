@@ -1,0 +1,104 @@
+//! Waiting tasks, by virtual runtime.
+
+use alloc::collections::BinaryHeap;
+use core::{cmp::Ordering, mem};
+
+use serde::{Deserialize, Serialize};
+use wappa_sched::Schedulable;
+
+use crate::time::VirtualTime;
+
+/// So many tasks fit before the scheduling path, or an upgrade's pause, has to allocate.
+const ROOM: usize = 32;
+
+pub struct Waiters {
+    heap: BinaryHeap<Waiter>,
+    /// The sum of their weights.
+    weight: u64,
+}
+
+/// What a task brings from its wait to its turn.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Standing {
+    pub vruntime: VirtualTime,
+    pub was_preempted: bool,
+}
+
+pub struct Waiter {
+    pub standing: Standing,
+    pub since_ns: u64,
+    pub token: Schedulable,
+}
+
+impl Waiters {
+    pub fn new() -> Self {
+        Self { heap: BinaryHeap::with_capacity(ROOM), weight: 0 }
+    }
+
+    pub fn weight(&self) -> u64 {
+        self.weight
+    }
+
+    pub fn first(&self) -> Option<&Waiter> {
+        self.heap.peek()
+    }
+
+    /// All of them, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = &Waiter> {
+        self.heap.iter()
+    }
+
+    pub fn insert(&mut self, waiter: Waiter) {
+        self.weight += u64::from(waiter.token.task().weight());
+        self.heap.push(waiter);
+    }
+
+    /// Takes out the first waiter that `fits`.
+    #[inline]
+    pub fn take(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
+        let waiter = if fits(self.heap.peek()?) { self.heap.pop() } else { self.dig_out(fits) }?;
+        self.weight -= u64::from(waiter.token.task().weight());
+        Some(waiter)
+    }
+
+    /// Gives `vruntime` to all that have waited since before `cutoff_ns`.
+    pub fn promote(&mut self, cutoff_ns: u64, vruntime: VirtualTime) {
+        let mut waiters = mem::take(&mut self.heap).into_vec();
+        for waiter in waiters.iter_mut().filter(|waiter| waiter.since_ns < cutoff_ns) {
+            waiter.standing.vruntime = vruntime;
+        }
+        self.heap = waiters.into();
+    }
+
+    /// Takes a waiter from within the heap, which costs a look at all of them.
+    #[cold]
+    fn dig_out(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
+        let fitting = self.heap.iter().enumerate().filter(|(_, waiter)| fits(waiter));
+        let (place, _) = fitting.max_by_key(|(_, waiter)| *waiter)?;
+        let mut waiters = mem::take(&mut self.heap).into_vec();
+        let waiter = waiters.swap_remove(place);
+        self.heap = waiters.into();
+        Some(waiter)
+    }
+}
+
+/// The greatest, which the heap has on top, is the one to run first.
+impl Ord for Waiter {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (other.standing.vruntime, other.since_ns).cmp(&(self.standing.vruntime, self.since_ns))
+    }
+}
+
+impl PartialOrd for Waiter {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Waiter {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Waiter {}
