@@ -42,7 +42,7 @@ impl Subject {
         }
         let slice = format!("-oslice_us={}", 10 * stretch);
         let options = (self.name == "shinjuku" && stretch > 1).then_some(slice.as_str());
-        sched(&[&["start", &self.name], options.as_slice()].concat())?;
+        sched(&[&["start", &self.name, "--timeout-ms=30000"], options.as_slice()].concat())?;
         let outcome = work();
         // After a fall-back the figures would be the default scheduler's.
         ensure!(a_policy_runs()?, "the policy fell back: {}", sched(&["status"])?);

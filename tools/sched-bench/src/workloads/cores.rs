@@ -20,6 +20,7 @@ use crate::threads::{self, Burner};
 
 pub const MIN_CPUS: usize = 3;
 
+/// Even a quick run needs this long, for the cores to move.
 const PHASE: Duration = Duration::from_secs(2);
 const THINKING: Duration = Duration::from_millis(30);
 /// A request is this many steps, and yields after each.

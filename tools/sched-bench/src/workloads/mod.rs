@@ -121,6 +121,7 @@ pub fn output(command: &mut Command) -> Result<String> {
     let ended = command.stdin(Stdio::null()).output();
     let name = command.get_program().display();
     let ended = ended.with_context(|| format!("cannot run {name}"))?;
-    ensure!(ended.status.success(), "{name}: {}", String::from_utf8_lossy(&ended.stderr));
+    let complaint = String::from_utf8_lossy(&ended.stderr);
+    ensure!(ended.status.success(), "{name} failed ({}): {complaint}", ended.status);
     Ok(String::from_utf8_lossy(&ended.stdout).into_owned())
 }
