@@ -39,7 +39,8 @@ impl Lab {
         kbuild.make(&policy.id, &policy.name, &sources)
     }
 
-    /// Builds the program that replays recordings of the policy in `crate_dir`, and returns its path.
+    /// Builds the program that replays recordings of the policy in `crate_dir`, and returns its
+    /// path.
     pub fn policy_replay_program(&self, crate_dir: &Path) -> Result<PathBuf> {
         self.program(crate_dir, &REPLAY, "wappa_sched_replay::main")
     }

@@ -54,6 +54,10 @@ pub struct VmOptions {
     #[arg(long, conflicts_with = "cpus")]
     pub icount: bool,
 
+    /// When emulating, run the CPUs in turns on one thread.
+    #[arg(long)]
+    pub take_turns: bool,
+
     /// The guest's memory, such as 512M or 4G.
     #[arg(long = "memory", value_name = "SIZE", value_parser = parse_memory)]
     #[arg(default_value_t = DEFAULT_MEMORY_MIB)]
@@ -87,6 +91,7 @@ impl VmOptions {
             shares: Vec::new(),
             packages: Vec::new(),
             icount: false,
+            take_turns: false,
             memory_mib: DEFAULT_MEMORY_MIB,
             cpus: DEFAULT_CPUS,
             timeout: None,

@@ -41,6 +41,8 @@ const KVM_PROBE_SECONDS: &str = "8";
 pub enum Accelerator {
     Kvm,
     Emulation,
+    /// With a thread for each CPU, QEMU 7.2 may run code that another CPU has just patched away.
+    SerialEmulation,
     CountedEmulation,
 }
 
@@ -49,14 +51,15 @@ impl Accelerator {
         if options.icount {
             return Ok(Self::CountedEmulation);
         }
+        let emulation = if options.take_turns { Self::SerialEmulation } else { Self::Emulation };
         if File::options().read(true).write(true).open("/dev/kvm").is_err() {
-            return Ok(Self::Emulation);
+            return Ok(emulation);
         }
         let answer = cache.join("kvm-boots");
         if !answer.exists() {
             files::update(&answer, if kvm_boots(boot) { "yes\n" } else { "no\n" })?;
         }
-        Ok(if files::holds(&answer, "yes\n") { Self::Kvm } else { Self::Emulation })
+        Ok(if files::holds(&answer, "yes\n") { Self::Kvm } else { emulation })
     }
 
     fn args(self) -> &'static [&'static str] {
@@ -64,6 +67,9 @@ impl Accelerator {
             Self::Kvm => &["-accel", "kvm", "-cpu", "host"],
             // Five-level page tables and copying by `rep movsb` are slow to emulate.
             Self::Emulation => &["-accel", "tcg", "-cpu", "max,la57=off,erms=off,fsrm=off"],
+            Self::SerialEmulation => {
+                &["-accel", "tcg,thread=single", "-cpu", "max,la57=off,erms=off,fsrm=off"]
+            }
             Self::CountedEmulation => {
                 &["-accel", "tcg", "-cpu", "max,la57=off", "-icount", "shift=0,sleep=off"]
             }
