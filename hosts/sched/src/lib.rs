@@ -4,20 +4,15 @@
 //! supplies what `no_std` Rust needs. Built for anything but the kernel, the crate is empty.
 
 #![no_std]
+#![cfg(target_os = "none")]
 
-#[cfg(target_os = "none")]
 extern crate alloc;
 
-#[cfg(target_os = "none")]
 mod abi;
-#[cfg(target_os = "none")]
 mod dispatch;
-#[cfg(target_os = "none")]
 mod journal;
-#[cfg(target_os = "none")]
 mod runtime;
 
-#[cfg(target_os = "none")]
 #[doc(hidden)]
 pub use dispatch::serve;
 
