@@ -1,7 +1,7 @@
 #!/bin/bash
 # Each policy carries the benchmarks' loads, and a recording of it on several CPUs replays.
 # kernel: latest
-# vm: --cpus 3 --package redis-server --package rocksdb-tools
+# vm: --cpus 3 --take-turns --package redis-server --package rocksdb-tools
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh
