@@ -58,6 +58,10 @@ pub struct VmOptions {
     #[arg(long, conflicts_with = "cpus")]
     pub icount: bool,
 
+    /// When emulating, run the CPUs in turns on one thread.
+    #[arg(long)]
+    pub take_turns: bool,
+
     /// The guest's memory, such as 512M or 4G.
     #[arg(long = "memory", value_name = "SIZE", value_parser = parse_memory)]
     #[arg(default_value_t = DEFAULT_MEMORY_MIB)]
@@ -92,6 +96,7 @@ impl VmOptions {
             shares: Vec::new(),
             packages: Vec::new(),
             icount: false,
+            take_turns: false,
             memory_mib: DEFAULT_MEMORY_MIB,
             cpus: DEFAULT_CPUS,
             timeout: None,
@@ -118,8 +123,8 @@ pub enum DiskCache {
 pub struct Payload {
     /// The program to install as `wappa`, `mkfs.wappafs` and `fsck.wappafs`.
     pub wappa: Option<PathBuf>,
-    /// The program to install as `wappa-track`.
-    pub tracker: Option<PathBuf>,
+    /// Programs that `wappa` runs, to install beside it under their own names.
+    pub helpers: Vec<PathBuf>,
     /// Modules built for the guest's kernel. They load by `modprobe` or by their aliases.
     pub modules: Vec<PathBuf>,
 }

@@ -1,0 +1,172 @@
+//! First come, first served, in slices so short that a long request cannot hold up a short one.
+//!
+//! The idea is Shinjuku's (Kaffes and others, NSDI 2019). All CPUs serve the same lines, under one
+//! lock, and a task whose slice has ended goes to the back. A timer is set only while somebody waits.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod lines;
+
+use alloc::vec::Vec;
+use core::mem;
+
+use serde::{Deserialize, Serialize};
+use wappa_sched::{
+    Context, Cpu, CpuSet, Current, Declaration, Failure, Handover, Nothing, PerCpu, Pick, Reason,
+    Schedulable, Scheduler, Setup, SpinLock, Stop, Takeover, Task, Waker,
+};
+use wappa_sched_parts::IdleCpus;
+
+use crate::lines::{Class, Lines, SavedLines};
+
+/// The policy, for hosts and tools.
+pub static SCHEDULER: Declaration =
+    Declaration::new::<Shinjuku>(env!("CARGO_PKG_VERSION")).with_options(&["slice_us"]);
+
+const DEFAULT_SLICE_US: u64 = 10;
+
+const LAYOUT: u32 = 1;
+type Saved = (SavedLines, Vec<Turn>, CpuSet);
+
+struct Shinjuku {
+    slice_ns: u64,
+    state: SpinLock<State>,
+    idle: IdleCpus,
+}
+
+struct State {
+    lines: Lines,
+    turns: PerCpu<Turn>,
+}
+
+/// What a CPU is doing.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Turn {
+    /// When its task began to run, if it has one that is not being preempted already.
+    since_ns: Option<u64>,
+    has_timer: bool,
+}
+
+impl Shinjuku {
+    /// Sees to it that the longest turn which `task` could have ends with its slice.
+    fn make_room(&self, cx: &Context<Self>, turns: &mut PerCpu<Turn>, task: &Task) {
+        let cpus = self.idle.around(task.cpu).filter(|&cpu| task.allowed.contains(cpu));
+        let open_ended = cpus.filter(|&cpu| !turns[cpu].has_timer);
+        let longest = open_ended.filter_map(|cpu| Some((turns[cpu].since_ns?, cpu))).min();
+        let Some((since_ns, cpu)) = longest else { return };
+        match (since_ns + self.slice_ns).saturating_sub(cx.now_ns()) {
+            0 => {
+                turns[cpu].since_ns = None;
+                cx.preempt(cpu);
+            }
+            left_ns => {
+                turns[cpu].has_timer = true;
+                cx.set_timer(cpu, left_ns);
+            }
+        }
+    }
+}
+
+impl Scheduler for Shinjuku {
+    const NAME: &str = "shinjuku";
+    type Hint = Nothing;
+    type Notice = Nothing;
+
+    fn init(setup: &Setup) -> Result<Self, Failure> {
+        let slice_us = setup.option("slice_us")?.unwrap_or(DEFAULT_SLICE_US);
+        if !(1..=100_000).contains(&slice_us) {
+            return Err(Failure::new("slice_us must be from 1 to 100000"));
+        }
+        let turns = PerCpu::new(&setup.topology, |_| Turn::default());
+        Ok(Self {
+            slice_ns: slice_us * 1000,
+            state: SpinLock::new(State { lines: Lines::default(), turns }),
+            idle: IdleCpus::new(&setup.topology),
+        })
+    }
+
+    fn select_cpu(&self, _: &Context<Self>, task: &Task, _: Option<Waker>) -> Cpu {
+        self.idle.choose(task)
+    }
+
+    fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
+        let (task, State { lines, turns }) = (*token.task(), &mut *self.state.lock());
+        let class = Class::of(&task, why);
+        lines.push(class, token, cx.now_ns());
+        // One that has just had its turn must not end another's, or the CPUs would never settle.
+        if !self.idle.announce(cx, &task) && class == Class::Fresh {
+            self.make_room(cx, turns, &task);
+        }
+    }
+
+    fn task_withdrawn(&self, _: &Context<Self>, task: &Task) -> Option<Schedulable> {
+        self.state.lock().lines.withdraw(task.id)
+    }
+
+    fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
+        let (State { lines, turns }, slice_ns) = (&mut *self.state.lock(), self.slice_ns);
+        let is_spare = current.is_none_or(|it| it.has_yielded || lines::is_batch(&it.task));
+        let is_due = |&(class, arrival_ns): &(Class, u64)| {
+            class != Class::Batch || is_spare || arrival_ns <= cx.now_ns()
+        };
+        let next = lines.next(cpu).filter(is_due).and_then(|(class, _)| lines.take(class, cpu));
+        match (next, current) {
+            (Some(token), _) => return Pick::Run { token, slice_ns },
+            // If another CPU has taken the task for which this one was preempted, the turn is
+            // open again, and is past its slice.
+            (None, Some(_)) => turns[cpu].since_ns = turns[cpu].since_ns.or(Some(0)),
+            (None, None) => self.idle.enter(cpu),
+        }
+        Pick::Keep { slice_ns }
+    }
+
+    fn task_running(&self, cx: &Context<Self>, task: &Task) {
+        let (cpu, mut state) = (task.cpu, self.state.lock());
+        self.idle.leave(cpu);
+        let has_timer = state.lines.has_request_for(cpu);
+        let last =
+            mem::replace(&mut state.turns[cpu], Turn { since_ns: Some(cx.now_ns()), has_timer });
+        if has_timer {
+            cx.set_timer(cpu, self.slice_ns);
+        } else if last.has_timer {
+            cx.cancel_timer(cpu);
+        }
+    }
+
+    fn task_stopped(&self, _: &Context<Self>, task: &Task, _: Stop) {
+        self.state.lock().turns[task.cpu].since_ns = None;
+    }
+
+    fn timer(&self, cx: &Context<Self>) {
+        let (cpu, State { lines, turns }) = (cx.cpu(), &mut *self.state.lock());
+        if mem::take(&mut turns[cpu].has_timer) && lines.has_request_for(cpu) {
+            turns[cpu].since_ns = None;
+            cx.preempt(cpu);
+        }
+    }
+
+    fn tick(&self, cx: &Context<Self>, _: &Task) {
+        let State { lines, .. } = &*self.state.lock();
+        if !lines.is_empty() {
+            self.idle.summon(cx, |cpu| lines.next(cpu).is_some());
+        }
+    }
+
+    fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {
+        let State { lines, turns } = &*self.state.lock();
+        let turns = turns.iter().map(|(_, turn)| *turn).collect();
+        let saved: Saved = (lines.save(to), turns, self.idle.save());
+        to.put(LAYOUT, &saved)
+    }
+
+    fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
+        let (lines, turns, busy): Saved = from.get(LAYOUT)?;
+        let state = self.state.get_mut();
+        (0..).map(Cpu).zip(turns).for_each(|(cpu, turn)| state.turns[cpu] = turn);
+        self.idle.restore(busy);
+        state.lines.restore(lines, from)
+    }
+}
