@@ -11,12 +11,15 @@ use crate::sys;
 #[derive(Default)]
 pub struct Condvar {
     notifications: AtomicU32,
+    /// It rises under the mutex, so whoever has changed the condition since then sees it. With none,
+    /// a notification needs no system call.
+    sleepers: AtomicU32,
 }
 
 impl Condvar {
     /// A condition variable that nobody waits on.
     pub const fn new() -> Condvar {
-        Condvar { notifications: AtomicU32::new(0) }
+        Condvar { notifications: AtomicU32::new(0), sleepers: AtomicU32::new(0) }
     }
 
     /// Releases the mutex until a notification comes.
@@ -31,18 +34,25 @@ impl Condvar {
 
     /// Wakes one waiter.
     pub fn notify_one(&self) {
-        self.notifications.fetch_add(1, Relaxed);
-        sys::wake_one(&self.notifications);
+        self.notify(sys::wake_one);
     }
 
     /// Wakes every waiter.
     pub fn notify_all(&self) {
-        self.notifications.fetch_add(1, Relaxed);
-        sys::wake_all(&self.notifications);
+        self.notify(sys::wake_all);
+    }
+
+    fn notify(&self, wake: fn(&AtomicU32)) {
+        if self.sleepers.load(Relaxed) > 0 {
+            self.notifications.fetch_add(1, Relaxed);
+            wake(&self.notifications);
+        }
     }
 
     fn sleep<T>(&self, guard: &mut MutexGuard<T>, timeout: Option<Duration>) {
+        self.sleepers.fetch_add(1, Relaxed);
         let seen = self.notifications.load(Relaxed);
         MutexGuard::unlocked(guard, || sys::wait(&self.notifications, seen, timeout));
+        self.sleepers.fetch_sub(1, Relaxed);
     }
 }
