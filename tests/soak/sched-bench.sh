@@ -20,4 +20,4 @@ at_most "worst error of a share" wfq $median 5
 at_most "requests alone, p99" shinjuku $ratio 0.1
 at_most "requests beside batch, p99" shinjuku $ratio 0.1
 
-wappa-sched-bench --cpus 4 --rounds 1 --stretch 2 cores wakeup
+wappa-sched-bench --cpus 4 --take-turns --rounds 1 --stretch 2 cores wakeup

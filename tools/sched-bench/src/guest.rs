@@ -21,6 +21,7 @@ pub fn measure(options: &Options) -> Result<()> {
 
     vm.args(["vm", "--kernel=latest"]);
     vm.arg(options.cpus.map_or("--icount".into(), |cpus| format!("--cpus={cpus}")));
+    vm.args(options.take_turns.then_some("--take-turns"));
     let packages = workloads.iter().flat_map(|workload| workload.packages());
     vm.args(packages.map(|name| format!("--package={name}")));
 
