@@ -15,8 +15,9 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 /// The cache is the smallest, so that nodes are evicted and checkpoints run in the background.
 const OPTIONS: &str = "cache=256K,deadline=0.3";
-/// A mount that takes longer over one case has failed.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// A mount that takes longer over one case has failed. No deadline runs while the server waits for its
+/// device, which other tests may be keeping busy.
+const PATIENCE: Duration = Duration::from_secs(90);
 
 /// A process, by a descriptor that cannot come to mean another.
 pub struct Process {

@@ -5,8 +5,20 @@ use std::{fs, thread};
 
 use libc::{EEXIST, ENOENT, O_CREAT, O_EXCL, O_RDWR};
 use rustix::process::Signal;
+use wappa_client::raw::{self, Error};
 
 use super::{Direct, at, contents, os_error};
+use crate::support::eventually;
+
+/// A call that needs a second lock is declined while another thread has that.
+fn insist(call: impl Fn() -> raw::Result<()>) -> raw::Result<()> {
+    let mut outcome = Ok(());
+    eventually(|| {
+        outcome = call();
+        outcome != Err(Error::Declined)
+    });
+    outcome
+}
 
 /// Makes random calls in a new directory, and checks each against a model. Returns the files.
 fn exercise(direct: &Direct, dir: &str, steps: usize) -> BTreeMap<String, Vec<u8>> {
@@ -23,11 +35,11 @@ fn exercise(direct: &Direct, dir: &str, steps: usize) -> BTreeMap<String, Vec<u8
                 model.entry(name).or_default();
             }
             2 => {
-                assert_eq!(client.unlink(at(&name)), found);
+                assert_eq!(insist(|| client.unlink(at(&name))), found);
                 model.remove(&name);
             }
             3 if name != other => {
-                assert_eq!(client.rename(at(&name), at(&other), false), found);
+                assert_eq!(insist(|| client.rename(at(&name), at(&other), false)), found);
                 model.remove(&name).map(|data| model.insert(other, data));
             }
             _ => {
