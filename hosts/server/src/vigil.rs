@@ -47,7 +47,8 @@ impl Vigil {
     pub fn look(&mut self, log: &OpLog, fuse: &OwnedFd, pid: u32) -> Option<String> {
         self.rest().filter(Duration::is_zero)?;
         self.last_look = Instant::now();
-        if log.is_on_device() && state(pid, "State").is_none_or(|it| !it.starts_with('T')) {
+        let is_stopped = || state(pid, "State").is_some_and(|it| it.starts_with('T'));
+        if log.is_on_device() && !is_stopped() && !only_waits_for_itself(pid) {
             return None;
         }
         let (flights, ended) =
@@ -69,6 +70,24 @@ impl Vigil {
         let is_debugged = || state(pid, "TracerPid").is_some_and(|tracer| tracer != "0");
         (is_late && !is_debugged()).then(|| format!("it hung for {:?}", self.deadline))
     }
+}
+
+/// Whether every thread sleeps on a lock or between requests. A server can hang on its way to the
+/// device too.
+fn only_waits_for_itself(pid: u32) -> bool {
+    const NO_IO: [libc::c_long; 5] = [
+        libc::SYS_futex,
+        libc::SYS_ppoll,
+        libc::SYS_epoll_pwait,
+        libc::SYS_epoll_pwait2,
+        libc::SYS_clock_nanosleep,
+    ];
+    let call = |thread: fs::DirEntry| {
+        fs::read_to_string(thread.path().join("syscall")).ok()?.split(' ').next()?.parse().ok()
+    };
+    fs::read_dir(format!("/proc/{pid}/task")).is_ok_and(|mut threads| {
+        threads.all(|thread| thread.ok().and_then(call).is_some_and(|it| NO_IO.contains(&it)))
+    })
 }
 
 fn state(pid: u32, name: &str) -> Option<String> {

@@ -17,7 +17,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 const OPTIONS: &str = "cache=256K,deadline=0.3";
 /// A mount that takes longer over one case has failed. No deadline runs while the server waits for its
 /// device, which other tests may be keeping busy.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A process, by a descriptor that cannot come to mean another.
 pub struct Process {
