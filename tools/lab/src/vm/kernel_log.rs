@@ -15,6 +15,8 @@ const FAULTS: &[&str] = &[
     "rcu: INFO: ",
     "UBSAN: ",
     "VFS: Busy inodes",
+    // With too little memory, the guest would otherwise go on without some of Wappa's files.
+    "Initramfs unpacking failed",
 ];
 
 const LINES_BEFORE: usize = 10;
