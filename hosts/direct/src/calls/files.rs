@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wappa::{Attr, Errno, Fallocate, Features, Ino, OpenFlags, SetAttr, Span, SyncLevel};
+use wappa::{Attr, Errno, Fallocate, Features, OpenFlags, SetAttr, Span, SyncLevel};
 use wappa_ring::{Answer, Error, Result};
 
 use super::{Call, require};
@@ -71,23 +71,21 @@ impl Call<'_> {
     }
 
     pub(super) fn set_len(&mut self, file: &Opened, len: u64) -> Result<()> {
-        self.begin_change(file)?;
-        self.resize(file.ino, len).map(drop)
+        let old = self.begin_change(file)?;
+        self.resize(&old, len).map(drop)
     }
 
-    /// The caller has the file's turn.
-    pub(super) fn resize(&self, ino: Ino, size: u64) -> Result<Attr> {
-        let old = self.fs.getattr(self.cx, ino)?;
-        self.check_data_change(&old)?;
+    /// The caller has the file's turn, and has read and checked `old` in it.
+    pub(super) fn resize(&self, old: &Attr, size: u64) -> Result<Attr> {
         // The kernel can be told that a file has grown, but would append past the end of a shorter one.
         require(
             size <= self.visit.config().max_file_bytes
-                && (size >= old.size || !self.visit.holders(ino).0),
+                && (size >= old.size || !self.visit.holders(old.ino).0),
         )?;
         let mut changes = SetAttr::default();
         (changes.size, changes.mtime, changes.ctime) =
             (Some(size), Some(self.cx.now()), Some(self.cx.now()));
-        Ok(self.fs.setattr(self.cx, ino, &changes)?)
+        Ok(self.fs.setattr(self.cx, old.ino, &changes)?)
     }
 
     pub(super) fn allocate(

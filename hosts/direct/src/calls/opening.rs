@@ -127,7 +127,9 @@ impl<'a> Call<'a> {
                 Some(change) => require(change.try_add(ino))?,
                 none => *none = Some(self.door.turns.change(&[ino])),
             }
-            pin.attr = self.resize(ino, 0)?;
+            let old = self.fs.getattr(self.cx, ino)?;
+            self.check_data_change(&old)?;
+            pin.attr = self.resize(&old, 0)?;
         }
         Ok((pin, self.fs.open(self.cx, ino, flags)?))
     }
