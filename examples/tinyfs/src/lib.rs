@@ -1,5 +1,5 @@
 //! A small persistent file system. Inodes, names and even data are items in a [`Store`], which gives
-//! it crash consistency and recovery with no code of its own. One lock keeps it simple.
+//! it crash consistency, recovery and live upgrades with next to no code. One lock keeps it simple.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -16,7 +16,8 @@ use core::ops::ControlFlow::{self, Break};
 use wappa::sync::RwLock;
 use wappa::{
     Attr, Config, Context, Declaration, DirEntry, Errno, Failure, FileSystem, FileType, Format,
-    Handle, Ino, Mode, Mount, Name, NewInode, Rename, Result, SetAttr, Start, StatFs, SyncLevel,
+    Handle, Handover, Ino, Mode, Mount, Name, NewInode, Options, Rename, Result, SetAttr, Start,
+    StatFs, SyncLevel, Takeover,
 };
 use wappa_store::{Need, Schema, Store, Transaction, Tree::Durable};
 
@@ -55,6 +56,18 @@ impl FileSystem for TinyFs {
         Ok(fs)
     }
 
+    fn take_over(_: &Context, mount: &Mount, takeover: &Takeover) -> Result<TinyFs, Failure> {
+        Ok(TinyFs { store: Store::take_over(mount, &SCHEMA, takeover)?, lock: RwLock::new(()) })
+    }
+
+    fn prepare_handover(&self, _: &Context) -> Result<(), Failure> {
+        Ok(self.store.prepare_handover()?)
+    }
+
+    fn hand_over(&self, _: &Context, handover: &mut Handover) -> Result<(), Failure> {
+        self.store.hand_over(handover)
+    }
+
     fn config(&self) -> Config {
         let mut config = Config::default();
         config.max_file_bytes = 1 << 60;
@@ -63,6 +76,14 @@ impl FileSystem for TinyFs {
 
     fn destroy(&self, _: &Context) -> Result<()> {
         self.store.settle()
+    }
+
+    fn remount(&self, cx: &Context, read_only: bool, _: &Options) -> Result<(), Failure> {
+        self.store.set_read_only(cx, read_only)
+    }
+
+    fn shrink(&self, pages: u64) -> u64 {
+        self.store.shrink(pages)
     }
 
     fn sync(&self, _: &Context, _: SyncLevel) -> Result<()> {
