@@ -1,11 +1,13 @@
 //! Copying one file or symbolic link. The copy is replaced in one step.
 
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, OFlags, Timespec, Timestamps};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, Timespec, Timestamps};
 use rustix::io::Errno;
 
 fn is_root() -> bool {
@@ -19,20 +21,24 @@ fn times(facts: &Metadata) -> Timestamps {
     }
 }
 
-/// With `errno`, the name has come to stand for something of another type.
-fn gone_if(errno: Errno) -> impl Fn(io::Error) -> io::Error {
-    move |error| {
-        if Errno::from_io_error(&error) == Some(errno) { ErrorKind::NotFound.into() } else { error }
+/// Neither follows a link nor waits for a pipe that has taken the file's place.
+fn open(path: &Path, flags: OFlags) -> io::Result<File> {
+    let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    match rustix::fs::open(path, flags, Mode::empty()) {
+        // The name has come to stand for a link.
+        Err(Errno::LOOP) => Err(ErrorKind::NotFound.into()),
+        opened => Ok(opened?.into()),
     }
 }
 
-/// Neither follows a link nor waits for a pipe that has taken the file's place.
 pub fn open_file(path: &Path) -> io::Result<File> {
-    File::options()
-        .read(true)
-        .custom_flags((OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32)
-        .open(path)
-        .map_err(gone_if(Errno::LOOP))
+    open(path, OFlags::empty())
+}
+
+/// Fails if the name no longer stands for what `facts` describes.
+fn open_same(path: &Path, flags: OFlags, facts: &Metadata) -> io::Result<File> {
+    let file = open(path, flags)?;
+    if file.metadata()?.ino() == facts.ino() { Ok(file) } else { Err(ErrorKind::NotFound.into()) }
 }
 
 /// Only root can give a file away, and nobody else's copy gets a setuid or setgid bit.
@@ -53,10 +59,7 @@ pub fn copy_link_attributes(facts: &Metadata, copy: &Path) -> io::Result<()> {
 }
 
 pub fn copy_file(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()> {
-    let source = open_file(source)?;
-    if source.metadata()?.ino() != facts.ino() {
-        return Err(ErrorKind::NotFound.into());
-    }
+    let source = open_same(source, OFlags::empty(), facts)?;
     replace(copy, |draft| {
         let draft = File::options().write(true).create_new(true).mode(0o600).open(draft)?;
         copy_around_holes(&source, &draft)?;
@@ -65,7 +68,8 @@ pub fn copy_file(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()>
 }
 
 pub fn copy_link(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()> {
-    let target = fs::read_link(source).map_err(gone_if(Errno::INVAL))?;
+    let source = open_same(source, OFlags::PATH, facts)?;
+    let target = OsString::from_vec(rustix::fs::readlinkat(source, "", [])?.into_bytes());
     replace(copy, |draft| symlink(target, draft).and_then(|()| copy_link_attributes(facts, draft)))
 }
 

@@ -31,6 +31,12 @@ pub enum Depth {
 
 pub type Looks = BTreeMap<Spot, Depth>;
 
+/// Of two looks at one name, the closer one stands.
+fn add_look(looks: &mut Looks, spot: Spot, depth: Depth) {
+    let asked = looks.entry(spot).or_insert(depth);
+    *asked = depth.max(*asked);
+}
+
 #[derive(Default)]
 pub struct Tally {
     pub examined: u64,
@@ -92,8 +98,7 @@ impl<'a> Mirror<'a> {
     }
 
     pub fn look_at(&mut self, spot: Spot, depth: Depth) {
-        let asked = self.looks.entry(spot).or_insert(depth);
-        *asked = depth.max(*asked);
+        add_look(&mut self.looks, spot, depth);
     }
 
     pub fn look_at_inode(&mut self, ino: u64, depth: Depth) {
@@ -122,22 +127,29 @@ impl<'a> Mirror<'a> {
         rustix::fs::renameat(from_dir?, &from.1, to_dir?, &to.1).ok()
     }
 
-    pub fn finish(mut self) -> Outcome {
-        while let Some((spot, depth)) = self.looks.pop_first() {
+    /// Deals with one name, or returns false if none is left.
+    pub fn step(&mut self) -> bool {
+        if let Some((spot, depth)) = self.looks.pop_first() {
             self.attempt(spot, depth, Mirror::examine);
-        }
-        for dir in std::mem::take(&mut self.entered) {
+        } else if let Some(dir) = self.entered.pop_first() {
             self.attempt((dir, ".".into()), Depth::Attributes, |_, pair, _, _| {
                 let [source, copy] = pair.paths(".");
                 copy_attributes(&fs::metadata(source)?, &File::open(copy)?)
             });
+        } else {
+            return false;
         }
+        true
+    }
+
+    pub fn finish(mut self) -> Outcome {
+        while self.step() {}
         // The state is about to say that the copy has all this.
         let synced = rustix::fs::syncfs(&self.sides[1])
             .map_err(|errno| anyhow::anyhow!("cannot sync the copy: {errno}"));
         if let Err(error) = synced {
             self.outcome.errors.push(error);
-            self.outcome.put_off.insert((self.top, ".".into()), Depth::Tree);
+            add_look(&mut self.outcome.put_off, (self.top, ".".into()), Depth::Tree);
         }
         self.outcome
     }
@@ -160,7 +172,7 @@ impl<'a> Mirror<'a> {
                 .errors
                 .push(anyhow::Error::new(error).context(format!("cannot copy {path}")));
         }
-        self.outcome.put_off.insert(spot, depth);
+        add_look(&mut self.outcome.put_off, spot, depth);
     }
 
     fn open(&self, side: usize, dir: &Path) -> io::Result<OwnedFd> {

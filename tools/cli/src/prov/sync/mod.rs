@@ -7,6 +7,8 @@ mod copy;
 mod index;
 mod mirror;
 mod state;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -56,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
     let top = fs::metadata(&source)?.ino();
     let mut mirror =
         Mirror::new(&source, &dest, top, &mut state.index, std::mem::take(&mut state.put_off))?;
-    let rescans = follow(&record, &mut mirror, &mut state.writers, is_first);
+    let rescans = follow(record.changes(), &mut mirror, &mut state.writers, is_first);
     if rescans {
         mirror.look_at_inode(top, Depth::Tree);
     }
@@ -108,14 +110,14 @@ fn directories(args: &Args) -> Result<(PathBuf, PathBuf)> {
 }
 
 /// Tells the mirror what has changed, and returns whether anything else may have.
-fn follow(
-    record: &Record,
+fn follow<'a>(
+    changes: impl Iterator<Item = Change<'a>>,
     mirror: &mut Mirror,
     writers: &mut BTreeMap<u64, u32>,
     mut is_unknown: bool,
 ) -> bool {
     let mut inodes = Vec::new();
-    for change in record.changes() {
+    for change in changes {
         match change {
             Change::Opened(ino) => *writers.entry(ino).or_default() += 1,
             Change::Closed(ino) => {
