@@ -77,12 +77,17 @@ watch_the_clock() {
     end timeout "no end after $seconds s"
 }
 
-# unmount DEVICE removes every mount of it.
+# unmount DEVICE removes every mount of it. Linux 7.3 can hold a file for a moment after the last
+# process that mapped it has ended, on ext4 too.
 unmount() {
-    local mounts
-    read -r -d '' mounts </proc/mounts
-    [[ $mounts != *$'\n'"$1 "* ]] || umount --all-targets "$1" 2>>"$RESULT_DIR/$test.full" ||
-        end fail "$1 cannot be unmounted"
+    local mounts pause
+    for pause in 1 1 3 0; do
+        read -r -d '' mounts </proc/mounts
+        [[ $mounts == *$'\n'"$1 "* ]] || return 0
+        ! umount --all-targets "$1" 2>>"$RESULT_DIR/$test.full" || return 0
+        sleep $pause
+    done
+    end fail "$1 cannot be unmounted"
 }
 
 # check_volume DEVICE test|scratch runs fsck if the test asked for it.
