@@ -4,6 +4,7 @@
 //!
 //! | Lock             | Guards                          | Held across I/O                |
 //! |------------------|---------------------------------|--------------------------------|
+//! | `group`          | who leads a commit              | no                             |
 //! | `writer`         | writing the log                 | yes; only committers wait      |
 //! | `superblock`     | taking a checkpoint             | yes; only checkpointers wait   |
 //! | a view           | the shape of the trees          | no                             |
@@ -21,7 +22,7 @@ use wappa::{Errno, Instant, Journal, Mount, Result, log, pages::Pages, sync::Mut
 use crate::cache::Limits;
 use crate::disk::Disk;
 use crate::layout::Layout;
-use crate::log::{Gathered, Live, Writer};
+use crate::log::{Gathered, Group, Live, Writer};
 use crate::space::Space;
 use crate::superblock::Sealed;
 use crate::tree::Trees;
@@ -38,6 +39,7 @@ pub(crate) struct Engine {
     pub journal: Guarded<HostJournal>,
     /// While this is not zero, nothing is evicted.
     pub pins: AtomicU32,
+    pub group: Group,
     pub writer: GuardedMutex<Writer>,
     /// How many commits have begun.
     pub commits: AtomicU64,

@@ -1,10 +1,12 @@
-//! Group commit.
+//! Group commit. One caller at a time *leads* a commit, and all who asked before it began are served
+//! by it.
 
 use core::hash::{Hash, Hasher};
 use core::sync::atomic::Ordering::SeqCst;
 
 use wappa::Result;
 use wappa::guard::{Guarded, VERIFIES};
+use wappa::sync::{Condvar, Mutex, MutexGuard};
 use zerocopy::IntoBytes;
 
 use super::{HEADER_BYTES, Header};
@@ -15,20 +17,37 @@ use crate::layout::{BLOCK_BYTES, Layout};
 /// Where applications wait for a successor to read the log, it is kept about this short.
 const QUICK_BLOCKS: u64 = 192;
 
-/// The right to commit.
+/// Where callers wait for a commit. If they queued for the [`Writer`], one who has been served could
+/// be stuck behind the next leader, and have nothing to add to the commit after that.
+pub(crate) struct Group {
+    progress: Mutex<Guarded<Progress>>,
+    ended: Condvar,
+}
+
+#[derive(Default, Hash)]
+struct Progress {
+    has_leader: bool,
+    /// The number of the last commit that succeeded.
+    finished: u64,
+}
+
+impl Default for Group {
+    fn default() -> Group {
+        Group { progress: Mutex::new(Guarded::new(Progress::default())), ended: Condvar::new() }
+    }
+}
+
+/// The right to write the log.
 #[derive(Default)]
 pub(crate) struct Writer {
     /// A takeover leaves it to the first commit to make this, since it is large.
     buffer: Option<Buffer>,
-    /// The number of the last commit that succeeded.
-    finished: u64,
 }
 
 /// What the buffer holds between commits means nothing.
 impl Hash for Writer {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        let extent = self.buffer.as_deref().map(|bytes| bytes.as_ptr_range());
-        (extent, self.finished).hash(hasher);
+        self.buffer.as_deref().map(|bytes| bytes.as_ptr_range()).hash(hasher);
     }
 }
 
@@ -44,19 +63,35 @@ impl Engine {
     /// Makes durable every transaction, and every write to the device, that came before this call.
     pub fn commit(&self) -> Result<()> {
         let started_before = self.commits.load(SeqCst);
-        let mut writer = self.writer.lock();
-        let is_in_step = !VERIFIES || writer.finished <= self.commits.load(SeqCst);
+        let mut progress = self.group.progress.lock();
+        while progress.has_leader && progress.finished <= started_before {
+            self.group.ended.wait(&mut progress);
+        }
+        let is_in_step = !VERIFIES || progress.finished <= self.commits.load(SeqCst);
         assert!(is_in_step, "a stray write has changed the count of commits");
-        // Whoever waited while a whole commit began and ended has been served by it.
-        if writer.finished > started_before || !self.state.needs_writing()? {
+        if progress.finished > started_before {
             return Ok(());
+        }
+        progress.change(|it| it.has_leader = true);
+        let outcome = MutexGuard::unlocked(&mut progress, || self.lead());
+        let finished = outcome.ok().flatten().unwrap_or(progress.finished);
+        progress.change(|it| *it = Progress { has_leader: false, finished });
+        drop(progress);
+        self.group.ended.notify_all();
+        outcome.map(drop)
+    }
+
+    /// Returns the commit's number, unless the store is read-only.
+    fn lead(&self) -> Result<Option<u64>> {
+        let mut writer = self.writer.lock();
+        if !self.state.needs_writing()? {
+            return Ok(None);
         }
         let buffer = writer.buffer(*self.layout)?;
         let number = self.commits.fetch_add(1, SeqCst) + 1;
         let last = self.write_commit(buffer).map_err(|errno| self.state.fail("a commit", errno))?;
         self.report_durable(*last);
-        writer.finished = number;
-        Ok(())
+        Ok(Some(number))
     }
 
     /// Returns the number of the last transaction that is durable then.

@@ -14,7 +14,7 @@ mod gather;
 mod replay;
 mod resume;
 
-pub(crate) use commit::Writer;
+pub(crate) use commit::{Group, Writer};
 pub(crate) use gather::Gathered;
 pub(crate) use replay::Replay;
 
