@@ -27,6 +27,7 @@ impl Tally {
 pub struct Counters {
     pub tally: Tally,
     pub declined: AtomicU64,
+    pub passed_on: AtomicU64,
     /// By the number of bits in the nanoseconds.
     latencies: [AtomicU64; 32],
     /// By [`Route`].
@@ -55,6 +56,7 @@ impl Door {
         report("write_caches", self.write_caches.count() as u64);
         report("requests", sum(&|it| &it.tally.requests));
         report("declined", sum(&|it| &it.declined));
+        report("passed_on", sum(&|it| &it.passed_on));
         report("moves", crew.moves.load(Relaxed));
         report("workers_added", crew.added.load(Relaxed));
         report("workers_parked", crew.parked.load(Relaxed));

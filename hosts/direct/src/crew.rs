@@ -14,6 +14,7 @@ use wappa::Ino;
 use wappa::sync::{Condvar, Mutex, RwLock};
 
 use crate::counters::Counters;
+use crate::relief::Pulse;
 
 pub struct Crew {
     pub posts: Box<[Post]>,
@@ -26,6 +27,8 @@ pub struct Crew {
     manager_sleeps: AtomicBool,
     /// For parked workers and the manager.
     rest: (Mutex<()>, Condvar),
+    /// Whether a waiter has the manager's chores.
+    pub has_chores: AtomicBool,
     pub moves: AtomicU64,
     pub added: AtomicU64,
     pub parked: AtomicU64,
@@ -37,6 +40,7 @@ pub struct Crew {
 pub struct Post {
     pub counters: Counters,
     pub load: Mutex<Load>,
+    pub pulse: Pulse,
 }
 
 /// Since the manager last looked.
@@ -63,6 +67,7 @@ impl Crew {
             has_ended: false.into(),
             manager_sleeps: false.into(),
             rest: (Mutex::default(), Condvar::new()),
+            has_chores: false.into(),
             moves: 0.into(),
             added: 0.into(),
             parked: 0.into(),

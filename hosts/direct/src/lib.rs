@@ -9,6 +9,7 @@
 //! reception     hears from the lobby who is there
 //! client        one process, and its `handles`, which the `ledger` keeps for a successor
 //! worker        a thread that watches the rings; the `waiters` take what would hold it up
+//! relief        does the same for those who wait behind a worker that is held up all the same
 //! crew          which workers run, and which of them has each file; the `manager` decides
 //! calls         what each request means, along `paths` and in its `turns`
 //! write_caches  what clients have written and the file system has not yet heard of
@@ -31,6 +32,7 @@ mod options;
 mod paths;
 mod peer;
 mod reception;
+mod relief;
 mod turns;
 mod waiters;
 mod worker;

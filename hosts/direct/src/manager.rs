@@ -1,8 +1,9 @@
 //! The load manager's hands. Its head is `wappa_balance`.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::mem;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
-use std::{mem, thread};
 
 use hashbrown::HashSet;
 use wappa::Ino;
@@ -10,16 +11,18 @@ use wappa_balance::{Action, Flow, Memory, Sample, WorkerLoad};
 use wappa_fuse::{Session, Visit};
 
 use crate::Door;
+use crate::relief::Watch;
 
 const TICK: Duration = Duration::from_nanos(wappa_balance::TICK_NS);
 
 impl Door {
     /// Runs until the mount ends. `hire` starts a worker's thread, and returns whether it could.
-    pub(crate) fn manage(&self, session: &Session, hire: impl Fn(usize) -> bool) {
+    pub(crate) fn manage(self: &Arc<Self>, session: &Arc<Session>, hire: impl Fn(usize) -> bool) {
         let (crew, mut memory, mut last) = (&self.crew, Memory::default(), Instant::now());
         let (mut hired, mut most) = (crew.active(), crew.posts.len());
+        let mut watch = Watch::default();
         while !crew.has_ended() {
-            thread::sleep(TICK);
+            self.relieve_for(session, &mut watch, TICK);
             let sample = self.sample(mem::replace(&mut last, Instant::now()).elapsed());
             if self.setup.options.workers.is_none() {
                 let actions;
@@ -38,10 +41,11 @@ impl Door {
             if self.setup.options.shuffle {
                 self.move_all(|worker| (worker + 1) % crew.active());
             }
-            self.do_chores(session);
+            self.hand_out_chores(session);
             let is_least = crew.active() == self.setup.options.workers.unwrap_or(1);
             if sample.flows.is_empty() && is_least {
-                crew.rest_until_request(|| self.write_caches.count() == 0);
+                let is_serving = || crew.posts.iter().any(|post| post.pulse.is_serving());
+                crew.rest_until_request(|| !is_serving() && self.write_caches.count() == 0);
                 last = Instant::now();
             }
         }
@@ -103,17 +107,24 @@ impl Door {
         self.crew.move_files(|_, from| choose(from));
     }
 
-    fn do_chores(&self, session: &Session) {
+    /// They may wait for whatever holds a worker up, which the manager must not.
+    fn hand_out_chores(self: &Arc<Self>, session: &Arc<Session>) {
         let overdue = self.write_caches.overdue();
-        let chores = |visit: Visit| {
-            overdue.iter().for_each(|&ino| self.recall(visit.fs(), ino));
-            if self.paths.needs_clearing() {
-                let _shape = self.turns.shape.write();
-                self.paths.clear(&visit);
-            }
-        };
-        if !overdue.is_empty() || self.paths.needs_clearing() {
-            session.inside(|| self.visit_for_all(session, chores));
+        let is_due = !overdue.is_empty() || self.paths.needs_clearing();
+        if is_due && !self.crew.has_chores.swap(true, Acquire) {
+            let (door, session) = (self.clone(), session.clone());
+            self.waiters.give(move |_| {
+                session.inside(|| door.visit_for_all(&session, |it| door.do_chores(it, &overdue)));
+                door.crew.has_chores.store(false, Release);
+            });
+        }
+    }
+
+    fn do_chores(&self, visit: Visit, overdue: &[Ino]) {
+        overdue.iter().for_each(|&ino| self.recall(visit.fs(), ino));
+        if self.paths.needs_clearing() {
+            let _shape = self.turns.shape.write();
+            self.paths.clear(&visit);
         }
     }
 }

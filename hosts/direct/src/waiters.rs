@@ -2,11 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
+use std::time::Instant;
 
 use wappa::sync::{Condvar, Mutex, MutexGuard};
+use wappa_fuse::Session;
+use wappa_ring::{Error, SLOTS};
 
-use crate::calls::Desk;
+use crate::Door;
+use crate::calls::{Desk, Served};
+use crate::client::{Client, Ticket};
 
 /// Enough for a group commit to be worth its name.
 const MAX_THREADS: usize = 64;
@@ -59,5 +65,34 @@ impl Waiters {
                 state.idle -= 1;
             }
         }
+    }
+}
+
+impl Door {
+    /// Has a waiter serve a request, which counts as `worker`'s.
+    pub(crate) fn pass_on(
+        self: &Arc<Self>,
+        session: &Arc<Session>,
+        worker: usize,
+        client: &Arc<Client>,
+        ticket: Ticket,
+        started: Instant,
+    ) {
+        // Only a client that does not wait for its answers gets here.
+        if client.waiting.fetch_add(1, Relaxed) >= 2 * SLOTS {
+            client.waiting.fetch_sub(1, Relaxed);
+            return client.answer(ticket, &Err(Error::Declined));
+        }
+        self.crew.posts[worker].counters.passed_on.fetch_add(1, Relaxed);
+        let (door, session, client) = (self.clone(), session.clone(), client.clone());
+        self.waiters.give(move |desk| {
+            // With no device queue on its desk, a waiter always gets to an answer.
+            if let Served::Answered(outcome) =
+                session.inside(|| door.serve_slot(&session, &client, ticket, desk))
+            {
+                door.crew.posts[worker].note_end(outcome.err(), started);
+            }
+            client.waiting.fetch_sub(1, Relaxed);
+        });
     }
 }

@@ -15,10 +15,10 @@ use rustix::thread::CpuSet;
 use wappa::{Ino, OpenFlags};
 use wappa_fuse::Session;
 use wappa_queue::{Queue, Route};
-use wappa_ring::{Answer, Error, Polling, REQUEST_BYTES, Request, SLOTS};
+use wappa_ring::{Answer, Error, Polling, REQUEST_BYTES, Request};
 
 use crate::Door;
-use crate::calls::{Desk, Fetches};
+use crate::calls::{Desk, Fetches, Served};
 use crate::client::{Client, Ticket};
 use crate::crew::Post;
 
@@ -183,7 +183,10 @@ impl Worker {
                 let slot = slots.trailing_zeros() as usize;
                 slots &= slots - 1;
                 if let Some(ticket) = client.claim(slot) {
+                    self.post().pulse.begin(client);
+                    self.door.crew.wake_manager();
                     self.serve(client, ticket, waiting + slots.count_ones());
+                    self.post().pulse.end();
                 }
             }
         }
@@ -207,31 +210,17 @@ impl Worker {
         match request {
             Ok(Request::Sync { .. }) => self.pass_on(client, ticket, started),
             Ok(Request::Write { .. }) if is_direct => self.pass_on(client, ticket, started),
-            _ => {
-                let post = &door.crew.posts[self.index];
-                if let Some(outcome) =
-                    door.serve(&self.session, client, ticket, request, &mut self.desk)
-                {
-                    post.note_end(outcome.err(), started);
-                }
-            }
+            _ => match door.serve(&self.session, client, ticket, request, &mut self.desk) {
+                Served::Answered(outcome) => self.post().note_end(outcome.err(), started),
+                Served::WouldWait => self.pass_on(client, ticket, started),
+                Served::Queued => {}
+            },
         }
         self.account(client, file.map(|it| it.ino), started, behind);
     }
 
     fn pass_on(&self, client: &Arc<Client>, ticket: Ticket, started: Instant) {
-        // Only a client that does not wait for its answers gets here.
-        if client.waiting.fetch_add(1, Relaxed) >= 2 * SLOTS {
-            client.waiting.fetch_sub(1, Relaxed);
-            return client.answer(ticket, &Err(Error::Declined));
-        }
-        let (door, session, client, index) =
-            (self.door.clone(), self.session.clone(), client.clone(), self.index);
-        self.door.waiters.give(move |desk| {
-            let outcome = session.inside(|| door.serve_slot(&session, &client, ticket, desk));
-            door.crew.posts[index].note_end(outcome.and_then(Result::err), started);
-            client.waiting.fetch_sub(1, Relaxed);
-        });
+        self.door.pass_on(&self.session, self.index, client, ticket, started);
     }
 
     /// Returns whether any has ended.
@@ -264,14 +253,12 @@ impl Worker {
         let flow = load.flows.entry((client.number, file)).or_default();
         *flow = (flow.0.saturating_add(1), flow.1 + busy_ns);
         load.behind += u64::from(behind);
-        drop(load);
-        self.door.crew.wake_manager();
     }
 }
 
 impl Post {
     #[inline]
-    fn note_end(&self, error: Option<Error>, started: Instant) {
+    pub fn note_end(&self, error: Option<Error>, started: Instant) {
         self.counters.note_latency(started.elapsed().as_nanos() as u64);
         if error == Some(Error::Declined) {
             self.counters.declined.fetch_add(1, Relaxed);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use wappa::{Attr, Errno, Fallocate, Features, OpenFlags, SetAttr, Span, SyncLevel};
 use wappa_ring::{Answer, Error, Result};
 
-use super::{Call, require};
+use super::{Call, Served, require};
 use crate::handles::Opened;
 use crate::options::Leases;
 use crate::write_caches::Terms;
@@ -39,15 +39,31 @@ impl Call<'_> {
         offset: Option<u64>,
         buffer: &mut [u8],
         cache: Option<u8>,
-    ) -> Result<Answer> {
+        may_wait: bool,
+    ) -> Result<Served<Answer>> {
         self.client.ring.data(self.ticket.slot).copy_to(buffer);
         let attr = self.begin_change(file)?;
         let offset = offset.or(self.visit.earlier()).unwrap_or(attr.size);
-        let end = Span::new(offset, buffer.len() as u64).end();
-        require(end <= self.visit.config().max_file_bytes.min(i64::MAX as u64))?;
+        let span = Span::new(offset, buffer.len() as u64);
+        require(span.end() <= self.visit.config().max_file_bytes.min(i64::MAX as u64))?;
+        if !may_wait && self.has_to_fetch_edges(file, span, attr.size) {
+            return Ok(Served::WouldWait);
+        }
+        self.write_at(file, &attr, offset, buffer, cache).map(Served::Answered)
+    }
+
+    fn write_at(
+        &self,
+        file: &Arc<Opened>,
+        attr: &Attr,
+        offset: u64,
+        buffer: &[u8],
+        cache: Option<u8>,
+    ) -> Result<Answer> {
+        let end = offset + buffer.len() as u64;
         self.visit.note(offset);
         if !buffer.is_empty() {
-            self.touch(&attr)?;
+            self.touch(attr)?;
             let cx = self.cx.direct(file.flags.contains(OpenFlags::DIRECT));
             if let Err(errno) = self.fs.write(&cx, file.ino, offset, buffer) {
                 // What has extended the file counts, and must not be appended again.

@@ -41,6 +41,25 @@ impl Desk {
     }
 }
 
+/// How far a thread has got with a request. All but the first are for workers only.
+pub enum Served<T = Result<()>> {
+    Answered(T),
+    /// It is on the desk's device queue.
+    Queued,
+    /// Nothing has been done, and a waiter has to serve it.
+    WouldWait,
+}
+
+impl<T> Served<T> {
+    fn map<U>(self, change: impl FnOnce(T) -> U) -> Served<U> {
+        match self {
+            Served::Answered(answer) => Served::Answered(change(answer)),
+            Served::Queued => Served::Queued,
+            Served::WouldWait => Served::WouldWait,
+        }
+    }
+}
+
 /// One request being served.
 struct Call<'a> {
     door: &'a Door,
@@ -82,7 +101,6 @@ fn opcode(request: &Request) -> u32 {
 }
 
 impl Door {
-    /// Answers a request, and tells how it went, unless it has gone to the desk's device queue.
     pub(crate) fn serve(
         &self,
         session: &Session,
@@ -90,34 +108,39 @@ impl Door {
         ticket: Ticket,
         request: Result<Request>,
         desk: &mut Desk,
-    ) -> Option<Result<()>> {
-        let mut outcome = None;
+    ) -> Served {
+        let mut outcome = Served::Queued;
         let serve = |request: Request| {
             session.visit(client.visitor(Some(ticket), opcode(&request)), |visit| {
                 let (fs, cx, since) = (visit.fs(), visit.cx(), self.turns.board.now());
                 let (pins, held) = Default::default();
                 let mut call =
                     Call { door: self, client, ticket, visit, fs, cx, since, pins, held };
-                let answer = call.run(request, desk).transpose();
-                answer.iter().for_each(|answer| client.answer(ticket, answer));
-                outcome = answer.map(|answer| answer.map(drop));
+                let served = match call.run(request, desk) {
+                    Ok(served) => served.map(Ok),
+                    Err(error) => Served::Answered(Err(error)),
+                };
+                outcome = served.map(|answer| {
+                    client.answer(ticket, &answer);
+                    answer.map(drop)
+                });
             })
         };
         if request.is_ok_and(serve) {
             return outcome;
         }
         client.answer(ticket, &Err(Error::Declined));
-        Some(Err(Error::Declined))
+        Served::Answered(Err(Error::Declined))
     }
 
-    /// Likewise, for whatever is in the slot by now.
+    /// Serves whatever is in the slot by now.
     pub(crate) fn serve_slot(
         &self,
         session: &Session,
         client: &Arc<Client>,
         ticket: Ticket,
         desk: &mut Desk,
-    ) -> Option<Result<()>> {
+    ) -> Served {
         let mut copy = [0; REQUEST_BYTES];
         let request = Request::decode(client.ring.read_request(ticket.slot, &mut copy));
         self.serve(session, client, ticket, request, desk)
@@ -125,7 +148,7 @@ impl Door {
 }
 
 impl Call<'_> {
-    fn run(&mut self, request: Request, desk: &mut Desk) -> Result<Option<Answer>> {
+    fn run(&mut self, request: Request, desk: &mut Desk) -> Result<Served<Answer>> {
         let done = |()| Answer::Done;
         let answer = match request {
             Request::Stat(at) => self.stat(at),
@@ -141,8 +164,13 @@ impl Call<'_> {
             Request::Read { handle, offset, len } => {
                 return self.with_file(handle, |call, file| call.read(file, offset, len, desk));
             }
-            Request::Write { handle, offset, len, cache } => self
-                .with_file(handle, |call, file| call.write(file, offset, desk.buffer(len)?, cache)),
+            Request::Write { handle, offset, len, cache } => {
+                let may_wait = desk.fetches.is_none();
+                let buffer = desk.buffer(len)?;
+                return self.with_file(handle, |call, file| {
+                    call.write(file, offset, buffer, cache, may_wait)
+                });
+            }
             Request::StatFile { handle } => {
                 self.with_file(handle, |call, file| call.stat_file(file))
             }
@@ -157,7 +185,7 @@ impl Call<'_> {
             }
             Request::Close { handle } => self.close(handle).map(done),
         };
-        answer.map(Some)
+        answer.map(Served::Answered)
     }
 
     fn rules(&self, features: Features) -> Rules<'_> {

@@ -3,23 +3,23 @@
 use std::io;
 use std::sync::Arc;
 
+use rustix::io::{Errno, ReadWriteFlags, preadv2};
 use wappa::posix::AtimePolicy;
 use wappa::{Attr, Extent, OpenFlags, Span};
 use wappa_ring::{Answer, DATA_BYTES, Result};
 
 use super::fetches::Fetch;
-use super::{Call, Desk, require};
+use super::{Call, Desk, Served, require};
 use crate::handles::Opened;
 
 impl Call<'_> {
-    /// There is no answer yet if the read has gone to the device.
     pub(super) fn read(
         &mut self,
         file: &Arc<Opened>,
         offset: u64,
         len: u32,
         desk: &mut Desk,
-    ) -> Result<Option<Answer>> {
+    ) -> Result<Served<Answer>> {
         require(file.flags.contains(OpenFlags::READ) && len as usize <= DATA_BYTES)?;
         let _turn = self.door.turns.read(file.ino);
         require(!self.visit.kernel_writes(file.ino))?;
@@ -35,7 +35,7 @@ impl Call<'_> {
         };
         let mut len = attr.size.saturating_sub(offset).min(len.into()) as usize;
         if len == 0 {
-            return Ok(Some(answer(0)));
+            return Ok(Served::Answered(answer(0)));
         }
 
         let data = self.client.ring.data(self.ticket.slot);
@@ -48,12 +48,11 @@ impl Call<'_> {
                 false => data.read_cached(device, address, len),
             };
             match (cached, &mut desk.fetches) {
-                (Ok(len @ 1..), _) => return Ok(Some(answer(len))),
+                (Ok(len @ 1..), _) => return Ok(Served::Answered(answer(len))),
                 (Err(error), Some(fetches)) if error.kind() == io::ErrorKind::WouldBlock => {
                     let fetch = Fetch::new(self, file, answer(len));
-                    if fetches.start(fetch, address, len, bypass) {
-                        return Ok(None);
-                    }
+                    let is_queued = fetches.start(fetch, address, len, bypass);
+                    return Ok(if is_queued { Served::Queued } else { Served::WouldWait });
                 }
                 _ => {}
             }
@@ -62,11 +61,29 @@ impl Call<'_> {
         let len = self.fs.read(self.cx, file.ino, offset, buffer)?.min(len);
         data.copy_from(0, &buffer[..len]);
         // A file system whose sizes are only a guess may have less.
-        Ok(Some(if len == 0 {
+        Ok(Served::Answered(if len == 0 {
             Answer::Read { len: 0, is_at_end: true, lease: None }
         } else {
             answer(len)
         }))
+    }
+
+    /// Whether a write needs the rest of a block that only the device has.
+    pub(super) fn has_to_fetch_edges(&self, file: &Opened, span: Span, size: u64) -> bool {
+        let Some(device) = self.door.mapped_device.get() else { return false };
+        let block_bytes = u64::from(self.visit.config().block_bytes);
+        let is_cold = |block| {
+            self.locate(file, block, &mut 1).ok().flatten().is_some_and(|address| {
+                let byte = &mut [0];
+                preadv2(device, &mut [io::IoSliceMut::new(byte)], address, ReadWriteFlags::NOWAIT)
+                    == Err(Errno::AGAIN)
+            })
+        };
+        let [head, foot] = [span.offset, span.end()].map(|edge| {
+            let block = edge - edge % block_bytes;
+            (block < edge && block < size).then_some(block)
+        });
+        head.is_some_and(is_cold) || foot != head && foot.is_some_and(is_cold)
     }
 
     /// Where the data is on the device, if it is there. `len` is cut down to one extent.

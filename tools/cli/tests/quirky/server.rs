@@ -1,13 +1,14 @@
 //! A server that asks of the host everything that wappafs and memfs do not.
 //!
 //! It is memfs, except that it keeps whole-file locks itself, will not open a sticky file, fails the
-//! `close` of a 13-byte one, and panics on the name `panic`. With the option `expire` nothing may be
-//! cached, and with `lossy` the final sync fails. Behind the host's back, its ioctl writes its
-//! argument to the start of a file, or adds the name `surprise` to a directory.
+//! `close` of a 13-byte one, and panics on the name `panic`. Each lookup of `meet` waits for another.
+//! With the option `expire` nothing may be cached, and with `lossy` the final sync fails. Behind the
+//! host's back, its ioctl writes its argument to the start of a file, or adds the name `surprise` to
+//! a directory.
 
 use std::collections::HashMap;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use memfs::MemFs;
@@ -23,6 +24,7 @@ struct Quirky {
     lossy: bool,
     invalidate: Arc<dyn Invalidate>,
     locks: Mutex<HashMap<Ino, Lock>>,
+    meeting: Barrier,
 }
 
 impl Layer for Quirky {
@@ -31,7 +33,14 @@ impl Layer for Quirky {
     fn wrap(_: &Context, mount: &Mount, base: MemFs) -> Result<Quirky, Failure> {
         let [expire, lossy] = ["expire", "lossy"].map(|name| mount.options.get(name).is_some());
         let invalidate = mount.invalidate.clone();
-        Ok(Quirky { base, expire, lossy, invalidate, locks: Mutex::default() })
+        Ok(Quirky {
+            base,
+            expire,
+            lossy,
+            invalidate,
+            locks: Mutex::default(),
+            meeting: Barrier::new(2),
+        })
     }
 
     fn base(&self) -> &MemFs {
@@ -52,6 +61,9 @@ impl Layer for Quirky {
 
     fn lookup(&self, cx: &Context, dir: Ino, name: Name) -> Result<Attr> {
         assert!(name.as_bytes() != b"panic", "asked for it");
+        if name.as_bytes() == b"meet" {
+            self.meeting.wait();
+        }
         self.base.lookup(cx, dir, name)
     }
 

@@ -3,6 +3,7 @@
 mod crashes;
 mod guards;
 mod leases;
+mod waits;
 
 use std::fs;
 use std::sync::Arc;

@@ -1,0 +1,96 @@
+//! Relief for a worker that is held up inside a request.
+//!
+//! A worker passes on the waits that it can foresee. It cannot foresee a miss in the metadata cache,
+//! the kernel's throttling of writes, or what a streamed file system does. So the manager watches
+//! each worker's pulse, and while that stands still it passes on the requests that wait behind it.
+//!
+//! It only claims them, and leaves the bells alone. The worker later finds nothing there to do.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use wappa_fuse::Session;
+use wappa_ring::SLOTS;
+
+use crate::Door;
+use crate::client::Client;
+
+/// How often the manager looks at the bells of a worker that is held up.
+const ROUND: Duration = Duration::from_micros(250);
+
+/// Only its worker writes to it.
+#[derive(Default)]
+pub struct Pulse {
+    /// Odd during a request.
+    beats: AtomicU64,
+    /// Whose request that is. The worker has taken this client's bell, with its other requests.
+    client: AtomicU32,
+}
+
+impl Pulse {
+    #[inline]
+    pub fn begin(&self, client: &Client) {
+        self.client.store(client.number, Relaxed);
+        // A manager that is about to rest must see this, or be seen resting.
+        self.beats.fetch_add(1, SeqCst);
+    }
+
+    #[inline]
+    pub fn end(&self) {
+        self.beats.store(self.beats.load(Relaxed) + 1, Release);
+    }
+
+    /// Tells the present request from all others.
+    fn request(&self) -> Option<u64> {
+        Some(self.beats.load(SeqCst)).filter(|beats| beats % 2 == 1)
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.request().is_some()
+    }
+}
+
+/// The request that each worker was at when the manager last looked.
+#[derive(Default)]
+pub struct Watch(Vec<Option<u64>>);
+
+impl Door {
+    /// Lets `time` pass, and meanwhile relieves each worker that has not moved since the last call.
+    pub(crate) fn relieve_for(
+        self: &Arc<Self>,
+        session: &Arc<Session>,
+        watch: &mut Watch,
+        time: Duration,
+    ) {
+        let (posts, started) = (&self.crew.posts, Instant::now());
+        let requests = posts.iter().map(|post| post.pulse.request()).collect();
+        let before = std::mem::replace(&mut watch.0, requests);
+        let is_held_up = |&worker: &usize| {
+            before[worker].is_some() && before[worker] == posts[worker].pulse.request()
+        };
+        while let Some(left) = time.checked_sub(started.elapsed()) {
+            let mut pause = left;
+            for worker in (0..before.len()).filter(is_held_up) {
+                self.relieve(session, worker);
+                pause = left.min(ROUND);
+            }
+            thread::sleep(pause);
+        }
+    }
+
+    fn relieve(self: &Arc<Self>, session: &Arc<Session>, worker: usize) {
+        let post = &self.crew.posts[worker];
+        let is_behind = |client: &&Arc<Client>| {
+            client.ring.bell(worker).needs_attention()
+                || client.number == post.pulse.client.load(Relaxed)
+        };
+        for client in self.clients.all().iter().filter(is_behind) {
+            for ticket in (0..SLOTS).filter_map(|slot| client.claim(slot)) {
+                [&client.tally, &post.counters.tally].iter().for_each(|tally| tally.add(0));
+                self.pass_on(session, worker, client, ticket, Instant::now());
+            }
+        }
+    }
+}
