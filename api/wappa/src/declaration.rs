@@ -3,7 +3,7 @@
 use alloc::{boxed::Box, format};
 
 #[cfg(not(target_os = "none"))]
-use crate::{Check, Fact, Format, Ino, Report};
+use crate::{Check, Fact, Format, Grow, Grown, Ino, Report};
 use crate::{Context, Errno, Failure, FileSystem, Mount, Options, Takeover};
 
 type Init = fn(&Context, &Mount) -> Result<Box<dyn FileSystem>, Failure>;
@@ -15,6 +15,7 @@ type TakeOver = fn(&Context, &Mount, &Takeover) -> Result<Box<dyn FileSystem>, F
 struct Offline {
     format: fn(&Context, &Mount, &Format) -> Result<(), Failure>,
     check: fn(&Context, &Mount, &Check) -> Result<Report, Failure>,
+    grow: fn(&Context, &Mount, &Grow) -> Result<Grown, Failure>,
     inspect: fn(&Context, &Mount, Option<Ino>) -> Result<Fact, Failure>,
 }
 
@@ -44,7 +45,12 @@ impl Declaration {
             take_over: |cx, mount, takeover| Ok(Box::new(F::take_over(cx, mount, takeover)?)),
             shadow: None,
             #[cfg(not(target_os = "none"))]
-            offline: Offline { format: F::format, check: F::check, inspect: F::inspect },
+            offline: Offline {
+                format: F::format,
+                check: F::check,
+                grow: F::grow,
+                inspect: F::inspect,
+            },
         }
     }
 
@@ -130,6 +136,11 @@ impl Declaration {
     /// Calls [`FileSystem::check`].
     pub fn check(&self, cx: &Context, mount: &Mount, how: &Check) -> Result<Report, Failure> {
         (self.offline.check)(cx, mount, how)
+    }
+
+    /// Calls [`FileSystem::grow`].
+    pub fn grow(&self, cx: &Context, mount: &Mount, how: &Grow) -> Result<Grown, Failure> {
+        (self.offline.grow)(cx, mount, how)
     }
 
     /// Calls [`FileSystem::inspect`].

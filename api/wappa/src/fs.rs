@@ -5,8 +5,8 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use crate::{
     Access, Attr, Check, Completion, Config, Context, DirEntry, Errno, Fact, Failure, Fallocate,
-    Format, Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options,
-    Rename, Report, Result, Seek, SetAttr, Span, StatFs, SyncLevel, Takeover, XattrMode,
+    Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags,
+    Options, Rename, Report, Result, Seek, SetAttr, Span, StatFs, SyncLevel, Takeover, XattrMode,
 };
 
 /// A file system, at the level of inodes. Only `init` and `getattr` have no default.
@@ -86,6 +86,21 @@ pub trait FileSystem: Send + Sync + 'static {
         Self: Sized,
     {
         Err(Failure::new(Errno::EOPNOTSUPP, "this file system has no checker"))
+    }
+
+    /// Enlarges the unmounted volume on the mount's devices, for `grow`. A power cut must leave the
+    /// old volume or the new one.
+    ///
+    /// It is first called on a read-only mount, where it only refuses or says what it would do. An
+    /// image file is lengthened after that.
+    fn grow(cx: &Context, mount: &Mount, how: &Grow) -> Result<Grown, Failure>
+    where
+        Self: Sized,
+    {
+        Err(Failure::new(
+            Errno::EOPNOTSUPP,
+            "this file system cannot grow; copy to a larger volume",
+        ))
     }
 
     /// Describes the unmounted volume on the mount's devices, or one of its inodes, for `inspect`.

@@ -5,8 +5,9 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use crate::{
     Access, Attr, Check, Completion, Config, Context, DirEntry, Errno, Fact, Failure, Fallocate,
-    FileSystem, Format, Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags,
-    Options, Rename, Report, Result, Seek, SetAttr, Span, StatFs, SyncLevel, Takeover, XattrMode,
+    FileSystem, Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode,
+    OpenFlags, Options, Rename, Report, Result, Seek, SetAttr, Span, StatFs, SyncLevel, Takeover,
+    XattrMode,
 };
 
 /// The file system that a [`Layer`] makes of its base. This is the type to declare.
@@ -17,7 +18,7 @@ macro_rules! forward {
         /// A wrapper around a base file system. Every call of [`FileSystem`] is here, and goes to
         /// the base unless the layer overrides it.
         pub trait Layer: Sized + Send + Sync + 'static {
-            /// What it wraps. The base formats and checks the volume.
+            /// What it wraps. The base formats, checks and grows the volume.
             type Base: FileSystem;
 
             /// Starts the base. A layer may give it other devices or options than its own.
@@ -80,6 +81,10 @@ macro_rules! forward {
 
             fn check(cx: &Context, mount: &Mount, how: &Check) -> Result<Report, Failure> {
                 L::Base::check(cx, mount, how)
+            }
+
+            fn grow(cx: &Context, mount: &Mount, how: &Grow) -> Result<Grown, Failure> {
+                L::Base::grow(cx, mount, how)
             }
 
             fn inspect(cx: &Context, mount: &Mount, ino: Option<Ino>) -> Result<Fact, Failure> {

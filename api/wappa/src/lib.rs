@@ -88,4 +88,4 @@ pub use mapping::{Completion, Extent, Mapping, Span};
 pub use mount::{Config, DataPath, Features, Invalidate, Mount, Options, Start};
 pub use streamed::{Streamed, streamed};
 pub use time::{Instant, Timestamp};
-pub use volume::{Check, Fact, Format, Report};
+pub use volume::{Check, Fact, Format, Grow, Grown, Report};

@@ -1,4 +1,4 @@
-//! The arguments and results of `mkfs`, `fsck` and `inspect`.
+//! The arguments and results of `mkfs`, `fsck`, `grow` and `inspect`.
 
 use alloc::{string::String, vec::Vec};
 
@@ -58,6 +58,38 @@ impl Report {
     /// Whether no problem remains.
     pub fn is_clean(&self) -> bool {
         self.found == 0
+    }
+}
+
+/// How to enlarge a volume.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Grow {
+    /// How much of the device it is to fill. The file system may round that down.
+    pub bytes: u64,
+}
+
+impl Grow {
+    /// Asks for a volume of `bytes`.
+    pub const fn to(bytes: u64) -> Grow {
+        Grow { bytes }
+    }
+}
+
+/// A volume's size before and after it was enlarged. The two may be equal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Grown {
+    /// The size before.
+    pub old_bytes: u64,
+    /// The size after.
+    pub new_bytes: u64,
+}
+
+impl Grown {
+    /// A result with these fields.
+    pub const fn new(old_bytes: u64, new_bytes: u64) -> Grown {
+        Grown { old_bytes, new_bytes }
     }
 }
 

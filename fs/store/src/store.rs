@@ -7,7 +7,8 @@ use core::time::Duration;
 
 use wappa::guard::{Guarded, GuardedMutex};
 use wappa::{
-    Context, Fact, Failure, Handover, Mount, Report, Result, Start, Takeover, worker::Worker,
+    Context, Fact, Failure, Grow, Grown, Handover, Mount, Report, Result, Start, Takeover,
+    worker::Worker,
 };
 
 use crate::background::Timers;
@@ -109,6 +110,12 @@ impl Store {
         run_of: impl Fn(Key, &[u8]) -> Option<Run>,
     ) -> Result<(), Failure> {
         crate::salvage::salvage(cx, mount, schema, report, &run_of)
+    }
+
+    /// Serves [`FileSystem::grow`](wappa::FileSystem::grow). No item or block moves, so it takes
+    /// the same time at any size.
+    pub fn grow(mount: &Mount, schema: &Schema, how: &Grow) -> Result<Grown, Failure> {
+        crate::grow::grow(mount, schema, how)
     }
 
     /// Describes the superblock, the checkpoint's tree and the log on the mount's device.

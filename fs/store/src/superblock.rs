@@ -218,6 +218,12 @@ impl Superblock {
         Layout { blocks: self.blocks.get(), log_blocks: self.log_blocks.get().into() }
     }
 
+    /// Records a larger volume, in a superblock that supersedes this one.
+    pub fn enlarge(&mut self, blocks: u64) {
+        self.blocks = blocks.into();
+        self.generation += 1;
+    }
+
     pub fn seed(&self) -> u32 {
         crc32c(0, &self.secret)
     }

@@ -5,12 +5,13 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use wappa::{
     Attr, Check, Completion, Config, Context, DirEntry, Errno, Fact, Failure, Fallocate,
-    FileSystem, Format, Handle, Handover, Ino, Mapping, Mount, Name, NewInode, Options, Rename,
-    Report, Result, SetAttr, Span, StatFs, SyncLevel, Takeover, XattrMode,
+    FileSystem, Format, Grow, Grown, Handle, Handover, Ino, Mapping, Mount, Name, NewInode,
+    Options, Rename, Report, Result, SetAttr, Span, StatFs, SyncLevel, Takeover, XattrMode,
 };
-use wappa_store::{Need, Transaction};
+use wappa_store::{Need, Store, Transaction};
 
 use crate::WappaFs;
+use crate::format::SCHEMA;
 
 const FS_IOC_GETFSLABEL: u32 = 0x8100_9431;
 
@@ -29,6 +30,10 @@ impl FileSystem for WappaFs {
 
     fn check(cx: &Context, mount: &Mount, how: &Check) -> Result<Report, Failure> {
         crate::check::check(cx, mount, how)
+    }
+
+    fn grow(_: &Context, mount: &Mount, how: &Grow) -> Result<Grown, Failure> {
+        Store::grow(mount, &SCHEMA, how)
     }
 
     fn inspect(cx: &Context, mount: &Mount, ino: Option<Ino>) -> Result<Fact, Failure> {

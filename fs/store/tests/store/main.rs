@@ -4,6 +4,7 @@
 
 mod crashes;
 mod damage;
+mod growth;
 mod rig;
 mod space;
 mod trees;
