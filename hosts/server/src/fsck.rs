@@ -1,7 +1,5 @@
 //! `fsck`.
 
-use std::cell::Cell;
-use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -12,6 +10,7 @@ use wappa::{Check, Declaration, Errno, Mount, Report};
 
 use crate::device::ImageDevice;
 use crate::job::own_context;
+use crate::meter::Meter;
 use crate::{Image, Use, contents, report};
 
 /// The arguments of `fsck`.
@@ -61,11 +60,11 @@ pub(crate) fn run(declaration: &Declaration, args: &FsckArgs) -> Result<FsckStat
     mount.read_only = !args.repair;
 
     let outcome = {
-        let meter = Meter::default();
+        let meter = Meter::new("checking");
         let progress = |done, total| meter.show(done, total);
         let mut how = Check::default();
         how.repair = args.repair;
-        how.progress = io::stderr().is_terminal().then_some(&progress);
+        how.progress = meter.is_seen().then_some(&progress);
         declaration.check(&own_context(), &mount, &how)
     };
     match outcome {
@@ -91,27 +90,4 @@ fn conclude(args: &FsckArgs, found: &Report) -> Result<FsckStatus> {
     report::print(&found.problems)?;
     report::print([format!("{}: {verdict}; {}", args.image.display(), found.summary)])?;
     Ok(status)
-}
-
-/// A percentage on the terminal's last line, which is wiped at the end.
-#[derive(Default)]
-struct Meter {
-    shown: Cell<Option<u128>>,
-}
-
-impl Meter {
-    fn show(&self, done: u64, total: u64) {
-        let percent = u128::from(done.min(total)) * 100 / u128::from(total.max(1));
-        if self.shown.replace(Some(percent)) != Some(percent) {
-            let _ = write!(io::stderr(), "\rchecking: {percent:3}%");
-        }
-    }
-}
-
-impl Drop for Meter {
-    fn drop(&mut self) {
-        if self.shown.get().is_some() {
-            let _ = write!(io::stderr(), "\r\x1b[K");
-        }
-    }
 }

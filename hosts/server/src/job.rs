@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use wappa::{Caller, Context, Declaration};
 
 use crate::{
-    FsckArgs, FsckStatus, InspectArgs, MkfsArgs, MountArgs, ReplayArgs, fsck, inspect, logging,
-    mkfs, mount, replay, report, server,
+    FsckArgs, FsckStatus, GrowArgs, InspectArgs, MkfsArgs, MountArgs, ReplayArgs, fsck, grow,
+    inspect, logging, mkfs, mount, replay, report, server,
 };
 
 /// Formats, checks or serves one file system.
@@ -17,6 +17,8 @@ pub enum Job {
     Mkfs(MkfsArgs),
     /// Check an unmounted volume.
     Fsck(FsckArgs),
+    /// Enlarge an unmounted volume.
+    Grow(GrowArgs),
     /// Describe an unmounted volume, or one of its inodes.
     Inspect(InspectArgs),
     /// Mount a volume through FUSE.
@@ -42,6 +44,7 @@ impl Job {
         let outcome = match self {
             Job::Mkfs(args) => mkfs::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Fsck(args) => fsck::run(declaration, args).map(ExitCode::from),
+            Job::Grow(args) => grow::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Inspect(args) => inspect::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Mount(args) => mount::run(declaration, args),
             Job::Replay(args) => replay::run(declaration, args),
@@ -63,12 +66,16 @@ impl Job {
     pub fn to_arguments(&self) -> Vec<OsString> {
         let flag = |given: bool, name: &str| given.then(|| OsString::from(name));
         let valued = |name: &str, value: &OsStr| [name.as_ref(), value].join(OsStr::new("="));
+        let size = |bytes: Option<u64>| bytes.map(|bytes| format!("--size={bytes}").into());
         let (name, options, operands) = match self {
             Job::Mkfs(args) => {
-                let size = args.size.map(|bytes| format!("--size={bytes}").into());
                 let label = args.label.as_ref().map(|label| valued("--label", label));
-                ("mkfs", vec![size, label, flag(args.force, "--force")], vec![&args.image])
+                let from = args.from.as_ref().map(|path| valued("--from", path.as_ref()));
+                let options = args.options.as_ref().map(|list| valued("--options", list.as_ref()));
+                let force = flag(args.force, "--force");
+                ("mkfs", vec![size(args.size), label, from, options, force], vec![&args.image])
             }
+            Job::Grow(args) => ("grow", vec![size(args.size)], vec![&args.image]),
             Job::Fsck(args) => ("fsck", vec![flag(args.repair, "--repair")], vec![&args.image]),
             Job::Inspect(args) => {
                 let inode = args.inode.map(|number| format!("--inode={number}").into());
@@ -112,7 +119,9 @@ mod tests {
 
     #[test]
     fn a_job_survives_the_trip_through_a_command_line() {
-        let lines: [&[&str]; 5] = [
+        let lines: [&[&str]; 7] = [
+            &["x", "grow", "--size", "1T", "i"],
+            &["x", "mkfs", "--from=-d", "-o", "data=cow,commit=1", "i"],
             &["x", "replay", "--image", "i", "--gdb", "t"],
             &["x", "replay", "--list", "t"],
             &["x", "mkfs", "--size", "4 GB", "--label=-ü =", "--force", "--", "-a b"],

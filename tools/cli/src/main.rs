@@ -5,6 +5,7 @@ mod bench;
 mod crashtest;
 mod file_systems;
 mod fsck;
+mod grow;
 mod inspect;
 mod kernel;
 mod mkfs;
@@ -35,6 +36,8 @@ enum Command {
     Mkfs(mkfs::Args),
     /// Check an unmounted volume.
     Fsck(fsck::Args),
+    /// Enlarge an unmounted volume.
+    Grow(grow::Args),
     /// Describe an unmounted volume, or one of its inodes.
     Inspect(inspect::Args),
     /// Mount a volume, and return once it is mounted.
@@ -73,6 +76,7 @@ fn main() -> ExitCode {
         Err(status) => Ok(status),
         Ok(Command::Mkfs(args)) => Ok(mkfs::run(args)),
         Ok(Command::Fsck(args)) => Ok(fsck::run(args)),
+        Ok(Command::Grow(args)) => Ok(grow::run(args)),
         Ok(Command::Inspect(args)) => Ok(inspect::run(args)),
         Ok(Command::Mount(args)) => mount::run(args),
         Ok(Command::Umount(args)) => umount::run(&args).map(|()| ExitCode::SUCCESS),

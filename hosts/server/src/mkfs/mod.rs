@@ -3,17 +3,21 @@
 //! A refusal must leave everything as it was, and the last to refuse is the file system itself. So
 //! it is shown a [`Blank`] device of the new size, and only its first write changes the image.
 
+mod blank;
+mod fill;
+mod survey;
+mod walk;
+
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use wappa::block::{BlockDevice, Geometry};
-use wappa::{Declaration, Errno, Format, Mount, Span};
+use anyhow::{Context, Result, bail, ensure};
+use wappa::{Declaration, Format, Mount, Options};
 
+use self::{blank::Blank, survey::Survey};
 use crate::device::ImageDevice;
 use crate::job::own_context;
 use crate::{Image, Use, contents, report, size};
@@ -33,6 +37,14 @@ pub struct MkfsArgs {
     /// A name for the volume.
     #[arg(long, short = 'L')]
     pub label: Option<OsString>,
+
+    /// Fill the volume with a copy of this directory.
+    #[arg(long, value_name = "DIR")]
+    pub from: Option<PathBuf>,
+
+    /// The file system's own mount options, for the time that it is being filled.
+    #[arg(long, short, value_name = "OPTS", requires = "from")]
+    pub options: Option<String>,
 
     /// Erase whatever the image holds.
     #[arg(long, short)]
@@ -85,71 +97,52 @@ fn format_image(declaration: &Declaration, args: &MkfsArgs, image: Image) -> Res
         bail!("{shown} already holds {what}; add --force to erase it");
     }
     let present = image.bytes()?;
-    let bytes = args.size.unwrap_or(if present == 0 { DEFAULT_BYTES } else { present });
+    let survey = args.from.as_deref().map(|top| Survey::of(top, &image)).transpose()?;
+    let roomy = survey.as_ref().map_or(0, |it| (2 * it.cost_bytes()).next_multiple_of(1 << 30));
+    let bytes = args.size.unwrap_or(if present == 0 { DEFAULT_BYTES.max(roomy) } else { present });
     ensure!(
         !image.is_device() || bytes <= present,
         "{shown} has only {}; give a smaller --size, or none",
         size::show(present)
     );
-    let device = ImageDevice::with_size(image, bytes)?;
-    let blank = Arc::new(Blank { device, bytes, erase: holds.is_some(), cleared: OnceLock::new() });
-    let mut mount = Mount::new(vec![blank.clone()])?;
-    mount.source = args.image.as_os_str().as_bytes().to_vec();
-    let mut how = Format::default();
-    how.label = args.label.as_deref().unwrap_or_default().as_bytes().to_vec();
+    if let Some(survey) = survey.as_ref().filter(|survey| survey.data_bytes > bytes) {
+        let [needed, given] = [survey.data_bytes, bytes].map(size::show);
+        bail!("the files hold {needed}, which a volume of {given} cannot; give a larger --size");
+    }
 
-    let outcome = declaration.format(&own_context(), &mount, &how);
-    if let Some(Err(error)) = blank.cleared.get() {
+    let blank = Arc::new(Blank::new(ImageDevice::with_size(image, bytes)?, bytes, holds.is_some()));
+    let outcome = make(declaration, args, &blank, survey.as_ref());
+    if let Some(error) = blank.error() {
         bail!("cannot make {shown} a blank image of {}: {error}", size::show(bytes));
     }
-    let outcome = outcome.and_then(|()| Ok(blank.flush()?));
-    outcome.map(|()| bytes).map_err(|failure| anyhow!("cannot format {shown}: {failure}"))
-}
-
-/// An image that is resized and erased when it is first changed, and reads as zeros until then.
-struct Blank {
-    device: ImageDevice,
-    bytes: u64,
-    erase: bool,
-    cleared: OnceLock<io::Result<()>>,
-}
-
-impl Blank {
-    fn cleared(&self) -> wappa::Result<&ImageDevice> {
-        let image = self.device.image();
-        let outcome = self.cleared.get_or_init(|| {
-            // Resizing comes first, since it is what can fail.
-            if !image.is_device() {
-                image.file().set_len(self.bytes)?;
-            }
-            if self.erase { contents::erase(image) } else { Ok(()) }
-        });
-        outcome.as_ref().map(|()| &self.device).map_err(|_| Errno::EIO)
-    }
-}
-
-impl BlockDevice for Blank {
-    fn geometry(&self) -> Geometry {
-        self.device.geometry()
-    }
-
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> wappa::Result<()> {
-        if self.cleared.get().is_some() {
-            return self.cleared()?.read(offset, buffer);
+    match outcome {
+        Ok(()) => Ok(bytes),
+        Err(error) if blank.abandon().unwrap_or(true) && holds.is_some() => {
+            bail!("{error:#} ({shown} is erased)")
         }
-        buffer.fill(0);
-        Ok(())
+        Err(error) => Err(error),
     }
+}
 
-    fn write(&self, offset: u64, data: &[u8]) -> wappa::Result<()> {
-        self.cleared()?.write(offset, data)
+fn make(
+    declaration: &Declaration,
+    args: &MkfsArgs,
+    blank: &Arc<Blank>,
+    survey: Option<&Survey>,
+) -> Result<()> {
+    let mount = || -> Result<Mount> {
+        let mut mount = Mount::new(vec![blank.clone()])?;
+        mount.source = args.image.as_os_str().as_bytes().to_vec();
+        mount.options = Options::new(args.options.as_deref().unwrap_or_default());
+        declaration.check_options(&mount.options)?;
+        Ok(mount)
+    };
+    let cannot = || format!("cannot format {}", args.image.display());
+    let mut how = Format::default();
+    how.label = args.label.as_deref().unwrap_or_default().as_bytes().to_vec();
+    declaration.format(&own_context(), &mount()?, &how).with_context(cannot)?;
+    if let Some((top, survey)) = args.from.as_deref().zip(survey) {
+        fill::fill(declaration, &mount()?, top, survey)?;
     }
-
-    fn flush(&self) -> wappa::Result<()> {
-        self.device.flush()
-    }
-
-    fn discard(&self, span: Span) -> wappa::Result<()> {
-        self.cleared()?.discard(span)
-    }
+    blank.finish().with_context(cannot)
 }

@@ -4,6 +4,8 @@
 
 mod crash;
 mod direct;
+mod filled;
+mod grow;
 mod hooks;
 mod mount;
 mod provenance;
