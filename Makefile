@@ -1,10 +1,14 @@
 # Each target first installs what it needs, on Debian or Ubuntu. Rust must be there already.
 
-.PHONY: all demo test soak deps
+.PHONY: all deb demo test soak deps
 
 all: deps
 	@cargo build --release --locked --package wappa-cli --package wappa-lab --package wappa-track \
 		--package wappa-preload --package wappa-sched-attach --lib --bins --example lab
+
+# PROFILE=dev is quicker to build, and slower to run.
+deb: deps
+	@packaging/deb.sh $(PROFILE)
 
 demo: all
 	@scripts/demo.sh

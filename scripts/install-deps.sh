@@ -3,7 +3,7 @@
 # When nothing is missing it prints nothing and needs neither root nor a network.
 set -eu
 
-build="binutils clang gcc libc6-dev libelf-dev linux-libc-dev make pkg-config zlib1g-dev"
+build="binutils clang dpkg-dev gcc libc6-dev libelf-dev linux-libc-dev make pkg-config zlib1g-dev"
 lab="ca-certificates debian-archive-keyring gpg mmdebstrap mount qemu-system-x86 uidmap"
 tests="acl attr e2fsprogs fuse3 gdb git libleveldb-dev perl rocksdb-tools shellcheck sqlite3 unzip xz-utils zip"
 

@@ -3,7 +3,12 @@
  * What crosses between wappa.ko and a file system's module.
  *
  * src/abi.rs declares the same in Rust, and its test compares every offset and constant. No kernel
- * structure appears here, so one Rust object serves every kernel. Any change needs a new version.
+ * structure appears here, so one Rust object serves every kernel.
+ *
+ * wappa.ko stays loaded while releases come and go, so it must take their modules in both
+ * directions. A new function is harmless, and any other change needs a new version, which costs
+ * every user a remount. Handles are void pointers because a symbol's checksum covers every
+ * structure that its type can reach.
  */
 #ifndef WAPPA_ABI_H
 #define WAPPA_ABI_H
@@ -264,10 +269,9 @@ struct wappa_process {
 };
 
 /* For the stub. The entry point takes a wappa_request, and returns a result or -errno. */
-struct module;
 typedef long (*wappa_rust_fn)(void *argument);
-int wappa_register(u32 abi_version, struct module *owner, wappa_rust_fn entry);
-void wappa_unregister(struct module *owner);
+int wappa_register(u32 abi_version, void *module, wappa_rust_fn entry);
+void wappa_unregister(void *module);
 
 /* For Rust. Each acts on the mount whose call the current thread is in. */
 void wappa_escape(void);
@@ -279,12 +283,11 @@ void *wappa_alloc(size_t size, size_t align, bool zeroed);
 void wappa_free(void *memory, size_t size, size_t align);
 void wappa_use_lasting_heap(bool lasting);
 
-struct wappa_worker;
 bool wappa_wait(const u32 *word, u32 expected, u64 timeout_ns);
 bool wappa_idle(const u32 *word, u32 expected, u64 timeout_ns);
 void wappa_wake(const u32 *word, bool all);
-struct wappa_worker *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument);
-void wappa_join(struct wappa_worker *worker);
+void *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument);
+void wappa_join(void *handle);
 
 void wappa_caller_process(struct wappa_process *process);
 bool wappa_caller_has_group(u32 gid);

@@ -81,8 +81,9 @@ static int add_provider(struct wappa_provider *provider)
 	return 0;
 }
 
-int wappa_register(u32 abi_version, struct module *owner, wappa_rust_fn entry)
+int wappa_register(u32 abi_version, void *module, wappa_rust_fn entry)
 {
+	struct module *owner = module;
 	struct wappa_description description;
 	struct wappa_request request = { .op = WAPPA_DESCRIBE, .args = &description };
 	struct wappa_provider *provider;
@@ -108,13 +109,13 @@ int wappa_register(u32 abi_version, struct module *owner, wappa_rust_fn entry)
 }
 EXPORT_SYMBOL_GPL(wappa_register);
 
-void wappa_unregister(struct module *owner)
+void wappa_unregister(void *module)
 {
 	struct wappa_provider *provider;
 
 	guard(mutex)(&registry_lock);
 	list_for_each_entry(provider, &providers, link) {
-		if (provider->owner != owner)
+		if (provider->owner != module)
 			continue;
 		if (!--container_of(provider->type, struct wappa_type, vfs)->providers)
 			unregister_filesystem(provider->type);

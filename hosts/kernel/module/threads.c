@@ -129,7 +129,7 @@ static void start_late(struct work_struct *starter)
 }
 
 /* A successor's threads are made once it serves, since that would be a good part of the pause. */
-struct wappa_worker *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument)
+void *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument)
 {
 	struct wappa_worker *worker = kmalloc(sizeof(*worker), GFP_NOFS);
 	struct wappa_instance *instance = wappa_current_frame()->instance;
@@ -175,8 +175,10 @@ static void join(struct wappa_worker *worker)
 }
 
 /* One that drops its own handle, or has not been let in yet, is joined when its instance ends. */
-void wappa_join(struct wappa_worker *worker)
+void wappa_join(void *handle)
 {
+	struct wappa_worker *worker = handle;
+
 	if (worker->task != current && wappa_is_serving(worker->instance))
 		join(worker);
 }

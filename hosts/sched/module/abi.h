@@ -61,9 +61,9 @@ struct wappa_request {
 };
 static_assert(sizeof(struct wappa_request) == 224);
 
-struct module;
-int wappa_sched_register(u32 abi_version, struct module *module, long (*call)(void *request));
-void wappa_sched_unregister(struct module *module);
+/* The module is a void pointer so that the symbols' checksums do not cover the kernel's structures. */
+int wappa_sched_register(u32 abi_version, void *module, long (*call)(void *request));
+void wappa_sched_unregister(void *module);
 
 /* The services. Each may be used only during a call, and so with interrupts off. */
 struct wappa_request *wappa_sched_request(void);

@@ -39,7 +39,7 @@ int wappa_survey_cpus(char *reply)
 	return 0;
 }
 
-int wappa_sched_register(u32 abi_version, struct module *module, long (*call)(void *request))
+int wappa_sched_register(u32 abi_version, void *module, long (*call)(void *request))
 {
 	struct offer *offer;
 
@@ -65,10 +65,10 @@ static struct offer *find_offer(const char *module)
 	return NULL;
 }
 
-void wappa_sched_unregister(struct module *module)
+void wappa_sched_unregister(void *module)
 {
 	guard(mutex)(&wappa_control_lock);
-	struct offer *offer = find_offer(module->name);
+	struct offer *offer = find_offer(((struct module *)module)->name);
 
 	list_del(&offer->link);
 	kfree(offer);

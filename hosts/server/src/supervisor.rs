@@ -126,8 +126,11 @@ impl Supervisor {
             (&self.identity, &self.history);
         let host = if self.lobby.is_some() { "direct" } else { "fuse" };
         Some(format!(
-            "fs={name}\nversion={version}\nhost={host}\nserver_pid={}\nsupervisor_pid={}\n\
+            "fs={name}\nversion={version}\nhost={host}\nhost_version={}\naccess={}\n\
+             server_pid={}\nsupervisor_pid={}\n\
              upgrades={upgrades}\nlast_pause_us={last_pause_us}\n{}{servers}",
+            env!("CARGO_PKG_VERSION"),
+            if self.brief.read_only { "ro" } else { "rw" },
             self.server.pid(),
             process::id(),
             self.recovery.status(),

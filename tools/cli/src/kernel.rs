@@ -14,12 +14,19 @@ use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, fsconfig_create,
     fsconfig_set_fd, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
 };
+use wappa_lab::packaged_module;
 use wappa_server::loop_device::LoopDevice;
 use wappa_server::trace_file::NewTrace;
 use wappa_server::{Image, MountArgs, MountOptions, Use, mount_point, mount_table};
 
 use crate::file_systems::Choice;
 use crate::modules;
+use crate::release::VERSION;
+
+/// The host's module.
+pub const HOST: &str = "wappa";
+/// It has a directory for each mount.
+const MOUNTS_DIR: &str = "/sys/fs/wappa";
 
 const SUPERBLOCK_FLAGS: [(MountFlags, &str); 4] = [
     (MountFlags::RDONLY, "ro"),
@@ -41,7 +48,13 @@ const MOUNT_FLAGS: [(MountFlags, MountAttrFlags); 7] = [
 /// The file in which the kernel host describes `mount`. It exists while the volume is mounted
 /// anywhere.
 pub fn status_file(mount: &mount_table::Entry) -> PathBuf {
-    format!("/sys/fs/wappa/{}/status", mount.device).into()
+    format!("{MOUNTS_DIR}/{}/status", mount.device).into()
+}
+
+/// The lines of that file, and the host's release.
+pub fn describe(mount: &mount_table::Entry) -> Option<String> {
+    let release = modules::loaded_release(HOST).map(|it| format!("host_version={it}\n"));
+    Some(fs::read_to_string(status_file(mount)).ok()? + &release.unwrap_or_default())
 }
 
 pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
@@ -113,12 +126,18 @@ fn why(context: &OwnedFd, errno: Errno) -> String {
 }
 
 /// Makes sure that the kernel has the file system. Returns its name, and whether it needs a device.
-fn load(choice: &Choice) -> Result<(String, bool)> {
+pub fn load(choice: &Choice) -> Result<(String, bool)> {
     let (shown, name) = (choice.fs.display(), choice.module_name()?);
+    if fs::read_dir(MOUNTS_DIR).is_ok_and(|mut mounts| mounts.next().is_none()) {
+        modules::unload_outdated(HOST);
+    }
     if choice.is_module() {
-        modules::insert(&choice.fs, "wappa")?;
+        modules::insert(&choice.fs, HOST)?;
     } else if needs_device(name)?.is_none() {
-        modules::probe(name)?;
+        modules::probe(&modules::resolve(name))?;
+    } else if let Some(own) = modules::installed(&packaged_module(name, VERSION)) {
+        // If the loaded host cannot take it, the release that is there already serves.
+        let _ = modules::probe(&own);
     }
     let needs_device = needs_device(name)?;
     let needs_device =

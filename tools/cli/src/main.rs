@@ -11,7 +11,12 @@ mod kernel;
 mod mkfs;
 mod modules;
 mod mount;
+mod mount_helper;
+mod package;
+mod probe;
 mod prov;
+mod release;
+mod remount;
 mod replay;
 mod run;
 mod sched;
@@ -19,6 +24,7 @@ mod status;
 mod top;
 mod umount;
 mod upgrade;
+mod upgrade_all;
 mod vm;
 
 use std::env;
@@ -69,9 +75,18 @@ enum Command {
     /// Serve a mount for the supervisor on standard input.
     #[command(hide = true)]
     Serve(file_systems::Choice),
+    /// Tell udev a device's type, label and UUID.
+    #[command(hide = true)]
+    Probe(probe::Args),
+    /// Write the files that `make deb` cannot just copy.
+    #[command(hide = true)]
+    Package(package::Args),
 }
 
 fn main() -> ExitCode {
+    if let Some(status) = mount_helper::run_if_called() {
+        return status;
+    }
     let outcome = match report::parse_arguments(arguments()) {
         Err(status) => Ok(status),
         Ok(Command::Mkfs(args)) => Ok(mkfs::run(args)),
@@ -88,6 +103,8 @@ fn main() -> ExitCode {
         Ok(Command::Prov(command)) => prov::run(&command).map(|()| ExitCode::SUCCESS),
         Ok(Command::Sched(command)) => sched::run(&command),
         Ok(Command::Serve(choice)) => Ok(choice.run(&Job::Serve { fs: None })),
+        Ok(Command::Probe(args)) => probe::run(&args),
+        Ok(Command::Package(args)) => package::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Vm(args)) => Ok(vm::run(&args)),
         Ok(Command::Crashtest(args)) => crashtest::run(&args),
         Ok(Command::Bench(args)) => bench::run(&args).map(|()| ExitCode::SUCCESS),

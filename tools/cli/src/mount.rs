@@ -8,8 +8,8 @@ use wappa_server::{Job, MountArgs};
 use crate::file_systems::Choice;
 use crate::kernel;
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Host {
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Host {
     /// A server process.
     Fuse,
     /// The same, which programs under `wappa run` also reach through shared memory.

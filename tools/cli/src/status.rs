@@ -1,6 +1,5 @@
 //! `wappa status`. Every host describes a mount in lines of `key=value`.
 
-use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
@@ -12,6 +11,7 @@ use wappa_server::control::Server;
 use wappa_server::{loop_device, mount_table, report};
 
 use crate::activity::{self, Activity, Reading};
+use crate::release::Pending;
 use crate::{kernel, umount};
 
 /// These are text even when they look like numbers.
@@ -45,6 +45,20 @@ pub enum Host {
 }
 
 impl Host {
+    /// What serves `mount`, if that is Wappa's and alive.
+    pub fn of(mount: &mount_table::Entry) -> Result<Option<Host>> {
+        match kernel::describe(mount) {
+            Some(description) => Ok(Some(Host::Kernel(description))),
+            None if mount.fuse_owner.is_some() => Ok(Server::of(mount)?.map(Host::Server)),
+            None => Ok(None),
+        }
+    }
+
+    /// Empty if the description has no such key.
+    pub fn get(&self, key: &str) -> String {
+        field(self.description(), key).unwrap_or_default()
+    }
+
     pub fn description(&self) -> &str {
         match self {
             Host::Kernel(description) => description,
@@ -56,10 +70,8 @@ impl Host {
 /// The Wappa mount that holds `path`.
 pub fn find(path: &Path) -> Result<(mount_table::Entry, Host)> {
     let (shown, (mount, _)) = (path.display(), mount_table::holding(path)?);
-    let host = if let Ok(description) = fs::read_to_string(kernel::status_file(&mount)) {
-        Host::Kernel(description)
-    } else if let Some(server) = Server::of(&mount)? {
-        Host::Server(server)
+    let host = if let Some(host) = Host::of(&mount)? {
+        host
     } else if umount::has_lost_its_server(&mount) {
         bail!("the server of {shown} is gone; clear the mount with `wappa umount`");
     } else {
@@ -77,7 +89,7 @@ pub fn run(args: &Args) -> Result<()> {
         let since = |later| Activity::between(&earlier, &later).with_all_latencies(&later);
         direct = Reading::of(host.description()).map(since);
     }
-    let description = host.description();
+    let (description, pending) = (host.description(), Pending::of(&host));
     let host = match host {
         Host::Kernel(_) => "kernel",
         Host::Server(_) if direct.is_some() => "direct",
@@ -88,13 +100,16 @@ pub fn run(args: &Args) -> Result<()> {
     let place = [("dir", &*dir), ("source", &*source), ("host", host)];
     if args.json {
         let mut status = to_json(&place, description);
+        status["pending"] = serde_json::to_value(&pending)?;
         if let Some(direct) = direct {
             status["direct"] = serde_json::to_value(direct)?;
         }
         return Ok(writeln!(io::stdout(), "{status}")?);
     }
+    let advice = pending.advice();
     let rest = fields(description).filter(|&(key, _)| key != "host" && !activity::is_itemised(key));
-    let all: Vec<_> = place.into_iter().chain(rest).collect();
+    let advice = advice.iter().map(|advice| ("pending", advice.as_str()));
+    let all: Vec<_> = place.into_iter().chain(advice).chain(rest).collect();
     let width = all.iter().map(|(key, _)| key.len()).max().unwrap_or(0);
     let lines = all.iter().map(|(key, value)| format!("{key:width$}  {value}"));
     let tables = direct.iter().flat_map(|direct| [String::new()].into_iter().chain(direct.lines()));

@@ -1,26 +1,32 @@
 //! `wappa upgrade`.
 
+use std::fmt;
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
-use serde_json::json;
+use serde::Serialize;
 use wappa_server::control::{Upgrade, Upgraded};
+use wappa_server::mount_table::{self, Entry};
 use wappa_server::report;
 
 use crate::file_systems::Choice;
 use crate::status::{self, Host, field};
-use crate::{modules, prov};
+use crate::{kernel, modules, prov, upgrade_all};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The mount's directory, or anything in it.
-    dir: PathBuf,
+    #[arg(required_unless_present = "all", requires = "to")]
+    dir: Option<PathBuf>,
     /// The new version, named as for `wappa mount --fs`.
     #[arg(long, value_name = "NAME|PATH")]
-    to: PathBuf,
+    to: Option<PathBuf>,
+    /// Move every mount of a built-in file system to the release of this program.
+    #[arg(long, conflicts_with_all = ["dir", "to"])]
+    all: bool,
     /// How long applications may be held for running calls to end, and again for the takeover.
     #[arg(long, default_value_t = 5000, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..=100_000))]
     timeout_ms: u64,
@@ -41,31 +47,56 @@ struct Order {
 
 const UPGRADE: Opcode = opcode::read_write::<Order>(0xb9, 0x57);
 
-pub fn run(args: &Args) -> Result<()> {
-    let (choice, (mount, host)) = (Choice { fs: args.to.clone() }, status::find(&args.dir)?);
-    prov::await_tracker(&mount);
-    let old = host.description().to_owned();
-    let outcome = match host {
-        Host::Kernel(_) => in_kernel(&mount.dir, &choice, &old, args.timeout_ms),
-        Host::Server(server) => {
-            request(&choice, args.timeout_ms).and_then(|it| server.upgrade(&it))
-        }
-    };
-    let Upgraded { started_ns, pause_us } =
-        outcome.with_context(|| format!("{} is not upgraded", mount.dir.display()))?;
+/// An upgrade that is done.
+#[derive(Serialize)]
+pub struct Account {
+    #[serde(flatten)]
+    to: Code,
+    from: Code,
+    started_ns: u64,
+    pause_us: u64,
+}
 
-    let new = status::find(&args.dir)?.1.description().to_owned();
-    let [[old_fs, old_version], [fs, version]] =
-        [&old, &new].map(|text| ["fs", "version"].map(|key| field(text, key).unwrap_or_default()));
-    let line = if args.json {
-        let from = json!({ "fs": old_fs, "version": old_version });
-        json!({ "fs": fs, "version": version, "from": from, "started_ns": started_ns, "pause_us": pause_us }).to_string()
-    } else {
-        format!(
-            "upgraded from {old_fs} {old_version} to {fs} {version}, with a pause of {pause_us} us"
-        )
+#[derive(Serialize)]
+struct Code {
+    fs: String,
+    version: String,
+}
+
+impl Code {
+    fn behind(host: &Host) -> Code {
+        Code { fs: host.get("fs"), version: host.get("version") }
+    }
+}
+
+impl fmt::Display for Account {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let [from, to] = [&self.from, &self.to].map(|code| format!("{} {}", code.fs, code.version));
+        write!(out, "upgraded from {from} to {to}, with a pause of {} us", self.pause_us)
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let (Some(dir), Some(to)) = (&args.dir, &args.to) else {
+        return upgrade_all::run(args.timeout_ms, args.json);
     };
+    let (mount, host) = status::find(dir)?;
+    let account = upgrade(&mount, host, &Choice { fs: to.clone() }, args.timeout_ms)
+        .with_context(|| format!("{} is not upgraded", mount.dir.display()))?;
+    let line =
+        if args.json { serde_json::to_value(account)?.to_string() } else { account.to_string() };
     Ok(report::print([line])?)
+}
+
+pub fn upgrade(mount: &Entry, host: Host, choice: &Choice, timeout_ms: u64) -> Result<Account> {
+    prov::await_tracker(mount);
+    let from = Code::behind(&host);
+    let Upgraded { started_ns, pause_us } = match host {
+        Host::Kernel(description) => in_kernel(mount, choice, &description, timeout_ms)?,
+        Host::Server(server) => server.upgrade(&request(choice, timeout_ms)?)?,
+    };
+    let host = Host::of(mount)?.context("the mount has ended meanwhile")?;
+    Ok(Account { to: Code::behind(&host), from, started_ns, pause_us })
 }
 
 fn request(choice: &Choice, timeout_ms: u64) -> Result<Upgrade> {
@@ -76,12 +107,18 @@ fn request(choice: &Choice, timeout_ms: u64) -> Result<Upgrade> {
     Ok(Upgrade { program: program.into(), name, timeout: Duration::from_millis(timeout_ms) })
 }
 
-fn in_kernel(dir: &Path, choice: &Choice, description: &str, timeout_ms: u64) -> Result<Upgraded> {
+fn in_kernel(
+    mount: &Entry,
+    choice: &Choice,
+    description: &str,
+    timeout_ms: u64,
+) -> Result<Upgraded> {
     ensure!(
         rustix::process::geteuid().is_root(),
         "only root can upgrade the kernel host; use sudo"
     );
-    let top = File::open(dir)?;
+    ensure!(is_in_view(mount), "another mount covers it; unmount that first");
+    let top = File::open(&mount.dir)?;
     let (module, was_loaded) = load(choice)?;
     let mut order =
         Order { module: [0; _], timeout_ms, started_ns: 0, pause_ns: 0, message: [0; _] };
@@ -102,15 +139,26 @@ fn in_kernel(dir: &Path, choice: &Choice, description: &str, timeout_ms: u64) ->
     Ok(Upgraded { started_ns: order.started_ns, pause_us: order.pause_ns / 1000 })
 }
 
+/// Whether its directory leads to this mount, and not to one that lies over it.
+pub fn is_in_view(mount: &Entry) -> bool {
+    mount_table::holding(&mount.dir).is_ok_and(|(top, _)| top.device == mount.device)
+}
+
 /// Returns the module's name, and whether it was there already.
 fn load(choice: &Choice) -> Result<(String, bool)> {
     if choice.is_module() {
-        return Ok((modules::insert(&choice.fs, "wappa")?, false));
+        return Ok((modules::insert(&choice.fs, kernel::HOST)?, false));
     }
-    let name = choice.module_name()?.replace('-', "_");
+    let name = modules::resolve(choice.module_name()?);
     let was_loaded = modules::is_loaded(&name);
     if !was_loaded {
-        modules::probe(&name)?;
+        let is_host_behind = modules::waiting_release(kernel::HOST).is_some();
+        let advice = if is_host_behind && modules::installed(&name).is_some() {
+            "it may need the new wappa.ko, which waits until no kernel mount is left"
+        } else {
+            "check its name, and that wappa-dkms and this kernel's headers are installed"
+        };
+        modules::probe_or_advise(&name, advice)?;
     }
     Ok((name, was_loaded))
 }

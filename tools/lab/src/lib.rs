@@ -21,7 +21,7 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-pub use build::MAX_FRAME_BYTES;
+pub use build::{MAX_FRAME_BYTES, packaged_module};
 pub use vm::{DiskCache, Payload, VmOptions};
 
 /// One of the guest's two kernels.

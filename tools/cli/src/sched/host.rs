@@ -66,7 +66,7 @@ impl PolicyModule {
             "name {} or a .ko file; `wappa vm --sched CRATE` installs others",
             super::BUILT_IN.join(", ")
         );
-        let name = policy.to_str().filter(is_name).map(|name| name.replace('-', "_"));
+        let name = policy.to_str().filter(is_name).map(modules::resolve);
         let name = name.with_context(|| format!("there is no policy {policy:?}; {advice}"))?;
         if !modules::is_loaded(&name) {
             modules::probe_or_advise(&name, &advice)?;

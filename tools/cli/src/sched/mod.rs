@@ -17,7 +17,7 @@ use wappa_server::report;
 use self::status::Status;
 
 /// The policies under `sched/`.
-const BUILT_IN: [&str; 4] = ["wfq", "shinjuku", "locality", "arbiter"];
+pub const BUILT_IN: [&str; 4] = ["wfq", "shinjuku", "locality", "arbiter"];
 const ATTACH_PROGRAM: &str = "wappa-sched-attach";
 
 const SCHED_EXT: libc::c_int = 7;

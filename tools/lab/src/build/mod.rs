@@ -13,6 +13,7 @@
 //! ID is the package's name and a digest of its path, so two versions can be built side by side.
 
 mod checks;
+mod dkms;
 mod kbuild;
 mod policy;
 mod rust_object;
@@ -24,6 +25,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 pub use self::checks::MAX_FRAME_BYTES;
+pub use self::dkms::packaged_module;
 use self::kbuild::{Kbuild, Sources};
 use self::wrapper::{Host, HostedCrate};
 use crate::{Kernel, Lab, files, tool};

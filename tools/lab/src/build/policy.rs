@@ -9,9 +9,9 @@ use super::wrapper::{Host, HostedCrate};
 use super::{rust_object, stub_kbuild};
 use crate::{Kernel, Lab, files};
 
-const HOST_MODULE: &str = "wappa_sched";
+pub const HOST_MODULE: &str = "wappa_sched";
 
-const KERNEL: Host =
+pub const KERNEL: Host =
     Host { package: "wappa-sched-kernel", dir: "hosts/sched", declaration: "SCHEDULER" };
 const REPLAY: Host =
     Host { package: "wappa-sched-replay", dir: "tools/sched-replay", declaration: "SCHEDULER" };

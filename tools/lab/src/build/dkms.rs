@@ -1,0 +1,153 @@
+//! The source trees from which DKMS builds the modules, with no Rust and no network.
+//!
+//! A tree has a directory for a host's C, and one for each hosted module's stub and Rust object:
+//!
+//! ```text
+//! wappa-1.2.3/                wappa.ko
+//! wappa-fs-1.2.3-1.2.3/       wappafs_1_2_3.ko, ...
+//! wappa-sched-1.2.3/          wappa_sched.ko
+//! wappa-policies-1.2.3-1.2.3/ wfq_1_2_3.ko, ...
+//! ```
+//!
+//! DKMS installs one version of each name. That suits the hosts, of which a kernel can load only
+//! one. The other trees and their modules have the version in their names, so releases can stand
+//! side by side, and be loaded side by side with their signatures intact. Those trees build the
+//! host too, but only for its symbols.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::wrapper::Host;
+use super::{HostedCrate, rust_object, stub_kbuild};
+use crate::{Lab, files};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// A host's module, and what the modules on it have in common.
+struct Family {
+    host: Host,
+    module: &'static str,
+    /// What DKMS calls the host's tree, and that of the hosted modules.
+    trees: [&'static str; 2],
+    /// Files that the host shares with the other.
+    borrowed: &'static [&'static str],
+    /// What the kernel puts before a name when it asks for the module, if it ever does.
+    alias_prefix: Option<&'static str>,
+    /// Lines of `dkms.conf` that pass over the kernels for which the host cannot be built.
+    kernels: &'static str,
+    /// Whether BPF programs call into the host.
+    needs_btf: bool,
+}
+
+const FILE_SYSTEMS: Family = Family {
+    host: super::KERNEL,
+    module: super::HOST_MODULE,
+    trees: ["wappa", "wappa-fs"],
+    borrowed: &[],
+    alias_prefix: Some("fs-"),
+    kernels: r"BUILD_EXCLUSIVE_KERNEL='^(6\.12|7\.([3-9]|[1-9][0-9])|[89]\.[0-9]+)([^0-9]|$)'",
+    needs_btf: false,
+};
+
+const POLICIES: Family = Family {
+    host: super::policy::KERNEL,
+    module: super::policy::HOST_MODULE,
+    trees: ["wappa-sched", "wappa-policies"],
+    borrowed: &["hosts/kernel/module/enter.S"],
+    alias_prefix: None,
+    kernels: "BUILD_EXCLUSIVE_KERNEL_MIN=7.3\nBUILD_EXCLUSIVE_CONFIG=CONFIG_SCHED_CLASS_EXT",
+    needs_btf: true,
+};
+
+/// The name that packages give to the module of the crate `name`, in the release `version`.
+pub fn packaged_module(name: &str, version: &str) -> String {
+    format!("{name}_{version}").replace(|it: char| !it.is_ascii_alphanumeric(), "_")
+}
+
+impl Lab {
+    /// Lays out the DKMS trees for these crates, as files of two packages.
+    ///
+    /// Under `hosts` come the hosts' trees, and the aliases by which plain names mean this release.
+    /// Under `hosted` comes what can stay when another release is installed.
+    pub fn dkms_trees(
+        &self,
+        file_systems: &[PathBuf],
+        policies: &[PathBuf],
+        hosts: &Path,
+        hosted: &Path,
+    ) -> Result<()> {
+        let mut aliases = String::new();
+        for (family, crate_dirs) in [(FILE_SYSTEMS, file_systems), (POLICIES, policies)] {
+            let name = family.trees[0];
+            let tree = self.plant(&family, hosts, name)?;
+            family.describe(&tree, name, &[family.module.to_owned()])?;
+
+            let name = format!("{}-{VERSION}", family.trees[1]);
+            let (tree, mut modules) = (self.plant(&family, hosted, &name)?, Vec::new());
+            for crate_dir in crate_dirs {
+                let krate = HostedCrate::at(crate_dir)?;
+                let module = packaged_module(&krate.name, VERSION);
+                let dir = tree.join(&module);
+                copy_files(&self.source.join(family.host.dir).join("stub"), &dir)?;
+                files::update(&dir.join("Kbuild"), stub_kbuild(&module, family.module))?;
+                let object = rust_object::build(self, &krate, &family.host)?;
+                files::update(&dir.join("rust.bin"), object)?;
+                for prefix in [""].into_iter().chain(family.alias_prefix) {
+                    writeln!(aliases, "alias {prefix}{} {module}", krate.name)?;
+                }
+                modules.push(module);
+            }
+            family.describe(&tree, &name, &modules)?;
+        }
+        files::update(&hosts.join("usr/lib/modprobe.d/wappa.conf"), aliases)
+    }
+
+    /// Begins the tree `name` with the host's sources, and returns its path.
+    fn plant(&self, family: &Family, root: &Path, name: &str) -> Result<PathBuf> {
+        let tree = root.join(format!("usr/src/{name}-{VERSION}"));
+        let dir = tree.join(family.module);
+        copy_files(&self.source.join(family.host.dir).join("module"), &dir)?;
+        family.borrowed.iter().try_for_each(|file| copy(&self.source.join(file), &dir))?;
+
+        // By this the tools tell that the loaded host is not the installed one.
+        let stamp = format!("#include <linux/module.h>\n\nMODULE_VERSION(\"{VERSION}\");\n");
+        files::update(&dir.join("version.c"), stamp)?;
+        let mut kbuild = files::read(&dir.join("Kbuild"))?;
+        kbuild.extend(format!("\n{}-y += version.o\n", family.module).bytes());
+        files::update(&dir.join("Kbuild"), kbuild)?;
+        Ok(tree)
+    }
+}
+
+impl Family {
+    /// Completes a tree, which is to install `modules`.
+    fn describe(&self, tree: &Path, name: &str, modules: &[String]) -> Result<()> {
+        let hosted = modules.iter().filter(|module| *module != self.module);
+        let dirs: String = hosted.map(|module| format!(" {module}/")).collect();
+        files::update(&tree.join("Kbuild"), format!("obj-m := {}/{dirs}\n", self.module))?;
+
+        let btf = if self.needs_btf { "" } else { " CONFIG_DEBUG_INFO_BTF_MODULES=" };
+        let mut settings = format!(
+            "PACKAGE_NAME={name}\nPACKAGE_VERSION={VERSION}\nAUTOINSTALL=yes\n\
+             BUILD_EXCLUSIVE_ARCH='^(x86_64|amd64)$'\n{}\n\
+             MAKE[0]=\"make -C $kernel_source_dir M=$dkms_tree/{name}/{VERSION}/build modules{btf}\"\n",
+            self.kernels
+        );
+        for (index, module) in modules.iter().enumerate() {
+            writeln!(settings, "BUILT_MODULE_NAME[{index}]={module}")?;
+            writeln!(settings, "BUILT_MODULE_LOCATION[{index}]={module}")?;
+            writeln!(settings, "DEST_MODULE_LOCATION[{index}]=/updates/dkms")?;
+        }
+        files::update(&tree.join("dkms.conf"), settings)
+    }
+}
+
+fn copy_files(from: &Path, to: &Path) -> Result<()> {
+    files::list(from)?.iter().try_for_each(|file| copy(file, to))
+}
+
+fn copy(file: &Path, dir: &Path) -> Result<()> {
+    files::update(&dir.join(file.file_name().unwrap_or_default()), files::read(file)?)
+}
