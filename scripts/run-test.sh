@@ -29,7 +29,8 @@ lint() {
         ;;
     kernel-clippy)
         "$LAB" clippy fs/wappafs && "$LAB" clippy fs/wappafs-prov && "$LAB" clippy examples/memfs &&
-            printf 'sched/%s\n' wfq shinjuku locality arbiter | xargs -n 1 "$LAB" policy-clippy
+            printf '%s\n' sched/{wfq,shinjuku,locality,arbiter} examples/roundrobin |
+            xargs -n 1 "$LAB" policy-clippy
         ;;
     rustdoc) RUSTDOCFLAGS="--deny warnings" cargo doc --quiet --workspace --no-deps --locked ;;
     esac
