@@ -99,4 +99,4 @@ refused "cannot run ./none: No such file" wappa run -- ./none
 same "the list" "$(LD_PRELOAD=$SCRATCH/libearly.so wappa run -- bin/wappa run -- printenv LD_PRELOAD)" \
     "$SCRATCH/libearly.so:$SCRATCH/lib/wappa/libwappa_preload.so"
 rm -r lib
-refused "libwappa_preload.so is neither beside" bin/wappa run -- true
+refused "cannot build libwappa_preload.so: cargo is not installed" env -u CARGO PATH=/nowhere bin/wappa run -- true

@@ -8,5 +8,5 @@ use crate::vm;
 pub use wappa_bench::Options as Args;
 
 pub fn run(args: &Args) -> Result<()> {
-    wappa_bench::run(args, |kernel| vm::payload(&Lab::new()?, kernel, &[]))
+    wappa_bench::run(args, |kernel| vm::payload(&Lab::new()?, kernel))
 }

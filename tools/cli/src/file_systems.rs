@@ -6,10 +6,11 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use wappa::{Declaration, Layered};
-use wappa_lab::Lab;
 use wappa_provenance::Provenance;
 use wappa_server::Job;
 use wappa_shadow::Shadow;
+
+use crate::project;
 
 /// A file system that is part of this program.
 pub struct BuiltIn {
@@ -69,9 +70,14 @@ impl Choice {
             "{shown} is a kernel module, which only `wappa mount --host kernel` can use"
         );
         if self.fs.is_dir() {
-            return Lab::new()?.server_program(&self.fs);
+            return project::server(&self.fs);
         }
         path::absolute(&self.fs).with_context(|| format!("cannot find {shown}"))
+    }
+
+    /// The same, with a project's module in place of its directory.
+    pub fn for_kernel(&self) -> Result<Choice> {
+        project::module_or_name(&self.fs).map(|fs| Choice { fs })
     }
 
     /// The name of the kernel module, or of its file.

@@ -14,6 +14,7 @@ mod mount;
 mod mount_helper;
 mod package;
 mod probe;
+mod project;
 mod prov;
 mod release;
 mod remount;
@@ -66,6 +67,12 @@ enum Command {
     /// Start, upgrade or stop a CPU scheduler.
     #[command(subcommand)]
     Sched(sched::Command),
+    /// Make a project for a file system or a scheduler of your own.
+    New(project::new::Args),
+    /// Build the project's kernel module and server program.
+    Build(project::build::Args),
+    /// Run the project's tests and the crash explorer, and try it on each host.
+    Test(project::test::Args),
     /// Run a command as root in a virtual machine that has Wappa installed.
     Vm(vm::Args),
     /// Cut the power of a simulated disk all through many workloads, and check what is left.
@@ -105,7 +112,10 @@ fn main() -> ExitCode {
         Ok(Command::Serve(choice)) => Ok(choice.run(&Job::Serve { fs: None })),
         Ok(Command::Probe(args)) => probe::run(&args),
         Ok(Command::Package(args)) => package::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Vm(args)) => Ok(vm::run(&args)),
+        Ok(Command::New(args)) => project::new::run(args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Build(args)) => project::build::run(args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Test(args)) => project::test::run(&args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Vm(args)) => Ok(vm::run(args)),
         Ok(Command::Crashtest(args)) => crashtest::run(&args),
         Ok(Command::Bench(args)) => bench::run(&args).map(|()| ExitCode::SUCCESS),
     };

@@ -36,6 +36,8 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
             args.job.options.push("host=direct".into());
             Ok(args.choice.run(&Job::Mount(args.job)))
         }
-        Host::Kernel => kernel::mount(&args.choice, &args.job).map(|()| ExitCode::SUCCESS),
+        Host::Kernel => {
+            kernel::mount(&args.choice.for_kernel()?, &args.job).map(|()| ExitCode::SUCCESS)
+        }
     }
 }

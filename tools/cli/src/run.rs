@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use wappa_lab::Lab;
 use wappa_server::report;
 
 const LIBRARY: &str = "libwappa_preload.so";
@@ -61,17 +62,16 @@ fn preload_list() -> Result<OsString> {
     Ok(list)
 }
 
-fn library() -> Result<PathBuf> {
+/// It is beside this program or in `../lib/wappa`, or else is built on first use.
+pub fn library() -> Result<PathBuf> {
     ensure!(
         cfg!(all(target_arch = "x86_64", target_env = "gnu")),
         "`wappa run` needs x86-64 and glibc; run the command without it"
     );
     let program = env::current_exe().context("cannot find this program; is /proc mounted?")?;
-    let places = [program.with_file_name(""), program.with_file_name("../lib/wappa")];
-    places.iter().find_map(|dir| dir.join(LIBRARY).canonicalize().ok()).with_context(|| {
-        format!(
-            "{LIBRARY} is neither beside {} nor in ../lib/wappa; `make` builds it",
-            program.display()
-        )
-    })
+    let in_lib = program.with_file_name("../lib/wappa").join(LIBRARY).canonicalize();
+    match in_lib {
+        Ok(path) if !program.with_file_name(LIBRARY).exists() => Ok(path),
+        _ => Lab::helper("wappa-preload", LIBRARY),
+    }
 }

@@ -119,7 +119,7 @@ fn in_kernel(
     );
     ensure!(is_in_view(mount), "another mount covers it; unmount that first");
     let top = File::open(&mount.dir)?;
-    let (module, was_loaded) = load(choice)?;
+    let (module, was_loaded) = load(&choice.for_kernel()?)?;
     let mut order =
         Order { module: [0; _], timeout_ms, started_ns: 0, pause_ns: 0, message: [0; _] };
     order.module.iter_mut().zip(module.bytes()).for_each(|(to, from)| *to = from);

@@ -1,62 +1,139 @@
 //! `wappa vm`.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use wappa_lab::{Kernel, Lab, Payload, VmOptions};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Command, FromArgMatches};
+use wappa_lab::{Kernel, Kind, Lab, Payload, Project, VmOptions};
 use wappa_server::report;
 
 use crate::file_systems::BUILT_IN;
-use crate::{prov, sched};
+use crate::{prov, run, sched};
 
 /// As with `env` and `timeout`, this status says that the fault is not the command's.
 const OWN_FAILURE: u8 = 125;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also build and install the module of this file system crate.
+    /// Also build and install the module of this file system crate, or of a built-in one.
     #[arg(long, value_name = "CRATE_DIR")]
     fs: Vec<PathBuf>,
-    /// Also build and install the module of this scheduler crate. It needs `--kernel latest`.
+    /// Likewise for a scheduler. It needs `--kernel latest`.
     #[arg(long, value_name = "CRATE_DIR")]
     sched: Vec<PathBuf>,
     #[command(flatten)]
-    machine: VmOptions,
+    machine: Machine,
 }
 
-pub fn run(args: &Args) -> ExitCode {
+/// The lab's options, and whether the kernel among them is the user's choice.
+struct Machine {
+    options: VmOptions,
+    has_chosen_kernel: bool,
+}
+
+pub fn run(args: Args) -> ExitCode {
     ExitCode::from(boot(args).unwrap_or_else(|error| {
         report::error(&error);
         OWN_FAILURE
     }))
 }
 
-fn boot(args: &Args) -> Result<u8> {
-    let lab = Lab::new()?;
-    let kernel = args.machine.kernel;
-    // This goes first, so that a scheduler for the wrong kernel is refused at once.
-    let schedulers = sched::payload(&lab, kernel, &args.sched)?;
-    let mut payload = payload(&lab, kernel, &args.fs)?;
-    payload.modules.extend(schedulers.modules);
-    payload.helpers.extend(schedulers.helpers);
-    lab.run(&args.machine, &payload)
+fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
+    let (lab, mut options) = (Lab::new()?, machine.options);
+    let payload = match Project::find(Path::new("."))? {
+        None => {
+            let policies = sched::BUILT_IN.iter().filter(|_| options.kernel.has_sched_ext());
+            let policies: Vec<_> = policies.map(|name| sched::crate_dir(&lab, name)).collect();
+            let file_systems = [built_in_file_systems(&lab), fs].concat();
+            assemble(&lab, options.kernel, &file_systems, &[policies, sched].concat())?
+        }
+        // The built-in modules would take minutes at first, and slow down every run after that.
+        Some(project) => {
+            if !machine.has_chosen_kernel {
+                options.kernel = project.kind.usual_kernel();
+            }
+            options.take_turns |= project.kind == Kind::Sched;
+            options.shares.push(project.dir.clone());
+            let own = project.build_modules(&lab, &options.kernel.into())?;
+            let mut payload = assemble(&lab, options.kernel, &fs, &sched)?;
+            install(&mut payload, own);
+            match project.kind {
+                Kind::Fs => drop(project.build_server(&lab, false)?),
+                Kind::Sched => payload.helpers.push(sched::attach_program()?),
+            }
+            payload
+        }
+    };
+    lab.run(&options, &payload)
 }
 
-/// Builds what a guest gets: this program, the tracker, and modules of the built-in file systems and of `crates`.
-pub fn payload(lab: &Lab, kernel: Kernel, crates: &[PathBuf]) -> Result<Payload> {
-    let built_in = BUILT_IN.iter().map(|built_in| lab.source_dir().join(built_in.crate_dir));
-    let mut modules = vec![lab.host_module(kernel)?];
-    for crate_dir in built_in.chain(crates.iter().cloned()) {
-        let module = lab.file_system_module(&crate_dir, kernel)?;
-        // A crate of the user's takes the place of a built-in one with its name.
-        modules.retain(|earlier| earlier.file_name() != module.file_name());
-        modules.push(module);
+/// Builds what a guest needs for the built-in file systems.
+pub fn payload(lab: &Lab, kernel: Kernel) -> Result<Payload> {
+    assemble(lab, kernel, &built_in_file_systems(lab), &[])
+}
+
+fn built_in_file_systems(lab: &Lab) -> Vec<PathBuf> {
+    BUILT_IN.iter().map(|it| lab.source_dir().join(it.crate_dir)).collect()
+}
+
+/// Builds the modules of these crates, and the programs that go with them.
+fn assemble(
+    lab: &Lab,
+    kernel: Kernel,
+    file_systems: &[PathBuf],
+    policies: &[PathBuf],
+) -> Result<Payload> {
+    let mut payload = Payload { wappa: Some(env::current_exe()?), ..Payload::default() };
+    // These go first, so that a scheduler for the wrong kernel is refused at once.
+    for dir in policies {
+        let built_in = sched::BUILT_IN.iter().find(|name| dir == Path::new(name) && !dir.exists());
+        let dir = built_in.map_or(dir.clone(), |name| sched::crate_dir(lab, name));
+        install(&mut payload, lab.policy_modules(&dir, kernel)?);
     }
-    Ok(Payload {
-        wappa: Some(env::current_exe()?),
-        helpers: vec![prov::tracker_program()?],
-        modules,
-    })
+    for dir in file_systems {
+        let mut built_in = BUILT_IN.iter().filter(|_| !dir.exists());
+        let built_in = built_in.find(|it| dir == Path::new(it.declaration.name()));
+        let dir = built_in.map_or(dir.clone(), |it| lab.source_dir().join(it.crate_dir));
+        install(&mut payload, lab.file_system_modules(&dir, kernel)?);
+    }
+    if !policies.is_empty() {
+        payload.helpers.push(sched::attach_program()?);
+    }
+    if payload.modules.iter().any(|module| module.ends_with("wappafs-prov.ko")) {
+        payload.helpers.push(prov::tracker_program()?);
+    }
+    payload.helpers.push(run::library()?);
+    Ok(payload)
+}
+
+/// A later module takes the place of an earlier one with its name, so the user's replace Wappa's.
+fn install(payload: &mut Payload, modules: [PathBuf; 2]) {
+    for module in modules {
+        payload.modules.retain(|earlier| earlier.file_name() != module.file_name());
+        payload.modules.push(module);
+    }
+}
+
+impl FromArgMatches for Machine {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let has_chosen_kernel = matches.value_source("kernel") == Some(ValueSource::CommandLine);
+        Ok(Self { options: VmOptions::from_arg_matches(matches)?, has_chosen_kernel })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.options.update_from_arg_matches(matches)
+    }
+}
+
+impl clap::Args for Machine {
+    fn augment_args(command: Command) -> Command {
+        VmOptions::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        VmOptions::augment_args_for_update(command)
+    }
 }

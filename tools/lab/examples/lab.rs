@@ -47,19 +47,22 @@ fn run() -> Result<u8> {
     let lab = Lab::new()?;
     let path = match Action::parse() {
         Action::Vm { fs, ko: mut modules, wappa, options } => {
-            if !fs.is_empty() {
-                modules.push(lab.host_module(options.kernel)?);
-            }
             for dir in fs {
-                modules.push(lab.file_system_module(&dir, options.kernel)?);
+                modules.extend(lab.file_system_modules(&dir, options.kernel)?);
             }
             return lab.run(&options, &Payload { wappa, helpers: Vec::new(), modules });
         }
         Action::Clippy { fs } => return lab.kernel_clippy(&fs).map(|()| 0),
-        Action::Module { kernel, fs: Some(fs) } => lab.file_system_module(&fs, kernel)?,
+        Action::Module { kernel, fs: Some(fs) } => {
+            let [_, own] = lab.file_system_modules(&fs, kernel)?;
+            own
+        }
         Action::Module { kernel, fs: None } => lab.host_module(kernel)?,
         Action::Server { fs } => lab.server_program(&fs)?,
-        Action::Policy { dir } => lab.policy_module(&dir, Kernel::Latest)?,
+        Action::Policy { dir } => {
+            let [_, own] = lab.policy_modules(&dir, Kernel::Latest)?;
+            own
+        }
         Action::PolicyClippy { dir } => return lab.policy_clippy(&dir).map(|()| 0),
         Action::LinuxSource => lab.linux_source()?,
         Action::SampleSource => lab.sample_source()?,

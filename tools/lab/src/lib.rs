@@ -4,15 +4,19 @@
 //!
 //! - in the user's cache, a Debian tree with a compiler and two kernels, and the image packed from
 //!   it that guests boot;
-//! - under Cargo's target directory, modules and server programs.
+//! - modules and programs: under a checkout's target directory, or else in the cache too.
 //!
 //! Any number of processes may use both at once. `docs/lab.md` is the user's view.
 
 mod apt;
 mod build;
 mod files;
+mod manifest;
 mod privilege;
+mod project;
 mod root;
+mod source;
+mod template;
 mod tool;
 mod vm;
 
@@ -21,7 +25,11 @@ use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-pub use build::{MAX_FRAME_BYTES, packaged_module};
+use self::source::Source;
+
+pub use build::{Headers, MAX_FRAME_BYTES, packaged_module};
+pub use project::{Facts, Kind, Project};
+pub use template::Dependency;
 pub use vm::{DiskCache, Payload, VmOptions};
 
 /// One of the guest's two kernels.
@@ -56,26 +64,29 @@ impl Kernel {
 #[derive(Clone, Debug)]
 pub struct Lab {
     source: PathBuf,
+    /// Whether the source never changes.
+    is_installed: bool,
     target: PathBuf,
     cache: PathBuf,
 }
 
 impl Lab {
-    /// Finds those places, heeding `WAPPA_CACHE` and `CARGO_TARGET_DIR`. Makes nothing yet.
+    /// Finds those places, heeding `WAPPA_CACHE` and, in a checkout, `CARGO_TARGET_DIR`.
     pub fn new() -> Result<Self> {
-        let source = Path::new(env!("CARGO_MANIFEST_DIR"))
-            .ancestors()
-            .nth(2)
-            .context("wappa-lab was built outside the Wappa source tree")?;
-        let target = path_from_env("CARGO_TARGET_DIR").unwrap_or_else(|| source.join("target"));
         let cache = path_from_env("WAPPA_CACHE")
             .or_else(|| Some(path_from_env("XDG_CACHE_HOME")?.join("wappa")))
             .or_else(|| Some(env::home_dir()?.join(".cache/wappa")))
             .context("there is no home directory to keep the guest in; set WAPPA_CACHE")?;
-        Ok(Self {
-            source: source.to_owned(),
-            target: path::absolute(target)?,
-            cache: path::absolute(cache)?,
+        let cache = path::absolute(cache)?;
+        Ok(match source::find(&cache)? {
+            Source::Checkout(source) => {
+                let target = path_from_env("CARGO_TARGET_DIR").unwrap_or(source.join("target"));
+                Self { source, is_installed: false, target: path::absolute(target)?, cache }
+            }
+            Source::Installed(source) => {
+                let target = cache.join("builds").join(files::digest(&source));
+                Self { source, is_installed: true, target, cache }
+            }
         })
     }
 

@@ -21,10 +21,25 @@ pub fn not_started(command: &Command, error: io::Error) -> Error {
     let program = command.get_program().display();
     match error.kind() {
         io::ErrorKind::NotFound => {
-            anyhow!("{program} is not installed; run scripts/install-deps.sh")
+            anyhow!("{program} is not installed; install {}", provider(&program.to_string()))
         }
         _ => anyhow!("cannot run {program}: {error}"),
     }
+}
+
+fn provider(program: &str) -> String {
+    let package = match program {
+        "cargo" | "rustc" => {
+            let version = env!("CARGO_PKG_RUST_VERSION");
+            return format!("Rust {version} or later with rustup, and put it on the PATH");
+        }
+        "ld" | "objcopy" => "binutils",
+        "qemu-system-x86_64" => "qemu-system-x86",
+        "timeout" => "coreutils",
+        "unshare" => "util-linux",
+        other => other,
+    };
+    format!("the package {package}")
 }
 
 /// Runs `command` and returns what it printed.
@@ -76,7 +91,7 @@ mod tests {
 
     #[test]
     fn a_missing_program_names_the_remedy() {
-        let error = output(&mut Command::new("no-such-program")).unwrap_err();
-        assert!(error.to_string().ends_with("run scripts/install-deps.sh"));
+        let error = output(Command::new("ld").env("PATH", "/nowhere")).unwrap_err();
+        assert_eq!(error.to_string(), "ld is not installed; install the package binutils");
     }
 }

@@ -1,7 +1,6 @@
 //! `wappa prov track` and `untrack`. The tracker is a program of its own, so that `wappa` builds and
 //! runs without clang and libelf.
 
-use std::env;
 use std::io::{self, Read};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -19,10 +18,8 @@ pub struct Args {
     dir: PathBuf,
 }
 
-/// The one beside this program, or else one that is built now.
 pub fn tracker_program() -> Result<PathBuf> {
-    let beside = env::current_exe()?.with_file_name(PROGRAM);
-    if beside.exists() { Ok(beside) } else { Lab::new()?.workspace_program(PROGRAM) }
+    Lab::helper(PROGRAM, PROGRAM)
 }
 
 /// Has the mount's tracker, if there is one, store what it has seen and keep away for a moment.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use crate::modules;
+use crate::{modules, project};
 
 pub const SCHED_EXT_DIR: &str = "/sys/kernel/sched_ext";
 
@@ -56,6 +56,7 @@ pub struct PolicyModule(pub String);
 
 impl PolicyModule {
     pub fn load(policy: &Path) -> Result<PolicyModule> {
+        let policy = &project::module_or_name(policy)?;
         if policy.extension().is_some_and(|extension| extension == "ko") {
             return modules::insert(policy, MODULE).map(PolicyModule);
         }

@@ -17,7 +17,7 @@ use super::status::Status;
 
 #[derive(clap::Args)]
 struct Policy {
-    /// wfq, shinjuku, locality, arbiter, another installed policy, or the path of a module.
+    /// wfq, shinjuku, locality, arbiter, another installed policy, or the path of a module or a project.
     #[arg(value_name = "NAME|PATH")]
     name: PathBuf,
     /// The policy's own options. An upgrade without any keeps those that it has.

@@ -5,13 +5,13 @@ mod lifecycle;
 mod status;
 
 use std::ffi::OsString;
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{self, ExitCode};
-use std::{env, io};
 
 use anyhow::{Context, Result};
-use wappa_lab::{Kernel, Lab, Payload};
+use wappa_lab::Lab;
 use wappa_server::report;
 
 use self::status::Status;
@@ -72,23 +72,11 @@ fn become_under_policy(command: &[OsString]) -> Result<ExitCode> {
     Ok(status.into())
 }
 
-/// The one beside this program, or else one that is built now.
-fn attach_program() -> Result<PathBuf> {
-    let beside = env::current_exe()?.with_file_name(ATTACH_PROGRAM);
-    if beside.exists() { Ok(beside) } else { Lab::new()?.workspace_program(ATTACH_PROGRAM) }
+pub fn attach_program() -> Result<PathBuf> {
+    Lab::helper(ATTACH_PROGRAM, ATTACH_PROGRAM)
 }
 
-/// Builds what a guest needs for the built-in policies and those in `crates`.
-pub fn payload(lab: &Lab, kernel: Kernel, crates: &[PathBuf]) -> Result<Payload> {
-    if !kernel.has_sched_ext() && crates.is_empty() {
-        return Ok(Payload::default());
-    }
-    let mut modules = vec![lab.policy_host_module(kernel)?];
-    let built_in = BUILT_IN.map(|name| lab.source_dir().join("sched").join(name));
-    for crate_dir in built_in.iter().chain(crates) {
-        let module = lab.policy_module(crate_dir, kernel)?;
-        modules.retain(|built_in| built_in.file_name() != module.file_name());
-        modules.push(module);
-    }
-    Ok(Payload { wappa: None, helpers: vec![attach_program()?], modules })
+/// The crate of a built-in policy.
+pub fn crate_dir(lab: &Lab, name: &str) -> PathBuf {
+    lab.source_dir().join("sched").join(name)
 }

@@ -19,16 +19,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::wrapper::Host;
-use super::{HostedCrate, rust_object, stub_kbuild};
+use super::module::{KernelHost, stub_kbuild};
+use super::{HostedCrate, rust_object};
 use crate::{Lab, files};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// A host's module, and what the modules on it have in common.
 struct Family {
-    host: Host,
-    module: &'static str,
+    host: KernelHost,
     /// What DKMS calls the host's tree, and that of the hosted modules.
     trees: [&'static str; 2],
     /// Files that the host shares with the other.
@@ -43,7 +42,6 @@ struct Family {
 
 const FILE_SYSTEMS: Family = Family {
     host: super::KERNEL,
-    module: super::HOST_MODULE,
     trees: ["wappa", "wappa-fs"],
     borrowed: &[],
     alias_prefix: Some("fs-"),
@@ -53,7 +51,6 @@ const FILE_SYSTEMS: Family = Family {
 
 const POLICIES: Family = Family {
     host: super::policy::KERNEL,
-    module: super::policy::HOST_MODULE,
     trees: ["wappa-sched", "wappa-policies"],
     borrowed: &["hosts/kernel/module/enter.S"],
     alias_prefix: None,
@@ -82,7 +79,7 @@ impl Lab {
         for (family, crate_dirs) in [(FILE_SYSTEMS, file_systems), (POLICIES, policies)] {
             let name = family.trees[0];
             let tree = self.plant(&family, hosts, name)?;
-            family.describe(&tree, name, &[family.module.to_owned()])?;
+            family.describe(&tree, name, &[family.host.module.to_owned()])?;
 
             let name = format!("{}-{VERSION}", family.trees[1]);
             let (tree, mut modules) = (self.plant(&family, hosted, &name)?, Vec::new());
@@ -90,9 +87,9 @@ impl Lab {
                 let krate = HostedCrate::at(crate_dir)?;
                 let module = packaged_module(&krate.name, VERSION);
                 let dir = tree.join(&module);
-                copy_files(&self.source.join(family.host.dir).join("stub"), &dir)?;
-                files::update(&dir.join("Kbuild"), stub_kbuild(&module, family.module))?;
-                let object = rust_object::build(self, &krate, &family.host)?;
+                copy_files(&self.source.join(family.host.rust.dir).join("stub"), &dir)?;
+                files::update(&dir.join("Kbuild"), stub_kbuild(&module, family.host.module))?;
+                let object = rust_object::build(self, &krate, &family.host.rust)?;
                 files::update(&dir.join("rust.bin"), object)?;
                 for prefix in [""].into_iter().chain(family.alias_prefix) {
                     writeln!(aliases, "alias {prefix}{} {module}", krate.name)?;
@@ -107,15 +104,15 @@ impl Lab {
     /// Begins the tree `name` with the host's sources, and returns its path.
     fn plant(&self, family: &Family, root: &Path, name: &str) -> Result<PathBuf> {
         let tree = root.join(format!("usr/src/{name}-{VERSION}"));
-        let dir = tree.join(family.module);
-        copy_files(&self.source.join(family.host.dir).join("module"), &dir)?;
+        let dir = tree.join(family.host.module);
+        copy_files(&self.source.join(family.host.rust.dir).join("module"), &dir)?;
         family.borrowed.iter().try_for_each(|file| copy(&self.source.join(file), &dir))?;
 
         // By this the tools tell that the loaded host is not the installed one.
         let stamp = format!("#include <linux/module.h>\n\nMODULE_VERSION(\"{VERSION}\");\n");
         files::update(&dir.join("version.c"), stamp)?;
         let mut kbuild = files::read(&dir.join("Kbuild"))?;
-        kbuild.extend(format!("\n{}-y += version.o\n", family.module).bytes());
+        kbuild.extend(format!("\n{}-y += version.o\n", family.host.module).bytes());
         files::update(&dir.join("Kbuild"), kbuild)?;
         Ok(tree)
     }
@@ -124,9 +121,9 @@ impl Lab {
 impl Family {
     /// Completes a tree, which is to install `modules`.
     fn describe(&self, tree: &Path, name: &str, modules: &[String]) -> Result<()> {
-        let hosted = modules.iter().filter(|module| *module != self.module);
+        let hosted = modules.iter().filter(|module| *module != self.host.module);
         let dirs: String = hosted.map(|module| format!(" {module}/")).collect();
-        files::update(&tree.join("Kbuild"), format!("obj-m := {}/{dirs}\n", self.module))?;
+        files::update(&tree.join("Kbuild"), format!("obj-m := {}/{dirs}\n", self.host.module))?;
 
         let btf = if self.needs_btf { "" } else { " CONFIG_DEBUG_INFO_BTF_MODULES=" };
         let mut settings = format!(

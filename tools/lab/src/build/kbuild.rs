@@ -1,4 +1,4 @@
-//! Making a module with the guest's own compiler and kernel headers.
+//! Making a module with a kernel's own build system.
 //!
 //! Sources are copied into a directory of the module's own, where make rebuilds what changed. A
 //! stamp there holds the digest of the last sources that built cleanly; while it matches, nothing
@@ -14,7 +14,8 @@ use std::thread;
 
 use anyhow::{Result, bail};
 
-use crate::{Kernel, Lab, files, tool};
+use super::Headers;
+use crate::{Lab, files, tool};
 
 /// The files of one module, by name.
 #[derive(Hash)]
@@ -44,6 +45,10 @@ impl Sources {
         self.files.insert(name.into(), contents.into());
     }
 
+    pub fn has_files_of(&self, other: &Self) -> bool {
+        self.files == other.files
+    }
+
     /// Makes a change to `other` a reason to build again.
     pub fn depend_on(&mut self, other: &Self) {
         self.dependencies.push(files::digest(other));
@@ -59,16 +64,18 @@ fn is_source(path: &Path) -> bool {
 /// The locked directory that holds one kernel's modules.
 pub struct Kbuild<'a> {
     lab: &'a Lab,
+    headers: Headers,
     release: String,
     dir: PathBuf,
     _lock: File,
 }
 
 impl<'a> Kbuild<'a> {
-    pub fn open(lab: &'a Lab, kernel: Kernel) -> Result<Self> {
-        let release = lab.kernel_release(kernel)?;
-        let dir = lab.build_dir().join("modules").join(&release);
-        Ok(Self { lab, release, _lock: files::lock(&dir)?, dir })
+    pub fn open(lab: &'a Lab, headers: impl Into<Headers>) -> Result<Self> {
+        let headers = headers.into();
+        let release = headers.release(lab)?;
+        let dir = lab.build_dir().join("modules").join(headers.id(&release)?);
+        Ok(Self { lab, headers, release, _lock: files::lock(&dir)?, dir })
     }
 
     /// Makes `name.ko` in the subdirectory `id`, and returns its path.
@@ -89,9 +96,7 @@ impl<'a> Kbuild<'a> {
         let is_gone = |path: &Path| !sources.files.keys().any(|name| path.ends_with(name));
         remove_where(&dir, |path| is_source(path) && is_gone(path))?;
 
-        let (succeeded, messages) = self.run_make(id, sources.needs_btf)?;
-        let origin = sources.origin.join("");
-        let messages = messages.replace(&format!("/mnt/{id}/"), &origin.to_string_lossy());
+        let (succeeded, messages) = self.run_make(id, sources)?;
         io::stderr().write_all(messages.as_bytes())?;
         if !succeeded {
             bail!("cannot build {file_name} for {}; fix the errors above", self.release);
@@ -106,15 +111,16 @@ impl<'a> Kbuild<'a> {
         Ok(module)
     }
 
-    fn run_make(&self, id: &str, needs_btf: bool) -> Result<(bool, String)> {
+    fn run_make(&self, id: &str, sources: &Sources) -> Result<(bool, String)> {
         let jobs = thread::available_parallelism().map_or(1, NonZero::get);
-        let mut make = self.lab.in_tree(&self.dir)?;
-        make.args(["make", "--silent", &format!("--jobs={jobs}"), "modules", "KCFLAGS=-Werror"]);
-        make.arg(format!("--directory=/usr/lib/modules/{}/build", self.release));
-        make.arg(format!("M=/mnt/{id}"));
-        make.args((!needs_btf).then_some("CONFIG_DEBUG_INFO_BTF_MODULES="));
+        let (mut make, modules) = self.headers.make(self.lab, &self.dir)?;
+        let dir = modules.join(id).display().to_string();
+        make.args(["--silent", &format!("--jobs={jobs}"), "modules", "KCFLAGS=-Werror"]);
+        make.arg(format!("M={dir}"));
+        make.args((!sources.needs_btf).then_some("CONFIG_DEBUG_INFO_BTF_MODULES="));
         let output = make.output().map_err(|error| tool::not_started(&make, error))?;
-        let messages = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into();
+        let messages = String::from_utf8_lossy(&[output.stdout, output.stderr].concat())
+            .replace(&format!("{dir}/"), &sources.origin.join("").to_string_lossy());
         Ok((output.status.success(), messages))
     }
 }

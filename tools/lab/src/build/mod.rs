@@ -1,138 +1,158 @@
 //! The builder: from a file system's crate to a kernel module or a server program.
 //!
-//! `wrapper` generates the crate that joins a file system to a host, `rust_object` compiles it for
-//! the kernel, `checks` refuses what the kernel cannot contain, and `kbuild` makes modules in the
-//! guest's Debian tree. `policy` does the same for schedulers. Under Cargo's target directory:
+//! `hosted` finds the Wappa that a crate depends on, `wrapper` generates the crate that joins it to
+//! a host from there, `rust_object` compiles that for the kernel, `checks` refuses what the kernel
+//! cannot contain, and `module` and `kbuild` make the modules. `policy` does the same for
+//! schedulers. All crates share the lab's target directory:
 //!
 //! ```text
 //! lab/crates/ID-KIND/                 the generated crates
 //! lab/cargo/                          their target directory for the kernel; core is built once
 //! lab/modules/RELEASE/wappa/, ID/     one Kbuild directory for each module
+//! release/ID-KIND                     the programs
 //! ```
 //!
 //! ID is the package's name and a digest of its path, so two versions can be built side by side.
 
+pub(crate) mod cargo;
 mod checks;
 mod dkms;
+mod headers;
+mod hosted;
 mod kbuild;
+mod module;
 mod policy;
 mod rust_object;
 mod rust_src;
+mod versions;
 mod wrapper;
 
+use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 
 pub use self::checks::MAX_FRAME_BYTES;
 pub use self::dkms::packaged_module;
+pub use self::headers::Headers;
+use self::hosted::HostedCrate;
 use self::kbuild::{Kbuild, Sources};
-use self::wrapper::{Host, HostedCrate};
-use crate::{Kernel, Lab, files, tool};
+use self::module::KernelHost;
+use self::wrapper::{Host, Program};
+use crate::{Kernel, Lab, tool};
 
-const HOST_MODULE: &str = "wappa";
 const HOST_SOURCES: &str = "hosts/kernel/module";
-const STUB_SOURCE: &str = "hosts/kernel/stub/stub.c";
 
 const fn file_system_host(package: &'static str, dir: &'static str) -> Host {
     Host { package, dir, declaration: "FILE_SYSTEM" }
 }
 
-const KERNEL: Host = file_system_host("wappa-kernel", "hosts/kernel");
-const SERVER: Host = file_system_host("wappa-server", "hosts/server");
-const TESTKIT: Host = file_system_host("wappa-testkit", "tools/testkit");
+const KERNEL: KernelHost = KernelHost {
+    module: "wappa",
+    rust: file_system_host("wappa-kernel", "hosts/kernel"),
+    sources: |top| Sources::from_dir(&top.join(HOST_SOURCES)),
+};
+
+const SERVER: Program = Program {
+    kind: "server",
+    host: file_system_host("wappa-server", "hosts/server"),
+    main: "wappa_server::main(declaration)",
+    opt_level: 3,
+};
+pub(crate) const DEBUG_SERVER: Program = Program { kind: "debug-server", opt_level: 0, ..SERVER };
+/// Prints what the declaration says. With the server's host, it needs nothing more compiled.
+pub(crate) const FACTS: Program = Program {
+    kind: "description",
+    main: r#"print!("{} {}", declaration.needs_device(), declaration.name()); 0.into()"#,
+    ..SERVER
+};
+const CRASHTEST: Program = Program {
+    kind: "crash-explorer",
+    host: file_system_host("wappa-testkit", "tools/testkit"),
+    main: "wappa_testkit::crash::main(declaration)",
+    opt_level: 3,
+};
 
 impl Lab {
     /// Builds `wappa.ko`, which every file system's module needs, and returns its path.
     pub fn host_module(&self, kernel: Kernel) -> Result<PathBuf> {
-        let kbuild = Kbuild::open(self, kernel)?;
-        kbuild.make(HOST_MODULE, HOST_MODULE, &self.host_sources()?)
+        let sources = (KERNEL.sources)(&self.source)?;
+        Kbuild::open(self, kernel)?.make(KERNEL.module, KERNEL.module, &sources)
     }
 
-    /// Builds the module of the file system whose crate is in `crate_dir`, and returns its path.
+    /// Builds the file system whose crate is in `crate_dir`. Returns the paths of the `wappa.ko`
+    /// that it needs, and of its module.
     ///
-    /// The crate must export `pub static FILE_SYSTEM: wappa::Declaration`. The build fails on a
-    /// stack frame over [`MAX_FRAME_BYTES`] and on a writable static outside Wappa's services.
-    pub fn file_system_module(&self, crate_dir: &Path, kernel: Kernel) -> Result<PathBuf> {
-        let file_system = HostedCrate::at(crate_dir)?;
-        let object = rust_object::build(self, &file_system, &KERNEL)?;
-
-        let kbuild = Kbuild::open(self, kernel)?;
-        let host = self.host_sources()?;
-        kbuild.make(HOST_MODULE, HOST_MODULE, &host)?;
-
-        let name = &file_system.name;
-        let stub = self.source.join(STUB_SOURCE);
-        let mut sources = Sources::new(stub.with_file_name(""));
-        sources.add("stub.c", files::read(&stub)?);
-        sources.add("rust.bin", object);
-        sources.add("Kbuild", stub_kbuild(name, HOST_MODULE));
-        sources.depend_on(&host);
-        kbuild.make(&file_system.id, name, &sources)
+    /// The crate must export `pub static FILE_SYSTEM: wappa::Declaration`. The build fails on
+    /// `unsafe`, on a stack frame over [`MAX_FRAME_BYTES`] and on a writable static outside Wappa's
+    /// services.
+    pub fn file_system_modules(
+        &self,
+        crate_dir: &Path,
+        headers: impl Into<Headers>,
+    ) -> Result<[PathBuf; 2]> {
+        KERNEL.make(self, &HostedCrate::at(crate_dir)?, headers.into())
     }
 
     /// Builds the server program of the file system in `crate_dir`, and returns its path.
     pub fn server_program(&self, crate_dir: &Path) -> Result<PathBuf> {
-        self.program(crate_dir, &SERVER, "wappa_server::main")
+        self.program(crate_dir, &SERVER)
     }
 
     /// Builds the crash explorer for the file system in `crate_dir`, and returns its path.
     pub fn crashtest_program(&self, crate_dir: &Path) -> Result<PathBuf> {
-        self.program(crate_dir, &TESTKIT, "wappa_testkit::crash::main")
+        self.program(crate_dir, &CRASHTEST)
     }
 
-    /// Builds one of Wappa's own programs, whose package has its name, and returns its path.
-    pub fn workspace_program(&self, name: &str) -> Result<PathBuf> {
-        let mut cargo = wrapper::cargo();
-        cargo.args([
-            "build",
-            "--release",
-            "--locked",
-            "--quiet",
-            "--package",
-            name,
-            "--target-dir",
-        ]);
-        ensure!(
-            tool::succeeds(cargo.arg(&self.target).current_dir(&self.source))?,
-            "cannot build {name}; scripts/install-deps.sh installs what it needs"
-        );
-        Ok(self.target.join("release").join(name))
-    }
-
-    fn program(&self, crate_dir: &Path, host: &Host, main: &str) -> Result<PathBuf> {
-        let hosted = HostedCrate::at(crate_dir)?;
-        let wrapper = hosted.program_wrapper(self, host, main)?;
-        // The workspace's own target directory has most of the dependencies already.
-        let mut cargo = wrapper.cargo("build", &self.target);
-        ensure!(tool::succeeds(&mut cargo)?, "cannot build {}; fix the errors above", hosted.name);
-        Ok(self.target.join("release").join(&wrapper.name))
+    /// The path of `file`, a program or library that Wappa's `package` makes. It is the one beside
+    /// this program, or else one that is built on first use.
+    pub fn helper(package: &str, file: &str) -> Result<PathBuf> {
+        let program = env::current_exe().context("cannot find this program; is /proc mounted?")?;
+        let beside = program.with_file_name(file);
+        if beside.exists() {
+            return Ok(beside);
+        }
+        let built = Lab::new().and_then(|lab| lab.build_helper(package, file));
+        built.with_context(|| format!("cannot build {file}"))
     }
 
     /// Runs clippy, with warnings denied, on a file system and the kernel host as the kernel gets
     /// them.
     pub fn kernel_clippy(&self, crate_dir: &Path) -> Result<()> {
-        rust_object::clippy(self, &HostedCrate::at(crate_dir)?, &KERNEL)
+        rust_object::clippy(self, &HostedCrate::at(crate_dir)?, &KERNEL.rust)
+    }
+
+    /// Compiles a file system for the kernel and checks the result, which takes no kernel's headers.
+    pub(crate) fn check_file_system(&self, crate_dir: &Path) -> Result<()> {
+        rust_object::build(self, &HostedCrate::at(crate_dir)?, &KERNEL.rust).map(drop)
+    }
+
+    pub(crate) fn program(&self, crate_dir: &Path, program: &Program) -> Result<PathBuf> {
+        let hosted = HostedCrate::at(crate_dir)?;
+        let wrapper = hosted.program_wrapper(self, program)?;
+        let path = self.target.join("release").join(&wrapper.name);
+        if !path.exists() {
+            tool::progress(format_args!("compiling the {} of {}", program.kind, hosted.name));
+        }
+        cargo::compile(&mut wrapper.cargo("build", &self.target))
+            .with_context(|| format!("cannot build {}", hosted.name))?;
+        Ok(path)
+    }
+
+    fn build_helper(&self, package: &str, file: &str) -> Result<PathBuf> {
+        let path = self.target.join("release").join(file);
+        if !path.exists() {
+            tool::progress(format_args!("compiling {file}; this happens once"));
+        } else if self.is_installed {
+            return Ok(path);
+        }
+        let mut cargo = cargo::command(&self.source);
+        cargo.args(["build", "--release", "--locked", "--quiet", "--package", package]);
+        cargo.arg("--target-dir").arg(&self.target).env_remove("CARGO_BUILD_TARGET");
+        cargo::compile(&mut cargo).map(|()| path)
     }
 
     fn build_dir(&self) -> PathBuf {
         self.target.join("lab")
     }
-
-    fn host_sources(&self) -> Result<Sources> {
-        Sources::from_dir(&self.source.join(HOST_SOURCES))
-    }
-}
-
-/// Kbuild wants a `.cmd` file beside each object, so the Rust object arrives by a rule.
-fn stub_kbuild(name: &str, host: &str) -> String {
-    format!(
-        "obj-m := {name}.o\n\
-         {name}-y := stub.o rust.o\n\
-         ccflags-y := -I$(obj)/../{host}\n\
-         KBUILD_EXTRA_SYMBOLS := /mnt/{host}/Module.symvers\n\
-         targets += rust.o\n\
-         $(obj)/rust.o: $(obj)/rust.bin FORCE\n\
-         \t$(call if_changed,copy)\n"
-    )
 }

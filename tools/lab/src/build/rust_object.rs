@@ -5,8 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use super::wrapper::{Host, HostedCrate, Wrapper};
-use super::{checks, rust_src};
+use super::hosted::HostedCrate;
+use super::wrapper::{Host, Wrapper};
+use super::{cargo, checks, rust_src};
 use crate::{Lab, files, tool};
 
 /// This target has the kernel's code model, no red zone and no floating-point registers.
@@ -54,10 +55,8 @@ pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
     if !object.exists() {
         tool::progress(format_args!("compiling {name} for the kernel"));
     }
-    ensure!(
-        tool::succeeds(&mut cargo(lab, &wrapper, "build")?)?,
-        "cannot compile {name} for the kernel; fix the errors above"
-    );
+    cargo::compile(&mut kernel_cargo(lab, &wrapper, "build")?)
+        .with_context(|| format!("cannot compile {name} for the kernel"))?;
 
     let wrapper_crate = wrapper.name.replace('-', "_");
     let archive = lab.build_dir().join(format!("cargo/{TARGET}/release/lib{wrapper_crate}.a"));
@@ -78,7 +77,7 @@ pub fn clippy(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<()> {
     let wrapper = hosted.module_wrapper(lab, host)?;
     // Cargo lints only the members of a workspace, and the crates of interest are the wrapper's
     // dependencies. So clippy stands in for rustc everywhere; Cargo silences it on foreign crates.
-    let mut check = cargo(lab, &wrapper, "check")?;
+    let mut check = kernel_cargo(lab, &wrapper, "check")?;
     let flags = [RUSTFLAGS, &["-Dwarnings"]].concat().join("\x1f");
     check.env("RUSTC_WRAPPER", "clippy-driver").env("CARGO_ENCODED_RUSTFLAGS", flags);
     ensure!(
@@ -89,7 +88,7 @@ pub fn clippy(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<()> {
     Ok(())
 }
 
-fn cargo(lab: &Lab, wrapper: &Wrapper, subcommand: &str) -> Result<Command> {
+fn kernel_cargo(lab: &Lab, wrapper: &Wrapper, subcommand: &str) -> Result<Command> {
     let mut cargo = wrapper.cargo(subcommand, &lab.build_dir().join("cargo"));
     // The flags must also apply to `core` and `alloc`, and a stable compiler hides most of them.
     cargo.args(["--target", TARGET, "-Zbuild-std=core,alloc"]).env("RUSTC_BOOTSTRAP", "1");

@@ -13,15 +13,16 @@ const MICROMAMBA_SECONDS: &str = "300";
 
 /// Points `cargo` at the source that matches the compiler, fetching it if need be.
 pub fn provide(cargo: &mut Command, cache: &Path) -> Result<()> {
-    if let Some(library) = outside_sysroot(cache)? {
+    if let Some(library) = outside_sysroot(cargo.get_current_dir().unwrap_or(cache), cache)? {
         // Cargo has no supported way to look elsewhere.
         cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", library);
     }
     Ok(())
 }
 
-fn outside_sysroot(cache: &Path) -> Result<Option<PathBuf>> {
-    let rustc = |arg| tool::output(Command::new("rustc").arg(arg));
+/// rustup chooses the compiler by the directory, which is `project`.
+fn outside_sysroot(project: &Path, cache: &Path) -> Result<Option<PathBuf>> {
+    let rustc = |arg| tool::output(Command::new("rustc").arg(arg).current_dir(project));
     let in_sysroot = Path::new(rustc("--print=sysroot")?.trim()).join(LIBRARY);
     if in_sysroot.exists() {
         return Ok(None);
@@ -33,7 +34,9 @@ fn outside_sysroot(cache: &Path) -> Result<Option<PathBuf>> {
     if !fetched.exists() {
         tool::progress("fetching rust-src");
         let mut rustup = Command::new("timeout");
-        rustup.args([RUSTUP_SECONDS, "rustup", "component", "add", "rust-src"]);
+        rustup
+            .args([RUSTUP_SECONDS, "rustup", "component", "add", "rust-src"])
+            .current_dir(project);
         if tool::output(&mut rustup).is_ok() && in_sysroot.exists() {
             return Ok(None);
         }

@@ -83,15 +83,12 @@ impl Guest {
             for alias in ["mkfs.wappafs", "fsck.wappafs"] {
                 archive.symlink(&format!("upper/usr/sbin/{alias}"), "../local/bin/wappa");
             }
-            let library = wappa.with_file_name("libwappa_preload.so");
-            if library.exists() {
-                let installed = "upper/usr/local/lib/wappa/libwappa_preload.so";
-                archive.file(installed, 0o755, files::read(&library)?);
-            }
         }
         for helper in &payload.helpers {
             let name = helper.file_name().unwrap_or_default().display();
-            archive.file(&format!("upper/usr/local/bin/{name}"), 0o755, files::read(helper)?);
+            let is_library = helper.extension().is_some_and(|it| it == "so");
+            let dir = if is_library { "lib/wappa" } else { "bin" };
+            archive.file(&format!("upper/usr/local/{dir}/{name}"), 0o755, files::read(helper)?);
         }
         let mut rules = String::new();
         for path in &payload.modules {

@@ -30,7 +30,7 @@ const DEFAULT_CPUS: u32 = 2;
 /// The machine to boot and the command to run in it: the arguments of `wappa vm`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct VmOptions {
-    /// The kernel to boot.
+    /// The kernel to boot. In a scheduler's project, the default is `latest`.
     #[arg(long, value_enum, default_value_t)]
     pub kernel: Kernel,
 
@@ -123,7 +123,7 @@ pub enum DiskCache {
 pub struct Payload {
     /// The program to install as `wappa`, `mkfs.wappafs` and `fsck.wappafs`.
     pub wappa: Option<PathBuf>,
-    /// Programs that `wappa` runs, to install beside it under their own names.
+    /// Programs and libraries that `wappa` needs, to install where it looks for them.
     pub helpers: Vec<PathBuf>,
     /// Modules built for the guest's kernel. They load by `modprobe` or by their aliases.
     pub modules: Vec<PathBuf>,

@@ -44,8 +44,7 @@ impl Snapshot {
         if args.subject == Subject::Kernel {
             let lab = Lab::new()?;
             let wappafs = lab.source_dir().join("fs/wappafs");
-            let built =
-                [lab.host_module(args.kernel)?, lab.file_system_module(&wappafs, args.kernel)?];
+            let built = lab.file_system_modules(&wappafs, args.kernel)?;
             for (module, name) in built.iter().zip(MODULES) {
                 fs::copy(module, dir.join(name))?;
             }

@@ -1,0 +1,133 @@
+//! `wappa test`. It goes from the quickest check to the slowest, and stops at the first failure.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use wappa_lab::{Facts, Kernel, Kind, Lab, Payload, Project, VmOptions};
+use wappa_server::report;
+
+use crate::mount::Host;
+use crate::{run, sched};
+
+const TRY_MOUNT: &str = include_str!("try-mount.sh");
+const TRY_POLICY: &str = include_str!("try-policy.sh");
+
+/// A part of `wappa crashtest`, which takes seconds.
+const EXPLORATION: [&str; 2] = ["--depth=1", "--long=10"];
+
+/// For each trial on a host, which takes seconds unless the code hangs.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Try it only on this host. Only `kernel` needs the guest [default: all].
+    #[arg(long = "host", value_enum, value_name = "HOST")]
+    hosts: Vec<Host>,
+    /// The guest's kernel [default: stable, or latest for a scheduler].
+    #[arg(long, value_enum)]
+    kernel: Option<Kernel>,
+    /// The options to mount or start it with, separated by commas.
+    #[arg(short, long, value_name = "OPTS")]
+    options: Vec<String>,
+}
+
+struct Trial {
+    lab: Lab,
+    project: Project,
+    kernel: Kernel,
+    options: String,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let project = Project::around(Path::new("."))?;
+    let kernel = args.kernel.unwrap_or(project.kind.usual_kernel());
+    let trial = Trial { lab: Lab::new()?, project, kernel, options: args.options.join(",") };
+    let is_chosen = |host: &&Host| args.hosts.is_empty() || args.hosts.contains(host);
+    let hosts: Vec<_> = Host::value_variants().iter().filter(is_chosen).copied().collect();
+    if trial.project.kind == Kind::Sched {
+        ensure!(
+            hosts.contains(&Host::Kernel),
+            "a policy runs only in the kernel; leave out --host"
+        );
+        ensure!(kernel.has_sched_ext(), "that kernel has no sched_ext; leave out --kernel");
+    }
+
+    step("the build for the kernel", || trial.project.check(&trial.lab).map(|()| true))?;
+    step("cargo test", || trial.project.passes_own_tests())?;
+    match trial.project.kind {
+        Kind::Fs => trial.file_system(&hosts),
+        Kind::Sched => step("a start in the guest", || trial.policy()),
+    }
+}
+
+fn step(name: &str, passes: impl FnOnce() -> Result<bool>) -> Result<()> {
+    let passed = passes().with_context(|| format!("{name} failed"))?;
+    ensure!(passed, "{name} failed; see above");
+    Ok(report::print([format!("passed: {name}")])?)
+}
+
+impl Trial {
+    fn file_system(&self, hosts: &[Host]) -> Result<()> {
+        let server = self.project.build_server(&self.lab, false)?;
+        let facts = self.project.facts(&self.lab)?;
+        if facts.needs_device {
+            step("the crash explorer", || {
+                let mut explorer = Command::new(self.lab.crashtest_program(&self.project.dir)?);
+                succeeds(explorer.args(EXPLORATION).arg(format!("--options={}", self.options)))
+            })?;
+        }
+        hosts.iter().try_for_each(|&host| {
+            let name = host.to_possible_value().map(|it| it.get_name().to_owned());
+            let name = name.unwrap_or_default();
+            step(&format!("a mount on the {name} host"), || {
+                self.mount(host, &name, &server, &facts)
+            })
+        })
+    }
+
+    fn mount(&self, host: Host, host_name: &str, server: &Path, facts: &Facts) -> Result<bool> {
+        let wappa = if host == Host::Kernel { "wappa".into() } else { env::current_exe()? };
+        let needs_device = facts.needs_device.to_string();
+        let words = [host_name, &self.project.name, &facts.name, &needs_device, &self.options];
+        let mut command = script(TRY_MOUNT, &words);
+        command.extend([wappa.into(), server.into()]);
+        if host == Host::Kernel {
+            return self.in_guest(command, Vec::new());
+        } else if host == Host::Direct {
+            // Building this must not count against the trial's time.
+            run::library()?;
+        }
+        let mut timeout = Command::new("timeout");
+        timeout.args(["--verbose", "--kill-after=10", &PATIENCE.as_secs().to_string()]);
+        succeeds(timeout.args(command))
+    }
+
+    fn policy(&self) -> Result<bool> {
+        let command = script(TRY_POLICY, &[&self.project.name, &self.options]);
+        self.in_guest(command, vec![sched::attach_program()?])
+    }
+
+    fn in_guest(&self, command: Vec<OsString>, helpers: Vec<PathBuf>) -> Result<bool> {
+        let modules = self.project.build_modules(&self.lab, &self.kernel.into())?.into();
+        let mut machine = VmOptions::new(command);
+        (machine.kernel, machine.timeout) = (self.kernel, Some(PATIENCE));
+        machine.take_turns = self.project.kind == Kind::Sched;
+        machine.shares.push(self.project.dir.clone());
+        let payload = Payload { wappa: Some(env::current_exe()?), helpers, modules };
+        Ok(self.lab.run(&machine, &payload)? == 0)
+    }
+}
+
+fn script(text: &str, arguments: &[&str]) -> Vec<OsString> {
+    ["sh", "-c", text, "wappa test"].iter().chain(arguments).map(OsString::from).collect()
+}
+
+fn succeeds(command: &mut Command) -> Result<bool> {
+    let status = command.stdin(Stdio::null()).status();
+    Ok(status.with_context(|| format!("cannot run {}", command.get_program().display()))?.success())
+}

@@ -1,0 +1,61 @@
+#!/bin/sh
+# Mounts a file system on one host, and reads all of it. If it is writable, a file must keep its
+# contents, and on a device must do so until the next mount.
+set -eu
+host=$1 module=$2 type=$3 needs_device=$4 options=$5 wappa=$6 server=$7
+export LC_ALL=C
+
+scratch=$(mktemp -d -t wappa-trial.XXXXXX)
+image=none dir=$scratch/mnt is_mounted=false
+
+# Nothing is removed through a mount that is left.
+clean_up() {
+	if $is_mounted; then umount --lazy "$dir" 2>/dev/null || fusermount3 -uz "$dir"; fi
+	rm -rf --one-file-system "$scratch"
+}
+trap clean_up EXIT
+trap 'exit 1' HUP INT TERM
+
+mount_it() {
+	"$wappa" mount "$image" "$dir" --host "$host" --fs "$fs" --options="$options"
+	is_mounted=true
+}
+
+unmount_it() {
+	"$wappa" umount "$dir"
+	is_mounted=false
+}
+
+as_client() {
+	if [ "$host" = direct ]; then "$wappa" run -- "$@"; else "$@"; fi
+}
+
+fs=$server
+if [ "$host" = kernel ]; then
+	modprobe "$module"
+	fs=$type
+fi
+mkdir "$dir"
+if $needs_device; then
+	image=$scratch/image
+	"$wappa" mkfs "$image" --size 256M --fs "$server" >/dev/null
+fi
+mount_it
+as_client find "$dir" -type f -exec cat {} + >/dev/null
+
+head -c 300000 /dev/urandom >"$scratch/data"
+if complaint=$(as_client dd if="$scratch/data" of="$dir/trial" bs=10000 conv=fsync status=none 2>&1); then
+	as_client cmp "$scratch/data" "$dir/trial"
+	if $needs_device; then
+		unmount_it
+		mount_it
+		as_client cmp "$scratch/data" "$dir/trial"
+	fi
+	as_client rm "$dir/trial"
+else
+	case $complaint in
+	*"Read-only file system") echo "$type is read-only" ;;
+	*) echo "$complaint" >&2 && exit 1 ;;
+	esac
+fi
+unmount_it

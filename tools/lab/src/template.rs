@@ -1,0 +1,217 @@
+//! Making a new project: a copy of one of the examples, under another name.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use toml::{Table, Value};
+
+use crate::{Kind, Lab, files, manifest, source};
+
+/// What the kernel hosts have room for.
+const MAX_NAME_BYTES: usize = 31;
+
+/// Rust's keywords and crates, and the parts of a module.
+const RESERVED: &str = "abstract alloc as async await become box break const continue core crate do \
+    dyn else enum extern false final fn for gen hosted if impl in let loop macro match mod move mut \
+    override priv proc_macro pub ref return rust self static std struct stub super test trait true \
+    try type typeof unsafe unsized use virtual where while yield";
+/// The commonest of the kernel's own file systems and modules.
+const IN_KERNEL: &str = "autofs bpf btrfs cgroup cifs configfs debugfs devpts erofs exfat ext2 ext3 \
+    ext4 f2fs fat fuse fuseblk kernel minix netfs nfs ntfs overlay proc ramfs squashfs sysfs tmpfs \
+    udf vfat xfs zfs";
+
+/// Where a new project finds Wappa.
+#[derive(Clone, Debug)]
+pub enum Dependency {
+    /// At the top of a source tree.
+    Path(PathBuf),
+    /// In a git repository.
+    Git {
+        /// Its address.
+        url: String,
+        /// A commit or a tag. Without one, the project's first build pins the newest commit.
+        rev: Option<String>,
+    },
+}
+
+/// The example to copy. Wherever its name stands in its code, the project's takes its place.
+fn example(kind: Kind) -> &'static str {
+    match kind {
+        Kind::Fs => "tinyfs",
+        Kind::Sched => "roundrobin",
+    }
+}
+
+impl Lab {
+    /// Makes a project in the new directory `dir`, whose last part is its name.
+    pub fn new_project(&self, kind: Kind, dir: &Path, wappa: &Dependency) -> Result<()> {
+        let top = match wappa {
+            Dependency::Path(top) => {
+                top.canonicalize().ok().filter(|top| source::is_tree(top)).with_context(|| {
+                    format!("{} is not Wappa's source; name the top of a checkout", top.display())
+                })?
+            }
+            Dependency::Git { .. } => self.source.canonicalize()?,
+        };
+        let name = dir.file_name().unwrap_or(dir.as_os_str()).to_string_lossy();
+        let versions = manifest::read(&top.join("Cargo.lock"))?;
+        check_name(&name, &versions)?;
+
+        let template = Template { dir: top.join("examples").join(example(kind)), top, kind };
+        let contents = template.files(&name, wappa)?;
+        match fs::create_dir(dir) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                bail!("{} exists already; choose another name, or remove it", dir.display())
+            }
+            made => made.with_context(|| format!("cannot create {}", dir.display()))?,
+        }
+        let written =
+            contents.iter().try_for_each(|(path, text)| files::update(&dir.join(path), text));
+        written.inspect_err(|_| drop(files::remove(dir)))
+    }
+}
+
+fn check_name(name: &str, versions: &Table) -> Result<()> {
+    let fits = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c);
+    ensure!(
+        name.starts_with(|c: char| c.is_ascii_lowercase())
+            && name.chars().all(fits)
+            && name.len() <= MAX_NAME_BYTES,
+        "{name:?} cannot name a crate and a kernel module; use up to {MAX_NAME_BYTES} of a to z, \
+         0 to 9, - and _, with a letter first"
+    );
+    let is_name = |other: &str| other.replace('-', "_") == name.replace('-', "_");
+    let packages = versions.get("package").and_then(Value::as_array).into_iter().flatten();
+    let fetched = packages.filter(|package| package.get("source").is_some());
+    let owner = if RESERVED.split(' ').any(is_name) {
+        "Rust"
+    } else if IN_KERNEL.split(' ').any(is_name) {
+        "the kernel"
+    } else if name.starts_with("wappa") {
+        "Wappa"
+    } else if fetched.filter_map(|package| package.get("name")?.as_str()).any(is_name) {
+        "a crate that Wappa uses"
+    } else {
+        return Ok(());
+    };
+    bail!("the name {name} belongs to {owner}; choose another")
+}
+
+struct Template {
+    top: PathBuf,
+    dir: PathBuf,
+    kind: Kind,
+}
+
+impl Template {
+    fn files(&self, name: &str, wappa: &Dependency) -> Result<Vec<(PathBuf, String)>> {
+        let mut code = Vec::new();
+        self.collect(Path::new("src"), &mut code)?;
+        self.collect(Path::new("tests"), &mut code)?;
+        let type_name = type_name(name, &code);
+        let word = example(self.kind);
+        let (old_path, new_path) = (format!("{word}::"), format!("{}::", name.replace('-', "_")));
+        let rename = |text: &str| {
+            let parts = text.split(&old_path).map(|it| it.replace(word, name));
+            let text = parts.collect::<Vec<_>>().join(&new_path);
+            text.replace("TinyFs", &type_name)
+        };
+        let mut files: Vec<_> =
+            code.into_iter().map(|(path, text)| (path, rename(&text))).collect();
+        files.push(("Cargo.toml".into(), self.manifest(name, wappa)?));
+        files.push((".gitignore".into(), "/target\n".into()));
+        // Cargo keeps, of these versions, those that the project needs.
+        for shared in ["Cargo.lock", "rustfmt.toml"] {
+            files.push((shared.into(), read_text(&self.top.join(shared))?));
+        }
+        Ok(files)
+    }
+
+    fn collect(&self, dir: &Path, code: &mut Vec<(PathBuf, String)>) -> Result<()> {
+        for path in files::list(&self.dir.join(dir))? {
+            let name = dir.join(path.file_name().unwrap_or_default());
+            if path.is_dir() {
+                self.collect(&name, code)?;
+            } else if path.extension().is_some_and(|it| it == "rs") {
+                code.push((name, read_text(&path)?));
+            }
+        }
+        Ok(())
+    }
+
+    fn manifest(&self, name: &str, wappa: &Dependency) -> Result<String> {
+        let example = manifest::read(&self.dir.join("Cargo.toml"))?;
+        let mut text =
+            format!("[package]\nname = \"{name}\"\nversion = \"0.1.0\"\nedition = \"2024\"\n");
+        for section in ["dependencies", "dev-dependencies"] {
+            text += &format!("\n[{section}]\n");
+            let packages = example.get(section).and_then(Value::as_table).into_iter().flatten();
+            // `wappa build` makes the server, which the example has to make for itself.
+            for (package, how) in packages.filter(|(package, _)| *package != "wappa-server") {
+                text += &format!("{package} = {}\n", self.relocate(how.clone(), wappa)?);
+            }
+        }
+        Ok(
+            text + "\n[profile.dev]\n# The tests take many thousands of steps.\nopt-level = 1\n\n[workspace]\n"
+        )
+    }
+
+    /// Makes a dependency on one of Wappa's crates work from anywhere.
+    fn relocate(&self, mut how: Value, wappa: &Dependency) -> Result<Value> {
+        let Some(keys) = how.as_table_mut() else { return Ok(how) };
+        let Some(Value::String(path)) = keys.remove("path") else { return Ok(how) };
+        match wappa {
+            Dependency::Path(_) => {
+                let path = self.dir.join(path).canonicalize()?;
+                keys.insert("path".into(), manifest::path_value(&path)?);
+            }
+            Dependency::Git { url, rev } => {
+                keys.insert("git".into(), url.as_str().into());
+                keys.extend(rev.as_deref().map(|rev| ("rev".into(), rev.into())));
+            }
+        }
+        Ok(how)
+    }
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    Ok(String::from_utf8(files::read(path)?)?)
+}
+
+/// `my-logfs` becomes `MyLogFs`, unless the code has another use for that.
+fn type_name(name: &str, code: &[(PathBuf, String)]) -> String {
+    let words = name.strip_suffix("fs").unwrap_or(name).split(['-', '_']);
+    let capitalized = words.filter_map(|word| word.split_at_checked(1));
+    let stem: String = capitalized.map(|(first, rest)| first.to_uppercase() + rest).collect();
+    let wanted = format!("{stem}Fs");
+    let mut used = code.iter().flat_map(|(_, text)| text.split(|c: char| !c.is_alphanumeric()));
+    if wanted != "TinyFs" && used.any(|it| it == wanted) { format!("My{wanted}") } else { wanted }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_type_is_named_after_the_project_and_clashes_with_nothing() {
+        let code = [(PathBuf::new(), "use wappa::StatFs; struct TinyFs;".to_owned())];
+        let names = ["my-logfs", "a__b-", "fs", "tinyfs", "stat"].map(|it| type_name(it, &code));
+        assert_eq!(names, ["MyLogFs", "ABFs", "Fs", "TinyFs", "MyStatFs"]);
+    }
+
+    #[test]
+    fn a_project_by_git_names_no_path() {
+        let (lab, top) = (Lab::new().unwrap(), tempfile::tempdir().unwrap());
+        let (url, rev) = ("file:///a \"b\"", "v1");
+        let wappa = Dependency::Git { url: url.into(), rev: Some(rev.into()) };
+        for (kind, name, api) in [(Kind::Fs, "a", "wappa"), (Kind::Sched, "b", "wappa-sched")] {
+            lab.new_project(kind, &top.path().join(name), &wappa).unwrap();
+            let manifest = manifest::read(&top.path().join(name).join("Cargo.toml")).unwrap();
+            let keys = ["git", "rev"].map(|key| manifest["dependencies"][api][key].as_str());
+            assert_eq!(keys, [Some(url), Some(rev)]);
+            assert!(!manifest.to_string().contains("path"));
+        }
+    }
+}
