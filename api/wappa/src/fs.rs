@@ -235,7 +235,7 @@ pub trait FileSystem: Send + Sync + 'static {
         Ok(Handle::default())
     }
 
-    /// Hears of each `close`, after the cached data is written, and can fail it.
+    /// Hears of each `close`, after the cached data and times are written, and can fail it.
     fn flush(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<()> {
         Ok(())
     }

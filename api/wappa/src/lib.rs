@@ -22,7 +22,8 @@
 //!
 //! The tools turn that one declaration into a server program and a kernel module. What a file
 //! system needs from its surroundings it takes from the services, which behave alike in both:
-//! [`block`], [`pages`], [`guard`], [`sync`], [`worker`], [`Instant`], [`crc32c`], [`log`] and `alloc`.
+//! [`block`], [`pages`], [`guard`], [`sync`], [`worker`], [`net`], [`Instant`], [`crc32c`], [`log`]
+//! and `alloc`.
 
 #![no_std]
 
@@ -50,6 +51,7 @@ mod volume;
 
 pub mod block;
 pub mod guard;
+pub mod net;
 pub mod op;
 pub mod pages;
 pub mod posix;

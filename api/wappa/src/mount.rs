@@ -193,7 +193,8 @@ pub struct Config {
     pub uuid: [u8; 16],
     /// How long the host may trust a name, present or absent. `None` is until invalidated.
     pub entry_lifetime: Option<Duration>,
-    /// How long the host may trust attributes. `None` is until invalidated.
+    /// How long the host may trust attributes. `None` is until invalidated. With a lifetime, it also
+    /// trusts no cached data from one `open` to the next.
     pub attr_lifetime: Option<Duration>,
 }
 

@@ -268,6 +268,14 @@ struct wappa_process {
 	u32 pid;
 };
 
+/* api/wappa/src/sys/kernel_socket.rs has this one. IPv4 takes the first four bytes. */
+struct wappa_address {
+	u8 ip[16];
+	u32 scope;
+	u16 port;
+	bool is_v6;
+};
+
 /* For the stub. The entry point takes a wappa_request, and returns a result or -errno. */
 typedef long (*wappa_rust_fn)(void *argument);
 int wappa_register(u32 abi_version, void *module, wappa_rust_fn entry);
@@ -304,6 +312,21 @@ int wappa_device_flush(void);
 bool wappa_trace_is_open(void);
 void wappa_trace_append(const u8 *bytes, size_t len);
 int wappa_device_discard(u64 offset, u64 len);
+
+/* Only the wait sleeps for the network. The others return -errno, such as -EAGAIN. */
+struct wappa_socket;
+int wappa_socket_new(bool is_v6, struct wappa_socket **result);
+int wappa_socket_accept(struct wappa_socket *socket, struct wappa_socket **result);
+void wappa_socket_close(struct wappa_socket *socket);
+int wappa_socket_connect(struct wappa_socket *socket, const struct wappa_address *address);
+int wappa_socket_listen(struct wappa_socket *socket, const struct wappa_address *address,
+			u32 backlog);
+long wappa_socket_receive(struct wappa_socket *socket, void *data, size_t len);
+long wappa_socket_send(struct wappa_socket *socket, const void *data, size_t len);
+bool wappa_socket_wait(struct wappa_socket *socket, bool to_write, u64 timeout_ns);
+int wappa_socket_set_nodelay(struct wappa_socket *socket, bool nodelay);
+int wappa_socket_shutdown(struct wappa_socket *socket, bool reading, bool writing);
+int wappa_socket_address(struct wappa_socket *socket, bool of_peer, struct wappa_address *result);
 
 void wappa_invalidate(u64 ino, const char *name, size_t len);
 

@@ -38,13 +38,32 @@ void wappa_renew_entry(struct dentry *dentry)
 		WRITE_ONCE(dentry->d_time, wappa_expiry(lifetime_ns));
 }
 
+/*
+ * Makes a call that changes names. The file system is promised that no lookup in the directory
+ * overlaps it, and one that revalidates an entry cannot always get the directory's lock for that.
+ */
+long wappa_change_names(struct inode *dir, struct timespec64 now, enum wappa_op op, void *args)
+{
+	struct wappa_mount *mount = wappa_sb(dir->i_sb);
+
+	if (mount->config.entry_lifetime_ns == WAPPA_FOREVER)
+		return wappa_call_at(dir, now, op, args);
+	guard(rwsem_read)(&mount->names);
+	return wappa_call_at(dir, now, op, args);
+}
+
 static int still_names(struct inode *dir, struct dentry *dentry)
 {
-	struct wappa_attr attr;
-	struct wappa_entry entry = { .name = wappa_name(dentry), .attr = &attr };
 	struct inode *inode = d_inode(dentry);
-	int err = wappa_call(dir, WAPPA_LOOKUP, &entry);
+	struct wappa_attr attr;
+	struct wappa_entry entry = { .attr = &attr };
+	struct name_snapshot snapshot;
+	int err;
 
+	take_dentry_name_snapshot(&snapshot, dentry);
+	entry.name = (struct wappa_bytes){ snapshot.name.name, snapshot.name.len };
+	err = wappa_call(dir, WAPPA_LOOKUP, &entry);
+	release_dentry_name_snapshot(&snapshot);
 	if (err)
 		return err == -ENOENT ? 0 : err;
 	if (!inode || attr.ino != inode->i_ino || attr.generation != inode->i_generation ||
@@ -65,15 +84,16 @@ static int revalidate_entry(COMPAT_REVALIDATE_PARENT struct dentry *dentry, unsi
 		return -ECHILD;
 	if (d_really_is_negative(dentry))
 		return 0;
-	/*
-	 * A lookup needs the directory's lock, which this thread may hold for a change. Then the
-	 * entry passes once more: the change goes by name, and so reaches the right file anyway.
-	 */
+	/* This very thread may hold the directory's lock, so it must not wait for that. */
 	parent = dget_parent(dentry);
 	if (inode_trylock_shared(d_inode(parent))) {
 		if (dentry->d_parent == parent)
 			valid = still_names(d_inode(parent), dentry);
 		inode_unlock_shared(d_inode(parent));
+	} else {
+		guard(rwsem_write)(&wappa_sb(dentry->d_sb)->names);
+		if (READ_ONCE(dentry->d_parent) == parent)
+			valid = still_names(d_inode(parent), dentry);
 	}
 	dput(parent);
 	return valid;
@@ -150,6 +170,18 @@ int wappa_reload(struct inode *inode, bool locked)
 	if (modified)
 		drop_clean_data(inode);
 	return 0;
+}
+
+/* For an open. Times are too coarse to tell whether somebody else has written to the file. */
+int wappa_refresh(struct inode *inode)
+{
+	int err;
+
+	inode_lock(inode);
+	err = wappa_reload(inode, true);
+	drop_clean_data(inode);
+	inode_unlock(inode);
+	return err;
 }
 
 static bool attrs_have_expired(struct inode *inode)

@@ -26,6 +26,7 @@ void wappa_writeback_end_io(struct bio *bio);
 typedef struct dentry *compat_mkdir_t;
 typedef const struct kiocb *compat_writer_t;
 typedef struct file_kattr compat_fileattr_t;
+typedef struct sockaddr_unsized compat_sockaddr_t;
 
 static inline compat_mkdir_t compat_mkdir_result(int err)
 {
@@ -107,6 +108,7 @@ static inline void compat_finish_ioend_now(struct iomap_ioend *ioend)
 typedef int compat_mkdir_t;
 typedef struct file *compat_writer_t;
 typedef struct fileattr compat_fileattr_t;
+typedef struct sockaddr compat_sockaddr_t;
 
 #define WQ_PERCPU 0
 #define iomap_bio_read_folio iomap_read_folio

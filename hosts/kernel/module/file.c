@@ -20,8 +20,9 @@ static int wappa_open(struct inode *inode, struct file *file)
 		     (file->f_flags & O_APPEND ? WAPPA_OPEN_APPEND : 0) |
 		     (file->f_flags & O_DIRECT ? WAPPA_OPEN_DIRECT : 0) |
 		     (file->f_flags & __FMODE_EXEC ? WAPPA_OPEN_EXECUTE : 0);
-	int err = generic_file_open(inode, file) ?: wappa_call(inode, WAPPA_OPEN, &handle);
+	int err = wappa_attrs_expire(inode->i_sb) ? wappa_refresh(inode) : 0;
 
+	err = err ?: generic_file_open(inode, file) ?: wappa_call(inode, WAPPA_OPEN, &handle);
 	file->private_data = (void *)handle;
 	file->f_mode |= FMODE_CAN_ODIRECT;
 	if (wappa_is_mapped(inode) && (file->f_flags & O_DIRECT))
@@ -38,8 +39,10 @@ static int wappa_flush(struct file *file, fl_owner_t owner)
 	int err = 0;
 
 	if (wappa_has(inode->i_sb, WAPPA_FEATURE_FLUSH)) {
-		int unwritten = file->f_mode & FMODE_WRITE ? file_write_and_wait(file) : 0;
+		int unwritten = 0;
 
+		if (file->f_mode & FMODE_WRITE)
+			unwritten = file_write_and_wait(file) ?: wappa_store_times(inode);
 		err = wappa_call(inode, WAPPA_FLUSH, &handle) ?: unwritten;
 	}
 	if (wappa_has(inode->i_sb, WAPPA_FEATURE_LOCKS))

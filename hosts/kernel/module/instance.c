@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Instances: one version of a file system's code on one mount, with its memory and its workers.
+ * Instances: one version of a file system's code on one mount, with its memory, workers and sockets.
  *
  * An instance ends in one of three ways. An unmount asks it to. A panic or an upgrade does not: its
  * threads escape wherever they sleep, no destructor runs, and the host frees all that it held.
@@ -30,6 +30,7 @@ struct wappa_instance *wappa_instance_new(struct wappa_mount *mount, struct wapp
 	instance->mount = mount;
 	instance->provider = provider;
 	INIT_LIST_HEAD(&instance->workers);
+	INIT_LIST_HEAD(&instance->sockets);
 	return instance;
 }
 
@@ -38,6 +39,7 @@ static void empty(struct wappa_instance *instance)
 {
 	wappa_wake_everyone(instance->mount);
 	wappa_join_all(instance);
+	wappa_close_sockets(instance);
 	wappa_heap_empty(instance->heap);
 }
 
@@ -102,7 +104,7 @@ void wappa_end_instance(struct wappa_mount *mount)
 	}
 	failed = wappa_has_failed(mount);
 
-	/* Safe code can leak a worker or memory, and neither may outlive the mount. */
+	/* Safe code can leak a worker, a socket or memory, and none may outlive the mount. */
 	wappa_gate_seal(&mount->gate);
 	wappa_wake_everyone(mount);
 	drain(mount);

@@ -121,7 +121,7 @@ static struct inode *make(enum wappa_op op, struct mnt_idmap *idmap, struct inod
 
 	if (IS_ERR(inode))
 		return inode;
-	err = wappa_call_at(dir, now, op, &entry);
+	err = wappa_change_names(dir, now, op, &entry);
 	wappa_free_xattrs(&new);
 	if (err) {
 		iput(inode);
@@ -194,7 +194,7 @@ static int relink(enum wappa_op op, struct inode *dir, struct dentry *dentry, st
 	int err;
 
 	guard(mutex)(&wappa_i(inode)->attr_lock);
-	err = wappa_call_at(dir, now, op, &entry);
+	err = wappa_change_names(dir, now, op, &entry);
 	if (err)
 		return err;
 	stamp_dir(dir, now);
@@ -261,7 +261,7 @@ static int move(struct inode *from_dir, struct inode *moved, struct inode *to_di
 	mutex_lock(&wappa_i(first)->attr_lock);
 	if (second)
 		mutex_lock_nested(&wappa_i(second)->attr_lock, SINGLE_DEPTH_NESTING);
-	err = wappa_call_at(from_dir, now, WAPPA_RENAME, rename);
+	err = wappa_change_names(from_dir, now, WAPPA_RENAME, rename);
 	if (!err) {
 		stamp_dir(from_dir, now);
 		stamp_dir(to_dir, now);

@@ -7,6 +7,7 @@
 #include <linux/random.h>
 #include <linux/statfs.h>
 #include <linux/writeback.h>
+#include <net/net_namespace.h>
 
 #include "wappa.h"
 
@@ -141,7 +142,7 @@ static const struct super_operations operations = {
 };
 
 /* Whatever this leaves, even if it fails, wappa_kill_sb() frees. */
-static int new_mount(struct super_block *sb, const char *source)
+static int new_mount(struct super_block *sb, struct fs_context *fc)
 {
 	struct wappa_mount *mount = kzalloc(sizeof(*mount), GFP_KERNEL);
 	struct wappa_provider *provider;
@@ -150,9 +151,11 @@ static int new_mount(struct super_block *sb, const char *source)
 		return -ENOMEM;
 	sb->s_fs_info = mount;
 	mount->sb = sb;
+	mount->net = get_net(fc->net_ns);
 	mount->read_only = sb_rdonly(sb);
 	spin_lock_init(&mount->lock);
 	mutex_init(&mount->control);
+	init_rwsem(&mount->names);
 	INIT_LIST_HEAD(&mount->invalidations);
 	INIT_WORK(&mount->invalidator, wappa_invalidate_queued);
 	INIT_WORK(&mount->reaper, wappa_reap);
@@ -169,7 +172,7 @@ static int new_mount(struct super_block *sb, const char *source)
 		return -ENODEV;
 	mount->instance = wappa_instance_new(mount, provider);
 	mount->lasting_heap = wappa_heap_new();
-	mount->source = kstrdup(source ?: "", GFP_KERNEL);
+	mount->source = kstrdup(fc->source ?: "", GFP_KERNEL);
 	mount->completions = alloc_workqueue("wappa/%s", WQ_MEM_RECLAIM | WQ_PERCPU, 0, sb->s_id);
 	if (!mount->instance || !mount->lasting_heap || !mount->source || !mount->completions)
 		return -ENOMEM;
@@ -249,7 +252,7 @@ int wappa_fill_super(struct super_block *sb, struct fs_context *fc)
 {
 	struct wappa_given *given = fc->fs_private;
 	struct wappa_mount *mount;
-	int err = new_mount(sb, fc->source);
+	int err = new_mount(sb, fc);
 
 	if (err)
 		return err;
@@ -324,6 +327,7 @@ void wappa_kill_sb(struct super_block *sb)
 	wappa_trace_finish(mount->trace);
 	wappa_gate_free(&mount->gate);
 	free_percpu(mount->lasting_heap);
+	put_net(mount->net);
 	kfree(mount->source);
 	kfree(mount->options);
 	/* A path walk under RCU may still read the configuration. */

@@ -44,8 +44,8 @@ static int wake_if_on(struct wait_queue_entry *entry, unsigned int mode, int fla
 	return autoremove_wake_function(entry, mode, flags, word);
 }
 
-static void sleep_on(struct wappa_instance *instance, const u32 *word, u32 expected,
-		     u64 timeout_ns, int state)
+void wappa_sleep_on(struct wappa_instance *instance, const u32 *word, u32 expected, u64 timeout_ns,
+		    int state)
 {
 	wait_queue_head_t *queue = queue_of(instance->mount, word);
 	struct sleeper sleeper = { .word = word };
@@ -65,7 +65,7 @@ bool wappa_wait(const u32 *word, u32 expected, u64 timeout_ns)
 {
 	struct wappa_instance *instance = wappa_current_frame()->instance;
 
-	sleep_on(instance, word, expected, timeout_ns, TASK_UNINTERRUPTIBLE);
+	wappa_sleep_on(instance, word, expected, timeout_ns, TASK_UNINTERRUPTIBLE);
 	return !wappa_is_over(instance);
 }
 EXPORT_SYMBOL_GPL(wappa_wait);
@@ -77,18 +77,23 @@ bool wappa_idle(const u32 *word, u32 expected, u64 timeout_ns)
 
 	wappa_gate_leave(&frame->mount->gate, WAPPA_BACKGROUND);
 	cond_resched();
-	sleep_on(frame->instance, word, expected, timeout_ns, TASK_IDLE);
+	wappa_sleep_on(frame->instance, word, expected, timeout_ns, TASK_IDLE);
 	frame->inside = wappa_gate_enter(&frame->mount->gate, WAPPA_BACKGROUND);
 	return frame->inside && !wappa_is_over(frame->instance);
 }
 EXPORT_SYMBOL_GPL(wappa_idle);
 
-void wappa_wake(const u32 *word, bool all)
+void wappa_wake_on(struct wappa_mount *mount, const u32 *word, bool all)
 {
-	wait_queue_head_t *queue = queue_of(wappa_current_frame()->mount, word);
+	wait_queue_head_t *queue = queue_of(mount, word);
 
 	if (wq_has_sleeper(queue))
 		__wake_up(queue, TASK_NORMAL, all ? 0 : 1, (void *)word);
+}
+
+void wappa_wake(const u32 *word, bool all)
+{
+	wappa_wake_on(wappa_current_frame()->mount, word, all);
 }
 EXPORT_SYMBOL_GPL(wappa_wake);
 

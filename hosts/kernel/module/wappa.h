@@ -4,7 +4,8 @@
  *
  * Locks are taken in this order:
  *
- *   i_rwsem, invalidate_lock, a folio's lock or wappa_inode.attr_lock, the gate, Rust's own
+ *   i_rwsem, invalidate_lock, a folio's lock or wappa_inode.attr_lock, wappa_mount.names,
+ *   the gate, Rust's own
  *   s_umount, wappa_mount.control, the gate
  *
  * Inside the gate a thread touches no user memory, waits for no folio and reclaims from no file
@@ -71,7 +72,7 @@ struct wappa_instance {
 	struct wappa_provider *provider;
 	void *rust;
 	struct wappa_heap __percpu *heap;
-	struct list_head workers;	/* under the mount's lock */
+	struct list_head workers, sockets;	/* under the mount's lock */
 	char *last_words;		/* where a panic is told, until it serves */
 	bool ended;			/* none of its code may run again */
 };
@@ -85,6 +86,7 @@ struct wappa_mount {
 	u64 last_pause_ns;
 	struct wappa_trace *trace;	/* if it is recorded */
 	char *source;
+	struct net *net;		/* the mounter's */
 	struct wappa_config config;
 	struct wappa_gate gate;
 	struct wappa_heap __percpu *lasting_heap;	/* for what passes from instance to instance */
@@ -101,6 +103,7 @@ struct wappa_mount {
 	bool unmounting;
 	struct work_struct invalidator;
 
+	struct rw_semaphore names;	/* see wappa_change_names() */
 	atomic_long_t evictions;	/* of inodes that still have a name */
 	atomic_long_t device_reads, device_writes, device_flushes;
 	struct kobject *status_dir;
@@ -268,10 +271,14 @@ void wappa_heap_free(struct wappa_heap __percpu *heaps, void *memory, size_t siz
 long wappa_heap_bytes(struct wappa_heap __percpu *heaps);
 void wappa_heap_empty(struct wappa_heap __percpu *heaps);
 
-/* threads.c */
+/* threads.c and net.c */
+void wappa_sleep_on(struct wappa_instance *instance, const u32 *word, u32 expected, u64 timeout_ns,
+		    int state);
+void wappa_wake_on(struct wappa_mount *mount, const u32 *word, bool all);
 void wappa_wake_everyone(struct wappa_mount *mount);
 void wappa_start_workers(struct wappa_instance *instance);
 void wappa_join_all(struct wappa_instance *instance);
+void wappa_close_sockets(struct wappa_instance *instance);
 
 /* registry.c */
 struct wappa_provider *wappa_provider_get(struct file_system_type *type);
@@ -357,8 +364,10 @@ void wappa_free_xattrs(struct wappa_new_inode *new);
 extern const struct dentry_operations wappa_expiring_dentry_operations;
 u64 wappa_expiry(u64 lifetime_ns);
 void wappa_renew_entry(struct dentry *dentry);
+long wappa_change_names(struct inode *dir, struct timespec64 now, enum wappa_op op, void *args);
 int wappa_reload(struct inode *inode, bool locked);
 int wappa_revalidate(struct inode *inode);
+int wappa_refresh(struct inode *inode);
 int wappa_permission(struct mnt_idmap *idmap, struct inode *inode, int mask);
 void wappa_invalidate_queued(struct work_struct *work);
 void wappa_stop_invalidating(struct wappa_mount *mount);

@@ -34,11 +34,11 @@ unsafe extern "C" {
     safe fn wappa_has_crc_instruction() -> bool;
 }
 
-fn nanos(timeout: Option<Duration>) -> u64 {
+pub(super) fn nanos(timeout: Option<Duration>) -> u64 {
     timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
 }
 
-fn escape_unless(serving: bool) {
+pub(super) fn escape_unless(serving: bool) {
     if !serving {
         // SAFETY: the mount has failed, so the host frees what the skipped destructors own, and
         // nothing that they guard is used again.

@@ -4,6 +4,7 @@
 //!   `wake_all` on it, the timeout, or no reason. `idle` is the same for a worker between steps.
 //! - `before_locking` does nothing, except in a test that switches threads there.
 //! - `Thread`, the clocks, `random`, and facts about the processor.
+//! - `Socket` is a TCP socket whose calls fail with `EAGAIN` rather than wait. Its `wait` may end early.
 //! - `Seal` is the checksum of a value, and in the kernel nothing.
 //! - `PageTable` holds a frame for each page number up to the highest that was ever backed, and
 //!   memory for each page between `back` and `release`. Asking beyond its frames is a panic.
@@ -15,12 +16,16 @@ mod kernel;
 mod kernel_pages;
 #[cfg(target_os = "none")]
 mod kernel_seal;
+#[cfg(target_os = "none")]
+mod kernel_socket;
 #[cfg(not(any(target_os = "none", feature = "shuttle")))]
 pub(crate) mod pause;
 #[cfg(not(target_os = "none"))]
 mod seal;
 #[cfg(not(target_os = "none"))]
 mod shared_memory;
+#[cfg(not(target_os = "none"))]
+mod socket;
 #[cfg(not(target_os = "none"))]
 #[cfg_attr(feature = "shuttle", path = "shuttle.rs")]
 mod threads;
@@ -30,8 +35,8 @@ mod user;
 #[cfg(target_os = "none")]
 pub use kernel_pages::PageMemory;
 #[cfg(target_os = "none")]
-pub(crate) use {kernel::*, kernel_pages::PageTable, kernel_seal::Seal};
+pub(crate) use {kernel::*, kernel_pages::PageTable, kernel_seal::Seal, kernel_socket::Socket};
 #[cfg(not(target_os = "none"))]
-pub(crate) use {seal::Seal, shared_memory::PageTable, threads::*, user::*};
+pub(crate) use {seal::Seal, shared_memory::PageTable, socket::Socket, threads::*, user::*};
 #[cfg(not(target_os = "none"))]
 pub use {seal::verify_memory, shared_memory::PageMemory};

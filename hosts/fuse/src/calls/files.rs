@@ -76,7 +76,8 @@ impl Call<'_> {
     pub(super) fn opened(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> Result<OpenOut> {
         let (fh, file) = (self.attempt.id(), self.open_file(ino, handle, flags));
         self.open_files().insert(fh, file).inspect_err(|_| file.release(self.fs, self.cx))?;
-        let open_flags = if self.settings().is_shared { 0 } else { abi::FOPEN_KEEP_CACHE };
+        let may_be_stale = self.settings().is_shared || self.session.config.attr_lifetime.is_some();
+        let open_flags = if may_be_stale { 0 } else { abi::FOPEN_KEEP_CACHE };
         Ok(OpenOut { fh, open_flags, _backing_id: 0 })
     }
 
