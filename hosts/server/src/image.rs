@@ -8,12 +8,15 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Advice, OFlags, major, minor};
+use wappa::block::BlockDevice;
 
+use crate::device::ImageDevice;
 use crate::{loop_device, mount_table};
 
 /// Udev, and a server that was just killed, hold an image for a moment.
@@ -102,6 +105,11 @@ impl Image {
     /// Takes out a block device's claim, which must be dropped just before the device is mounted.
     pub fn take_claim(&mut self) -> Option<File> {
         self.claim.take()
+    }
+
+    /// The block service over it, for a host of another kind. The lock lasts as long as that does.
+    pub fn into_device(self) -> Result<Arc<dyn BlockDevice>> {
+        Ok(Arc::new(ImageDevice::new(self)?))
     }
 
     pub(crate) fn bytes(&self) -> io::Result<u64> {

@@ -52,6 +52,7 @@ pub use grow::GrowArgs;
 pub use image::{Image, Use};
 pub use inspect::InspectArgs;
 pub use job::Job;
+pub use logging::start as start_logging;
 pub use mkfs::MkfsArgs;
 pub use mount::{MountArgs, mount_point};
 pub use options::MountOptions;

@@ -9,7 +9,7 @@ use wappa::block::BlockDevice;
 use wappa::sync::{Condvar, Mutex, RwLock};
 use wappa::{Errno, Ino, Name, Result};
 
-use crate::{INLINE, Probe};
+use crate::{INLINE, Probe, sockets};
 
 /// Sizes that the host's allocator serves from a slab, a page, several pages and virtual memory.
 const SIZES: [usize; 4] = [512, 4096, 20 << 10, 2 << 20];
@@ -85,6 +85,11 @@ impl Probe {
             b"wait-mutex" => stage.arrive(|| stage.mutex.lock()),
             b"wait-rwlock" => stage.arrive(|| stage.rwlock.read()),
             b"wait-condvar" => stage.arrive(|| stage.never.wait(&mut Mutex::new(()).lock())),
+            b"wait-accept" => sockets::wait_to_accept(|| stage.arrive(|| ()))?,
+            b"wait-read" => sockets::wait_to_read(|| stage.arrive(|| ()))?,
+            b"sockets" => sockets::exercise()?,
+            b"echo" => sockets::echo(|| stage.arrive(|| ()))?,
+            b"leak-socket" => core::mem::forget(sockets::listen()?),
             b"cue" => {
                 *stage.cue.lock() = true;
                 stage.cued.notify_all();

@@ -16,6 +16,7 @@
 extern crate alloc;
 
 mod commands;
+mod sockets;
 
 use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};

@@ -1,0 +1,183 @@
+//! The exported file system, and the host's side of the trait's contract.
+//!
+//! Each client's own host locks only against that client's other calls. So here, one lock gives
+//! more than the contract asks for: whatever changes names or attributes, or forgets, runs alone,
+//! and the rest side by side. It also keeps a call's checks true until the call is made.
+//!
+//! A session refers to each inode that it has named or been told of, until it forgets that. The file
+//! system hears `forget` once no session does.
+
+use netfs::wire::{Removal, SessionId};
+use wappa::op::{Op, Reply};
+use wappa::sync::{Mutex, RwLock};
+use wappa::{
+    Attr, Caller, Config, Context, Declaration, Errno, Failure, Features, FileSystem, FileType,
+    Ino, Mount, Name, OpenFlags, Result,
+};
+
+use crate::holdings::{Holder, Holdings, Opened};
+
+pub struct Export {
+    pub fs: Box<dyn FileSystem>,
+    pub config: Config,
+    pub read_only: bool,
+    turn: RwLock<()>,
+    /// Never locked during a call of the file system.
+    pub holdings: Mutex<Holdings>,
+}
+
+/// One call of one session.
+pub struct Call<'a> {
+    pub export: &'a Export,
+    pub cx: &'a Context<'a>,
+    session: SessionId,
+    /// The names that it is going to remove or move, and the types of what they stand for.
+    leaving: Vec<(Removal, FileType)>,
+}
+
+pub fn own_context() -> Context<'static> {
+    let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
+    Context::current(Caller::new(uid.as_raw(), gid.as_raw(), std::process::id()))
+}
+
+fn changes_metadata(op: &Op) -> bool {
+    use Op::*;
+    matches!(op, Mknod { .. } | Mkdir { .. } | Symlink { .. } | Tmpfile { .. } | Link { .. })
+        || matches!(op, Unlink { .. } | Rmdir { .. } | Rename(_) | Fallocate { .. })
+        || matches!(op, Setattr { .. } | Setxattr { .. } | Removexattr { .. })
+}
+
+fn writes(op: &Op) -> bool {
+    match op {
+        Op::Open { flags, .. } => flags.contains(OpenFlags::WRITE),
+        _ => matches!(op, Op::Write { .. }) || changes_metadata(op),
+    }
+}
+
+impl Export {
+    pub fn new(declaration: &Declaration, mount: &Mount) -> Result<Export, Failure> {
+        let fs = wappa::streamed(declaration.init(&own_context(), mount)?, mount)?;
+        let (config, read_only) = (fs.config(), mount.read_only);
+        Ok(Export { fs, config, read_only, turn: RwLock::default(), holdings: Mutex::default() })
+    }
+
+    pub fn unmount(self) -> Result<()> {
+        self.fs.destroy(&own_context())
+    }
+
+    pub fn call(&self, session: SessionId, cx: &Context, op: &Op) -> Result<Reply> {
+        if self.read_only && writes(op) {
+            return Err(Errno::EROFS);
+        }
+        let runs_alone = changes_metadata(op) || matches!(op, Op::Forget { .. });
+        let _turn = if runs_alone { Ok(self.turn.write()) } else { Err(self.turn.read()) };
+        let mut call = Call { export: self, cx, session, leaving: Vec::new() };
+        let result = call.check(op).and_then(|is_needed| match is_needed {
+            true => call.make(op),
+            false => Ok(Reply::Done(())),
+        });
+        call.finish(result.is_ok());
+        result
+    }
+
+    /// Closes and forgets all that a session has left behind.
+    pub fn release_all(&self, session: SessionId) {
+        let (_alone, cx) = (self.turn.write(), &own_context());
+        let left = self.holdings.lock().remove(session);
+        left.into_iter().for_each(|(ino, opened)| self.let_go(cx, ino, opened));
+    }
+
+    fn let_go(&self, cx: &Context, ino: Ino, opened: Vec<Opened>) {
+        opened.into_iter().for_each(|opened| self.close(cx, ino, opened));
+        if !self.holdings.lock().is_held(ino) {
+            self.fs.forget(cx, ino);
+        }
+    }
+
+    fn close(&self, cx: &Context, ino: Ino, opened: Opened) {
+        match opened {
+            Opened::File(handle, flags) => self.fs.release(cx, ino, handle, flags),
+            Opened::Directory(handle) => self.fs.releasedir(cx, ino, handle),
+        }
+    }
+}
+
+impl Call<'_> {
+    /// The attributes of an inode that the client names. Any number may be asked about.
+    pub fn inode(&self, ino: Ino) -> Result<Attr> {
+        if ino == Ino(0) {
+            return Err(Errno::ESTALE);
+        }
+        self.export.fs.getattr(self.cx, ino).inspect(|_| self.holder(|it| it.hold(ino)))
+    }
+
+    /// What has a name that this call is going to take away, if anything. The client may not know.
+    pub fn victim(&mut self, dir: Ino, name: Name) -> Result<Option<Attr>> {
+        let attr = match self.export.fs.lookup(self.cx, dir, name) {
+            Err(Errno::ENOENT) => return Ok(None),
+            found => found?,
+        };
+        let removal = Removal { ino: attr.ino, dir, name: name.as_bytes().to_vec() };
+        self.leaving.push((removal, attr.mode.file_type()));
+        Ok(Some(attr))
+    }
+
+    /// Makes a call that has passed its checks, with the file system's handles for the client's.
+    fn make(&self, op: &Op) -> Result<Reply> {
+        let (export, fs, cx) = (self.export, &*self.export.fs, self.cx);
+        let reply = match *op {
+            Op::Open { ino, flags } => {
+                self.holder(|it| it.check_room())?;
+                let mode = flags & (OpenFlags::READ | OpenFlags::WRITE);
+                let opened = Opened::File(fs.open(cx, ino, flags)?, mode);
+                self.holder(|it| it.add(ino, opened)).into()
+            }
+            Op::Opendir { dir } => {
+                self.holder(|it| it.check_room())?;
+                let opened = Opened::Directory(fs.opendir(cx, dir)?);
+                self.holder(|it| it.add(dir, opened)).into()
+            }
+            Op::Flush { ino, handle } => match self.holder(|it| it.get(ino, handle))? {
+                Opened::File(..) if !export.config.features.contains(Features::FLUSH) => ().into(),
+                Opened::File(handle, _) => Op::Flush { ino, handle }.apply(fs, cx)?,
+                Opened::Directory(_) => return Err(Errno::EISDIR),
+            },
+            Op::Readdir { dir, handle, position, limit } => {
+                let Opened::Directory(handle) = self.holder(|it| it.get(dir, handle))? else {
+                    return Err(Errno::ENOTDIR);
+                };
+                Op::Readdir { dir, handle, position, limit }.apply(fs, cx)?
+            }
+            Op::Release { ino, handle, .. } | Op::Releasedir { dir: ino, handle } => {
+                export.close(cx, ino, self.holder(|it| it.take(ino, handle))?);
+                Reply::Done(())
+            }
+            Op::Forget { ino } => {
+                export.let_go(cx, ino, self.holder(|it| it.let_go(ino)).ok_or(Errno::ESTALE)?);
+                Reply::Done(())
+            }
+            Op::Getattr { ino } => self.inode(ino)?.into(),
+            _ => op.apply(fs, cx)?,
+        };
+        if let Reply::Attr(attr) = &reply {
+            self.holder(|it| it.hold(attr.ino));
+        }
+        Ok(reply)
+    }
+
+    /// Only regular files are announced. They are what takes space, and dropping a directory from a
+    /// host's cache too late could disturb a new one of the same name.
+    fn finish(mut self, has_succeeded: bool) {
+        for (removal, file_type) in &self.leaving {
+            if has_succeeded && *file_type == FileType::Regular {
+                self.export.holdings.lock().announce(removal, self.session);
+            }
+        }
+        self.leaving.dedup_by_key(|(removal, _)| removal.ino);
+        self.leaving.iter().for_each(|(it, _)| self.export.let_go(self.cx, it.ino, Vec::new()));
+    }
+
+    fn holder<T>(&self, act: impl FnOnce(&mut Holder) -> T) -> T {
+        act(self.export.holdings.lock().of(self.session))
+    }
+}

@@ -1,0 +1,95 @@
+//! The inodes that each session refers to, and what it has open of them.
+//!
+//! Clients never see the file system's handles. They get numbers that mean something only in their
+//! own session, so none can close what another has opened, or anything twice.
+
+use std::collections::{HashMap, VecDeque};
+
+use netfs::wire::{MAX_ITEMS, Removal, SessionId};
+use wappa::{Errno, Handle, Ino, OpenFlags, Result};
+
+const MAX_OPEN: usize = 1 << 16;
+/// Beyond that, a client finds out about a removal only when it next looks for the name.
+const MAX_REMOVALS: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+pub enum Opened {
+    File(Handle, OpenFlags),
+    Directory(Handle),
+}
+
+#[derive(Default)]
+pub struct Holdings(HashMap<SessionId, Holder>);
+
+#[derive(Default)]
+pub struct Holder {
+    inodes: HashMap<Ino, HashMap<Handle, Opened>>,
+    open_count: usize,
+    last_number: u64,
+    /// What its client has yet to hear of.
+    removals: VecDeque<Removal>,
+}
+
+impl Holdings {
+    pub fn of(&mut self, session: SessionId) -> &mut Holder {
+        self.0.entry(session).or_default()
+    }
+
+    /// The export itself refers to the root.
+    pub fn is_held(&self, ino: Ino) -> bool {
+        ino == Ino::ROOT || self.0.values().any(|holder| holder.inodes.contains_key(&ino))
+    }
+
+    /// Takes all away from a session, and returns each inode with what it had open.
+    pub fn remove(&mut self, session: SessionId) -> Vec<(Ino, Vec<Opened>)> {
+        let inodes = self.0.remove(&session).unwrap_or_default().inodes.into_iter();
+        inodes.map(|(ino, opened)| (ino, opened.into_values().collect())).collect()
+    }
+
+    pub fn announce(&mut self, removal: &Removal, remover: SessionId) {
+        for (_, holder) in self.0.iter_mut().filter(|(session, _)| **session != remover) {
+            if holder.inodes.contains_key(&removal.ino) && holder.removals.len() < MAX_REMOVALS {
+                holder.removals.push_back(removal.clone());
+            }
+        }
+    }
+
+    pub fn take_removals(&mut self, session: SessionId) -> Vec<Removal> {
+        let Some(Holder { removals, .. }) = self.0.get_mut(&session) else { return Vec::new() };
+        removals.drain(..removals.len().min(MAX_ITEMS)).collect()
+    }
+}
+
+impl Holder {
+    pub fn hold(&mut self, ino: Ino) {
+        self.inodes.entry(ino).or_default();
+    }
+
+    /// Returns what was still open of the inode, if it was held at all.
+    pub fn let_go(&mut self, ino: Ino) -> Option<Vec<Opened>> {
+        let opened = self.inodes.remove(&ino)?;
+        self.open_count -= opened.len();
+        Some(opened.into_values().collect())
+    }
+
+    pub fn check_room(&self) -> Result<()> {
+        if self.open_count < MAX_OPEN { Ok(()) } else { Err(Errno::EMFILE) }
+    }
+
+    /// Returns the client's number for it.
+    pub fn add(&mut self, ino: Ino, opened: Opened) -> Handle {
+        self.last_number += 1;
+        self.open_count += 1;
+        self.inodes.entry(ino).or_default().insert(Handle(self.last_number), opened);
+        Handle(self.last_number)
+    }
+
+    pub fn get(&self, ino: Ino, number: Handle) -> Result<Opened> {
+        self.inodes.get(&ino).and_then(|opened| opened.get(&number)).copied().ok_or(Errno::EBADF)
+    }
+
+    pub fn take(&mut self, ino: Ino, number: Handle) -> Result<Opened> {
+        let opened = self.inodes.get_mut(&ino).and_then(|opened| opened.remove(&number));
+        opened.ok_or(Errno::EBADF).inspect(|_| self.open_count -= 1)
+    }
+}

@@ -1,0 +1,171 @@
+//! The way to the server: one connection, on which calls take turns.
+//!
+//! What a mount holds belongs to its session, and a connection is only a way to reach that. So a
+//! broken connection and an upgrade are mended alike, by connecting again. The request in flight is
+//! then repeated under its number, and the server does not run it a second time.
+//!
+//! A call that gets no answer marks the server as down. From then on calls fail at once, rather than
+//! each wait out the timeout, until a heartbeat gets through.
+
+use alloc::sync::Arc;
+use core::net::SocketAddr;
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use core::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use wappa::net::TcpStream;
+use wappa::op::{Message, Op, Reply};
+use wappa::sync::Mutex;
+use wappa::{Caller, Config, Context, Errno, Instant, Invalidate, Mount, Name, Result, log};
+
+use crate::wire::{self, Answer, Hello, Request, SessionId, Verdict};
+
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// How long a heartbeat waits for a server that is down. An unmount may have to wait for that.
+const PROBE: Duration = Duration::from_secs(3);
+
+/// All that it takes to carry a session on.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Session {
+    pub server: SocketAddr,
+    pub id: SessionId,
+    pub timeout: Duration,
+    pub last_number: u64,
+}
+
+pub struct Link {
+    line: Mutex<Line>,
+    is_down: AtomicBool,
+    /// With no heartbeat, each call must try for itself.
+    has_heartbeat: bool,
+    connections: AtomicU64,
+    invalidate: Arc<dyn Invalidate>,
+}
+
+struct Line {
+    session: Session,
+    stream: Option<TcpStream>,
+    /// When it was last used, unless a heartbeat is due at once.
+    quiet_since: Option<Instant>,
+    /// Why the last request got no answer.
+    trouble: Option<Errno>,
+}
+
+/// Connects, and begins or resumes a session.
+#[inline(never)]
+pub fn dial(
+    server: &SocketAddr,
+    hello: &Hello,
+    timeout: Duration,
+) -> Result<(TcpStream, SessionId, Config)> {
+    let stream = TcpStream::connect_timeout(server, timeout)?;
+    set_timeouts(&stream, timeout)?;
+    wire::greet(&stream)?;
+    stream.write_all(&wire::frame(hello)?)?;
+    match Verdict::decode(&wire::receive(&stream)?)? {
+        Verdict::Welcome(id, config) => Ok((stream, id, config)),
+        Verdict::Refused(errno) => Err(errno),
+    }
+}
+
+fn set_timeouts(stream: &TcpStream, timeout: Duration) -> Result<()> {
+    stream.set_read_timeout(Some(timeout))?;
+    stream.set_write_timeout(Some(timeout))
+}
+
+impl Link {
+    pub fn new(mount: &Mount, session: Session, stream: Option<TcpStream>) -> Link {
+        Link {
+            is_down: AtomicBool::new(false),
+            has_heartbeat: mount.background,
+            connections: AtomicU64::new(stream.is_some().into()),
+            invalidate: mount.invalidate.clone(),
+            line: Mutex::new(Line { session, stream, quiet_since: None, trouble: None }),
+        }
+    }
+
+    pub fn session(&self) -> Session {
+        self.line.lock().session
+    }
+
+    /// Has the server make a call. If that fails with `EIO`, it may or may not have been made.
+    pub fn call(&self, cx: &Context, op: Op) -> Result<Reply> {
+        let check_up = || if self.is_down.load(Relaxed) { Err(Errno::EIO) } else { Ok(()) };
+        check_up()?;
+        let mut line = self.line.lock();
+        check_up()?;
+        self.request(&mut line, cx, Some(op))
+    }
+
+    /// Keeps an idle session alive and fetches its news. Returns when to do so again.
+    pub fn beat(&self) -> Duration {
+        let Some(mut line) = self.line.try_lock() else { return HEARTBEAT };
+        if line.quiet_since.is_none_or(|since| since.elapsed() >= HEARTBEAT) {
+            // A failure is noted, and nobody waits for the result.
+            let _ = self.request(&mut line, &Context::current(Caller::default()), None);
+        }
+        line.quiet_since.map_or(Duration::ZERO, |since| HEARTBEAT.saturating_sub(since.elapsed()))
+    }
+
+    pub fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
+        report("connections", self.connections.load(Relaxed));
+        report("server_down", self.is_down.load(Relaxed).into());
+    }
+
+    fn request(&self, line: &mut Line, cx: &Context, op: Option<Op>) -> Result<Reply> {
+        line.session.last_number += 1;
+        let (number, caller, now) = (line.session.last_number, cx.caller(), cx.now());
+        let frame = wire::frame(&Request { number, caller, now, op })?;
+        let mut outcome = self.exchange(line, &frame);
+        if outcome.as_ref().is_err_and(|&errno| errno != Errno::ETIMEDOUT) {
+            outcome = self.exchange(line, &frame);
+        }
+        line.quiet_since = Some(Instant::now());
+        self.note_trouble(line, outcome.as_ref().err().copied());
+
+        let Answer { result, removals } = outcome.map_err(|_| Errno::EIO)?;
+        if removals.len() >= wire::MAX_ITEMS {
+            line.quiet_since = None;
+        }
+        // The host then lets go of a deleted file, and the server can free its space.
+        for removal in &removals {
+            self.invalidate.inode(removal.ino);
+            Name::new(&removal.name).iter().for_each(|&it| self.invalidate.entry(removal.dir, it));
+        }
+        result
+    }
+
+    /// After a failure the connection is closed, since a late answer could pass for the next one.
+    #[inline(never)]
+    fn exchange(&self, line: &mut Line, frame: &[u8]) -> Result<Answer> {
+        let Session { server, id, timeout, .. } = line.session;
+        let timeout = if self.is_down.load(Relaxed) { timeout.min(PROBE) } else { timeout };
+        let stream = match line.stream.take() {
+            Some(stream) => stream,
+            None => {
+                let (stream, ..) = dial(&server, &Hello::Resume(id), timeout)?;
+                self.connections.fetch_add(1, Relaxed);
+                stream
+            }
+        };
+        set_timeouts(&stream, timeout)?;
+        stream.write_all(frame)?;
+        let answer = Answer::decode(&wire::receive(&stream)?)?;
+        line.stream = Some(stream);
+        Ok(answer)
+    }
+
+    #[inline(never)]
+    fn note_trouble(&self, line: &mut Line, trouble: Option<Errno>) {
+        if core::mem::replace(&mut line.trouble, trouble) == trouble {
+            return;
+        }
+        self.is_down.store(trouble.is_some() && self.has_heartbeat, Relaxed);
+        let server = line.session.server;
+        match trouble {
+            None => log::info!("{server} answers again"),
+            Some(Errno::ESTALE) => log::error!("{server} has lost this mount's session; mount anew"),
+            Some(errno) => log::error!("no answer from {server}: {errno}; calls fail meanwhile"),
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Beginning a session, and taking one over from an earlier version.
+
+use alloc::{format, string::String, sync::Arc};
+use core::net::SocketAddr;
+use core::num::NonZeroU16;
+use core::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use wappa::net::TcpStream;
+use wappa::worker::{Bell, Worker};
+use wappa::{Config, Errno, Failure, Features, Mount, State};
+
+use crate::NetFs;
+use crate::link::{self, Link, Session};
+use crate::wire::Hello;
+
+const DEFAULT_TIMEOUT_SECONDS: u16 = 15;
+
+/// Those of the exported file system's features that work through the network.
+const FORWARDED: Features = Features::XATTRS
+    .union(Features::INODE_FLAGS)
+    .union(Features::WHITEOUT)
+    .union(Features::ACCESS)
+    .union(Features::EXPORT);
+
+/// What an upgrade carries. Open files and references stay where they are, with the server.
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    pub session: Session,
+    pub config: Config,
+}
+
+impl State for Saved {
+    const NAME: &str = "netfs";
+    const VERSION: u32 = 1;
+}
+
+impl NetFs {
+    pub(crate) fn begin(mount: &Mount) -> Result<NetFs, Failure> {
+        let (server, (timeout, lifetime)) = (address(&mount.source)?, durations(mount)?);
+        let hello = Hello::Begin { read_only: mount.read_only };
+        let (stream, id, exported) =
+            link::dial(&server, &hello, timeout).map_err(|errno| explain(errno, &server))?;
+        let config = configure(&exported, lifetime).ok_or_else(|| explain(Errno::EPROTO, &server))?;
+        let session = Session { server, id, timeout, last_number: 0 };
+        NetFs::carry_on(mount, Saved { session, config }, Some(stream))
+    }
+
+    /// A successor has no connection, and makes one at its first call or heartbeat. Until then the
+    /// server has heard nothing of it, so an upgrade that is called off leaves no trace.
+    pub(crate) fn carry_on(
+        mount: &Mount,
+        Saved { session, config }: Saved,
+        stream: Option<TcpStream>,
+    ) -> Result<NetFs, Failure> {
+        let link = Arc::new(Link::new(mount, session, stream));
+        let beating = link.clone();
+        let spawn = || Worker::spawn("netfs", &Bell::default(), move || Some(beating.beat()));
+        let heartbeat = mount.background.then(spawn).transpose()?.into();
+        Ok(NetFs { link, config, options: mount.options.clone(), heartbeat })
+    }
+}
+
+#[inline(never)]
+fn address(source: &[u8]) -> Result<SocketAddr, Failure> {
+    let text = String::from_utf8_lossy(source);
+    text.parse().map_err(|_| {
+        let message = format!("{text:?} is not an address; give one like 127.0.0.1:7450");
+        Failure::new(Errno::EINVAL, message)
+    })
+}
+
+/// The timeout, and the lifetime of what the host caches.
+#[inline(never)]
+fn durations(mount: &Mount) -> Result<(Duration, Duration), Failure> {
+    let timeout = mount.options.parse("timeout", "a number of seconds from 1 to 65535")?;
+    let timeout = timeout.map_or(DEFAULT_TIMEOUT_SECONDS, NonZeroU16::get);
+    let lifetime: Option<u32> = mount.options.parse("lifetime", "a number of milliseconds")?;
+    Ok((Duration::from_secs(timeout.into()), Duration::from_millis(lifetime.unwrap_or(0).into())))
+}
+
+fn configure(exported: &Config, lifetime: Duration) -> Option<Config> {
+    let mut config = Config::default();
+    // With `FLUSH`, a file's cached data has reached the server when `close` returns.
+    config.features = exported.features & FORWARDED | Features::FLUSH;
+    (config.entry_lifetime, config.attr_lifetime) = (Some(lifetime), Some(lifetime));
+    config.max_file_bytes = config.max_file_bytes.min(exported.max_file_bytes);
+    config.magic = u32::from_be_bytes(*b"WNET");
+    config.block_bytes = exported.block_bytes;
+    [512, 1024, 2048, 4096].contains(&config.block_bytes).then_some(config)
+}
+
+fn explain(errno: Errno, server: &SocketAddr) -> Failure {
+    let message = match errno {
+        Errno::EROFS => format!("{server} exports for reading only; mount with `-o ro`"),
+        Errno::EBUSY => format!("{server} has too many clients; unmount one"),
+        Errno::EPROTO | Errno::EOPNOTSUPP => {
+            format!("{server} is not a netfs server of this version; check the address")
+        }
+        _ => format!("no answer from {server}: {errno}; check that netfs-export listens there"),
+    };
+    Failure::new(errno, message)
+}

@@ -1,0 +1,123 @@
+//! What client and server say to each other.
+//!
+//! ```text
+//! client: GREETING  Hello            Request         Request         …
+//! server: GREETING         Verdict           Answer          Answer  …
+//! ```
+//!
+//! All but the greeting is in frames: four bytes of length, little-endian, and then a [`Message`].
+
+use alloc::vec::Vec;
+
+use serde::{Deserialize, Serialize};
+use wappa::net::TcpStream;
+use wappa::op::{Message, Op, Reply};
+use wappa::{Caller, Config, Errno, Ino, Result, Timestamp};
+
+/// Names the protocol and its version.
+const GREETING: [u8; 8] = *b"netfs 1\n";
+/// The longest frame.
+pub const MAX_FRAME_BYTES: usize = 256 << 10;
+/// The longest `Read` or `Write`. The kernel never fails to allocate a frame for that much.
+pub const MAX_DATA_BYTES: usize = 64 << 10;
+/// The most entries that a `Readdir` asks for, and the most removals in an [`Answer`].
+pub const MAX_ITEMS: usize = 128;
+
+/// Stands for one mount, across its connections. It is random, so that no other can guess it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SessionId(pub u128);
+
+/// What a connection is for.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Hello {
+    /// A new mount.
+    Begin {
+        /// Whether it will only read.
+        read_only: bool,
+    },
+    /// A mount that has lost its connection, or has been upgraded.
+    Resume(SessionId),
+}
+
+/// What the server says to a [`Hello`].
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Verdict {
+    /// The session, and the description of the exported file system.
+    Welcome(SessionId, Config),
+    /// `EROFS`, `EBUSY` if it has too many sessions, or `ESTALE` if it does not have this one.
+    Refused(Errno),
+}
+
+/// A call.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Request<'a> {
+    /// Rises through a session. The latest may be sent again, and then gets the same answer.
+    pub number: u64,
+    /// Who calls.
+    pub caller: Caller,
+    /// The client's time, which its host expects to find on the inodes.
+    pub now: Timestamp,
+    /// `None` is a heartbeat, and `Destroy` ends the session.
+    #[serde(borrow)]
+    pub op: Option<Op<'a>>,
+}
+
+/// A call's result, and the news.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Answer {
+    /// The result.
+    pub result: Result<Reply>,
+    /// What other clients have done to the files that this one refers to.
+    pub removals: Vec<Removal>,
+}
+
+/// A regular file has lost a name.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Removal {
+    /// The file.
+    pub ino: Ino,
+    /// The directory that had the name.
+    pub dir: Ino,
+    /// The name.
+    pub name: Vec<u8>,
+}
+
+impl Message<'_> for Hello {}
+impl Message<'_> for Verdict {}
+impl<'a> Message<'a> for Request<'a> {}
+impl Message<'_> for Answer {}
+
+/// Exchanges greetings, and fails with `EPROTO` if the peer's is another.
+pub fn greet(stream: &TcpStream) -> Result<()> {
+    let mut theirs = [0; GREETING.len()];
+    stream.set_nodelay(true)?;
+    stream.write_all(&GREETING)?;
+    stream.read_exact(&mut theirs)?;
+    if theirs == GREETING { Ok(()) } else { Err(Errno::EPROTO) }
+}
+
+/// Makes a frame, or fails with `E2BIG`.
+pub fn frame<'a>(message: &impl Message<'a>) -> Result<Vec<u8>> {
+    let mut bytes = message.encode()?;
+    if bytes.len() > MAX_FRAME_BYTES {
+        return Err(Errno::E2BIG);
+    }
+    let header = (bytes.len() as u32).to_le_bytes();
+    bytes.try_reserve_exact(header.len())?;
+    bytes.extend(header);
+    bytes.rotate_right(header.len());
+    Ok(bytes)
+}
+
+/// Reads a frame, and returns the bytes of its message.
+pub fn receive(stream: &TcpStream) -> Result<Vec<u8>> {
+    let (mut header, mut bytes) = ([0; 4], Vec::new());
+    stream.read_exact(&mut header)?;
+    let len = u32::from_le_bytes(header) as usize;
+    if len > MAX_FRAME_BYTES {
+        return Err(Errno::EPROTO);
+    }
+    bytes.try_reserve_exact(len)?;
+    bytes.resize(len, 0);
+    stream.read_exact(&mut bytes).map(|()| bytes)
+}
