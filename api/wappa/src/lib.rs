@@ -41,6 +41,8 @@ mod fs;
 mod handover;
 mod ids;
 mod journal;
+#[cfg(not(target_os = "none"))]
+mod key_file;
 mod layer;
 mod mapping;
 mod mount;
@@ -68,7 +70,7 @@ pub mod host {
     #[cfg(not(any(target_os = "none", feature = "shuttle")))]
     pub use crate::sys::pause::{pause_workers, resume_workers};
     #[cfg(not(target_os = "none"))]
-    pub use crate::{pages::seals::begin_request, sys::verify_memory};
+    pub use crate::{key_file::read_key, pages::seals::begin_request, sys::verify_memory};
 }
 
 pub use args::{
@@ -88,6 +90,6 @@ pub use layer::{Layer, Layered};
 pub use log;
 pub use mapping::{Completion, Extent, Mapping, Span};
 pub use mount::{Config, DataPath, Features, Invalidate, Mount, Options, Start};
-pub use streamed::{Streamed, streamed};
+pub use streamed::{Streamed, Transform, streamed};
 pub use time::{Instant, Timestamp};
 pub use volume::{Check, Fact, Format, Grow, Grown, Report};

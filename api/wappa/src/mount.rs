@@ -102,6 +102,10 @@ pub struct Mount {
     pub read_only: bool,
     /// The options that the declaration lists.
     pub options: Options,
+    /// The bytes of the file that the option `keyfile=PATH` names, or else nothing. Options are
+    /// public, so this is the way for a secret. The host reads the file once, and gives the same to
+    /// each successor. It shows the key nowhere, and keeps file data out of this mount's traces.
+    pub key: Vec<u8>,
     /// Memory that belongs to the host, and so can outlive this code.
     pub pages: Arc<Pages>,
     /// How much the file system may cache.
@@ -124,6 +128,7 @@ impl Mount {
             devices,
             read_only: false,
             options: Options::default(),
+            key: Vec::new(),
             pages: Arc::new(Pages::new()?),
             cache_bytes: 64 << 20,
             background: true,

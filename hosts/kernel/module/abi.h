@@ -159,7 +159,7 @@ struct wappa_config {
 
 struct wappa_start {
 	struct wappa_settings settings;
-	struct wappa_bytes source;
+	struct wappa_bytes source, key;
 	struct wappa_bytes state;	/* for a takeover */
 	u64 cache_bytes, device_bytes;
 	u32 sector_bytes;		/* zero if there is no device */

@@ -53,14 +53,34 @@ static int parse_param(struct fs_context *fc, struct fs_parameter *param)
 		return invalfc(fc, "the mount option %s holds a comma; leave it out", param->key);
 	if (wappa_string(given->options).len > PAGE_SIZE)
 		return invalfc(fc, "the mount options are too long; give fewer");
+	if (!strcmp(param->key, "keyfile") && fc->purpose == FS_CONTEXT_FOR_MOUNT) {
+		int err = wappa_key_read(fc, value ?: "", &given->key);
+
+		if (err)
+			return err;
+	}
 	return append(&given->options, param->key, strlen(param->key), value);
 }
 
 static int get_tree(struct fs_context *fc)
 {
-	if (fc->fs_type->fs_flags & FS_REQUIRES_DEV)
-		return get_tree_bdev(fc, wappa_fill_super);
-	return get_tree_nodev(fc, wappa_fill_super);
+	struct wappa_given *given = fc->fs_private;
+	struct super_block *sb;
+	int err;
+
+	if (!(fc->fs_type->fs_flags & FS_REQUIRES_DEV))
+		return get_tree_nodev(fc, wappa_fill_super);
+	err = get_tree_bdev(fc, wappa_fill_super);
+	if (err)
+		return err;
+	/* A second mount of a device joins the first, and the file system does not hear of it. */
+	sb = fc->root->d_sb;
+	if (wappa_key_equals(&wappa_sb(sb)->key, &given->key))
+		return 0;
+	dput(fc->root);
+	fc->root = NULL;
+	deactivate_locked_super(sb);
+	return invalfc(fc, "the device is mounted with another key; give the same keyfile=");
 }
 
 static void free_context(struct fs_context *fc)
@@ -70,6 +90,7 @@ static void free_context(struct fs_context *fc)
 	if (given->trace)
 		fput(given->trace);
 	kfree(given->options);
+	wappa_key_free(&given->key);
 	kfree(given);
 }
 

@@ -258,6 +258,7 @@ int wappa_fill_super(struct super_block *sb, struct fs_context *fc)
 		return err;
 	mount = wappa_sb(sb);
 	err = given->trace ? wappa_trace_start(mount, given->trace) : 0;
+	err = err ?: wappa_key_copy(&mount->key, &given->key);
 	err = err ?: start_instance(mount, fc);
 	if (!err) {
 		configure(sb, &mount->config);
@@ -329,6 +330,7 @@ void wappa_kill_sb(struct super_block *sb)
 	free_percpu(mount->lasting_heap);
 	put_net(mount->net);
 	kfree(mount->source);
+	wappa_key_free(&mount->key);
 	kfree(mount->options);
 	/* A path walk under RCU may still read the configuration. */
 	kfree_rcu(mount, rcu);

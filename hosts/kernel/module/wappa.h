@@ -54,6 +54,7 @@ struct wappa_gate {
 /* What fc->fs_private points to. */
 struct wappa_given {
 	char *options;
+	struct wappa_bytes key;
 	struct file *trace;
 };
 
@@ -87,6 +88,7 @@ struct wappa_mount {
 	struct wappa_trace *trace;	/* if it is recorded */
 	char *source;
 	struct net *net;		/* the mounter's */
+	struct wappa_bytes key;
 	struct wappa_config config;
 	struct wappa_gate gate;
 	struct wappa_heap __percpu *lasting_heap;	/* for what passes from instance to instance */
@@ -284,6 +286,12 @@ void wappa_close_sockets(struct wappa_instance *instance);
 struct wappa_provider *wappa_provider_get(struct file_system_type *type);
 struct wappa_provider *wappa_provider_named(const char *module);
 void wappa_provider_put(struct wappa_provider *provider);
+
+/* key.c */
+int wappa_key_read(struct fs_context *fc, const char *path, struct wappa_bytes *key);
+int wappa_key_copy(struct wappa_bytes *to, const struct wappa_bytes *from);
+bool wappa_key_equals(const struct wappa_bytes *a, const struct wappa_bytes *b);
+void wappa_key_free(struct wappa_bytes *key);
 
 /* options.c */
 int wappa_init_fs_context(struct fs_context *fc);

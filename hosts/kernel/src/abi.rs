@@ -100,7 +100,7 @@ structs! {
         mapped: u32, features: u32, block_bytes: u32, magic: u32, uuid: [u8; 16],
     }
     Start = wappa_start {
-        settings: Settings, source: Bytes, state: Bytes,
+        settings: Settings, source: Bytes, key: Bytes, state: Bytes,
         cache_bytes: u64, device_bytes: u64, sector_bytes: u32, instance: *mut c_void, config: Config,
     }
     Handover = wappa_handover { message: Buffer, state: Buffer, pages: [u64; 6] }

@@ -3,6 +3,7 @@
 use alloc::sync::Arc;
 use core::ptr;
 
+use wappa::Mount;
 use wappa::op::trace::{Sink, Tracer};
 
 unsafe extern "C" {
@@ -14,8 +15,8 @@ unsafe extern "C" {
 struct Trace;
 
 /// A tracer, if the mount is being recorded.
-pub fn tracer() -> Option<Tracer> {
-    wappa_trace_is_open().then(|| Tracer::new(Arc::new(Trace)))
+pub fn tracer(mount: &Mount) -> Option<Tracer> {
+    wappa_trace_is_open().then(|| Tracer::new(Arc::new(Trace), mount))
 }
 
 impl Sink for Trace {

@@ -71,7 +71,6 @@ impl<'a> Parts<'a> {
         host::verify_memory(brief.is_recoverable && !faults::asks_for("trusting"));
         let log = Arc::new(OpLog::adopt(files.next().context("the op log is missing")?)?);
         let trace = if brief.is_recorded { files.next() } else { None };
-        let tracers = trace.map(|file| Tracer::new(TraceFile::new(file))).into_iter().collect();
         let door = brief.door.map(|setup| {
             let files = files.next().zip(files.next()).context("the lobby is missing")?;
             anyhow::Ok(Door::new(setup, files.into(), &log)?)
@@ -85,6 +84,8 @@ impl<'a> Parts<'a> {
         (mount.source, mount.options) = (brief.source.into_vec(), brief.options);
         (mount.read_only, mount.invalidate) = (brief.read_only, notifier.clone());
         mount.cache_bytes = brief.cache_bytes.unwrap_or(mount.cache_bytes);
+        mount.key = brief.key.into_vec();
+        let tracers = Vec::from_iter(trace.map(|file| Tracer::new(TraceFile::new(file), &mount)));
         let is_recoverable = brief.is_recoverable;
         Ok(Parts { declaration, link, mount, device, notifier, log, is_recoverable, tracers, door })
     }
@@ -157,7 +158,7 @@ impl<'a> Parts<'a> {
         mounted: Mounted,
     ) -> Result<Server> {
         let report = report.map(TraceFile::new);
-        let reporter = report.clone().map(|file| Tracer::new(file));
+        let reporter = report.clone().map(|file| Tracer::new(file, &self.mount));
         let journal = Arc::new(Journal::inherited(self.log.clone(), is_shadow, reporter.clone()));
         let reporter = reporter.filter(|_| tells_calls);
         self.tracers.extend(reporter.clone());

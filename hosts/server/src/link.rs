@@ -35,6 +35,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Brief {
     pub source: ByteBuf,
     pub options: Options,
+    /// See [`wappa::Mount::key`].
+    pub key: ByteBuf,
     pub read_only: bool,
     pub cache_bytes: Option<u64>,
     /// Whether a death is followed by a recovery. At the start, only whether it may be.

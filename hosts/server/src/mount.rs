@@ -10,6 +10,7 @@ use std::time::Duration;
 use std::{fs, io, thread};
 
 use anyhow::{Context, Result, bail};
+use rustix::process::{Resource, Rlimit, setrlimit};
 use wappa::Declaration;
 use wappa_direct::Lobby;
 use wappa_fuse::{MountRequest, Unmount};
@@ -121,6 +122,11 @@ fn start(
 ) -> Result<Supervisor> {
     let mut options = MountOptions::parse(&args.options)?;
     declaration.check_options(&options.own)?;
+    let key = wappa::host::read_key(&options.own)?;
+    if !key.is_empty() {
+        // A core dump would hold it. Servers inherit the limit.
+        setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+    }
     options.adapt_to(&args.image);
     let mut request = MountRequest::new(declaration.name(), &args.image, dir);
     (request.flags, request.allow_other) = (options.flags, options.allow_other);
@@ -153,6 +159,7 @@ fn start(
         read_only: options.read_only(),
         cache_bytes: options.cache_bytes,
         options: options.own,
+        key: key.into(),
         is_recoverable: options.standby != Some(Standby::Off) && !args.foreground,
         is_recorded: trace.is_some(),
         door: lobby.as_ref().map(Lobby::setup),

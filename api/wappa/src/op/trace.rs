@@ -119,12 +119,14 @@ pub struct Tracer(Arc<Shared>);
 struct Shared {
     sink: Arc<dyn Sink>,
     turn: Mutex<()>,
+    hides_data: bool,
 }
 
 impl Tracer {
-    /// Appends to a trace that has its [`MAGIC`].
-    pub fn new(sink: Arc<dyn Sink>) -> Tracer {
-        Tracer(Arc::new(Shared { sink, turn: ().into() }))
+    /// Appends to a trace that has its [`MAGIC`]. If the mount has a key, zeros stand for the data
+    /// of reads and writes.
+    pub fn new(sink: Arc<dyn Sink>, mount: &Mount) -> Tracer {
+        Tracer(Arc::new(Shared { sink, turn: ().into(), hides_data: !mount.key.is_empty() }))
     }
 
     /// Appends an entry.
@@ -171,12 +173,34 @@ impl Tracer {
 
     #[inline(never)]
     fn begin(&self, cx: &Context, op: &Op) {
-        self.write(&Entry::Call(cx.caller(), cx.now(), op.clone()));
+        let call = |op: Op| self.write(&Entry::Call(cx.caller(), cx.now(), op));
+        match *op {
+            Op::Write { ino, offset, data } if self.0.hides_data => {
+                self.zeros(data.len())
+                    .iter()
+                    .for_each(|data| call(Op::Write { ino, offset, data }));
+            }
+            _ => call(op.clone()),
+        }
     }
 
     #[inline(never)]
-    fn end(&self, result: &Result<Reply>) {
-        self.write(&Entry::Return(result.clone()));
+    fn end(&self, op: &Op, result: &Result<Reply>) {
+        let result = match (op, result) {
+            (Op::Read { .. }, Ok(Reply::Bytes(data))) if self.0.hides_data => {
+                self.zeros(data.len()).map(|zeros| Ok(Reply::Bytes(zeros)))
+            }
+            _ => Some(result.clone()),
+        };
+        result.into_iter().for_each(|result| self.write(&Entry::Return(result)));
+    }
+
+    /// Without the memory for them, the trace ends.
+    fn zeros(&self, len: usize) -> Option<Vec<u8>> {
+        let mut zeros = Vec::new();
+        zeros.try_reserve_exact(len).inspect_err(|_| self.0.sink.abandon()).ok()?;
+        zeros.resize(len, 0);
+        Some(zeros)
     }
 }
 
@@ -192,7 +216,7 @@ impl Observer for Tracer {
         let _turn = self.0.turn.lock();
         self.begin(cx, op);
         let result = op.apply(fs, &cx.recorded_by(&Listening { tracer: self, outer: cx }));
-        self.end(&result);
+        self.end(op, &result);
         result
     }
 }

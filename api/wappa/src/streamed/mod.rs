@@ -7,19 +7,45 @@ use alloc::boxed::Box;
 
 use self::mover::Mover;
 use crate::{
-    Attr, Config, Context, DataPath, Failure, Fallocate, FileSystem, Handle, Ino, Layer, Layered,
-    Mount, Name, NewInode, OpenFlags, Result, Seek, SetAttr, Span,
+    Attr, Config, Context, DataPath, Errno, Failure, Fallocate, FileSystem, Handle, Ino, Layer,
+    Layered, Mount, Name, NewInode, OpenFlags, Result, Seek, SetAttr, Span,
 };
 
 /// A layer that moves a mapped base's data itself, and so offers `read`, `write` and `seek`. It
 /// changes nothing about a base that is streamed already.
 ///
-/// A layer that transforms data takes `Layered<Streamed<F>>` as its base. A host that cannot map
-/// calls [`streamed`]. The data calls on one file may overlap freely, and each takes effect as a
-/// whole. Nothing is cached, and whole blocks go between the caller's buffer and the device.
+/// A layer that wants the data takes `Layered<Streamed<F>>` as its base, and may give it a
+/// [`Transform`]. A host that cannot map calls [`streamed`].
+///
+/// The data calls on one file may overlap freely, and each takes effect as a whole. Nothing is
+/// cached, and whole blocks go between the caller's buffer and the device.
 pub struct Streamed<F> {
     base: F,
     mover: Option<Mover>,
+}
+
+/// Changes file data on its way to and from the device, as a cipher does.
+///
+/// It is given whole sectors of 512 bytes, from `offset` in the file, and must treat each by itself.
+/// So any mixture of old and new sectors that a power cut leaves can be read. Holes pass it by, and
+/// the last block of a file comes padded with zeros. Of `file`, only the number and the generation
+/// are sure to be the same when the data is read again.
+pub trait Transform: Send + Sync + 'static {
+    /// Turns what a program wrote into what the device is to hold.
+    fn encode(&self, file: &Attr, offset: u64, sectors: &mut [u8]);
+
+    /// Undoes `encode`.
+    fn decode(&self, file: &Attr, offset: u64, sectors: &mut [u8]);
+}
+
+impl<F> Streamed<F> {
+    /// Passes all data through `transform` from now on. It refuses a base that is streamed, and
+    /// reading [inline](crate::Extent::Inline) data then fails with `EIO`.
+    pub fn transform_with(&mut self, transform: impl Transform) -> Result<(), Failure> {
+        let unfit = || Failure::new(Errno::EINVAL, "only a mapped base's data can be transformed");
+        self.mover.as_mut().ok_or_else(unfit)?.transform = Some(Box::new(transform));
+        Ok(())
+    }
 }
 
 /// Puts [`Streamed`] over a file system that was started on `mount`, if it is mapped.

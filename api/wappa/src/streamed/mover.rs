@@ -7,9 +7,10 @@
 //! it alone, and whatever grows the file zeroes it first. If the tail still holds data, a crash
 //! might bring back the size that covers it, so the present size is made durable before that.
 
-use alloc::{format, sync::Arc, vec, vec::Vec};
+use alloc::{boxed::Box, format, sync::Arc, vec, vec::Vec};
 use core::ops::Range;
 
+use super::Transform;
 use super::claims::{Claim, Claims, Purpose};
 use crate::block::BlockDevice;
 use crate::guard::Guarded;
@@ -19,6 +20,8 @@ use crate::{
 };
 
 const WHOLE_FILE: Range<u64> = 0..u64::MAX;
+/// How much is copied at a time for a transform: the most that is sure to be had in the kernel.
+const COPY_BYTES: usize = 128 << 10;
 
 pub(super) struct Mover {
     devices: Vec<Arc<dyn BlockDevice>>,
@@ -27,6 +30,7 @@ pub(super) struct Mover {
     sector_bytes: Guarded<u64>,
     max_file_bytes: Guarded<u64>,
     claims: Claims,
+    pub transform: Option<Box<dyn Transform>>,
 }
 
 impl Mover {
@@ -50,6 +54,7 @@ impl Mover {
             sector_bytes: Guarded::new(sector.into()),
             max_file_bytes: Guarded::new(config.max_file_bytes.min(i64::MAX as u64)),
             claims: Claims::new(),
+            transform: None,
         }))
     }
 
@@ -258,7 +263,11 @@ impl<'a> File<'a> {
         let write_out = |()| {
             if self.cx.is_direct() { device.write_out(Span::new(address, run.len)) } else { Ok(()) }
         };
-        if let Err(errno) = device.write_all(&writes[..count]).and_then(write_out) {
+        let outcome = match &self.mover.transform {
+            None => device.write_all(&writes[..count]),
+            Some(it) => self.write_encoded(&**it, device, span.offset, &writes[..count]),
+        };
+        if let Err(errno) = outcome.and_then(write_out) {
             let failure =
                 Completion { span: Span::new(span.offset, run.len), size: 0, failed: true };
             // The device's error is the cause, whatever the file system makes of it.
@@ -268,6 +277,35 @@ impl<'a> File<'a> {
         Ok(run)
     }
 
+    /// Makes `writes`, which follow each other in the file from `offset`, from encoded copies.
+    #[inline(never)]
+    fn write_encoded(
+        &self,
+        transform: &dyn Transform,
+        device: &dyn BlockDevice,
+        mut offset: u64,
+        writes: &[(u64, &[u8])],
+    ) -> Result<()> {
+        let file = self.fs.getattr(&self.cx, self.ino)?;
+        for &(mut address, bytes) in writes {
+            for mut copy in bytes.chunks(COPY_BYTES).map(<[u8]>::to_vec) {
+                transform.encode(&file, offset, &mut copy);
+                device.write(address, &copy)?;
+                (offset, address) = (offset + copy.len() as u64, address + copy.len() as u64);
+            }
+        }
+        Ok(())
+    }
+
+    /// Decodes sectors that were just read, if they need it.
+    #[inline(never)]
+    fn decode(&self, offset: u64, sectors: &mut [u8]) -> Result<()> {
+        if let Some(transform) = &self.mover.transform {
+            transform.decode(&self.fs.getattr(&self.cx, self.ino)?, offset, sectors);
+        }
+        Ok(())
+    }
+
     /// Fills `buffer` with what the mappings show, whatever the size is.
     fn fetch(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         while !buffer.is_empty() {
@@ -275,7 +313,8 @@ impl<'a> File<'a> {
             let (part, rest) = buffer.split_at_mut(run.len as usize);
             match run.extent {
                 Extent::Hole | Extent::Delayed | Extent::Unwritten(_) => part.fill(0),
-                Extent::Written(_) => self.read_run(&run, part)?,
+                Extent::Written(_) => self.read_run(&run, offset, part)?,
+                Extent::Inline if self.mover.transform.is_some() => return Err(Errno::EIO),
                 Extent::Inline => {
                     let len = self.fs.read(&self.cx, self.ino, offset, part)?;
                     part.get_mut(len..).ok_or(Errno::EIO)?.fill(0);
@@ -287,7 +326,7 @@ impl<'a> File<'a> {
     }
 
     /// Reads from the device, copying only the partial sectors at the ends.
-    fn read_run(&self, run: &Run, mut buffer: &mut [u8]) -> Result<()> {
+    fn read_run(&self, run: &Run, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         let (device, mut address) = run.place()?;
         let sector_bytes = *self.mover.sector_bytes as usize;
         while !buffer.is_empty() {
@@ -295,13 +334,16 @@ impl<'a> File<'a> {
             let mut len = buffer.len() - buffer.len() % sector_bytes;
             if skip == 0 && len > 0 {
                 device.read(address, &mut buffer[..len])?;
+                self.decode(offset, &mut buffer[..len])?;
             } else {
                 let mut sector = vec![0; sector_bytes];
                 device.read(address - skip as u64, &mut sector)?;
+                self.decode(offset.saturating_sub(skip as u64), &mut sector)?;
                 len = buffer.len().min(sector_bytes - skip);
                 buffer[..len].copy_from_slice(&sector[skip..][..len]);
             }
-            (address, buffer) = (address + len as u64, &mut buffer[len..]);
+            (address, offset) = (address + len as u64, offset + len as u64);
+            buffer = &mut buffer[len..];
         }
         Ok(())
     }

@@ -67,6 +67,7 @@ fn mount(start: &abi::Start) -> Result<Mount, Failure> {
     mount.source = start.source.get().to_vec();
     mount.read_only = start.settings.read_only != 0;
     mount.options = options(&start.settings)?;
+    mount.key = start.key.get().to_vec();
     mount.cache_bytes = start.cache_bytes;
     mount.invalidate = Arc::new(KernelCaches);
     Ok(mount)
@@ -104,7 +105,7 @@ pub fn begin(
     make: impl FnOnce(&Context, &mut Mount, &[u8]) -> Result<Box<dyn FileSystem>, Failure>,
 ) -> Result<()> {
     let started = mount(start).and_then(|mut mount| {
-        let tracer = trace::tracer();
+        let tracer = trace::tracer(&mount);
         tracer.iter().for_each(|tracer| tracer.watch(&mut mount));
         let (fs, context) = ContextRecord::record(cx, |cx| make(cx, &mut mount, start.state.get()));
         let mut fs = fs?;

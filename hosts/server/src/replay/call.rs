@@ -19,9 +19,12 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// Returns the new result, if it differs.
-    pub fn repeat(&self, fs: &dyn FileSystem) -> Option<Result<Reply>> {
-        let (result, _) = self.context.replay(&drop, |cx| self.apply(fs, cx));
+    /// Returns the new result, if it differs. The trace of a mount with a key has zeros for data.
+    pub fn repeat(&self, fs: &dyn FileSystem, has_key: bool) -> Option<Result<Reply>> {
+        let (mut result, _) = self.context.replay(&drop, |cx| self.apply(fs, cx));
+        if let (true, Op::Read { .. }, Ok(Reply::Bytes(data))) = (has_key, &self.op, &mut result) {
+            data.fill(0);
+        }
         Some(result).filter(|new| self.result.as_ref().is_some_and(|old| !self.agree(old, new)))
     }
 

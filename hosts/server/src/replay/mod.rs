@@ -75,7 +75,7 @@ pub(crate) fn run(declaration: &Declaration, args: &ReplayArgs) -> Result<ExitCo
     if args.list {
         return list(args).map(|()| ExitCode::SUCCESS);
     }
-    let (fs, copy) = args.with_setting(|setting| start(declaration, &setting, args))?;
+    let (fs, copy, has_key) = args.with_setting(|setting| start(declaration, &setting, args))?;
     logging::on_panic(|panic| {
         let _ = report::print([format!("call {}: {panic}", CALL_NUMBER.load(Relaxed))]);
     });
@@ -84,7 +84,9 @@ pub(crate) fn run(declaration: &Declaration, args: &ReplayArgs) -> Result<ExitCo
         if call.result.is_none() {
             report::print([format!("call {number} never returned: {}", brief(&call.op))])?;
         }
-        let (Some(new), Some(old)) = (call.repeat(&*fs), &call.result) else { return Ok(false) };
+        let (Some(new), Some(old)) = (call.repeat(&*fs, has_key), &call.result) else {
+            return Ok(false);
+        };
         report::print([
             format!("call {number} differs: {}", brief(&call.op)),
             format!("  recorded: {}", shown(old)),
@@ -153,8 +155,8 @@ fn for_each_call(
     Ok(false)
 }
 
-/// A file system, and its device if it has one.
-type Started = (Box<dyn FileSystem>, Option<Arc<Copy>>);
+/// A file system, its device if it has one, and whether it has a key.
+type Started = (Box<dyn FileSystem>, Option<Arc<Copy>>, bool);
 
 fn start(declaration: &Declaration, setting: &Setting, args: &ReplayArgs) -> Result<Started> {
     let copy = setting.device.map(|(bytes, sector)| copy(Geometry::new(bytes, sector), args));
@@ -162,12 +164,13 @@ fn start(declaration: &Declaration, setting: &Setting, args: &ReplayArgs) -> Res
     let mut mount = Mount::new(copy.iter().map(|copy| copy.clone() as _).collect())?;
     (mount.source, mount.options) = (setting.source.into(), setting.options.clone());
     (mount.read_only, mount.cache_bytes) = (setting.read_only, setting.cache_bytes);
-    mount.background = false;
+    (mount.key, mount.background) = (wappa::host::read_key(&mount.options)?, false);
     if setting.is_resuming {
         (mount.start, mount.journal) = (Start::Resuming, Some(Arc::new(NoBacklog) as _));
     }
     let (fs, _) = setting.context.replay(&drop, |cx| declaration.init(cx, &mount));
-    Ok((fs.with_context(|| format!("{} does not start on this trace", declaration.name()))?, copy))
+    let fs = fs.with_context(|| format!("{} does not start on this trace", declaration.name()))?;
+    Ok((fs, copy, !mount.key.is_empty()))
 }
 
 fn copy(geometry: Geometry, args: &ReplayArgs) -> Result<Copy> {

@@ -243,6 +243,7 @@ fn describe(rig: &Rig, disk: Option<&Arc<SimDisk>>) -> Verdict<Mount> {
     let devices = disk.into_iter().map(|disk| disk.clone() as Arc<dyn BlockDevice>).collect();
     let mut mount = Mount::new(devices).map_err(|errno| format!("no pages: {errno}"))?;
     mount.options = Options::new(&*rig.options);
+    mount.key = wappa::host::read_key(&mount.options).map_err(|why| why.to_string())?;
     (mount.cache_bytes, mount.background) = (rig.cache_bytes, rig.background);
     Ok(mount)
 }

@@ -1,0 +1,178 @@
+//! AES-256 in XTS mode (IEEE 1619), with a sector as the data unit.
+//!
+//! A sector's tweak is its index in the file, added to a keyed hash of the inode's number and
+//! generation. XTS is no stream cipher, so an overwrite uses no keystream twice.
+//!
+//! The mode is spelled out here so that AES gets all of a call's blocks at once. Its software back
+//! end, which the kernel needs, pays for a batch whether it is given one block or many.
+
+use alloc::{boxed::Box, vec::Vec};
+
+use aes::cipher::{BlockCipherDecrypt, BlockCipherEncrypt, KeyInit};
+use aes::{Aes256, Block};
+use blake2::{Blake2b256, Digest};
+use wappa::{Attr, PrivateChange, Transform};
+
+const SECTOR_BYTES: usize = 512;
+const BLOCKS_PER_SECTOR: usize = SECTOR_BYTES / size_of::<Block>();
+/// XTS counts in GF(2^128), modulo x^128 + x^7 + x^2 + x + 1.
+const POLYNOMIAL: u128 = 0x87;
+
+/// Random, so that one key file gives each volume keys of its own.
+pub type Salt = [u8; 32];
+
+/// What a hash is for. The numbers are part of the format.
+#[derive(Clone, Copy)]
+enum Purpose {
+    Proof = 0,
+    DataKey = 1,
+    TweakKey = 2,
+    FileKey = 3,
+    File = 4,
+}
+
+/// BLAKE2 allows no length extension, so a secret that is simply hashed along keys it.
+#[inline(never)]
+fn derive(purpose: Purpose, secret: &[u8], input: &[u8]) -> [u8; 32] {
+    let mut hash = Blake2b256::new();
+    for part in [b"cryptfs", &[purpose as u8][..], input, secret] {
+        hash.update(part);
+    }
+    hash.finalize().into()
+}
+
+/// A value that only this key gives, and that tells nothing about it.
+pub fn proof(key: &[u8], salt: &Salt) -> [u8; 32] {
+    derive(Purpose::Proof, key, salt)
+}
+
+pub struct Cipher {
+    data: Box<Aes256>,
+    tweak: Box<Aes256>,
+    file_key: [u8; 32],
+}
+
+/// Round keys are too large to pass around on the kernel's stack.
+#[inline(never)]
+fn expand(key: [u8; 32]) -> Box<Aes256> {
+    Box::new(Aes256::new(&key.into()))
+}
+
+impl Cipher {
+    pub fn new(key: &[u8], salt: &Salt) -> Cipher {
+        Cipher {
+            data: expand(derive(Purpose::DataKey, key, salt)),
+            tweak: expand(derive(Purpose::TweakKey, key, salt)),
+            file_key: derive(Purpose::FileKey, key, salt),
+        }
+    }
+
+    fn first_tweak(&self, file: &Attr) -> u128 {
+        let hash = derive(Purpose::File, &self.file_key, &PrivateChange::inode_bytes(file));
+        u128::from_le_bytes(hash.as_chunks().0[0])
+    }
+
+    fn xts(&self, file: &Attr, offset: u64, sectors: &mut [u8], aes: fn(&Aes256, &mut [Block])) {
+        let first = self.first_tweak(file).wrapping_add((offset / SECTOR_BYTES as u64).into());
+        let tweak = |index| Block::from(first.wrapping_add(index as u128).to_le_bytes());
+        let mut masks: Vec<Block> = (0..sectors.len() / SECTOR_BYTES).map(tweak).collect();
+        encrypt(&self.tweak, &mut masks);
+
+        let (blocks, _) = Block::slice_as_chunks_mut(sectors);
+        apply_masks(blocks, &masks);
+        aes(&self.data, blocks);
+        apply_masks(blocks, &masks);
+    }
+}
+
+#[inline(never)]
+fn encrypt(aes: &Aes256, blocks: &mut [Block]) {
+    aes.encrypt_blocks(blocks);
+}
+
+#[inline(never)]
+fn decrypt(aes: &Aes256, blocks: &mut [Block]) {
+    aes.decrypt_blocks(blocks);
+}
+
+/// A sector's mask is for its first block, and is doubled for each that follows.
+fn apply_masks(blocks: &mut [Block], masks: &[Block]) {
+    for (sector, mask) in blocks.chunks_mut(BLOCKS_PER_SECTOR).zip(masks) {
+        let mut mask = u128::from_le_bytes(mask.0);
+        for block in sector {
+            block.0 = (u128::from_le_bytes(block.0) ^ mask).to_le_bytes();
+            mask = (mask << 1) ^ ((mask >> 127) * POLYNOMIAL);
+        }
+    }
+}
+
+impl Transform for Cipher {
+    fn encode(&self, file: &Attr, offset: u64, sectors: &mut [u8]) {
+        self.xts(file, offset, sectors, encrypt);
+    }
+
+    fn decode(&self, file: &Attr, offset: u64, sectors: &mut [u8]) {
+        self.xts(file, offset, sectors, decrypt);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::{collections::BTreeSet, vec};
+
+    use wappa::{FileType, Ino, Mode};
+
+    use super::*;
+
+    const KEY: &[u8] = &[1; 32];
+    const SALT: &Salt = &[2; 32];
+
+    fn file(ino: u64, generation: u32) -> Attr {
+        let mut attr = Attr::new(Ino(ino), Mode::new(FileType::Regular, 0o644));
+        attr.generation = generation;
+        attr
+    }
+
+    fn encoded(cipher: &Cipher, file: &Attr, offset: u64, plain: &[u8]) -> Vec<u8> {
+        let mut sectors = plain.to_vec();
+        cipher.encode(file, offset, &mut sectors);
+        sectors
+    }
+
+    #[test]
+    fn agrees_with_another_implementation_of_xts() {
+        let (cipher, file) = (Cipher::new(KEY, SALT), file(7, 8));
+        let plain: Vec<u8> = (0..9 * SECTOR_BYTES).map(|at| (at % 251) as u8).collect();
+        let mut expected = plain.clone();
+        let other = xts_mode::Xts128::new((*cipher.data).clone(), (*cipher.tweak).clone());
+        let first = cipher.first_tweak(&file) + (1 << 50);
+        other.encrypt_area(&mut expected, SECTOR_BYTES, first, xts_mode::get_tweak_default);
+        assert_eq!(encoded(&cipher, &file, 1 << 59, &plain), expected);
+        cipher.decode(&file, 1 << 59, &mut expected);
+        assert_eq!(expected, plain);
+    }
+
+    #[test]
+    fn equal_data_differs_by_place_file_volume_and_key() {
+        let (cipher, zeros) = (Cipher::new(KEY, SALT), vec![0; SECTOR_BYTES]);
+        let sectors = [
+            encoded(&cipher, &file(7, 8), 0, &zeros),
+            encoded(&cipher, &file(7, 8), 512, &zeros),
+            encoded(&cipher, &file(7, 9), 0, &zeros),
+            encoded(&cipher, &file(8, 8), 0, &zeros),
+            encoded(&Cipher::new(KEY, &[3; 32]), &file(7, 8), 0, &zeros),
+            encoded(&Cipher::new(&[3; 32], SALT), &file(7, 8), 0, &zeros),
+        ];
+        let blocks: BTreeSet<_> = sectors.iter().flat_map(|sector| sector.chunks(16)).collect();
+        assert_eq!(blocks.len(), sectors.len() * BLOCKS_PER_SECTOR);
+    }
+
+    /// Volumes depend on these. They were worked out from the README, with Python's hashlib and
+    /// OpenSSL's XTS.
+    #[test]
+    fn the_format_stays_as_it_is() {
+        let sector = encoded(&Cipher::new(KEY, SALT), &file(7, 8), 1024, &[0; SECTOR_BYTES]);
+        assert_eq!(proof(KEY, SALT)[..8], 0x15f4_0229_48f0_81a1_u64.to_be_bytes());
+        assert_eq!(sector[504..], 0x947f_1385_6604_7dd8_u64.to_be_bytes());
+    }
+}

@@ -1,0 +1,92 @@
+//! A layer over wappafs that encrypts the contents of files. `README.md` says what that protects.
+//!
+//! [`Streamed`] moves wappafs's data, and passes each sector through the cipher. So holes, partial
+//! blocks and power cuts need no code here, and the layer only has to see that the key is right.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod cipher;
+mod header;
+
+use alloc::string::String;
+
+use wappa::{
+    Context, Declaration, Errno, Failure, FileSystem, Handover, Layer, Layered, Mount, Options,
+    Start, Streamed, Takeover,
+};
+use wappafs::WappaFs;
+
+use crate::cipher::Cipher;
+use crate::header::Header;
+
+const KEY_OPTION: &str = "keyfile";
+const MIN_KEY_BYTES: usize = 32;
+
+/// The declaration.
+pub static FILE_SYSTEM: Declaration =
+    Declaration::new::<Layered<CryptFs>>("cryptfs", env!("CARGO_PKG_VERSION"))
+        .on_device()
+        .with_options(&[KEY_OPTION, "commit", "data", "norecovery"]);
+
+type Base = Layered<Streamed<WappaFs>>;
+
+struct CryptFs {
+    base: Base,
+    header: Header,
+    key_path: Option<String>,
+}
+
+impl CryptFs {
+    fn unlock(mount: &Mount, mut base: Base, header: Header) -> Result<CryptFs, Failure> {
+        base.0.transform_with(Cipher::new(&mount.key, &header.salt))?;
+        Ok(CryptFs { base, header, key_path: mount.options.get(KEY_OPTION).map(String::from) })
+    }
+}
+
+impl Layer for CryptFs {
+    type Base = Base;
+
+    fn start_base(cx: &Context, mount: &Mount) -> Result<Base, Failure> {
+        if mount.key.len() < MIN_KEY_BYTES {
+            let advice = "cryptfs needs a key; give -o keyfile=FILE, with 32 random bytes or more";
+            return Err(Failure::new(Errno::EINVAL, advice));
+        }
+        Base::init(cx, mount)
+    }
+
+    fn wrap(cx: &Context, mount: &Mount, base: Base) -> Result<CryptFs, Failure> {
+        let header = Header::for_mount(cx, mount, &base);
+        if header.is_err() && mount.start == Start::Mounting {
+            base.destroy(cx)?;
+        }
+        CryptFs::unlock(mount, base, header?)
+    }
+
+    /// The volume cannot be read yet, so the header comes with the state. The key comes from the host.
+    fn rewrap(_: &Context, mount: &Mount, base: Base, state: &Takeover) -> Result<Self, Failure> {
+        let header: Header = state.get()?;
+        header.check(&mount.key)?;
+        CryptFs::unlock(mount, base, header)
+    }
+
+    fn base(&self) -> &Base {
+        &self.base
+    }
+
+    /// With `put`, no upgrade can take the layer away.
+    fn hand_over(&self, cx: &Context, handover: &mut Handover) -> Result<(), Failure> {
+        handover.put(&self.header)?;
+        self.base.hand_over(cx, handover)
+    }
+
+    fn remount(&self, cx: &Context, read_only: bool, options: &Options) -> Result<(), Failure> {
+        if options.get(KEY_OPTION).is_some_and(|path| Some(path) != self.key_path.as_deref()) {
+            return Err(Failure::new(Errno::EINVAL, "the key cannot change; leave keyfile= out"));
+        }
+        self.base.remount(cx, read_only, options)?;
+        if read_only { Ok(()) } else { self.header.store(cx, &self.base) }
+    }
+}

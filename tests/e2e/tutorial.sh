@@ -1,0 +1,16 @@
+#!/bin/bash
+# The code in docs/tutorial.md fits a new project, and compiles at each step. The soak runs it too.
+set -euo pipefail
+# shellcheck source=tests/guest/lib.sh
+source tests/guest/lib.sh
+# shellcheck source=tests/suites/tutorial.sh
+source tests/suites/tutorial.sh
+
+split_page
+cd "$SCRATCH"
+wappa new fs myfs
+cd myfs
+for block in "$SCRATCH"/blocks/*.{rust,diff}; do
+    take "$block"
+    cargo clippy --quiet --target-dir target -- --deny warnings
+done
