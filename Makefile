@@ -1,6 +1,6 @@
 # Each target first installs what it needs, on Debian or Ubuntu. Rust must be there already.
 
-.PHONY: all deb demo test soak deps
+.PHONY: all deb demo test soak snapshots deps
 
 all: deps
 	@cargo build --release --locked --package wappa-cli --package wappa-lab --package wappa-track \
@@ -19,6 +19,12 @@ test: deps
 
 soak: deps
 	@scripts/test.sh --soak $(ONLY)
+
+# After a change to the API, the command line or the JSON; see docs/compatibility.md.
+snapshots: export WAPPA_WRITE_SNAPSHOTS = yes
+snapshots:
+	@cargo test --quiet --package wappa-kept
+	@cargo test --quiet --package wappa-cli --bin wappa --test cli snapshot
 
 deps:
 	@scripts/install-deps.sh

@@ -30,6 +30,7 @@ pub struct Counters {
     pub passed_on: AtomicU64,
     /// By the number of bits in the nanoseconds.
     latencies: [AtomicU64; 32],
+    latency_sum_ns: AtomicU64,
     /// By [`Route`].
     pub queued_reads: [AtomicU64; Route::ALL.len()],
 }
@@ -37,6 +38,7 @@ pub struct Counters {
 impl Counters {
     #[inline]
     pub fn note_latency(&self, ns: u64) {
+        self.latency_sum_ns.fetch_add(ns, Relaxed);
         let bits = (u64::BITS - ns.leading_zeros()) as usize;
         self.latencies[bits.min(self.latencies.len() - 1)].fetch_add(1, Relaxed);
     }
@@ -81,6 +83,7 @@ impl Door {
             report(&format!("client_{pid}_busy_ns"), client.tally.busy_ns.load(Relaxed));
             report(&format!("client_{pid}_worker"), client.home() as u64);
         }
+        report("latency_sum_ns", sum(&|it| &it.latency_sum_ns));
         for bits in 0..32 {
             if let count @ 1.. = sum(&|it| &it.latencies[bits]) {
                 report(&format!("latency_under_{}", 1u64 << bits), count);

@@ -29,6 +29,7 @@ mod door;
 mod fuzz;
 mod handover;
 mod inode_locks;
+mod latencies;
 mod lock_waits;
 mod mounting;
 mod notifier;

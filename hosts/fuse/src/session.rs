@@ -17,6 +17,7 @@ use crate::attempt::Attempt;
 use crate::callers::Callers;
 use crate::calls::Call;
 use crate::inode_locks::InodeLocks;
+use crate::latencies::Latencies;
 use crate::notifier::Notice;
 use crate::pool::{Cost, Pool, Service};
 use crate::reply::{Answer, Reply};
@@ -46,6 +47,7 @@ pub struct Session {
     /// Whether a successor may have to complete a request.
     pub(crate) is_recoverable: Guarded<bool>,
     pub(crate) callers: Callers,
+    latencies: Latencies,
 }
 
 impl Session {
@@ -69,6 +71,7 @@ impl Session {
             succession: Succession::default(),
             is_recoverable: Guarded::new(is_recoverable),
             callers: Callers::default(),
+            latencies: Latencies::new(),
         })
     }
 
@@ -123,6 +126,11 @@ impl Session {
         report("op_log_bytes", self.connection.log.ring.bytes());
         fs.counters(report);
         true
+    }
+
+    /// How long each kind of request has taken, as lines for a mount's status.
+    pub fn latencies(&self) -> String {
+        self.latencies.describe()
     }
 
     /// That takes further requests, so the caller must hold no inode lock.
@@ -207,10 +215,10 @@ impl Session {
         // It lasts until the kernel has the answer, so that a successor finds the names as we left them.
         let mut turn = None;
         let mut call = || self.call(header, &attempt, body, answer, &mut turn);
-        let outcome = match header.opcode {
+        let outcome = self.latencies.time(header.opcode, || match header.opcode {
             op::SETLKW => self.connection.lock_waits.remembering(header.unique, bytes, call),
             _ => call(),
-        };
+        });
         log::trace!("opcode {} on inode {}: {outcome:?}", header.opcode, header.nodeid);
         let body = answer.finish();
         let outcome = outcome.map(|()| body);

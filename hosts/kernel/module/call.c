@@ -111,6 +111,8 @@ static long call(struct wappa_mount *mount, u64 ino, struct timespec64 now, enum
 	struct wappa_request request = { .args = args, .ino = ino, .now = wappa_ns(now), .op = op };
 	enum wappa_stage stage = stage_of(op);
 	struct wappa_instance *instance;
+	u64 began_ns;
+	long result;
 
 	if (unlikely(READ_ONCE(mount->shut_down)) && !outlasts_shutdown(op))
 		return -EIO;
@@ -119,13 +121,17 @@ static long call(struct wappa_mount *mount, u64 ino, struct timespec64 now, enum
 		request.gid = __kgid_val(current_fsgid());
 		request.pid = current->pid;
 	}
+	began_ns = wappa_count_call(&mount->latencies, op);
 	/* Reclaim must not wait for whoever closed the gate, who may be waiting for memory. */
 	if (op == WAPPA_SHRINK ? !wappa_gate_try_enter(&mount->gate, stage) :
 				 !wappa_gate_enter(&mount->gate, stage))
 		return -EIO;
 	instance = READ_ONCE(mount->instance);
 	request.instance = instance->rust;
-	return run_inside(instance, stage, instance->provider->entry, &request);
+	result = run_inside(instance, stage, instance->provider->entry, &request);
+	if (unlikely(began_ns))
+		wappa_sample_end(&mount->latencies, op, began_ns);
+	return result;
 }
 
 /* For an instance that does not serve yet. */

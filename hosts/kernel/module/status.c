@@ -59,10 +59,11 @@ int wappa_status_add(struct wappa_mount *mount)
 		return -ENOMEM;
 	mount->status = (struct kobj_attribute)__ATTR(status, 0444, show, NULL);
 	sysfs_attr_init(&mount->status.attr);
-	return sysfs_create_file(mount->status_dir, &mount->status.attr);
+	return sysfs_create_file(mount->status_dir, &mount->status.attr) ?:
+	       wappa_latencies_add(&mount->latencies, mount->status_dir);
 }
 
-/* Returns once nobody is reading the file. */
+/* Returns once nobody is reading the files. */
 void wappa_status_remove(struct wappa_mount *mount)
 {
 	if (!mount->status_dir)

@@ -176,7 +176,7 @@ static int new_mount(struct super_block *sb, struct fs_context *fc)
 	mount->completions = alloc_workqueue("wappa/%s", WQ_MEM_RECLAIM | WQ_PERCPU, 0, sb->s_id);
 	if (!mount->instance || !mount->lasting_heap || !mount->source || !mount->completions)
 		return -ENOMEM;
-	return wappa_gate_init(&mount->gate) ?:
+	return wappa_latencies_init(&mount->latencies) ?: wappa_gate_init(&mount->gate) ?:
 	       (sb->s_bdev ? sync_blockdev(sb->s_bdev) : super_setup_bdi(sb));
 }
 
@@ -327,6 +327,7 @@ void wappa_kill_sb(struct super_block *sb)
 	wappa_instance_free(mount->instance);
 	wappa_trace_finish(mount->trace);
 	wappa_gate_free(&mount->gate);
+	wappa_latencies_free(&mount->latencies);
 	free_percpu(mount->lasting_heap);
 	put_net(mount->net);
 	kfree(mount->source);

@@ -214,6 +214,9 @@ long wappa_upgrade(struct super_block *sb, struct wappa_upgrade __user *arg)
 	}
 	if (err)
 		wappa_printk(mount, KERN_WARNING, "not upgraded: %s", order->message);
+	else
+		wappa_printk(mount, KERN_INFO, "upgraded to %s, with a pause of %llu us",
+			     order->module, order->pause_ns / NSEC_PER_USEC);
 
 	/* Only a successor that has stalled is left to end in its own time. */
 	wappa_wake_everyone(mount);

@@ -51,6 +51,16 @@ struct wappa_gate {
 	wait_queue_head_t changed;
 };
 
+struct wappa_tally {
+	u64 calls, next_sample;
+};
+
+struct wappa_latencies {
+	struct wappa_tally __percpu *tallies;
+	struct wappa_histogram __percpu *histograms;
+	struct wappa_latency_file *files;
+};
+
 /* What fc->fs_private points to. */
 struct wappa_given {
 	char *options;
@@ -91,6 +101,7 @@ struct wappa_mount {
 	struct wappa_bytes key;
 	struct wappa_config config;
 	struct wappa_gate gate;
+	struct wappa_latencies latencies;
 	struct wappa_heap __percpu *lasting_heap;	/* for what passes from instance to instance */
 	bool read_only;			/* the device refuses writes */
 	bool shut_down;
@@ -311,6 +322,24 @@ void wappa_make_room(struct super_block *sb);
 /* trace.c */
 int wappa_trace_start(struct wappa_mount *mount, struct file *file);
 void wappa_trace_finish(struct wappa_trace *trace);
+
+/* latency.c */
+int wappa_latencies_init(struct wappa_latencies *latencies);
+void wappa_latencies_free(struct wappa_latencies *latencies);
+int wappa_latencies_add(struct wappa_latencies *latencies, struct kobject *dir);
+u64 wappa_sample_begin(struct wappa_latencies *latencies, enum wappa_op op);
+void wappa_sample_end(struct wappa_latencies *latencies, enum wappa_op op, u64 began_ns);
+
+/* Counts a call. Returns the time if it is one of those that are timed, and otherwise zero. */
+static inline u64 wappa_count_call(struct wappa_latencies *latencies, enum wappa_op op)
+{
+	struct wappa_tally __percpu *tally = &latencies->tallies[op];
+	u64 calls = this_cpu_inc_return(tally->calls);
+
+	if (likely(calls < this_cpu_read(tally->next_sample)))
+		return 0;
+	return wappa_sample_begin(latencies, op);
+}
 
 /* status.c */
 int wappa_status_init(void);

@@ -68,6 +68,7 @@ impl<'a> Parts<'a> {
         brief: Brief,
         mut files: impl Iterator<Item = OwnedFd>,
     ) -> Result<Self> {
+        crate::logging::set_source(&brief.source);
         host::verify_memory(brief.is_recoverable && !faults::asks_for("trusting"));
         let log = Arc::new(OpLog::adopt(files.next().context("the op log is missing")?)?);
         let trace = if brief.is_recorded { files.next() } else { None };

@@ -5,6 +5,7 @@
 use std::backtrace::Backtrace;
 use std::io::{self, Write};
 use std::os::unix::net::UnixDatagram;
+use std::sync::OnceLock;
 use std::{env, panic, process, thread};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
@@ -14,6 +15,9 @@ use crate::{detach, report};
 /// Both syslog daemons and the journal listen here.
 const SYSTEM_LOG: &str = "/dev/log";
 const DAEMON_FACILITY: u8 = 3 << 3;
+
+/// What tells this mount's lines from others' in the system log.
+static SOURCE: OnceLock<String> = OnceLock::new();
 
 struct Logger {
     name: &'static str,
@@ -36,6 +40,11 @@ pub fn start(name: &'static str) {
         account.lines().for_each(|line| log::error!("{line}"));
         process::abort();
     }));
+}
+
+/// Names the mount's source in each line of the system log from now on.
+pub fn set_source(source: &[u8]) {
+    SOURCE.get_or_init(|| report::one_line(&String::from_utf8_lossy(source)) + ": ");
 }
 
 /// Has `tell` hear of a panic, before the process ends.
@@ -66,7 +75,9 @@ impl Log for Logger {
             Level::Info => 6,
             Level::Debug | Level::Trace => 7,
         };
-        let message = format!("<{}>{name}[{}]: {text}", DAEMON_FACILITY | severity, process::id());
+        let (priority, pid) = (DAEMON_FACILITY | severity, process::id());
+        let source = SOURCE.get().map_or("", String::as_str);
+        let message = format!("<{priority}>{name}[{pid}]: {source}{text}");
         let _ = UnixDatagram::unbound().and_then(|socket| {
             socket.set_write_timeout(Some(std::time::Duration::from_millis(100)))?;
             socket.send_to(message.as_bytes(), SYSTEM_LOG)

@@ -99,9 +99,10 @@ fn supervise(
 ) -> Result<ExitCode> {
     let (signals, dir) = (Signals::catch()?, mount_point(&args.dir)?);
     let mut supervisor = start(declaration, args, &dir, first)?;
+    crate::logging::set_source(&supervisor.brief.source);
     let listener = attend(&mut supervisor).inspect_err(|_| abandon(&dir));
     let mut listener = listener?;
-    log::info!("serving {} at {}", args.image.display(), dir.display());
+    log::info!("mounted at {}", dir.display());
     let outcome = supervisor.run(&mut listener, &signals);
     match &outcome {
         Ok(()) => log::info!("unmounted {}", dir.display()),

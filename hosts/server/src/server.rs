@@ -202,7 +202,7 @@ impl Server {
 
     fn status(&self) -> Option<String> {
         let state = if self.session.is_shut_down() { "shutdown" } else { "running" };
-        let mut text = format!("state={state}\n");
+        let mut text = format!("state={state}\n{}", self.session.latencies());
         let mut add = |name: &str, value| text += &format!("counter.{name}={value}\n");
         self.door.iter().for_each(|door| door.counters(&mut add));
         self.session.counters(&mut add).then_some(text)

@@ -3,11 +3,13 @@
 mod activity;
 mod bench;
 mod crashtest;
+mod doctor;
 mod file_systems;
 mod fsck;
 mod grow;
 mod inspect;
 mod kernel;
+mod metrics;
 mod mkfs;
 mod modules;
 mod mount;
@@ -21,6 +23,8 @@ mod remount;
 mod replay;
 mod run;
 mod sched;
+#[cfg(test)]
+mod snapshot;
 mod status;
 mod top;
 mod umount;
@@ -55,6 +59,10 @@ enum Command {
     Run(run::Args),
     /// Show what serves a mount, and its counters.
     Status(status::Args),
+    /// Print counters and latencies, for Prometheus or as JSON.
+    Metrics(metrics::Args),
+    /// Say which hosts this machine can run, and what the others lack.
+    Doctor(doctor::Args),
     /// Watch the workers and the clients of a direct mount.
     Top(top::Args),
     /// Replace the code behind a mount, while applications keep running.
@@ -104,6 +112,8 @@ fn main() -> ExitCode {
         Ok(Command::Umount(args)) => umount::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Run(args)) => Ok(run::run(&args)),
         Ok(Command::Status(args)) => status::run(&args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Metrics(args)) => metrics::run(&args).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Doctor(args)) => doctor::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Top(args)) => top::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Upgrade(args)) => upgrade::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Replay(args)) => replay::run(args),

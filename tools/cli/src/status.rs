@@ -122,7 +122,8 @@ fn to_json(place: &[(&str, &str)], description: &str) -> Value {
     for &(key, value) in place {
         status[key] = value.into();
     }
-    for (key, value) in fields(description) {
+    // `wappa metrics` has the latencies.
+    for (key, value) in fields(description).filter(|(key, _)| !key.starts_with("call.")) {
         let number = value.parse::<u64>().ok().filter(|_| !TEXT_KEYS.contains(&key));
         let value = number.map_or(value.into(), Value::from);
         match key.strip_prefix("counter.") {

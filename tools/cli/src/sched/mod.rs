@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use wappa_lab::Lab;
 use wappa_server::report;
 
-use self::status::Status;
+pub use self::status::Status;
 
 /// The policies under `sched/`.
 pub const BUILT_IN: [&str; 4] = ["wfq", "shinjuku", "locality", "arbiter"];

@@ -4,35 +4,9 @@ use std::fs::File;
 use std::os::fd::OwnedFd;
 
 use rustix::fs::{Mode, OFlags, mkdirat, openat, symlinkat};
+use wappa_kept::DIR;
 
 use crate::support::{Scratch, WAPPA};
-
-/// Makes one of everything in the current directory.
-pub const EVERYTHING: &str = r#"
-    mkdir -p dir/sub empty shared; seq 20000 >dir/numbers; echo hello >dir/sub/small; touch nothing
-    ln dir/numbers link; ln -s dir/numbers symlink; ln -P symlink symlink2
-    ln -s "$(printf '%04000d' 7)" far
-    mkfifo pipe; mknod char c 1 3; mknod block b 259 70000
-    echo start >sparse; echo middle | dd of=sparse bs=1 seek=5000000 status=none; truncate -s 9M sparse
-    touch $'new\nline' $'\xff\xfe' 'Grüße' -- -n "$(printf '%0255d' 1)"
-    chown -h 1234:5678 dir/numbers symlink pipe; chmod 6751 dir/numbers; chmod 3777 shared; chmod 0 empty
-    setfattr -n user.colour -v blue dir/numbers; setfattr -n user.empty dir
-    setfattr -n user.long -v "$(printf '%03000d' 5)" nothing; setfattr -h -n trusted.mark -v 0x00ff symlink
-    setfacl -m u:42:rw dir/sub/small pipe; setfacl -d -m g:43:rx shared
-    chown 7:8 .; chmod 750 .; setfattr -n user.top -v 1 .
-    find . -exec touch -h -d '2001-02-03 04:05:06.789012345 UTC' {} +; touch -m -d '1960-01-01 UTC' nothing
-"#;
-
-/// Prints all that a copy must keep of the current directory.
-pub const DESCRIPTION: &str = r#"
-    find . -print0 | sort -z | while IFS= read -r -d '' path; do
-        stat -c "$(printf %q "$path" | sed 's/\\/\\\\/g') %f %u:%g %t,%T %.9Y" "$path"
-        [ -d "$path" ] || stat -c '  %h links, %s bytes' "$path"
-        [ ! -L "$path" ] || readlink "$path" | cksum
-        [ -L "$path" ] || [ ! -f "$path" ] || cksum <"$path"
-        getfattr -h -d -m '^(user|trusted|system.posix)' -e hex "$path" | sed '/^#/d; /^$/d' | sort | cksum
-    done
-"#;
 
 #[test]
 fn everything_in_a_tree_arrives() {
@@ -40,15 +14,15 @@ fn everything_in_a_tree_arrives() {
     // What the temporary directory lies on may not keep it all.
     scratch.shell("mkdir tree");
     scratch.wappa("mount none tree --fs memfs").succeeds();
-    scratch.shell(&format!("cd tree; {EVERYTHING}"));
+    scratch.shell(&format!("cd tree; bash '{DIR}/everything.sh'"));
     drop(std::os::unix::net::UnixListener::bind(scratch.path("tree/socket")).unwrap());
-    let expected = scratch.shell(&format!("cd tree; {DESCRIPTION}"));
+    let expected = scratch.shell(&format!("cd tree; bash '{DIR}/describe.sh'"));
     for (fs, options) in [("wappafs", "data=cow"), ("wappafs-prov", "commit=1")] {
         let line = format!("mkfs img --force --size 16M --from tree --fs {fs} -o {options}");
         scratch.wappa(&line).succeeds();
         scratch.wappa(&format!("fsck img --fs {fs}")).succeeds();
         scratch.wappa(&format!("mount img mnt --fs {fs}")).succeeds();
-        assert_eq!(scratch.shell(&format!("cd mnt; {DESCRIPTION}")), expected);
+        assert_eq!(scratch.shell(&format!("cd mnt; bash '{DIR}/describe.sh'")), expected);
         scratch.shell("[ mnt/link -ef mnt/dir/numbers ]; [ $(stat -c %b mnt/sparse) -lt 1000 ]");
         scratch.wappa("umount mnt").succeeds();
     }

@@ -1,0 +1,67 @@
+//! The latencies of one kind of call, which every host keeps in the same buckets.
+
+use serde::Serialize;
+
+use crate::activity::Reading;
+
+/// How many have a bound. One more holds the rest.
+const BOUNDED_BUCKETS: usize = 11;
+
+#[derive(Serialize)]
+pub struct Calls {
+    /// The way in: `fuse`, `direct` or `kernel`.
+    pub door: &'static str,
+    pub call: String,
+    pub calls: u64,
+    /// How many of them the next two cover.
+    pub timed: u64,
+    pub sum_ns: u64,
+    pub buckets: Vec<Bucket>,
+}
+
+#[derive(Serialize)]
+pub struct Bucket {
+    pub under_ns: u64,
+    /// It includes the buckets before.
+    pub count: u64,
+}
+
+impl Calls {
+    /// Reads a host's `CALLS SUM_NS BUCKET...`, unless there have been no calls.
+    pub fn parse(door: &'static str, call: &str, text: &str) -> Option<Calls> {
+        let numbers = text.split_whitespace().map(|word| word.parse().ok());
+        let numbers = numbers.collect::<Option<Vec<u64>>>()?;
+        let &[calls @ 1.., sum_ns, ref counts @ ..] = &numbers[..] else { return None };
+        let counts: Vec<_> = (0..).map(bound_ns).zip(counts.iter().copied()).collect();
+        (counts.len() == BOUNDED_BUCKETS + 1)
+            .then(|| Calls::new(door, call, calls, sum_ns, &counts))
+    }
+
+    /// The direct door does not tell its requests apart, and has finer buckets.
+    pub fn direct(reading: &Reading) -> Calls {
+        let counts: Vec<_> = reading.latencies_since(None).into_iter().collect();
+        let calls = counts.iter().map(|&(_, count)| count).fold(0, u64::saturating_add);
+        Calls::new("direct", "any", calls, reading.get("latency_sum_ns"), &counts)
+    }
+
+    /// `counts` are by a bound on their nanoseconds.
+    fn new(
+        door: &'static str,
+        call: &str,
+        calls: u64,
+        sum_ns: u64,
+        counts: &[(u64, u64)],
+    ) -> Calls {
+        let up_to = |limit: u64| {
+            let within = counts.iter().filter(|&&(bound, _)| bound <= limit);
+            within.map(|&(_, count)| count).fold(0, u64::saturating_add)
+        };
+        let bucket = |under_ns| Bucket { under_ns, count: up_to(under_ns) };
+        let buckets = (0..BOUNDED_BUCKETS).map(bound_ns).map(bucket).collect();
+        Calls { door, call: call.to_owned(), calls, timed: up_to(u64::MAX), sum_ns, buckets }
+    }
+}
+
+fn bound_ns(bucket: usize) -> u64 {
+    if bucket < BOUNDED_BUCKETS { 1024 << (2 * bucket) } else { u64::MAX }
+}
