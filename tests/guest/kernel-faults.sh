@@ -11,6 +11,7 @@ EIO="Input/output error"
 
 tell() { getfattr --absolute-names --only-values -n "user.$2" "$1"; }
 has_status() { [[ $(kernel_status "$1" "$2") == "$3" ]]; }
+is_listening() { grep -q ":1D1B 00000000:0000 0A" /proc/net/tcp; }
 has_lines() { [[ $(wc -l <"$1") == "$2" ]]; }
 
 # The mount has failed, gives its memory back and unmounts, while the other one works on.
@@ -48,6 +49,17 @@ mount -t probefs -o ro /dev/vda "$victim"
 refused "Read-only file system" tell "$victim" device
 umount "$victim"
 
+step "sockets"
+tell "$other" sockets >/dev/null
+tell "$other" echo >/dev/null &
+eventually has_status "$other" counter.arrivals 1
+exec 3<>/dev/tcp/127.0.0.1/7451
+echo "there and back" >&3
+read -r -t 60 answer <&3
+exec 3>&-
+wait $!
+same "the echo" "$answer" "there and back"
+
 step "access, flush and locks"
 refused "Permission denied" cat "$other/secret"
 closes=$(kernel_status "$other" counter.closes)
@@ -83,7 +95,10 @@ eventually test ! -e "$victim/late"
 
 step "what a file system leaks is freed"
 tell "$victim" leak >/dev/null
+tell "$victim" leak-socket >/dev/null
+is_listening || fail "the socket was not leaked"
 umount "$victim"
+if is_listening; then fail "the socket has outlived its mount"; fi
 logged "bytes that the file system leaked" || fail "the leak was not noticed"
 
 step "a panic in a call"
@@ -95,7 +110,7 @@ check_contained "index out of bounds"
 step "a panic under locks wakes their waiters"
 mount -t probefs /dev/vda "$victim"
 waiters=()
-for command in panic-on-cue wait-mutex wait-mutex wait-rwlock wait-condvar; do
+for command in panic-on-cue wait-mutex wait-mutex wait-rwlock wait-condvar wait-accept wait-read; do
     refused "$EIO" tell "$victim" "$command" &
     waiters+=($!)
     eventually has_status "$victim" counter.arrivals ${#waiters[@]}
@@ -103,6 +118,7 @@ done
 tell "$victim" cue &>/dev/null || true
 for waiter in "${waiters[@]}"; do wait "$waiter"; done
 check_contained "asked to, under locks"
+if is_listening; then fail "the socket has outlived the panic"; fi
 
 step "a panic in a worker"
 mount -t probefs /dev/vda "$victim"

@@ -164,7 +164,9 @@ impl Link {
         let server = line.session.server;
         match trouble {
             None => log::info!("{server} answers again"),
-            Some(Errno::ESTALE) => log::error!("{server} has lost this mount's session; mount anew"),
+            Some(Errno::ESTALE) => {
+                log::error!("{server} has lost this mount's session; mount anew")
+            }
             Some(errno) => log::error!("no answer from {server}: {errno}; calls fail meanwhile"),
         }
     }

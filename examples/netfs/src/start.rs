@@ -41,7 +41,8 @@ impl NetFs {
         let hello = Hello::Begin { read_only: mount.read_only };
         let (stream, id, exported) =
             link::dial(&server, &hello, timeout).map_err(|errno| explain(errno, &server))?;
-        let config = configure(&exported, lifetime).ok_or_else(|| explain(Errno::EPROTO, &server))?;
+        let config =
+            configure(&exported, lifetime).ok_or_else(|| explain(Errno::EPROTO, &server))?;
         let session = Session { server, id, timeout, last_number: 0 };
         NetFs::carry_on(mount, Saved { session, config }, Some(stream))
     }

@@ -14,12 +14,13 @@ use syn::{Item, Type};
 
 use crate::source::{Place, Source, defines, header, imports, is_public, join};
 
-const CRATES: [(&str, &str); 5] = [
+const CRATES: [(&str, &str); 6] = [
     ("wappa", "api/wappa"),
     ("wappa-sched", "api/wappa-sched"),
     ("wappa-store", "fs/store"),
     ("wappa-testkit", "tools/testkit"),
     ("wappa-client", "clients/rust"),
+    ("wappa-prov", "tools/prov"),
 ];
 
 fn read(dir: &str) -> Source {

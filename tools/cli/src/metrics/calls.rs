@@ -31,7 +31,7 @@ impl Calls {
     pub fn parse(door: &'static str, call: &str, text: &str) -> Option<Calls> {
         let numbers = text.split_whitespace().map(|word| word.parse().ok());
         let numbers = numbers.collect::<Option<Vec<u64>>>()?;
-        let &[calls @ 1.., sum_ns, ref counts @ ..] = &numbers[..] else { return None };
+        let &[calls @ (1..), sum_ns, ref counts @ ..] = &numbers[..] else { return None };
         let counts: Vec<_> = (0..).map(bound_ns).zip(counts.iter().copied()).collect();
         (counts.len() == BOUNDED_BUCKETS + 1)
             .then(|| Calls::new(door, call, calls, sum_ns, &counts))

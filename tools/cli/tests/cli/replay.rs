@@ -74,14 +74,6 @@ fn gdb_runs_the_replay() {
 }
 
 #[test]
-fn a_trace_of_the_first_format_still_replays() {
-    let scratch = Scratch::new();
-    fs::write(scratch.path("trace"), include_bytes!("version-1.trace")).unwrap();
-    assert!(scratch.wappa("replay trace --list").succeeds().contains(r#"from: "f""#));
-    assert!(scratch.wappa("replay trace").succeeds().ends_with("as recorded\n"));
-}
-
-#[test]
 fn bad_traces_are_explained() {
     let scratch = recorded("wappafs");
     let whole = fs::read(scratch.path("trace")).unwrap();

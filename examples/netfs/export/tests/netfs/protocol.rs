@@ -1,0 +1,167 @@
+//! The server, under clients that repeat themselves, vanish, or keep none of a host's rules.
+
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+use netfs::wire::{self, Answer, Hello, Request, SessionId, Verdict};
+use wappa::net::TcpStream;
+use wappa::op::{Message, Op, Reply};
+use wappa::{
+    Attr, Caller, Check, Context, Errno, Fallocate, FileType, Format, Handle, Ino, Mode, Mount,
+    Name, NewInode, OpenFlags, Rename, RenameMode, Result, SetAttr, Span, StatFs, Timestamp,
+    XattrMode,
+};
+use wappa_testkit::SimDisk;
+
+use crate::{LONG, Running};
+
+struct Client {
+    stream: TcpStream,
+    id: SessionId,
+    number: u64,
+}
+
+impl Client {
+    fn say(server: &Running, hello: &Hello) -> Result<Client> {
+        let stream = TcpStream::connect(server.address)?;
+        stream.set_read_timeout(Some(Duration::from_secs(120)))?;
+        wire::greet(&stream)?;
+        stream.write_all(&wire::frame(hello)?)?;
+        match Verdict::decode(&wire::receive(&stream)?)? {
+            Verdict::Welcome(id, _) => Ok(Client { stream, id, number: 0 }),
+            Verdict::Refused(errno) => Err(errno),
+        }
+    }
+
+    fn new(server: &Running) -> Client {
+        Client::say(server, &Hello::Begin { read_only: false }).unwrap()
+    }
+
+    /// Only the call may fail, and not the connection.
+    fn call(&mut self, op: Op) -> Result<Reply> {
+        self.number += 1;
+        let (number, caller, now) = (self.number, Caller::default(), Timestamp(1));
+        let request = Request { number, caller, now, op: Some(op) };
+        self.stream.write_all(&wire::frame(&request).unwrap()).unwrap();
+        Answer::decode(&wire::receive(&self.stream).unwrap()).unwrap().result
+    }
+
+    fn free_blocks(&mut self) -> u64 {
+        StatFs::try_from(self.call(Op::Statfs).unwrap()).unwrap().blocks_free
+    }
+}
+
+fn name(text: &str) -> Name<'_> {
+    Name::new(text.as_bytes()).unwrap()
+}
+
+fn new(file_type: FileType) -> NewInode {
+    NewInode::new(Mode::new(file_type, 0o755), 0, 0)
+}
+
+#[test]
+fn a_repeated_request_runs_once() {
+    let server = Running::memfs(LONG);
+    let mkdir = || Op::Mkdir { dir: Ino::ROOT, name: name("a"), new: new(FileType::Directory) };
+    let mut first = Client::new(&server);
+    let made = first.call(mkdir()).unwrap();
+    let mut again = Client::say(&server, &Hello::Resume(first.id)).unwrap();
+    assert_eq!(again.call(mkdir()), Ok(made));
+    assert_eq!(again.call(mkdir()), Err(Errno::EEXIST));
+    assert_eq!(Client::say(&server, &Hello::Resume(SessionId(7))).err(), Some(Errno::ESTALE));
+    server.stop();
+}
+
+#[test]
+fn what_a_silent_client_holds_is_freed() {
+    let server = Running::memfs(Duration::from_secs(5));
+    let mut silent = Client::new(&server);
+    let empty = silent.free_blocks();
+    let made = silent.call(Op::Tmpfile { dir: Ino::ROOT, new: new(FileType::Regular) });
+    let ino = Attr::try_from(made.unwrap()).unwrap().ino;
+    silent.call(Op::Write { ino, offset: 0, data: &[1; 1 << 16] }).unwrap();
+    assert!(silent.free_blocks() < empty);
+
+    let mut watcher = Client::new(&server);
+    let is_freed = |_| {
+        thread::sleep(Duration::from_millis(100));
+        watcher.free_blocks() == empty
+    };
+    assert!((0..1200).any(is_freed));
+    assert_eq!(Client::say(&server, &Hello::Resume(silent.id)).err(), Some(Errno::ESTALE));
+    server.stop();
+}
+
+#[test]
+fn a_malformed_frame_ends_only_its_connection() {
+    let server = Running::memfs(LONG);
+    let mut bystander = Client::new(&server);
+    for frame in [&[0xff; 4][..], &[0; 4], &[2, 0, 0, 0, 0xff, 0xff]] {
+        let client = Client::new(&server);
+        client.stream.write_all(frame).unwrap();
+        assert_eq!(wire::receive(&client.stream), Err(Errno::ECONNRESET));
+    }
+    assert!(bystander.call(Op::Statfs).is_ok());
+    server.stop();
+}
+
+fn any_op(dice: &mut Rng, known: &[Ino]) -> Op<'static> {
+    use FileType::{Directory, Fifo, Regular, Symlink};
+    let [ino, dir] = [(); 2].map(|()| known[dice.usize(..known.len())]);
+    let [name, to] = [(); 2].map(|()| name(["a", "b", "c", "d"][dice.usize(..4)]));
+    let offset = [0, 1, 5000, 1 << 40, i64::MAX as u64, u64::MAX][dice.usize(..6)];
+    let (new, handle) = (new([Regular, Directory, Symlink, Fifo][dice.usize(..4)]), dice.u64(..9));
+    let (handle, flags) = (Handle(handle), OpenFlags::READ | OpenFlags::WRITE);
+    match dice.u8(..24) {
+        0..=1 => Op::Mknod { dir, name, new },
+        2..=4 => Op::Mkdir { dir, name, new },
+        5 => Op::Symlink { dir, name, new, target: b"x" },
+        6 => Op::Tmpfile { dir, new },
+        7 => Op::Link { ino, dir, name },
+        8 => Op::Unlink { dir, name },
+        9 => Op::Rmdir { dir, name },
+        10..=13 => {
+            let mut rename = Rename::new(dir, name, ino, to);
+            rename.mode = if dice.bool() { RenameMode::Replace } else { RenameMode::Exchange };
+            Op::Rename(rename)
+        }
+        14 => Op::Forget { ino },
+        15 => Op::Lookup { dir, name },
+        16 => Op::Open { ino, flags },
+        17 => Op::Release { ino, handle, flags },
+        18 => Op::Write { ino, offset, data: &[7; 3000] },
+        19 => Op::Read { ino, offset, len: 9000 },
+        20 => Op::Fallocate { ino, span: Span::new(offset, 9000), how: Fallocate::Punch },
+        21 => Op::Setxattr { ino, name: b"user.a", value: b"b", mode: XattrMode::Create },
+        22 => Op::Allocate { ino, span: Span::new(offset, 1) },
+        _ => {
+            let mut changes = SetAttr::default();
+            changes.size = Some(offset);
+            Op::Setattr { ino, changes }
+        }
+    }
+}
+
+#[test]
+fn lawless_clients_leave_a_sound_volume() {
+    let (wappafs, cx) = (&wappafs::FILE_SYSTEM, &Context::current(Caller::default()));
+    for seed in 0..8 {
+        let disk = SimDisk::new(32 << 20);
+        let mount = || Mount::new(vec![disk.clone()]).unwrap();
+        wappafs.format(cx, &mount(), &Format::default()).unwrap();
+        let (server, mut dice) = (Running::start(wappafs, &mount(), LONG), Rng::with_seed(seed));
+        let mut clients = [(); 2].map(|()| Client::new(&server));
+        let (mut known, mut successes) = (vec![Ino(0), Ino(u64::MAX), Ino::ROOT, Ino::ROOT], 0);
+        for _ in 0..4000 {
+            let op = any_op(&mut dice, &known);
+            let result = clients[dice.usize(..2)].call(op.clone());
+            assert!(!matches!(result, Err(Errno::EIO | Errno::EUCLEAN)), "seed {seed}: {op:?}");
+            successes += usize::from(result.is_ok());
+            known.extend(result.and_then(Attr::try_from).map(|attr| attr.ino));
+        }
+        server.stop();
+        let report = wappafs.check(cx, &mount(), &Check::default()).unwrap();
+        assert!(report.is_clean() && successes > 200, "seed {seed}: {successes}, {report:?}");
+    }
+}

@@ -1,0 +1,96 @@
+#!/bin/bash
+# examples/netfs: one export, with a client on each host.
+# vm: --fs examples/netfs
+set -euo pipefail
+# shellcheck source=tests/guest/lib.sh
+source tests/guest/lib.sh
+client=$TARGET/debug/examples/netfs sources=$PWD/examples/netfs address=127.0.0.1:7450
+EIO="Input/output error"
+cd "$(mktemp -d)"
+mkdir kernel fuse direct
+
+start_export() {
+    "$TARGET/debug/netfs-export" /dev/vda "$@" >said &
+    server=$!
+    eventually grep -q "exporting wappafs at $address" said
+}
+
+can_list() { ls "$1" &>/dev/null; }
+free_blocks() { stat -f -c %f kernel; }
+has_room() { (($(free_blocks) > $1)); }
+
+step "mounts that cannot work"
+refused "check that netfs-export listens" wappa mount $address kernel --host kernel --fs netfs
+refused "is not an address" wappa mount example:7450 fuse --fs "$client"
+wappa mkfs /dev/vda --size 64M
+start_export
+mount -t netfs $address kernel
+wappa mount $address fuse --fs "$client"
+wappa mount $address direct --fs "$client" --host direct
+
+step "each client sees what the others have closed"
+cp -r "$sources" kernel/tree
+diff -r "$sources" fuse/tree
+for writer in kernel fuse direct; do
+    # The same size each time, so that a stale cache would look right.
+    wappa run -- sh -c "printf '%9s' $writer >$writer/file"
+    same "what $writer wrote" "$(wappa run -- cat {kernel,fuse,direct}/file | xargs)" "$writer $writer $writer"
+    echo "$writer" >>"$writer/log"
+done
+same "the appends" "$(xargs <kernel/log)" "kernel fuse direct"
+mv fuse/tree fuse/moved
+[[ ! -e kernel/tree ]] || fail "the old name is still there"
+diff -r "$sources" kernel/moved
+rm -r kernel/moved
+same "the listing" "$(echo fuse/*)" "fuse/file fuse/log"
+wappa umount direct
+
+step "a deleted file lasts while another client has it open"
+head -c 2M /dev/urandom >expected
+cp expected kernel/large
+exec 3<kernel/large
+rm fuse/large
+sync kernel
+before=$(free_blocks)
+cmp - expected <&3
+exec 3<&-
+eventually has_room $((before + 500))
+
+step "upgrades, under open files"
+exec 3>>kernel/one 4>>fuse/two
+echo before | tee /dev/fd/4 >&3
+wappa upgrade kernel --to netfs
+wappa upgrade fuse --to "$client"
+echo after >&3
+echo after >&4
+exec 3>&- 4>&-
+same "the files" "$(cat fuse/one kernel/two | xargs)" "before after before after"
+wappa umount kernel
+wappa umount fuse
+
+step "a server that is stopped gives errors, until it goes on"
+mount -t netfs -o timeout=2 $address kernel
+wappa mount $address fuse --fs "$client" -o timeout=2
+kill -STOP $server
+for dir in kernel fuse; do refused "$EIO" cat $dir/log; done
+kill -CONT $server
+for dir in kernel fuse; do eventually can_list $dir; done
+
+step "so does a dead one, and a new one knows nothing of the mounts"
+kill -KILL $server
+wait $server || true
+for dir in kernel fuse; do refused "$EIO" cat $dir/log; done
+start_export --read-only
+eventually logged "has lost this mount's session"
+refused "$EIO" cat kernel/log
+umount kernel fuse
+
+step "a read-only export"
+refused "for reading only" wappa mount $address kernel --host kernel --fs netfs
+mount -t netfs -o ro $address kernel
+same "what was synced" "$(xargs <kernel/log)" "kernel fuse direct"
+umount kernel
+kill $server
+wait $server
+wappa fsck /dev/vda
+rmmod netfs
