@@ -52,6 +52,10 @@ refused "cargo is not installed; install Rust" without cargo wappa vm -- true
 refused "ld is not installed; install the package binutils" without ld wappa build
 refused "has no kernel's headers" wappa build --headers src
 
+sed -i 's/^name = "my-fs"/name = "dm-crypt"/' Cargo.toml
+refused "Linux has a module called dm-crypt" wappa build --kernel stable
+sed -i 's/^name = "dm-crypt"/name = "my-fs"/' Cargo.toml
+
 upgrade_file_system my-fs
 
 step "a scheduler"

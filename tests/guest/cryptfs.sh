@@ -26,7 +26,9 @@ refused "1 to 4096 bytes" mount_with -o keyfile=plain
 
 step "the first writable moment settles the key"
 cp key removable
-mount_with -o ro,keyfile=removable --record trace
+device=$(losetup --find --show image)
+wappa mount "$device" mnt --host kernel --fs cryptfs -o ro,keyfile=removable --record trace
+losetup --detach "$device"
 rm removable
 mount -o remount,rw mnt
 if mount -o remount,keyfile=wrong mnt; then fail "the key has changed"; fi
@@ -41,7 +43,6 @@ diff -r expected mnt/first
 keeps_secrets /proc/mounts /sys/fs/wappa/*/status
 
 step "a second mount of the device needs the key too"
-device=$(findmnt --noheadings --output SOURCE mnt)
 if mount -t cryptfs -o keyfile=wrong "$device" again; then fail "it has joined"; fi
 head -c 100 key | mount -t cryptfs -o keyfile=/dev/stdin "$device" again
 umount again

@@ -10,6 +10,8 @@ mkdir "$victim" "$other"
 EIO="Input/output error"
 
 tell() { getfattr --absolute-names --only-values -n "user.$2" "$1"; }
+# getfattr asks twice, first for the size.
+tell_once() { perl -e 'exit(syscall(191, @ARGV, 0, 0) < 0)' "$1" "user.$2"; }
 has_status() { [[ $(kernel_status "$1" "$2") == "$3" ]]; }
 is_listening() { grep -q ":1D1B 00000000:0000 0A" /proc/net/tcp; }
 has_lines() { [[ $(wc -l <"$1") == "$2" ]]; }
@@ -50,8 +52,8 @@ refused "Read-only file system" tell "$victim" device
 umount "$victim"
 
 step "sockets"
-tell "$other" sockets >/dev/null
-tell "$other" echo >/dev/null &
+tell_once "$other" sockets
+tell_once "$other" echo &
 eventually has_status "$other" counter.arrivals 1
 exec 3<>/dev/tcp/127.0.0.1/7451
 echo "there and back" >&3
@@ -95,7 +97,7 @@ eventually test ! -e "$victim/late"
 
 step "what a file system leaks is freed"
 tell "$victim" leak >/dev/null
-tell "$victim" leak-socket >/dev/null
+tell_once "$victim" leak-socket
 is_listening || fail "the socket was not leaked"
 umount "$victim"
 if is_listening; then fail "the socket has outlived its mount"; fi

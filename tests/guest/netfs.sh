@@ -20,11 +20,11 @@ free_blocks() { stat -f -c %f kernel; }
 has_room() { (($(free_blocks) > $1)); }
 
 step "mounts that cannot work"
-refused "check that netfs-export listens" wappa mount $address kernel --host kernel --fs netfs
+refused "check that netfs-export listens" wappa mount $address kernel --host kernel --fs wappa-netfs
 refused "is not an address" wappa mount example:7450 fuse --fs "$client"
 wappa mkfs /dev/vda --size 64M
 start_export
-mount -t netfs $address kernel
+mount -t wappa-netfs $address kernel
 wappa mount $address fuse --fs "$client"
 wappa mount $address direct --fs "$client" --host direct
 
@@ -59,7 +59,7 @@ eventually has_room $((before + 500))
 step "upgrades, under open files"
 exec 3>>kernel/one 4>>fuse/two
 echo before | tee /dev/fd/4 >&3
-wappa upgrade kernel --to netfs
+wappa upgrade kernel --to wappa-netfs
 wappa upgrade fuse --to "$client"
 echo after >&3
 echo after >&4
@@ -69,7 +69,7 @@ wappa umount kernel
 wappa umount fuse
 
 step "a server that is stopped gives errors, until it goes on"
-mount -t netfs -o timeout=2 $address kernel
+mount -t wappa-netfs -o timeout=2 $address kernel
 wappa mount $address fuse --fs "$client" -o timeout=2
 kill -STOP $server
 for dir in kernel fuse; do refused "$EIO" cat $dir/log; done
@@ -86,11 +86,11 @@ refused "$EIO" cat kernel/log
 umount kernel fuse
 
 step "a read-only export"
-refused "for reading only" wappa mount $address kernel --host kernel --fs netfs
-mount -t netfs -o ro $address kernel
+refused "for reading only" wappa mount $address kernel --host kernel --fs wappa-netfs
+mount -t wappa-netfs -o ro $address kernel
 same "what was synced" "$(xargs <kernel/log)" "kernel fuse direct"
 umount kernel
 kill $server
 wait $server
 wappa fsck /dev/vda
-rmmod netfs
+rmmod wappa_netfs

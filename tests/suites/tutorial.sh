@@ -35,7 +35,7 @@ quoted() {
 # run_commands BLOCK: their `cd` lasts.
 run_commands() {
     bash -euc 'source "$1"; pwd >"$SCRATCH/place"' bash "$1" 2>&1 | tee "$SCRATCH/output" &&
-        cd "$(<"$SCRATCH/place")"
+        cd "$(<"$SCRATCH/place")" || return
 }
 
 # take BLOCK

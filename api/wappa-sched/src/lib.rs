@@ -52,6 +52,7 @@ mod client;
 mod context;
 mod cpus;
 mod declaration;
+#[doc(hidden)]
 pub mod host;
 mod scheduler;
 mod sync;

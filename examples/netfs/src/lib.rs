@@ -29,8 +29,9 @@ use crate::wire::{MAX_DATA_BYTES, MAX_ITEMS};
 use crate::{link::Link, start::Saved};
 
 /// The declaration that hosts and tools look for.
-pub static FILE_SYSTEM: Declaration = Declaration::new::<NetFs>("netfs", env!("CARGO_PKG_VERSION"))
-    .with_options(&["timeout", "lifetime"]);
+pub static FILE_SYSTEM: Declaration =
+    Declaration::new::<NetFs>("wappa-netfs", env!("CARGO_PKG_VERSION"))
+        .with_options(&["timeout", "lifetime"]);
 
 /// One mount.
 pub struct NetFs {

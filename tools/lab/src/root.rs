@@ -97,7 +97,7 @@ impl Lab {
         Ok(command)
     }
 
-    fn tree(&self) -> PathBuf {
+    pub(crate) fn tree(&self) -> PathBuf {
         self.cache.join("tree")
     }
 

@@ -14,9 +14,10 @@ use syn::{Item, Type};
 
 use crate::source::{Place, Source, defines, header, imports, is_public, join};
 
-const CRATES: [(&str, &str); 6] = [
+const CRATES: [(&str, &str); 7] = [
     ("wappa", "api/wappa"),
     ("wappa-sched", "api/wappa-sched"),
+    ("wappa-sched-sim", "tools/sched-sim"),
     ("wappa-store", "fs/store"),
     ("wappa-testkit", "tools/testkit"),
     ("wappa-client", "clients/rust"),

@@ -43,6 +43,23 @@ impl Headers {
         Ok(format!("{release}-{}", files::digest((symbols, generated(dir, "autoconf.h")?))))
     }
 
+    /// Refuses the name of one of the kernel's own modules, which `modprobe` would take in its place.
+    pub(super) fn require_free_name(&self, lab: &Lab, name: &str) -> Result<()> {
+        let installed = match self {
+            Self::Guest(_) => lab.tree().join("usr/lib/modules").join(self.release(lab)?),
+            Self::At(dir) => dir.with_file_name(""),
+        };
+        let file = format!("/{name}.ko").replace('-', "_");
+        for list in ["modules.order", "modules.builtin"] {
+            let paths = std::fs::read_to_string(installed.join(list)).unwrap_or_default();
+            ensure!(
+                !paths.replace('-', "_").lines().any(|path| path.ends_with(&file)),
+                "Linux has a module called {name} already; rename the package"
+            );
+        }
+        Ok(())
+    }
+
     pub(super) fn require_sched_ext(&self) -> Result<()> {
         match self {
             Self::Guest(kernel) => ensure!(

@@ -70,12 +70,15 @@ impl Accelerator {
         match self {
             Self::Kvm => &["-accel", "kvm", "-cpu", "host"],
             // Five-level page tables and copying by `rep movsb` are slow to emulate.
-            Self::Emulation => &["-accel", "tcg", "-cpu", "max,la57=off,erms=off,fsrm=off"],
+            // QEMU 7.2 gets the upper half of a 256-bit AES instruction wrong.
+            Self::Emulation => {
+                &["-accel", "tcg", "-cpu", "max,vaes=off,la57=off,erms=off,fsrm=off"]
+            }
             Self::SerialEmulation => {
-                &["-accel", "tcg,thread=single", "-cpu", "max,la57=off,erms=off,fsrm=off"]
+                &["-accel", "tcg,thread=single", "-cpu", "max,vaes=off,la57=off,erms=off,fsrm=off"]
             }
             Self::CountedEmulation => {
-                &["-accel", "tcg", "-cpu", "max,la57=off", "-icount", "shift=0,sleep=off"]
+                &["-accel", "tcg", "-cpu", "max,vaes=off,la57=off", "-icount", "shift=0,sleep=off"]
             }
         }
     }
