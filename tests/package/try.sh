@@ -10,7 +10,7 @@ PATH=$PATH:/usr/sbin:/sbin
 cache=$1 debs=("$2" "$3") old=${2##*/} new=${3##*/} root=$SCRATCH/root
 
 make_debian() {
-    local mirror packages=systemd-sysv,udev,dkms,linux-image-amd64,linux-headers-amd64,tiny-initramfs
+    local mirror packages=systemd-sysv,udev,dkms,openssl,linux-image-amd64,linux-headers-amd64,tiny-initramfs
     # shellcheck disable=SC2016 # These are apt's variables.
     mirror=${WAPPA_MIRROR:-$(apt-get indextargets --format '$(LABEL)|$(REPO_URI)' |
         sed -n '/^Debian|http/ { s/^Debian|//; h }; $ { x; p }')}

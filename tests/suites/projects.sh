@@ -53,6 +53,7 @@ upgrade_in_kernel() {
 upgrade_file_system() {
     step "an upgrade on FUSE"
     wappa mkfs image --size 16M --fs .
+    wappa grow image --size 32M --fs .
     keep_module "$1" stable
     mkdir mnt
     wappa mount image mnt --fs "old/$1"

@@ -16,8 +16,8 @@ use core::ops::ControlFlow::{self, Break};
 use wappa::sync::RwLock;
 use wappa::{
     Attr, Config, Context, Declaration, DirEntry, Errno, Failure, FileSystem, FileType, Format,
-    Handle, Handover, Ino, Mode, Mount, Name, NewInode, Options, Rename, Result, SetAttr, Start,
-    StatFs, SyncLevel, Takeover,
+    Grow, Grown, Handle, Handover, Ino, Mode, Mount, Name, NewInode, Options, Rename, Result,
+    SetAttr, Start, StatFs, SyncLevel, Takeover,
 };
 use wappa_store::{Need, Schema, Store, Transaction, Tree::Durable};
 
@@ -43,6 +43,10 @@ impl FileSystem for TinyFs {
             &NewInode::new(mode, owner.uid, owner.gid).attr(Ino::ROOT, cx.now()),
         )?;
         Store::format(cx, mount, &SCHEMA, &how.label, &first)
+    }
+
+    fn grow(_: &Context, mount: &Mount, how: &Grow) -> Result<Grown, Failure> {
+        Store::grow(mount, &SCHEMA, how)
     }
 
     fn init(cx: &Context, mount: &Mount) -> Result<TinyFs, Failure> {
