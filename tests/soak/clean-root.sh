@@ -24,6 +24,12 @@ if [[ ! -d $root ]]; then
     mkdir "$root"/{opt/rust,old}
     git init --quiet "$root/src"
 fi
+# The root's Rust has no rustup to add the standard library's source, so it is given the lab's copy.
+rust_src=${WAPPA_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/wappa}/rust-src
+if [[ -d $rust_src ]]; then
+    mkdir --parents "$root/root/.cache/wappa"
+    cp --archive "$rust_src" "$root/root/.cache/wappa"
+fi
 git -C "$root/src" fetch --quiet "$PWD" HEAD
 git -C "$root/src" checkout --quiet --detach FETCH_HEAD
 
