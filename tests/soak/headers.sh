@@ -7,7 +7,8 @@ set -euo pipefail
 source tests/guest/lib.sh
 
 ((EUID == 0)) || { echo "it needs root" && exit 77; }
-tree=${WAPPA_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/wappa}/tree
+cache=${WAPPA_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/wappa}
+tree=$cache/tree
 borrowed=(/dev /proc "$SCRATCH/work" "$PWD" "$(dirname "$(command -v wappa)")/..")
 borrowed+=("${CARGO_HOME:-$HOME/.cargo}" "${RUSTUP_HOME:-$HOME/.rustup}" "$(rustc --print sysroot)")
 
@@ -20,12 +21,14 @@ build_in_chroot() {
         if [[ -d $dir ]]; then mount --rbind --mkdir "$dir" "$root$(realpath "$dir")"; fi
     done
     # shellcheck disable=SC2016
-    chroot "$root" env --chdir "$PWD" CARGO_NET_OFFLINE=true WAPPA_CACHE=/no-lab sh -ec '
+    chroot "$root" env --chdir "$PWD" CARGO_NET_OFFLINE=true WAPPA_CACHE="$SCRATCH/work/cache" sh -ec '
         for dir in /lib/modules/*/build; do wappa build --headers "$dir"; done
-        test ! -e /no-lab'
+        test ! -e "$WAPPA_CACHE/tree"'
 }
 
-mkdir "$SCRATCH"/{work,layers}
+mkdir "$SCRATCH"/{work,work/cache,layers}
+# The chroot cannot fetch it, where the compiler has come without.
+[[ ! -d $cache/rust-src ]] || cp -r "$cache/rust-src" "$SCRATCH/work/cache"
 cd "$SCRATCH/work"
 wappa new fs native
 cd native
