@@ -1,9 +1,11 @@
 //! Running one command in a fresh guest.
 //!
-//! `guest` decides what the guest finds when it boots, `qemu` describes the machine, `session`
-//! carries the streams while it runs, and `kernel_log` judges the kernel afterwards. A run makes
-//! no file on the host and QEMU dies with its caller, so killing the caller is a clean power cut.
+//! `guest` decides what the guest finds when it boots, `qemu` describes the machine, `boot` sees it
+//! start, `session` carries the streams while it runs, and `kernel_log` judges the kernel afterwards.
+//! A run makes no file on the host and QEMU dies with its caller, so killing the caller is a clean
+//! power cut.
 
+mod boot;
 mod cpio;
 mod disk;
 mod guest;
@@ -18,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 
+use self::boot::Boot;
 use self::disk::Disk;
 use self::guest::Guest;
 use self::qemu::{Accelerator, Machine};
@@ -131,6 +134,7 @@ pub struct Payload {
 
 /// Ten times what a boot takes under emulation.
 const BOOT_PATIENCE: Duration = Duration::from_secs(75);
+const BOOT_ATTEMPTS: u32 = 3;
 
 impl Lab {
     /// Runs a command in a fresh guest, on this process's standard streams, and returns its status.
@@ -147,18 +151,22 @@ impl Lab {
         let initrd = guest.initrd(&boot, payload)?;
         let (layer, shares) = (self.layer(&options.packages)?, guest.shares);
         let machine = Machine { options, boot, layer, accelerator, initrd, disks, shares };
-        let (mut running, mut timeout) = (machine.start()?, options.timeout);
         let began = Instant::now();
-        if timeout.is_none_or(|it| it > BOOT_PATIENCE) && !session::boots(&running, BOOT_PATIENCE)?
-        {
-            // On a busy host an emulated kernel now and then hangs while it sets up its clocks.
-            tool::progress(format_args!("the guest hangs in its boot; starting it again"));
+        let time_left = || options.timeout.map(|it| it.saturating_sub(began.elapsed()));
+        let (mut running, mut boot_log) = (machine.start()?, Vec::new());
+        for attempt in 1..=BOOT_ATTEMPTS {
+            let patience = time_left().map_or(BOOT_PATIENCE, |it| it.min(BOOT_PATIENCE));
+            let boot = boot::watch(&running.control, &running.console, &mut boot_log, patience)?;
+            if boot == Boot::Over || attempt == BOOT_ATTEMPTS || time_left() == Some(Duration::ZERO)
+            {
+                break;
+            }
+            tool::progress(format_args!("the emulator has spoilt the boot; starting it again"));
             running.qemu.kill().and_then(|()| running.qemu.wait())?;
-            running = machine.start()?;
+            (running, boot_log) = (machine.start()?, Vec::new());
         }
         drop(machine);
-        timeout = timeout.map(|it| it.saturating_sub(began.elapsed()));
-        judge(&session::attend(running, timeout)?)
+        judge(&session::attend(running, &boot_log, time_left())?)
     }
 }
 

@@ -58,19 +58,12 @@ enum Event {
     QemuEnded,
 }
 
-/// Whether the command starts, or QEMU ends, in time. If not, nothing has used the disks yet.
-pub fn boots(running: &Running, patience: Duration) -> Result<bool> {
-    let (mut control, patience) =
-        ([PollFd::new(&running.control, PollFlags::IN)], patience.try_into()?);
-    Ok(retry_on_intr(|| poll(&mut control, Some(&patience)))? > 0)
-}
-
-/// Serves the guest until QEMU is gone.
-pub fn attend(running: Running, timeout: Option<Duration>) -> Result<Report> {
+/// Serves the guest until QEMU is gone. `boot_log` is what its console has printed so far.
+pub fn attend(running: Running, boot_log: &[u8], timeout: Option<Duration>) -> Result<Report> {
     let Running { mut qemu, qemu_log, console, stdin, stdout, stderr, control } = running;
     let (sender, events) = mpsc::channel();
     thread::scope(|scope| {
-        let kernel_log = scope.spawn(|| read_text(console));
+        let kernel_log = scope.spawn(|| read_text(boot_log.chain(console)));
         let qemu_log = scope.spawn(|| read_text(qemu_log));
         scope.spawn(|| {
             // An input that cannot be read is, for the command, one that has ended.
