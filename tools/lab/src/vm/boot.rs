@@ -11,6 +11,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{RecvFlags, recv};
 
+use super::kernel_log;
+
 #[derive(Debug, PartialEq)]
 pub enum Boot {
     /// The command has started, or QEMU has ended for a reason that is worth reporting.
@@ -42,12 +44,16 @@ pub fn watch(
         }
         match console.read(&mut buffer) {
             Ok(count @ 1..) => log.extend_from_slice(&buffer[..count]),
-            _ if String::from_utf8_lossy(log).contains("Oops: int3") => {
-                return Ok(Boot::Mispatched);
-            }
+            _ if is_mispatched(log) => return Ok(Boot::Mispatched),
             _ => return Ok(Boot::Over),
         }
     }
+}
+
+fn is_mispatched(log: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(log);
+    let lines: Vec<_> = text.lines().collect();
+    kernel_log::first_fault(&lines).is_some_and(|fault| fault.headline.starts_with("Oops: int3"))
 }
 
 #[cfg(test)]
@@ -74,6 +80,11 @@ mod tests {
         let oops = "[    1.588244] Oops: int3: 0000 [#1] PREEMPT SMP NOPTI\n";
         assert_eq!(watch_guest(oops, false).0, Boot::Mispatched);
         assert_eq!(watch_guest(oops, true).0, Boot::Over);
+    }
+
+    #[test]
+    fn a_breakpoint_does_not_hide_an_earlier_fault() {
+        assert_eq!(watch_guest("[ 1.0] BUG: first\n[ 1.5] Oops: int3\n", false).0, Boot::Over);
     }
 
     #[test]
