@@ -72,7 +72,13 @@ mkfs.btrfs -q -f /dev/vda >/dev/null
 wappa mkfs /dev/vda --force
 [[ $(wipefs /dev/vda) != *btrfs* ]] || fail "the old signature is left"
 
+# Udev's shared lock is waited for, and a mount does not keep udev out.
+exec 3</dev/vda
+flock --shared 3
+sleep 5 &
+exec 3<&-
 wappa mount /dev/vda mnt
+flock --shared --nonblock /dev/vda true
 refused 'already mounted at' wappa fsck /dev/vda
 refused mounted mkfs.xfs -q -f /dev/vda
 head -c 1M /dev/urandom >data

@@ -19,8 +19,10 @@ use wappa::block::BlockDevice;
 use crate::device::ImageDevice;
 use crate::{loop_device, mount_table};
 
-/// Udev, and a server that was just killed, hold an image for a moment.
+/// A server that was just killed holds its image for a moment.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// Udev holds a disk while its rules run, which takes seconds during a boot.
+const UDEV_PATIENCE: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(10);
 
 /// What an image is opened for.
@@ -67,7 +69,8 @@ impl Image {
             Image { path: fs::canonicalize(path)?, file, usage, claim: None, is_device };
         let started = Instant::now();
         while !image.try_take().with_context(|| format!("cannot lock {shown}"))? {
-            if started.elapsed() > PATIENCE {
+            let waited = started.elapsed();
+            if waited > PATIENCE && (waited > UDEV_PATIENCE || !image.is_only_probed()) {
                 return Err(image.in_use(path));
             }
             thread::sleep(RETRY);
@@ -149,6 +152,13 @@ impl Image {
         Ok(true)
     }
 
+    /// Whether it is a block device that others have at most a shared lock on, as udev takes.
+    fn is_only_probed(&self) -> bool {
+        self.is_device
+            && File::open(&self.path)
+                .is_ok_and(|other| other.try_lock_shared().is_ok() && claim(&self.path).is_ok())
+    }
+
     fn in_use(&self, named: &Path) -> anyhow::Error {
         let shown = named.display();
         match self.mounted_at() {
@@ -169,6 +179,15 @@ impl Image {
             mount.source == self.path || devices.iter().any(|device| lies_on(mount, device))
         });
         Some(mount?.dir)
+    }
+}
+
+/// Udev puts off a disk's events, and so its links, for as long as that has an exclusive lock. A mount
+/// therefore makes its lock shared, which still keeps every other tool out.
+pub(crate) fn admit_udev(image: &File) {
+    let is_device = image.metadata().is_ok_and(|it| it.file_type().is_block_device());
+    if is_device && let Err(error) = image.lock_shared() {
+        log::warn!("udev will pass over the device while it is mounted: {error}");
     }
 }
 

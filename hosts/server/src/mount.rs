@@ -184,6 +184,7 @@ fn start(
     let claim = claim.filter(|_| request.block_device.is_none());
     let (fuse, settings) = wappa_fuse::mount(&request, &identity.config)?;
     drop(placeholder);
+    image.iter().for_each(crate::image::admit_udev);
     let number = mount_table::holding(dir).inspect_err(|_| abandon(dir))?.0.device;
     brief.is_recoverable = identity.is_recoverable && settings.can_resend();
     if identity.is_recoverable && !brief.is_recoverable {
