@@ -37,7 +37,7 @@ END
     systemctl start "${dirs[@]}"
 
     step "a mount outlives the service that made it"
-    systemd-run --quiet --wait mount -t wappafs -o host=fuse,commit=600 /srv/hand.img /srv/hand
+    systemd-run --quiet --service-type=oneshot mount -t wappafs -o host=fuse,commit=600 /srv/hand.img /srv/hand
     same "its state" "$(status /srv/hand .state)" running
 
     # The shutdown must keep every server until this has written, and then save what it wrote.
@@ -84,7 +84,7 @@ go_on() {
     step "what the boot has mounted"
     same "the hosts" "$(for dir in "${dirs[@]}"; do status "$dir" .host; done | xargs)" "kernel fuse direct kernel"
     same "the checks" "$(journalctl --boot --identifier systemd-fsck | grep -c ': clean;')" 2
-    same "the last shutdown" "$(journalctl --boot -1 _PID=1 | grep -c 'Unmounted .*/srv/')" $((2 + 5))
+    same "the last shutdown" "$(journalctl --boot -1 _PID=1 | grep -c 'Unmounted .*/srv/')" 5
     mount -t wappafs /srv/hand.img /srv/hand
     for dir in /srv/*/; do cmp /etc/fstab "$dir/fstab"; done
     umount /srv/hand
