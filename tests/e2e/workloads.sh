@@ -6,6 +6,7 @@ source tests/suites/lib.sh
 
 pack_project "$("$LAB" sample-source)"
 new_disk 1G
-in_guest --package rocksdb-tools -- workloads small kernel fuse
-in_guest --package rocksdb-tools --kernel latest -- workloads small kernel
+for kernel in stable latest; do
+    in_guest --package rocksdb-tools --kernel $kernel -- workloads small kernel fuse
+done
 in_guest --icount -- big-directory 2400 kernel fuse
