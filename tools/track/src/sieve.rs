@@ -46,6 +46,8 @@ struct Actor {
     stdin: Option<Object>,
     /// Whether its standard output is on the mount, where it bears even if it writes nothing.
     is_redirected: bool,
+    /// Whether it has mapped a file of the mount for writing, so that all it reads may go there.
+    has_mapped: bool,
     /// Whether it passed on what it inherited, before a program replaced that.
     has_passed_on: bool,
     is_known: bool,
@@ -100,7 +102,8 @@ impl Sieve {
             Action::Read { object: Object::File(_) } => {
                 self.pass_with(serial, Bearing::Command, &encoded)
             }
-            Action::Write { object: Object::File(_), .. } => {
+            Action::Write { object: Object::File(_), how } => {
+                self.actor(serial).has_mapped |= how == Writing::Mapped;
                 self.pass_with(serial, Bearing::Inputs, &encoded)
             }
             Action::Read { object } => match self.channels.get(&object).copied() {
@@ -127,6 +130,9 @@ impl Sieve {
             }
             _ => self.hold_command(serial, &encoded),
         }
+        if self.actor(serial).has_mapped {
+            self.pass_with(serial, Bearing::Inputs, &[]);
+        }
         if self.held_bytes > MAX_HELD_BYTES {
             self.forget_half();
         }
@@ -136,7 +142,7 @@ impl Sieve {
         let (serial, mut encoded) = (self.process(event.process, event.at_ns), Vec::new());
         encode_exec(event, texts, &mut encoded);
         let actor = self.actor(serial);
-        (actor.has_own_program, actor.late) = (true, None);
+        (actor.has_own_program, actor.has_mapped, actor.late) = (true, false, None);
         if let Action::Exec { streams: [stdin, stdout, _], .. } = event.action {
             actor.stdin = stdin.map(|(object, _)| object);
             actor.is_redirected = matches!(stdout, Some((Object::File(_), _)));
@@ -327,6 +333,17 @@ mod tests {
         machine.writes(4, FILE);
         assert_eq!(machine.commands(), ["feeder", "reader", "shell", "writer"]);
         assert_eq!((machine.0.latecomers.len(), machine.0.has_lost), (1, false));
+    }
+
+    #[test]
+    fn what_is_read_after_mapping_passes_without_waiting_for_the_close() {
+        let mut machine = Machine::default();
+        machine.starts(1, 2, "feeder");
+        machine.starts(1, 3, "mapper");
+        machine.writes(2, Object::Elsewhere(1));
+        machine.does(3, Action::Write { object: FILE, how: Writing::Mapped });
+        machine.reads(3, Object::Elsewhere(1));
+        assert_eq!(machine.commands(), ["feeder", "mapper"]);
     }
 
     #[test]
