@@ -9,5 +9,5 @@ pack_project "$("$LAB" sample-source)"
 new_disk 256M
 for subject; do
     # shellcheck disable=SC2086 # It is a list of words.
-    in_guest --kernel "${subject#*@}" -- provenance "${subject%@*}" ${PARTS:-untracked tracked careful_remakes c_project switched_under_load}
+    in_guest --kernel "${subject#*@}" -- provenance "${subject%@*}" ${PARTS:-untracked tracked crowded careful_remakes c_project switched_under_load}
 done

@@ -114,6 +114,34 @@ tracked() {
     ! grep -qaE "BYSTANDER|$((4321 * 8765))" /tmp/start || fail "the record has what it must not"
 }
 
+# A kernel may skip a probe while another task is preempted inside it.
+crowded() {
+    local hogs=() copiers=() copier number
+    wappa prov track .
+    echo text >a
+    for _ in 1 2 3; do
+        dd if=/dev/zero of=/dev/null bs=1 status=none &
+        hogs+=($!)
+    done
+    for copier in 1 2 3 4; do
+        # shellcheck disable=SC2002 # The pipe is the point.
+        for number in {1..25}; do cat a | cat >"copy-$copier-$number"; done &
+        copiers+=($!)
+    done
+    wait "${copiers[@]}"
+    kill "${hogs[@]}"
+    same "the copies" "$(impact a); $(list gaps wappa prov impact a)" "$(echo copy-*); "
+
+    step "a tracker that falls behind"
+    local tracker
+    tracker=$(pgrep -x -r R,S,D wappa-track)
+    kill -STOP "$tracker"
+    # Each reports its arguments, and together they overfill the ring.
+    for _ in {1..150}; do /bin/true "$(printf %120000s '')"; done
+    kill -CONT "$tracker"
+    same "the gap" "$(list gaps wappa prov impact a)" lost
+}
+
 # Remake must not destroy what it cannot make again, nor call a stale file up to date.
 careful_remakes() {
     wappa prov track .

@@ -32,11 +32,11 @@ enum {
 	SYS_PREADV2 = 327, SYS_PWRITEV2 = 328,
 };
 
-struct bpf_raw_tracepoint_args { u64 args[0]; };
-
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 
-struct pt_regs { unsigned long di, si, dx, r10, r8, orig_ax; };
+struct trace_event_raw_sys_enter { long id; };
+struct trace_event_raw_sys_exit { long id, ret; };
+struct pt_regs { unsigned long di, si, dx, r10, r8; };
 struct super_block { u32 s_dev; unsigned long s_magic; };
 struct inode {
 	u16 i_mode;

@@ -76,11 +76,16 @@ fn track() -> Result<()> {
         }
         0
     })?;
-    let (ring, mut lost) = (ring.build()?, 0);
+    let losses = probes.map("losses")?;
+    ring.add(&losses, |_| {
+        sieve.borrow_mut().has_lost = true;
+        0
+    })?;
+    let (ring, mut skips) = (ring.build()?, probes.skips()?);
     let mut drain = || {
         ring.consume()?;
-        let earlier = std::mem::replace(&mut lost, probes.lost()?);
-        sieve.borrow_mut().has_lost |= earlier != lost;
+        let earlier = std::mem::replace(&mut skips, probes.skips()?);
+        sieve.borrow_mut().has_lost |= earlier != skips;
         anyhow::Ok(())
     };
 

@@ -8,6 +8,9 @@
  * Only news is reported: a read if the object has got something since the process last read it, and
  * a write if the process has since it last wrote there. A map that forgets only causes a repeat.
  *
+ * None is on a raw tracepoint or fentry. Recent kernels can preempt such a program, and skip it for
+ * every other task on that CPU meanwhile. Kprobes and perf's tracepoints run with preemption off.
+ *
  * probes.rs has the same structures and numbers.
  */
 
@@ -28,9 +31,10 @@ enum { NOTHING, REGULAR, PIPE, TERMINAL };
 enum { PLAIN, AFRESH, MAPPED };
 /* The bits below it say which of the standard streams append. */
 enum { IS_CUT = 8 };
+/* A probe that returns zero hides its event from every user of perf. */
+enum { PASS_ON = 1 };
 
 struct settings {
-	u64 lost;
 	u64 root_ino;
 	u32 own_pid, mount_namespace;
 };
@@ -89,6 +93,12 @@ struct {
 	__uint(max_entries, 16 << 20);
 } reports SEC(".maps");
 
+/* Not a counter, since the kernel skips all probes on a CPU while a process there reads a map. */
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 4096);
+} losses SEC(".maps");
+
 static void *only_entry(void *map)
 {
 	u32 zero = 0;
@@ -125,7 +135,7 @@ static bool send(void *report, u64 len)
 		return 0;
 	if (!bpf_ringbuf_output(&reports, report, len, 0))
 		return 1;
-	__sync_fetch_and_add(&it->lost, 1);
+	bpf_ringbuf_output(&losses, &len, sizeof(len), 0);
 	return 0;
 }
 
@@ -247,8 +257,9 @@ static __noinline void note_write(u32 fd, u64 how)
 enum { NO_FD = -1 };
 
 /* A write is reported before anyone can see it, a read once it has its data, and a copy at both. */
-static void note_call(struct pt_regs *regs, u64 number, bool has_returned)
+static void note_call(u64 number, bool has_returned)
 {
+	struct pt_regs *regs = (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
 	u32 from = NO_FD, to = NO_FD;
 	struct task_struct *task;
 	u64 how = PLAIN;
@@ -301,50 +312,49 @@ static void note_call(struct pt_regs *regs, u64 number, bool has_returned)
 		note_write(to, how);
 }
 
-SEC("raw_tp/sys_enter")
-int on_call(struct bpf_raw_tracepoint_args *context)
+SEC("tp/raw_syscalls/sys_enter")
+int on_call(struct trace_event_raw_sys_enter *call)
 {
-	note_call((struct pt_regs *)context->args[0], context->args[1], 0);
-	return 0;
+	note_call(call->id, 0);
+	return PASS_ON;
 }
 
-SEC("raw_tp/sys_exit")
-int on_return(struct bpf_raw_tracepoint_args *context)
+SEC("tp/raw_syscalls/sys_exit")
+int on_return(struct trace_event_raw_sys_exit *call)
 {
-	struct pt_regs *regs = (struct pt_regs *)context->args[0];
-
-	if ((long)context->args[1] >= 0)
-		note_call(regs, BPF_CORE_READ(regs, orig_ax), 1);
-	return 0;
+	if (call->ret >= 0)
+		note_call(call->id, 1);
+	return PASS_ON;
 }
 
-SEC("raw_tp/sched_process_fork")
-int on_fork(struct bpf_raw_tracepoint_args *context)
+/* The tracepoints for fork and exec give perf neither the child nor the interpreter. */
+SEC("kprobe/wake_up_new_task")
+int on_fork(struct pt_regs *regs)
 {
-	struct task_struct *child = (struct task_struct *)context->args[1];
+	struct task_struct *child = (struct task_struct *)regs->di;
 	struct report report;
 
 	if (BPF_CORE_READ(child, pid) != BPF_CORE_READ(child, tgid))
-		return 0;
+		return PASS_ON;
 	begin(&report, FORK);
 	report.parent = report.process;
 	identify(child, &report.process);
 	send(&report, sizeof(report));
-	return 0;
+	return PASS_ON;
 }
 
-SEC("raw_tp/sched_process_exit")
-int on_exit(struct bpf_raw_tracepoint_args *context)
+SEC("tp/sched/sched_process_exit")
+int on_exit(void *context)
 {
 	struct task_struct *task = current();
 	struct report report;
 
 	if (BPF_CORE_READ(task, signal, live.counter))
-		return 0;
+		return PASS_ON;
 	begin(&report, EXIT);
 	report.detail = BPF_CORE_READ(task, signal, group_exit_code) ?: BPF_CORE_READ(task, exit_code);
 	send(&report, sizeof(report));
-	return 0;
+	return PASS_ON;
 }
 
 static bool send_text(struct text_report *it, enum kind kind, u64 len)
@@ -411,17 +421,17 @@ static bool shares_our_view(struct task_struct *task)
 }
 
 /* The texts come first, so that the last report can say whether they are whole. */
-SEC("raw_tp/sched_process_exec")
-int on_exec(struct bpf_raw_tracepoint_args *context)
+SEC("kprobe/finalize_exec")
+int on_exec(struct pt_regs *regs)
 {
-	struct linux_binprm *binary = (struct linux_binprm *)context->args[2];
+	struct linux_binprm *binary = (struct linux_binprm *)regs->di;
 	struct text_report *it = only_entry(&scratch);
 	struct task_struct *task = current();
 	bool is_whole;
 	long len;
 
 	if (!it)
-		return 0;
+		return PASS_ON;
 	begin(&it->report, EXEC);
 	len = bpf_probe_read_kernel_str(it->text, TEXT_BYTES, BPF_CORE_READ(binary, interp));
 	is_whole = send_text(it, PROGRAM, len - 1);
@@ -437,5 +447,5 @@ int on_exec(struct bpf_raw_tracepoint_args *context)
 			it->report.detail |= 1 << fd;
 	}
 	send_text(it, EXEC, 0);
-	return 0;
+	return PASS_ON;
 }

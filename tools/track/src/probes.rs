@@ -1,10 +1,11 @@
 //! Loading `probes.bpf.c`, and what it reports.
 
 use std::fs;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
-use libbpf_rs::{Link, Map, MapCore, MapFlags, ObjectBuilder};
+use libbpf_rs::{Link, Map, MapCore, MapFlags, ObjectBuilder, Program};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The inode of the first pid namespace, whose ids are those that the probes see.
@@ -26,10 +27,9 @@ pub const AFRESH: u64 = 1;
 pub const MAPPED: u64 = 2;
 pub const IS_CUT: u64 = 8;
 
-#[derive(FromBytes, IntoBytes, Immutable)]
+#[derive(IntoBytes, Immutable)]
 #[repr(C)]
 struct Settings {
-    lost: u64,
     root_ino: u64,
     own_pid: u32,
     mount_namespace: u32,
@@ -82,18 +82,19 @@ impl Probes {
         );
         let image = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
         let object = ObjectBuilder::default().open_memory(image).and_then(|it| it.load());
-        let object =
-            object.context("the kernel refuses the probes; it needs Linux 5.8 with BPF and BTF")?;
+        let object = object
+            .context("the kernel refuses the probes; it needs Linux 5.15 with BPF and BTF")?;
         let mut probes = Probes { object, _links: Vec::new() };
         let settings = Settings {
-            lost: 0,
             root_ino: inode("/")?,
             own_pid: std::process::id(),
             mount_namespace: inode("/proc/self/ns/mnt")? as u32,
         };
         probes.map("settings")?.update(&[0; 4], settings.as_bytes(), MapFlags::ANY)?;
-        probes._links =
-            probes.object.progs_mut().map(|it| it.attach()).collect::<Result<_, _>>()?;
+        let links = probes.object.progs_mut().map(|it| it.attach()).collect::<Result<_, _>>();
+        probes._links = links.context(
+            "cannot attach the probes; they need kprobes, and tracefs on /sys/kernel/tracing",
+        )?;
         Ok(probes)
     }
 
@@ -101,12 +102,14 @@ impl Probes {
         self.object.maps().find(|map| map.name() == name).context("the probes lack a map")
     }
 
-    /// How many reports have found the ring full.
-    pub fn lost(&self) -> Result<u64> {
-        let settings = self.map("settings")?.lookup(&[0; 4], MapFlags::ANY)?.unwrap_or_default();
-        Ok(Settings::read_from_bytes(&settings)
-            .ok()
-            .context("the settings have another size")?
-            .lost)
+    /// How often the kernel has skipped a probe.
+    pub fn skips(&self) -> Result<u64> {
+        let of = |program: Program| {
+            let path = format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd());
+            let facts = fs::read_to_string(path)?;
+            let count = facts.lines().find_map(|line| line.strip_prefix("recursion_misses:"));
+            Ok(count.context("the kernel does not count skipped probes")?.trim().parse::<u64>()?)
+        };
+        self.object.progs().map(of).sum()
     }
 }
