@@ -28,7 +28,7 @@ lint() {
                 --locked -- --deny warnings
         ;;
     kernel-clippy)
-        "$LAB" clippy fs/wappafs && "$LAB" clippy fs/wappafs-prov && "$LAB" clippy examples/memfs &&
+        "$LAB" clippy fs/wappafs && "$LAB" clippy provenance/wappafs-prov && "$LAB" clippy examples/memfs &&
             printf '%s\n' sched/{wfq,shinjuku,locality,arbiter} examples/roundrobin |
             xargs -n 1 "$LAB" policy-clippy
         ;;

@@ -6,7 +6,7 @@ set -euo pipefail
 source tests/e2e/lib.sh
 # shellcheck source=tests/suites/direct.sh
 source tests/suites/direct.sh
-export PROGRAMS=$PWD/tests/preload/programs LC_ALL=C
+export PROGRAMS=$PWD/hosts/direct/preload/tests/programs LC_ALL=C
 (($#)) || set -- gnu_coreutils rust_coreutils sanitizer
 enter_scratch
 require_direct

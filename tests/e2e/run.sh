@@ -1,11 +1,11 @@
 #!/bin/bash
-# Each case in tests/preload sees the same under `wappa run` on a direct mount as on a plain directory.
+# Each case in hosts/direct/preload/tests sees the same under `wappa run` on a direct mount as on a plain directory.
 set -euo pipefail
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh
 # shellcheck source=tests/suites/direct.sh
 source tests/suites/direct.sh
-sources=$PWD/tests/preload
+sources=$PWD/hosts/direct/preload/tests
 enter_scratch
 require_direct
 

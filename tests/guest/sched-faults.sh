@@ -1,7 +1,7 @@
 #!/bin/bash
 # Whatever a policy does wrong, the default scheduler takes over and the status says why.
 # kernel: latest
-# vm: --sched hosts/sched/tests/faulty --take-turns
+# vm: --sched sched/host/tests/faulty --take-turns
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

@@ -1,7 +1,7 @@
 #!/bin/bash
 # The scheduler host: starting and stopping, chosen programs, hints, upgrades and recording.
 # kernel: latest
-# vm: --sched hosts/sched/tests/faulty --take-turns
+# vm: --sched sched/host/tests/faulty --take-turns
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

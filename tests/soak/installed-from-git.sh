@@ -53,7 +53,7 @@ cargo fetch --quiet
 step "Wappa moves on, and the project stays at its commit"
 pinned=$(git -C ../origin rev-parse HEAD)
 echo 'compile_error!("a later commit");' >>../origin/api/wappa/src/lib.rs
-echo 'MODULE_INFO(later, "yes");' >>../origin/hosts/sched/module/control.c
+echo 'MODULE_INFO(later, "yes");' >>../origin/sched/host/module/control.c
 commit "A later one"
 upgrade_file_system notes
 for lock in "$WAPPA_CACHE"/builds/*/lab/crates/notes-*/Cargo.lock; do

@@ -92,7 +92,7 @@ check_volume() {
     if grep -ras "the shadow disagrees" "$XDG_STATE_HOME" -l; then fail "the shadow disagrees"; fi
 }
 
-# inject FS STANDBY FAULTS PROGRAM: adds the crashes to $injected. hosts/oplog/src/faults.rs has the faults.
+# inject FS STANDBY FAULTS PROGRAM: adds the crashes to $injected. hosts/server/oplog/src/faults.rs has the faults.
 inject() {
     local options=standby=$2
     if [[ $1 == wappafs* ]]; then options+=,commit=3600; fi

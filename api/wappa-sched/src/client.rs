@@ -15,7 +15,7 @@ use crate::host::Message;
 
 const DEVICE: &str = "/dev/wappa-hints";
 
-/// The first byte of a request. `hosts/sched/module/hints.c` reads them.
+/// The first byte of a request. `sched/host/module/hints.c` reads them.
 #[derive(Clone, Copy)]
 enum Request {
     Greet,

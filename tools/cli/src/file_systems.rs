@@ -25,7 +25,7 @@ static WAPPAFS_PROV: Declaration =
 
 pub static BUILT_IN: &[BuiltIn] = &[
     BuiltIn { declaration: &WAPPAFS, crate_dir: "fs/wappafs" },
-    BuiltIn { declaration: &WAPPAFS_PROV, crate_dir: "fs/wappafs-prov" },
+    BuiltIn { declaration: &WAPPAFS_PROV, crate_dir: "provenance/wappafs-prov" },
     BuiltIn { declaration: &memfs::FILE_SYSTEM, crate_dir: "examples/memfs" },
 ];
 

@@ -1,4 +1,4 @@
-//! The back end in the kernel, where `hosts/sched` does the work.
+//! The back end in the kernel, where `sched/host` does the work.
 
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 

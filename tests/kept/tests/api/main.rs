@@ -21,7 +21,7 @@ const CRATES: [(&str, &str); 7] = [
     ("wappa-store", "fs/store"),
     ("wappa-testkit", "tools/testkit"),
     ("wappa-client", "clients/rust"),
-    ("wappa-prov", "tools/prov"),
+    ("wappa-prov", "provenance/graph"),
 ];
 
 fn read(dir: &str) -> Source {

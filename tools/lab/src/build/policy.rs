@@ -17,13 +17,13 @@ const fn policy_host(package: &'static str, dir: &'static str) -> Host {
 
 pub const KERNEL: KernelHost = KernelHost {
     module: "wappa_sched",
-    rust: policy_host("wappa-sched-kernel", "hosts/sched"),
+    rust: policy_host("wappa-sched-kernel", "sched/host"),
     sources: host_sources,
 };
 
 const REPLAY: Program = Program {
     kind: "replayer",
-    host: policy_host("wappa-sched-replay", "tools/sched-replay"),
+    host: policy_host("wappa-sched-replay", "sched/replay"),
     main: "wappa_sched_replay::main(declaration)",
     opt_level: 3,
 };
@@ -59,7 +59,7 @@ impl Lab {
 }
 
 fn host_sources(top: &Path) -> Result<Sources> {
-    let mut sources = Sources::from_dir(&top.join("hosts/sched/module"))?;
+    let mut sources = Sources::from_dir(&top.join("sched/host/module"))?;
     sources.add("enter.S", files::read(&top.join(super::HOST_SOURCES).join("enter.S"))?);
     sources.needs_btf = true;
     Ok(sources)
