@@ -20,7 +20,7 @@ test: deps
 soak: deps
 	@scripts/test.sh --soak $(ONLY)
 
-# After a change to the API, the command line or the JSON; see docs/compatibility.md.
+# After a change to the API, the command line or the JSON; see docs/reference/compatibility.md.
 snapshots: export WAPPA_WRITE_SNAPSHOTS = yes
 snapshots:
 	@cargo test --quiet --package wappa-kept

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The code in docs/tutorial.md fits a new project, and compiles at each step. The soak runs it too.
+# The code in docs/guides/tutorial.md fits a new project, and compiles at each step. The soak runs it too.
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

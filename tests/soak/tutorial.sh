@@ -1,5 +1,5 @@
 #!/bin/bash
-# Follows docs/tutorial.md to the letter, with the `wappa` on the PATH.
+# Follows docs/guides/tutorial.md to the letter, with the `wappa` on the PATH.
 # timeout: 3600
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Reads docs/tutorial.md as a program. Each fenced block is a step, by its language:
+# Reads docs/guides/tutorial.md as a program. Each fenced block is a step, by its language:
 #
 #   sh        commands, which must succeed; or with `sh fails`, fail
 #   text      lines that those printed, in this order; … stands for anything
@@ -12,7 +12,7 @@ split_page() {
     awk -v dir="$SCRATCH/blocks" '
         /^```./ { sub(/ /, "-"); file = sprintf("%s/%02d.%s", dir, ++count, substr($0, 4)); next }
         /^```$/ { file = ""; next }
-        file { print >file }' docs/tutorial.md
+        file { print >file }' docs/guides/tutorial.md
 }
 
 # printed EXPECTED OUTPUT

@@ -1,4 +1,4 @@
-//! A network file system's client. `export` has the server, and `docs/netfs.md` the manual.
+//! A network file system's client. `export` has the server, and `docs/guides/netfs.md` the manual.
 //!
 //! Each call goes to the server as an [`Op`], so there is little here but the forwarding. `start`
 //! begins a session, `link` keeps it alive, [`wire`] has the messages, and [`channel`] encrypts them.

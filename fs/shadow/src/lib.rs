@@ -1,6 +1,6 @@
 //! wappafs's shadow: a second implementation, which serves the calls that have killed the first.
 //!
-//! It shares no code with wappafs, and follows `docs/format.md`. It gives up speed to be plainly
+//! It shares no code with wappafs, and follows `docs/internals/format.md`. It gives up speed to be plainly
 //! right: it runs one call at a time, caches nothing, and never writes to the device. Its only
 //! output is the transactions that it gives to the [`Journal`], which the next server redoes.
 //!

@@ -9,7 +9,7 @@
 //! Transactions are atomic and ordered, but not isolated: a reader may see one half applied.
 //! Whoever reads an item in order to change it must hold a lock of their own.
 //!
-//! `docs/format.md` has the bytes, and `docs/architecture.md` the reasons.
+//! `docs/internals/format.md` has the bytes, and `docs/architecture.md` the reasons.
 
 #![no_std]
 #![forbid(unsafe_code)]

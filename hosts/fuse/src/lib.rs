@@ -19,7 +19,7 @@
 //! notifier     what the file system has to tell the kernel's caches
 //! ```
 //!
-//! `docs/semantics.md` lists what the protocol cannot carry.
+//! `docs/reference/semantics.md` lists what the protocol cannot carry.
 
 #![forbid(unsafe_code)]
 

@@ -10,7 +10,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
-//! `docs/provenance.md` says what depends on what, and who may see it.
+//! `docs/guides/provenance.md` says what depends on what, and who may see it.
 
 mod changes;
 mod door;

@@ -2,7 +2,7 @@
 //!
 //! A *subject* is the default scheduler or a policy. In a *round* each subject runs a workload
 //! once, which yields a few *figures*. The table sets each figure beside the default scheduler's
-//! from the same rounds. `docs/policies.md` has the method.
+//! from the same rounds. `docs/reference/policies.md` has the method.
 
 mod guest;
 mod subject;

@@ -1,4 +1,4 @@
-//! What later versions must not break. `docs/compatibility.md` has the promises.
+//! What later versions must not break. `docs/reference/compatibility.md` has the promises.
 
 use std::collections::BTreeSet;
 use std::{env, fs};

@@ -4,7 +4,7 @@
 //! *turn*: new volumes on which the workloads run. A *run* is several rounds on one machine, and
 //! a *report* holds one run, or two when the lab is booted once for each clock.
 //!
-//! `docs/performance.md` has the method and its reasons, and `docs/direct-performance.md` what the
+//! `docs/reference/performance.md` has the method and its reasons, and `docs/reference/direct-performance.md` what the
 //! direct host adds.
 
 mod chart;

@@ -1,4 +1,4 @@
-//! The `wappa` command. `docs/commands.md` is the user's view, and each subcommand has a file.
+//! The `wappa` command. `docs/reference/commands.md` is the user's view, and each subcommand has a file.
 
 mod activity;
 mod bench;

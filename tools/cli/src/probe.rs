@@ -1,7 +1,7 @@
 //! `wappa probe`, which stands in for blkid in a udev rule.
 //!
 //! It takes no lock, since the volume may be mounted, and so reads only what never changes.
-//! `docs/format.md` has the superblock's layout.
+//! `docs/internals/format.md` has the superblock's layout.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;

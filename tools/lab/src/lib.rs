@@ -6,7 +6,7 @@
 //!   it that guests boot;
 //! - modules and programs: under a checkout's target directory, or else in the cache too.
 //!
-//! Any number of processes may use both at once. `docs/lab.md` is the user's view.
+//! Any number of processes may use both at once. `docs/guides/lab.md` is the user's view.
 
 mod apt;
 mod build;

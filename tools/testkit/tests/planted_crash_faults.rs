@@ -1,5 +1,5 @@
 //! The crash explorer bites: it finds each fault planted here, and shrinks it to a few steps.
-//! Offsets on the disk are those of `docs/format.md`.
+//! Offsets on the disk are those of `docs/internals/format.md`.
 #![cfg(test)]
 
 use std::ops::Range;

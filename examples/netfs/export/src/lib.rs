@@ -6,7 +6,7 @@
 //! }
 //! ```
 //!
-//! Whoever has the key has every right to the files. `docs/netfs.md` says more of what is trusted.
+//! Whoever has the key has every right to the files. `docs/guides/netfs.md` says more of what is trusted.
 //!
 //! To the exported file system, this is the host. `connections` has the limits on who connects,
 //! `server` the sessions, `export` the locking, `holdings` the references and open files, and `rules`

@@ -1,6 +1,6 @@
 //! A layer over wappafs that counts the files made, and shows that in the attribute `user.tally`.
 //!
-//! `docs/upgrade.md` takes it from this version to the next.
+//! `docs/guides/upgrade.md` takes it from this version to the next.
 
 #![no_std]
 #![forbid(unsafe_code)]

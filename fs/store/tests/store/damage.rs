@@ -1,4 +1,4 @@
-//! Volumes that are damaged, foreign or from the future. Offsets are those of `docs/format.md`.
+//! Volumes that are damaged, foreign or from the future. Offsets are those of `docs/internals/format.md`.
 
 use std::sync::Arc;
 

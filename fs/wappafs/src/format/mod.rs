@@ -1,4 +1,4 @@
-//! The items that wappafs keeps in the store. `docs/format.md` describes them for readers.
+//! The items that wappafs keeps in the store. `docs/internals/format.md` describes them for readers.
 //!
 //! Each `decode` checks all that can be checked of one item by itself.
 

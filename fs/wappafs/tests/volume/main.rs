@@ -1,5 +1,5 @@
 //! Whole volumes: at their limits, damaged and repaired. Offsets and keys are those of
-//! `docs/format.md`.
+//! `docs/internals/format.md`.
 
 #![cfg(test)]
 

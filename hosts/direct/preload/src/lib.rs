@@ -1,4 +1,4 @@
-//! `libwappa_preload.so`, which `wappa run` loads into unmodified programs. `docs/run.md` is the
+//! `libwappa_preload.so`, which `wappa run` loads into unmodified programs. `docs/guides/run.md` is the
 //! user's view.
 //!
 //! The library sees every system call of the process. It either answers one over a direct mount's

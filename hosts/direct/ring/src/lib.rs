@@ -1,4 +1,4 @@
-//! What the direct host and its clients share. `docs/direct.md` has the whole story.
+//! What the direct host and its clients share. `docs/guides/direct.md` has the whole story.
 //!
 //! ```text
 //! greeting   how a client finds the lobby, and gets its memory there

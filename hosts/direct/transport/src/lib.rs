@@ -1,7 +1,7 @@
 //! The direct door: serves a mount's applications through shared memory, beside FUSE.
 //!
 //! It serves the common, plain cases, and declines the rest. The client then asks the kernel, which
-//! knows every rule. `docs/direct.md` has the whole story.
+//! knows every rule. `docs/guides/direct.md` has the whole story.
 //!
 //! ```text
 //! lobby         in the supervisor: admits clients, checks each `peer` and its `confinement`, and

@@ -9,7 +9,7 @@
 //! faults     crashes on purpose, in debug builds
 //! ```
 //!
-//! It knows of no door and no file system. `docs/recovery.md` has the whole story.
+//! It knows of no door and no file system. `docs/guides/recovery.md` has the whole story.
 
 mod calls;
 mod flights;

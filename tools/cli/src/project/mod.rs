@@ -1,4 +1,4 @@
-//! `wappa new`, `build` and `test`. `docs/authors.md` is the user's view.
+//! `wappa new`, `build` and `test`. `docs/guides/projects.md` is the user's view.
 
 pub mod build;
 pub mod new;

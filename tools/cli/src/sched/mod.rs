@@ -1,4 +1,4 @@
-//! `wappa sched`. `docs/schedulers.md` is the user's view.
+//! `wappa sched`. `docs/guides/schedulers.md` is the user's view.
 
 mod host;
 mod lifecycle;

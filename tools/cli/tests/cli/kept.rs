@@ -1,4 +1,4 @@
-//! What earlier releases wrote and printed; see `docs/compatibility.md`.
+//! What earlier releases wrote and printed; see `docs/reference/compatibility.md`.
 
 use std::fs;
 

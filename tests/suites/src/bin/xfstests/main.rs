@@ -1,4 +1,4 @@
-//! Runs the generic tests of xfstests in the guest. `docs/suites.md` is the user's view.
+//! Runs the generic tests of xfstests in the guest. `docs/reference/suites.md` is the user's view.
 //!
 //! `suite` picks the tests, `snapshot` copies all that a run uses, `guest` feeds tests to a guest
 //! and outlives it, and `results` keeps the verdicts.
