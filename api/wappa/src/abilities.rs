@@ -15,6 +15,12 @@ pub struct Abilities {
 }
 
 impl Abilities {
+    /// `writes` and `changes` are where the code is for the calls with those effects.
+    pub(crate) fn from_addresses(writes: &[*const ()], changes: &[*const ()]) -> Abilities {
+        let has_any = |calls: &[*const ()]| !calls.iter().copied().all(is_default);
+        Abilities { writes_data: has_any(writes), changes: has_any(writes) || has_any(changes) }
+    }
+
     /// Those of a layer and its base together.
     pub(crate) fn or(self, other: Abilities) -> Abilities {
         Abilities {
@@ -26,16 +32,11 @@ impl Abilities {
 
 /// The [`Abilities`] of `$type`, by its implementation of `$trait`.
 macro_rules! abilities_of {
-    ($type:ty as $trait:path) => {{
-        let writes_data = abilities_of!(@any $type, $trait: write allocate);
-        let others = abilities_of!(@any $type, $trait:
-            setattr mknod mkdir symlink create tmpfile link unlink rmdir rename
-            setxattr removexattr ioctl fallocate
-        );
-        $crate::abilities::Abilities { writes_data, changes: writes_data || others }
-    }};
-    (@any $type:ty, $trait:path: $($call:ident)*) => {
-        ![$(<$type as $trait>::$call as *const ()),*].into_iter().all($crate::abilities::is_default)
+    ($type:ty as $trait:path) => {
+        Abilities::from_addresses(
+            &$crate::fs::addresses_of!(writes, $type as $trait),
+            &$crate::fs::addresses_of!(changes, $type as $trait),
+        )
     };
 }
 pub(crate) use abilities_of;
@@ -45,7 +46,7 @@ unsafe extern "C" {
     static __stop_wappa_defaults: u8;
 }
 
-pub(crate) fn is_default(call: *const ()) -> bool {
+fn is_default(call: *const ()) -> bool {
     /// Keeps the section, and so its two symbols, in a program that uses no default.
     #[unsafe(link_section = "wappa_defaults")]
     fn anchor() {}

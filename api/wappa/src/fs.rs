@@ -1,4 +1,7 @@
 //! The trait, with the contract that every host keeps.
+//!
+//! It is also the table of calls. Layers, `Op`s and logging are derived from the `#[call(…)]` of each
+//! method, whose words `wappa_macros::calls` explains.
 
 use alloc::vec::Vec;
 use core::ops::{ControlFlow, RangeInclusive};
@@ -59,23 +62,362 @@ use crate::{
 /// It zeroes the partial blocks at the ends of a punched or zeroed span too. And it writes a
 /// file's cached data before a rename by which that file replaces another.
 #[expect(unused_variables, reason = "the defaults name their arguments for the documentation")]
+#[wappa_macros::calls]
 pub trait FileSystem: Send + Sync + 'static {
+    #[group = "To be mounted and listed"]
     /// Starts serving a mount.
     fn init(cx: &Context, mount: &Mount) -> Result<Self, Failure>
     where
         Self: Sized;
 
-    /// Starts serving a mount in an earlier version's place, with what that has handed over.
-    ///
-    /// Applications wait meanwhile, and the upgrade may yet be called off. So until this has
-    /// returned, the devices refuse writes, the mount's pages are out of reach, and no worker steps.
-    fn take_over(cx: &Context, mount: &Mount, takeover: &Takeover) -> Result<Self, Failure>
+    #[doc(hidden)]
+    fn abilities() -> Abilities
     where
         Self: Sized,
     {
-        Err(Failure::new(Errno::EOPNOTSUPP, "the new version cannot take a mount over"))
+        abilities_of!(Self as FileSystem)
     }
 
+    /// Describes the file system to the host.
+    #[call(internal)]
+    fn config(&self) -> Config {
+        Config::default()
+    }
+
+    /// The inode's attributes. File handles can ask about any number: answer `ESTALE` for one
+    /// that is not in use.
+    #[call(reads, op = 5)]
+    fn getattr(&self, cx: &Context, ino: Ino) -> Result<Attr>;
+
+    /// Finds a name in a directory, or fails with `ENOENT`.
+    #[call(reads, op = 2)]
+    fn lookup(&self, cx: &Context, dir: Ino, name: Name<'_>) -> Result<Attr> {
+        Err(Errno::ENOENT)
+    }
+
+    /// Lists a directory from `position`, which is zero, an earlier [`DirEntry::next`], or
+    /// anything that a program chose to seek to. It goes on until `emit` breaks or the entries end.
+    /// An entry that exists throughout a listing appears in it exactly once.
+    #[call(reads, op = 22, form = Readdir { dir: Ino, handle: Handle, position: u64, limit: u32 })]
+    fn readdir(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        handle: Handle,
+        position: u64,
+        emit: &mut dyn FnMut(DirEntry) -> ControlFlow<()>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// A symbolic link's target.
+    #[call(reads, op = 7)]
+    fn readlink(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
+        Err(Errno::EINVAL)
+    }
+
+    /// The directory that holds a directory. The root holds itself. For another inode it may fail,
+    /// or give the directory in which that was made or to which it was last moved.
+    #[call(reads, op = 3)]
+    fn parent(&self, cx: &Context, ino: Ino) -> Result<Ino> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// How full the volume is.
+    #[call(reads, op = 27)]
+    fn statfs(&self, cx: &Context) -> Result<StatFs> {
+        Ok(StatFs::default())
+    }
+
+    #[group = "To read and write file data yourself (streamed)"]
+    /// Streamed: fills `buffer`, unless the file ends first, and returns how many bytes it read.
+    #[call(reads, op = 38, form = Read { ino: Ino, offset: u64, len: u32 })]
+    fn read(&self, cx: &Context, ino: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        Err(Errno::EINVAL)
+    }
+
+    /// Streamed: writes all of `data`, growing the file if need be. A failure may leave a part.
+    #[call(writes, forwarded, op = 39)]
+    fn write(&self, cx: &Context, ino: Ino, offset: u64, data: &[u8]) -> Result<()> {
+        Err(Errno::EROFS)
+    }
+
+    /// Streamed: the first data or hole at or after `offset`, or `ENXIO` if the file ends first.
+    #[call(reads, op = 40)]
+    fn seek(&self, cx: &Context, ino: Ino, offset: u64, target: Seek) -> Result<u64> {
+        match (self.getattr(cx, ino)?.size, target) {
+            (size, _) if offset >= size => Err(Errno::ENXIO),
+            (_, Seek::Data) => Ok(offset),
+            (size, Seek::Hole) => Ok(size),
+        }
+    }
+
+    #[group = "To have the host move file data (mapped)"]
+    /// Mapped: where the start of `span` can be read.
+    #[call(reads, op = 41)]
+    fn map(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
+        Err(Errno::EINVAL)
+    }
+
+    /// Mapped: reserves space, so that the start of `span` can be written later, or fails with `ENOSPC`. It
+    /// returns where the present bytes can be read, which is the source if the write is going to
+    /// be a copy-on-write. A hole becomes [`Extent::Delayed`](crate::Extent::Delayed).
+    #[call(updates, op = 42)]
+    fn reserve(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
+        Err(Errno::EROFS)
+    }
+
+    /// Mapped: cancels the reservation for the whole blocks of `span`, which hold no cached data.
+    #[call(updates, op = 43)]
+    fn unreserve(&self, cx: &Context, ino: Ino, span: Span) -> Result<()> {
+        Ok(())
+    }
+
+    /// Mapped: where the start of `span` is to be written, reserved or not: an unwritten or a
+    /// written extent. If the start is reserved, it may place more of the reservation than `span`.
+    /// Until `written`, asking again gives the same place.
+    #[call(writes, forwarded, op = 44)]
+    fn allocate(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
+        Err(Errno::EROFS)
+    }
+
+    /// Mapped: hears of a write that went to unwritten blocks, grew the file, or failed.
+    #[call(updates, op = 45)]
+    fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
+        Ok(())
+    }
+
+    #[group = "To be changed"]
+    /// Changes attributes, and returns all of them.
+    #[call(changes, forwarded, op = 6)]
+    fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
+        Err(Errno::EROFS)
+    }
+
+    /// Makes a regular or special file.
+    #[call(changes, forwarded, op = 8)]
+    fn mknod(&self, cx: &Context, dir: Ino, name: Name<'_>, new: &NewInode) -> Result<Attr> {
+        Err(Errno::EROFS)
+    }
+
+    /// Makes a directory.
+    #[call(changes, forwarded, op = 9)]
+    fn mkdir(&self, cx: &Context, dir: Ino, name: Name<'_>, new: &NewInode) -> Result<Attr> {
+        Err(Errno::EROFS)
+    }
+
+    /// Makes a symbolic link to a `target` of 1 to 4095 bytes.
+    #[call(changes, forwarded, op = 10)]
+    fn symlink(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        name: Name<'_>,
+        new: &NewInode,
+        target: &[u8],
+    ) -> Result<Attr> {
+        Err(Errno::EROFS)
+    }
+
+    /// Makes a regular file and opens it. A host may call `mknod` and `open` in its place.
+    #[call(changes, op = 11)]
+    fn create(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        name: Name<'_>,
+        new: &NewInode,
+        flags: OpenFlags,
+    ) -> Result<(Attr, Handle)> {
+        let attr = self.mknod(cx, dir, name, new)?;
+        Ok((attr, self.open(cx, attr.ino, flags)?))
+    }
+
+    /// Makes a regular file with no name, which `link` may give it later.
+    #[call(changes, forwarded, op = 12)]
+    fn tmpfile(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Gives another name to an inode that is not a directory.
+    #[call(changes, forwarded, op = 13)]
+    fn link(&self, cx: &Context, ino: Ino, dir: Ino, name: Name<'_>) -> Result<Attr> {
+        Err(Errno::EPERM)
+    }
+
+    /// Removes a name of an inode that is not a directory.
+    #[call(changes, forwarded, op = 14)]
+    fn unlink(&self, cx: &Context, dir: Ino, name: Name<'_>) -> Result<()> {
+        Err(Errno::EROFS)
+    }
+
+    /// Removes a directory, leaving it no links, or fails with `ENOTEMPTY`.
+    #[call(changes, forwarded, op = 15)]
+    fn rmdir(&self, cx: &Context, dir: Ino, name: Name<'_>) -> Result<()> {
+        Err(Errno::EROFS)
+    }
+
+    /// Moves a name in one step. Replacing a directory that has entries fails with `ENOTEMPTY`.
+    #[call(changes, forwarded, op = 16, tuple)]
+    fn rename(&self, cx: &Context, rename: &Rename<'_>) -> Result<()> {
+        Err(Errno::EROFS)
+    }
+
+    /// Gives space to a span of a regular file, or takes it away.
+    #[call(changes, forwarded, op = 37)]
+    fn fallocate(&self, cx: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    #[group = "To keep state for open files and cached inodes"]
+    /// Opens a regular file.
+    #[call(updates, op = 17)]
+    fn open(&self, cx: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle> {
+        Ok(Handle::default())
+    }
+
+    /// Hears of each `close`, after the cached data and times are written, and can fail it.
+    #[call(updates, op = 18)]
+    fn flush(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends what `open` began. Of its flags, only `READ` and `WRITE` are given again.
+    #[call(updates, op = 19)]
+    fn release(&self, cx: &Context, ino: Ino, handle: Handle, flags: OpenFlags) {}
+
+    /// Opens a directory.
+    #[call(reads, op = 21)]
+    fn opendir(&self, cx: &Context, dir: Ino) -> Result<Handle> {
+        Ok(Handle::default())
+    }
+
+    /// Ends what `opendir` began.
+    #[call(updates, op = 23)]
+    fn releasedir(&self, cx: &Context, dir: Ino, handle: Handle) {}
+
+    /// Says that the host's last reference to the inode is gone, and all its I/O has ended. An
+    /// inode lives until it has neither names nor references.
+    #[call(updates, op = 4)]
+    fn forget(&self, cx: &Context, ino: Ino) {}
+
+    #[group = "To be durable"]
+    /// Makes a file durable, with the data that the host has just written. With `data_only`, times
+    /// need not be.
+    #[call(updates, op = 20)]
+    fn fsync(&self, cx: &Context, ino: Ino, data_only: bool) -> Result<()> {
+        self.sync(cx, SyncLevel::Durable)
+    }
+
+    /// Makes a directory's entries durable.
+    #[call(updates, op = 24)]
+    fn fsyncdir(&self, cx: &Context, dir: Ino, data_only: bool) -> Result<()> {
+        self.sync(cx, SyncLevel::Durable)
+    }
+
+    /// Makes the whole volume durable.
+    #[call(updates, op = 25, tuple)]
+    fn sync(&self, cx: &Context, level: SyncLevel) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends the mount: makes everything durable and stops the workers. Inodes may still be
+    /// unforgotten. Only `drop` follows, and a `drop` without `destroy` is like a crash.
+    #[call(updates, op = 0)]
+    fn destroy(&self, cx: &Context) -> Result<()> {
+        Ok(())
+    }
+
+    /// Changes the options, or whether the mount is read-only. `options` holds only those given.
+    #[call(updates, op = 1, form = Remount { read_only: bool, options: &'a str })]
+    fn remount(&self, cx: &Context, read_only: bool, options: &Options) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Hears that a freeze is over, for a file system that has writing of its own to do.
+    #[call(updates, op = 50)]
+    fn thaw(&self, cx: &Context) {}
+
+    /// Stops writing for good, as a power cut would. It serves the shutdown ioctl.
+    #[call(updates, op = 26)]
+    fn shutdown(&self, cx: &Context) {}
+
+    /// Discards the unused runs of at least `min_bytes` in a span of the volume, and returns how
+    /// many bytes that was.
+    #[call(updates, op = 28)]
+    fn trim(&self, cx: &Context, span: Span, min_bytes: u64) -> Result<u64> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    #[group = "For optional features"]
+    /// An extended attribute's value, or `ENODATA`.
+    #[call(reads, op = 29)]
+    fn getxattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Sets an extended attribute.
+    #[call(changes, forwarded, op = 30)]
+    fn setxattr(
+        &self,
+        cx: &Context,
+        ino: Ino,
+        name: &[u8],
+        value: &[u8],
+        mode: XattrMode,
+    ) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// The names of the extended attributes, each followed by a NUL.
+    #[call(reads, op = 31)]
+    fn listxattr(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    /// Removes an extended attribute, or fails with `ENODATA`.
+    #[call(changes, forwarded, op = 32)]
+    fn removexattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// May refuse an `access`, `chdir` or open that the host would allow.
+    #[call(reads, op = 33)]
+    fn access(&self, cx: &Context, ino: Ino, wanted: Access) -> Result<()> {
+        Ok(())
+    }
+
+    /// A lock that conflicts with `lock`, if there is one.
+    #[call(reads, op = 34)]
+    fn getlk(&self, cx: &Context, ino: Ino, lock: &Lock) -> Result<Option<Lock>> {
+        Err(Errno::ENOLCK)
+    }
+
+    /// Takes or releases a lock, or fails with `EAGAIN`. It never waits: the host does, and asks
+    /// again. The host also releases an owner's locks when it closes the file.
+    #[call(updates, op = 35)]
+    fn setlk(&self, cx: &Context, ino: Ino, lock: &Lock) -> Result<()> {
+        Err(Errno::ENOLCK)
+    }
+
+    /// Answers an ioctl.
+    ///
+    /// A command that returns no data (`_IO`, `_IOW`) counts as a change, unless it has the type of
+    /// terminals or block devices. The host refuses a change on a read-only mount, and holds it back
+    /// during a freeze. Any other command that changes something must first call
+    /// [`Context::check_writable`]. Who may give a command is for the file system to decide, from
+    /// the caller and [`Context::open_flags`].
+    ///
+    /// `data` has the size that `command` encodes (under 16 KiB), and is copied
+    /// in and out as `command` says. The result is what the system call returns.
+    #[call(changes, forwarded, op = 36, form = Ioctl {
+        ino: Ino, command: u32, #[serde(with = "serde_bytes")] data: &'a [u8]
+    })]
+    fn ioctl(&self, cx: &Context, ino: Ino, command: u32, data: &mut [u8]) -> Result<u32> {
+        Err(Errno::ENOTTY)
+    }
+
+    #[group = "For the tools, on an unmounted volume"]
     /// Makes an empty volume on the mount's devices, for `mkfs`. It writes nothing if it refuses.
     fn format(cx: &Context, mount: &Mount, how: &Format) -> Result<(), Failure>
     where
@@ -115,32 +457,10 @@ pub trait FileSystem: Send + Sync + 'static {
         Err(Failure::new(Errno::EOPNOTSUPP, "this file system cannot be inspected"))
     }
 
-    #[doc(hidden)]
-    fn abilities() -> Abilities
-    where
-        Self: Sized,
-    {
-        abilities_of!(Self as FileSystem)
-    }
-
-    /// Describes the file system to the host.
-    fn config(&self) -> Config {
-        Config::default()
-    }
-
-    /// Ends the mount: makes everything durable and stops the workers. Inodes may still be
-    /// unforgotten. Only `drop` follows, and a `drop` without `destroy` is like a crash.
-    fn destroy(&self, cx: &Context) -> Result<()> {
-        Ok(())
-    }
-
-    /// Changes the options, or whether the mount is read-only. `options` holds only those given.
-    fn remount(&self, cx: &Context, read_only: bool, options: &Options) -> Result<(), Failure> {
-        Ok(())
-    }
-
+    #[group = "To be upgraded while mounted"]
     /// Hears that an upgrade is about to be tried, while calls go on. This is the time for whatever
     /// makes the pause shorter.
+    #[call(internal)]
     fn prepare_handover(&self, cx: &Context) -> Result<(), Failure> {
         Ok(())
     }
@@ -149,299 +469,31 @@ pub trait FileSystem: Send + Sync + 'static {
     ///
     /// It must change nothing, since this version goes on if the upgrade fails. If it succeeds, none
     /// of this version's code runs again, not even `drop`.
+    #[call(internal)]
     fn hand_over(&self, cx: &Context, handover: &mut Handover) -> Result<(), Failure> {
         Err(Failure::new(Errno::EOPNOTSUPP, "this file system cannot be upgraded while mounted"))
     }
 
-    /// Finds a name in a directory, or fails with `ENOENT`.
-    fn lookup(&self, cx: &Context, dir: Ino, name: Name) -> Result<Attr> {
-        Err(Errno::ENOENT)
-    }
-
-    /// The directory that holds a directory. The root holds itself. For another inode it may fail,
-    /// or give the directory in which that was made or to which it was last moved.
-    fn parent(&self, cx: &Context, ino: Ino) -> Result<Ino> {
-        Err(Errno::EOPNOTSUPP)
-    }
-
-    /// Says that the host's last reference to the inode is gone, and all its I/O has ended. An
-    /// inode lives until it has neither names nor references.
-    fn forget(&self, cx: &Context, ino: Ino) {}
-
-    /// The inode's attributes. File handles can ask about any number: answer `ESTALE` for one
-    /// that is not in use.
-    fn getattr(&self, cx: &Context, ino: Ino) -> Result<Attr>;
-
-    /// Changes attributes, and returns all of them.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
-        Err(Errno::EROFS)
-    }
-
-    /// A symbolic link's target.
-    fn readlink(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
-        Err(Errno::EINVAL)
-    }
-
-    /// Makes a regular or special file.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
-        Err(Errno::EROFS)
-    }
-
-    /// Makes a directory.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn mkdir(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
-        Err(Errno::EROFS)
-    }
-
-    /// Makes a symbolic link to a `target` of 1 to 4095 bytes.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn symlink(
-        &self,
-        cx: &Context,
-        dir: Ino,
-        name: Name,
-        new: &NewInode,
-        target: &[u8],
-    ) -> Result<Attr> {
-        Err(Errno::EROFS)
-    }
-
-    /// Makes a regular file and opens it. A host may call `mknod` and `open` in its place.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn create(
-        &self,
-        cx: &Context,
-        dir: Ino,
-        name: Name,
-        new: &NewInode,
-        flags: OpenFlags,
-    ) -> Result<(Attr, Handle)> {
-        let attr = self.mknod(cx, dir, name, new)?;
-        Ok((attr, self.open(cx, attr.ino, flags)?))
-    }
-
-    /// Makes a regular file with no name, which `link` may give it later.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn tmpfile(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
-        Err(Errno::EOPNOTSUPP)
-    }
-
-    /// Gives another name to an inode that is not a directory.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn link(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
-        Err(Errno::EPERM)
-    }
-
-    /// Removes a name of an inode that is not a directory.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn unlink(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
-        Err(Errno::EROFS)
-    }
-
-    /// Removes a directory, leaving it no links, or fails with `ENOTEMPTY`.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn rmdir(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
-        Err(Errno::EROFS)
-    }
-
-    /// Moves a name in one step. Replacing a directory that has entries fails with `ENOTEMPTY`.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn rename(&self, cx: &Context, rename: &Rename) -> Result<()> {
-        Err(Errno::EROFS)
-    }
-
-    /// Opens a regular file.
-    fn open(&self, cx: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle> {
-        Ok(Handle::default())
-    }
-
-    /// Hears of each `close`, after the cached data and times are written, and can fail it.
-    fn flush(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<()> {
-        Ok(())
-    }
-
-    /// Ends what `open` began. Of its flags, only `READ` and `WRITE` are given again.
-    fn release(&self, cx: &Context, ino: Ino, handle: Handle, flags: OpenFlags) {}
-
-    /// Makes a file durable, with the data that the host has just written. With `data_only`, times
-    /// need not be.
-    fn fsync(&self, cx: &Context, ino: Ino, data_only: bool) -> Result<()> {
-        self.sync(cx, SyncLevel::Durable)
-    }
-
-    /// Opens a directory.
-    fn opendir(&self, cx: &Context, dir: Ino) -> Result<Handle> {
-        Ok(Handle::default())
-    }
-
-    /// Lists a directory from `position`, which is zero, an earlier [`DirEntry::next`], or
-    /// anything that a program chose to seek to. It goes on until `emit` breaks or the entries end.
-    /// An entry that exists throughout a listing appears in it exactly once.
-    fn readdir(
-        &self,
-        cx: &Context,
-        dir: Ino,
-        handle: Handle,
-        position: u64,
-        emit: &mut dyn FnMut(DirEntry) -> ControlFlow<()>,
-    ) -> Result<()> {
-        Ok(())
-    }
-
-    /// Ends what `opendir` began.
-    fn releasedir(&self, cx: &Context, dir: Ino, handle: Handle) {}
-
-    /// Makes a directory's entries durable.
-    fn fsyncdir(&self, cx: &Context, dir: Ino, data_only: bool) -> Result<()> {
-        self.sync(cx, SyncLevel::Durable)
-    }
-
-    /// Makes the whole volume durable.
-    fn sync(&self, cx: &Context, level: SyncLevel) -> Result<()> {
-        Ok(())
-    }
-
-    /// Hears that a freeze is over, for a file system that has writing of its own to do.
-    fn thaw(&self, cx: &Context) {}
-
-    /// Stops writing for good, as a power cut would. It serves the shutdown ioctl.
-    fn shutdown(&self, cx: &Context) {}
-
-    /// How full the volume is.
-    fn statfs(&self, cx: &Context) -> Result<StatFs> {
-        Ok(StatFs::default())
-    }
-
-    /// Discards the unused runs of at least `min_bytes` in a span of the volume, and returns how
-    /// many bytes that was.
-    fn trim(&self, cx: &Context, span: Span, min_bytes: u64) -> Result<u64> {
-        Err(Errno::EOPNOTSUPP)
-    }
-
-    /// An extended attribute's value, or `ENODATA`.
-    fn getxattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
-        Err(Errno::EOPNOTSUPP)
-    }
-
-    /// Sets an extended attribute.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn setxattr(
-        &self,
-        cx: &Context,
-        ino: Ino,
-        name: &[u8],
-        value: &[u8],
-        mode: XattrMode,
-    ) -> Result<()> {
-        Err(Errno::EOPNOTSUPP)
-    }
-
-    /// The names of the extended attributes, each followed by a NUL.
-    fn listxattr(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
-        Ok(Vec::new())
-    }
-
-    /// Removes an extended attribute, or fails with `ENODATA`.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn removexattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<()> {
-        Err(Errno::EOPNOTSUPP)
-    }
-
-    /// May refuse an `access`, `chdir` or open that the host would allow.
-    fn access(&self, cx: &Context, ino: Ino, wanted: Access) -> Result<()> {
-        Ok(())
-    }
-
-    /// A lock that conflicts with `lock`, if there is one.
-    fn getlk(&self, cx: &Context, ino: Ino, lock: &Lock) -> Result<Option<Lock>> {
-        Err(Errno::ENOLCK)
-    }
-
-    /// Takes or releases a lock, or fails with `EAGAIN`. It never waits: the host does, and asks
-    /// again. The host also releases an owner's locks when it closes the file.
-    fn setlk(&self, cx: &Context, ino: Ino, lock: &Lock) -> Result<()> {
-        Err(Errno::ENOLCK)
-    }
-
-    /// Answers an ioctl.
+    /// Starts serving a mount in an earlier version's place, with what that has handed over.
     ///
-    /// A command that returns no data (`_IO`, `_IOW`) counts as a change, unless it has the type of
-    /// terminals or block devices. The host refuses a change on a read-only mount, and holds it back
-    /// during a freeze. Any other command that changes something must first call
-    /// [`Context::check_writable`]. Who may give a command is for the file system to decide, from
-    /// the caller and [`Context::open_flags`].
-    ///
-    /// `data` has the size that `command` encodes (under 16 KiB), and is copied
-    /// in and out as `command` says. The result is what the system call returns.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn ioctl(&self, cx: &Context, ino: Ino, command: u32, data: &mut [u8]) -> Result<u32> {
-        Err(Errno::ENOTTY)
+    /// Applications wait meanwhile, and the upgrade may yet be called off. So until this has
+    /// returned, the devices refuse writes, the mount's pages are out of reach, and no worker steps.
+    fn take_over(cx: &Context, mount: &Mount, takeover: &Takeover) -> Result<Self, Failure>
+    where
+        Self: Sized,
+    {
+        Err(Failure::new(Errno::EOPNOTSUPP, "the new version cannot take a mount over"))
     }
 
-    /// Gives space to a span of a regular file, or takes it away.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn fallocate(&self, cx: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
-        Err(Errno::EOPNOTSUPP)
-    }
-
-    /// Streamed: fills `buffer`, unless the file ends first, and returns how many bytes it read.
-    fn read(&self, cx: &Context, ino: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        Err(Errno::EINVAL)
-    }
-
-    /// Streamed: writes all of `data`, growing the file if need be. A failure may leave a part.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn write(&self, cx: &Context, ino: Ino, offset: u64, data: &[u8]) -> Result<()> {
-        Err(Errno::EROFS)
-    }
-
-    /// Streamed: the first data or hole at or after `offset`, or `ENXIO` if the file ends first.
-    fn seek(&self, cx: &Context, ino: Ino, offset: u64, target: Seek) -> Result<u64> {
-        match (self.getattr(cx, ino)?.size, target) {
-            (size, _) if offset >= size => Err(Errno::ENXIO),
-            (_, Seek::Data) => Ok(offset),
-            (size, Seek::Hole) => Ok(size),
-        }
-    }
-
-    /// Mapped: where the start of `span` can be read.
-    fn map(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
-        Err(Errno::EINVAL)
-    }
-
-    /// Mapped: promises that the start of `span` can be written later, or fails with `ENOSPC`. It
-    /// returns where the present bytes can be read, which is the source if the write is going to
-    /// be a copy-on-write. A hole becomes [`Extent::Delayed`](crate::Extent::Delayed).
-    fn reserve(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
-        Err(Errno::EROFS)
-    }
-
-    /// Mapped: takes back the promise for the whole blocks of `span`, which hold no cached data.
-    fn unreserve(&self, cx: &Context, ino: Ino, span: Span) -> Result<()> {
-        Ok(())
-    }
-
-    /// Mapped: where the start of `span` is to be written, reserved or not: an unwritten or a
-    /// written extent. If the start is reserved, it may place more of the reservation than `span`.
-    /// Until `written`, asking again gives the same place.
-    #[unsafe(link_section = "wappa_defaults")]
-    fn allocate(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
-        Err(Errno::EROFS)
-    }
-
-    /// Mapped: hears of a write that went to unwritten blocks, grew the file, or failed.
-    fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
-        Ok(())
-    }
-
+    #[group = "To store data for layers"]
     /// For layers: commits [`Context::private`] by itself.
+    #[call(internal, op = 46)]
     fn private_commit(&self, cx: &Context) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
 
     /// For layers: visits their private storage in the order of its keys.
+    #[call(internal, op = 47, form = PrivateScan { first: u128, last: u128, limit: u32 })]
     fn private_scan(
         &self,
         cx: &Context,
@@ -451,13 +503,16 @@ pub trait FileSystem: Send + Sync + 'static {
         Err(Errno::EOPNOTSUPP)
     }
 
+    #[group = "To give memory back and be monitored"]
     /// Gives back up to `pages` pages of cache, and returns how many more it could. It runs in
     /// memory reclaim, so it must not wait for a lock, allocate or do I/O. Zero only asks.
+    #[call(internal, op = 48, form = Shrink { pages: u64 })]
     fn shrink(&self, pages: u64) -> u64 {
         0
     }
 
     /// Reports counters for `wappa status`, with names in `snake_case`. One named `failed` with the
     /// value 1 says that the volume has given up writing, which the host shows as its state.
+    #[call(internal, op = 49, form = Counters)]
     fn counters(&self, report: &mut dyn FnMut(&str, u64)) {}
 }

@@ -26,77 +26,21 @@ use serde::{Deserialize, Serialize};
 pub use self::encoding::{Message, VERSION};
 pub use self::record::{ContextRecord, Record};
 pub use self::reply::{Entry, PrivateItem, Reply};
+#[cfg(doc)]
+use crate::FileSystem;
 use crate::{
     Access, Completion, Fallocate, Handle, Ino, Lock, Name, NewInode, OpenFlags, Rename, Seek,
     SetAttr, Span, SyncLevel, XattrMode,
 };
 
-/// A call on a running [`FileSystem`](crate::FileSystem), whose methods describe the variants.
-///
-/// Where a method takes a buffer or a callback, `len` or `limit` says how much is wanted. What
-/// sets a mount up (`format`, `check`, `init` and `config`) is not an `Op`.
-// The order of the variants is the encoding: add new ones at the end.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "variants and fields are the trait's methods and arguments")]
-#[rustfmt::skip]
-pub enum Op<'a> {
-    Destroy,
-    Remount { read_only: bool, options: &'a str },
-    Lookup { dir: Ino, name: Name<'a> },
-    Parent { ino: Ino },
-    Forget { ino: Ino },
-    Getattr { ino: Ino },
-    Setattr { ino: Ino, changes: SetAttr },
-    Readlink { ino: Ino },
-    Mknod { dir: Ino, name: Name<'a>, new: NewInode },
-    Mkdir { dir: Ino, name: Name<'a>, new: NewInode },
-    Symlink { dir: Ino, name: Name<'a>, new: NewInode, target: &'a [u8] },
-    Create { dir: Ino, name: Name<'a>, new: NewInode, flags: OpenFlags },
-    Tmpfile { dir: Ino, new: NewInode },
-    Link { ino: Ino, dir: Ino, name: Name<'a> },
-    Unlink { dir: Ino, name: Name<'a> },
-    Rmdir { dir: Ino, name: Name<'a> },
-    Rename(Rename<'a>),
-    Open { ino: Ino, flags: OpenFlags },
-    Flush { ino: Ino, handle: Handle },
-    Release { ino: Ino, handle: Handle, flags: OpenFlags },
-    Fsync { ino: Ino, data_only: bool },
-    Opendir { dir: Ino },
-    Readdir { dir: Ino, handle: Handle, position: u64, limit: u32 },
-    Releasedir { dir: Ino, handle: Handle },
-    Fsyncdir { dir: Ino, data_only: bool },
-    Sync(SyncLevel),
-    Shutdown,
-    Statfs,
-    Trim { span: Span, min_bytes: u64 },
-    Getxattr { ino: Ino, name: &'a [u8] },
-    Setxattr {
-        ino: Ino,
-        name: &'a [u8],
-        #[serde(with = "serde_bytes")] value: &'a [u8],
-        mode: XattrMode,
-    },
-    Listxattr { ino: Ino },
-    Removexattr { ino: Ino, name: &'a [u8] },
-    Access { ino: Ino, wanted: Access },
-    Getlk { ino: Ino, lock: Lock },
-    Setlk { ino: Ino, lock: Lock },
-    Ioctl { ino: Ino, command: u32, #[serde(with = "serde_bytes")] data: &'a [u8] },
-    Fallocate { ino: Ino, span: Span, how: Fallocate },
-    Read { ino: Ino, offset: u64, len: u32 },
-    Write { ino: Ino, offset: u64, #[serde(with = "serde_bytes")] data: &'a [u8] },
-    Seek { ino: Ino, offset: u64, target: Seek },
-    Map { ino: Ino, span: Span },
-    Reserve { ino: Ino, span: Span },
-    Unreserve { ino: Ino, span: Span },
-    Allocate { ino: Ino, span: Span },
-    Written { ino: Ino, completion: Completion },
-    PrivateCommit,
-    PrivateScan { first: u128, last: u128, limit: u32 },
-    Shrink { pages: u64 },
-    Counters,
-    Thaw,
+crate::fs::define_op! {
+    /// A call on a running [`FileSystem`], whose methods describe the variants.
+    ///
+    /// Where a method takes a buffer or a callback, `len` or `limit` says how much is wanted. What
+    /// sets a mount up (`format`, `check`, `init` and `config`) is not an `Op`.
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+    #[non_exhaustive]
+    #[expect(missing_docs, reason = "the fields are the methods' arguments")]
 }
 
 impl Op<'_> {

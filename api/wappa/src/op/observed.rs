@@ -4,6 +4,7 @@ use alloc::{boxed::Box, vec::Vec};
 use core::ops::ControlFlow;
 
 use super::{Entry, Op, Reply};
+use crate::fs::observed_calls;
 use crate::{
     Access, Attr, Completion, Context, DirEntry, Errno, Failure, Fallocate, FileSystem, Handle,
     Ino, Layer, Layered, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Rename, Result,
@@ -39,31 +40,6 @@ impl<O: Observer> Observed<O> {
     }
 }
 
-macro_rules! changes {
-    ($(fn $call:ident($($arg:ident: $type:ty),*) -> $result:ty = $op:expr;)*) => {$(
-        fn $call(&self, cx: &Context, $($arg: $type),*) -> Result<$result> {
-            self.call(cx, $op)
-        }
-    )*};
-}
-
-macro_rules! reads {
-    ($(fn $call:ident($($arg:ident: $type:ty),*) -> $result:ty = $op:expr;)*) => {$(
-        fn $call(&self, cx: &Context, $($arg: $type),*) -> Result<$result> {
-            if self.observer.wants_reads() { self.call(cx, $op) } else { self.base.$call(cx, $($arg),*) }
-        }
-    )*};
-}
-
-macro_rules! notices {
-    ($(fn $call:ident($($arg:ident: $type:ty),*) = $op:expr;)*) => {$(
-        fn $call(&self, cx: &Context, $($arg: $type),*) {
-            // These cannot fail.
-            let _ = self.call::<()>(cx, $op);
-        }
-    )*};
-}
-
 impl<O: Observer> Layer for Observed<O> {
     type Base = Box<dyn FileSystem>;
 
@@ -75,66 +51,12 @@ impl<O: Observer> Layer for Observed<O> {
         &self.base
     }
 
-    changes! {
-        fn destroy() -> () = Op::Destroy;
-        fn setattr(ino: Ino, changes: &SetAttr) -> Attr = Op::Setattr { ino, changes: *changes };
-        fn mknod(dir: Ino, name: Name, new: &NewInode) -> Attr =
-            Op::Mknod { dir, name, new: new.clone() };
-        fn mkdir(dir: Ino, name: Name, new: &NewInode) -> Attr =
-            Op::Mkdir { dir, name, new: new.clone() };
-        fn symlink(dir: Ino, name: Name, new: &NewInode, target: &[u8]) -> Attr =
-            Op::Symlink { dir, name, new: new.clone(), target };
-        fn create(dir: Ino, name: Name, new: &NewInode, flags: OpenFlags) -> (Attr, Handle) =
-            Op::Create { dir, name, new: new.clone(), flags };
-        fn tmpfile(dir: Ino, new: &NewInode) -> Attr = Op::Tmpfile { dir, new: new.clone() };
-        fn link(ino: Ino, dir: Ino, name: Name) -> Attr = Op::Link { ino, dir, name };
-        fn unlink(dir: Ino, name: Name) -> () = Op::Unlink { dir, name };
-        fn rmdir(dir: Ino, name: Name) -> () = Op::Rmdir { dir, name };
-        fn rename(rename: &Rename) -> () = Op::Rename(rename.clone());
-        fn open(ino: Ino, flags: OpenFlags) -> Handle = Op::Open { ino, flags };
-        fn flush(ino: Ino, handle: Handle) -> () = Op::Flush { ino, handle };
-        fn fsync(ino: Ino, data_only: bool) -> () = Op::Fsync { ino, data_only };
-        fn fsyncdir(dir: Ino, data_only: bool) -> () = Op::Fsyncdir { dir, data_only };
-        fn sync(level: SyncLevel) -> () = Op::Sync(level);
-        fn trim(span: Span, min_bytes: u64) -> u64 = Op::Trim { span, min_bytes };
-        fn setxattr(ino: Ino, name: &[u8], value: &[u8], mode: XattrMode) -> () =
-            Op::Setxattr { ino, name, value, mode };
-        fn removexattr(ino: Ino, name: &[u8]) -> () = Op::Removexattr { ino, name };
-        fn setlk(ino: Ino, lock: &Lock) -> () = Op::Setlk { ino, lock: *lock };
-        fn fallocate(ino: Ino, span: Span, how: Fallocate) -> () = Op::Fallocate { ino, span, how };
-        fn write(ino: Ino, offset: u64, data: &[u8]) -> () = Op::Write { ino, offset, data };
-        fn reserve(ino: Ino, span: Span) -> Mapping = Op::Reserve { ino, span };
-        fn unreserve(ino: Ino, span: Span) -> () = Op::Unreserve { ino, span };
-        fn allocate(ino: Ino, span: Span) -> Mapping = Op::Allocate { ino, span };
-        fn written(ino: Ino, completion: &Completion) -> () =
-            Op::Written { ino, completion: *completion };
-    }
+    observed_calls!();
 
-    notices! {
-        fn forget(ino: Ino) = Op::Forget { ino };
-        fn release(ino: Ino, handle: Handle, flags: OpenFlags) = Op::Release { ino, handle, flags };
-        fn releasedir(dir: Ino, handle: Handle) = Op::Releasedir { dir, handle };
-        fn thaw() = Op::Thaw;
-        fn shutdown() = Op::Shutdown;
-    }
+    // The rest take a buffer or a callback, so the table of calls cannot derive them.
 
-    reads! {
-        fn lookup(dir: Ino, name: Name) -> Attr = Op::Lookup { dir, name };
-        fn parent(ino: Ino) -> Ino = Op::Parent { ino };
-        fn getattr(ino: Ino) -> Attr = Op::Getattr { ino };
-        fn readlink(ino: Ino) -> Vec<u8> = Op::Readlink { ino };
-        fn opendir(dir: Ino) -> Handle = Op::Opendir { dir };
-        fn statfs() -> StatFs = Op::Statfs;
-        fn getxattr(ino: Ino, name: &[u8]) -> Vec<u8> = Op::Getxattr { ino, name };
-        fn listxattr(ino: Ino) -> Vec<u8> = Op::Listxattr { ino };
-        fn access(ino: Ino, wanted: Access) -> () = Op::Access { ino, wanted };
-        fn getlk(ino: Ino, lock: &Lock) -> Option<Lock> = Op::Getlk { ino, lock: *lock };
-        fn seek(ino: Ino, offset: u64, target: Seek) -> u64 = Op::Seek { ino, offset, target };
-        fn map(ino: Ino, span: Span) -> Mapping = Op::Map { ino, span };
-    }
-
-    /// A refusal has a message, for which a result has no place. So the observer hears of a success,
-    /// by a second call that changes nothing.
+    /// A [`Reply`] cannot carry a refusal's message. So the real call goes past the observer, and if
+    /// it succeeds, the observer sees a second call that changes nothing.
     fn remount(&self, cx: &Context, read_only: bool, options: &Options) -> Result<(), Failure> {
         self.base.remount(cx, read_only, options)?;
         Ok(self.call(cx, Op::Remount { read_only, options: "" })?)
