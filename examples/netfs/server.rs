@@ -1,4 +1,4 @@
-//! The program that runs the client on FUSE. The other end of the network is in `export`.
+//! The program that runs the netfs client on FUSE. The netfs server is in `export`.
 
 fn main() -> std::process::ExitCode {
     wappa_server::main(&netfs::FILE_SYSTEM)

@@ -1,4 +1,4 @@
-//! An application's end of the queues of hints and notices.
+//! The application's side of hints and notices.
 
 use core::marker::PhantomData;
 use core::time::Duration;
@@ -54,12 +54,14 @@ impl<S: Scheduler> Client<S> {
         client.request(Request::Greet, Thread(0), Some(name)).map(|()| client)
     }
 
-    /// Has the policy handle a hint about one of this process's threads, after all queued ones.
+    /// Sends a hint about one of this process's threads, and waits until the policy has handled it.
+    /// Hints that were queued earlier are handled first.
     pub fn send(&self, about: Thread, hint: &S::Hint) -> io::Result<()> {
         self.request(Request::Send, about, Message::encode(hint))
     }
 
-    /// Leaves a hint for the policy to handle within a few ticks, with no word of its verdict.
+    /// Queues a hint, which the policy handles within a few ticks. The caller does not learn
+    /// whether it was accepted.
     pub fn queue(&self, about: Thread, hint: &S::Hint) -> io::Result<()> {
         self.request(Request::Queue, about, Message::encode(hint))
     }
@@ -68,7 +70,8 @@ impl<S: Scheduler> Client<S> {
     pub fn receive(&self, patience: Option<Duration>) -> io::Result<Option<S::Notice>> {
         let patience = patience.and_then(|it| Timespec::try_from(it).ok());
         let mut bytes = [0; size_of::<Message>()];
-        // The device never blocks, since another thread may take the notice first.
+        // A read never blocks, since another thread may take the notice between the poll and the
+        // read.
         while (&self.device).read(&mut bytes).map_err(Self::explain)? == 0 {
             let mut readable = [PollFd::new(&self.device, PollFlags::IN)];
             if retry_on_intr(|| poll(&mut readable, patience.as_ref()))? == 0 {

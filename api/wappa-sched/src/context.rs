@@ -11,7 +11,8 @@ use crate::{Cpu, CpuSet, ProcessId, Scheduler};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Nothing {}
 
-/// One call to the policy `S`. Naming a CPU that the machine lacks is a panic.
+/// The context of one call to the policy `S`. Its methods panic if they are given a CPU that the
+/// machine does not have.
 pub struct Context<'a, S> {
     pub(crate) cpu: Cpu,
     pub(crate) now_ns: u64,
@@ -21,43 +22,44 @@ pub struct Context<'a, S> {
 }
 
 impl<S: Scheduler> Context<'_, S> {
-    /// The CPU that makes the call, which need not be the one that it is about.
+    /// The CPU that makes the call. It may differ from the CPU that the call is about.
     pub fn cpu(&self) -> Cpu {
         self.cpu
     }
 
-    /// The time, as of the start of the call or just before. Another CPU's clock may be slightly
+    /// The time at the start of the call, or just before. Another CPU's clock may be slightly
     /// ahead.
     pub fn now_ns(&self) -> u64 {
         self.now_ns
     }
 
-    /// Makes `cpu` pick soon, if it is idle or about to be.
+    /// Makes `cpu` call `pick` soon, if it is idle or about to be.
     #[track_caller]
     pub fn wake(&self, cpu: Cpu) {
         (self.act)(Action::Wake(self.checked(cpu)));
     }
 
-    /// Ends the slice on `cpu`, so that it picks soon, idle or not.
+    /// Ends the current slice on `cpu`, so that it calls `pick` soon, whether or not it is idle.
     #[track_caller]
     pub fn preempt(&self, cpu: Cpu) {
         (self.act)(Action::Preempt(self.checked(cpu)));
     }
 
-    /// Sets the one timer of `cpu`, which outlasts changes of task and upgrades.
+    /// Sets the timer of `cpu`. Each CPU has one, and it stays set through task switches and
+    /// upgrades.
     #[track_caller]
     pub fn set_timer(&self, cpu: Cpu, after_ns: u64) {
         (self.act)(Action::SetTimer { cpu: self.checked(cpu), after_ns });
     }
 
-    /// Stops that timer. From another CPU, this may come too late.
+    /// Cancels the timer of `cpu`. When this is called from another CPU, the timer may still fire.
     #[track_caller]
     pub fn cancel_timer(&self, cpu: Cpu) {
         (self.act)(Action::CancelTimer(self.checked(cpu)));
     }
 
-    /// Queues a notice for each [`Client`](crate::Client) that `process` has open. A full queue
-    /// loses its oldest.
+    /// Queues a notice for each [`Client`](crate::Client) that `process` has open. If a queue is
+    /// full, its oldest notice is dropped.
     #[track_caller]
     pub fn notify(&self, process: ProcessId, notice: &S::Notice) {
         let Some(message) = Message::encode(notice) else {

@@ -86,7 +86,8 @@ impl fmt::Debug for CpuSet {
     }
 }
 
-/// Where a CPU lies. Two CPUs share whatever has the same number.
+/// A CPU's position in the topology. Two CPUs share a core, cache or node if they have the same
+/// number for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Place {
@@ -100,7 +101,8 @@ pub struct Place {
     pub node: u16,
 }
 
-/// The online CPUs. It never changes: taking a CPU on or off line stops the policy.
+/// The online CPUs. The topology never changes while a policy runs, since CPU hotplug stops the
+/// policy.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topology(Vec<Place>);
 

@@ -1,4 +1,4 @@
-//! How hosts and tools learn of a policy, and what it is started with.
+//! The declaration by which hosts and tools find a policy, and the setup that it is started with.
 
 use alloc::{boxed::Box, format, string::String};
 use core::fmt;
@@ -59,7 +59,7 @@ impl Setup {
 
 type Init = fn(&Setup) -> Result<Box<dyn Policy>, Failure>;
 
-/// A policy by name. A crate exports one as `pub static SCHEDULER`.
+/// Describes a policy to hosts and tools. A crate exports one as `pub static SCHEDULER`.
 #[derive(Clone, Copy)]
 pub struct Declaration {
     name: &'static str,

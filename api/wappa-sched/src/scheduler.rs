@@ -55,8 +55,8 @@ pub struct Current {
     pub has_yielded: bool,
 }
 
-/// What a CPU does next. A slice ends at the first tick after it has run out, and is at most a
-/// second; [`Context::set_timer`] is exact.
+/// What a CPU does next. A slice is at most a second, and ends at the first tick after it has run
+/// out. For exact timing, use [`Context::set_timer`].
 #[derive(Debug)]
 #[expect(missing_docs, reason = "the variants explain their fields")]
 #[repr(u64)]
@@ -73,9 +73,10 @@ pub enum Pick {
 #[derive(Debug)]
 #[expect(missing_docs, reason = "the variants explain their fields")]
 pub enum Refusal {
-    /// The picked token was withdrawn. If its task still waits, that is under a newer one.
+    /// The picked token had been withdrawn. If its task still waits, the policy has a newer token
+    /// for it.
     Stale { task: TaskId },
-    /// The picked task may not run on that CPU. Here is the token again.
+    /// The picked task may not run on that CPU. The policy gets the token back.
     WrongCpu { token: Schedulable, cpu: Cpu },
     /// The task could not go where `select_cpu` sent it.
     MoveFailed { task: TaskId, to: Cpu },
@@ -91,17 +92,18 @@ pub enum Refusal {
 ///                 └────────────────────────────────────────────────────────┘
 /// ```
 ///
-/// A policy holds a token for just those tasks that wait. It may keep a token anywhere, and any CPU
-/// that the task is allowed on may pick it.
+/// A policy holds one token, a [`Schedulable`], for each task that waits for a CPU, and none for
+/// other tasks. It may keep a token anywhere, and any CPU that the task is allowed on may pick it.
 ///
-/// - A pick is a wish, and `task_running` is the fact. A picked task may come back through
-///   `task_runnable` without having run. The kernel also runs a few tasks unasked, such as exiting
-///   ones. On each CPU, `task_running` and `task_stopped` always alternate.
+/// - A pick is only a request, and `task_running` reports what really runs. A picked task may come
+///   back through `task_runnable` without having run. The kernel also runs a few tasks without a
+///   pick, such as exiting ones. On each CPU, `task_running` and `task_stopped` always alternate.
 /// - `pick` comes before the current task stops, so that task has no token yet.
-/// - An idle CPU picks when a task becomes runnable on it. Any other needs [`Context::wake`].
+/// - An idle CPU picks when a task becomes runnable on it. To make another idle CPU pick, call
+///   [`Context::wake`].
 ///
-/// Calls run on all CPUs at once, with interrupts off, so they must be short. Those about one task
-/// come one at a time, except that `hint` may overlap any but `task_new` and `task_ended`. Share
+/// Calls run on all CPUs at once, with interrupts off, so they must be short. Calls about one task
+/// never overlap, except that `hint` may overlap any call but `task_new` and `task_ended`. Share
 /// state only through [`SpinLock`](crate::SpinLock) and [`Gauge`](crate::Gauge), or a recording
 /// will not replay.
 #[expect(unused_variables, reason = "the defaults ignore their arguments")]
@@ -119,7 +121,8 @@ pub trait Scheduler: Sized + Send + Sync + 'static {
     /// A task has come under the policy.
     fn task_new(&self, cx: &Context<Self>, task: &Task) {}
 
-    /// Chooses where a waking task will wait. It is not asked if there is no choice.
+    /// Chooses the CPU on which a waking task will wait. It is not called if the task may run on
+    /// only one.
     fn select_cpu(&self, cx: &Context<Self>, task: &Task, waker: Option<Waker>) -> Cpu {
         if task.allowed.contains(task.cpu) {
             return task.cpu;
@@ -130,20 +133,23 @@ pub trait Scheduler: Sized + Send + Sync + 'static {
     /// A task waits for a CPU.
     fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason);
 
-    /// A task's token is no longer good. Returns it, unless another CPU has just taken it out.
+    /// A task's token has become invalid. Return the token, or `None` if another CPU has just
+    /// picked it.
     ///
-    /// `task.cpu` is the token's. `task_runnable`, `task_running` or `task_ended` follows.
+    /// `task.cpu` is the same as in the token. `task_runnable`, `task_running` or `task_ended`
+    /// follows.
     fn task_withdrawn(&self, cx: &Context<Self>, task: &Task) -> Option<Schedulable>;
 
-    /// Decides what `cpu` does, when its task has stopped or used up its slice, or it was woken.
+    /// Decides what `cpu` runs next. It is called when the CPU's task has stopped or used up its
+    /// slice, and when the CPU was woken.
     fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick;
 
-    /// Looks further for work, when `pick` would leave `cpu` idle.
+    /// Looks for work elsewhere, such as in other CPUs' queues, when `pick` would leave `cpu` idle.
     fn balance(&self, cx: &Context<Self>, cpu: Cpu) -> Pick {
         Pick::Idle
     }
 
-    /// A task has got `task.cpu`. This is not repeated after [`Pick::Keep`].
+    /// A task has started to run on `task.cpu`. This is not called again after [`Pick::Keep`].
     fn task_running(&self, cx: &Context<Self>, task: &Task) {}
 
     /// A task has left `task.cpu`.
@@ -174,18 +180,21 @@ pub trait Scheduler: Sized + Send + Sync + 'static {
         }
     }
 
-    /// A process says something about one of its own tasks. Returns whether that is accepted.
+    /// Handles a hint from a process about one of its own tasks. Returns whether the hint is
+    /// accepted.
     fn hint(&self, cx: &Context<Self>, task: &Task, hint: Self::Hint) -> bool {
         false
     }
 
-    /// Writes down the state for an upgrade, and changes nothing: the upgrade may yet fail. No CPU
-    /// schedules until `take_over` has ended, so leave out whatever the successor can do without.
+    /// Saves the state for an upgrade. It must change nothing, since the upgrade may still fail. No
+    /// CPU schedules until `take_over` has returned, so leave out whatever the successor can do
+    /// without.
     fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {
         Err(Failure::new("the running version cannot hand its state over"))
     }
 
-    /// Reads that state into a policy fresh from `init`. No `task_new` comes for existing tasks.
+    /// Loads the state from `hand_over` into a policy that is fresh from `init`. `task_new` is not
+    /// called for the existing tasks.
     fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
         Err(Failure::new("the new version cannot take state over"))
     }

@@ -4,17 +4,17 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Cpu, CpuSet};
 
-/// A task, for as long as it is under the policy. The numbers are small and are used again.
+/// Identifies a task while it is under the policy. Ids are small, and are reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[repr(transparent)]
 pub struct TaskId(pub u32);
 
-/// A process, by its id in the first pid namespace.
+/// A process, by its id in the initial pid namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[repr(transparent)]
 pub struct ProcessId(pub u32);
 
-/// What is true of a task at the time of a call.
+/// A snapshot of a task at the time of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Task {
@@ -27,7 +27,8 @@ pub struct Task {
     pub runtime_ns: u64,
     /// Where it may run.
     pub allowed: CpuSet,
-    /// Where it runs, waits or last ran. This is outside `allowed` for a moment when that changes.
+    /// The CPU where it runs, waits or last ran. Just after a change of affinity, this can be
+    /// outside `allowed`.
     pub cpu: Cpu,
     /// From -20 to 19, and 20 for `SCHED_IDLE`.
     pub nice: i8,
@@ -39,7 +40,7 @@ impl Task {
     /// The weight at nice 0.
     pub const NORMAL_WEIGHT: u32 = 1024;
 
-    /// Its claim on a CPU: each step of `nice` is a factor of 1.25, as in Linux.
+    /// The task's weight. Each step of `nice` changes it by a factor of 1.25, as in Linux.
     pub fn weight(&self) -> u32 {
         const WEIGHTS: [u32; 40] = {
             let mut weights = [0; 40];
@@ -57,7 +58,8 @@ impl Task {
     }
 }
 
-/// The right to run a task that waits for a CPU. It can be neither copied nor made.
+/// A token that gives the right to run a task that waits for a CPU. A policy can neither copy nor
+/// create one.
 ///
 /// Never drop one: give it back from `pick`, `balance` or `task_withdrawn`. A token that was not
 /// given back when it was withdrawn is *stale*, and picking it is harmless.
@@ -71,7 +73,7 @@ impl Task {
 #[must_use = "a task whose token is dropped never runs again"]
 pub struct Schedulable {
     pub(crate) task: Task,
-    /// Tells this wait from the task's others.
+    /// Distinguishes this token from the task's earlier and later ones.
     pub(crate) serial: u32,
 }
 

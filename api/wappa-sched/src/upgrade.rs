@@ -1,13 +1,13 @@
 //! The state that passes from one version of a policy to the next.
 //!
-//! It is values, never addresses, in postcard's wire format:
+//! The state holds values, never addresses, in postcard's wire format:
 //!
 //! ```text
 //! format │ policy's name │ layout │ state │ … the same for other layouts … │ lent tokens
 //! ```
 //!
 //! The old version keeps its tokens, and the new one gets copies. Only one of the two versions runs
-//! again, so giving up needs no undoing.
+//! again, so an abandoned upgrade has nothing to undo.
 
 use alloc::{format, vec, vec::Vec};
 use core::mem;
@@ -17,11 +17,13 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use crate::host::encoding::{self, VERSION};
 use crate::{Cpu, CpuSet, Failure, ProcessId, Schedulable, Task, TaskId};
 
-/// Stands for a token in the state.
+/// Represents a token in the saved state. [`Handover::lend`] makes one, and [`Takeover::redeem`]
+/// turns it back into a token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ticket(u32);
 
-/// A token on its way. Scheduling stands still meanwhile, so it goes as it is, field by field.
+/// A token in the saved state. No CPU schedules during an upgrade, so it is packed in fixed fields,
+/// which is faster than serializing it.
 type Packed = [u8; 56];
 
 fn pack(&Schedulable { task, serial }: &Schedulable) -> Packed {
@@ -67,8 +69,8 @@ impl Handover {
         Ticket(self.lent.len() as u32 - 1)
     }
 
-    /// Adds the state. Give each `layout` its own number; add several, and the successor may read
-    /// any one of them.
+    /// Adds the state, in the format numbered `layout`. Give each format its own number. If you add
+    /// several, the successor may read any one of them.
     pub fn put(&mut self, layout: u32, state: &impl Serialize) -> Result<(), Failure> {
         self.layouts.push((layout, encode(state)?));
         Ok(())
@@ -86,7 +88,7 @@ impl Handover {
     }
 }
 
-/// Copied in one piece, where a slice would go byte by byte.
+/// Bytes that are serialized with one copy. serde would serialize a plain slice byte by byte.
 #[derive(Deserialize)]
 struct Bytes<'a>(&'a [u8]);
 
@@ -128,7 +130,7 @@ impl<'a> Takeover<'a> {
         self.layouts.iter().any(|(offered, _)| *offered == layout)
     }
 
-    /// Reads the state in this layout, or says what there is in its place.
+    /// Reads the state in this layout. If it is not there, the error lists the layouts that are.
     pub fn get<T: DeserializeOwned>(&mut self, layout: u32) -> Result<T, Failure> {
         let Some((_, state)) = self.layouts.iter().find(|(offered, _)| *offered == layout) else {
             let offered: Vec<_> = self.layouts.iter().map(|(offered, _)| offered).collect();

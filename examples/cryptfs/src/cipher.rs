@@ -1,10 +1,11 @@
 //! AES-256 in XTS mode (IEEE 1619), with a sector as the data unit.
 //!
 //! A sector's tweak is its index in the file, added to a keyed hash of the inode's number and
-//! generation. XTS is no stream cipher, so an overwrite uses no keystream twice.
+//! generation. XTS is not a stream cipher, so overwriting a sector does not reuse a keystream.
 //!
-//! The mode is spelled out here so that AES gets all of a call's blocks at once. Its software back
-//! end, which the kernel needs, pays for a batch whether it is given one block or many.
+//! The mode is implemented here, and not taken from a crate, so that AES gets all the blocks of a
+//! call at once. The software AES that the kernel module needs always computes a whole batch of
+//! blocks, so single blocks would waste most of its work.
 
 use alloc::{boxed::Box, vec::Vec};
 
@@ -18,7 +19,7 @@ const BLOCKS_PER_SECTOR: usize = SECTOR_BYTES / size_of::<Block>();
 /// XTS counts in GF(2^128), modulo x^128 + x^7 + x^2 + x + 1.
 const POLYNOMIAL: u128 = 0x87;
 
-/// Random, so that one key file gives each volume keys of its own.
+/// A random value, so that volumes with the same key file still get different keys.
 pub type Salt = [u8; 32];
 
 /// What a hash is for. The numbers are part of the format.
@@ -31,7 +32,8 @@ enum Purpose {
     File = 4,
 }
 
-/// BLAKE2 allows no length extension, so a secret that is simply hashed along keys it.
+/// Derives a key for one purpose. BLAKE2 is immune to length extension, so hashing the secret with
+/// the input is a sound keyed hash.
 #[inline(never)]
 fn derive(purpose: Purpose, secret: &[u8], input: &[u8]) -> [u8; 32] {
     let mut hash = Blake2b256::new();
@@ -41,7 +43,8 @@ fn derive(purpose: Purpose, secret: &[u8], input: &[u8]) -> [u8; 32] {
     hash.finalize().into()
 }
 
-/// A value that only this key gives, and that tells nothing about it.
+/// A check value to store on the volume. It shows whether a key is the right one, and reveals
+/// nothing about the key.
 pub fn proof(key: &[u8], salt: &Salt) -> [u8; 32] {
     derive(Purpose::Proof, key, salt)
 }
@@ -52,7 +55,8 @@ pub struct Cipher {
     file_key: [u8; 32],
 }
 
-/// Round keys are too large to pass around on the kernel's stack.
+/// Expands a key into a box, since the round keys are too large to pass around on the kernel's
+/// stack.
 #[inline(never)]
 fn expand(key: [u8; 32]) -> Box<Aes256> {
     Box::new(Aes256::new(&key.into()))
@@ -95,7 +99,8 @@ fn decrypt(aes: &Aes256, blocks: &mut [Block]) {
     aes.decrypt_blocks(blocks);
 }
 
-/// A sector's mask is for its first block, and is doubled for each that follows.
+/// XORs each block with its XTS mask. `masks` has the mask of each sector's first block, which is
+/// doubled for each block that follows.
 fn apply_masks(blocks: &mut [Block], masks: &[Block]) {
     for (sector, mask) in blocks.chunks_mut(BLOCKS_PER_SECTOR).zip(masks) {
         let mut mask = u128::from_le_bytes(mask.0);
@@ -167,8 +172,8 @@ mod tests {
         assert_eq!(blocks.len(), sectors.len() * BLOCKS_PER_SECTOR);
     }
 
-    /// Volumes depend on these. They were worked out from the README, with Python's hashlib and
-    /// OpenSSL's XTS.
+    /// Existing volumes depend on these values. They were computed independently from the README,
+    /// with Python's hashlib and OpenSSL's XTS.
     #[test]
     fn the_format_stays_as_it_is() {
         let sector = encoded(&Cipher::new(KEY, SALT), &file(7, 8), 1024, &[0; SECTOR_BYTES]);

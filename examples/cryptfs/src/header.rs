@@ -1,4 +1,5 @@
-//! What a volume knows of its key: enough to tell a wrong one. It lies in wappafs's private storage.
+//! The volume's encryption header, with which a wrong key is detected. It is kept in wappafs's
+//! private storage.
 
 use core::ops::ControlFlow::Break;
 
@@ -8,7 +9,7 @@ use wappa::{Context, Errno, Failure, FileSystem, Ino, Mount, PrivateChange, Stat
 use crate::cipher::{self, Salt};
 
 const ITEM: u128 = (u32::from_be_bytes(*b"cryp") as u128) << 80;
-/// The item is this byte, the salt and the proof.
+/// The stored header is this byte, then the salt, then the proof.
 const FORMAT: u8 = 1;
 
 /// Nothing in it is secret.
@@ -24,7 +25,8 @@ impl State for Header {
 }
 
 impl Header {
-    /// The volume's header, if the mount's key fits it. An empty volume gets one for that key.
+    /// Loads the volume's header and checks the mount's key against it. An empty volume gets a new
+    /// header for that key.
     pub fn for_mount(cx: &Context, mount: &Mount, base: &dyn FileSystem) -> Result<Self, Failure> {
         if let Some(header) = Header::load(cx, base)? {
             return header.check(&mount.key).map(|()| header);
@@ -47,7 +49,8 @@ impl Header {
         (cipher::proof(key, &self.salt) == self.proof).then_some(()).ok_or_else(wrong)
     }
 
-    /// Makes sure that it is on the volume, as it must be before any file is.
+    /// Writes the header durably, unless the volume has one. This must happen before any file is
+    /// created.
     pub fn store(&self, cx: &Context, base: &dyn FileSystem) -> Result<(), Failure> {
         if Header::load(cx, base)?.is_none() {
             let value = [&[FORMAT][..], &self.salt, &self.proof].concat();

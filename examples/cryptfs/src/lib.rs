@@ -1,7 +1,8 @@
 //! A layer over wappafs that encrypts the contents of files. `README.md` says what that protects.
 //!
-//! [`Streamed`] moves wappafs's data, and passes each sector through the cipher. So holes, partial
-//! blocks and power cuts need no code here, and the layer only has to see that the key is right.
+//! [`Streamed`] reads and writes wappafs's data blocks, and passes each sector through the cipher.
+//! It also handles holes, partial blocks and power cuts, so the layer itself only has to check the
+//! key.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -25,7 +26,7 @@ use crate::header::Header;
 const KEY_OPTION: &str = "keyfile";
 const MIN_KEY_BYTES: usize = 32;
 
-/// The declaration.
+/// Describes the file system to hosts and tools.
 pub static FILE_SYSTEM: Declaration =
     Declaration::new::<Layered<CryptFs>>("cryptfs", env!("CARGO_PKG_VERSION"))
         .on_device()
@@ -65,7 +66,8 @@ impl Layer for CryptFs {
         CryptFs::unlock(mount, base, header?)
     }
 
-    /// The volume cannot be read yet, so the header comes with the state. The key comes from the host.
+    /// Called in a live upgrade. The volume cannot be read during a takeover, so the header comes
+    /// from the old version's state. The host supplies the key again.
     fn rewrap(_: &Context, mount: &Mount, base: Base, state: &Takeover) -> Result<Self, Failure> {
         let header: Header = state.get()?;
         header.check(&mount.key)?;
@@ -76,7 +78,8 @@ impl Layer for CryptFs {
         &self.base
     }
 
-    /// With `put`, no upgrade can take the layer away.
+    /// Uses `put` and not `offer`, which makes the state mandatory. An upgrade to a version without
+    /// this layer then fails, instead of exposing ciphertext.
     fn hand_over(&self, cx: &Context, handover: &mut Handover) -> Result<(), Failure> {
         handover.put(&self.header)?;
         self.base.hand_over(cx, handover)

@@ -6,7 +6,7 @@ use std::io::Write;
 use tempfile::NamedTempFile;
 use wappa_testkit::{crash::Explorer, model::Rig};
 
-/// Runs `test` with each way to overwrite.
+/// Runs `test` with a key, once for each of wappafs's overwrite modes.
 fn keyed(test: impl Fn(&mut Rig)) {
     let mut key = NamedTempFile::new().unwrap();
     key.write_all(&[7; 32]).unwrap();

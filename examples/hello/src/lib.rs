@@ -14,7 +14,7 @@ const FILE: Ino = Ino(2);
 const NAME: &[u8] = b"hello.txt";
 const TEXT: &[u8] = b"Hello, world!\n";
 
-/// The declaration.
+/// Describes the file system to hosts and tools.
 pub static FILE_SYSTEM: Declaration = Declaration::new::<Hello>("hello", "1");
 
 struct Hello;
@@ -53,7 +53,8 @@ impl FileSystem for Hello {
         Ok(())
     }
 
-    /// The host reads only regular files, and there is one.
+    /// The host calls this only for regular files. There is just one, so the inode number can be
+    /// ignored.
     fn read(&self, _: &Context, _: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         let rest = TEXT.get(offset as usize..).unwrap_or_default();
         let len = rest.len().min(buffer.len());
@@ -61,7 +62,8 @@ impl FileSystem for Hello {
         Ok(len)
     }
 
-    /// Refusing here is kinder than failing when the cached data is written.
+    /// Refuses to open for writing. Otherwise a write would go to the page cache, and fail only at
+    /// writeback, where the application may not notice.
     fn open(&self, _: &Context, _: Ino, flags: OpenFlags) -> Result<Handle> {
         if flags.contains(OpenFlags::WRITE) { Err(Errno::EROFS) } else { Ok(Handle::default()) }
     }

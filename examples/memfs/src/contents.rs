@@ -1,6 +1,7 @@
 //! The bytes of a regular file, as a sparse set of pages.
 //!
-//! The size is kept with the attributes. Every byte past it is zero, so growing takes no work.
+//! The file's size is kept with its attributes. Every byte past the size is kept zero, so extending
+//! a file takes no work.
 
 use alloc::{boxed::Box, collections::BTreeMap, vec, vec::Vec};
 use core::ops::Range;
@@ -58,7 +59,8 @@ impl Contents {
         Ok(())
     }
 
-    /// Fills all the holes of `span` with pages, or none if there is no room.
+    /// Allocates a page for each hole in `span`. If there is no room for all of them, it allocates
+    /// none.
     pub fn allocate(&mut self, span: Span) -> Result<()> {
         let wanted = pages_of(span);
         let missing = wanted.end - wanted.start - self.pages.range(wanted.clone()).count() as u64;
@@ -101,7 +103,8 @@ fn pages_of(span: Span) -> Range<u64> {
     if span.len == 0 { 0..0 } else { span.offset / PAGE_BYTES..span.end().div_ceil(PAGE_BYTES) }
 }
 
-/// The bytes that a page and a span share, counted from the start of each.
+/// The bytes that page `index` and `span` share, first as a range within the page and then as a
+/// range within the span.
 fn overlap(index: u64, span: Span) -> (Range<usize>, Range<usize>) {
     let page = Span::new(index * PAGE_BYTES, PAGE_BYTES);
     let (start, end) = (page.offset.max(span.offset), page.end().min(span.end()));

@@ -1,7 +1,7 @@
-//! The entries of a directory, by name and in the order of a listing.
+//! The entries of a directory, indexed by name and by position in a listing.
 //!
-//! A name gets the next position when it appears and keeps it until it goes. So a listing that is
-//! resumed from a position neither misses nor repeats a name, whatever changed meanwhile.
+//! A name gets the next position when it is added, and keeps it until it is removed. So a listing
+//! that resumes from a position neither misses nor repeats a name, whatever changed meanwhile.
 
 use alloc::{collections::BTreeMap, sync::Arc};
 
@@ -10,7 +10,7 @@ use wappa::{DirEntry, Errno, FileType, Ino, Name, Result};
 
 use crate::handover::SavedDirectory;
 
-/// What a name stands for.
+/// The inode that a directory entry refers to.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Child {
     pub ino: Ino,
@@ -56,7 +56,7 @@ impl Directory {
         Some(self.entries.get(self.positions.get(name.as_bytes())?)?.1)
     }
 
-    /// Adds a name, or points it elsewhere.
+    /// Adds a name, or makes an existing one refer to `child`.
     pub fn set(&mut self, name: Name, child: Child) {
         let name = Arc::<[u8]>::from(name.as_bytes());
         let position = *self.positions.entry(name.clone()).or_insert(self.next_position);

@@ -1,4 +1,5 @@
-//! Upgrades. The files exist nowhere else, so all of them are copied, and the pause grows with them.
+//! The state that a live upgrade passes to the next version. The files exist only in this version's
+//! memory, so all of them are copied, and the pause grows with their size.
 
 use alloc::vec::Vec;
 
@@ -8,7 +9,8 @@ use wappa::{Attr, Ino, State};
 
 use crate::directory::Child;
 
-/// The layout is its own, so that the structures in memory are free to change.
+/// The saved state has its own types, so that the structures in memory can change without changing
+/// its format.
 #[derive(Serialize, Deserialize)]
 pub struct SavedTree {
     pub limit_bytes: u64,
@@ -42,6 +44,6 @@ pub enum SavedBody {
 pub struct SavedDirectory {
     pub parent: Ino,
     pub next_position: u64,
-    /// By their positions, at which open listings go on.
+    /// Each entry keeps its position, so that open listings can continue after the upgrade.
     pub entries: Vec<(u64, ByteBuf, Child)>,
 }

@@ -11,9 +11,10 @@ use crate::directory::{Child, Directory};
 use crate::handover::{SavedBody, SavedInode};
 use crate::space::{Charge, Space};
 
-/// What an inode and its first name are taken to cost. Each further link costs as much.
+/// The space that is charged for an inode with its first name, and again for each further hard
+/// link.
 const INODE_BYTES: u64 = 1024;
-/// What an extended attribute costs beyond its name and value.
+/// The space that is charged for an extended attribute, besides its name and value.
 const XATTR_BYTES: u64 = 96;
 const MAX_FILE_BYTES: u64 = i64::MAX as u64;
 
@@ -28,12 +29,12 @@ pub struct Inode {
     pub attr: Attr,
     body: Body,
     xattrs: BTreeMap<Box<[u8]>, Box<[u8]>>,
-    /// Pays for everything but a file's contents.
+    /// The space charged for the inode itself. A file's contents have their own charge.
     charge: Charge,
 }
 
 impl Inode {
-    /// An inode in `dir`. Only a symbolic link has a `target`.
+    /// Creates an inode whose parent is `dir`. `target` is empty except for a symbolic link.
     pub fn new(space: &Arc<Space>, attr: Attr, dir: Ino, target: &[u8]) -> Result<Inode> {
         let size = target.len() as u64;
         let body = match attr.mode.file_type() {
@@ -170,7 +171,8 @@ impl Inode {
         if let Body::File(contents) = &self.body { Ok(contents) } else { Err(Errno::EINVAL) }
     }
 
-    /// Runs `change`, after which the file is at least `size` long.
+    /// Applies `change` to a regular file's contents, and then extends the file to `size` if it is
+    /// shorter.
     fn change_contents(
         &mut self,
         size: u64,
@@ -205,7 +207,7 @@ impl Inode {
             (None, XattrMode::Replace) => return Err(Errno::ENODATA),
             (Some(old), _) => xattr_cost(name, old),
             (None, _) => {
-                // A longer list of names could not be read.
+                // The list of all names must stay small enough for `listxattr` to return it.
                 let listed: usize = self.xattrs.keys().map(|name| name.len() + 1).sum();
                 if listed + name.len() >= Xattr::MAX_VALUE_BYTES {
                     return Err(Errno::ENOSPC);

@@ -1,11 +1,12 @@
 //! A complete file system in memory, on the streamed data path.
 //!
-//! The host keeps the POSIX rules, so what is left is storage: `tree` has the names, `inode` one
-//! file, and `space` the budget. The mount option `size` (as in `size=512M`) sets that budget. The
-//! default is four times [`Mount::cache_bytes`], which comes to 256 MiB in a server.
+//! The host enforces the POSIX rules, so memfs only has to store things: `tree` has the names,
+//! `inode` one file, and `space` the memory budget. The mount option `size` (as in `size=512M`)
+//! sets that budget. The default is four times [`Mount::cache_bytes`], which comes to 256 MiB in a
+//! server.
 //!
-//! A call that changes names has the tree to itself. Every other call shares the tree and locks
-//! one inode at a time, so different files are read and written in parallel.
+//! A call that changes names takes the tree's lock exclusively. Every other call takes it shared
+//! and locks one inode at a time, so different files are read and written in parallel.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -30,11 +31,11 @@ use wappa::{
 
 use crate::{handover::SavedTree, space::Space, tree::Tree};
 
-/// The declaration that hosts and tools look for.
+/// Describes the file system to hosts and tools.
 pub static FILE_SYSTEM: Declaration =
     Declaration::new::<MemFs>("memfs", env!("CARGO_PKG_VERSION")).with_options(&["size"]);
 
-/// One mount. Its files end with it.
+/// One mount. Its files are lost when it is unmounted.
 pub struct MemFs {
     tree: RwLock<Tree>,
     space: Arc<Space>,

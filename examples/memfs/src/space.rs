@@ -1,4 +1,5 @@
-//! The memory budget. Whatever is stored holds a [`Charge`], so dropping it gives the space back.
+//! The memory budget. Everything that is stored holds a [`Charge`], and dropping that returns the
+//! space to the budget.
 
 use alloc::{format, sync::Arc};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};

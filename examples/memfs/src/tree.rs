@@ -1,7 +1,7 @@
 //! The inodes, and the calls that change their names.
 //!
 //! Each call first does whatever can fail, so that a failure changes nothing. An inode that loses
-//! its last name stays until the host forgets it.
+//! its last name may still be open, so it stays until the host calls `forget`.
 
 use alloc::{boxed::Box, collections::BTreeMap, sync::Arc};
 
@@ -19,7 +19,8 @@ pub struct Tree {
     inodes: BTreeMap<Ino, Box<RwLock<Inode>>>,
     /// Numbers are never used twice in a mount.
     next_ino: u64,
-    /// Tells this mount's file handles from those of earlier ones.
+    /// The generation of every inode. It is random, so that a file handle from an earlier mount is
+    /// recognised as stale.
     generation: u32,
     space: Arc<Space>,
 }
@@ -115,7 +116,8 @@ impl Tree {
         victim.map_or(Ok(()), |victim| self.drop_link(cx, victim))
     }
 
-    /// Takes an inode out, so that the caller can free it without holding the tree.
+    /// Removes an inode and returns it, so that the caller can free its memory after releasing the
+    /// tree's lock.
     pub fn evict(&mut self, ino: Ino) -> Option<Box<RwLock<Inode>>> {
         self.inodes.remove(&ino)
     }
@@ -152,7 +154,8 @@ impl Tree {
         Ok(child)
     }
 
-    /// Makes a name stand for `new`, or for nothing, with all that follows for the directory.
+    /// Makes a name refer to `new`, or removes it. Also updates link counts, times and the child's
+    /// parent.
     fn point(&mut self, cx: &Context, dir: Ino, name: Name, new: Option<Child>) -> Result<()> {
         let inode = self.get_mut(dir)?;
         let directory = inode.directory_mut()?;

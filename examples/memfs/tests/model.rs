@@ -1,4 +1,5 @@
-//! memfs against the reference model, and what the model leaves open: its budget.
+//! Tests memfs against the reference model, and tests its memory budget, which the model does not
+//! cover.
 #![cfg(test)]
 
 use wappa::{Caller, Context, Errno, Failure, FileSystem, FileType, Ino, Mode, Mount, Name};

@@ -1,10 +1,11 @@
 //! A network file system's client. `export` has the server, and `docs/guides/netfs.md` the manual.
 //!
-//! Each call goes to the server as an [`Op`], so there is little here but the forwarding. `start`
-//! begins a session, `link` keeps it alive, [`wire`] has the messages, and [`channel`] encrypts them.
+//! Each call goes to the server as an [`Op`], so this file does little more than forward calls.
+//! `start` begins a session, `link` keeps it alive, [`wire`] has the messages, and [`channel`]
+//! encrypts them.
 //!
-//! The client caches nothing itself. Its [`Config`] has the host write a file back at `close` and
-//! read it anew after `open`, which is how clients come to see each other's files.
+//! The client caches nothing itself. Its [`Config`] makes the host write a file back at `close` and
+//! read it again after `open`. That gives close-to-open consistency between clients.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -30,7 +31,7 @@ use wappa::{
 use crate::wire::{MAX_DATA_BYTES, MAX_ITEMS};
 use crate::{link::Link, start::Saved};
 
-/// The declaration that hosts and tools look for.
+/// Describes the file system to hosts and tools.
 pub static FILE_SYSTEM: Declaration =
     Declaration::new::<NetFs>("wappa-netfs", env!("CARGO_PKG_VERSION"))
         .untrusted()
@@ -41,7 +42,8 @@ pub struct NetFs {
     link: Arc<Link>,
     config: Config,
     options: Options,
-    /// The files that may have locks of this mount. The close of any other need not tell the server.
+    /// The files on which this mount may hold byte-range locks. For any other file, the unlock at
+    /// `close` need not go to the server.
     locked: Mutex<BTreeSet<Ino>>,
     heartbeat: Mutex<Option<Worker>>,
 }
@@ -51,7 +53,8 @@ impl NetFs {
         self.link.call(cx, op)?.try_into()
     }
 
-    /// For giving something back. What fails to arrive is released when the session ends.
+    /// Sends a call that releases something, and ignores the result. If it is lost, the server
+    /// releases the resource when the session ends.
     fn tell(&self, cx: &Context, op: Op) {
         let _ = self.link.call(cx, op);
     }
@@ -205,7 +208,7 @@ impl FileSystem for NetFs {
         self.ask(cx, Op::Fsyncdir { dir, data_only })
     }
 
-    /// One client cannot settle a volume that others are using.
+    /// Always asks for `Durable`. `Settled` would freeze the volume, which other clients are using.
     fn sync(&self, cx: &Context, _: SyncLevel) -> Result<()> {
         self.ask(cx, Op::Sync(SyncLevel::Durable))
     }
@@ -252,7 +255,7 @@ impl FileSystem for NetFs {
             return if may_be_locked { self.ask(cx, op) } else { Ok(()) };
         }
         self.locked.lock().insert(ino);
-        // The last holder may have changed what the host has cached.
+        // The lock's previous holder may have changed the file, so drop the host's cache of it.
         self.ask(cx, op).inspect(|()| self.link.invalidate.inode(ino))
     }
 

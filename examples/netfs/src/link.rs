@@ -1,11 +1,11 @@
-//! The way to the server: one connection, on which calls take turns.
+//! The link to the server: one connection, which carries one call at a time.
 //!
-//! What a mount holds belongs to its session, and a connection is only a way to reach that. So a
-//! broken connection and an upgrade are mended alike, by connecting again. The request in flight is
-//! then repeated under its number, and the server does not run it a second time.
+//! A mount's open files, locks and references belong to its session, not to the connection. So both
+//! a broken connection and an upgrade are handled by connecting again. The request in flight is
+//! then sent again with the same number, and the server does not run it twice.
 //!
-//! A call that gets no answer marks the server as down. From then on calls fail at once, rather than
-//! each wait out the timeout, until a heartbeat gets through.
+//! A call that gets no answer marks the server as down. Further calls then fail at once, instead of
+//! each waiting for the timeout, until a heartbeat gets through.
 
 use alloc::sync::Arc;
 use core::net::SocketAddr;
@@ -22,10 +22,11 @@ use crate::channel::{Channel, KEY_REJECTED, Key};
 use crate::wire::{self, Answer, Hello, Request, SessionId, Verdict};
 
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// How long a heartbeat waits for a server that is down. An unmount may have to wait for that.
+/// The timeout of a heartbeat while the server is down. It is short because an unmount may have to
+/// wait for it.
 const PROBE: Duration = Duration::from_secs(3);
 
-/// All that it takes to carry a session on.
+/// Everything needed to resume a session.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Session {
     pub server: SocketAddr,
@@ -38,7 +39,8 @@ pub struct Link {
     line: Mutex<Line>,
     key: Key,
     is_down: AtomicBool,
-    /// With no heartbeat, each call must try for itself.
+    /// Without a heartbeat nothing would notice the server's return, so the server is never marked
+    /// as down.
     has_heartbeat: bool,
     connections: AtomicU64,
     pub invalidate: Arc<dyn Invalidate>,
@@ -47,7 +49,7 @@ pub struct Link {
 struct Line {
     session: Session,
     channel: Option<Channel>,
-    /// When it was last used, unless a heartbeat is due at once.
+    /// When the connection was last used, or `None` if a heartbeat is due at once.
     quiet_since: Option<Instant>,
     /// Why the last request got no answer.
     trouble: Option<Errno>,
@@ -92,7 +94,7 @@ impl Link {
         self.line.lock().session
     }
 
-    /// Has the server make a call. If that fails with `EIO`, it may or may not have been made.
+    /// Makes a call on the server. After `EIO`, the call may or may not have taken effect.
     pub fn call(&self, cx: &Context, op: Op) -> Result<Reply> {
         let check_up = || if self.is_down.load(Relaxed) { Err(Errno::EIO) } else { Ok(()) };
         check_up()?;
@@ -101,11 +103,12 @@ impl Link {
         self.request(&mut line, cx, Some(op))
     }
 
-    /// Keeps an idle session alive and fetches its news. Returns when to do so again.
+    /// Sends a heartbeat if the link has been idle, which keeps the session alive and fetches
+    /// removals. Returns the time until the next is due.
     pub fn beat(&self) -> Duration {
         let Some(mut line) = self.line.try_lock() else { return HEARTBEAT };
         if line.quiet_since.is_none_or(|since| since.elapsed() >= HEARTBEAT) {
-            // A failure is noted, and nobody waits for the result.
+            // `request` logs a failure, and nobody needs the result.
             let _ = self.request(&mut line, &Context::current(Caller::default()), None);
         }
         line.quiet_since.map_or(Duration::ZERO, |since| HEARTBEAT.saturating_sub(since.elapsed()))
@@ -131,7 +134,7 @@ impl Link {
         if removals.len() >= wire::MAX_ITEMS {
             line.quiet_since = None;
         }
-        // The host then lets go of a deleted file, and the server can free its space.
+        // Invalidating makes the host forget a deleted file, so that the server can free its space.
         for removal in &removals {
             self.invalidate.inode(removal.ino);
             Name::new(&removal.name).iter().for_each(|&it| self.invalidate.entry(removal.dir, it));
@@ -139,7 +142,8 @@ impl Link {
         result
     }
 
-    /// After a failure the connection is closed, since a late answer could pass for the next one.
+    /// Sends one request and reads its answer, connecting first if necessary. After a failure the
+    /// connection is dropped, since a late answer could be mistaken for the next request's.
     #[inline(never)]
     fn exchange(&self, line: &mut Line, frame: &[u8]) -> Result<Answer> {
         let Session { server, id, timeout, .. } = line.session;

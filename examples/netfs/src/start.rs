@@ -23,7 +23,8 @@ const FORWARDED: Features = Features::XATTRS
     .union(Features::ACCESS)
     .union(Features::EXPORT);
 
-/// What an upgrade carries. Open files, locks and references stay where they are, with the server.
+/// The state that an upgrade passes on. Open files, locks and references are not in it, since the
+/// server keeps them.
 #[derive(Serialize, Deserialize)]
 pub struct Saved {
     pub session: Session,
@@ -49,8 +50,9 @@ impl NetFs {
         NetFs::carry_on(mount, key, Saved { session, config, locked: Vec::new() }, Some(channel))
     }
 
-    /// A successor has no connection, and makes one at its first call or heartbeat. Until then the
-    /// server has heard nothing of it, so an upgrade that is called off leaves no trace.
+    /// Builds the file system for a session that exists. After an upgrade there is no `channel`,
+    /// and the first call or heartbeat connects. Until then the server knows nothing of the new
+    /// version, so an upgrade that is abandoned has no effect on it.
     pub(crate) fn carry_on(
         mount: &Mount,
         key: Key,
@@ -89,7 +91,8 @@ pub fn key(mount: &Mount) -> Result<Key, Failure> {
     })
 }
 
-/// The timeout, and the lifetime of what the host caches.
+/// Parses the options `timeout` and `lifetime`. The latter is how long the host may cache names and
+/// attributes.
 #[inline(never)]
 fn durations(mount: &Mount) -> Result<(Duration, Duration), Failure> {
     let timeout = mount.options.parse("timeout", "a number of seconds from 1 to 65535")?;

@@ -15,16 +15,18 @@ use wappa::{Caller, Config, Errno, Ino, Result, Timestamp};
 
 /// The longest frame.
 pub const MAX_FRAME_BYTES: usize = 256 << 10;
-/// The longest `Read` or `Write`. The kernel never fails to allocate a frame for that much.
+/// The most data in one `Read` or `Write`. It is small enough that allocating its frame never fails
+/// in the kernel.
 pub const MAX_DATA_BYTES: usize = 64 << 10;
 /// The most entries that a `Readdir` asks for, and the most removals in an [`Answer`].
 pub const MAX_ITEMS: usize = 128;
 
-/// Stands for one mount, across its connections. It is random, so that no other can guess it.
+/// Identifies one mount across its connections. It is random, so that another client cannot guess
+/// it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SessionId(pub u128);
 
-/// What a connection is for.
+/// The first message on a connection.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Hello {
     /// A new mount.
@@ -36,7 +38,7 @@ pub enum Hello {
     Resume(SessionId),
 }
 
-/// What the server says to a [`Hello`].
+/// The server's answer to a [`Hello`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Verdict {
     /// The session, and the description of the exported file system.
@@ -48,7 +50,8 @@ pub enum Verdict {
 /// A call.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Request<'a> {
-    /// Rises through a session. The latest may be sent again, and then gets the same answer.
+    /// Increases with each request of a session. The latest request may be sent again, and then
+    /// gets the same answer.
     pub number: u64,
     /// Who calls.
     pub caller: Caller,
@@ -59,12 +62,12 @@ pub struct Request<'a> {
     pub op: Option<Op<'a>>,
 }
 
-/// A call's result, and the news.
+/// A call's result, with any pending notices of removals.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Answer {
     /// The result.
     pub result: Result<Reply>,
-    /// What other clients have done to the files that this one refers to.
+    /// Names that other clients have removed from files that this client refers to.
     pub removals: Vec<Removal>,
 }
 

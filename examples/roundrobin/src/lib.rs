@@ -1,4 +1,5 @@
-//! A scheduling policy: all tasks wait in one line, and each runs for a slice in its turn.
+//! A round-robin scheduling policy. All tasks wait in one first-in, first-out queue, and each runs
+//! for one time slice before it goes to the back.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -9,12 +10,12 @@ use wappa_sched::{
 };
 use wappa_sched_parts::{IdleCpus, Line, SavedLine};
 
-/// The policy, for hosts and tools.
+/// Describes the policy to hosts and tools.
 pub static SCHEDULER: Declaration = Declaration::new::<Policy>(env!("CARGO_PKG_VERSION"));
 
 const SLICE_NS: u64 = 3_000_000;
 
-/// What an upgrade passes on. A change to it needs a new number.
+/// The state that a live upgrade passes to the next version. If you change it, change `LAYOUT` too.
 type Saved = (SavedLine, CpuSet);
 const LAYOUT: u32 = 1;
 
@@ -61,7 +62,8 @@ impl Scheduler for Policy {
         self.idle.leave(task.cpu);
     }
 
-    /// The CPU that was sent for may have taken another task.
+    /// An idle CPU that was woken for a task may have picked another one. So at each tick, wake an
+    /// idle CPU if a task that it can run is still waiting.
     fn tick(&self, cx: &Context<Self>, _: &Task) {
         let line = self.line.lock();
         self.idle.summon(cx, |cpu| line.has(|task| task.allowed.contains(cpu)));

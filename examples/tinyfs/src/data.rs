@@ -1,4 +1,5 @@
-//! Contents, in chunks. A chunk that is missing or short reads as zeros.
+//! File contents, which are stored as one item for each chunk of 512 bytes. A chunk that is missing
+//! or short reads as zeros.
 
 use alloc::vec::Vec;
 use core::ops::ControlFlow::{self, Continue};
@@ -10,7 +11,8 @@ use crate::TinyFs;
 use crate::items::{CHUNK, keys, put_inode};
 
 const CHUNK_BYTES: u64 = 512;
-/// What one transaction writes.
+/// The most data that one transaction writes. A transaction must be bounded, so a large write takes
+/// several.
 const STEP_BYTES: usize = 64 << 10;
 
 impl TinyFs {
@@ -67,7 +69,8 @@ impl TinyFs {
         Ok(())
     }
 
-    /// Cuts off what lies past the file's new size. `change` is to store that.
+    /// Removes the data past the file's new size. Whole chunks are removed at once, and the
+    /// shortened last chunk is added to `change`.
     pub(crate) fn cut_data(
         &self,
         cx: &Context,

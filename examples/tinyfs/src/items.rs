@@ -1,4 +1,4 @@
-//! What tinyfs keeps in the store.
+//! The items that tinyfs keeps in the store. A key is an inode number, a kind of item and an index.
 
 use core::ops::ControlFlow::{Break, Continue};
 use core::ops::RangeInclusive;
@@ -8,16 +8,19 @@ use wappa_store::{Key, Need, Transaction, Tree::Durable};
 
 use crate::TinyFs;
 
-/// The kinds of item. An inode's own comes last, so that it is the last to be erased.
+/// The kinds of item. `INODE` sorts after an inode's entries and chunks, so that it is the last to
+/// be erased.
 pub const ENTRY: u8 = 0;
 pub const CHUNK: u8 = 1;
 const INODE: u8 = 2;
-/// Under object zero: an inode with no name. The index is its number.
+/// Marks an inode that has no name, so that the next mount can erase it after a crash. These items
+/// are under inode number zero, and their index is the orphan's number.
 pub const ORPHAN: u8 = 3;
 
 /// How many items one transaction removes.
 const STEP_ITEMS: usize = 1000;
-/// Names whose checksums collide take the next of so many places.
+/// An entry's index comes from the checksum of its name. Each checksum has this many consecutive
+/// indices, for names that collide.
 const BUCKET: u64 = 16;
 
 #[derive(Clone, Copy)]
@@ -31,7 +34,7 @@ pub fn keys(ino: Ino, kind: u8, first: u64) -> RangeInclusive<Key> {
     Key::new(ino.0, kind, first)..=Key::new(ino.0, kind, Key::MAX_INDEX)
 }
 
-/// Stores an inode, and notes whether it has a name.
+/// Adds the inode's attributes to `change`, and an orphan item if it has no name.
 pub fn put_inode(change: &mut Transaction, attr: &Attr) -> Result<()> {
     let mut bytes = [0; 128];
     let bytes = postcard::to_slice(attr, &mut bytes).map_err(|_| Errno::EIO)?;
@@ -62,7 +65,8 @@ impl TinyFs {
         self.store.get(Durable, Key::new(ino.0, INODE, 0), decode)?.ok_or(Errno::ESTALE)?
     }
 
-    /// The entry with this name, or else the key that it would get.
+    /// Looks up a name. The inner result is `Ok` with its entry, or `Err` with the free key at
+    /// which it can be added.
     pub(crate) fn find(&self, dir: Ino, name: Name) -> Result<Result<Entry, Key>> {
         let first = u64::from(wappa::crc32c(0, name.as_bytes()) >> 6) * BUCKET;
         let (mut vacant, key) = (first, |index| Key::new(dir.0, ENTRY, index));
@@ -97,7 +101,7 @@ impl TinyFs {
         Ok(())
     }
 
-    /// Removes an inode that has neither a name nor a user.
+    /// Removes all the items of an inode that has no name and is no longer in use.
     pub(crate) fn erase(&self, cx: &Context, ino: Ino) -> Result<()> {
         self.remove_all(cx, Key::new(ino.0, 0, 0)..=Key::new(ino.0, INODE, 0))?;
         let orphan = Key::new(0, ORPHAN, ino.0);

@@ -1,5 +1,8 @@
-//! A small persistent file system. Inodes, names and even data are items in a [`Store`], which gives
-//! it crash consistency, recovery and live upgrades with next to no code. One lock keeps it simple.
+//! A small persistent file system. Inodes, names and even data are items in a [`Store`], which
+//! provides crash consistency, recovery and live upgrades with almost no code here.
+//!
+//! `items` defines the keys and values, `names` has the directory operations, and `data` the file
+//! contents. For simplicity, one reader-writer lock covers the whole file system.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -25,7 +28,7 @@ use crate::items::{ENTRY, Entry, ORPHAN, keys, put_inode};
 
 const SCHEMA: Schema = Schema::new("tinyfs", 1);
 
-/// The declaration.
+/// Describes the file system to hosts and tools.
 pub static FILE_SYSTEM: Declaration =
     Declaration::new::<TinyFs>(SCHEMA.name, env!("CARGO_PKG_VERSION")).on_device();
 
@@ -51,7 +54,8 @@ impl FileSystem for TinyFs {
 
     fn init(cx: &Context, mount: &Mount) -> Result<TinyFs, Failure> {
         let fs = TinyFs { store: Store::open(cx, mount, &SCHEMA)?, lock: RwLock::new(()) };
-        // After a server's crash, files with no name may still be open.
+        // Erase the files that were unlinked but still open when the volume was last used. Do so
+        // only in a real mount: when a server restarts after a crash, they may still be open.
         if mount.start == Start::Mounting && !mount.read_only {
             while let Some(orphan) = fs.first_in(keys(Ino(0), ORPHAN, 0))? {
                 fs.erase(cx, Ino(orphan.index()))?;
@@ -109,7 +113,7 @@ impl FileSystem for TinyFs {
     fn forget(&self, cx: &Context, ino: Ino) {
         let _alone = self.lock.write();
         if self.inode(ino).is_ok_and(|attr| attr.nlink == 0) {
-            // What is left, the next mount erases.
+            // If this fails, the orphan item stays, and the next mount erases the rest.
             let _ = self.erase(cx, ino);
         }
     }

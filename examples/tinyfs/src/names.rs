@@ -1,4 +1,5 @@
-//! Adding, removing and moving names. Each is one transaction, so a crash cannot leave half of it.
+//! Adding, removing and moving names. Each operation is one transaction, so a crash cannot leave it
+//! half done.
 
 use wappa::{Attr, Context, Errno, FileType, Ino, Name, NewInode, Rename, RenameMode, Result};
 use wappa_store::{Key, Need, Transaction, Tree::Durable};
@@ -26,7 +27,8 @@ impl TinyFs {
         self.add_name(cx, change, &attr, dir, name)
     }
 
-    /// Completes `change`, with an inode whose links count the new name already.
+    /// Adds a name for `attr` to `change`, and commits it. `attr.nlink` must already count the new
+    /// name.
     pub(crate) fn add_name(
         &self,
         cx: &Context,
@@ -92,7 +94,8 @@ impl TinyFs {
         }
     }
 
-    /// Notes that an inode's name has moved, or that it has lost it.
+    /// Updates the inode of an entry that was moved, or, if `is_lost`, removed. Refuses to remove a
+    /// directory that is not empty.
     fn relink(
         &self,
         cx: &Context,
@@ -110,7 +113,8 @@ impl TinyFs {
         put_inode(change, &attr)
     }
 
-    /// Notes that a directory's names have changed, and given it so many subdirectories more.
+    /// Updates the times of a directory whose entries changed, and adds `gains`, the change in its
+    /// number of subdirectories, to its link count.
     fn touch(&self, cx: &Context, change: &mut Transaction, dir: Ino, gains: i32) -> Result<()> {
         let mut attr = self.inode(dir)?;
         attr.nlink = attr.nlink.checked_add_signed(gains).ok_or(Errno::EMLINK)?;

@@ -1,4 +1,5 @@
-//! The record as a feed of changes, for keeping something else up to date.
+//! Presents the record as a feed of changes, with which a program can keep a copy or an index of
+//! the mount up to date.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -9,7 +10,7 @@ use wappa_provenance::event::{Action, Event, Place};
 
 use crate::Record;
 
-/// A point in a mount's record. It can be stored.
+/// A position in a mount's record. It can be serialized, so that a later run can continue from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor {
     pub(crate) session: u64,
@@ -32,17 +33,18 @@ pub enum Change<'a> {
         /// Its new name.
         to: (u64, &'a OsStr),
     },
-    /// A file was opened for writing. It may change at any time until that is `Closed`.
+    /// A file was opened for writing. It may change at any time until the matching `Closed`.
     Opened(u64),
-    /// What was opened for writing has been closed.
+    /// A file that was open for writing has been closed.
     Closed(u64),
     /// A file's size was set.
     Resized(u64),
     /// A file's mode, owner or modification time was set.
     Attributes(u64),
-    /// Anything may have changed.
+    /// Events are missing here, so anything may have changed.
     Unknown,
-    /// Likewise, and files that were `Opened` before will not be `Closed`.
+    /// Recording started again. Anything may have changed, and files that were `Opened` before this
+    /// will never be reported as `Closed`.
     Restart,
 }
 
@@ -51,7 +53,8 @@ fn name(place: Place<'_>) -> (u64, &OsStr) {
 }
 
 impl Record {
-    /// Where [`read_after`](Self::read_after) goes on.
+    /// The end of this copy of the record. Pass it to [`read_after`](Self::read_after) to get only
+    /// later events.
     pub fn end(&self) -> Cursor {
         self.end
     }

@@ -1,4 +1,4 @@
-//! Talking to a mount's layer, and to its tracker.
+//! The client side of the layer's control ioctl, and of the tracker's control socket.
 
 use std::fs::{self, File};
 use std::io::{self, Error, ErrorKind, Read, Write};
@@ -17,11 +17,12 @@ const TRACKER_PATIENCE: Duration = Duration::from_secs(20);
 
 type Buffer = [u8; BUFFER_BYTES];
 
-/// An open directory of a mount. It keeps the mount busy.
+/// An open directory of a mount, on which the control ioctl is called. While it exists, the mount
+/// cannot be unmounted.
 pub struct Door {
     dir: File,
     buffer: Box<Buffer>,
-    /// The mount's own directory.
+    /// The mount's root directory.
     pub top: PathBuf,
     /// The mount's device number.
     pub device: u64,
@@ -64,7 +65,7 @@ impl Door {
         }
     }
 
-    /// The events from a position on, as far as one call gives them.
+    /// Reads one page of events, beginning at `position`.
     pub fn read(&mut self, position: u64) -> io::Result<Page<'_>> {
         self.ask(&Request::Read(position))
     }
@@ -74,7 +75,8 @@ impl Door {
         self.ask(&Request::Append(events))
     }
 
-    /// The files that now have these numbers, of those that this user may read.
+    /// Returns the identity of the file that now has each inode number, or `None` where there is no
+    /// such file or this user may not read it.
     pub(crate) fn identify(&mut self, inodes: &[u64]) -> io::Result<Vec<Option<FileId>>> {
         let mut all = Vec::new();
         for some in inodes.chunks(MAX_INODES) {
@@ -93,14 +95,15 @@ impl Door {
     }
 }
 
-/// What a tracker is asked, in one byte. It answers with the same byte once it has stored all that
-/// it has seen.
+/// A one-byte request to a tracker. The tracker echoes the byte once it has stored all the events
+/// that it has seen.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
 pub enum Order {
-    /// Nothing else. It then leaves the mount alone for a moment, so that an unmount can follow.
+    /// Only store the events. The tracker then keeps the mount closed for a moment, so that an
+    /// unmount can follow.
     CatchUp = b'c',
-    /// To end. Only root may ask that.
+    /// Store the events and exit. Only root may ask for this.
     Stop = b's',
 }
 
@@ -109,7 +112,8 @@ pub fn tracker_socket(device: u64) -> PathBuf {
     format!("/run/wappa/track-{}:{}", rustix::fs::major(device), rustix::fs::minor(device)).into()
 }
 
-/// Returns whether a tracker has done it.
+/// Sends a request to the mount's tracker. Returns false if there is no tracker, or it did not
+/// confirm.
 pub fn order_tracker(device: u64, order: Order) -> bool {
     let exchange = || {
         let (mut tracker, mut answer) = (UnixStream::connect(tracker_socket(device))?, [0]);

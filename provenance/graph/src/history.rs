@@ -12,7 +12,8 @@ use crate::graph::{Graph, Index, NONE, Owner};
 use crate::paths::Paths;
 use crate::{Gap, Lineage, Moment, Node, Record, RunId, Standing, Subject, Version};
 
-/// A record, worked out. Its queries take a path on the same mount, and follow symbolic links.
+/// The dependency graph of a record. Its queries take a path on the same mount, and follow symbolic
+/// links.
 pub struct History<'a> {
     pub(crate) record: &'a Record,
     pub(crate) graph: Graph<'a>,
@@ -93,7 +94,7 @@ impl<'a> History<'a> {
             Direction::Outputs => graph.downstream(roots),
         };
 
-        // The nodes of one owner become one, numbered as the owners are met.
+        // Merge all the nodes of one owner into one, and number these in order of appearance.
         let mut numbers = [graph.versions.len(), graph.runs.len(), graph.channels.len()]
             .map(|len| vec![NONE; len]);
         let (mut owners, mut merged) = (Vec::new(), vec![NONE; graph.nodes.len()]);
@@ -165,7 +166,7 @@ impl<'a> History<'a> {
         })
     }
 
-    /// `since` is the first moment in the answer.
+    /// Lists why an answer may be incomplete. `since` is the earliest moment in the answer.
     fn gaps(&self, owners: &[Owner], since: Option<Index>, direction: Direction) -> Vec<Gap> {
         let (graph, record) = (&self.graph, self.record);
         let (mut has_runs, mut has_untracked, mut has_unseen_start, mut has_older) =

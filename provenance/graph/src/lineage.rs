@@ -14,7 +14,7 @@ use crate::graph::Index;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Lineage {
-    /// They refer to each other by their indices.
+    /// The nodes, which refer to each other by their indices in this list.
     pub nodes: Vec<Node>,
     /// The versions that were asked about.
     pub roots: Vec<usize>,
@@ -22,13 +22,14 @@ pub struct Lineage {
     pub gaps: Vec<Gap>,
 }
 
-/// Something that took part.
+/// A file version, a run or a channel in a [`Lineage`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Node {
     /// What it is.
     pub subject: Subject,
-    /// What went into it. For a version, that is runs and perhaps the version before.
+    /// The indices of its direct inputs. The inputs of a version are runs, and perhaps the previous
+    /// version.
     pub inputs: Vec<usize>,
 }
 
@@ -44,7 +45,7 @@ pub enum Subject {
     Pipe,
     /// A file outside the mount.
     Elsewhere,
-    /// What was typed.
+    /// Input that was typed at a terminal.
     Terminal,
 }
 
@@ -56,20 +57,22 @@ pub struct Version {
     pub ino: u64,
     /// The inode's generation.
     pub generation: u32,
-    /// It counts from one, at the start of the record.
+    /// The version's number. The file's first version in the record is 1.
     pub number: u32,
     /// The file's absolute paths, or the last that it had. It is empty if none is known.
     pub paths: Vec<PathBuf>,
     /// What has become of it.
     pub standing: Standing,
-    /// When it was written, in milliseconds since 1970, unless that was before the record.
+    /// When it was written, in milliseconds since 1970, or `None` if that was before the record
+    /// begins.
     pub written_ms: Option<i64>,
-    /// When it was begun.
+    /// When this version came into being.
     pub moment: Moment,
     pub(crate) file: Index,
 }
 
-/// A point in one [`History`](crate::History). Unlike a time, it orders any two events.
+/// A point in one [`History`](crate::History). Unlike timestamps, the moments of two events are
+/// never equal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(pub(crate) Index);
 
@@ -77,7 +80,7 @@ pub struct Moment(pub(crate) Index);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Standing {
-    /// It is what the file holds.
+    /// It is the file's present contents.
     Current,
     /// The file has been written since.
     Rewritten,
@@ -95,7 +98,7 @@ pub enum Gap {
     Untracked,
     /// Events came faster than they could be stored.
     Lost,
-    /// The oldest events made room for new ones.
+    /// The oldest events were dropped to make room for new ones.
     Dropped,
     /// A file is older than the record.
     Older,
@@ -110,7 +113,7 @@ impl Gap {
         gaps.into_iter().filter_map(|(gap, holds)| holds.then_some(gap)).collect()
     }
 
-    /// One word for it, which does not change.
+    /// A one-word name for the gap, which stays the same in later releases.
     pub fn name(self) -> &'static str {
         match self {
             Gap::Untracked => "untracked",
@@ -146,7 +149,7 @@ impl Node {
 }
 
 impl Lineage {
-    /// The paths of the files in it, in order, without the roots and scratch files.
+    /// The sorted paths of the files in the lineage, without the roots and scratch files.
     pub fn files(&self) -> Vec<&Path> {
         fn paths(node: &Node) -> impl Iterator<Item = &std::ffi::OsStr> {
             node.version()

@@ -1,4 +1,4 @@
-//! The events themselves, with paths.
+//! Lists the recorded events, with their files resolved to paths.
 
 use std::ffi::OsStr;
 use std::io;
@@ -19,13 +19,13 @@ use crate::{Gap, History, RunId};
 pub struct Entry {
     /// When, in milliseconds since 1970.
     pub time_ms: i64,
-    /// By whom, unless the file is one that this user may not read.
+    /// Who did it, or `None` if this user may not read the file.
     pub by: Option<Actor>,
-    /// What.
+    /// What was done.
     pub deed: Deed,
     /// The name that was added, removed or moved; for other deeds, the file's present or last path.
     pub path: Option<PathBuf>,
-    /// The file's inode, likewise unless it may not be read.
+    /// The file's inode number, or `None` if this user may not read the file.
     pub ino: Option<u64>,
 }
 
@@ -63,19 +63,19 @@ pub enum Deed {
     Link,
     /// It lost a name.
     Unlink {
-        /// Whether that was its last.
+        /// Whether that was the file's last name.
         died: bool,
     },
     /// It was moved.
     Rename {
         /// Its new name.
         to: Option<PathBuf>,
-        /// Whether that was the last name of another file.
+        /// Whether the rename replaced another file, and took that file's last name.
         killed: bool,
     },
 }
 
-/// A choice of a history's entries.
+/// A selection of a history's entries.
 #[derive(Clone, Debug)]
 pub struct Log {
     /// Why some may be missing.

@@ -1,4 +1,4 @@
-//! Where a file has been.
+//! The renames of a file.
 
 use std::io;
 use std::iter::successors;
@@ -14,7 +14,7 @@ use crate::{History, Moment, RunId, Version};
 pub struct Move {
     /// Who did it.
     pub by: RunId,
-    /// The name that it left, by where that name's directory is now.
+    /// The old path. Its directory is given by the path that it has now.
     pub from: Option<PathBuf>,
 }
 

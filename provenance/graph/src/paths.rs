@@ -1,7 +1,8 @@
-//! Finding files' paths.
+//! Finds the paths of the files in an answer.
 //!
-//! The record knows every name of a file that was made since recording last started. What it knows
-//! of other files is checked, and those that it cannot name are searched for.
+//! The record has every name of a file that was created since recording last started. For other
+//! files, the names in the record are checked against the mount. If that does not account for all
+//! of a file's links, the mount is searched for them.
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
@@ -16,12 +17,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::Record;
 use crate::graph::{File, Graph, Index, Spot};
 
-/// Bounds the climb from a file, which a record with gaps can make endless.
+/// The most parent directories to follow. In a record with gaps, parents can form a loop.
 pub const MAX_DEPTH: usize = 4096;
 
 #[derive(Default)]
 pub struct Paths {
-    /// What the mount has said of a file. One that is gone, or out of reach, has no paths.
+    /// The paths that were verified on the mount. A file that is gone, or that this user cannot
+    /// reach, has an empty list.
     found: FxHashMap<Index, Vec<PathBuf>>,
     /// Where a search begins.
     near: PathBuf,
@@ -47,7 +49,8 @@ impl Paths {
         self.found.insert(file, vec![only_path.into()]);
     }
 
-    /// Makes [`of`](Self::of) and [`exists`](Self::exists) right for these files.
+    /// Checks these files against the mount where necessary. Call it before [`of`](Self::of) and
+    /// [`exists`](Self::exists).
     pub fn learn(
         &mut self,
         graph: &Graph,
@@ -77,7 +80,8 @@ impl Paths {
         Ok(())
     }
 
-    /// Those of `files`, and of the directories above them, that the record cannot vouch for.
+    /// Those of `files`, and of the directories above them, whose names in the record may be
+    /// incomplete or out of date.
     fn doubtful(&self, graph: &Graph, record: &Record, mut files: Vec<Index>) -> Vec<Index> {
         let lapse = graph.lapses.start.max(graph.lapses.loss);
         let (mut seen, mut doubtful) = (vec![false; graph.files.len()], Vec::new());
@@ -95,7 +99,7 @@ impl Paths {
         doubtful
     }
 
-    /// The paths that the record gives, if they are all that the file has.
+    /// The file's paths according to the record, if they exist and account for all its links.
     fn confirm(&self, graph: &Graph, file: Index, device: u64) -> Option<Vec<PathBuf>> {
         let (mut paths, mut links) = (self.of(graph, file), 1);
         paths.retain(|path| {
@@ -151,7 +155,7 @@ impl Paths {
         }
     }
 
-    /// The path of a name, by where its directory is now.
+    /// The path of a directory entry, based on the path that its directory has now.
     pub fn at(&self, graph: &Graph, (mut dir, name): Spot) -> Option<PathBuf> {
         let mut names = vec![name];
         while names.len() < MAX_DEPTH {

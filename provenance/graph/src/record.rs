@@ -21,7 +21,7 @@ pub struct Record {
     pub(crate) door: RefCell<Door>,
     pub(crate) events: Vec<u8>,
     pub(crate) end: Cursor,
-    /// Whether events that were asked for are gone.
+    /// Whether some of the events that were asked for have been dropped.
     pub(crate) lacks_start: bool,
     pub(crate) is_censored: bool,
     pub(crate) has_tracker: bool,
@@ -40,8 +40,9 @@ impl Record {
         Door::open(path.as_ref()).map(drop)
     }
 
-    /// Reads only what came after an earlier record's [`end`](Self::end). If the mount cannot vouch
-    /// for that, it reads all, and [`changes`](Self::changes) says so.
+    /// Reads only the events after an earlier record's [`end`](Self::end). If that position is no
+    /// longer valid, it reads all events, and [`changes`](Self::changes) begins with
+    /// [`Change::Unknown`](crate::Change::Unknown).
     pub fn read_after(path: impl AsRef<Path>, earlier: Cursor) -> io::Result<Record> {
         Record::fetch(Door::open(path.as_ref())?, Some(earlier))
     }
@@ -75,18 +76,19 @@ impl Record {
         Ok(Record { door, events, end, lacks_start, is_censored, has_tracker: false })
     }
 
-    /// Works out what depends on what.
+    /// Builds the dependency graph, on which queries run.
     pub fn history(&self) -> History<'_> {
         History::new(self)
     }
 }
 
-/// The events from one start of recording to the next, which share a clock and its processes.
+/// The events from one start of recording to the next. Times and process ids can be compared only
+/// within a session.
 #[derive(Default)]
 pub(crate) struct Session {
     /// Each event's time and offset, in the order in which they happened.
     pub order: Vec<(u64, usize)>,
-    /// When the tracker ran, in order.
+    /// The time ranges in which the tracker ran, in order.
     pub tracked: Vec<Range<u64>>,
 }
 
@@ -95,7 +97,7 @@ pub(crate) fn event_at(events: &[u8], offset: usize) -> Option<(Event<'_>, usize
     Some((event, events.len() - rest.len()))
 }
 
-/// Also returns whether every event could be decoded.
+/// Splits the events into sessions. Also returns whether every event could be decoded.
 pub(crate) fn sessions(events: &[u8]) -> (Vec<Session>, bool) {
     let (mut sessions, mut session, mut offset) = (Vec::new(), Session::default(), 0);
     while let Some((event, next)) = event_at(events, offset) {

@@ -12,11 +12,12 @@ use wappa_provenance::event::{Object, Seen};
 use crate::History;
 use crate::graph::{Index, NONE};
 
-/// Identifies a run within one [`History`]. An earlier run is the lesser.
+/// Identifies a run within one [`History`]. Ids are ordered by when their runs began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct RunId(pub(crate) Index);
 
-/// One program from its start to its end, with the children in which it started no other.
+/// One program from its start to its end. It includes the children that the program forked, until
+/// they `exec`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Run {
@@ -30,13 +31,14 @@ pub struct Run {
     pub started_ms: i64,
     /// The run that started it.
     pub parent: Option<RunId>,
-    /// It is known only from the tracker, and only to root and the run's own user.
+    /// How it was started. Only the tracker records this, and only root and the run's own user may
+    /// see it.
     pub command: Option<Command>,
     /// How it ended, if the tracker saw that.
     pub status: Option<ExitStatus>,
     /// Whether it read any file of the mount.
     pub has_read_files: bool,
-    /// Whether it read a standard input that is no such file.
+    /// Whether it read from a standard input that is not a file of the mount.
     pub has_read_stdin: bool,
 }
 
@@ -50,7 +52,8 @@ pub struct Command {
     pub arguments: Vec<OsString>,
     /// The working directory.
     pub directory: PathBuf,
-    /// Whether this is exactly how it began: nothing was too long, and the tracker ran already.
+    /// Whether this is exactly how it began: nothing was truncated, and the tracker was already
+    /// running.
     pub is_whole: bool,
     /// Whether it was running already when the tracker began.
     pub is_older_than_tracker: bool,

@@ -1,4 +1,4 @@
-//! The layer: which call is which event.
+//! The `Layer` implementation, which turns file system calls into events.
 
 use alloc::{format, sync::Arc};
 use core::ops::{ControlFlow, RangeInclusive};
@@ -23,7 +23,7 @@ use crate::shelf::{Memory, Shelf};
 pub struct Provenance<F> {
     keeper: Arc<Keeper<F>>,
     generations: Generations,
-    /// Who mounted. They can read the volume anyway, so nothing is kept from them.
+    /// The user who mounted. They can read the volume anyway, so no event is hidden from them.
     owner: u32,
     worker: Mutex<Option<Worker>>,
 }
@@ -76,7 +76,8 @@ impl<F: FileSystem> Provenance<F> {
         Ok(Provenance { keeper, generations: Generations::new(), owner, worker })
     }
 
-    /// For a mount that becomes writable: the volume may have been switched off earlier.
+    /// Notes on the volume that later mounts must record too. Called when a mount becomes writable,
+    /// since recording may have been switched off earlier.
     fn switch_on(&self, cx: &Context) {
         if let Err(errno) = self.keeper.remember(cx, true) {
             wappa::log::error!("cannot note that the volume records provenance ({errno})");
@@ -123,7 +124,7 @@ impl<F: FileSystem> Provenance<F> {
         self.change(cx, Action::Unlink { place: Place::new(dir, name), file, died }, call)
     }
 
-    /// The file that has a name, and whether it has no other.
+    /// Looks up a name. Returns its file, and whether that is the file's last name.
     #[inline(never)]
     fn occupant(&self, cx: &Context, dir: Ino, name: Name) -> Result<(FileId, bool)> {
         self.base().lookup(cx, dir, name).map(|attr| ((&attr).into(), is_last_name(&attr)))
@@ -207,7 +208,8 @@ impl<F: FileSystem> Layer for Provenance<F> {
     fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
         let call = |cx: &Context| self.base().setattr(cx, ino, changes);
         let SetAttr { permissions, uid, gid, size, atime, mtime, ctime, .. } = *changes;
-        // Hosts also pass the times of writes this way, which the open has told of.
+        // Hosts also call `setattr` to pass on the modification time of writes. That is no touch,
+        // since the open for writing has been recorded already.
         let is_dated =
             mtime.is_some() && cx.caller().pid != 0 && (atime.is_some() || mtime != ctime);
         let is_touch = is_dated || permissions.is_some() || uid.or(gid).is_some();
@@ -353,7 +355,8 @@ impl<F: FileSystem> Layer for Provenance<F> {
         self.base().written(cx, ino, completion)
     }
 
-    /// A host that asks for just the record's keys, and finds any, concludes that this layer is missing.
+    /// Hides the record from a scan of exactly its keys. A host makes that scan to detect a volume
+    /// that has a record but is mounted without this layer.
     fn private_scan(
         &self,
         cx: &Context,

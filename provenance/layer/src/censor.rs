@@ -1,7 +1,8 @@
-//! What a reader may see of the record.
+//! Removes from the record what a reader may not see.
 //!
-//! All that they did themselves. Of others: what was done to the files that they may read now, the
-//! names in the directories that they may list, and how processes are related, without command lines.
+//! Readers see all their own events. Of other users' events they see what was done to files that
+//! they may read now, the names in directories that they may list, and how processes are related,
+//! but no command lines.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::{vec, vec::Vec};
@@ -12,7 +13,8 @@ use wappa::{Access, Context, FileSystem, Ino, Result};
 
 use crate::event::{Action, Event, FileId, Object, Place};
 
-/// A deeper file counts as out of reach. So does one in a loop of damaged directories.
+/// The most parent directories to follow. A deeper file, or one in a loop of damaged directories,
+/// counts as unreachable.
 const MAX_DEPTH: usize = 256;
 
 #[derive(Clone, Copy)]
@@ -35,16 +37,18 @@ impl<'a> Censor<'a> {
         Censor { rules, sees_all, readable: BTreeMap::new(), searchable: BTreeMap::new() }
     }
 
-    /// The file with each number, if it has a name and the reader may read it there.
+    /// Returns the identity of each inode, if it has a name and the reader may read it under that
+    /// name.
     pub fn identify(&mut self, inodes: &[u64]) -> Vec<Option<FileId>> {
-        // Collecting would sort, which takes much of the kernel's stack.
+        // `collect` would sort the numbers first, and sorting takes much of the kernel's stack.
         let mut distinct = BTreeSet::new();
         distinct.extend(inodes.iter().copied().map(Ino));
         self.examine(distinct);
         inodes.iter().map(|ino| self.readable.get(&Ino(*ino)).map(|it| it.file)).collect()
     }
 
-    /// Adds to `readable` those that are. It takes many, so that each directory is listed once.
+    /// Adds to `readable` those of `inodes` that the reader may read. It takes a whole set, so that
+    /// each directory is listed only once.
     #[inline(never)]
     fn examine(&mut self, inodes: BTreeSet<Ino>) {
         let Rules { fs, cx, .. } = self.rules;
@@ -64,12 +68,13 @@ impl<'a> Censor<'a> {
         sought.into_iter().for_each(|(dir, files)| self.admit_those_in(dir, files));
     }
 
-    /// A file's parent may have lost its name for it, while a hard link elsewhere keeps it alive.
+    /// Adds to `readable` those of `files` that `dir` really lists. A file's recorded parent may no
+    /// longer hold it, while a hard link elsewhere keeps it alive.
     #[inline(never)]
     fn admit_those_in(&mut self, dir: Ino, mut files: BTreeMap<Ino, Found>) {
         let Rules { fs, cx, .. } = self.rules;
         let Ok(handle) = fs.opendir(cx, dir) else { return };
-        // What a failed listing has not reached stays hidden.
+        // If the listing fails, the files that it has not reached stay hidden.
         let _ = fs.readdir(cx, dir, handle, 0, &mut |entry| {
             self.readable.extend(files.remove_entry(&entry.ino));
             if files.is_empty() { Break(()) } else { Continue(()) }
@@ -108,14 +113,14 @@ impl<'a> Censor<'a> {
         *self.searchable.entry(start).or_insert(verdict)
     }
 
-    /// Takes out of `events` what the reader may not see, and returns whether there was any.
+    /// Removes from `events` what the reader may not see, and returns whether anything was hidden.
     #[inline(never)]
     pub fn filter(&mut self, events: &mut Vec<u8>) -> Result<bool> {
         if self.sees_all {
             return Ok(false);
         }
         self.examine(inodes_in(events, self.rules.cx.caller().uid));
-        // No event grows by more than a user's id.
+        // Redaction can lengthen an event only by its user id, so twice the size is enough.
         let (mut shown, mut len, mut has_hidden) = (vec![0; 2 * events.len()], 0, false);
         for event in Event::all_in(events) {
             let event = event?;
@@ -182,7 +187,8 @@ impl<'a> Censor<'a> {
         if let Object::File(file) = object { self.keep_file(file) } else { true }
     }
 
-    /// Returns whether the file is left, or `None` if neither that nor a name is.
+    /// Hides whichever of the file and its names the reader may not see. Returns whether the file
+    /// is still visible, or `None` if all of them were hidden.
     fn keep_naming<const N: usize>(
         &mut self,
         unix_ms: i64,
@@ -191,7 +197,8 @@ impl<'a> Censor<'a> {
     ) -> Option<bool> {
         let mut has_name = false;
         for place in places {
-            // A younger directory has only got the number of the one that the name was in.
+            // A directory that is younger than the event has only reused the inode number of the
+            // one that held the name.
             let is_listed =
                 self.readable.get(&Ino(place.dir)).is_some_and(|it| it.born_ms <= unix_ms);
             if is_listed && self.can_search(Ino(place.dir)) {
@@ -204,7 +211,7 @@ impl<'a> Censor<'a> {
     }
 }
 
-/// The files and directories that are named in the events of others than `reader`.
+/// The files and directories that are mentioned in the events of users other than `reader`.
 #[inline(never)]
 fn inodes_in(events: &[u8], reader: u32) -> BTreeSet<Ino> {
     let of = |object| if let Object::File(file) = object { file.ino } else { 0 };

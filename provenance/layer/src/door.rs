@@ -1,4 +1,5 @@
-//! Serves the [`protocol`](crate::protocol). No request changes or removes an event.
+//! Serves the control ioctl, whose messages are in [`protocol`](crate::protocol). No request can
+//! change or remove an event.
 
 use alloc::{vec, vec::Vec};
 use core::ops::ControlFlow::{self, Break, Continue};
@@ -44,12 +45,13 @@ impl<F: FileSystem> Door<'_, F> {
 
     #[inline(never)]
     fn remember(&self, is_on: bool) -> Result<()> {
-        // The host would wait for the thaw, but an upgrade of a frozen mount is refused at once.
+        // Check this first: `check_writable` would make the host wait for the thaw, and an upgrade
+        // of a frozen mount must be refused at once.
         if self.keeper.peek().flow == Flow::Frozen {
             return Err(Errno::EBUSY);
         }
         self.cx.check_writable()?;
-        // A volume asks for the layer only once it has a record.
+        // Store the header first, since a volume requires the layer only once it has a record.
         self.keeper.tend(self.cx);
         self.keeper.remember(self.cx, is_on)?;
         self.keeper.shelf.base.sync(self.cx, SyncLevel::Durable)
@@ -79,7 +81,8 @@ impl<F: FileSystem> Door<'_, F> {
     fn read(&self, from: u64, buffer: &mut [u8]) -> Result<()> {
         let mut state = self.keeper.state(self.cx);
         let (session, journal) = (state.session, state.journal()?);
-        // Those that wait are copied first, so one that is stored meanwhile is not missed.
+        // Copy the waiting items before scanning the stored ones, so that an item that is stored in
+        // between is not missed.
         let waiting: Vec<_> =
             journal.seal().iter().filter(|it| it.position >= from).cloned().collect();
         let end = journal.end();
@@ -94,7 +97,7 @@ impl<F: FileSystem> Door<'_, F> {
     }
 }
 
-/// A page's events so far.
+/// Collects the events of one page.
 struct Filling {
     next: u64,
     horizon: u64,

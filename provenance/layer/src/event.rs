@@ -1,4 +1,4 @@
-//! What the record holds: events in postcard's wire format, one after another.
+//! The events in the record. They are stored one after another, in postcard's wire format.
 //!
 //! These types are the stored format. Add variants at the end, and change no field.
 
@@ -11,12 +11,12 @@ pub const MAX_TEXT_BYTES: usize = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event<'a> {
-    /// Since boot. It orders the events between one [`Action::Start`] and the next.
+    /// Nanoseconds since boot. This orders the events between one [`Action::Start`] and the next.
     pub at_ns: u64,
     pub unix_ms: i64,
     pub process: ProcessId,
     pub uid: u32,
-    /// What `ps` called the process. It is empty where another event has told.
+    /// The process's name, as `ps` shows it. It is empty where an earlier event has given it.
     #[serde(with = "serde_bytes")]
     pub name: &'a [u8],
     #[serde(borrow)]
@@ -76,7 +76,8 @@ pub struct Place<'a> {
 }
 
 impl<'a> Place<'a> {
-    /// Of a file that is made with no name, or in a directory that the reader may not list.
+    /// The place of a file that is created with no name, or whose directory the reader may not
+    /// list.
     pub const NOWHERE: Place<'static> = Place { dir: 0, name: &[] };
 
     pub fn new(dir: Ino, name: wappa::Name<'a>) -> Place<'a> {
@@ -103,7 +104,7 @@ impl From<FileType> for Kind {
     }
 }
 
-/// What becomes of the file that had the name to which another is renamed.
+/// What happens to the file whose name is the target of a rename.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Fate {
     Died,
@@ -111,7 +112,7 @@ pub enum Fate {
     Exchanged,
 }
 
-/// What a descriptor stands for. The tracker numbers the things outside the mount.
+/// What a descriptor refers to. The tracker assigns the numbers of objects outside the mount.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Object {
     File(FileId),
@@ -124,7 +125,7 @@ pub enum Object {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Writing {
     Plain,
-    /// To an empty file.
+    /// The file was empty before the write.
     Afresh,
     /// Through a shared mapping, and so at any time from now on.
     Mapped,
@@ -136,7 +137,7 @@ pub enum Seen {
     Whole,
     /// A text was too long, or its paths mean something else in its root or mount namespace.
     Cut,
-    /// It was running already, and its texts are from `/proc`.
+    /// The process was already running when the tracker started, so its texts come from `/proc`.
     Late,
 }
 
@@ -156,26 +157,26 @@ pub enum Action<'a> {
     /// Events are missing beside this one.
     Loss,
 
-    /// `file` comes last, since the base fills it in.
+    /// `file` comes last, because the base appends the new inode's identity to the encoded event.
     Create { place: Place<'a>, kind: Kind, #[serde(with = "serde_bytes")] target: &'a [u8], file: FileId },
     /// `flags` are the bits of [`wappa::OpenFlags`].
     Open { file: FileId, flags: u32 },
-    /// The last close of what one open began.
+    /// The last descriptor of an open file description was closed.
     Close { file: FileId, flags: u32 },
     Truncate { file: FileId, size: u64 },
     /// A process has set the mode, an owner, the modification time or an extended attribute.
     Touch { file: FileId },
     Link { place: Place<'a>, file: FileId },
-    /// It `died` if that was its last name.
+    /// `died` is true if that was the file's last name.
     Unlink { place: Place<'a>, file: FileId, died: bool },
     Rename { from: Place<'a>, to: Place<'a>, file: FileId, displaced: Option<(FileId, Fate)> },
 
-    /// The tracker has been running from then until this event.
+    /// The tracker has been running from `since_ns` until this event.
     Tracked { since_ns: u64 },
     Fork { parent: ProcessId },
-    /// With its standard input, output and error, and whether each has `O_APPEND`.
+    /// `streams` are standard input, output and error, each with whether it has `O_APPEND`.
     Exec { streams: [Option<(Object, bool)>; 3], seen: Seen },
-    /// A piece of what the process's last `Exec` ran.
+    /// A chunk of the program's path, directory or arguments, for the process's last `Exec`.
     Text { part: Part, #[serde(with = "serde_bytes")] bytes: &'a [u8] },
     /// `status` is as `wait` gives it.
     Exit { status: u32 },
@@ -201,12 +202,12 @@ impl Action<'_> {
 }
 
 impl<'a> Event<'a> {
-    /// An event of nobody's.
+    /// The same event without its process, user and name.
     pub fn anonymous(self) -> Event<'a> {
         Event { process: ProcessId::default(), uid: u32::MAX, name: &[], ..self }
     }
 
-    /// Gives `then` the event of a call.
+    /// Builds the event for the call that `cx` describes, and passes it to `then`.
     #[inline]
     pub(crate) fn of<T>(cx: &Context, action: Action, then: impl FnOnce(&Event) -> T) -> T {
         let seen = cx.process();
@@ -222,12 +223,12 @@ impl<'a> Event<'a> {
         })
     }
 
-    /// Returns how many bytes it took, if it fits.
+    /// Encodes the event into `out` and returns its length, or `None` if it does not fit.
     pub fn encode(&self, out: &mut [u8]) -> Option<usize> {
         postcard::to_slice(self, out).ok().map(|encoded| encoded.len())
     }
 
-    /// The events in `bytes`. They end after one that cannot be decoded.
+    /// Decodes the events in `bytes`. The iterator ends after the first that cannot be decoded.
     pub fn all_in(mut bytes: &'a [u8]) -> impl Iterator<Item = Result<Event<'a>>> {
         core::iter::from_fn(move || {
             let rest = Some(core::mem::take(&mut bytes)).filter(|rest| !rest.is_empty())?;

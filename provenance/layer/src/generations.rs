@@ -1,5 +1,5 @@
-//! The generations of recently used inodes. Most calls give only a number, and asking the base costs
-//! more than the rest of an event.
+//! A cache of the generations of recently used inodes. Most calls give only an inode number, and
+//! asking the base for the generation costs more than the rest of an event.
 
 use alloc::boxed::Box;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,8 +10,8 @@ use crate::event::FileId;
 
 const SLOTS: u64 = 1024;
 
-/// A slot holds a number of up to 32 bits above its generation. It is filled while that inode is in
-/// use, and emptied by `forget`, which precedes any reuse of the number.
+/// A direct-mapped cache. Each slot has an inode number in its high 32 bits and the generation in
+/// its low 32. `forget` clears the slot, and the host always calls that before a number is reused.
 pub struct Generations(Box<[AtomicU64]>);
 
 impl Generations {

@@ -1,7 +1,8 @@
-//! The events that are not yet known to be stored.
+//! Buffers the events that are not yet known to be stored.
 //!
-//! The record is a row of items, each of whole events. An item's position is the size of all before
-//! it, so positions tell how much is stored, and nothing has to be counted.
+//! The record is a sequence of items, and each item holds whole events. An item's position is the
+//! total size of the items before it. The difference of two positions is thus the space used
+//! between them, so no separate count of the record's size is needed.
 
 use alloc::{boxed::Box, collections::VecDeque, sync::Arc, vec, vec::Vec};
 
@@ -12,7 +13,7 @@ use crate::event::{Action, Event, FileId};
 
 /// What a base spends on an item besides its bytes.
 const ITEM_OVERHEAD_BYTES: u64 = 24;
-/// About a mebibyte. Events beyond that are lost.
+/// About a mebibyte. While this many items wait to be stored, further events are lost.
 const MAX_WAITING_ITEMS: usize = 1024;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -29,15 +30,16 @@ pub fn position_after(position: u64, len: usize) -> u64 {
 pub struct Journal {
     /// The position of the next item.
     next: u64,
-    /// That item so far is the first `filled` bytes of this.
+    /// The next item, of which the first `filled` bytes are in use.
     batch: Box<[u8]>,
     filled: usize,
-    /// In order. Several threads may be storing one at once, which does no harm.
+    /// Sealed items that are not yet stored, oldest first. Several threads may store the same item
+    /// at once, which does no harm.
     waiting: VecDeque<Item>,
     /// The positions of the events whose calls are running, and may yet fail.
     undecided: Vec<u64>,
     is_losing: bool,
-    /// The file and the thread of the batch's last event, if that is a touch.
+    /// The file and the thread of the batch's last event, if that event is a `Touch`.
     pub last_touch: Option<(FileId, u32)>,
 }
 
@@ -52,7 +54,7 @@ impl Journal {
         self.next
     }
 
-    /// Nothing more can appear before this position.
+    /// The position before which the record is final: no running call can add an item there.
     pub fn horizon(&self) -> u64 {
         self.undecided.first().copied().unwrap_or(self.next)
     }
@@ -64,7 +66,8 @@ impl Journal {
     /// Adds an event that has happened.
     pub fn note(&mut self, event: &Event) {
         let is_full = self.waiting.len() >= MAX_WAITING_ITEMS;
-        // A loss is marked where it begins, since it may never end, and where it ends.
+        // Mark both the start and the end of a loss. The start needs its own mark because the loss
+        // may never end.
         if core::mem::replace(&mut self.is_losing, is_full) != is_full {
             self.append(&Event { action: Action::Loss, ..event.anonymous() });
         }
@@ -73,7 +76,8 @@ impl Journal {
         }
     }
 
-    /// Every event of the layer's fits an item, and the door admits no other that does not.
+    /// Every event fits into an empty item: the layer's own are small, and the control ioctl
+    /// refuses larger ones.
     fn append(&mut self, event: &Event) {
         if !self.try_append(event) {
             self.seal();
@@ -96,7 +100,7 @@ impl Journal {
         item
     }
 
-    /// Makes an item of the batch, and returns all that wait.
+    /// Closes the current batch as an item, and returns all the waiting items.
     pub fn seal(&mut self) -> &VecDeque<Item> {
         if self.filled > 0 {
             let item = self.take_batch();
@@ -105,7 +109,8 @@ impl Journal {
         &self.waiting
     }
 
-    /// Makes an item of an event that is about to be tried. [`decided`](Self::decided) must follow.
+    /// Makes a separate item of the event for a call that may yet fail. The caller must call
+    /// [`decided`](Self::decided) when the call has returned.
     pub fn propose(&mut self, event: &Event) -> Item {
         self.seal();
         self.append(event);
@@ -117,7 +122,7 @@ impl Journal {
         self.undecided.retain(|&position| position != proposed.position);
     }
 
-    /// Forgets `items`, which were the first to wait.
+    /// Removes `items`, which are now stored, from the front of the waiting list.
     pub fn stored(&mut self, items: &[Item]) {
         let is_stored =
             |item: &mut Item| items.last().is_some_and(|it| item.position <= it.position);

@@ -1,14 +1,17 @@
-//! When events are stored.
+//! Decides when events are stored.
 //!
-//! A change of a name or a size carries its own event, and all that wait, into the base's
-//! transaction. Before a change of contents, and before a sync, those that wait are committed by
-//! themselves. So whatever survives a crash has its event, and the opens that led to it; and no
-//! event tells of a change that was lost. Opens, closes and touches only join a batch in memory,
-//! unless the host can recover from a crash: that batch would not survive one.
+//! A change of a name or a size is committed in one transaction of the base with its own event and
+//! all waiting events. Before a change of contents, and before a sync, the waiting events are
+//! committed separately. So every change that survives a crash has its event and the opens that led
+//! to it, and no event describes a change that was lost.
 //!
-//! No call fails for the record's sake. Where it cannot be written, events wait, and then are lost.
+//! Opens, closes and touches are only added to a batch in memory. The exception is a host that can
+//! recover from a server's crash: the batch would not survive that, so they are stored at once.
 //!
-//! `writing` is locked before `state`, and `state` is not held while the base makes a change.
+//! No call fails because the record cannot be written. The events then wait in memory, and are lost
+//! once too many wait.
+//!
+//! Lock order: `writing` before `state`. `state` is not held while the base makes a change.
 
 use core::time::Duration;
 
@@ -22,15 +25,16 @@ use crate::journal::{Item, Journal};
 use crate::shelf::{self, Changes, Header, Shelf};
 
 const DEFAULT_LIMIT_BYTES: u64 = 64 << 20;
-/// The default limit is at most this part of the volume.
+/// The default limit is at most the volume's size divided by this.
 const VOLUME_SHARE: u64 = 32;
 pub const MIN_LIMIT_BYTES: u64 = 256 << 10;
 
 const TENDING_INTERVAL: Duration = Duration::from_secs(1);
-/// After so many new bytes the worker is called. If it does not keep up, callers do its job.
+/// The worker is woken after this many new bytes. If it falls behind by `INLINE_MAINTENANCE_BYTES`,
+/// the calling threads do the maintenance themselves.
 const CALL_WORKER_BYTES: u64 = 64 << 10;
 const DO_IT_YOURSELF_BYTES: u64 = 512 << 10;
-/// Bounds one tending, for which an upgrade has to wait.
+/// Bounds the length of one round of maintenance, since an upgrade has to wait for it.
 const MAX_REMOVAL_STEPS: usize = 1024;
 
 type Items = ArrayVec<Item, { PrivateChange::MAX_PER_CALL }>;
@@ -38,7 +42,7 @@ type Items = ArrayVec<Item, { PrivateChange::MAX_PER_CALL }>;
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Flow {
     Free,
-    /// The volume is full, and the rest of it is for deletions. Only tending tries to write.
+    /// The volume is full, and its reserve is left for deletions. Only maintenance tries to write.
     Starved,
     /// Nothing may be written until a thaw, or the next change.
     Frozen,
@@ -50,11 +54,13 @@ pub enum Flow {
 pub struct State {
     pub flow: Flow,
     pub session: u64,
-    /// Whether that is to be the one of a server that has died.
+    /// Whether to take `session` from the stored header, because this instance replaces a server
+    /// that crashed.
     pub continues: bool,
-    /// What the mount's options say, and once the journal is open, what holds.
+    /// The record's size limit: from the mount options at first, and the effective one once the
+    /// journal is open.
     pub limit: Option<u64>,
-    /// Opened at its first use, since a takeover can read nothing.
+    /// Opened on first use, since nothing may be read from the volume during a takeover.
     journal: Option<Result<Journal>>,
     tended_at: u64,
     worker_sleeps: bool,
@@ -94,8 +100,8 @@ pub struct Keeper<F> {
     has_worker: bool,
     is_recoverable: bool,
     state: Mutex<State>,
-    /// Held by whoever commits with no change of the host's, which the host cannot keep from a
-    /// remount or a freeze.
+    /// Held during each commit that the layer makes on its own. The host does not know of those, so
+    /// it cannot keep them from racing with a remount or a freeze.
     writing: Mutex<()>,
 }
 
@@ -112,12 +118,12 @@ impl<F: FileSystem> Keeper<F> {
         }
     }
 
-    /// The state as it is, which reads nothing.
+    /// Locks the state without opening the journal, so it does no I/O.
     pub fn peek(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
 
-    /// The state, after an attempt to open the journal.
+    /// Locks the state, and opens the journal if that has not been tried yet.
     #[inline]
     pub fn state(&self, cx: &Context) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
@@ -162,7 +168,8 @@ impl<F: FileSystem> Keeper<F> {
         Event::of(cx, action, |event| self.note_event(cx, event));
     }
 
-    /// `tar` and `cp -p` set times, owner and mode one by one, and one event tells of them all.
+    /// Records a change of attributes. `tar` and `cp -p` set times, owner and mode in separate
+    /// calls, so consecutive touches of one file by one thread become one event.
     pub fn note_touch(&self, cx: &Context, file: FileId) {
         let touch = Some((file, cx.caller().pid));
         if self.state(cx).recording().is_none_or(|journal| journal.last_touch == touch) {
@@ -185,8 +192,9 @@ impl<F: FileSystem> Keeper<F> {
         self.see_to_tending(cx, state);
     }
 
-    /// Has `call` make a change, and records it in the same transaction. If that cannot be done,
-    /// `afterwards` says what happened.
+    /// Runs `call`, which makes a change, and records `action` in the same transaction. Where that
+    /// is not possible, it runs `call` alone and then records the action that `afterwards` builds
+    /// from the result.
     pub fn change<'a, T>(
         &self,
         cx: &Context,
@@ -206,10 +214,11 @@ impl<F: FileSystem> Keeper<F> {
         call(cx).inspect(|result| self.note(cx, afterwards(result)))
     }
 
-    /// Fills `items` with those that wait and then with the event's own, if a call can carry them.
+    /// Fills `items` with the waiting items followed by the event's own. Returns false if the call
+    /// cannot carry them.
     fn gather(&self, cx: &Context, event: &Event, items: &mut Items) -> bool {
         let room = items.capacity().saturating_sub(cx.private().len());
-        // Others may add more between a flush and the next look, but hardly every time.
+        // Other threads may add items between our flush and the next check, so try a few times.
         for _ in 0..4 {
             let mut state = self.state(cx);
             state.expect_change();
@@ -240,14 +249,14 @@ impl<F: FileSystem> Keeper<F> {
         self.see_to_tending(cx, state);
     }
 
-    /// Stores what waits, ahead of a change that carries nothing.
+    /// Stores the waiting events before a change that cannot carry them in its own transaction.
     #[inline]
     pub fn before_change(&self, cx: &Context) {
         self.state(cx).expect_change();
         self.flush(cx);
     }
 
-    /// Stores what waits, if the volume may be written.
+    /// Stores the waiting events, if the volume may be written.
     #[inline(never)]
     pub fn flush(&self, cx: &Context) {
         if self.state(cx).journal().is_ok_and(|journal| journal.is_empty()) {
@@ -259,7 +268,8 @@ impl<F: FileSystem> Keeper<F> {
         }
     }
 
-    /// Stores what waits, runs `call` while nothing more is, and goes on with `flow` if it succeeds.
+    /// Stores the waiting events, and runs `call` while the layer commits nothing. If `call`
+    /// succeeds, `flow` is the new mode.
     pub fn pause<E>(
         &self,
         cx: &Context,
@@ -276,7 +286,7 @@ impl<F: FileSystem> Keeper<F> {
         Ok(())
     }
 
-    /// Writes down whether later mounts must record.
+    /// Notes on the volume whether later mounts must record.
     pub fn remember(&self, cx: &Context, is_on: bool) -> Result<()> {
         let _writing = self.writing.lock();
         let flow = self.state(cx).flow;
@@ -312,7 +322,8 @@ impl<F: FileSystem> Keeper<F> {
         }
     }
 
-    /// The worker's step. It sleeps once a whole interval has brought nothing.
+    /// One step of the background worker. The worker sleeps until it is woken once a whole interval
+    /// has brought no event.
     pub fn step(&self, cx: &Context) -> Option<Duration> {
         let mut state = self.state(cx);
         let (tended_at, flow) = (state.tended_at, state.flow);
@@ -332,7 +343,8 @@ impl<F: FileSystem> Keeper<F> {
         self.tend_locked(cx);
     }
 
-    /// Drops the oldest items, and stores the newest.
+    /// Drops the oldest items that exceed the limit, and stores the waiting ones. The caller holds
+    /// `writing`.
     fn tend_locked(&self, cx: &Context) {
         let mut state = self.state(cx);
         let _ = state.journal().map(Journal::seal);
@@ -352,8 +364,8 @@ impl<F: FileSystem> Keeper<F> {
                 }
             }
             self.store_waiting(cx)?;
-            // A deletion may take the reserve, and so may what it carries. This may not, and thus
-            // finds out that the volume is full.
+            // A deletion may use the volume's reserve, and so may the items that it carries. This
+            // commit may not, so it is how the layer learns that the volume is full.
             self.shelf.set_header(cx, header)
         };
         self.learn(tend());
@@ -371,13 +383,15 @@ impl<F: FileSystem> Keeper<F> {
         Ok(())
     }
 
-    /// `writing` is held, and the flow is free or starved.
+    /// Sets the mode from the outcome of a write. The caller holds `writing`, and the mode is
+    /// `Writable` or `VolumeFull`.
     fn learn(&self, outcome: Result<()>) {
         self.state.lock().flow = if outcome.is_ok() { Flow::Free } else { Flow::Starved };
     }
 }
 
-/// Runs `call` with `items` beside what a layer above has asked for.
+/// Runs `call` with a context that carries `items`, in addition to the private changes of any layer
+/// above.
 #[inline(never)]
 fn carry<T>(
     cx: &Context,

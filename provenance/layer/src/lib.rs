@@ -1,13 +1,15 @@
 //! A layer that records who did what to which file. Declare `Layered<Provenance<YourFs>>`.
 //!
-//! It only writes events down. Lineage is worked out from them by `wappa-prov`, in user space.
+//! The layer only stores events. `wappa-prov` derives lineage from them, in user space.
 //!
 //! ```text
-//! calls        turns calls into events
-//! journal      numbers them, and holds those that are not yet stored
-//! keeper       decides when they are stored: with a change, before one, or in the background
-//! shelf        is where they are stored: the base's private storage
-//! protocol     is how they are read, through an ioctl that `door` serves and `censor` filters
+//! calls          turns calls into events
+//! journal        numbers the events, and buffers those that are not yet stored
+//! recorder       decides when to store them: with a change, before one, or in the background
+//! storage        keeps them in the base's private storage
+//! protocol       defines the control ioctl, through which they are read
+//! control        serves that ioctl
+//! access_filter  removes what a reader may not see
 //! ```
 
 #![no_std]

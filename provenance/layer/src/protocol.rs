@@ -1,5 +1,5 @@
-//! The one ioctl, on any directory of the mount. Its buffer goes in as a [`Request`] and comes back
-//! as that request's answer, both in postcard's wire format.
+//! The control ioctl, which works on any directory of the mount. Its buffer holds a [`Request`] on
+//! entry and that request's answer on return, both in postcard's wire format.
 
 use alloc::vec::Vec;
 
@@ -16,13 +16,14 @@ pub const MAX_INODES: usize = 1000;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request<'a> {
-    /// For a [`Page`] of what lies at this position and after.
+    /// Reads the events from this position on. The answer is a [`Page`].
     Read(u64),
-    /// For the [`Identities`] of these inodes.
+    /// Identifies these inodes. The answer is [`Identities`].
     Identify(Vec<u64>),
-    /// Adds the tracker's events. It is for root alone.
+    /// Adds the tracker's events. Only root may do this.
     Append(#[serde(with = "serde_bytes")] &'a [u8]),
-    /// Says, durably, whether later mounts must record. It is for root and whoever mounted.
+    /// Notes durably whether later mounts must record. Only root and the user who mounted may do
+    /// this.
     Remember(bool),
 }
 
@@ -34,7 +35,7 @@ pub struct Page<'a> {
     /// Differs each time that recording starts. A position means nothing in another session, since a
     /// crash may have taken it back.
     pub session: u64,
-    /// What lay before this position has been dropped.
+    /// The events before this position have been dropped.
     pub kept_from: u64,
     /// Where the next page begins.
     pub next: u64,

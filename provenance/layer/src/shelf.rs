@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! key 0x70726f76 << 80                         the header
-//! key 0x70726f76 << 80 | 1                     nothing, while recording is switched off
+//! key 0x70726f76 << 80 | 1                     an empty value, while recording is switched off
 //! key 0x70726f76 << 80 | 1 << 64 | position    an item
 //! ```
 
@@ -19,16 +19,16 @@ use crate::journal::{Item, position_after};
 
 const HEADER_KEY: u128 = *RECORD_KEYS.start();
 const FIRST_ITEM_KEY: u128 = HEADER_KEY | 1 << 64;
-/// A position from a damaged volume must not overflow.
+/// Positions are clamped to this, so that one from a damaged volume cannot overflow.
 const MAX_POSITION: u64 = 1 << 60;
 
 /// It is stored after [`FORMAT`], in postcard's wire format.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Header {
     pub limit: u64,
-    /// The record ends here or later.
+    /// A lower bound of the record's end, from which `Storage::end` searches.
     pub reached: u64,
-    /// For the successor of a server that has died.
+    /// Lets the successor of a crashed server continue the same session.
     pub session: u64,
 }
 
@@ -54,7 +54,7 @@ impl<F: FileSystem> Shelf<F> {
         Shelf { base, memory: (!has_storage).then(|| memory.into()) }
     }
 
-    /// It fails with `EPROTO` for a record of a later format.
+    /// Reads the header, if there is one. Fails with `EPROTO` for a record of a later format.
     pub fn header(&self, cx: &Context) -> Result<Option<Header>> {
         let mut header = Ok(None);
         self.scan_keys(cx, HEADER_KEY..=HEADER_KEY, &mut |_, bytes| {
@@ -72,7 +72,7 @@ impl<F: FileSystem> Shelf<F> {
         self.commit(cx, &[PrivateChange::new(HEADER_KEY, Some(bytes))])
     }
 
-    /// Writes down whether later mounts must record, unless the volume says so already.
+    /// Notes on the volume whether later mounts must record, unless it says so already.
     pub fn remember(&self, cx: &Context, is_on: bool) -> Result<()> {
         let mut was_on = true;
         self.scan_keys(cx, RECORD_OFF_KEY..=RECORD_OFF_KEY, &mut |_, _| {
@@ -85,7 +85,7 @@ impl<F: FileSystem> Shelf<F> {
         self.commit(cx, &[PrivateChange::new(RECORD_OFF_KEY, (!is_on).then_some(&[]))])
     }
 
-    /// Stores as many items as one call can carry.
+    /// Stores `items` in one commit. There must be at most `PrivateChange::MAX_PER_CALL`.
     pub fn store(&self, cx: &Context, items: &[Item]) -> Result<()> {
         let mut changes = Changes::new();
         changes.extend(items.iter().map(put));
@@ -119,8 +119,8 @@ impl<F: FileSystem> Shelf<F> {
         Ok(found)
     }
 
-    /// The position after the last item, which is `from` or later. A scan only goes forwards, so this
-    /// takes ever longer strides, and then bisects.
+    /// Finds the position after the last item, which is `from` or later. Scans only go forwards, so
+    /// this is an exponential search followed by a binary search.
     pub fn end(&self, cx: &Context, from: u64) -> Result<u64> {
         let from = from.min(MAX_POSITION);
         let (mut end, mut empty_from) = (from, MAX_POSITION);

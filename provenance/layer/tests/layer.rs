@@ -88,7 +88,7 @@ impl Volume {
         self.fs.ioctl(cx, Ino::ROOT, COMMAND, &mut buffer).map(|_| buffer)
     }
 
-    /// With the position from which they are kept.
+    /// The events that `cx` may see, and the position before which events were dropped.
     fn events(&self, cx: &Context) -> (Vec<Event<'static>>, u64) {
         let (mut events, mut position) = (Vec::new(), 0);
         loop {
@@ -178,7 +178,7 @@ fn after_any_power_cut_the_record_tells_of_exactly_what_is_there() {
         if number % 3 == 2 {
             volume.fs.unlink(&ROOT, Ino::ROOT, name(&(number - 1).to_string())).unwrap();
         }
-        // A commit that the layer does not hear of, as the base's own worker makes them.
+        // Force a commit that the layer does not see, like those of the base's own worker.
         if number % 4 == 0 {
             volume.fs.trim(&ROOT, wappa::Span::new(0, 4096), 0).unwrap();
         }

@@ -1,6 +1,7 @@
-//! Taking events to the mount, and learning from its record which processes have touched it.
+//! Forwards the tracker's events to the mount's record, and learns from that record which processes
+//! have used the mount.
 //!
-//! The mount is open only meanwhile, so that it can be unmounted.
+//! The mount is held open only during each exchange, so that it can be unmounted in between.
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
@@ -19,11 +20,13 @@ pub struct Courier {
     pub device: u64,
     session: u64,
     position: u64,
-    /// When the tracker began, and up to when the record says that it ran.
+    /// When the tracker began. `confirmed_ns` is the end of the last `Tracked` event that it
+    /// stored.
     since_ns: u64,
     vouched_ns: Option<u64>,
     last_call_ns: u64,
-    /// Whether the kernel may skip a probe and not tell, so that any stretch may lack events.
+    /// Whether the kernel may skip a probe without counting it, so that events may be missing at
+    /// any time.
     has_silent_losses: bool,
 }
 
@@ -44,19 +47,21 @@ impl Courier {
         })
     }
 
-    /// The probes are running from now on.
+    /// Notes that the probes are running from now on.
     pub fn begin(&mut self) {
         self.since_ns = crate::now_ns();
     }
 
-    /// Fails once the mount, or its layer, is gone. `drain` takes in all that the probes have reported.
+    /// Makes one exchange with the mount. `drain` must feed all pending reports of the probes to
+    /// the filter. Fails once the mount, or its layer, is gone.
     pub fn visit(
         &mut self,
         drain: impl FnOnce() -> Result<()>,
         sieve: &RefCell<Sieve>,
     ) -> Result<()> {
         let (mut door, now_ns) = (Door::open(&self.top)?, crate::now_ns());
-        // A process is reported before it calls the layer, so with this order all callers are known.
+        // The probes report a process before it calls the layer. So draining after reading the
+        // record ensures that the filter knows every caller.
         let callers = self.callers(&mut door)?;
         drain()?;
         let sieve = &mut *sieve.borrow_mut();

@@ -1,4 +1,4 @@
-//! What `/proc` knows of a process that began before the tracker.
+//! Reads from `/proc` the command of a process that was already running when the tracker began.
 
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
@@ -22,7 +22,7 @@ pub fn describe(process: ProcessId, at_ns: u64, out: &mut Vec<u8>) -> Option<()>
     texts.arguments.truncate(MAX_ARGUMENT_BYTES);
     let (uid, name) = (fs::metadata(path("")).ok()?.uid(), fs::read(path("comm")).ok()?);
 
-    // Read last, this shows that all the above was of the same process.
+    // Read the start time last. If it matches, the pid was not reused while the above was read.
     let stat = fs::read(path("stat")).ok()?;
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
     let started = str::from_utf8(after_name).ok()?.split(' ').nth(20)?.parse();

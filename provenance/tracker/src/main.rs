@@ -1,8 +1,9 @@
-//! `wappa-track DIR`, which `wappa prov track` starts. It follows all processes, and adds what bears
-//! on one mount to that mount's provenance record. It ends with the mount or its layer.
+//! `wappa-track DIR`, which `wappa prov track` starts. It follows all processes, and adds the
+//! events that are relevant to one mount to that mount's provenance record. It exits when the mount
+//! or its layer is gone.
 //!
 //! ```text
-//! probes ──► translate ──► sieve ──► courier ──► the layer
+//! probes ──► translate ──► filter ──► forwarder ──► the layer
 //! ```
 
 #![forbid(unsafe_code)]
@@ -33,9 +34,9 @@ use crate::probes::{Probes, Report};
 use crate::sieve::Sieve;
 use crate::translate::Translator;
 
-/// How long reports gather in the ring, so that they wake nobody one by one.
+/// How long reports are left to accumulate in the ring, so that each does not cause a wakeup.
 const GATHERING: Duration = Duration::from_millis(100);
-/// How long the mount is left alone after a visit.
+/// How long the mount is left closed between two exchanges.
 const ABSENCE: Duration = Duration::from_millis(500);
 
 fn nanos(clock: ClockId) -> i64 {
@@ -89,7 +90,7 @@ fn track() -> Result<()> {
         anyhow::Ok(())
     };
 
-    // This fails only in a group's leader, which has left its caller's group already.
+    // This fails only for a process group leader, which has left its caller's group already.
     let _ = rustix::process::setsid();
     rustix::stdio::dup2_stderr(File::options().write(true).open("/dev/null")?)?;
 

@@ -1,4 +1,4 @@
-//! The socket on which queries have the tracker catch up, and root has it stop.
+//! The tracker's control socket. Queries use it to make the tracker catch up, and root to stop it.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{Read, Write};
@@ -14,9 +14,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 use wappa_prov::tracker::{Order, tracker_socket};
 
-/// A client that says nothing must not hold the tracker up.
+/// How long to wait for a client's request, so that a silent client cannot stall the tracker.
 const PATIENCE: Duration = Duration::from_millis(500);
-/// The tracker of an earlier mount of the device may be on its way out.
+/// The lock is tried several times, since the tracker of an earlier mount of the device may still
+/// be exiting.
 const LOCK_TRIES: u32 = 20;
 
 pub struct Orders {
@@ -43,14 +44,14 @@ impl Orders {
             is_ours,
             "the mount has a tracker that does not answer; end that wappa-track first"
         );
-        // One that was killed has left its socket.
+        // A tracker that was killed has left its socket behind.
         let _ = fs::remove_file(&path);
         let listener = UnixListener::bind(&path)?;
         fs::set_permissions(&path, Permissions::from_mode(0o666))?;
         Ok(Orders { listener, path, _lock: lock })
     }
 
-    /// Waits for an order, for something to read in `other`, or until the timeout.
+    /// Waits until a request arrives, `other` is readable, or the timeout passes.
     pub fn wait(
         &self,
         other: Option<BorrowedFd>,
@@ -85,7 +86,7 @@ impl Drop for Orders {
 
 impl Client {
     pub fn confirm(mut self, order: Order) {
-        // It may have stopped waiting.
+        // The client may have timed out and gone.
         let _ = self.0.write_all(&[order as u8]);
     }
 }

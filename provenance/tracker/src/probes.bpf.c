@@ -1,17 +1,19 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Reports forks, programs and exits, and which files and pipes each process reads and writes.
+ * Reports forks, execs and exits, and which files and pipes each process reads and writes.
  *
- * A descriptor is looked up when it is used. So it does not matter how a process came by it: by
- * open, dup, inheritance or a Unix socket.
+ * A descriptor is looked up when it is used. So it does not matter how a process got it: by open,
+ * dup, inheritance or a Unix socket.
  *
- * Only news is reported: a read if the object has got something since the process last read it, and
- * a write if the process has since it last wrote there. A map that forgets only causes a repeat.
+ * Repeats are left out. A read is reported only if the object was written since the process last
+ * read it, and a write only if the process has read something since it last wrote there. If an LRU
+ * map evicts an entry, the only effect is a redundant report.
  *
- * None is on a raw tracepoint or fentry. Recent kernels can preempt such a program, and skip it for
- * every other task on that CPU meanwhile. Kprobes and perf's tracepoints run with preemption off.
+ * No program uses a raw tracepoint or fentry. Recent kernels can preempt such a program, and
+ * meanwhile skip it for every other task on that CPU. Kprobes and perf's tracepoints run with
+ * preemption off.
  *
- * probes.rs has the same structures and numbers.
+ * Keep the structures and constants in step with probes.rs.
  */
 
 #include "kernel.h"
@@ -29,7 +31,7 @@ char LICENSE[] SEC("license") = "Dual MIT/GPL";
 enum kind { FORK, PROGRAM, DIRECTORY, ARGUMENTS, EXEC, EXIT, READ, WRITE };
 enum { NOTHING, REGULAR, PIPE, TERMINAL };
 enum { PLAIN, AFRESH, MAPPED };
-/* The bits below it say which of the standard streams append. */
+/* A flag in an EXEC report's detail. The three bits below it say which standard streams append. */
 enum { IS_CUT = 8 };
 /* A probe that returns zero hides its event from every user of perf. */
 enum { PASS_ON = 1 };
@@ -70,7 +72,7 @@ struct contact {
 	struct object object;
 };
 
-/* Each is the time of a report. */
+/* Each field is the time of the last such report. */
 struct object_news { u64 written, emptied; };
 struct contact_news { u64 read, written; };
 
@@ -93,7 +95,10 @@ struct {
 	__uint(max_entries, 16 << 20);
 } reports SEC(".maps");
 
-/* Not a counter, since the kernel skips all probes on a CPU while a process there reads a map. */
+/*
+ * Signals that a report was lost. It is a ring and not a counter, because the kernel skips all
+ * probes on a CPU while a process there reads a map.
+ */
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
 	__uint(max_entries, 4096);
@@ -145,7 +150,10 @@ static bool carries_no_data(unsigned long magic)
 	       magic == DEBUGFS_MAGIC || magic == TRACEFS_MAGIC || magic == ANON_INODE_MAGIC;
 }
 
-/* Fills in a regular file, a pipe or an input device that is open in this mode, and returns it. */
+/*
+ * If fd is a regular file, a pipe or an input device that is open in this mode, fills in object and
+ * returns the file.
+ */
 static struct file *resolve(u32 fd, u32 mode, struct object *object)
 {
 	struct task_struct *task = current();
@@ -175,7 +183,10 @@ static struct file *resolve(u32 fd, u32 mode, struct object *object)
 	return file;
 }
 
-/* What is known of a process and an object. Reading back what it wrote itself is no news to either. */
+/*
+ * What was last reported about a process and an object. A process that reads back its own write
+ * gains no new input, so that causes no further reports.
+ */
 struct news {
 	struct contact contact;
 	u64 last_read;
@@ -256,7 +267,10 @@ static __noinline void note_write(u32 fd, u64 how)
 
 enum { NO_FD = -1 };
 
-/* A write is reported before anyone can see it, a read once it has its data, and a copy at both. */
+/*
+ * A write is reported on entry, before anyone can see its data. A read is reported on return, when
+ * it has its data. A copy is reported at both points.
+ */
 static void note_call(u64 number, bool has_returned)
 {
 	struct pt_regs *regs = (struct pt_regs *)bpf_task_pt_regs(bpf_get_current_task_btf());
@@ -327,7 +341,10 @@ int on_return(struct trace_event_raw_sys_exit *call)
 	return PASS_ON;
 }
 
-/* The tracepoints for fork and exec give perf neither the child nor the interpreter. */
+/*
+ * A kprobe, because perf's tracepoints for fork and exec give neither the child nor the
+ * interpreter.
+ */
 SEC("kprobe/wake_up_new_task")
 int on_fork(struct pt_regs *regs)
 {
@@ -360,7 +377,10 @@ int on_exit(void *context)
 static bool send_text(struct text_report *it, enum kind kind, u64 len)
 {
 	it->report.kind = kind;
-	/* The verifier must see the very value checked that is then used. */
+	/*
+	 * The barriers keep the compiler from using a copy of len that the verifier has not seen
+	 * checked.
+	 */
 	barrier_var(len);
 	if (len > sizeof(it->text))
 		return 0;
@@ -368,7 +388,7 @@ static bool send_text(struct text_report *it, enum kind kind, u64 len)
 	return send(it, sizeof(it->report) + len);
 }
 
-/* The names from the working directory up to the root, each with a NUL. */
+/* Sends the names from the working directory up to the root, each followed by a NUL. */
 static bool send_directory(struct text_report *it, struct fs_struct *fs)
 {
 	struct dentry *dentry = BPF_CORE_READ(fs, pwd.dentry), *root = BPF_CORE_READ(fs, root.dentry);
@@ -420,7 +440,7 @@ static bool shares_our_view(struct task_struct *task)
 	       it->root_ino == BPF_CORE_READ(task, fs, root.dentry, d_inode, i_ino);
 }
 
-/* The texts come first, so that the last report can say whether they are whole. */
+/* Sends the texts first, so that the final EXEC report can say whether they are complete. */
 SEC("kprobe/finalize_exec")
 int on_exec(struct pt_regs *regs)
 {

@@ -1,4 +1,4 @@
-//! Loading `probes.bpf.c`, and what it reports.
+//! Loads `probes.bpf.c`, and defines the reports that it sends.
 
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd};
@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use libbpf_rs::{Link, Map, MapCore, MapFlags, ObjectBuilder, Program};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The inode of the first pid namespace, whose ids are those that the probes see.
+/// The inode number of the initial pid namespace. The probes see that namespace's pids.
 const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 pub const FORK: u32 = 0;
@@ -47,13 +47,13 @@ pub struct Process {
 #[repr(C)]
 pub struct Object {
     pub ino: u64,
-    /// As the kernel keeps it, with 20 bits for the minor number.
+    /// In the kernel's internal encoding, with 20 bits for the minor number.
     pub device: u32,
     pub generation: u32,
     pub kind: u64,
 }
 
-/// A text follows some kinds.
+/// One report from the ring. For `PROGRAM`, `DIRECTORY` and `ARGUMENTS`, a text follows it.
 #[derive(Clone, Copy, Default, FromBytes)]
 #[repr(C)]
 pub struct Report {
@@ -67,7 +67,7 @@ pub struct Report {
     pub name: [u8; 16],
 }
 
-/// They run until this is dropped.
+/// The attached probes, which run until this is dropped.
 pub struct Probes {
     object: libbpf_rs::Object,
     _links: Vec<Link>,
@@ -114,7 +114,7 @@ impl Probes {
     }
 }
 
-/// Whether [`Probes::skips`] can be believed. Before Linux 6.7 it stays zero for such probes.
+/// Whether [`Probes::skips`] is reliable. Before Linux 6.7 it stays zero for these kinds of probe.
 pub fn kernel_counts_skips() -> bool {
     counts_skips(&rustix::system::uname().release().to_string_lossy())
 }

@@ -1,15 +1,16 @@
-//! Keeps out of the record what has no bearing on the mount.
+//! Keeps events out of the record unless they are relevant to the mount.
 //!
-//! Events wait in memory with the process or the channel that they are about. A process that touches
-//! the mount has its command let through, with those of its ancestors. One that writes there also
-//! has its reads let through, and so in turn has whatever wrote what it read.
+//! The probes see every process, so events are first held in memory, with the process or channel
+//! that they concern. When a process uses the mount, its command and those of its ancestors are
+//! passed on. When it writes to the mount, its reads are passed on too, and so are, recursively,
+//! the events of whatever wrote the data that it read.
 
 use std::collections::{HashMap, HashSet};
 
 use wappa::PrivateChange;
 use wappa_provenance::event::{Action, Event, MAX_TEXT_BYTES, Object, Part, ProcessId, Writing};
 
-/// Beyond this, the half that has been idle for longest is forgotten.
+/// When the held events exceed this, the least recently used half of the nodes is forgotten.
 const MAX_HELD_BYTES: usize = 64 << 20;
 const ACTOR_BYTES: usize = 256;
 const MAX_FORGOTTEN: usize = 1 << 20;
@@ -21,34 +22,36 @@ pub struct Texts {
     pub arguments: Vec<u8>,
 }
 
-/// How much of a process matters.
+/// Which of a process's events are relevant: only its command, or also its inputs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Bearing {
     Command,
     Inputs,
 }
 
-/// Ids and inodes are reused, and serial numbers are not.
+/// Identifies a node. Unlike pids and inode numbers, serials are never reused.
 type Serial = u64;
-/// No actor has it, so such a source is a loss if it comes to matter.
+/// The serial of a source that was forgotten. No node has it, so if such a source becomes relevant,
+/// that counts as a loss.
 const FORGOTTEN: Serial = 0;
 
-/// A process or a channel. Its events are encoded.
+/// A process or a channel, with the encoded events that are held for it.
 #[derive(Default)]
 struct Actor {
     command: Vec<u8>,
     inputs: Vec<u8>,
     sources: Vec<Serial>,
     parent: Option<Serial>,
-    /// A process that was running already.
+    /// Set for a process that was already running when the tracker began.
     late: Option<ProcessId>,
     has_own_program: bool,
     stdin: Option<Object>,
-    /// Whether its standard output is on the mount, where it bears even if it writes nothing.
+    /// Whether its standard output is on the mount. It is then relevant even if it writes nothing.
     is_redirected: bool,
     /// Whether it has mapped a file of the mount for writing, so that all it reads may go there.
     has_mapped: bool,
-    /// Whether it passed on what it inherited, before a program replaced that.
+    /// Whether it forked or wrote before its first `exec`, and so passed on the inputs that it had
+    /// inherited.
     has_passed_on: bool,
     is_known: bool,
     used_ns: u64,
@@ -63,9 +66,9 @@ pub struct Sieve {
     forgotten_processes: HashSet<ProcessId>,
     last_serial: Serial,
     held_bytes: usize,
-    /// The encoded events for the record.
+    /// The encoded events that have passed the filter, and are to be added to the record.
     pub passed: Vec<u8>,
-    /// The processes that matter, and whose start was not seen.
+    /// Relevant processes that began before the tracker, and must be looked up in `/proc`.
     pub latecomers: Vec<ProcessId>,
     pub has_lost: bool,
 }
@@ -111,7 +114,7 @@ impl Sieve {
                 None if self.forgotten.contains(&object) => {
                     self.hold_input(serial, FORGOTTEN, &[], event.at_ns)
                 }
-                // Nobody has written it, but the command cannot be rerun without it.
+                // No known process wrote it, but the command cannot be rerun without its input.
                 None if self.actor(serial).stdin == Some(object) => {
                     self.held_bytes += encoded.len();
                     self.actor(serial).inputs.extend(encoded);
@@ -158,7 +161,7 @@ impl Sieve {
         self.hold_command(serial, &encoded);
     }
 
-    /// Hears that the layer has seen a process.
+    /// Marks as relevant a process that appears in the layer's events.
     pub fn admit(&mut self, process: ProcessId, bearing: Bearing, at_ns: u64) {
         let serial = self.process(process, at_ns);
         self.pass_with(serial, bearing, &[]);
@@ -247,7 +250,8 @@ impl Sieve {
         let bytes = |it: &Actor| {
             ACTOR_BYTES + it.command.len() + it.inputs.len() + size_of_val(&it.sources[..])
         };
-        // One that is busy and has no bearing must not grow for ever either.
+        // Also drop very large nodes, so that a busy but irrelevant process cannot grow without
+        // bound.
         self.actors
             .retain(|_, actor| actor.used_ns > threshold && bytes(actor) < MAX_HELD_BYTES / 16);
         self.held_bytes = self.actors.values().map(bytes).sum();
@@ -323,7 +327,8 @@ mod tests {
         {
             machine.starts(2, pid, command);
         }
-        // What goes only to an ancestor, or to a mere reader, has no bearing.
+        // Data that goes only to an ancestor, or to a process that only reads the mount, is not
+        // relevant.
         machine.writes(6, Object::Pipe(2));
         [2, 7].into_iter().for_each(|pid| machine.reads(pid, Object::Pipe(2)));
         machine.writes(3, Object::Elsewhere(1));

@@ -1,4 +1,4 @@
-//! From the probes' reports to the record's events.
+//! Translates the probes' reports into the record's events.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -12,11 +12,11 @@ use crate::sieve::{Sieve, Texts};
 const TICK_NS: u64 = 10_000_000;
 
 pub struct Translator {
-    /// The mount's, as [`probes::Object::device`].
+    /// The mount's device, encoded like [`probes::Object::device`].
     device: u32,
-    /// Numbers what lies outside the mount, and tells nothing about it.
+    /// A keyed hash that numbers the objects outside the mount without revealing their inodes.
     numbering: RandomState,
-    /// The texts of the programs that are being reported, with the time of their reports.
+    /// For each pid with an `exec` in progress, the time of its reports and the texts so far.
     texts: HashMap<u32, (u64, Texts)>,
 }
 
@@ -83,7 +83,8 @@ impl Translator {
         }
     }
 
-    /// What an earlier program left, when its last report was lost, is thrown away.
+    /// The texts of the report's `exec`. Discards those of an earlier `exec` whose final report was
+    /// lost.
     fn texts(&mut self, report: &Report) -> &mut Texts {
         let (at_ns, texts) = self.texts.entry(report.process.pid).or_default();
         if std::mem::replace(at_ns, report.at_ns) != report.at_ns {

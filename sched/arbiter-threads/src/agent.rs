@@ -1,4 +1,4 @@
-//! The thread that deals with the arbiter.
+//! The agent: a thread that requests cores from the arbiter, and passes its notices to the workers.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -14,14 +14,14 @@ use crate::pool::Pool;
 use crate::worker::{self, Role};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(5);
-/// The weight of the newest sample in the load.
+/// The weight of the newest sample in the moving average of the load.
 const SMOOTHING: f64 = 0.125;
-/// Another core is asked for when the load exceeds the present ones by this much.
+/// Another core is requested when the load exceeds the number of cores by this much.
 const GROW_MARGIN: f64 = 0.3;
 /// The last core is given up when its part of the load falls below this.
 const SHRINK_MARGIN: f64 = 0.1;
 
-/// The way to the arbiter, which tests replace.
+/// The connection to the arbiter, which tests replace with a mock.
 pub trait Link: Send + Sync {
     /// Sends a hint about the calling thread.
     fn send(&self, hint: Hint) -> io::Result<()>;
@@ -38,7 +38,8 @@ impl Link for Client<Arbiter> {
     }
 }
 
-/// The request ends with this thread, so the arbiter then takes the cores back.
+/// The agent's main function. When this thread exits, the arbiter drops its request and takes the
+/// cores back.
 pub fn run(pool: &Arc<Pool>, link: &Arc<dyn Link>, priority: u8) {
     let mut workers = BTreeMap::new();
     if let Err(error) = negotiate(pool, link, priority, &mut workers) {

@@ -45,13 +45,15 @@ use crate::worker::Role;
 pub struct Thread<'a>(&'a Yielder<(), ()>);
 
 impl Thread<'_> {
-    /// Lets other threads run. Nothing else does, so long work should call it every so often.
+    /// Lets other threads run. Threads are never preempted, so long computations should call this
+    /// regularly.
     pub fn yield_now(&self) {
         self.0.suspend(());
     }
 }
 
-/// Runs user-level threads. A process can have one that is arbitrated. Dropping it waits for them.
+/// Runs user-level threads. A process can have only one arbitrated runtime. Dropping a runtime
+/// waits for its threads.
 pub struct Runtime {
     pool: Arc<Pool>,
     kernel_threads: Vec<JoinHandle<()>>,
@@ -63,7 +65,7 @@ impl Runtime {
         Self::linked(Arc::new(Client::<Arbiter>::connect()?), priority)
     }
 
-    /// A runtime with so many workers, and at least one, under whatever scheduler there is.
+    /// A runtime with a fixed number of workers, at least one, under any scheduler.
     pub fn fixed(workers: usize) -> io::Result<Self> {
         let mut runtime = Self { pool: Arc::default(), kernel_threads: Vec::new() };
         for _ in 0..workers.max(1) {
@@ -106,7 +108,7 @@ impl Runtime {
 impl Drop for Runtime {
     fn drop(&mut self) {
         self.pool.announce(|state| state.is_closing = true);
-        // The panic hook has spoken for any that failed.
+        // If a thread panicked, the panic hook has already reported it.
         self.kernel_threads.drain(..).for_each(|thread| _ = thread.join());
     }
 }

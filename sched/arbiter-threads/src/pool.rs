@@ -13,21 +13,21 @@ pub type Body = Box<dyn FnOnce(&Thread) + Send>;
 #[derive(Default)]
 pub struct Pool {
     pub state: Mutex<State>,
-    /// Here wait the workers that may start threads.
+    /// Idle workers that may start new threads wait here.
     pub on_duty: Condvar,
-    /// Here wait the others, so that the news of a thread does not go to one of them.
+    /// The other workers wait here, so that the wakeup for a new thread cannot go to one of them.
     pub off_duty: Condvar,
 }
 
 #[derive(Default)]
 pub struct State {
     pub unstarted: VecDeque<Body>,
-    /// All threads, started or not.
+    /// The number of threads that have not finished, whether started or not.
     pub unfinished: usize,
     /// Notices that their workers have yet to act on.
     pub notices: VecDeque<Notice>,
     pub cores: usize,
-    /// Workers on duty that have nothing to do.
+    /// The number of active workers that have nothing to do.
     pub idlers: usize,
     pub is_closing: bool,
     pub first_error: Option<io::Error>,
@@ -48,7 +48,7 @@ impl Pool {
         self.on_duty.notify_one();
     }
 
-    /// Makes a change that any worker may be waiting for.
+    /// Changes the state, and wakes all workers.
     pub fn announce(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.state.lock());
         self.on_duty.notify_all();

@@ -19,9 +19,9 @@ const STACK_BYTES: usize = 256 << 10;
 const SPARE_STACKS: usize = 16;
 
 pub enum Role {
-    /// On duty while the process has no core.
+    /// Active while the process has no core.
     Spare,
-    /// On duty while the process has this one.
+    /// Active while the process has this core.
     Core(Cpu, Arc<dyn Link>),
 }
 
@@ -90,7 +90,8 @@ impl Worker {
         None
     }
 
-    /// A refusal means that the core has been taken meanwhile. The agent reports worse.
+    /// Occupies or releases the worker's core. An error means that the core was taken away
+    /// meanwhile, or else the agent reports it.
     fn obey(&mut self, notice: Notice) {
         let Role::Core(cpu, link) = &self.role else { return };
         let has_core = match notice {

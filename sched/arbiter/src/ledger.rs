@@ -1,4 +1,4 @@
-//! Who wants cores, and who has them.
+//! The table of the processes' requests for cores, and of the cores granted to them.
 
 use alloc::vec::Vec;
 use core::cmp::Reverse;
@@ -8,10 +8,10 @@ use wappa_sched::{Cpu, CpuSet, ProcessId, Task, TaskId};
 
 use crate::Notice;
 
-/// Bounds the time for which `settle` holds up all scheduling.
+/// Bounds the time for which `rebalance` blocks all scheduling.
 const MAX_REQUESTS: usize = 64;
 
-/// It passes through an upgrade as it is, so a change here needs a new layout.
+/// This type is part of the upgrade state, so changing it needs a new `LAYOUT`.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Ledger {
     /// The CPU that is never granted.
@@ -25,7 +25,7 @@ pub struct Ledger {
 #[derive(Clone, Serialize, Deserialize)]
 struct Request {
     process: ProcessId,
-    /// The thread with which it ends.
+    /// The thread that made the request. The request is dropped when it exits.
     sponsor: TaskId,
     cores: u16,
     priority: u8,
@@ -62,17 +62,17 @@ impl Ledger {
         self.grants.iter().any(|grant| grant.cpu == cpu && grant.occupant.is_some())
     }
 
-    /// Whether `task` may use `cpu` while no occupant does.
+    /// Whether `task` may use `cpu` while no occupant is running there.
     pub fn may_visit(&self, task: &Task, cpu: Cpu) -> bool {
         task.allowed.contains(cpu) && self.seat(task).is_none()
     }
 
-    /// Whether `task` can get by without any granted core.
+    /// Whether `task` may run on some CPU that is not granted.
     pub fn has_shared_cpu(&self, task: &Task) -> bool {
         task.allowed.contains(self.shared) || !task.allowed.intersection(&self.free).is_empty()
     }
 
-    /// Returns whether there is room for the request.
+    /// Sets the request of the task's process. Returns false if the table is full.
     pub fn want(&mut self, task: &Task, cores: u16, priority: u8) -> bool {
         let request = Request { process: task.process, sponsor: task.id, cores, priority };
         match self.requests.iter().position(|it| it.process == task.process) {
@@ -83,7 +83,8 @@ impl Ledger {
         true
     }
 
-    /// Returns whether the task may have that core. It leaves any other.
+    /// Makes the task the occupant of `cpu`, in place of any other core. Returns false if the core
+    /// is not its process's, or its affinity forbids it.
     pub fn occupy(&mut self, task: &Task, cpu: Cpu) -> bool {
         let grant = self.grants.iter().position(|it| it.cpu == cpu && it.process == task.process);
         let Some(place) = grant.filter(|_| task.allowed.contains(cpu)) else { return false };
@@ -92,12 +93,13 @@ impl Ledger {
         true
     }
 
-    /// Returns whether the process had that core.
+    /// Frees a core that the process gives back. Returns false if the process did not have it.
     pub fn release(&mut self, process: ProcessId, cpu: Cpu) -> bool {
         self.free_if(|grant| grant.cpu == cpu && grant.process == process)
     }
 
-    /// Takes a core that was reclaimed, and returns whether that was necessary.
+    /// Frees a reclaimed core whose grace period has ended. Returns false if it was released in
+    /// time.
     pub fn seize(&mut self, cpu: Cpu) -> bool {
         self.free_if(|grant| grant.cpu == cpu && grant.is_reclaimed)
     }
@@ -108,7 +110,7 @@ impl Ledger {
         let Some(place) = self.requests.iter().position(|it| it.sponsor == task) else {
             return false;
         };
-        // Most likely the process is gone, so its cores get no grace.
+        // The process has most likely exited, so free its cores without a grace period.
         let Request { process, .. } = self.requests.remove(place);
         self.free_if(|grant| grant.process == process);
         true
@@ -132,11 +134,13 @@ impl Ledger {
         }
     }
 
-    /// Each process with the cores that it holds and those that it is due, by falling priority.
+    /// For each process, the number of cores that it holds and the number that it is due, highest
+    /// priority first.
     fn shares(&self) -> Vec<(ProcessId, usize, usize)> {
         let held = |process| self.grants.iter().filter(|it| it.is_kept_by(process)).count();
         let mut shares: Vec<_> = self.requests.iter().map(|it| (it, held(it.process), 0)).collect();
-        // Of equals, the one that holds more keeps the odd core, so that it does not wander.
+        // Among equal priorities, the process that holds more keeps the leftover core, so that the
+        // core does not move back and forth.
         shares.sort_unstable_by_key(|&(it, held, _)| Reverse((it.priority, held)));
         for _ in 0..self.free.len() + self.grants.len() {
             let unsatisfied = shares.iter_mut().filter(|(it, _, due)| *due < it.cores.into());

@@ -4,12 +4,12 @@
 //!
 //! ```text
 //! process ── Want ──▶          ── Occupy ──▶            ── Release ──▶
-//! arbiter          ── Granted ──▶         ── Reclaimed ──▶     (or takes it when the grace ends)
+//! arbiter          ── Granted ──▶         ── Reclaimed ──▶     (or takes it after a grace period)
 //! ```
 //!
 //! The thread that occupies a core runs nowhere else, and comes first there. All other tasks wait
-//! in one line, under one lock, for any CPU that no occupant is using. The first CPU is never
-//! granted, so there always is one.
+//! in one queue, under one lock, for any CPU that no occupant is using. The first CPU is never
+//! granted, so there always is such a CPU.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -27,13 +27,13 @@ use wappa_sched_parts::{IdleCpus, Line, SavedLine};
 
 use crate::ledger::Ledger;
 
-/// The policy, for hosts and tools.
+/// Describes the policy to hosts and tools.
 pub static SCHEDULER: Declaration =
     Declaration::new::<Arbiter>(env!("CARGO_PKG_VERSION")).with_options(&["grace_ms"]);
 
 const DEFAULT_GRACE_MS: u64 = 50;
 const SLICE_NS: u64 = 1_000_000;
-/// Between two of these, a task that is bound to granted cores gets a turn.
+/// An occupant's slice. Between two slices, a task that can run only on granted cores gets to run.
 const OCCUPANT_SLICE_NS: u64 = 20_000_000;
 
 const LAYOUT: u32 = 1;
@@ -64,7 +64,7 @@ pub enum Notice {
     Reclaimed(Cpu),
 }
 
-/// The policy, by which a client names it.
+/// The policy. Clients name this type to connect to it.
 pub struct Arbiter {
     grace_ns: u64,
     state: SpinLock<State>,
@@ -72,13 +72,13 @@ pub struct Arbiter {
 }
 
 struct State {
-    /// Occupants wait here too, so that no token has to move when a core changes hands.
+    /// Occupants wait in this queue too, so that no token has to move when a core changes hands.
     line: Line,
     ledger: Ledger,
 }
 
 impl Arbiter {
-    /// Brings the grants into line with the requests, and tells the processes.
+    /// Adjusts the grants to the requests, and notifies the processes.
     fn settle(&self, cx: &Context<Self>, ledger: &mut Ledger) {
         ledger.settle(|process, notice| {
             if let Notice::Reclaimed(cpu) = notice {
@@ -113,7 +113,7 @@ impl Scheduler for Arbiter {
         let (task, mut state) = (*token.task(), self.state.lock());
         state.line.push(token, cx.now_ns());
         match state.ledger.seat(&task) {
-            // It has just made way for another task, which is to have its turn.
+            // The occupant has just given up its core to another task, so do not preempt that task.
             Some(seat)
                 if seat == task.cpu && matches!(why, Reason::Preempted | Reason::Yielded) => {}
             Some(seat) => cx.preempt(seat),
@@ -161,7 +161,7 @@ impl Scheduler for Arbiter {
         }
     }
 
-    /// The grace has ended.
+    /// The grace period of a reclaimed core has ended.
     fn timer(&self, cx: &Context<Self>) {
         let State { ledger, .. } = &mut *self.state.lock();
         if ledger.seize(cx.cpu()) {

@@ -10,7 +10,7 @@ use wappa_sched_sim::{Check, Fault, Job, Limits, Machine};
 
 const MS: Duration = Duration::from_millis(1);
 
-/// A process, by a thread that speaks for it.
+/// A process, and the thread that sends its hints.
 struct Process(ProcessId, TaskId);
 
 impl Process {
@@ -46,7 +46,7 @@ fn it_bears_every_load_with_any_hints() -> Result<(), Fault> {
         [(0, 0), (1, 0), (2, 1), (u16::MAX, 0)].map(|(cores, priority)| Want { cores, priority });
     let moves =
         [0, 1, 2, 3, 999].map(|cpu| [Occupy(Cpu(cpu)), Occupy(Cpu(cpu)), Release(Cpu(cpu))]);
-    // An occupant waits for its own core while a bound task has its turn there.
+    // An occupant waits for its own core while a task that is pinned there runs.
     let limits = Limits { idle: 30 * MS, ..Limits::default() };
     let hints = [&wants, moves.as_flattened()].concat();
     Check::new(&SCHEDULER).with_upgrades().with_hints(&hints).with_limits(limits).run()

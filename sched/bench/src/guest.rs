@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use crate::Options;
 use crate::workloads::Workload;
 
-/// A fault on a page of a shared file waits for the host, which would end up in the figures.
+/// Runs a local copy of the program. A page fault on a file that is shared with the host waits for
+/// the host, which would distort the figures.
 const COPY_AND_RUN: &str = r#"cp "$0" /tmp/sched-bench && cd /tmp && exec ./sched-bench "$@""#;
 
 /// Returns only if `wappa` cannot be started.

@@ -1,4 +1,5 @@
-//! `wappa-sched-bench`: schedulers take turns at workloads, in the lab's guest or on this machine.
+//! `wappa-sched-bench`: runs workloads under several schedulers, in the lab's guest or on this
+//! machine.
 //!
 //! A *subject* is the default scheduler or a policy. In a *round* each subject runs a workload
 //! once, which yields a few *figures*. The table sets each figure beside the default scheduler's
@@ -70,7 +71,7 @@ fn main() -> ExitCode {
 }
 
 fn say(text: &str) {
-    // The work is worth finishing even when nobody listens.
+    // Ignore errors: the measurement is worth finishing even if standard error is closed.
     let _ = writeln!(io::stderr(), "wappa-sched-bench: {}", text.trim().replace('\n', "; "));
 }
 
@@ -90,7 +91,8 @@ fn measure(options: &Options) -> Result<()> {
                     subject.in_charge(options.stretch, || workload.run(&setting, subject));
                 table.add(subject, figures.with_context(|| format!("{workload} on {subject}"))?);
             }
-            // A machine that slows down or speeds up then favours nobody.
+            // Alternate the order, so that a machine that slows down or speeds up favours no
+            // subject.
             subjects.reverse();
         }
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use crate::workloads::{Workload, output};
 
 pub const DEFAULT: &str = "default";
-/// The default scheduler with a turn of its own, which shows how far ratios stray by chance.
+/// Runs the default scheduler as a second subject, which shows how much the ratios vary by chance.
 const DEFAULT_AGAIN: &str = "default-again";
 
 pub struct Subject {

@@ -13,7 +13,7 @@ pub struct Table {
     emulated: bool,
     cpus: usize,
     rounds: u32,
-    /// The rows of one figure are neighbours, and the default scheduler's, if any, is the first.
+    /// The rows of one figure are adjacent, and the default scheduler's row comes first.
     rows: Vec<Row>,
 }
 

@@ -12,7 +12,8 @@ use rustix::thread::{gettid, set_current_timer_slack};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-/// Burns CPU time by counting, since a clock would run on while the thread is preempted.
+/// Uses up CPU time by counting. A loop on the clock would not do, since the clock runs on while
+/// the thread is preempted.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Burner {
     steps_per_second: f64,
@@ -79,7 +80,7 @@ pub fn join<T>(threads: Vec<ScopedJoinHandle<Result<T>>>) -> Result<Vec<T>> {
     threads.into_iter().map(ended).collect::<Vec<_>>().into_iter().collect()
 }
 
-/// The least of `times` that `percent` of them do not exceed, in microseconds.
+/// A percentile of `times`, by the nearest-rank method, in microseconds.
 pub fn percentile_us(times: &mut [Duration], percent: usize) -> f64 {
     times.sort_unstable();
     let rank = (times.len() * percent).div_ceil(100);

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* All that passes between wappa_sched.ko and a policy's module. src/abi.rs mirrors it. */
+/* The interface between wappa_sched.ko and a policy's module. Keep src/abi.rs in step with it. */
 #ifndef WAPPA_SCHED_ABI_H
 #define WAPPA_SCHED_ABI_H
 
@@ -14,13 +14,13 @@ enum wappa_op {
 	WAPPA_NEW, WAPPA_SELECT_CPU, WAPPA_RUNNABLE, WAPPA_WITHDRAWN, WAPPA_PICK, WAPPA_RUNNING,
 	WAPPA_STOPPED, WAPPA_MIGRATED, WAPPA_PRIORITY_CHANGED, WAPPA_AFFINITY_CHANGED, WAPPA_ENDED,
 	WAPPA_TICK, WAPPA_TIMER, WAPPA_STALE, WAPPA_MOVE_FAILED, WAPPA_HINT,
-	/* An instance's life. No other call runs on it meanwhile. */
+	/* These manage an instance. No other call runs on it meanwhile. */
 	WAPPA_INIT, WAPPA_HAND_OVER, WAPPA_TAKE_OVER, WAPPA_BEGIN,
 	/* This one needs no instance. */
 	WAPPA_END_RECORDING,
 };
 
-/* Why a task waits. Why it stopped is the same, with a sleep in place of its end. */
+/* Why a task waits, and also why it stopped. For a stop, WAPPA_WOKEN means that it blocked. */
 enum wappa_why { WAPPA_WOKEN, WAPPA_PREEMPTED, WAPPA_YIELDED, WAPPA_CHANGED };
 enum wappa_answer { WAPPA_DONE, WAPPA_REFUSED, WAPPA_RUN, WAPPA_KEEP };
 
@@ -37,7 +37,7 @@ struct wappa_place { u16 cpu, core, cache, node; };
 struct wappa_message { u8 len, bytes[31]; };
 struct wappa_bytes { const void *data; size_t len; };
 
-/* An op reads and writes only the fields that name it. */
+/* The comment on a field lists the ops that use it. */
 struct wappa_request {
 	void *instance;			/* INIT writes it */
 	u64 now_ns;
@@ -76,7 +76,7 @@ void wappa_sched_set_timer(u16 cpu, u64 after_ns);
 void wappa_sched_cancel_timer(u16 cpu);
 void wappa_sched_notify(u32 process, const struct wappa_message *message);
 
-/* Adds to the account of a refusal or a panic. */
+/* Appends to the message that explains a refusal or a panic. */
 void wappa_sched_explain(const char *text, size_t len);
 /* False if this call has panicked already. */
 bool wappa_sched_begin_panic(void);
@@ -84,7 +84,10 @@ void wappa_sched_escape(void);
 
 extern bool wappa_sched_is_recording;
 u64 wappa_sched_take_turn(void);
-/* Appends a framed entry. NULL stands for one that could not be made. */
+/*
+ * Appends a framed entry to the recording. NULL means that an entry could not be encoded, which
+ * counts as an overrun.
+ */
 void wappa_sched_record(const void *entry, size_t len);
 
 #endif

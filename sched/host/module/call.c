@@ -1,10 +1,11 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Calling Rust, and surviving its panics.
+ * Calls into Rust, and survives its panics.
  *
- * A panic jumps back here over Rust's frames alone, and runs no destructor. What the call held
- * stays locked, so nobody sees it half changed; those who wait for it notice the failure and leave
- * the same way. The heap is freed once every gate has been passed.
+ * A panic jumps back here, over Rust frames only, and runs no destructors. The locks that the call
+ * held stay locked, so nobody sees half-changed data. CPUs that wait for those locks notice the
+ * failure, and leave by the same jump. The instance's heap is freed once every CPU has left its
+ * gate.
  */
 
 #include "host.h"
@@ -13,7 +14,7 @@
 
 DEFINE_PER_CPU_ALIGNED(struct wappa_cpu, wappa_cpus);
 
-/* Copies as much as fits, as one line that ends in a zero. */
+/* Copies as much text as fits, with spaces for control characters, and terminates it. */
 void wappa_copy_line(char *to, size_t size, const char *text, size_t len)
 {
 	len = min(len, size - 1);
@@ -24,7 +25,7 @@ void wappa_copy_line(char *to, size_t size, const char *text, size_t len)
 
 void wappa_note_failure(struct wappa_cpu *cpu, struct wappa_instance *instance)
 {
-	/* Later panics are likely to follow from the first. */
+	/* Keep only the first message. Later panics probably follow from it. */
 	if (!xchg(&instance->has_failed, true))
 		strscpy(instance->failure, cpu->text);
 	cpu->is_panicking = false;

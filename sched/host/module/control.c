@@ -22,7 +22,7 @@ struct controller {
 	char reply[WAPPA_TEXT_BYTES];
 };
 
-/* Leaves a line for the user, and returns `error`. */
+/* Formats a one-line reply for the user, and returns `error`. */
 int wappa_refuse(char *reply, int error, const char *format, ...)
 {
 	va_list arguments;

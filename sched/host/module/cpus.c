@@ -2,8 +2,8 @@
 /*
  * Waking and preempting CPUs, and their timers.
  *
- * Timers and hints reach the policy outside any BPF program, where scx_bpf_kick_cpu() is out of
- * reach. So each CPU is asked to reschedule itself, which needs no run-queue lock.
+ * Timers and hints reach the policy outside any BPF program, where scx_bpf_kick_cpu() cannot be
+ * called. So the target CPU is interrupted and reschedules itself, which needs no run-queue lock.
  */
 
 #include "host.h"
@@ -11,7 +11,7 @@
 #include <asm/irq_regs.h>
 
 enum { ORDER_WAKE = 1, ORDER_PREEMPT = 2, ORDER_TIMER = 4 };
-/* Any other timer order is a delay. */
+/* Special values of timer_change. Any other value is a delay in nanoseconds. */
 enum { TIMER_UNCHANGED = 0, TIMER_CANCELLED = -1 };
 
 #define SHORTEST_TIMER_NS	(2 * NSEC_PER_USEC)
@@ -52,7 +52,10 @@ static void obey_own(struct irq_work *bell)
 	obey(container_of(bell, struct wappa_cpu, own_bell));
 }
 
-/* The CPU obeys once it has interrupts on. Only the first of several orders rings. */
+/*
+ * Posts work to a CPU, which does it once its interrupts are enabled. Only the first pending bit
+ * sends an interrupt.
+ */
 static void give_order(u16 number, int order)
 {
 	struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
@@ -100,8 +103,8 @@ void wappa_sched_cancel_timer(u16 cpu)
 EXPORT_SYMBOL_GPL(wappa_sched_cancel_timer);
 
 /*
- * A slice that is shorter than a switch of tasks would let none of them get anywhere. So a short
- * timer that finds its task still in the kernel waits again, twice as long each time.
+ * If slices were shorter than a task switch, no task would make progress. So a short timer that
+ * finds its task still in the kernel is postponed, for twice as long each time.
  */
 static bool is_too_early(const struct wappa_cpu *cpu)
 {
@@ -148,7 +151,10 @@ static void do_nothing(void *unused)
 {
 }
 
-/* Once no policy gives orders, waits for the last ones and stops the timers. */
+/*
+ * Waits for the work that is still pending on each CPU, and cancels the timers. No policy may be
+ * running.
+ */
 void wappa_cpus_quiesce(void)
 {
 	unsigned int number;
@@ -157,13 +163,14 @@ void wappa_cpus_quiesce(void)
 		struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
 
 		/*
-		 * A CPU takes waited-for calls first, so only the second one queues behind a bell.
+		 * A CPU runs synchronous calls before asynchronous ones, so only the second call is
+		 * sure to come after remote_csd.
 		 */
 		smp_call_function_single(number, do_nothing, NULL, true);
 		smp_call_function_single(number, do_nothing, NULL, true);
 		irq_work_sync(&cpu->own_bell);
 		hrtimer_cancel(&cpu->timer);
-		/* A CPU that went offline has not heard its bell. */
+		/* A CPU that went offline has not run its pending work. */
 		atomic_set(&cpu->orders, 0);
 	}
 }

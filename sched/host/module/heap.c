@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * An instance's memory.
+ * An instance's heap.
  *
- * Under the run-queue lock the kernel's allocators may wake kswapd and so deadlock, or else refuse
- * large blocks. So all is reserved beforehand, and is freed in one piece however the instance ends.
+ * Under the run-queue lock, the kernel's allocators may deadlock by waking kswapd, or else refuse
+ * large blocks. So all the memory is reserved beforehand, and is freed in one piece however the
+ * instance ends.
  *
- * Blocks come in powers of two. A CPU takes pages from the reserve and keeps them, and a block that
- * another CPU frees goes back to it, so memory cannot pile up where it is not wanted. Nothing
- * locks.
+ * Block sizes are powers of two. A CPU takes pages from the reserve and keeps them. A block that
+ * another CPU frees is returned to the page's owner, so free memory cannot pile up on a CPU that
+ * does not allocate. No locks are used.
  */
 
 #include "host.h"
@@ -28,7 +29,7 @@ MODULE_PARM_DESC(heap_mib, "Memory for a policy, besides 256 KiB for each CPU");
 struct shelf {
 	struct llist_node *free;
 	struct llist_head returned;
-	/* What is left of the last page. */
+	/* The unused rest of the page that was taken last. */
 	void *fresh, *fresh_end;
 };
 
@@ -37,7 +38,7 @@ struct wappa_heap {
 	size_t bytes;
 	atomic_long_t bytes_taken;
 	struct shelf __percpu *shelves;
-	/* By page, the CPU that took it. */
+	/* For each page, the CPU that took it. */
 	u16 owners[];
 };
 

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * /dev/wappa-hints: an application writes hints and reads notices. wappa_sched::Client is its end.
+ * /dev/wappa-hints, to which an application writes hints and from which it reads notices.
+ * wappa_sched::Client is the user-space side.
  *
  * The queues belong to the open file and not to an instance, so an upgrade does not touch them. A
- * file serves only the process that opened it, and only for the run that it greeted.
+ * file serves only the process that opened it, and only during the run in which it sent GREET.
  */
 
 #include "host.h"
@@ -22,7 +23,7 @@ enum { GREET, SEND, QUEUE };
 struct hint_request {
 	u8 kind, reserved[3];
 	s32 thread;
-	/* To GREET, it is the policy's name. */
+	/* For GREET, this is the policy's name. */
 	struct wappa_message message;
 };
 
@@ -42,7 +43,10 @@ struct client {
 
 	raw_spinlock_t notice_lock;
 	DECLARE_KFIFO(notices, struct wappa_message, QUEUE_LENGTH);
-	/* A notice may be sent under the run-queue lock, where nobody can be woken. */
+	/*
+	 * A notice may be sent under the run-queue lock, where waking a task would deadlock. So the
+	 * wakeup is deferred.
+	 */
 	struct irq_work bell;
 	wait_queue_head_t readers;
 };
@@ -164,7 +168,7 @@ static ssize_t hints_write(struct file *file, const char __user *from, size_t le
 	return serve(client, &request) ?: len;
 }
 
-/* Gives one notice, or none. */
+/* Reads one notice, or returns 0 if there is none. */
 static ssize_t hints_read(struct file *file, char __user *to, size_t len, loff_t *unused)
 {
 	struct client *client = file->private_data;

@@ -1,17 +1,15 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
 /*
- * wappa_sched.ko stands between a fixed sched_ext shim and a policy's module.
+ * wappa_sched.ko connects a fixed sched_ext shim to a policy's module.
  *
  * A *run* lasts from a start to a stop or a fall-back. An *instance* is one version of the policy,
  * with its heap; an upgrade replaces the instance, and the run goes on.
  *
  * Locks, outermost first:
  *
- *   wappa_control_lock	starts, upgrades and stops
- *   pi_lock, rq lock	the kernel's, which order the events of one task
- *   a CPU's gate	held by that CPU for a call, and by an upgrade on every CPU
- *   the policy's own
- *   a client's notice_lock
+ * wappa_control_lock      starts, upgrades and stops pi_lock, rq lock     the kernel's, which order
+ * the events of one task a CPU's gate   held by that CPU for a call, and by an upgrade on every CPU
+ * the policy's own a client's notice_lock
  */
 #ifndef WAPPA_SCHED_HOST_H
 #define WAPPA_SCHED_HOST_H
@@ -42,11 +40,11 @@ struct wappa_instance {
 	char failure[WAPPA_TEXT_BYTES];
 };
 
-/* Where a panic lands; enter.S has the layout. */
+/* The stack and frame pointers to which a panic jumps. enter.S depends on the layout. */
 struct wappa_frame { unsigned long sp, bp; };
 
 struct wappa_cpu {
-	/* Guards `instance`, `request` and all down to `text`. */
+	/* A spin lock that guards the fields from `instance` to `text`. */
 	u32 gate;
 	/* NULL outside a run, and on a CPU that came online during one. */
 	struct wappa_instance *instance;
@@ -55,7 +53,10 @@ struct wappa_cpu {
 	/* The call in progress. */
 	struct wappa_instance *callee;
 	struct wappa_frame frame;
-	/* Inside schedule(), a request to reschedule this CPU would be wiped out. */
+	/*
+	 * Whether this CPU may be rescheduled directly. schedule() would clear a request that is
+	 * made inside it.
+	 */
 	bool is_outside_schedule;
 	bool is_panicking;
 	u32 *awaited_lock;
@@ -69,7 +70,10 @@ struct wappa_cpu {
 
 	struct hrtimer timer;
 	u64 timer_grace_ns;
-	/* What this CPU has been asked to do, and the two ways to make it look. */
+	/*
+	 * Work that has been posted to this CPU, and the interrupts that deliver it from other CPUs
+	 * and from itself.
+	 */
 	atomic_t orders ____cacheline_aligned;
 	atomic64_t timer_order;
 	call_single_data_t remote_bell;
@@ -116,7 +120,7 @@ static inline long wappa_call(struct wappa_cpu *cpu, struct wappa_instance *inst
 	return answer;
 }
 
-/* Gives an event to the running policy, if there is a sound one. */
+/* Sends an event to the running policy. Returns -EIO if there is none, or it has failed. */
 static __always_inline long wappa_tell(struct wappa_cpu *cpu, enum wappa_op op)
 {
 	struct wappa_instance *instance = cpu->instance;
@@ -176,7 +180,7 @@ s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *
 
 /* policy.c */
 extern struct mutex wappa_control_lock;
-/* Numbers the runs from one, and is zero between them. */
+/* The current run's number, counted from one, or zero between runs. */
 extern u64 wappa_run;
 int wappa_start(const char *module, int record_fd, const char *options, char *reply);
 int wappa_adopt(int link_fd);

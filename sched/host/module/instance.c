@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* Policies' modules, and making and exchanging their instances. All is under wappa_control_lock. */
+/*
+ * The registered policy modules, and the creation and replacement of their instances. All of it
+ * runs under wappa_control_lock.
+ */
 
 #include "host.h"
 
@@ -78,7 +81,9 @@ EXPORT_SYMBOL_GPL(wappa_sched_unregister);
 /* No destructor runs: all that an instance has is in its heap. */
 void wappa_destroy_instance(struct wappa_instance *instance)
 {
-	/* A CPU in search of a deadlock may still be looking at a lock of this one's. */
+	/*
+	 * A CPU that is checking for a deadlock may still be reading one of this instance's locks.
+	 */
 	if (instance->has_failed)
 		synchronize_rcu();
 	if (instance->heap)
@@ -87,7 +92,7 @@ void wappa_destroy_instance(struct wappa_instance *instance)
 	kfree(instance);
 }
 
-/* One step in an instance's life, behind this CPU's gate. */
+/* Makes one management call to an instance. The caller holds this CPU's gate. */
 static int step(struct wappa_instance *instance, enum wappa_op op, char *reply)
 {
 	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
@@ -144,8 +149,8 @@ struct wappa_instance *wappa_create_instance(const char *module, const char *opt
 }
 
 /*
- * Stops all scheduling, and puts `new` in the place of `old`; either may be NULL. If that fails,
- * `old` has only been read, and carries on. Returns for how long the CPUs were held, or an error.
+ * Stops all scheduling, and replaces `old` with `new`. Either may be NULL. On failure `old` has
+ * only been read, and carries on. Returns the length of the pause in nanoseconds, or an error.
  */
 s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *reply)
 {

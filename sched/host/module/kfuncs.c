@@ -1,5 +1,8 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* The functions that the shim can call. They have a file of their own for the sake of its BTF. */
+/*
+ * The functions that the shim can call. They have their own file because it is compiled with
+ * special flags for BTF; see Kbuild.
+ */
 
 #include "host.h"
 

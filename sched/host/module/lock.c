@@ -2,8 +2,8 @@
 /*
  * The policy's spin locks. A lock is a word that holds zero, or its holder's CPU plus one.
  *
- * A deadlock is found by following who waits for whom. A time limit would not do: a virtual CPU can
- * be away for any time while it holds a lock.
+ * Deadlocks are detected by following the chain of waiters. A timeout would not do, since the
+ * hypervisor can deschedule a virtual CPU for any length of time while it holds a lock.
  */
 
 #include "host.h"
@@ -32,8 +32,9 @@ static noinline bool wait_for(u32 *lock, u32 me)
 
 	WRITE_ONCE(cpu->awaited_lock, lock);
 	/*
-	 * One walk may piece a cycle together from different moments. But the CPU that waits for
-	 * this one really is stuck, so the next walk proves the one before it stuck, and so on.
+	 * A single walk can see a false cycle, made of waits at different times. But the CPU that
+	 * waits for our lock really is stuck. So a second walk proves that the CPU before it is
+	 * stuck too, and so on, and one walk per CPU proves the whole cycle.
 	 */
 	while (!is_held && sightings <= WAPPA_MAX_CPUS && !READ_ONCE(cpu->callee->has_failed)) {
 		sightings = leads_back(lock, me) ? sightings + 1 : 0;

@@ -2,9 +2,10 @@
 /*
  * The life of a run: its start, its upgrades, and its end by a stop or a fall-back.
  *
- * We hold the shim's BPF link, so no process has to stay, and dropping it gives every task back to
- * the default scheduler. After a failure that needs a worker, which needs scheduling; so the shim
- * also reports an error to sched_ext, which then schedules by itself.
+ * The module holds the shim's BPF link, so no process has to stay alive. Dropping the link gives
+ * every task back to the default scheduler. After a failure a worker must drop it, and that worker
+ * has to be scheduled. So the shim also reports an error to sched_ext, which then schedules by
+ * itself.
  */
 
 #include "host.h"
@@ -22,7 +23,7 @@ static struct file *shim_link;
 static enum { SHIM_AWAITED, SHIM_ATTACHED, SHIM_DETACHED } shim = SHIM_DETACHED;
 static char detach_reason[WAPPA_TEXT_BYTES];
 
-/* Of this run, or else of the last. */
+/* What the status file shows about the current run, or else the last one. */
 static struct {
 	char name[WAPPA_NAME_BYTES], version[WAPPA_NAME_BYTES], module[MODULE_NAME_LEN];
 	char options[WAPPA_TEXT_BYTES], reason[WAPPA_TEXT_BYTES];
@@ -53,7 +54,7 @@ static s64 install(const char *module, const char *options, char *reply)
 	return pause_ns;
 }
 
-/* The policy then waits for the shim. */
+/* Starts a run. The policy gets no calls until the shim is attached. */
 int wappa_start(const char *module, int record_fd, const char *options, char *reply)
 {
 	static u64 runs;
@@ -84,7 +85,7 @@ int wappa_adopt(int link_fd)
 	return shim_link ? 0 : -EBADF;
 }
 
-/* Without options, it keeps those that it has. */
+/* If `options` is empty, the new version gets the old one's options. */
 int wappa_upgrade(const char *module, const char *options, char *reply)
 {
 	s64 pause_ns;
@@ -106,7 +107,8 @@ int wappa_stop(void)
 	if (!running)
 		return -ENODEV;
 	/*
-	 * This returns when sched_ext is done with the shim, unless the loader still has the link.
+	 * Dropping the last reference waits until sched_ext has detached the shim. The loader may
+	 * still hold another.
 	 */
 	if (shim_link)
 		__fput_sync(shim_link);
@@ -127,7 +129,10 @@ int wappa_stop(void)
 	return 0;
 }
 
-/* Whoever started this run has gone. */
+/*
+ * The process that started this run has closed the device. Stops the run unless its shim was
+ * adopted.
+ */
 void wappa_abandon_start(u64 run)
 {
 	if (run == wappa_run && !shim_link)
@@ -148,13 +153,16 @@ static void ring_ending(struct irq_work *bell)
 }
 static DEFINE_IRQ_WORK(ending_bell, ring_ending);
 
-/* From any context. */
+/* Schedules the end of the run. It may be called from any context. */
 void wappa_fall_back(void)
 {
 	irq_work_queue(&ending_bell);
 }
 
-/* sched_ext keeps CPUs from coming and going meanwhile, and detaches the shim if one does later. */
+/*
+ * sched_ext blocks CPU hotplug during this call, and detaches the shim if a CPU comes or goes
+ * later.
+ */
 int wappa_shim_attached(void)
 {
 	if (!bitmap_equal(wappa_online, cpumask_bits(cpu_online_mask),

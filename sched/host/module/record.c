@@ -2,8 +2,8 @@
 /*
  * Recording: each CPU puts entries into a ring of its own, and a worker moves them to the file.
  *
- * A full ring cannot wait under the run-queue lock. Nothing after a lost entry could be replayed,
- * so the first overrun ends the recording, and the run goes on.
+ * A CPU cannot wait for room in its ring, since it holds the run-queue lock. Nothing after a lost
+ * entry could be replayed, so the first overrun ends the recording, and the run goes on.
  */
 
 #include "host.h"
@@ -37,7 +37,7 @@ void wappa_sched_record(const void *entry, size_t len)
 {
 	struct kfifo *ring = this_cpu_ptr(&rings);
 
-	/* A call that was under way at an overrun has not noted all its steps. */
+	/* A call that was in progress at an overrun has not noted all its steps, so drop it. */
 	if (!READ_ONCE(wappa_sched_is_recording) &&
 	    wappa_sched_request()->op != WAPPA_END_RECORDING)
 		return;
@@ -56,7 +56,7 @@ static void drain(void)
 
 	for_each_possible_cpu(cpu) {
 		struct kfifo *ring = per_cpu_ptr(&rings, cpu);
-		/* Entries arrive whole, so this ends between two of them. */
+		/* Entries are added whole, so this length ends at an entry's boundary. */
 		unsigned int left = kfifo_len(ring);
 
 		smp_rmb();
@@ -70,7 +70,7 @@ static void drain(void)
 				WRITE_ONCE(wappa_sched_is_recording, false);
 				break;
 			}
-			/* The bytes are read before their place is offered again. */
+			/* Finish reading the bytes before the producer may overwrite them. */
 			smp_mb();
 			kfifo_skip_count(ring, written);
 			left -= written;
@@ -98,7 +98,10 @@ static void release(void)
 	file = NULL;
 }
 
-/* Appends to `fd`, which has the recording's magic. With a negative one, nothing is recorded. */
+/*
+ * Starts recording to `fd`, to which the caller has written the magic. A negative `fd` means no
+ * recording.
+ */
 int wappa_record_start(int fd)
 {
 	size_t bytes = roundup_pow_of_two(max_t(size_t, READ_ONCE(ring_kib), 1) * SZ_1K);
@@ -128,7 +131,10 @@ int wappa_record_start(int fd)
 	return 0;
 }
 
-/* No CPU calls the policy any more. `instance`, if there is one, encodes the last entry. */
+/*
+ * Ends the recording. No CPU may be calling the policy. `instance`, unless NULL, encodes the final
+ * entry.
+ */
 void wappa_record_stop(struct wappa_instance *instance)
 {
 	if (!file)

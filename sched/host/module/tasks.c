@@ -1,12 +1,14 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * From sched_ext's callbacks to a policy's events.
+ * Translates sched_ext's callbacks into a policy's events.
  *
- * Each task has a slot, whose index is its id. The slot's serial is odd while the policy holds a
- * good token for the task. Whoever makes it even has spent that token: either a CPU that claims its
- * pick, or the task's own next event, which then withdraws it. So we need not hear of dequeues.
+ * Each task has a slot, whose index is the task's id. The slot's serial is odd while the policy
+ * holds a valid token for the task. Making it even spends the token. That is done either by a CPU
+ * that claims its pick, or by the task's own next event, which then withdraws the token from the
+ * policy. So no dequeue callback is needed.
  *
- * Those that return bool say whether the policy is still sound. All run with interrupts off.
+ * The callbacks that return bool return false once the policy has failed. All run with interrupts
+ * off.
  */
 
 #include "host.h"
@@ -18,10 +20,13 @@
 #define IDLE_NICE	20
 
 struct slot {
-	/* Tasks are freed after a grace period, so it is safe to use while interrupts stay off. */
+	/*
+	 * Tasks are freed after an RCU grace period, so this pointer is safe to use while
+	 * interrupts stay off.
+	 */
 	struct task_struct *task;
 	u32 serial;
-	/* Where the policy thinks that it is, and where the policy has sent it. */
+	/* The CPU that the policy was last told of, and the CPU that it has sent the task to. */
 	u16 cpu, bound_for;
 	/* The wappa_why of its next wait. */
 	u8 why;
@@ -65,7 +70,7 @@ static __always_inline void describe(struct wappa_cpu *cpu, const struct task_st
 	facts->is_kernel = task->flags & PF_KTHREAD;
 }
 
-/* Passes the gate for the rest of the block, with the task's facts in the request. */
+/* Takes this CPU's gate for the rest of the block, and describes the task in the request. */
 #define BEGIN_EVENT(cpu, task, slot, time, outside_schedule)		\
 	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);		\
 	guard(wappa_gate)(cpu);						\
@@ -83,7 +88,9 @@ static bool spend(struct slot *slot, u32 serial)
 	return serial & 1 && cmpxchg(&slot->serial, serial, serial + 1) == serial;
 }
 
-/* Tells the policy what has happened to a task since it last heard. */
+/*
+ * Tells the policy of a withdrawn token, a failed move or a migration since the task's last event.
+ */
 static __always_inline void catch_up(struct wappa_cpu *cpu, const struct task_struct *task,
 				     struct slot *slot)
 {
@@ -129,7 +136,9 @@ static long ask_for_pick(struct wappa_cpu *cpu, s32 number, struct task_struct *
 		prev->scx.slice = request->slice_ns;
 		slot->has_yielded = false;
 	} else if (answer == WAPPA_DONE) {
-		/* prev is about to wait on an idle CPU. */
+		/*
+		 * prev is about to be queued on a CPU that goes idle, so make that CPU pick again.
+		 */
 		wappa_sched_reschedule(number, false);
 	}
 	return answer;
@@ -203,8 +212,8 @@ bool wappa_on_enqueue(struct task_struct *task, u64 now_ns)
 	cpu->request.serial = slot->serial + 1;
 	smp_store_release(&slot->serial, cpu->request.serial);
 	/*
-	 * Its CPU may have gone idle over the old token, and the kernel rouses one only for wake-
-	 * ups.
+	 * Its CPU may have gone idle after picking the old token, and the kernel kicks an idle CPU
+	 * only for wakeups.
 	 */
 	if (slot->why == WAPPA_CHANGED && cpu->instance)
 		wappa_sched_reschedule(slot->cpu, false);
@@ -213,8 +222,8 @@ bool wappa_on_enqueue(struct task_struct *task, u64 now_ns)
 }
 
 /*
- * Returns the task to run, which the shim must insert and then claim. With NULL, there is none, and
- * *slice_ns is zero just if the policy has failed.
+ * Returns the task to run, which the shim must insert and then claim. If it returns NULL, *slice_ns
+ * is zero if and only if the policy has failed.
  */
 struct task_struct *wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns)
 {
@@ -225,7 +234,10 @@ struct task_struct *wappa_on_pick(s32 number, struct task_struct *prev, u64 *sli
 
 	guard(wappa_gate)(cpu);
 	cpu->is_outside_schedule = false;
-	/* Otherwise the request still has the time at which prev stopped, just now. */
+	/*
+	 * If prev has blocked, the request still has the time of that event, which is recent
+	 * enough.
+	 */
 	if (!has_blocked)
 		cpu->request.now_ns = local_clock();
 	answer = ask_for_pick(cpu, number, has_blocked ? NULL : prev);
@@ -240,16 +252,16 @@ struct task_struct *wappa_on_pick(s32 number, struct task_struct *prev, u64 *sli
 	next = READ_ONCE(slots[cpu->picked_id].task);
 	if (unlikely(!next)) {
 		refuse_stale_pick(cpu);
-		/* The task has ended. Others may wait, so the CPU must not rest with this. */
+		/* The task has exited. Others may be waiting, so make the CPU pick again. */
 		wappa_sched_reschedule(number, true);
 	}
 	return next;
 }
 
 /*
- * Whether the insertion of the picked task may stand. This comes second because from the insertion
- * on, sched_ext itself drops a pick whose task changes; before it, a change would stop the
- * scheduler.
+ * Spends the picked task's token, and returns whether its insertion may stand. The claim comes
+ * after the insertion because sched_ext itself drops an inserted task that changes, but treats a
+ * change before the insertion as a fatal error.
  */
 bool wappa_on_claim(s32 number, struct task_struct *task)
 {
@@ -258,7 +270,9 @@ bool wappa_on_claim(s32 number, struct task_struct *task)
 
 	if (likely(READ_ONCE(slot->task) == task && spend(slot, cpu->picked_serial))) {
 		WRITE_ONCE(slot->bound_for, number);
-		/* If not, its affinity is being changed just now, and a new token will follow. */
+		/*
+		 * Otherwise its affinity is being changed right now, and a new token will follow.
+		 */
 		if (likely(cpumask_test_cpu(number, task->cpus_ptr)))
 			return true;
 	}
@@ -268,8 +282,8 @@ bool wappa_on_claim(s32 number, struct task_struct *task)
 }
 
 /*
- * Reading the clock is a fifth of an event, so one that follows straight on its pick shares that
- * time.
+ * Reading the clock is a fifth of an event's cost, so a task that runs right after its pick reuses
+ * the pick's time.
  */
 static u64 time_of_running(struct wappa_cpu *cpu, const struct slot *slot)
 {
@@ -298,8 +312,8 @@ bool wappa_on_stopping(struct task_struct *task, bool is_runnable, u64 now_ns)
 	if (!slot || !slot->is_running)
 		return slot;
 	/*
-	 * With some slice left, it would wait behind a higher class where the policy cannot move
-	 * it.
+	 * If it kept some of its slice, sched_ext would queue it locally behind the higher class,
+	 * where the policy cannot move it.
 	 */
 	if (is_runnable)
 		task->scx.slice = 0;
@@ -354,7 +368,7 @@ void wappa_on_set_cpumask(struct task_struct *task)
 	tell(cpu, WAPPA_AFFINITY_CHANGED);
 }
 
-/* pi_lock keeps the task from coming or going meanwhile. */
+/* pi_lock keeps the task from entering or leaving the policy meanwhile. */
 int wappa_deliver_hint(struct task_struct *task, u64 run, const struct wappa_message *message)
 {
 	struct slot *slot;

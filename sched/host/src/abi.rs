@@ -72,8 +72,8 @@ impl<T> Slice<T> {
     }
 }
 
-/// Each CPU has one, which only that CPU touches. What Rust writes is in cells, since the services
-/// look at the request in the middle of a call.
+/// Each CPU has one request, which only that CPU touches. The fields that Rust writes are cells,
+/// since the C services read the request in the middle of a call.
 #[repr(C)]
 pub struct Request {
     pub instance: Cell<*mut Instance>,
@@ -99,8 +99,8 @@ pub struct Request {
 
 const _: () = assert!(size_of::<Request>() == 224);
 
-// All of this crate runs within a call from the host, which is all that the safe ones require. The
-// driver has checked the CPUs.
+// The safe functions require only that they run within a call from the host, as all of this crate
+// does, and that CPU numbers are valid, which the driver has checked.
 unsafe extern "C" {
     #[expect(improper_ctypes, reason = "C does not look behind Rust's own pointers")]
     pub safe fn wappa_sched_request() -> *const Request;
@@ -114,7 +114,8 @@ unsafe extern "C" {
 
     pub fn wappa_sched_explain(text: *const u8, len: usize);
     pub safe fn wappa_sched_begin_panic() -> bool;
-    /// It never returns, which the kernel's object checker cannot be told.
+    /// It never returns. It is not declared so, because objtool cannot be told that about a
+    /// module's function.
     pub fn wappa_sched_escape();
 
     pub safe static wappa_sched_is_recording: AtomicBool;

@@ -1,4 +1,4 @@
-//! From the host's requests to the driver, and its answers and actions back.
+//! Translates the C host's requests into calls to the driver, and its answers and actions back.
 
 use alloc::{boxed::Box, string::String, vec::Vec};
 use core::cell::UnsafeCell;
@@ -16,9 +16,9 @@ use crate::runtime;
 pub struct Instance {
     driver: Driver,
     setup: Setup,
-    /// What it last handed over.
+    /// The state that it last handed over, kept here until the successor has read it.
     state: Vec<u8>,
-    /// If the run is recorded. Each is touched only by its CPU.
+    /// Present if the run is recorded. Each journal is touched only by its CPU.
     journals: Option<PerCpu<UnsafeCell<Journal>>>,
 }
 
@@ -26,13 +26,15 @@ pub struct Instance {
 ///
 /// # Safety
 ///
-/// It must be the calling CPU's, and filled in as `abi.h` says.
+/// `request` must be the calling CPU's, and be filled in as `abi.h` says.
 #[inline(always)]
 pub unsafe fn serve(declaration: &Declaration, request: *const Request) -> i64 {
-    // SAFETY: the caller promises a valid request, and a module has one declaration.
+    // SAFETY: the caller guarantees a valid request. A module has one declaration, so every
+    // instance was made from this one.
     unsafe {
         let request = &*request;
-        // Each switch of tasks has these four. With the op a constant, each gets code of its own.
+        // Every task switch has these four events. Passing the op as a constant lets the compiler
+        // specialize the code for each.
         (match request.op {
             _ if journal::is_recording() => serve_any(declaration, request),
             Op::Runnable => serve_event(declaration, request, Op::Runnable),
@@ -44,18 +46,22 @@ pub unsafe fn serve(declaration: &Declaration, request: *const Request) -> i64 {
     }
 }
 
-/// Under the conditions of [`serve`].
+/// # Safety
+///
+/// As for [`serve`].
 #[inline(always)]
 unsafe fn serve_event(declaration: &Declaration, request: &Request, op: Op) -> Outcome {
     let Some(call) = &call(request, op) else { return Outcome::Refused };
-    // SAFETY: an event goes to an instance that `Init` made from this declaration, and that nothing
-    // is managing.
+    // SAFETY: the host sends events only to an instance that `Init` made from this declaration, and
+    // not while `manage` runs on it.
     reply(request, unsafe {
         (*request.instance.get()).driver.call_directly(declaration, call, &act)
     })
 }
 
-/// Under the conditions of [`serve`].
+/// # Safety
+///
+/// As for [`serve`].
 #[inline(never)]
 unsafe fn serve_any(declaration: &Declaration, request: &Request) -> Outcome {
     let Some(call) = &call(request, request.op) else {
@@ -154,7 +160,11 @@ pub fn act(action: Action) {
     }
 }
 
-/// Serves a request that is no event, under the conditions of [`serve`].
+/// Serves a request that is not an event, but manages an instance.
+///
+/// # Safety
+///
+/// As for [`serve`].
 #[cold]
 #[inline(never)]
 unsafe fn manage(declaration: &Declaration, request: &Request) -> Outcome {

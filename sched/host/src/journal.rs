@@ -1,4 +1,4 @@
-//! Recording: the steps of a call are gathered, and go to the host's ring as one entry.
+//! Recording. The steps of each call are collected, and go to the host's ring as one entry.
 
 use alloc::{vec, vec::Vec};
 use core::ptr;

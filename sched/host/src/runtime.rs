@@ -25,7 +25,7 @@ unsafe impl GlobalAlloc for InstanceHeap {
     }
 }
 
-/// Tells the host why this call fails.
+/// Passes the reason for this call's failure to the host.
 pub fn explain(why: &dyn Display) {
     struct Host;
 
@@ -45,7 +45,7 @@ pub fn explain(why: &dyn Display) {
 fn fail(panic: &PanicInfo) -> ! {
     if abi::wappa_sched_begin_panic() {
         journal::finish(None);
-        // The message comes first, since a long path could crowd it out.
+        // The message comes first, since the host's buffer is short and a long path could fill it.
         explain(&format_args!("panic: {}", panic.message()));
         panic.location().inspect(|at| explain(&format_args!(" ({}:{})", at.file(), at.line())));
     }

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* All the C in a policy's module. */
+/* The only C in a policy's module: it registers the Rust entry point. */
 
 #include <linux/module.h>
 

@@ -1,16 +1,16 @@
-//! Which tasks belong together, and where each group lives.
+//! The groups of tasks, and each group's home CPU.
 
 use alloc::{collections::BTreeMap, vec::Vec};
 
 use serde::{Deserialize, Serialize};
 use wappa_sched::{Cpu, CpuSet, PerCpu, ProcessId, SpinLock, Task, TaskId, TaskMap, Topology};
 
-/// A process cannot name another's group.
+/// A group's name includes its process, so that a process cannot join another's group.
 type Name = (ProcessId, u32);
 
 pub struct Groups {
     register: SpinLock<Register>,
-    /// Repeats each group's home, so that a wake-up need not ask the register.
+    /// A copy of each member's home, so that a wakeup need not lock the registry.
     memberships: TaskMap<Option<Membership>>,
 }
 
@@ -77,7 +77,7 @@ impl Register {
         allowed.min_by_key(|&cpu| (self.groups_per_cpu[cpu], cpu != task.cpu)).unwrap_or(task.cpu)
     }
 
-    /// Only a group's first member gets the home that it wishes for.
+    /// Adds a member to a group. `wish.home` becomes the group's home only if the group is new.
     fn join(&mut self, wish: Membership) -> Membership {
         let (home, size) = self.homes_and_sizes.entry(wish.group).or_insert((wish.home, 0));
         *size += 1;

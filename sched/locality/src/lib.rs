@@ -2,12 +2,12 @@
 //! wake each other with no interrupt.
 //!
 //! A process puts its threads into groups by [`Hint`]s, and each group gets a *home* CPU. A member
-//! that wakes waits there even while other CPUs are idle, unless the home is overloaded: many
-//! tasks wait there already, or the member has used up a slice while others waited. Other tasks go
+//! that wakes waits there even while other CPUs are idle, unless the home is overloaded: many tasks
+//! wait there already, or the member has used up a slice while others waited. Other tasks go
 //! wherever there is room. Each CPU runs its tasks in turn, whatever their nice values.
 //!
-//! Each CPU's queue has its own lock. The lock of the groups, which comes before a task's, is taken
-//! only to join or leave one.
+//! Each CPU's queue has its own lock. The registry of groups is locked only to join or leave a
+//! group, and before the task's entry in `memberships`.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -27,11 +27,11 @@ use wappa_sched_parts::{IdleCpus, Line, SavedLine};
 
 use crate::groups::{Groups, SavedGroups};
 
-/// The policy, for hosts and tools.
+/// Describes the policy to hosts and tools.
 pub static SCHEDULER: Declaration =
     Declaration::new::<Locality>(env!("CARGO_PKG_VERSION")).with_options(&["overload"]);
 
-/// A CPU at which so many tasks wait is overloaded.
+/// A CPU is overloaded when this many tasks wait for it.
 const DEFAULT_OVERLOAD: u64 = 8;
 const SLICE_NS: u64 = 1_000_000;
 
@@ -47,7 +47,7 @@ pub enum Hint {
     Leave,
 }
 
-/// The policy, by which a client names it.
+/// The policy. Clients name this type to connect to it.
 pub struct Locality {
     overload: u64,
     queues: PerCpu<SpinLock<Queue>>,
@@ -58,7 +58,7 @@ pub struct Locality {
 
 #[derive(Default)]
 struct Queue {
-    /// Tasks that are at home, and stay.
+    /// Tasks that wait on their home CPU, and may not be stolen.
     settled: Line,
     /// Tasks that an idle CPU may take.
     loose: Line,
@@ -80,7 +80,7 @@ impl Locality {
         result
     }
 
-    /// The task's home, if it has one that can take it.
+    /// The task's home, if it has one that it may run on and that is not overloaded.
     fn open_home(&self, task: &Task) -> Option<Cpu> {
         let home = self.groups.home(task.id).filter(|&home| task.allowed.contains(home))?;
         (self.lengths[home].all.get() < self.overload).then_some(home)

@@ -8,7 +8,8 @@ use wappa_sched_sim::{Check, Fault, Job, Limits, Machine};
 
 const MS: Duration = Duration::from_millis(1);
 const LIGHT: Job = Job::periodic(Duration::from_micros(100), MS);
-/// A member may wait at home for a tick of each of the eight tasks ahead of it.
+/// Looser limits, since a member may wait on its home CPU for a tick of each of the eight tasks
+/// ahead of it.
 const PATIENT: Limits = Limits { wait: Duration::from_secs(2), idle: Duration::from_millis(200) };
 
 fn machine(options: &str) -> Result<Machine, Fault> {

@@ -1,14 +1,15 @@
-//! Which CPUs have nothing to do.
+//! Tracks which CPUs are idle.
 
 use alloc::{boxed::Box, vec::Vec};
 
 use wappa_sched::{Context, Cpu, CpuSet, Gauge, PerCpu, Place, Scheduler, Task, Topology};
 
-/// The CPUs that are idle and have not been sent for. It takes no lock.
+/// The CPUs that are idle and have not been woken yet. It takes no lock.
 ///
-/// No task is overlooked if a CPU [enters](Self::enter) before its last look for work, and a task
-/// is [announced](Self::announce) after it is queued. The CPU that comes may still find other work
-/// first, so a policy should also [summon](Self::summon) one at each tick at which tasks wait.
+/// No wakeup is lost if a CPU calls [`enter`](Self::enter) before its last look for work, and
+/// [`announce`](Self::announce) is called after a task is queued. The woken CPU may still pick
+/// another task, so a policy should also call [`summon`](Self::summon) at each tick at which tasks
+/// wait.
 pub struct IdleCpus {
     is_idle: PerCpu<Gauge>,
     nearest_first: PerCpu<Box<[Cpu]>>,
@@ -47,13 +48,13 @@ impl IdleCpus {
         self.around(task.cpu).find(|&cpu| task.allowed.contains(cpu) && self.contains(cpu))
     }
 
-    /// That CPU, or else the nearest on which `task` may run.
+    /// The nearest idle CPU on which `task` may run, or else the nearest busy one.
     pub fn choose(&self, task: &Task) -> Cpu {
         let nearest = || self.around(task.cpu).find(|&cpu| task.allowed.contains(cpu));
         self.find(task).or_else(nearest).unwrap_or(task.cpu)
     }
 
-    /// Sends for an idle CPU for a task that has just become runnable. Returns whether one comes.
+    /// Wakes an idle CPU for a task that has just become runnable. Returns false if none is idle.
     #[inline]
     pub fn announce<S: Scheduler>(&self, cx: &Context<S>, task: &Task) -> bool {
         let Some(cpu) = self.find(task) else { return false };
@@ -65,7 +66,7 @@ impl IdleCpus {
         true
     }
 
-    /// Wakes the idle CPU nearest to the caller's for which there is work.
+    /// Wakes the nearest idle CPU for which `has_work` is true.
     pub fn summon<S: Scheduler>(&self, cx: &Context<S>, has_work: impl Fn(Cpu) -> bool) {
         if let Some(cpu) = self.around(cx.cpu()).find(|&cpu| self.contains(cpu) && has_work(cpu)) {
             self.leave(cpu);
@@ -92,8 +93,8 @@ impl IdleCpus {
 fn by_distance(places: &[Place], from: Cpu) -> Box<[Cpu]> {
     let Some(here) = places.iter().find(|place| place.cpu == from) else { return Box::default() };
     let mut others: Vec<_> = places.iter().filter(|place| place.cpu != from).collect();
-    // Another core is better than a sibling thread, which would slow this one. Among equals each
-    // CPU starts at its own successor, so that they do not all choose the same.
+    // Prefer another core to a sibling hardware thread, which would slow this one down. Among
+    // equals, each CPU starts with the next higher number, so that they do not all choose the same.
     others.sort_unstable_by_key(|it| {
         let is_sibling = it.core == here.core;
         (it.node != here.node, it.cache != here.cache, is_sibling, it.cpu.0.wrapping_sub(from.0))

@@ -1,4 +1,5 @@
-//! What most policies need: a line of waiting tasks, and a way to bring idle CPUs to them.
+//! What most policies need: [`Line`], a first-in, first-out queue of waiting tasks, and
+//! [`IdleCpus`], which wakes idle CPUs for them.
 
 #![no_std]
 #![forbid(unsafe_code)]

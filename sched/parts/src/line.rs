@@ -1,11 +1,12 @@
-//! Tasks in the order of their arrival.
+//! A queue of tasks in the order of their arrival.
 
 use alloc::{collections::VecDeque, vec::Vec};
 
 use serde::{Deserialize, Serialize};
 use wappa_sched::{Failure, Handover, Schedulable, Takeover, Task, Ticket};
 
-/// Waiting tasks, first come first. A search takes time in proportion to the tasks that it skips.
+/// A first-in, first-out queue of waiting tasks. A search takes time in proportion to the tasks
+/// that it skips.
 #[derive(Default)]
 pub struct Line(VecDeque<(u64, Schedulable)>);
 
@@ -30,7 +31,7 @@ impl Line {
         self.0.is_empty()
     }
 
-    /// When the first task that `fits` came.
+    /// The arrival time of the first task for which `fits` is true.
     pub fn first_arrival_ns(&self, fits: impl Fn(&Task) -> bool) -> Option<u64> {
         self.0.iter().find(|(_, token)| fits(token.task())).map(|(arrival_ns, _)| *arrival_ns)
     }

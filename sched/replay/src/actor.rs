@@ -1,4 +1,4 @@
-//! A thread that makes recorded calls, and compares each step with the recording.
+//! A thread that repeats recorded calls, and compares each step with the recording.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -27,11 +27,11 @@ impl Policy {
     }
 }
 
-/// Unwinds a call from wherever the policy is.
+/// A panic payload that unwinds a call out of the policy.
 enum Halt {
-    /// The replay has ended elsewhere.
+    /// Another thread has ended the replay.
     Over,
-    /// The policy does this, against the recording.
+    /// The policy did something other than what was recorded, as described here.
     Differs(String),
 }
 
@@ -43,12 +43,13 @@ impl Halt {
 
 pub struct Actor {
     stage: Arc<Stage>,
-    /// The entry being performed, and its next step.
+    /// The index of the entry being replayed, and that of its next step.
     place: Cell<(usize, usize)>,
 }
 
 impl Actor {
-    /// Takes part until the replay ends, and returns the number of calls that it has completed.
+    /// Replays entries until the replay ends, and returns the number of calls that this thread
+    /// completed.
     pub fn perform(stage: Arc<Stage>) -> u64 {
         let actor = Rc::new(Self { stage: Arc::clone(&stage), place: Cell::default() });
         let (earlier, mut calls) = (set_witness(None), 0);
@@ -124,7 +125,8 @@ impl Actor {
     }
 }
 
-/// A destructor that runs during a halt gets its way, since a second halt would abort.
+/// Aborts the call because of a difference. During unwinding it does nothing, since a second panic
+/// from a destructor would abort the process.
 fn differs(what: &str, recorded: Option<Step>) {
     if !std::thread::panicking() {
         let recorded = recorded.map_or("returning".into(), |step| format!("{step:?}"));
@@ -140,7 +142,8 @@ impl Witness for Actor {
                     Halt::Over.now();
                 }
             }
-            // A lock that was never got has no turn. Trying it repeats the deadlock.
+            // The recorded call never got this lock, so there is no step for it. Trying to take it
+            // reproduces the deadlock.
             None if matches!(self.entry(), Entry::Call { answer: None, .. }) => {}
             other => differs("takes a lock", other),
         }

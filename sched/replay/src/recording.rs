@@ -15,7 +15,7 @@ pub struct Recording {
     policy: String,
     /// In the order of their turns.
     pub(crate) entries: Vec<Entry<'static>>,
-    /// The first turn that is missing. Nothing can be repeated beyond it.
+    /// The first turn that is missing from the recording. Replay cannot go beyond it.
     pub(crate) end_turn: u64,
     /// The most calls that are under way at once.
     pub(crate) overlap: usize,
@@ -26,7 +26,7 @@ impl Recording {
     /// Whether `path` is a file that begins like a recording, of any version.
     pub fn is_at(path: &Path) -> bool {
         let mut start = [0; MAGIC.len() - 1];
-        // Looking into a pipe would take bytes from whoever reads it next.
+        // Reading from a pipe would consume bytes that its next reader needs.
         path.is_file()
             && File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
             && MAGIC.starts_with(&start)
@@ -78,19 +78,20 @@ impl Recording {
         &self.policy
     }
 
-    /// A line for each start and call, after its turn.
+    /// A line of text for each start and call, beginning with its turn.
     pub fn lines(&self) -> impl Iterator<Item = String> {
         self.entries.iter().map(|entry| format!("{} {}", entry.turn(), describe(entry)))
     }
 
-    /// Returns the number of calls that went as recorded, or the first that did not as an error.
+    /// Replays the recording. Returns the number of calls, or an error that describes the first
+    /// difference.
     pub fn replay(self, policy: &Declaration) -> Result<u64> {
         let (recorded, given) = (&self.policy, policy.name());
         ensure!(recorded == given, "the recording is of {recorded:?}, and not of {given}");
         stage::perform(self, policy)
     }
 
-    /// What to say before the number of calls, if they are not the whole run.
+    /// A prefix for the final message, if the recording does not cover the whole run.
     pub(crate) fn caveat(&self) -> &'static str {
         self.caveat
     }

@@ -1,8 +1,8 @@
-//! Whose turn it is.
+//! Runs the replaying threads in the recorded order of turns.
 //!
-//! One thread runs at a time, and makes call after call for whichever CPU. When a call must wait
-//! for a later turn, its thread waits with it, and another goes on. So there are as many threads as
-//! calls ever overlapped, and a run with no overlap never switches.
+//! One thread runs at a time, and replays call after call, whichever CPU made them. When a call's
+//! next lock has a later turn, its thread blocks and another takes over. So replay needs as many
+//! threads as the most calls that overlapped, and a run without overlap needs no thread switches.
 
 use std::sync::Arc;
 use std::thread;
@@ -43,7 +43,8 @@ pub fn perform(recording: Recording, declaration: &Declaration) -> Result<u64> {
 }
 
 impl Stage {
-    /// Waits for a turn in which an entry begins, and returns its place. `None` is the end.
+    /// Waits for a turn in which an entry begins, and returns that entry's index, or `None` at the
+    /// end of the replay.
     pub fn claim_entry(&self) -> Option<usize> {
         let mut progress = self.progress.lock();
         let begins = |it: &Progress| {

@@ -83,7 +83,8 @@ fn damage_neither_hangs_nor_crashes_it() -> Result<()> {
 
 static COUNTER: Declaration = Declaration::new::<Counter>("1");
 
-/// Its timer draws two numbers and tells both, so that the order of the locks shows.
+/// Its timer takes two numbers from a locked counter and reports both, which reveals the order of
+/// the locks.
 #[derive(Default)]
 struct Counter {
     next: SpinLock<u64>,
@@ -124,7 +125,7 @@ fn start() -> Entry<'static> {
     Entry::Start { turn: 0, name, version, setup, state: None }
 }
 
-/// A call in which each lock has a turn and draws a number.
+/// A timer call. Each of `draws` is a lock's turn, and the number drawn under it.
 fn timer(cpu: u16, turn: u64, draws: [(u64, u64); 2]) -> Entry<'static> {
     let call = Call { cpu: Cpu(cpu), now_ns: 0, event: Event::Timer };
     let draw = |(turn, after_ns)| {

@@ -1,7 +1,7 @@
 //! First come, first served, in slices so short that a long request cannot hold up a short one.
 //!
-//! The idea is Shinjuku's (Kaffes and others, NSDI 2019). All CPUs serve the same lines, under one
-//! lock, and a task whose slice has ended goes to the back. A timer is set only while somebody waits.
+//! The idea is Shinjuku's (Kaffes and others, NSDI 2019). All CPUs serve the same queues, under one
+//! lock, and a task whose slice has ended goes to the back. A timer is set only while a task waits.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -22,7 +22,7 @@ use wappa_sched_parts::IdleCpus;
 
 use crate::lines::{Class, Lines, SavedLines};
 
-/// The policy, for hosts and tools.
+/// Describes the policy to hosts and tools.
 pub static SCHEDULER: Declaration =
     Declaration::new::<Shinjuku>(env!("CARGO_PKG_VERSION")).with_options(&["slice_us"]);
 
@@ -42,16 +42,17 @@ struct State {
     turns: PerCpu<Turn>,
 }
 
-/// What a CPU is doing.
+/// A CPU's current slice.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Turn {
-    /// When its task began to run, if it has one that is not being preempted already.
+    /// When its task began to run, or `None` if it has no task or is already being preempted.
     since_ns: Option<u64>,
     has_timer: bool,
 }
 
 impl Shinjuku {
-    /// Sees to it that the longest turn which `task` could have ends with its slice.
+    /// Among the CPUs where `task` may run and that have no timer set, takes the one whose task has
+    /// run longest, and makes sure that it is preempted when its slice is over.
     fn make_room(&self, cx: &Context<Self>, turns: &mut PerCpu<Turn>, task: &Task) {
         let cpus = self.idle.around(task.cpu).filter(|&cpu| task.allowed.contains(cpu));
         let open_ended = cpus.filter(|&cpu| !turns[cpu].has_timer);
@@ -96,7 +97,8 @@ impl Scheduler for Shinjuku {
         let (task, State { lines, turns }) = (*token.task(), &mut *self.state.lock());
         let class = Class::of(&task, why);
         lines.push(class, token, cx.now_ns());
-        // One that has just had its turn must not end another's, or the CPUs would never settle.
+        // A task that has just had a slice must not preempt another, or the CPUs would preempt each
+        // other without end.
         if !self.idle.announce(cx, &task) && class == Class::Fresh {
             self.make_room(cx, turns, &task);
         }
@@ -115,8 +117,8 @@ impl Scheduler for Shinjuku {
         let next = lines.next(cpu).filter(is_due).and_then(|(class, _)| lines.take(class, cpu));
         match (next, current) {
             (Some(token), _) => return Pick::Run { token, slice_ns },
-            // If another CPU has taken the task for which this one was preempted, the turn is
-            // open again, and is past its slice.
+            // Another CPU may have taken the task for which this one was preempted. Mark the
+            // current task as running again, and as past its slice.
             (None, Some(_)) => turns[cpu].since_ns = turns[cpu].since_ns.or(Some(0)),
             (None, None) => self.idle.enter(cpu),
         }

@@ -1,4 +1,4 @@
-//! The tasks that wait.
+//! The queues of waiting tasks.
 
 use wappa_sched::{Cpu, Failure, Handover, Reason, Schedulable, Takeover, Task, TaskId};
 use wappa_sched_parts::{Line, SavedLine};
@@ -7,15 +7,16 @@ pub fn is_batch(task: &Task) -> bool {
     task.nice >= 10
 }
 
-/// Tasks are served in the order in which they came, but each class counts as having come later
-/// by its handicap. That orders the classes, and starves none.
+/// Tasks are served in order of arrival, but each class adds a penalty to its tasks' arrival times.
+/// That gives the classes an order of priority without starving any.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
     /// It has just woken, and may well be done within a slice.
     Fresh,
     /// It has had a slice, and that was not enough.
     Long,
-    /// It gets what is left, and a rare slice besides, since it may hold a lock that others need.
+    /// It has a nice value of 10 or more. It gets idle time, and an occasional slice besides, since
+    /// it may hold a lock that others need.
     Batch,
 }
 
@@ -39,7 +40,7 @@ impl Class {
     }
 }
 
-/// A line for each class.
+/// One queue for each class.
 #[derive(Default)]
 pub struct Lines([Line; 3]);
 
@@ -54,7 +55,8 @@ impl Lines {
         self.0[class as usize].push(token, now_ns + class.handicap_ns());
     }
 
-    /// The class of the task that `cpu` would serve next, and when that counts as having come.
+    /// The class of the task that `cpu` would serve next, and that task's arrival time including
+    /// its penalty.
     pub fn next(&self, cpu: Cpu) -> Option<(Class, u64)> {
         let first =
             |class| Some((class, self.0[class as usize].first_arrival_ns(allowed_on(cpu))?));
@@ -65,7 +67,8 @@ impl Lines {
         self.0[class as usize].take(allowed_on(cpu))
     }
 
-    /// Whether a task waits for which a slice on `cpu` must end on time.
+    /// Whether a task that is not `Batch` is waiting and may run on `cpu`. The slice there must
+    /// then end on time.
     pub fn has_request_for(&self, cpu: Cpu) -> bool {
         self.0[..Class::Batch as usize].iter().any(|line| line.has(allowed_on(cpu)))
     }

@@ -1,9 +1,10 @@
 //! Weighted fair queueing: each CPU runs the task that has had the least time for its weight.
 //!
 //! A task's *virtual runtime* grows as it runs, and more slowly the heavier it is. While the task
-//! waits or runs, that number is in a CPU's queue. In between it is in the task's bookmark.
+//! waits or runs, that number is in a CPU's queue. Otherwise it is kept in `last_runs`.
 //!
-//! Each queue has its own lock, and no call holds two. Other CPUs see a queue's length in a gauge.
+//! Each queue has its own lock, and no call holds two. Other CPUs see a queue's total weight in a
+//! gauge.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -26,13 +27,14 @@ use wappa_sched_parts::IdleCpus;
 use crate::queue::{Queue, SavedQueue};
 use crate::time::VirtualTime;
 
-/// The policy, for hosts and tools.
+/// Describes the policy to hosts and tools.
 pub static SCHEDULER: Declaration = Declaration::new::<Wfq>(env!("CARGO_PKG_VERSION"));
 
 const SLICE_NS: u64 = 3_000_000;
 
 const LAYOUT: u32 = 1;
-/// Bookmarks are left out, so that sleepers add nothing to the pause. They wake with full credit.
+/// The upgrade state. `last_runs` is left out, so that sleeping tasks add nothing to the pause.
+/// They wake with full credit.
 type Saved = (Vec<SavedQueue>, CpuSet);
 
 struct Wfq {
@@ -43,7 +45,8 @@ struct Wfq {
     bookmarks: TaskMap<Option<Bookmark>>,
 }
 
-/// A virtual runtime, and the CPU by whose clock it counts.
+/// A task's virtual runtime when it last left a queue, and the CPU whose virtual clock it is
+/// relative to.
 #[derive(Clone, Copy)]
 struct Bookmark {
     vruntime: VirtualTime,
@@ -81,14 +84,16 @@ impl Wfq {
         self.queues[cpu].lock().clock()
     }
 
-    /// Steals now and then for a busy CPU, since two such could otherwise stay unequal for ever.
+    /// Periodically steals a task for a CPU that is busy. Otherwise two busy CPUs could keep
+    /// unequal loads for ever.
     fn even_out(&self, cpu: Cpu, now_ns: u64) -> Option<Schedulable> {
         let own_weight = self.queues[cpu].lock().weight_to_even_out(now_ns)?;
         self.steal(cpu, own_weight)
     }
 
-    /// Takes a task from the longest queue, or failing that from the nearest that has one. The
-    /// move must leave `thief`, which bears `own_weight`, with less than the other CPU had.
+    /// Steals a task from the heaviest queue. An idle thief also tries the other queues, nearest
+    /// first. A busy thief, whose load is `own_weight`, must end up with less load than the victim
+    /// had.
     fn steal(&self, thief: Cpu, own_weight: u64) -> Option<Schedulable> {
         let others = self.idle.around(thief).skip(1);
         let victims = others.map(|cpu| (cpu, self.lengths[cpu].get())).filter(|it| it.1 > 0);

@@ -13,11 +13,12 @@ use crate::waiters::{Standing, Waiter, Waiters};
 
 /// However long a task has slept, it comes back at most this far behind the clock.
 const CREDIT_NS: i64 = 3_000_000;
-/// A woken task preempts one that is ahead of it. When that resumes, it is left alone for this long:
-/// a server that preempted its client at each request would never get a batch of them.
+/// A woken task preempts one with a higher virtual runtime. When the preempted task resumes, it is
+/// protected from preemption for this long. Otherwise a server would preempt its client at each
+/// request, and never get a batch of them.
 const RESPITE_NS: u64 = 500_000;
-/// After such a wait a task goes to the front. Weights differ by 30,000 times, so a fair turn could
-/// otherwise come long after the kernel's watchdog.
+/// A task that has waited this long goes to the front. Weights differ by a factor of up to 30,000,
+/// so a light task's fair share could otherwise come long after the kernel's watchdog has fired.
 const PATIENCE_NS: u64 = 1_000_000_000;
 const RESCUE_PERIOD_NS: u64 = 100_000_000;
 const EVENING_PERIOD_NS: u64 = 16_000_000;
@@ -91,8 +92,8 @@ impl Queue {
         });
     }
 
-    /// How soon the running task must make way, if it must and no timer sees to that yet. The
-    /// caller sets the timer.
+    /// In how many nanoseconds the running task must be preempted, or `None` if it need not be or a
+    /// timer is already set. The caller sets the timer.
     #[inline]
     pub fn plan_preemption(&mut self, now_ns: u64) -> Option<u64> {
         let (runner, first) = (self.running.as_ref()?, self.waiting.first()?);
@@ -122,7 +123,7 @@ impl Queue {
         current: Option<&Current>,
         now_ns: u64,
     ) -> Option<Schedulable> {
-        // A pick that has come to nothing must not hold the clock back.
+        // An earlier pick that never ran must not hold the clock back.
         self.picked = None;
         let rival = current.filter(|it| !it.has_yielded).map(|it| self.charge(&it.task, now_ns));
         let first = self.waiting.first()?;
@@ -135,12 +136,13 @@ impl Queue {
         Some(token)
     }
 
-    /// All the weight here, if it is time to compare that with other CPUs'.
+    /// This CPU's total weight, if it is time to compare that with other CPUs'.
     pub fn weight_to_even_out(&mut self, now_ns: u64) -> Option<u64> {
         is_time(&mut self.next_evening_ns, EVENING_PERIOD_NS, now_ns).then(|| self.weight())
     }
 
-    /// Gives up a task for a CPU that bears `thief_weight`, with its lead over the clock.
+    /// Removes a task for a CPU whose load is `thief_weight`. Also returns how far its virtual
+    /// runtime is ahead of this queue's clock.
     pub fn give_away(&mut self, thief: Cpu, thief_weight: u64) -> Option<(Schedulable, i64)> {
         let excess = self.weight().saturating_sub(thief_weight);
         let evens_out = |task: &Task| thief_weight == 0 || u64::from(task.weight()) < excess;
@@ -228,7 +230,7 @@ impl Queue {
     }
 }
 
-/// Says yes once in each period.
+/// Returns true once in each period.
 fn is_time(next_ns: &mut u64, period_ns: u64, now_ns: u64) -> bool {
     let is_time = now_ns >= *next_ns;
     if is_time {

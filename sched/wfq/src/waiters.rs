@@ -8,7 +8,8 @@ use wappa_sched::Schedulable;
 
 use crate::time::VirtualTime;
 
-/// So many tasks fit before the scheduling path, or an upgrade's pause, has to allocate.
+/// The initial capacity, which keeps the scheduling path and an upgrade's pause from allocating in
+/// most cases.
 const ROOM: usize = 32;
 
 pub struct Waiters {
@@ -17,7 +18,7 @@ pub struct Waiters {
     weight: u64,
 }
 
-/// What a task brings from its wait to its turn.
+/// The state that a task carries from the queue to when it runs.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Standing {
     pub vruntime: VirtualTime,
@@ -70,7 +71,7 @@ impl Waiters {
         self.heap = waiters.into();
     }
 
-    /// Takes a waiter from within the heap, which costs a look at all of them.
+    /// Removes the first fitting waiter when that is not the heap's top. This takes linear time.
     #[cold]
     fn dig_out(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
         let fitting = self.heap.iter().enumerate().filter(|(_, waiter)| fits(waiter));

@@ -76,7 +76,7 @@ fn an_idle_cpu_steals_from_the_longest_queue() -> Result<(), Fault> {
         let allowed = Some(cpus.iter().copied().map(Cpu).collect());
         machine.spawn(Job { nice, allowed, ..Job::HOG })
     };
-    // It is so heavy that CPU 2 wants no other task until it has gone.
+    // This task is so heavy that CPU 2 steals no other until it is removed.
     let blocker = spawn(-20, &[2]);
     let short = [0; 2].map(|nice| spawn(nice, &[0, 2]));
     let long = [0; 4].map(|nice| spawn(nice, &[1, 2]));

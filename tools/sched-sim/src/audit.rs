@@ -1,4 +1,4 @@
-//! What no policy may do, and the watch for it.
+//! Detects a policy's faults: lost tasks, starvation, and CPUs that idle while tasks wait.
 
 use std::fmt;
 use std::time::Duration;
@@ -9,12 +9,14 @@ use wappa_sched::{Cpu, Failure, Task, TaskId};
 use crate::machine::{Machine, State};
 use crate::nanoseconds;
 
-/// How long the bad may last before it is a fault. It is looked for twice in a millisecond.
+/// How long a bad state may last before it counts as a fault. The simulator checks every half
+/// millisecond.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// A task's wait for a CPU. The default is two seconds.
+    /// The longest that a task may wait for a CPU. The default is two seconds.
     pub wait: Duration,
-    /// A CPU's idling while tasks wait that it may run. The default is 10 ms, or over two ticks.
+    /// The longest that a CPU may idle while a task that it could run waits. The default is 10 ms,
+    /// which is over two ticks.
     pub idle: Duration,
 }
 
@@ -32,7 +34,7 @@ pub enum FaultKind {
     LostTask,
     /// A task has waited too long, because others were preferred.
     Starvation,
-    /// A CPU has idled too long beside work.
+    /// A CPU has idled too long while a task that it could run waited.
     IdleCpu,
     /// The policy has panicked, or deadlocked on its own lock.
     Panic,
@@ -40,7 +42,7 @@ pub enum FaultKind {
     Failure,
 }
 
-/// A fault, with what is needed to find it again.
+/// A fault, with a description from which it can be reproduced.
 pub struct Fault {
     /// Its kind.
     pub kind: FaultKind,
@@ -59,7 +61,7 @@ impl fmt::Display for Fault {
     }
 }
 
-/// A test that returns a fault shows it this way.
+/// The test harness prints a returned error with `Debug`, so this is readable too.
 impl fmt::Debug for Fault {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         write!(out, "{:?}: {self}", self.kind)
@@ -101,8 +103,8 @@ impl Machine {
         Ok(())
     }
 
-    /// A lost task shows first as one of the other faults. This empties the policy's queues to
-    /// tell them apart, after which the machine is of no more use.
+    /// A lost task first appears as starvation or an idle CPU. To tell them apart, this drains the
+    /// policy's queues, so the machine cannot be used afterwards.
     fn diagnose(&mut self, task: TaskId, kind: FaultKind, story: String) -> Fault {
         let story = format!("after {:?}, {story}", Duration::from_nanos(self.now_ns));
         if self.online.iter().any(|cpu| self.ever_picks(cpu, task)) {

@@ -1,4 +1,4 @@
-//! The loads that every policy must bear.
+//! The standard loads that every policy must handle.
 
 use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
@@ -18,7 +18,8 @@ const fn millis(count: u64) -> Duration {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Load {
-    /// A hog for each CPU, all born on the first, so that any imbalance leaves one idle.
+    /// One CPU-bound task for each CPU, all forked on the first, so that any imbalance leaves a CPU
+    /// idle.
     Exact,
     /// Three hogs for each CPU, from the highest priority to the lowest.
     Crowd,
@@ -32,7 +33,7 @@ enum Load {
 
 const LOADS: [Load; 5] = [Load::Exact, Load::Crowd, Load::Sleepers, Load::Pinned, Load::Churn];
 
-/// A policy's trial by five loads, each on machines of 2 to 80 CPUs.
+/// Tests a policy under five loads, each on machines of 2 to 80 CPUs.
 pub struct Check<'a> {
     policy: &'a Declaration,
     options: &'a str,
@@ -43,7 +44,7 @@ pub struct Check<'a> {
 }
 
 impl<'a> Check<'a> {
-    /// A trial with no options, upgrades or hints, and the default limits.
+    /// A check with no options, upgrades or hints, and with the default limits.
     pub fn new(policy: &'a Declaration) -> Self {
         let (limits, hints) = (Limits::default(), Vec::new());
         Self { policy, options: "", limits, has_upgrades: false, hints, seed: 0 }
@@ -69,12 +70,12 @@ impl<'a> Check<'a> {
         Self { hints: hints.iter().filter_map(Message::encode).collect(), ..self }
     }
 
-    /// Makes other random choices.
+    /// Sets the seed of all random choices.
     pub fn with_seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// Stops at the first fault, which is on the smallest machine that shows one.
+    /// Runs the check. It stops at the first fault, and tries smaller machines first.
     pub fn run(&self) -> Result<(), Fault> {
         for cpus in CPU_COUNTS {
             for load in LOADS {
@@ -98,7 +99,8 @@ impl<'a> Check<'a> {
 
         let count = usize::from(cpus) * if load == Load::Exact { 1 } else { 3 };
         let mut elapsed = Duration::ZERO;
-        // A wait that begins in the first quarter of the run can pass the limit.
+        // Run for 4/3 of the limit, so that a wait that begins in the first quarter of the run can
+        // exceed it.
         while elapsed < self.limits.wait.min(Duration::from_secs(60)) * 4 / 3 {
             let mut alive = machine.alive();
             for number in alive.len()..count {

@@ -1,10 +1,10 @@
-//! What a simulated task does, and what it has got.
+//! What a simulated task does, and the CPU time that it has received.
 
 use std::time::Duration;
 
 use wappa_sched::{CpuSet, ProcessId};
 
-/// A task that works and sleeps by turns. Each time varies by up to a half.
+/// A task that alternates between work and sleep. Each duration varies at random by up to a half.
 #[derive(Clone, Copy, Debug)]
 pub struct Job {
     /// The CPU time of one burst.
@@ -31,7 +31,7 @@ impl Job {
     }
 }
 
-/// How a task has fared.
+/// The CPU time and the waits of a task.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {

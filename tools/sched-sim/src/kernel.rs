@@ -1,5 +1,5 @@
-//! The kernel's part: it turns what happens into calls, in the orders that `wappa_sched::host`
-//! lists, and carries the answers out.
+//! The simulated kernel. It turns events into calls to the policy, in the orders that
+//! `wappa_sched::host` lists, and carries out the answers.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::nanoseconds;
 pub const TICK_NS: u64 = 4_000_000;
 /// How long an interrupt takes to arrive. Other CPUs go on deciding meanwhile.
 const INTERRUPT_NS: std::ops::Range<u64> = 500..3000;
-/// One pick in so many loses a race with a change of its task, and turns out stale.
+/// One pick in this many loses a race with a change of its task, and turns out to be stale.
 const STALE_PICK_RARITY: u32 = 500;
 
 #[derive(Clone, Copy)]
@@ -127,7 +127,7 @@ impl Machine {
         }
     }
 
-    /// Brings the accounts of the task on `cpu` up to date, and returns it.
+    /// Charges the elapsed time to the task on `cpu`, and returns that task.
     pub(crate) fn charge(&mut self, cpu: Cpu) -> Option<&mut Thread> {
         let core = &mut self.cores[cpu.index()];
         let ran_ns = self.now_ns - std::mem::replace(&mut core.charged_at_ns, self.now_ns);
@@ -150,7 +150,8 @@ impl Machine {
         }
     }
 
-    /// Asks what `cpu` is to do. If its task has to leave, then that is for the reason `why`.
+    /// Asks the policy what `cpu` is to run. If the current task is replaced, it stops with the
+    /// reason `why`.
     fn pick(&mut self, cpu: Cpu, why: Stop) {
         while !self.core(cpu).is_borrowed {
             let has_yielded = why == Stop::Yielded;

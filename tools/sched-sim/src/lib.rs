@@ -1,7 +1,7 @@
 //! A simulated machine on which `cargo test` runs a scheduling policy.
 //!
 //! [`Check`] puts any policy through a set of loads on 2 to 80 CPUs, and fails if it loses a task,
-//! starves one, or leaves a CPU idle beside work:
+//! starves one, or leaves a CPU idle while a task waits:
 //!
 //! ```no_run
 //! # fn test(scheduler: &wappa_sched::Declaration) -> Result<(), wappa_sched_sim::Fault> {
@@ -9,7 +9,7 @@
 //! # }
 //! ```
 //!
-//! A [`Machine`] runs tasks of a test's own choosing, under the same watch. One seed decides all
+//! A [`Machine`] runs tasks of a test's own choosing, with the same checks. One seed decides all
 //! that is random, so every run repeats. Calls never overlap and take no time: the simulator finds
 //! wrong decisions, but no race inside a call and no cost.
 
@@ -26,6 +26,6 @@ pub use job::{Job, Usage};
 pub use machine::Machine;
 
 fn nanoseconds(time: std::time::Duration) -> u64 {
-    // Far enough for ever, and near enough to add to.
+    // The cap is long enough to stand for "for ever", and small enough not to overflow in sums.
     time.as_nanos().min(1 << 60) as u64
 }

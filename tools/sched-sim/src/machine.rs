@@ -16,12 +16,12 @@ use crate::{Fault, Job, Limits, Usage, nanoseconds};
 ///
 /// A method that takes a task panics if that has never existed.
 pub struct Machine {
-    /// What [`run_for`](Self::run_for) holds the policy to.
+    /// The limits that [`run_for`](Self::run_for) enforces.
     pub limits: Limits,
     pub(crate) policy: Policy,
     pub(crate) random: fastrand::Rng,
     pub(crate) now_ns: u64,
-    /// By time, and then in the order of their planning.
+    /// The pending events, ordered by time and then by when they were scheduled.
     pub(crate) agenda: BTreeMap<(u64, u64), Happening>,
     pub(crate) planned: u64,
     pub(crate) online: CpuSet,
@@ -31,7 +31,7 @@ pub struct Machine {
     pub(crate) notices: Vec<(ProcessId, Message)>,
 }
 
-/// A place in the agenda, by which a happening can be called off.
+/// An event's key in `Machine::agenda`, with which it can be cancelled.
 pub type Appointment = (u64, u64);
 
 #[derive(Clone, Default)]
@@ -131,7 +131,7 @@ impl Machine {
         Ok(())
     }
 
-    /// How a task has fared since the last time that this was asked.
+    /// Returns a task's usage since the last call, and resets it.
     pub fn take_usage(&mut self, task: TaskId) -> Usage {
         let cpu = self.thread(task).task.cpu;
         self.charge(cpu);

@@ -21,7 +21,8 @@ pub struct Call {
 /// like it; `Stale` and `MoveFailed` go to `refused`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the trait explains them")]
-// A tag that hid in a field of `Task` would have that copied in odd pieces.
+// An explicit tag. If the compiler hid the tag in a niche of `Task`, tasks would be copied in
+// unaligned pieces.
 #[repr(u64)]
 pub enum Event {
     New(Task),

@@ -1,4 +1,4 @@
-//! The driver, which stands between every host and a policy.
+//! The driver. Every host calls a policy through it, so that all hosts apply the same checks.
 
 use alloc::{boxed::Box, vec::Vec};
 use core::marker::PhantomData;
@@ -11,10 +11,10 @@ use crate::{
     Schedulable, Scheduler, Setup, Takeover, Task, Waker,
 };
 
-/// A longer slice is cut to this, since the kernel has tasks of its own to fit in.
+/// Longer slices are shortened to this, since the kernel has tasks of its own to run.
 pub const MAX_SLICE_NS: u64 = 1_000_000_000;
 
-/// After so many picks for the wrong CPU in a row, the policy is not going to do better.
+/// The driver gives up after this many consecutive picks of a task that may not run on the CPU.
 const PICK_ATTEMPTS: usize = 8;
 
 /// A running policy.
@@ -26,14 +26,15 @@ impl Driver {
         declaration.init(setup).map(Driver)
     }
 
-    /// Makes one call. `act` gets what the policy asks for, perhaps while that holds its locks.
+    /// Makes one call. `act` receives each action that the policy asks for, possibly while the
+    /// policy holds its locks.
     #[inline]
     pub fn call(&self, call: &Call, act: &dyn Fn(Action)) -> Answer {
         self.0.call(call, act)
     }
 
-    /// The same, but if `declaration` is a constant, the compiler can see through the call and
-    /// need not build it.
+    /// Like [`call`](Self::call), but without dynamic dispatch. If `declaration` is a constant, the
+    /// compiler can inline the policy and need not build the `Call` at all.
     ///
     /// # Safety
     ///
@@ -45,7 +46,8 @@ impl Driver {
         call: &Call,
         act: &dyn Fn(Action),
     ) -> Answer {
-        // SAFETY: the declaration's `init` and `call` are for one type of policy.
+        // SAFETY: the caller guarantees that the policy came from this declaration's `init`, and a
+        // declaration's `init` and `call` are for the same type.
         unsafe { (declaration.call)(&*self.0, call, act) }
     }
 
@@ -54,7 +56,7 @@ impl Driver {
         self.0.tokens_held()
     }
 
-    /// The state for a successor. If that refuses it, this driver can carry on.
+    /// Serializes the state for a successor. If the successor refuses it, this driver can carry on.
     pub fn hand_over(&self) -> Result<Vec<u8>, Failure> {
         self.0.hand_over()
     }
@@ -65,7 +67,7 @@ impl Driver {
     }
 }
 
-/// A [`Checked`] of any policy.
+/// A [`Checked`] with the policy's type erased.
 pub trait Policy: Send + Sync {
     fn call(&self, call: &Call, act: &dyn Fn(Action)) -> Answer;
     fn tokens_held(&self) -> usize;
@@ -88,14 +90,15 @@ pub type DirectCall = unsafe fn(&dyn Policy, &Call, &dyn Fn(Action)) -> Answer;
 /// `policy` must come from `init::<S>`.
 #[inline(always)]
 pub unsafe fn call<S: Scheduler>(policy: &dyn Policy, call: &Call, act: &dyn Fn(Action)) -> Answer {
-    // SAFETY: that made a value of this type.
+    // SAFETY: the caller guarantees that `init::<S>` made `policy`, so it is a `Checked<S>`.
     unsafe { &*ptr::from_ref(policy).cast::<Checked<S>>() }.call(call, act)
 }
 
 struct Checked<S> {
     policy: S,
     online: CpuSet,
-    /// Tokens given less those returned, by the calling CPU. Only the wrapping sum has a meaning.
+    /// For each CPU, the tokens given out there minus those returned there. Only the wrapping sum
+    /// over all CPUs is meaningful.
     tokens: PerCpu<AtomicUsize>,
 }
 

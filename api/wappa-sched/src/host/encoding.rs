@@ -5,7 +5,8 @@ use alloc::vec::Vec;
 use postcard::ser_flavors::Flavor;
 use serde::{Deserialize, Serialize};
 
-/// It changes whenever existing bytes would mean something else. A new variant does not change it.
+/// The encoding's version. Change it when existing bytes would get another meaning. Adding a
+/// variant does not need a new version.
 pub const VERSION: u8 = 1;
 
 struct Growing(Vec<u8>);

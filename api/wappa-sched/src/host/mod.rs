@@ -1,13 +1,14 @@
-//! For what runs policies: the kernel host, the simulator and replay. A policy needs none of it.
+//! The interface for hosts, which run policies: the kernel host, the simulator and replay. A policy
+//! needs none of it.
 //!
 //! A host turns what happens into [`Call`]s, gives them to a [`Driver`], and carries out the
 //! [`Answer`] and the [`Action`]s. The driver alone makes tokens, and checks all that can be
-//! checked without knowing the tasks. That leaves a host these duties:
+//! checked without knowing the tasks. The host must do the rest:
 //!
 //! - Give each [`Event::Runnable`] a serial that is new for its task's id.
 //! - Run a picked task only if it still waits under the answer's serial. Otherwise send
 //!   [`Event::Stale`], and pick again.
-//! - Send [`Event::Withdrawn`] before a task with a good token becomes runnable, runs or ends.
+//! - Send [`Event::Withdrawn`] before a task with a valid token becomes runnable, runs or ends.
 //! - Make one call at a time on each CPU, and none during an upgrade.
 //!
 //! The kernel makes its calls in these orders, with `Migrated` before any `Runnable` or `Running`

@@ -1,14 +1,15 @@
-//! Recordings: all that a policy was told, saw and answered.
+//! The format of recordings, which hold every call to a policy, what it read, and what it answered.
 //!
 //! ```text
 //! MAGIC │ length (4 bytes), entry │ length, entry │ …
 //! ```
 //!
-//! One counter numbers the *turns* of all CPUs from zero: each start, each call and each taking of
-//! a lock is one. From one turn to its next a call depends on other CPUs only through gauges, whose
-//! readings are recorded. So running those stretches one at a time, in the order of their turns,
-//! repeats the run. Entries lie in the file in no such order, and after an overrun turns are
-//! missing.
+//! A *turn* is a sequence number from one counter that all CPUs share. Each start of a policy, each
+//! call and each lock acquisition takes the next one. Between two of its turns, a call depends on
+//! other CPUs only through gauges, and their readings are recorded. So replay can reproduce the run
+//! by executing those stretches one at a time, in the order of their turns.
+//!
+//! The entries in the file are not sorted by turn, and after an overrun some turns are missing.
 
 use alloc::{borrow::Cow, string::String, vec::Vec};
 
@@ -25,11 +26,11 @@ pub const MAGIC: [u8; 12] =
 /// What happened inside a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
-    /// It took a lock, in this turn.
+    /// The policy took a lock, in this turn.
     Locked(u64),
-    /// It read this from a gauge.
+    /// The policy read this value from a gauge.
     Read(u64),
-    /// It asked for this.
+    /// The policy asked for this action.
     Did(Action),
 }
 
@@ -38,11 +39,11 @@ pub enum Step {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the variants explain their fields")]
 pub enum Entry<'a> {
-    /// Later turns went to this policy. After an upgrade, it took `state` over.
+    /// A policy was started, and all later calls went to it. In an upgrade, it took over `state`.
     Start { turn: u64, name: String, version: String, setup: Setup, state: Option<Vec<u8>> },
     /// A call, which has no answer if the policy failed in it.
     Call { turn: u64, call: Call, steps: Cow<'a, [Step]>, answer: Option<Answer> },
-    /// The recording ended properly. It did so early if a ring was overrun.
+    /// The recording was closed. With `is_overrun`, it stopped early because a ring was full.
     End { is_overrun: bool },
 }
 
@@ -55,7 +56,8 @@ impl Entry<'_> {
         }
     }
 
-    /// Writes the entry and its length into `buffer`, and returns what it used, if it fits.
+    /// Writes the entry's length and the entry into `buffer`. Returns the bytes written, or `None`
+    /// if they do not fit.
     pub fn frame<'b>(&self, buffer: &'b mut [u8]) -> Option<&'b [u8]> {
         let (length, body) = buffer.split_first_chunk_mut::<4>()?;
         let len = postcard::to_slice(self, body).ok()?.len();
@@ -64,7 +66,7 @@ impl Entry<'_> {
     }
 }
 
-/// The entries of a recording, in the order of their turns. One that was cut short has no `End`.
+/// Parses a recording, and sorts its entries by turn. A truncated recording has no `End`.
 pub fn parse(file: &[u8]) -> Result<Vec<Entry<'static>>, Failure> {
     let mut rest = match file.strip_prefix(&MAGIC[..MAGIC.len() - 1]) {
         Some([VERSION, rest @ ..]) => rest,

@@ -7,7 +7,8 @@ use core::sync::atomic::{AtomicU32, Ordering::Release};
 
 use crate::sys;
 
-/// A lock for a few hundred instructions. A deadlock is detected, and is a panic.
+/// A spin lock, for critical sections of a few hundred instructions. A deadlock is detected, and
+/// causes a panic.
 #[derive(Default)]
 pub struct SpinLock<T> {
     /// Zero, or the number by which `sys` knows the holder. Only the holder touches `value`.
@@ -19,7 +20,7 @@ pub struct SpinLock<T> {
 unsafe impl<T: Send> Sync for SpinLock<T> {}
 
 impl<T> SpinLock<T> {
-    /// An open lock around `value`.
+    /// An unlocked lock around `value`.
     pub const fn new(value: T) -> SpinLock<T> {
         SpinLock { holder: AtomicU32::new(0), value: UnsafeCell::new(value) }
     }
@@ -41,7 +42,7 @@ impl<T> SpinLock<T> {
 /// Holds a [`SpinLock`] until it is dropped.
 pub struct SpinGuard<'a, T> {
     lock: &'a SpinLock<T>,
-    /// Keeps the guard on its CPU, and from being shared.
+    /// Makes the guard neither `Send` nor `Sync`, so that it stays on its CPU.
     access: PhantomData<*mut T>,
 }
 

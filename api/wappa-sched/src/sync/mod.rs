@@ -1,4 +1,5 @@
-//! State that CPUs share. All of it is legal under the run-queue lock, and replays.
+//! Primitives for state that CPUs share. All of them may be used under the run-queue lock, and are
+//! recorded for replay.
 
 mod lock;
 mod tables;
@@ -11,8 +12,9 @@ use crate::sys;
 
 /// A number that is read without a lock, such as the length of another CPU's queue.
 ///
-/// Unlike an atomic, it puts what was read into a recording. All accesses are sequentially
-/// consistent, so of two CPUs that each set one gauge and then read the other's, one sees both.
+/// Unlike a plain atomic, it adds each value that is read to a recording. All accesses are
+/// sequentially consistent. So if two CPUs each set one gauge and then read the other's, at least
+/// one of them sees the new value.
 #[derive(Debug, Default)]
 pub struct Gauge(AtomicU64);
 

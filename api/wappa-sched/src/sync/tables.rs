@@ -5,7 +5,7 @@ use core::ops::{Index, IndexMut};
 
 use crate::{Cpu, SpinLock, TaskId, Topology};
 
-/// Keeps neighbours out of each other's cache lines.
+/// Gives a value its own cache line, to avoid false sharing.
 #[derive(Default)]
 #[repr(align(64))]
 struct Apart<T>(T);
@@ -46,8 +46,8 @@ const SHARDS: usize = 64;
 
 /// A value for each task, found in constant time and with no lock that all tasks share.
 ///
-/// A task that was never seen has the default. Ids are used again, so [`take`](Self::take) the
-/// value when its task ends.
+/// A task that was never seen has the default value. Task ids are reused, so [`take`](Self::take)
+/// the value when its task ends.
 pub struct TaskMap<T>(Box<[Apart<SpinLock<Vec<T>>>]>);
 
 impl<T> Default for TaskMap<T> {

@@ -9,7 +9,7 @@ unsafe extern "C" {
     safe fn wappa_sched_note_read(value: u64);
 }
 
-/// Makes the caller the holder, or returns false if it would wait for ever.
+/// Takes the lock, or returns false if that would deadlock.
 #[inline]
 pub fn acquire(holder: &AtomicU32) -> bool {
     let is_held = wappa_sched_acquire(holder);
@@ -19,7 +19,7 @@ pub fn acquire(holder: &AtomicU32) -> bool {
     is_held
 }
 
-/// Passes on what was read from a gauge.
+/// Adds a gauge's reading to the recording, if there is one, and returns it.
 #[inline]
 pub fn observe(value: u64) -> u64 {
     if wappa_sched_is_recording.load(Relaxed) {

@@ -4,7 +4,8 @@ use alloc::rc::Rc;
 use core::cell::RefCell;
 use core::sync::atomic::{AtomicU32, Ordering::Acquire, Ordering::Relaxed};
 
-/// Hears of the steps at which a call depends on other CPUs, and so can order them.
+/// Is told of each step at which a call depends on other CPUs, so that it can record or replay
+/// their order.
 pub trait Witness {
     /// The policy is about to take a lock. When this returns, the lock must be free.
     fn acquiring(&self);
@@ -20,7 +21,7 @@ std::thread_local! {
     static WITNESS: RefCell<Option<Rc<dyn Witness>>> = const { RefCell::new(None) };
 }
 
-/// Gives this thread a witness, or none, and returns the one that it had.
+/// Sets or clears this thread's observer, and returns the previous one.
 pub fn set_witness(witness: Option<Rc<dyn Witness>>) -> Option<Rc<dyn Witness>> {
     WITNESS.replace(witness)
 }
@@ -29,7 +30,7 @@ fn witness() -> Option<Rc<dyn Witness>> {
     WITNESS.with_borrow(Clone::clone)
 }
 
-/// Makes the caller the holder, or returns false if it would wait for ever.
+/// Takes the lock, or returns false if that would deadlock.
 pub fn acquire(holder: &AtomicU32) -> bool {
     let is_ordered = witness().inspect(|witness| witness.acquiring()).is_some();
     let me = NUMBER.with(|number| *number);
@@ -42,7 +43,7 @@ pub fn acquire(holder: &AtomicU32) -> bool {
     }
 }
 
-/// Passes on what was read from a gauge.
+/// Passes a gauge's reading through this thread's observer, if there is one.
 pub fn observe(value: u64) -> u64 {
     witness().map_or(value, |witness| witness.read(value))
 }

@@ -1,8 +1,9 @@
-//! The connections and their threads, and the limits on those that are not yet authenticated.
+//! The server's connections and their threads.
 //!
-//! Such a *pending* connection has a deadline, and takes none of the places of authenticated ones.
-//! When too many are pending, one of them is closed to make room. Refusing the newcomer instead would
-//! let anyone lock the clients out, just by connecting and keeping silent.
+//! A connection that is not yet authenticated is *pending*. It has a deadline, and does not count
+//! against the limit on authenticated connections. When too many are pending, one of them is closed
+//! to make room. Refusing the new connection instead would let anyone lock clients out, just by
+//! connecting and staying silent.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -16,7 +17,7 @@ use wappa::{Errno, Result, sync::Mutex};
 
 const MAX_AUTHENTICATED: usize = 256;
 const MAX_PENDING: usize = 256;
-/// It is for all of the handshake, so sending a byte now and then does not extend it.
+/// The deadline for the whole handshake. Sending a byte now and then does not extend it.
 const PENDING_TIME: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,7 +41,9 @@ impl Connection {
         self.advance(Stage::HandshakeDone)
     }
 
-    /// Likewise. Until this succeeds, the connection's thread may wait only for its socket.
+    /// Fails if the connection has been closed meanwhile. Until this succeeds, the connection's
+    /// thread may block only on its socket, since `make_room` may close the socket and join the
+    /// thread.
     pub fn mark_authenticated(&self) -> Result<()> {
         self.advance(Stage::Authenticated)
     }
@@ -90,7 +93,7 @@ impl<'scope, 'env> Connections<'scope, 'env> {
         Connections { scope, open: Vec::new() }
     }
 
-    /// Runs `attend` on a new thread, and closes the connection when that returns.
+    /// Runs `attend` on a new thread, and closes the connection when it returns.
     pub fn add(
         &mut self,
         stream: TcpStream,
@@ -114,7 +117,8 @@ impl<'scope, 'env> Connections<'scope, 'env> {
         self.open.extend(thread.map(|thread| (connection, thread)));
     }
 
-    /// Closes those whose time is up, and forgets those that have ended.
+    /// Closes the pending connections that are past their deadline, and drops those whose threads
+    /// have ended.
     pub fn tidy(&mut self) {
         for (_, late) in self.pending().filter(|(_, it)| it.accepted.elapsed() >= PENDING_TIME) {
             late.close_if_pending();
@@ -130,7 +134,8 @@ impl<'scope, 'env> Connections<'scope, 'env> {
         self.open.iter().map(|(it, _)| &**it).enumerate().filter(|(_, it)| it.is_pending())
     }
 
-    /// Closes the oldest from the address that has the most, and if possible one that has shown no key.
+    /// Closes one pending connection: from the address that has the most, preferably before its
+    /// handshake, and otherwise the oldest.
     fn make_room(&mut self) {
         let mut counts = HashMap::<_, usize>::new();
         self.pending().for_each(|(_, it)| *counts.entry(it.peer.ip()).or_default() += 1);
@@ -138,7 +143,7 @@ impl<'scope, 'env> Connections<'scope, 'env> {
             (counts.get(&it.peer.ip()), it.stage() == Stage::Accepted, Reverse(it.accepted))
         });
         if let Some((index, _)) = victim.filter(|(_, it)| it.close_if_pending()) {
-            // Otherwise threads could begin faster than they end.
+            // Wait for its thread, or threads could be created faster than they exit.
             let _ = self.open.remove(index).1.join();
         }
     }

@@ -1,11 +1,13 @@
-//! The exported file system, and the host's side of the trait's contract.
+//! The exported file system. The server is its host, so it must keep the host's side of the trait's
+//! contract.
 //!
-//! Each client's own host locks only against that client's other calls. So here, one lock gives
-//! more than the contract asks for: whatever changes names or attributes, or forgets, runs alone,
-//! and the rest side by side. It also keeps a call's checks true until the call is made.
+//! Each client's own host locks inodes only against that client's other calls. So the server adds
+//! one reader-writer lock, which is coarser than the contract requires. Calls that change names or
+//! attributes, and `forget`, take it exclusively, and all others take it shared. It also keeps the
+//! checks in `rules` true until the call is made.
 //!
-//! A session refers to each inode that it has named or been told of, until it forgets that. The file
-//! system hears `forget` once no session does.
+//! A session holds a reference to each inode that it has named or been told of, until it sends
+//! `forget`. The file system gets `forget` when the last session has dropped its reference.
 
 use netfs::wire::{Removal, SessionId};
 use wappa::op::{Op, Reply};
@@ -22,7 +24,7 @@ pub struct Export {
     pub config: Config,
     pub read_only: bool,
     turn: RwLock<()>,
-    /// Never locked during a call of the file system.
+    /// Never held during a call into the file system.
     pub holdings: Mutex<Holdings>,
 }
 
@@ -31,7 +33,7 @@ pub struct Call<'a> {
     pub export: &'a Export,
     pub cx: &'a Context<'a>,
     session: SessionId,
-    /// The names that it is going to remove or move, and the types of what they stand for.
+    /// The names that this call is going to remove or move, with the types of their files.
     leaving: Vec<(Removal, FileType)>,
 }
 
@@ -81,7 +83,7 @@ impl Export {
         result
     }
 
-    /// Closes and forgets all that a session has left behind.
+    /// Closes all the open files of a session that has ended, and drops its references.
     pub fn release_all(&self, session: SessionId) {
         let (_alone, cx) = (self.turn.write(), &own_context());
         let left = self.holdings.lock().remove(session);
@@ -104,7 +106,8 @@ impl Export {
 }
 
 impl Call<'_> {
-    /// The attributes of an inode that the client names. Any number may be asked about.
+    /// The attributes of an inode that the client names, to which the session then holds a
+    /// reference. The client may send any number.
     pub fn inode(&self, ino: Ino) -> Result<Attr> {
         if ino == Ino(0) {
             return Err(Errno::ESTALE);
@@ -112,7 +115,8 @@ impl Call<'_> {
         self.export.fs.getattr(self.cx, ino).inspect(|_| self.holder(|it| it.hold(ino)))
     }
 
-    /// What has a name that this call is going to take away, if anything. The client may not know.
+    /// Looks up a name that this call is going to remove or move, and notes it for `finish`. The
+    /// client's own view of the name may be out of date.
     pub fn victim(&mut self, dir: Ino, name: Name) -> Result<Option<Attr>> {
         let attr = match self.export.fs.lookup(self.cx, dir, name) {
             Err(Errno::ENOENT) => return Ok(None),
@@ -123,7 +127,8 @@ impl Call<'_> {
         Ok(Some(attr))
     }
 
-    /// Makes a call that has passed its checks, with the file system's handles for the client's.
+    /// Makes a call that has passed its checks, and translates between the client's handles and the
+    /// file system's.
     fn make(&self, op: &Op) -> Result<Reply> {
         let (export, fs, cx) = (self.export, &*self.export.fs, self.cx);
         let reply = match *op {
@@ -172,8 +177,11 @@ impl Call<'_> {
         Ok(reply)
     }
 
-    /// Only regular files are announced. They are what takes space, and dropping a directory from a
-    /// host's cache too late could disturb a new one of the same name.
+    /// Tells the other sessions of the removed names, and releases the inodes that `victim` looked
+    /// up.
+    ///
+    /// Only regular files are announced, since they are what takes space. A late invalidation of a
+    /// directory could also disturb a new directory of the same name in a client's cache.
     fn finish(mut self, has_succeeded: bool) {
         for (removal, file_type) in &self.leaving {
             if has_succeeded && *file_type == FileType::Regular {

@@ -1,7 +1,7 @@
-//! The inodes that each session refers to, and what it has open and locked of them.
+//! Each session's inode references, open files and byte-range locks.
 //!
-//! Clients never see the file system's handles. They get numbers that mean something only in their
-//! own session, so none can close what another has opened, or anything twice.
+//! Clients never see the file system's handles. They get numbers that are valid only in their own
+//! session, so no client can close another's file, or close a file twice.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -11,7 +11,8 @@ use wappa::{Errno, Handle, Ino, Lock, OpenFlags, Result};
 use crate::locks::Locks;
 
 const MAX_OPEN: usize = 1 << 16;
-/// Beyond that, a client finds out about a removal only when it next looks for the name.
+/// The most removals that are queued for one client. Beyond that, the client learns of a removal
+/// only when it next looks the name up.
 const MAX_REMOVALS: usize = 1 << 16;
 
 #[derive(Clone, Copy)]
@@ -29,7 +30,7 @@ pub struct Holder {
     open_count: usize,
     locks: Locks,
     last_number: u64,
-    /// What its client has yet to hear of.
+    /// Removals that have yet to be sent to the client.
     removals: VecDeque<Removal>,
 }
 
@@ -38,18 +39,19 @@ impl Holdings {
         self.0.entry(session).or_default()
     }
 
-    /// The export itself refers to the root.
+    /// Whether any session refers to the inode. The root always counts as held.
     pub fn is_held(&self, ino: Ino) -> bool {
         ino == Ino::ROOT || self.0.values().any(|holder| holder.inodes.contains_key(&ino))
     }
 
-    /// Takes all away from a session, and returns each inode with what it had open.
+    /// Removes a session, and returns each inode that it referred to, with its open files.
     pub fn remove(&mut self, session: SessionId) -> Vec<(Ino, Vec<Opened>)> {
         let inodes = self.0.remove(&session).unwrap_or_default().inodes.into_iter();
         inodes.map(|(ino, opened)| (ino, opened.into_values().collect())).collect()
     }
 
-    /// A lock in the way of `wanted`. Another client's owners and processes mean nothing to the asker.
+    /// A lock that conflicts with `wanted`. For another session's lock, the owner and pid are given
+    /// as zero, since they mean nothing on the asker's machine.
     pub fn conflict(&self, asker: SessionId, ino: Ino, wanted: Lock) -> Option<Lock> {
         self.0.iter().find_map(|(&session, holder)| {
             let mut locks = holder.locks.against(ino, wanted);
@@ -87,7 +89,8 @@ impl Holder {
         self.inodes.entry(ino).or_default();
     }
 
-    /// Returns what was still open of the inode, if it was held at all.
+    /// Drops the reference to an inode. Returns its files that were still open, or `None` if there
+    /// was no reference.
     pub fn let_go(&mut self, ino: Ino) -> Option<Vec<Opened>> {
         let opened = self.inodes.remove(&ino)?;
         self.open_count -= opened.len();
@@ -99,7 +102,7 @@ impl Holder {
         if self.open_count < MAX_OPEN { Ok(()) } else { Err(Errno::EMFILE) }
     }
 
-    /// Returns the client's number for it.
+    /// Registers an open file, and returns the handle that the client gets for it.
     pub fn add(&mut self, ino: Ino, opened: Opened) -> Handle {
         self.last_number += 1;
         self.open_count += 1;

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use netfs::channel::Key;
 use tempfile::NamedTempFile;
 
-/// As much as a host reads for a client.
+/// The same limit that a host applies to a client's key file.
 const MAX_FILE_BYTES: u64 = 4096;
 
 pub fn usual_path() -> Result<PathBuf> {
@@ -25,7 +25,7 @@ pub fn read_or_make(path: &Path) -> Result<Key> {
         make(path).with_context(|| format!("cannot make the key file {shown}"))?;
     }
     let (text, file) = read(path).with_context(|| format!("cannot read the key file {shown}"))?;
-    // Whoever owns the file can have chosen the key.
+    // Another user who owns the file could have chosen the key.
     ensure!(
         [0, rustix::process::geteuid().as_raw()].contains(&file.uid()),
         "the key file {shown} belongs to another user; give a --keyfile of your own"
@@ -46,7 +46,7 @@ fn read(path: &Path) -> io::Result<(Vec<u8>, Metadata)> {
     Ok((text, file.metadata()?))
 }
 
-/// The file is private from the start, and gets its name only when it is complete.
+/// Writes a new key to a private temporary file, and gives that its name only when it is complete.
 fn make(path: &Path) -> io::Result<()> {
     let dir = path::absolute(path)?.with_file_name("");
     DirBuilder::new().recursive(true).mode(0o700).create(&dir)?;
@@ -55,7 +55,7 @@ fn make(path: &Path) -> io::Result<()> {
     file.as_file().sync_all()?;
     match file.persist_noclobber(path) {
         Err(lost) if lost.error.kind() != ErrorKind::AlreadyExists => Err(lost.error),
-        // If another server was quicker, its key counts.
+        // If another server created the file first, its key is used.
         _ => File::open(dir)?.sync_all(),
     }
 }

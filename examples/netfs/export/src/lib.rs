@@ -6,11 +6,12 @@
 //! }
 //! ```
 //!
-//! Whoever has the key has every right to the files. `docs/guides/netfs.md` says more of what is trusted.
+//! Whoever has the key has every right to the files. `docs/guides/netfs.md` says more of what is
+//! trusted.
 //!
-//! To the exported file system, this is the host. `connections` has the limits on who connects,
-//! `server` the sessions, `export` the locking, `holdings` the references and open files, and `rules`
-//! the checks of each call.
+//! This crate is the exported file system's host. `connections` has the limits on who connects,
+//! `server` the sessions, `export` the locking, `references` the references and open files, and
+//! `rules` the checks of each call.
 
 #![forbid(unsafe_code)]
 

@@ -6,7 +6,8 @@ use wappa::{Errno, Ino, Lock, LockKind, Result};
 
 const MAX_LOCKS: usize = 1 << 16;
 
-/// One session's locks. Those of one owner never overlap, and touch only if they differ in kind.
+/// One session's locks. The ranges of one owner never overlap, and are adjacent only if they differ
+/// in kind.
 #[derive(Default)]
 pub struct Locks {
     by_file: HashMap<Ino, Vec<Lock>>,
@@ -18,7 +19,7 @@ fn overlap(a: &Lock, b: &Lock) -> bool {
 }
 
 impl Locks {
-    /// Those that stand in the way of `wanted`, whoever owns them.
+    /// The locks that conflict with `wanted`, whoever owns them.
     pub fn against(&self, ino: Ino, wanted: Lock) -> impl Iterator<Item = Lock> {
         self.by_file.get(&ino).into_iter().flatten().copied().filter(move |held| {
             let kinds = [held.kind, wanted.kind];
@@ -28,7 +29,8 @@ impl Locks {
         })
     }
 
-    /// Puts `new` in place of what its owner has in that range, which ends by `i64::MAX`.
+    /// Replaces whatever the owner of `new` holds in its range. `new.last` must be at most
+    /// `i64::MAX`.
     pub fn set(&mut self, ino: Ino, mut new: Lock) -> Result<()> {
         let (before, mut after) =
             (self.by_file.get(&ino).map_or(&[][..], Vec::as_slice), Vec::new());

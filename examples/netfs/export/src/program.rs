@@ -42,7 +42,7 @@ struct Args {
     lease: u32,
 }
 
-/// Exports the one of `declarations` that the command line names, or else the first.
+/// Exports the file system among `declarations` that `--fs` names, or else the first.
 pub fn main(declarations: &[&Declaration]) -> ExitCode {
     let args = Args::parse();
     wappa_server::start_logging("netfs-export");
@@ -65,8 +65,9 @@ fn serve(declaration: &Declaration, args: &Args) -> Result<()> {
     }
     // A core dump would hold the key.
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
-    // A client on this machine needs the server to write back its dirty pages, so the server's own
-    // allocations must not wait for that. Only root may say so.
+    // A client on this machine needs the server in order to write back its dirty pages, so the
+    // server's own allocations must not wait for that writeback. The call fails harmlessly unless
+    // we are root.
     let _ = rustix::process::configure_io_flusher_behavior(true);
     let keyfile = args.keyfile.clone().map_or_else(key_file::usual_path, Ok)?;
     let key = key_file::read_or_make(&keyfile)?;

@@ -1,7 +1,8 @@
-//! What a file system relies on its host to have checked: types, limits and loops.
+//! The checks that a file system expects its host to have made: file types, limits and directory
+//! loops.
 //!
-//! A client's own host has checked all that, but against what it had cached, and another client may
-//! have changed it since. And a client may be faulty. Permissions are not checked again.
+//! A client's own host has made them too, but against its cache, and another client may have
+//! changed things since. A client may also be faulty. Permissions are not checked again.
 
 use netfs::wire::{MAX_DATA_BYTES, MAX_ITEMS};
 use wappa::op::Op;
@@ -15,7 +16,7 @@ use crate::export::Call;
 const MAX_TARGET_BYTES: usize = 4095;
 /// A new inode comes with two ACLs at most, and a label for each security module.
 const MAX_NEW_XATTRS: usize = 16;
-/// How far a directory may be from the root for others to be moved into it.
+/// The most parents to follow when checking that a rename makes no loop.
 const MAX_DEPTH: usize = 1 << 16;
 
 fn require(condition: bool, otherwise: Errno) -> Result<()> {
@@ -23,7 +24,8 @@ fn require(condition: bool, otherwise: Errno) -> Result<()> {
 }
 
 impl Call<'_> {
-    /// Returns whether there is anything to do.
+    /// Checks a call. Returns false if it succeeds without reaching the file system, such as a
+    /// rename of a file onto itself.
     pub fn check(&mut self, op: &Op) -> Result<bool> {
         use FileType::{Directory, Regular, Symlink};
         match *op {
@@ -84,12 +86,12 @@ impl Call<'_> {
                 self.inode(ino).map(drop)
             }
             Op::Parent { ino } | Op::Listxattr { ino } => self.inode(ino).map(drop),
-            // These name only what the session holds, or nothing.
+            // These need no check here: `make` validates the handle or the reference.
             Op::Flush { .. } | Op::Release { .. } | Op::Releasedir { .. } | Op::Forget { .. } => {
                 Ok(())
             }
             Op::Getattr { .. } | Op::Statfs | Op::Sync(SyncLevel::Durable) => Ok(()),
-            // The rest is for the volume's owner, for layers or for the mapped data path.
+            // The other calls are for the volume's owner, for layers or for the mapped data path.
             _ => Err(Errno::EOPNOTSUPP),
         }
         .map(|()| true)
@@ -187,7 +189,8 @@ impl Call<'_> {
         }
     }
 
-    /// Whether `dir` is `top` or below it. If the file system cannot tell, `mv` copies instead.
+    /// Whether `dir` is `top` or below it. If the file system has no `parent`, this fails with
+    /// `EXDEV`, which makes `mv` copy instead.
     fn lies_in(&self, mut dir: Ino, top: Ino) -> Result<bool> {
         for _ in 0..MAX_DEPTH {
             if dir == top || dir == Ino::ROOT {

@@ -1,9 +1,9 @@
-//! Connections, each on a thread of its own, and the sessions that they lead to.
+//! The server: connections, each on its own thread, and the sessions that they belong to.
 //!
-//! A session outlives its connections. It ends when its client unmounts, or has not been heard from
-//! for the length of the lease. Its calls run one at a time, in the order of their numbers.
+//! A session outlives its connections. It ends when its client unmounts, or has been silent for the
+//! length of the lease. Its calls run one at a time, in the order of their numbers.
 //!
-//! Locks are taken in this order: a session, the table of sessions, the export's.
+//! Lock order: a session, then the table of sessions, then the export's locks.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,9 +21,9 @@ use crate::connections::{Connection, Connections};
 use crate::export::{Export, own_context};
 
 const MAX_SESSIONS: usize = 64;
-/// Anyone can cause a complaint, so the log gets no more than one in this time.
+/// Anyone can cause a refusal, so at most one is logged in this interval.
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
-/// How often it looks for leases that have run out, and for the order to stop.
+/// How often the server checks for expired leases and for the stop flag.
 const TICK: Duration = Duration::from_millis(200);
 
 /// A running file system, for netfs clients to use.
@@ -39,14 +39,14 @@ struct Session {
     id: SessionId,
     heard: Instant,
     last_number: u64,
-    /// The frame that answered that request.
+    /// The answer to request `last_number`, which is sent again if the client repeats the request.
     last_answer: Option<Arc<Vec<u8>>>,
     is_over: bool,
 }
 
 impl Server {
-    /// Starts the file system, for clients that have `key`. One that is silent for `lease` loses its
-    /// open files and its mount. An idle one speaks every second.
+    /// Starts the file system, for clients that have `key`. A client that is silent for `lease`
+    /// loses its session and its open files. An idle client sends a heartbeat every second.
     pub fn new(
         declaration: &Declaration,
         mount: &Mount,
@@ -95,7 +95,8 @@ impl Server {
         }
     }
 
-    /// Returns the first frame too. Only that proves the key, since a handshake can be a replay.
+    /// Makes the handshake, and returns the channel with its first frame. Only that frame proves
+    /// that the client has the key, since a handshake can be replayed.
     fn authenticate(&self, connection: &Connection) -> Result<(Channel, Vec<u8>)> {
         let stream = connection.stream.clone();
         stream.set_read_timeout(Some(self.lease))?;
@@ -113,7 +114,8 @@ impl Server {
             OLD_VERSION => "it is an old client, which has no key; upgrade it",
             _ => return,
         };
-        // Writing the log can block. Whoever else has closed the connection waits for this thread.
+        // If another thread has closed the connection, it is waiting for this one to end. Writing
+        // the log can block, so skip it then.
         if connection.close().is_err() {
             return;
         }
@@ -141,7 +143,7 @@ impl Server {
     }
 
     fn answer(&self, session: &mut Session, request: &Request) -> Result<Arc<Vec<u8>>> {
-        // An old request has lain in a connection that its client has given up.
+        // An older request was delayed in a connection that its client has since given up.
         if session.is_over || request.number < session.last_number {
             return Err(Errno::ESTALE);
         }
@@ -165,7 +167,8 @@ impl Server {
         session.last_answer.clone().ok_or(Errno::EPROTO)
     }
 
-    /// Ends the sessions that have been silent for so long. One that is locked is in a call.
+    /// Ends the sessions that have been silent for `silence`. A locked session is in a call, and is
+    /// skipped.
     fn end_sessions(&self, silence: Duration) {
         let sessions: Vec<_> = self.sessions.lock().values().cloned().collect();
         for mut session in sessions.iter().filter_map(|session| session.try_lock()) {

@@ -1,6 +1,7 @@
 //! The key, and its form in a file.
 
-/// The secret that a server and its clients share. It has no `Debug`, so that no log can get it.
+/// The secret that a server and its clients share. It does not implement `Debug`, so that it cannot
+/// end up in a log.
 #[derive(Clone)]
 pub struct Key(pub [u8; 32]);
 
@@ -13,7 +14,7 @@ impl Key {
         hex::decode_to_slice(digits, &mut key.0).ok().map(|()| key)
     }
 
-    /// A new one.
+    /// Generates a random key.
     pub fn random() -> Key {
         Key(super::primitives::random_secret())
     }

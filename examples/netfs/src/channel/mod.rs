@@ -1,4 +1,4 @@
-//! A connection on which both ends have shown the key, and all frames are encrypted.
+//! An encrypted connection, on which both ends have proved that they have the key.
 //!
 //! It is `Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s`. Each connection has keys of its own, so recorded
 //! traffic stays secret even from someone who gets the shared key later.
@@ -8,9 +8,9 @@
 //! server: GREETING             handshake          frame         …
 //! ```
 //!
-//! After the greeting come records: two bytes of length, big-endian, and a Noise message. A frame is
-//! any number of full records and one that is not full. A server that has another key sends an empty
-//! record in place of its handshake.
+//! After the greeting come records: two bytes of length, big-endian, and a Noise message. A frame
+//! is any number of full records and one that is not full. A server that has another key sends an
+//! empty record in place of its handshake.
 
 mod key;
 mod primitives;
@@ -30,7 +30,7 @@ pub const KEY_REJECTED: Errno = Errno::new(129);
 /// `EPROTONOSUPPORT`: the peer speaks the first version, which has no key.
 pub const OLD_VERSION: Errno = Errno::new(93);
 
-/// Names the protocol and its version. The handshake covers it.
+/// Names the protocol and its version. It is the handshake's prologue, so it is authenticated too.
 const GREETING: [u8; 8] = *b"netfs 2\n";
 const OLD_GREETING: [u8; 8] = *b"netfs 1\n";
 
@@ -41,7 +41,8 @@ const FULL_PAYLOAD_BYTES: usize = u16::MAX as usize - TAG_BYTES;
 
 type Handshake = HandshakeState<X25519, ChaChaPoly, Blake2s>;
 
-/// One end of a connection. After any failure it is out of step, and must be dropped.
+/// One end of a connection. After any failure its cipher state no longer matches the peer's, so it
+/// must be dropped.
 pub struct Channel {
     stream: Arc<TcpStream>,
     outgoing: CipherState<ChaChaPoly>,
@@ -55,7 +56,8 @@ impl Channel {
     pub fn initiate(stream: Arc<TcpStream>, key: &Key) -> Result<Channel> {
         let mut handshake = start_handshake(true, key);
         stream.set_nodelay(true)?;
-        // In one write, so that a crowded server knows of the key as soon as of the connection.
+        // Send both in one write. A busy server then completes the handshake at once, before it
+        // would close this connection to make room for others.
         stream.write_all(&[&GREETING[..], &write_handshake(&mut handshake)?].concat())?;
         read_greeting(&stream)?;
         read_handshake(&stream, &mut handshake)?;
@@ -63,8 +65,9 @@ impl Channel {
         Ok(Channel { stream, outgoing, incoming })
     }
 
-    /// Makes the server's end, and fails likewise. The client's handshake may be a replay, so it is
-    /// authenticated only when its first frame has been received.
+    /// Makes the server's end, with the same errors as [`initiate`](Self::initiate). A client's
+    /// handshake may be a replay, so the client counts as authenticated only when its first frame
+    /// has been received.
     pub fn respond(stream: Arc<TcpStream>, key: &Key) -> Result<Channel> {
         let mut handshake = start_handshake(false, key);
         stream.set_nodelay(true)?;
@@ -81,7 +84,7 @@ impl Channel {
         Ok(Channel { stream, outgoing, incoming })
     }
 
-    /// The connection beneath, for its timeouts.
+    /// The underlying TCP stream, for setting timeouts.
     pub fn stream(&self) -> &TcpStream {
         &self.stream
     }
@@ -100,7 +103,8 @@ impl Channel {
         self.stream.write_all(&records)
     }
 
-    /// Receives a frame. It fails with `EPROTO` if that is too long, or is not what the peer sent.
+    /// Receives a frame. It fails with `EPROTO` if the frame is too long, or has been tampered
+    /// with.
     #[inline(never)]
     pub fn receive(&mut self) -> Result<Vec<u8>> {
         let mut frame = Vec::new();
@@ -144,7 +148,7 @@ fn read_header(stream: &TcpStream) -> Result<usize> {
     stream.read_exact(&mut header).map(|()| u16::from_be_bytes(header).into())
 }
 
-/// In a box, to spare the kernel's stack.
+/// The state is boxed, since it is large for the kernel's stack.
 #[inline(never)]
 fn start_handshake(is_initiator: bool, key: &Key) -> Box<Handshake> {
     let mut handshake =
@@ -153,7 +157,7 @@ fn start_handshake(is_initiator: bool, key: &Key) -> Box<Handshake> {
     handshake
 }
 
-/// Returns the record.
+/// Returns this end's handshake message, as a record.
 #[inline(never)]
 fn write_handshake(handshake: &mut Handshake) -> Result<Vec<u8>> {
     let mut record = Vec::from((HANDSHAKE_BYTES as u16).to_be_bytes());

@@ -13,7 +13,7 @@ use wappa::{Caller, Context};
 pub const TAG_BYTES: usize = 16;
 
 pub fn random_secret() -> [u8; 32] {
-    // Not a call's context, whose random numbers go into its trace.
+    // Use a fresh context. The random numbers of a call's context are recorded in its trace.
     let (cx, mut secret) = (Context::current(Caller::default()), [0; 32]);
     secret.as_chunks_mut().0.fill_with(|| cx.random().to_le_bytes());
     secret

@@ -1,6 +1,7 @@
-//! A layer over wappafs that counts the files made, and shows that in the attribute `user.tally`.
+//! A layer over wappafs that counts the files created, and shows the count in the extended
+//! attribute `user.tally`.
 //!
-//! `docs/guides/upgrade.md` takes it from this version to the next.
+//! `docs/guides/upgrade.md` uses it to show a live upgrade, from this version to the next.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -16,7 +17,7 @@ use wappa::{
 };
 use wappafs::WappaFs;
 
-/// The declaration.
+/// Describes the file system to hosts and tools.
 pub static FILE_SYSTEM: Declaration = Declaration::new::<Layered<Tally>>("tally", "1").on_device();
 
 #[derive(Default, Serialize, Deserialize)]

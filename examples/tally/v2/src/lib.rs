@@ -16,7 +16,7 @@ use wappa::{
 };
 use wappafs::WappaFs;
 
-/// The declaration.
+/// Describes the file system to hosts and tools.
 pub static FILE_SYSTEM: Declaration = Declaration::new::<Layered<Tally>>("tally", "2").on_device();
 
 #[derive(Default, Serialize, Deserialize)]

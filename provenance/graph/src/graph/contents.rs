@@ -1,14 +1,17 @@
-//! Reading and writing the mount's files.
+//! Turns opens, closes, reads and writes of the mount's files into edges.
 //!
-//! The layer sees no read or write. So a process reads a file as it opens it, and writes it as late
-//! as it could have: when the file is closed, or read by another. The tracker does see writes. Where
-//! it saw some, an opener that wrote nothing has only opened the file for others, as a shell does.
+//! The layer records opens and closes, but not reads and writes. So a process is taken to read a
+//! file when it opens it, and to write it as late as it could have: when the file is closed, or
+//! when another process reads it. The tracker does see writes. If it saw any write to a file, then
+//! a process that opened the file without writing is taken to have opened it for others, as a shell
+//! does for a redirection.
 
 use wappa::OpenFlags;
 
 use super::{Graph, Index, NONE};
 
-/// So many programs that merely inherit a file are possible writers. A log has thousands.
+/// The most programs that count as possible writers of a file only because they inherited it. A log
+/// file is inherited by thousands.
 const MAX_HEIRS: usize = 16;
 
 /// A file that is open for writing.
@@ -24,9 +27,10 @@ struct Writer {
     was_seen_writing: bool,
     /// Whether it is a program that got the file as its standard output.
     is_heir: bool,
-    /// Its node when it last wrote.
+    /// The process's node at the time of its last write.
     last_written: Index,
-    /// The edge by which its open has read the file, which a truncation takes back.
+    /// The edge that says that this open read the file. It is removed if the open turns out to
+    /// truncate the file.
     read_edge: Index,
 }
 

@@ -1,11 +1,12 @@
-//! What depends on what.
+//! The dependency graph that is built from the events.
 //!
-//! A node is one state of a file, a process, or a channel outside the mount. Once something depends
-//! on a node it is sealed, and a further input goes to a new node that depends on it. An edge thus
-//! always leaves a node that nothing depends on yet, and so there are no cycles.
+//! A node is one state of a file, of a process, or of a channel outside the mount such as a pipe.
+//! Once something depends on a node, the node is sealed, and any further input goes to a new node
+//! that depends on the sealed one. Edges are thus only added to nodes that nothing depends on yet,
+//! so the graph has no cycles.
 //!
-//! `contents` follows what is read and written, `names` what files are called, and `processes` what
-//! the tracker saw.
+//! `contents` handles reads and writes, `names` handles directory entries, and `processes` handles
+//! the tracker's events.
 
 mod contents;
 mod names;
@@ -32,7 +33,7 @@ pub enum Owner {
 
 pub struct Node {
     pub owner: Owner,
-    /// The number of the event that began it.
+    /// The sequence number of the event that created the node.
     pub moment: Index,
     last_edge: Index,
     is_sealed: bool,
@@ -43,11 +44,11 @@ struct Edge {
     earlier: Index,
 }
 
-/// A name in a directory, which is one of the files.
+/// A directory entry: the directory's index in `files`, and a name in it.
 pub type Spot<'a> = (Index, &'a [u8]);
 
 pub struct File<'a> {
-    /// Of a directory that was only seen from inside, the generation is not known.
+    /// For a directory that events mention only as a parent, `generation` is not known.
     pub ino: u64,
     pub generation: Option<u32>,
     pub kind: Kind,
@@ -55,7 +56,7 @@ pub struct File<'a> {
     pub last_lost: Option<Spot<'a>>,
     pub is_dead: bool,
     pub born: Option<Index>,
-    /// The run that made it, as long as no other has touched it.
+    /// The run that created the file, as long as no other run has touched it.
     pub sole_user: Option<Index>,
     /// The file that had its name before it.
     pub predecessor: Index,
@@ -68,11 +69,12 @@ pub struct Version {
     pub node: Index,
     pub number: u32,
     pub earlier: Index,
-    /// Whether it was made from the earlier one, and not after a truncation.
+    /// Whether this version builds on the earlier one's contents. It does not after a truncation to
+    /// zero.
     pub keeps_earlier: bool,
     /// Whether nothing has been written to it yet.
     is_blank: bool,
-    /// When it was last written, unless that was before the record.
+    /// When it was last written, or `None` if that was before the record begins.
     pub unix_ms: Option<i64>,
 }
 
@@ -93,14 +95,16 @@ pub struct Command<'a> {
     pub seen: Seen,
     /// By [`Part`](wappa_provenance::event::Part).
     pub texts: [Vec<u8>; 3],
-    /// The standard ones, with the name that a file had then, and whether they append.
+    /// Standard input, output and error. Each has the name that its file had at the `exec`, and
+    /// whether it appends.
     pub streams: [Option<(Object, Option<Spot<'a>>, bool)>; 3],
 }
 
 struct Process {
     run: Index,
     node: Index,
-    /// What it has opened to execute, which is all that its next program inherits.
+    /// The files that it has opened for execution. They are the only inputs that its next program
+    /// inherits.
     programs: Vec<Index>,
 }
 
@@ -108,7 +112,8 @@ pub struct Channel {
     pub object: Object,
     node: Index,
     mappers: Vec<Index>,
-    /// Who got the pipe as standard output, until something is written. Silence is an answer too.
+    /// The process that got this pipe as standard output, until something is written. A reader
+    /// depends on it even if it never writes, since empty output is a result too.
     silent: Option<Index>,
 }
 
@@ -118,7 +123,7 @@ pub struct Move<'a> {
     pub from: Option<Spot<'a>>,
 }
 
-/// An event of the layer's, with what it was about.
+/// An event that the layer recorded, with the run, file and directories that it concerns.
 pub struct Step {
     pub offset: usize,
     pub run: Index,
@@ -126,7 +131,7 @@ pub struct Step {
     pub dirs: [Index; 2],
 }
 
-/// The moments at which the record was last less than whole.
+/// For each kind of gap in the record, the moment at which it last occurred.
 #[derive(Default)]
 pub struct Lapses {
     pub start: Option<Index>,
@@ -144,14 +149,14 @@ pub struct Graph<'a> {
     pub channels: Vec<Channel>,
     processes: Vec<Process>,
     pub steps: Vec<Step>,
-    /// By the file, in order.
+    /// The renames of each file, oldest first.
     pub moves: FxHashMap<Index, Vec<Move<'a>>>,
     pub lapses: Lapses,
 
     by_ino: FxHashMap<u64, Index>,
     by_process: FxHashMap<ProcessId, Index>,
     by_object: FxHashMap<Object, Index>,
-    /// Who last had each name that is now free.
+    /// For each name that is now free, the file that had it last.
     vacated: std::collections::HashMap<Spot<'a>, Index>,
     moment: Index,
     unix_ms: i64,
@@ -200,7 +205,8 @@ impl<'a> Graph<'a> {
             _ => {
                 let process = self.process(event);
                 let run = self.processes[process as usize].run;
-                // A close may come after the tracker's last word, and tells it nothing.
+                // A close may come after the tracker's last report, and the tracker learns nothing
+                // from these two events, so they do not make a run untracked.
                 if !is_tracked
                     && !matches!(event.action, Action::Close { .. } | Action::Touch { .. })
                 {
@@ -234,7 +240,7 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// The file with this identity, which is added if the record has not met it.
+    /// Returns the file with this identity, and adds it if no event has mentioned it yet.
     pub fn file(&mut self, id: FileId) -> Index {
         if let Some(&index) = self.by_ino.get(&id.ino)
             && *self.files[index as usize].generation.get_or_insert(id.generation) == id.generation
@@ -251,7 +257,7 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// A file whose first version is of unknown origin.
+    /// Adds a file, with a first version of unknown origin.
     fn new_file(&mut self, ino: u64, generation: Option<u32>, kind: Kind) -> Index {
         let file = File {
             ino,
@@ -290,7 +296,8 @@ impl<'a> Graph<'a> {
         add(&mut self.nodes, Node { owner, moment: self.moment, last_edge: NONE, is_sealed: false })
     }
 
-    /// Gives a process's or a channel's node an input, and returns the node that it has from now on.
+    /// Adds an input to the node of a process or a channel. Returns the owner's current node, which
+    /// is a new one if the old one was sealed.
     fn extend(&mut self, mut node: Index, input: Index) -> Index {
         self.nodes[input as usize].is_sealed = true;
         if self.nodes[node as usize].is_sealed {
@@ -302,7 +309,7 @@ impl<'a> Graph<'a> {
         node
     }
 
-    /// `node` is not sealed.
+    /// Adds an edge from `node`, which must not be sealed, to `input`.
     fn join(&mut self, node: Index, input: Index) {
         self.nodes[input as usize].is_sealed = true;
         let earlier = self.nodes[node as usize].last_edge;

@@ -1,4 +1,4 @@
-//! What files are called. A name has no bearing on what a file depends on.
+//! Tracks the files' names. Names do not affect what a file depends on.
 
 use wappa_provenance::event::{Action, Fate, FileId, Kind, Place};
 
@@ -61,7 +61,7 @@ impl<'a> Graph<'a> {
         let Some(spot) = spot else { return };
         let entry = &mut self.files[file as usize];
         entry.spots.push(spot);
-        // Only an older file can be a predecessor, so that the line of them ends.
+        // Only an older file can be a predecessor, so that the chain of predecessors cannot loop.
         if let Some(earlier) = self.vacated.remove(&spot).filter(|&earlier| earlier < file) {
             entry.predecessor = earlier;
         }

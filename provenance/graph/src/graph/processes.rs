@@ -62,13 +62,13 @@ impl<'a> Graph<'a> {
         }
     }
 
-    /// The event's process, which is added if the record has not met it.
+    /// Returns the event's process, and adds it if no event has mentioned it yet.
     pub(super) fn process(&mut self, event: &Event<'a>) -> Index {
         let Some(&process) = self.by_process.get(&event.process) else {
             let (run, node) = self.new_run(event, NONE);
             return self.new_process(event.process, run, node);
         };
-        // Without the tracker, a new name is all that tells of a new program.
+        // Without the tracker, a change of the process's name is the only sign of a new program.
         let run = &mut self.runs[self.processes[process as usize].run as usize];
         if run.command.is_none() && !event.name.is_empty() {
             run.name = event.name;
@@ -82,7 +82,7 @@ impl<'a> Graph<'a> {
         process
     }
 
-    /// Returns it and its first node.
+    /// Adds a run, and returns its index and that of its first node.
     fn new_run(&mut self, event: &Event<'a>, parent: Index) -> (Index, Index) {
         let &Event { process, uid, name, unix_ms, .. } = event;
         let (pid, command, status) = (process.pid, None, None);
@@ -125,7 +125,7 @@ impl<'a> Graph<'a> {
     fn spot_of(&mut self, object: Object) -> Option<super::Spot<'a>> {
         let Object::File(id) = object else { return None };
         let file = self.file(id);
-        // A file with no known name stands for itself.
+        // A file with no known name is given as its own index with an empty name.
         Some(self.files[file as usize].spots.last().copied().unwrap_or((file, &[])))
     }
 

@@ -1,4 +1,4 @@
-//! Following the edges. Both ways give the nodes in the order in which they began.
+//! Reachability in the graph. In both directions, nodes are returned in order of creation.
 
 use super::{Graph, Index};
 

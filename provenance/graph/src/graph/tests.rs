@@ -58,7 +58,7 @@ impl Script {
         self.does(pid, Action::Exec { streams: [None; 3], seen: Seen::Whole })
     }
 
-    /// The other inodes that went into one.
+    /// The other inodes that `ino` depends on.
     fn why(&self, ino: u64) -> Vec<u64> {
         let mut graph = Graph::of(&self.events);
         let file = graph.by_ino[&ino];

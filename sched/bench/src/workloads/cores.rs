@@ -1,5 +1,5 @@
 //! Two request servers on the thread runtime. First one is busy and the other quiet, and then they
-//! change places.
+//! swap roles.
 //!
 //! Each server is a process, and has its clients inside it. A busy one always has two requests for
 //! each CPU. A quiet one has a single client, which thinks between requests.
@@ -20,7 +20,7 @@ use crate::threads::{self, Burner};
 
 pub const MIN_CPUS: usize = 3;
 
-/// Even a quick run needs this long, for the cores to move.
+/// The length of a phase. Even a quick run needs this long for the cores to move.
 const PHASE: Duration = Duration::from_secs(2);
 const THINKING: Duration = Duration::from_millis(30);
 /// A request is this many steps, and yields after each.
@@ -78,7 +78,7 @@ pub fn run(setting: &Setting, has_arbiter: bool) -> Result<Vec<Figure>> {
     Ok(figures)
 }
 
-/// Is one server, and prints how its phases went.
+/// Runs one of the two servers, and prints its results for both phases.
 pub fn serve(orders: &str) -> Result<()> {
     let orders: Orders = serde_json::from_str(orders).context("--serve is for internal use")?;
     let runtime =

@@ -1,8 +1,8 @@
 //! Short requests with a few very long ones, served by a pool of threads.
 //!
 //! The arrivals are fixed beforehand. A free thread takes the next request and sleeps until it
-//! arrives, so a timer plays the network card and no load generator competes for the CPU. Latency
-//! counts from the planned arrival, and so includes any wait for a free thread.
+//! arrives, so a timer stands in for the network card and no load generator competes for the CPU.
+//! Latency counts from the planned arrival, and so includes any wait for a free thread.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
@@ -15,9 +15,9 @@ use crate::threads;
 
 const SHORT: Duration = Duration::from_micros(4);
 const LONG: Duration = Duration::from_millis(10);
-/// One request in so many is long.
+/// One request in this many is long.
 const RARITY: usize = 200;
-/// For each CPU. The requests' own work then fills 27% of the machine.
+/// The mean time between requests, per CPU. The requests' own work then takes 27% of the machine.
 const MEAN_GAP: Duration = Duration::from_micros(200);
 const REQUESTS: usize = 6000;
 const THREADS: usize = 50;
@@ -54,7 +54,7 @@ pub fn run(setting: &Setting) -> Result<Vec<Figure>> {
     ])
 }
 
-/// The same for every subject and round.
+/// The requests, which are the same for every subject and round.
 fn plan(setting: &Setting) -> Vec<Request> {
     let mut random = fastrand::Rng::with_seed(1);
     let is_long = |number: usize| number.is_multiple_of(RARITY);

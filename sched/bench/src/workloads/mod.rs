@@ -51,7 +51,7 @@ impl Workload {
         }
     }
 
-    /// What the guest lacks.
+    /// The Debian packages that must be added to the guest.
     pub fn packages(self) -> &'static [&'static str] {
         if self == Self::Programs { &["redis-server", "rocksdb-tools"] } else { &[] }
     }
@@ -98,7 +98,7 @@ impl Setting {
         Ok(Self { cpus, stretch, quick, burner: Burner::calibrate(), scratch })
     }
 
-    /// How many of something to do, of which a measurement takes `full`.
+    /// Scales a count down for a quick run. `full` is the count for a real measurement.
     fn amount(&self, full: usize) -> usize {
         if self.quick { full.div_ceil(20) } else { full }
     }

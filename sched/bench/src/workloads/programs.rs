@@ -1,4 +1,4 @@
-//! Other people's programs, timed from start to exit.
+//! Workloads that run existing programs, timed from start to exit.
 
 use std::fs;
 use std::process::{Command, Stdio};

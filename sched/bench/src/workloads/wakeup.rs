@@ -19,7 +19,7 @@ const WAKEUPS_PER_GROUP: usize = 2000;
 const WORK: Duration = Duration::from_micros(20);
 const MEAN_REST_PER_WORKER: Duration = Duration::from_micros(200);
 
-/// Holds the time at which it was rung. Unlike a channel it never spins or yields.
+/// Wakes one thread, and remembers when it was rung. Unlike a channel it never spins or yields.
 #[derive(Default)]
 struct Bell {
     rung: Mutex<Option<Instant>>,
@@ -32,7 +32,7 @@ impl Bell {
         self.sleeper.notify_one();
     }
 
-    /// Returns how long ago it was rung.
+    /// Sleeps until it is rung, and returns how long ago that was.
     fn wait(&self) -> Duration {
         let mut rung = self.rung.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
@@ -68,7 +68,7 @@ fn group(setting: &Setting, number: u32, workers: usize, hinted: bool) -> Result
     };
     let bells: Vec<(Bell, Bell)> = (0..workers).map(|_| Default::default()).collect();
     let work = |(start, done): &(Bell, Bell)| {
-        // Even after a failure the messenger needs its answers.
+        // Even if joining fails, the worker must go on answering, or the messenger would hang.
         let joined = join_group();
         done.ring();
         let turn = |_| {
@@ -86,7 +86,8 @@ fn group(setting: &Setting, number: u32, workers: usize, hinted: bool) -> Result
         let mut random = fastrand::Rng::with_seed(number.into());
         let mean_rest = MEAN_REST_PER_WORKER * workers as u32 * setting.stretch;
         for _ in 0..turns {
-            // The last to be woken is likely the last to finish, so the messenger sleeps once.
+            // Wait in reverse order. The last worker to be woken probably finishes last, so the
+            // messenger sleeps only once.
             for (_, done) in bells.iter().rev() {
                 done.wait();
             }

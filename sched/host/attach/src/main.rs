@@ -1,7 +1,7 @@
-//! `wappa-sched-attach all|partial TIMEOUT_MS` attaches the shim and leaves it with
-//! `wappa_sched.ko`, whose device is its standard input.
+//! `wappa-sched-attach all|partial TIMEOUT_MS` attaches the BPF shim, and hands its link to
+//! `wappa_sched.ko`. Standard input must be that module's control device.
 //!
-//! It is a program of its own, so that `wappa` builds and runs without clang and libelf.
+//! It is a separate program, so that `wappa` builds and runs without clang and libelf.
 
 use std::fs::File;
 use std::io::{self, Write};

@@ -49,7 +49,10 @@ KFUNC void wappa_sched_detached(void *why, u32 why_size);
 static char policy_failed[] = "the policy has failed";
 static char too_many_tasks[] = "there are more tasks than a policy can have";
 
-/* Otherwise sched_ext takes over at once, and then gives every task to the default scheduler. */
+/*
+ * Reports an error unless condition holds. sched_ext then schedules by itself at once, and moves
+ * every task to the default scheduler.
+ */
 static inline int require(bool condition, char *complaint)
 {
 	static u64 no_values;
@@ -73,7 +76,7 @@ OP(stopping)
 	return require(wappa_sched_stopping(TASK(0), args[1], scx_bpf_now()), policy_failed);
 }
 
-/* To yield to a certain task is to yield, but is not promised to work. */
+/* A yield to a specific task is treated as a plain yield, and reported as not honoured. */
 OP(yield) { wappa_sched_yield(TASK(0)); return 0; }
 
 OP(dispatch)
@@ -81,7 +84,10 @@ OP(dispatch)
 	s32 cpu = args[0];
 	struct task_struct *prev = TASK(1);
 
-	/* The verifier passes a task or NULL, but must have seen which. */
+	/*
+	 * prev is a task or NULL. The verifier accepts either, but only after a branch that tells
+	 * them apart.
+	 */
 	if (prev)
 		asm volatile("" : "+r"(prev));
 	for (int attempt = 0; attempt < PICK_ATTEMPTS; attempt++) {
@@ -95,7 +101,9 @@ OP(dispatch)
 			return 0;
 		scx_bpf_dispatch_cancel();
 	}
-	/* Let interrupts in, and try again. */
+	/*
+	 * Too many stale picks: return, so that interrupts can run, and have this CPU pick again.
+	 */
 	scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT);
 	return 0;
 }

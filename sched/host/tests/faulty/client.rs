@@ -1,4 +1,4 @@
-//! The tests' end of `faulty`'s queues. It does what its arguments say, one after another.
+//! The tests' client of `faulty`. It carries out its arguments in order.
 
 use std::error::Error;
 use std::os::unix::process::parent_id;
@@ -32,7 +32,8 @@ fn run() -> Result<(), Box<dyn Error>> {
             "shell" => assert!(Command::new("sh").args(["-c", rest]).status()?.success()),
             name => {
                 client.send(me, &order(name).ok_or("unknown order")?)?;
-                // Now wait for a CPU once, which a short sleep may not bring about.
+                // Sleep long enough to be sure to wait for a CPU afterwards, which triggers the
+                // fault.
                 thread::sleep(Duration::from_millis(300));
             }
         }

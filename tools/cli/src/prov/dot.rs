@@ -1,4 +1,4 @@
-//! An answer for Graphviz. Arrows go the way that data went.
+//! Prints an answer for Graphviz. Arrows point in the direction of the data flow.
 
 use std::io::{self, Write};
 

@@ -1,4 +1,4 @@
-//! An answer in our own JSON. It can be large, so it is written as it is made.
+//! Prints an answer in Wappa's own JSON format. An answer can be large, so it is streamed.
 
 use std::borrow::Cow;
 use std::io::{self, Write};

@@ -1,4 +1,5 @@
-//! `wappa prov`. All but `track` is built on the public interface of `wappa-prov`.
+//! The `wappa prov` commands. All but `track` and `untrack` use only the public interface of
+//! `wappa-prov`.
 
 mod dot;
 mod json;
@@ -108,7 +109,7 @@ fn answer(command: &Command, query: &Query) -> Result<()> {
 
 type Out<'a> = BufWriter<io::StdoutLock<'a>>;
 
-/// A reader that has left is no error.
+/// Runs `write` on buffered standard output. A closed pipe, as with `| head`, is not an error.
 fn print(write: impl FnOnce(&mut Out) -> io::Result<()>) -> Result<()> {
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {

@@ -21,7 +21,8 @@ pub fn unicode(text: &(impl AsRef<OsStr> + ?Sized)) -> Cow<'_, str> {
     str::from_utf8(bytes).map_or_else(|_| spell(bytes, |_| false).into(), Cow::from)
 }
 
-/// For people: so does whatever could steer a terminal or reorder a line, and a backslash is doubled.
+/// For a terminal: also escapes control characters and those that reorder a line, and doubles
+/// backslashes.
 pub fn visible(text: impl AsRef<OsStr>) -> String {
     spell(text.as_ref().as_bytes(), is_special)
 }
@@ -50,7 +51,7 @@ fn spell(bytes: &[u8], is_special: impl Fn(char) -> bool) -> String {
     text
 }
 
-/// One word, as bash would read it.
+/// Quotes one word for bash.
 pub fn quoted(word: impl AsRef<OsStr>) -> String {
     let (word, shown) = (word.as_ref().as_bytes(), visible(&word));
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"_-+=.,/:@%".contains(byte);
@@ -67,7 +68,7 @@ pub fn words(words: &[impl AsRef<OsStr>]) -> String {
     words.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
-/// A path, from the current directory if it lies below that.
+/// The path relative to the current directory, if it lies below that.
 pub fn nearby(path: &Path) -> &Path {
     match HERE.as_ref().filter(|here| here.parent().is_some()).map(|here| path.strip_prefix(here)) {
         Some(Ok(rest)) if rest == "" => Path::new("."),
@@ -84,7 +85,7 @@ pub fn file(path: Option<&PathBuf>, ino: Option<u64>) -> String {
     }
 }
 
-/// As RFC 3339 has it, in UTC.
+/// Formats a time as RFC 3339, in UTC.
 pub fn time(unix_ms: i64) -> String {
     const END_OF_9999_MS: i64 = 253_402_300_799_999;
     let since_1970 = Duration::from_millis(unix_ms.clamp(0, END_OF_9999_MS) as u64);
@@ -116,7 +117,7 @@ pub fn brief(run: &Run) -> String {
     text
 }
 
-/// What a node is, and what is worth adding.
+/// A node's label, and an optional note with details.
 pub fn label(history: &History, subject: &Subject) -> (String, Option<String>) {
     match subject {
         Subject::Version(version) => {

@@ -22,7 +22,8 @@ pub fn tracker_program() -> Result<PathBuf> {
     Lab::helper(PROGRAM, PROGRAM)
 }
 
-/// Has the mount's tracker, if there is one, store what it has seen and keep away for a moment.
+/// Makes the mount's tracker, if there is one, store its events and leave the mount closed for a
+/// moment, so that it can be unmounted.
 pub fn await_tracker(mount: &Entry) {
     if let Some((Ok(major), Ok(minor))) =
         mount.device.split_once(':').map(|(a, b)| (a.parse(), b.parse()))
@@ -52,7 +53,7 @@ pub fn start(args: &Args) -> Result<()> {
         .stderr(Stdio::piped());
     let mut tracker =
         command.spawn().with_context(|| format!("cannot run {}", program.display()))?;
-    // It closes its standard error once it runs.
+    // The tracker closes its standard error once it has started.
     let mut complaint = Vec::new();
     tracker
         .stderr

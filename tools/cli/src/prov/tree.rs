@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use super::{Answer, Out, text};
 
-/// What lies deeper starts a tree of its own.
+/// A node at this depth is continued as a separate tree.
 const MAX_DEPTH: usize = 24;
 
 pub fn write(answer: &Answer, out: &mut Out) -> io::Result<()> {
@@ -13,7 +13,7 @@ pub fn write(answer: &Answer, out: &mut Out) -> io::Result<()> {
     let mut is_shown = vec![false; nodes.len()];
     let mut roots: VecDeque<_> = answer.lineage.roots.iter().copied().collect();
     if answer.is_impact {
-        // Of the earlier versions, only those matter that went into something.
+        // Show an earlier version of the file only if something depends on it.
         roots.retain(|root| {
             answer.lineage.roots.first() == Some(root) || !children[*root].is_empty()
         });
@@ -22,7 +22,7 @@ pub fn write(answer: &Answer, out: &mut Out) -> io::Result<()> {
         if is_shown[root] {
             continue;
         }
-        // Each with its depth, and whether it is its parent's last.
+        // A stack of nodes, each with its depth and whether it is its parent's last child.
         let (mut unvisited, mut margin) = (vec![(root, 0, true)], Vec::new());
         while let Some((node, depth, is_last)) = unvisited.pop() {
             margin.truncate(depth);

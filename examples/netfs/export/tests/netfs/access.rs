@@ -1,4 +1,4 @@
-//! The key, the encryption, and peers that have neither.
+//! Tests of the key and the encryption, and of peers without the key.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -37,7 +37,7 @@ fn connect(address: SocketAddr) -> TcpStream {
     stream
 }
 
-/// All that the peer says before it hangs up, which it must do.
+/// Reads until the peer closes the connection, which it must do.
 fn read_to_end(stream: &TcpStream) -> Vec<u8> {
     let (mut all, mut buffer) = (Vec::new(), [0; 4096]);
     loop {
@@ -48,7 +48,7 @@ fn read_to_end(stream: &TcpStream) -> Vec<u8> {
     }
 }
 
-/// Has `attend` serve one connection.
+/// Accepts one connection, and serves it with `attend` on a new thread.
 fn listen<T: Send + 'static>(
     attend: impl FnOnce(TcpStream) -> T + Send + 'static,
 ) -> (SocketAddr, JoinHandle<T>) {
@@ -66,7 +66,7 @@ fn echo() -> (SocketAddr, JoinHandle<()>) {
     })
 }
 
-/// Passes bytes on, with the one at `flipped` changed, and returns them.
+/// Forwards bytes, with a bit flipped at offset `flipped`, and returns what it forwarded.
 fn relay(from: &TcpStream, to: &TcpStream, flipped: Option<usize>) -> Vec<u8> {
     let (mut seen, mut buffer) = (Vec::new(), [0; 4096]);
     while let Ok(len @ 1..) = from.read(&mut buffer) {
@@ -81,7 +81,8 @@ fn relay(from: &TcpStream, to: &TcpStream, flipped: Option<usize>) -> Vec<u8> {
     seen
 }
 
-/// Stands before `server` for one connection, and gives what went up and what came down.
+/// A proxy for one connection to `server`. Its thread returns the bytes sent to the server and
+/// those sent back.
 fn proxy(server: SocketAddr, flipped: Option<usize>) -> (SocketAddr, JoinHandle<[Vec<u8>; 2]>) {
     listen(move |client| {
         let server = connect(server);
@@ -119,7 +120,7 @@ fn the_first_version_is_told_from_other_programs() {
         assert_refused(address, &hex::encode(KEY.0), reason);
         peer.join().unwrap();
     }
-    // From the greeting, an old client says that the version differs.
+    // An old client gets the greeting, from which it can tell that the version differs.
     let server = Running::memfs(LONG);
     let old = connect(server.address);
     old.write_all(b"netfs 1\n").unwrap();
@@ -242,7 +243,8 @@ fn silent_connections_keep_no_client_out_and_are_closed() {
     let earlier = mount(server.address, &*key).unwrap();
     let silent: Vec<_> = (0..300).map(|_| connect(server.address)).collect();
     let later = mount(server.address, key).unwrap();
-    // The lease is far longer than these reads wait.
+    // The lease is far longer than these reads wait, so it is the handshake's deadline that closes
+    // them.
     silent.iter().for_each(|stream| drop(read_to_end(stream)));
     for fs in [earlier, later] {
         fs.statfs(&cx()).unwrap();

@@ -13,7 +13,7 @@ use tempfile::tempdir;
 
 use crate::access::mount;
 
-/// Runs the server during `act`, and returns what it said on its standard error.
+/// Runs the server while `act` runs, and returns its standard error.
 fn export(home: &Path, act: impl FnOnce(SocketAddr)) -> Result<String, String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_netfs-export"));
     command.args(["none", "--fs", "memfs", "--listen", "127.0.0.1:0"]);

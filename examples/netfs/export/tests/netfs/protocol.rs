@@ -1,4 +1,5 @@
-//! The server, under clients that repeat themselves, vanish, or keep none of a host's rules.
+//! Tests of the server with clients that repeat requests, vanish, or break the rules that a host
+//! would keep.
 
 use std::thread;
 use std::time::Duration;
@@ -39,7 +40,7 @@ impl Client {
         Client::say(server, &Hello::Begin { read_only: false }).unwrap()
     }
 
-    /// Only the call may fail, and not the connection.
+    /// Returns the call's result, and panics if the connection fails.
     fn call(&mut self, op: Op) -> Result<Reply> {
         self.number += 1;
         let (number, caller, now) = (self.number, Caller::default(), Timestamp(1));
@@ -102,7 +103,7 @@ fn a_lock_holds_against_other_clients_until_its_session_ends() {
     let made =
         first.call(Op::Mknod { dir: Ino::ROOT, name: name("a"), new: new(FileType::Regular) });
     let ino = Attr::try_from(made.unwrap()).unwrap().ino;
-    // Both call their owner by the same number.
+    // Both clients use the same owner number.
     let set = |kind, first, last| Op::Setlk { ino, lock: Lock::new(kind, first, last, 1, 7) };
     first.call(set(Write, 10, 19)).unwrap();
     second.call(set(Unlock, 0, 99)).unwrap();

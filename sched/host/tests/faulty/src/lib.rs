@@ -19,7 +19,8 @@ pub static SCHEDULER: Declaration =
 const SLICE_NS: u64 = 4_000_000;
 const LAYOUT: u32 = 1;
 
-/// What a test can ask for. The faults from `Lose` on strike when the hint's task next waits.
+/// What a test can ask for. The faults from `Lose` on are triggered when the hint's task next
+/// becomes runnable.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Order {
     /// Sends the number back, or refuses zero.
@@ -161,7 +162,8 @@ impl Scheduler for Faulty {
             }
             Order::Count => self.refusals.iter().for_each(|it| cx.notify(task.process, &it.get())),
             Order::PanicInHint => panic!("a planted panic in a hint"),
-            // A hint holds no run-queue lock, which the other CPU might need before its timer.
+            // Do this in a hint, which holds no run-queue lock. The other CPU might need that lock
+            // before its timer fires.
             Order::CrossLocks => {
                 self.crossers.add(1);
                 cx.set_timer(self.another_cpu(cx), 1_000_000);

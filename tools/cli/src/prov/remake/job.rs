@@ -39,7 +39,8 @@ pub struct Stage {
     pub to_stdout: bool,
     pub to_stderr: bool,
     pub pipes_stderr: bool,
-    /// How it ended before. For `diff` and `grep`, that need not be success.
+    /// The exit status of the recorded run. For `diff` and `grep`, a status other than zero can be
+    /// normal.
     pub usual_status: Option<ExitStatus>,
 }
 

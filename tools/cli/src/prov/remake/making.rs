@@ -1,7 +1,8 @@
-//! From the processes that wrote a file to a command that writes it again.
+//! Derives, from the processes that wrote a file, a command that writes it again.
 //!
-//! The writer is often a helper, such as the assembler, and the command is the ancestor that set it
-//! up. Climbing too far would rerun a whole script, so each step up needs evidence.
+//! The writer is often a subprocess, such as the assembler, and the command to rerun is the
+//! ancestor that set it up, such as the compiler driver. Going too far up would rerun a whole
+//! script, so each step to a parent needs evidence.
 
 use std::iter::successors;
 
@@ -11,7 +12,7 @@ use wappa_prov::{Command, History, Run, RunId, Stream, Version};
 use super::job::{Job, Output, Pipeline, Stage};
 use crate::prov::text;
 
-/// How one version came about.
+/// The runs that produced one version of a file.
 pub struct Making<'a> {
     pub output: &'a Version,
     pub writers: Vec<RunId>,
@@ -33,7 +34,8 @@ fn common_ancestor(history: &History, runs: &[RunId]) -> Option<RunId> {
         .find(|&it| runs.iter().all(|&run| is_within(history, run, &[it])))
 }
 
-/// The one run that started all these and has ended, such as `make`. An interactive shell is none.
+/// The closest common ancestor of `runs`, if it looks like a finished build such as `make`, and not
+/// like an interactive shell.
 pub fn enclosing_build(history: &History, runs: &[RunId]) -> Option<RunId> {
     let is_build = |run: Run| {
         run.status.is_some()
@@ -45,7 +47,7 @@ pub fn enclosing_build(history: &History, runs: &[RunId]) -> Option<RunId> {
     common_ancestor(history, runs).filter(|&run| is_build(history.run(run)))
 }
 
-/// The same, to be rerun in their place.
+/// Like [`enclosing_build`], but with an error that says why nothing can be rerun.
 fn enclosing(history: &History, runs: &[RunId]) -> Result<RunId> {
     if let Some(run) = enclosing_build(history, runs) {
         return Ok(run);
@@ -92,7 +94,8 @@ fn is_failure_of_a_remake(history: &History, run: RunId) -> bool {
 }
 
 impl Making<'_> {
-    /// Whether somebody's shell or editor wrote it. It is then a source, whatever those had read.
+    /// Whether an interactive shell or an editor wrote the file. It then counts as a source file,
+    /// whatever that program had read.
     pub fn is_by_hand(&self, history: &History) -> bool {
         let is_session = |run: Run| {
             run.command.is_some_and(|it| it.is_older_than_tracker || run.status.is_none())
@@ -104,7 +107,8 @@ impl Making<'_> {
         self.runs.iter().any(|&run| is_failure_of_a_remake(history, run))
     }
 
-    /// What wrote it, and then what moves it into place. Others may go before, unless it `is_first`.
+    /// The command that wrote the file, followed by the rename that put it in place, if any.
+    /// `is_first` says that no other job writes the file before these.
     pub fn jobs(&self, history: &mut History, is_first: bool) -> Result<Vec<Job>> {
         ensure!(!self.was_typed, "what was typed at a terminal went into it");
         self.writers.iter().try_for_each(|&run| check_own(&history.run(run)))?;
@@ -137,7 +141,7 @@ impl Making<'_> {
         Ok(jobs)
     }
 
-    /// The command that wrote, after those that were piped into it.
+    /// The stages of the pipeline to rerun. The last is the command that wrote the file.
     fn stages(&self, history: &mut History) -> Result<Vec<RunId>> {
         let mut last = match common_ancestor(history, &self.writers) {
             Some(writer) if self.writers.contains(&writer) => writer,
@@ -165,8 +169,8 @@ impl Making<'_> {
         Ok(stages)
     }
 
-    /// Whether a run was told to make the output and only started others, as `gcc -o` does. A script
-    /// or `make` reads what it is to do.
+    /// Whether a run had the output among its arguments and only started other programs, as `gcc
+    /// -o` does. A script or `make` does not qualify, since it reads its instructions from a file.
     fn is_driver(&self, run: Run) -> bool {
         let names_output = |command: &Command| {
             let is_output = |word| self.output.paths.contains(&command.directory.join(word));
@@ -175,7 +179,7 @@ impl Making<'_> {
         !run.has_read_files && rerunnable(run).is_ok_and(|command| names_output(&command))
     }
 
-    /// The first run whose standard output was the pipe, among ours and their ancestors.
+    /// Among our runs and their ancestors, the first whose standard output was the pipe.
     fn feeder(&self, history: &mut History, pipe: &Stream) -> Result<Option<RunId>> {
         let mut candidates: Vec<_> =
             self.runs.iter().flat_map(|&run| ancestors(history, run)).collect();
@@ -188,7 +192,7 @@ impl Making<'_> {
         Ok(None)
     }
 
-    /// Whether a stage's standard input was read, and is not one that can be opened again.
+    /// Whether a stage read a standard input that cannot be opened again, such as a pipe.
     fn needs_outside_input(&self, history: &mut History, stage: RunId) -> Result<bool> {
         let [given, ..] = history.streams(stage)?;
         for &run in &self.runs {

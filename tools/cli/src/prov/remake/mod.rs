@@ -1,8 +1,8 @@
-//! `wappa prov remake`. It must never destroy what its commands cannot make again, so where the record
-//! leaves a doubt, it says so and leaves the file alone.
+//! `wappa prov remake`. It must never destroy what its commands cannot make again, so where the
+//! record leaves a doubt, it says so and leaves the file alone.
 //!
-//! `plan` finds the files that are out of date, `recipe` what went into each, `making` the commands
-//! for that, and `job` runs them.
+//! `plan` finds the files that are out of date, `recipe` finds the inputs of each, `build_step`
+//! derives the commands, and `job` runs them.
 
 mod job;
 mod making;
@@ -20,7 +20,8 @@ use wappa_server::report;
 use self::plan::Plan;
 use super::text;
 
-/// Is in the environment of what a remake runs. A script that remakes could otherwise rerun itself.
+/// An environment variable that is set for the commands that a remake runs. Without it, a script
+/// that calls `remake` could rerun itself for ever.
 const MARK: &str = "WAPPA_REMAKING";
 
 #[derive(clap::Args)]

@@ -18,7 +18,7 @@ const MAX_DEPTH: usize = 1000;
 #[derive(Default)]
 pub struct Plan {
     pub jobs: Vec<Job>,
-    /// What is out of date and is not going to be made.
+    /// Messages about files that are out of date but cannot be remade.
     pub problems: Vec<String>,
     pub gaps: Vec<Gap>,
 }
@@ -29,15 +29,15 @@ fn key(version: &Version) -> Key {
     (version.ino, version.generation, version.number)
 }
 
-/// Why a version is looked at.
+/// Why a version is being examined.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Target,
-    /// It went into something that was begun then.
+    /// It is an input of a version that was begun at that moment.
     Used(Moment),
-    /// It has taken the place of such a one.
+    /// It has replaced such an input.
     Successor,
-    /// It is gone, and what it went into is going to be made.
+    /// It has been deleted, and a file that needs it is going to be remade.
     Missing,
 }
 
@@ -53,9 +53,9 @@ struct Fate {
 struct Planner<'a, 'r> {
     history: &'a mut History<'r>,
     plan: Plan,
-    /// Whether each version that has been looked at is going to be made anew.
+    /// For each version that has been examined, whether it is going to be remade.
     verdicts: HashMap<Key, bool>,
-    /// Those that are being looked at.
+    /// The stack of versions that are being examined, to detect cycles.
     trail: Vec<Key>,
 }
 
@@ -163,7 +163,7 @@ impl Planner<'_, '_> {
         input: &Input,
         output: &Version,
     ) -> Result<Fate> {
-        // The command knows it by the name that it had then.
+        // If the input has been renamed since, the command still uses its old name.
         let moves = self.history.moves(input.version, output.moment)?;
         let former = moves
             .first()
@@ -179,7 +179,7 @@ impl Planner<'_, '_> {
         let lineage = self.history.why(path)?;
         let successor =
             lineage.roots.first().and_then(|&root| Some((root, lineage.nodes[root].version()?)));
-        // A file that was restored from its own backup is where this began.
+        // Stop at a cycle, which arises when a file was restored from its own backup.
         let Some((root, successor)) = successor.filter(|(_, it)| !self.trail.contains(&key(it)))
         else {
             return Ok(Fate::default());
@@ -200,7 +200,8 @@ impl Planner<'_, '_> {
     }
 }
 
-/// Finds a change that came with no open, or while nothing was recorded.
+/// Compares modification times, to find a change that left no event because it needed no open or
+/// happened while nothing was recorded.
 fn is_newer(input: &Path, output: &Version) -> bool {
     let written = |ms: i64| UNIX_EPOCH + Duration::from_millis(ms.max(0) as u64 + CLOCK_SLACK_MS);
     let modified = input.metadata().and_then(|facts| facts.modified());

@@ -7,11 +7,11 @@ use wappa_prov::{History, Lineage, Subject, Version};
 
 use super::making::{Making, enclosing_build};
 
-/// A version with all that was done to it in place, as by `ar` and then `ranlib`.
+/// How a version was made, including later changes in place, as by `ar` and then `ranlib`.
 pub struct Recipe<'a> {
-    /// What one build did to it last, in order.
+    /// The steps of the last build that changed the file, in order.
     pub makings: Vec<Making<'a>>,
-    /// Of each other path, the last version that was read.
+    /// For each input path, the last version that was read.
     pub inputs: BTreeMap<&'a Path, Input<'a>>,
 }
 
@@ -19,7 +19,8 @@ pub struct Recipe<'a> {
 pub struct Input<'a> {
     pub node: usize,
     pub version: &'a Version,
-    /// Whether it went in before `makings`, which then changed the file: an edit, for all we know.
+    /// Whether it was an input before `steps`, which then changed the file in place. That change
+    /// may have been a manual edit.
     pub is_earlier: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Copying one file or symbolic link. The copy is replaced in one step.
+//! Copies one file or symbolic link. An existing copy is replaced atomically.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -25,11 +25,12 @@ fn times(facts: &Metadata) -> Timestamps {
     }
 }
 
-/// Neither follows a link nor waits for a pipe that has taken the file's place.
+/// Opens without following a symbolic link, and without blocking on a FIFO that has replaced the
+/// file.
 fn open(path: &Path, flags: OFlags) -> io::Result<File> {
     let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
     match rustix::fs::open(path, flags, Mode::empty()) {
-        // The name has come to stand for a link.
+        // The file has been replaced by a symbolic link.
         Err(Errno::LOOP) => Err(ErrorKind::NotFound.into()),
         opened => Ok(opened?.into()),
     }
@@ -39,18 +40,19 @@ pub fn open_file(path: &Path) -> io::Result<File> {
     open(path, OFlags::empty())
 }
 
-/// Fails if the name no longer stands for what `facts` describes.
+/// Opens `path`, and fails if it is no longer the file that `facts` describes.
 fn open_same(path: &Path, flags: OFlags, facts: &Metadata) -> io::Result<File> {
     let file = open(path, flags)?;
     if file.metadata()?.ino() == facts.ino() { Ok(file) } else { Err(ErrorKind::NotFound.into()) }
 }
 
-/// Only root can give a file away, and nobody else's copy gets a setuid or setgid bit.
+/// Copies the owner, extended attributes, mode and times. Only root copies the owner, and the
+/// setuid and setgid bits of files.
 pub fn copy_attributes(source: &File, facts: &Metadata, copy: &File) -> io::Result<()> {
     if is_root() {
         fchown(copy, Some(facts.uid()), Some(facts.gid()))?;
     }
-    // This follows the change of owner, which clears a file's capabilities.
+    // This must come after the change of owner, which clears a file's capabilities.
     let xattrs = copy_xattrs(source, copy);
     let kept = if is_root() || facts.is_dir() { 0o7777 } else { 0o1777 };
     rustix::fs::fchmod(copy, (facts.mode() & kept).into())?;
@@ -58,7 +60,7 @@ pub fn copy_attributes(source: &File, facts: &Metadata, copy: &File) -> io::Resu
     xattrs
 }
 
-/// The destination's policy gives a copy its SELinux label.
+/// Whether to copy an extended attribute. The SELinux label is left to the destination's policy.
 fn is_copied(name: &[u8]) -> bool {
     let is_security = name.starts_with(b"security.");
     wappa::posix::check_xattr_name(name).is_ok()
@@ -80,7 +82,8 @@ fn xattrs(file: &File) -> io::Result<BTreeMap<Vec<u8>, Vec<u8>>> {
     names[..len].split(|&byte| byte == 0).filter(|it| is_copied(it)).filter_map(read).collect()
 }
 
-/// ACLs are among them. A destination that cannot hold a kind of attribute does without.
+/// Copies the extended attributes, which include ACLs. Those that the destination does not support
+/// are skipped.
 fn copy_xattrs(source: &File, copy: &File) -> io::Result<()> {
     let (wanted, present) = (xattrs(source)?, xattrs(copy)?);
     if wanted == present {
@@ -91,7 +94,7 @@ fn copy_xattrs(source: &File, copy: &File) -> io::Result<()> {
     for name in present.keys().filter(|name| !wanted.contains_key(*name)) {
         rustix::fs::fremovexattr(copy, &name[..])?;
     }
-    // Backwards, since an ACL may take that permission away again.
+    // In reverse order, so that `user.` comes before an ACL that may remove write permission.
     wanted.iter().rev().try_for_each(|(name, value)| {
         match rustix::fs::fsetxattr(copy, &name[..], value, XattrFlags::empty()) {
             Ok(()) | Err(Errno::OPNOTSUPP) => Ok(()),
@@ -100,7 +103,7 @@ fn copy_xattrs(source: &File, copy: &File) -> io::Result<()> {
     })
 }
 
-/// For a file whose contents are there already.
+/// Updates the attributes of a copy whose contents are up to date.
 pub fn copy_file_attributes(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()> {
     copy_attributes(&open_same(source, OFlags::empty(), facts)?, facts, &open_file(copy)?)
 }
@@ -145,7 +148,8 @@ fn copy_around_holes(mut source: &File, mut copy: &File) -> io::Result<()> {
     }
 }
 
-/// A draft that a killed run leaves goes with the next, which compares everything.
+/// Has `make` create a temporary file, and renames that over `copy`. If the run is killed in
+/// between, the next one compares everything, and so removes the temporary file.
 fn replace(copy: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
     let draft: PathBuf = copy.with_file_name(format!(".wappa-sync.{}", std::process::id()));
     make(&draft)

@@ -1,4 +1,5 @@
-//! The names in the copy, by the source's inode numbers, which is how the record gives them.
+//! An index of the names in the copy. It is keyed by the source's inode numbers, since the record
+//! identifies files by those.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -6,7 +7,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// A directory, and a name in it.
+/// A directory entry: the directory's inode number, and a name in it.
 pub type Spot = (u64, OsString);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -62,13 +63,13 @@ impl Index {
         Some([&OsString::from(".")].into_iter().chain(names.into_iter().rev()).collect())
     }
 
-    /// The spot is free.
+    /// Adds an entry. `spot` must not be in the index.
     pub fn insert(&mut self, spot: Spot, ino: u64) {
         self.by_inode.insert((ino, spot.clone()));
         self.by_spot.insert(spot, ino);
     }
 
-    /// Frees a spot, and keeps what lies below it.
+    /// Removes an entry, but not the entries below it.
     pub fn unlink(&mut self, spot: &Spot) -> Option<u64> {
         self.by_spot.remove(spot).inspect(|&ino| _ = self.by_inode.remove(&(ino, spot.clone())))
     }

@@ -1,6 +1,6 @@
-//! Making names of the copy like the source's, while the source goes on changing.
+//! Updates entries of the copy to match the source, while the source goes on changing.
 //!
-//! No symbolic link is followed on either side. A name that cannot be dealt with now is put off to
+//! No symbolic link is followed on either side. An entry that cannot be handled now is deferred to
 //! the next run.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,12 +20,12 @@ use super::copy::{
 };
 use super::index::{Index, Spot};
 
-/// How closely to look at a name.
+/// How thoroughly to compare an entry.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Depth {
     /// A file is copied if its size or time differs.
     Attributes,
-    /// So is everything below a directory.
+    /// The same, and also for everything below a directory.
     Tree,
     /// A file is copied in any case.
     Contents,
@@ -33,7 +33,7 @@ pub enum Depth {
 
 pub type Looks = BTreeMap<Spot, Depth>;
 
-/// Of two looks at one name, the closer one stands.
+/// Adds an entry to compare. If it is there already, the more thorough depth wins.
 fn add_look(looks: &mut Looks, spot: Spot, depth: Depth) {
     let asked = looks.entry(spot).or_insert(depth);
     *asked = depth.max(*asked);
@@ -59,7 +59,7 @@ pub struct Mirror<'a> {
     sides: [File; 2],
     top: u64,
     index: &'a mut Index,
-    /// The name `.` stands for a directory itself.
+    /// The entries that are still to be compared. The name `.` stands for a directory itself.
     looks: Looks,
     /// The directories whose attributes are set at the end.
     entered: BTreeSet<u64>,
@@ -71,7 +71,8 @@ pub struct Mirror<'a> {
 struct Pair([OwnedFd; 2]);
 
 impl Pair {
-    /// Paths that stay with the directories, wherever those are moved.
+    /// The source's and the copy's path for `name`. They go through `/proc/self/fd`, so they stay
+    /// valid if the directories are moved.
     fn paths(&self, name: impl AsRef<Path>) -> [PathBuf; 2] {
         self.0
             .each_ref()
@@ -109,7 +110,7 @@ impl<'a> Mirror<'a> {
         spots.into_iter().for_each(|spot| self.look_at(spot, depth));
     }
 
-    /// Moves a name in the copy too, which saves copying what it stands for.
+    /// Repeats a rename in the copy, which saves copying the file or tree again.
     pub fn follow_move(&mut self, ino: u64, from: Spot, to: Spot) {
         if self.index.get(&from) == Some(ino) && self.rename(&from, &to).is_some() {
             self.index.unlink(&from);
@@ -129,7 +130,7 @@ impl<'a> Mirror<'a> {
         rustix::fs::renameat(from_dir?, &from.1, to_dir?, &to.1).ok()
     }
 
-    /// Deals with one name, or returns false if none is left.
+    /// Handles one entry, or returns false if none is left.
     pub fn step(&mut self) -> bool {
         if let Some((spot, depth)) = self.looks.pop_first() {
             self.attempt(spot, depth, Mirror::examine);
@@ -147,7 +148,7 @@ impl<'a> Mirror<'a> {
 
     pub fn finish(mut self) -> Outcome {
         while self.step() {}
-        // The state is about to say that the copy has all this.
+        // The copy must be durable before the state file says that it is up to date.
         let synced = rustix::fs::syncfs(&self.sides[1])
             .map_err(|errno| anyhow::anyhow!("cannot sync the copy: {errno}"));
         if let Err(error) = synced {
@@ -168,7 +169,7 @@ impl<'a> Mirror<'a> {
         else {
             return;
         };
-        // What has moved meanwhile is in the record for the next run.
+        // An entry that has moved meanwhile is no error: the next run finds that in the record.
         if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) {
             let path = crate::prov::text::visible(dir.join(&spot.1));
             self.outcome
@@ -195,7 +196,8 @@ impl<'a> Mirror<'a> {
         let copy = self.open(1, dir).inspect_err(|_| self.look_at_inode(ino, Depth::Tree))?;
         let pair = Pair([source, copy]);
         if self.awaited.insert(ino) {
-            // A change is in the record just before the kernel shows it. A listing waits for that.
+            // An event enters the record just before the kernel shows its change. Listing the
+            // directory takes its lock, and so waits for a change in progress.
             fs::read_dir(&pair.paths(".")[0])?.next();
         }
         Ok(pair)
@@ -215,7 +217,8 @@ impl<'a> Mirror<'a> {
         let [source, copy] = pair.paths(&spot.1);
         let device = self.sides[0].metadata()?.dev();
         if depth != Depth::Tree && facts(&source)?.is_some_and(|it| it.is_file()) {
-            // This waits for a change of its attributes, as `enter` does for one of names.
+            // This seek takes the file's lock, and so waits for a change of attributes in progress,
+            // as `enter` does for a change of names.
             let _ = rustix::fs::seek(open_file(&source)?, SeekFrom::Hole(0));
         }
         let wanted = facts(&source)?.filter(|it| it.dev() == device);
@@ -265,7 +268,7 @@ impl<'a> Mirror<'a> {
         mut depth: Depth,
     ) -> io::Result<()> {
         if self.index.get(spot).is_none() {
-            // A directory has one name, so the copy under its old one goes.
+            // A directory has only one name, so remove the copy under its old name.
             for old in self.index.spots_of(ino).cloned().collect::<Vec<_>>() {
                 self.index.remove_tree(&old);
                 self.look_at(old, Depth::Tree);
@@ -280,7 +283,7 @@ impl<'a> Mirror<'a> {
         Ok(())
     }
 
-    /// Asks for a look at every name that either side has.
+    /// Schedules every entry of the directory that the source, the copy or the index has.
     fn list(&mut self, pair: &Pair, dir: u64) -> io::Result<()> {
         let mut spots: Vec<_> = self.index.spots_in(dir).cloned().collect();
         for side in pair.paths(".") {

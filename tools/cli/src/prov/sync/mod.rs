@@ -1,7 +1,8 @@
-//! `wappa prov sync`. The record says where to look, and what is found there is copied.
+//! `wappa prov sync`. The record says which entries may have changed, and those are compared and
+//! copied.
 //!
-//! `state` is what one run leaves for the next, `index` knows the copy's names by the source's inode
-//! numbers, and `mirror` makes one name of the copy like the source's.
+//! `state` is what one run saves for the next, `index` maps the source's inode numbers to names in
+//! the copy, and `mirror` brings each entry of the copy up to date.
 
 mod copy;
 mod index;
@@ -90,7 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
 }
 
-/// Both, in canonical form.
+/// The canonical paths of the source and the copy. Creates the copy if it is missing.
 fn directories(args: &Args) -> Result<(PathBuf, PathBuf)> {
     let (shown, dest_shown) = (args.dir.display(), args.dest.display());
     let source = args.dir.canonicalize().with_context(|| format!("cannot find {shown}"))?;
@@ -109,7 +110,8 @@ fn directories(args: &Args) -> Result<(PathBuf, PathBuf)> {
     Ok((source, dest))
 }
 
-/// Tells the mirror what has changed, and returns whether anything else may have.
+/// Schedules the changed entries in `mirror`. Returns true if events are missing, so that
+/// everything must be compared.
 fn follow<'a>(
     changes: impl Iterator<Item = Change<'a>>,
     mirror: &mut Mirror,
@@ -130,7 +132,8 @@ fn follow<'a>(
                 is_unknown = true;
                 writers.clear();
             }
-            // This may be the whole record, most of which the copy has seen.
+            // After a gap, the events may be the whole record, and most of them are in the copy
+            // already.
             _ if is_unknown => {}
             Change::Name(dir, name) => mirror.look_at((dir, name.into()), Depth::Attributes),
             Change::Move { ino, from, to } => {

@@ -1,5 +1,5 @@
-//! What one run leaves for the next. It lies outside the copy, which thus stays exact. Without it
-//! a run needs `--force`, and compares everything.
+//! The state that one run saves for the next. It is kept outside the copy, so that the copy stays
+//! exact. Without it a run needs `--force`, and compares everything.
 
 use std::collections::BTreeMap;
 use std::env;
@@ -23,12 +23,13 @@ pub struct State {
     /// `None` until a run has ended.
     pub cursor: Option<Cursor>,
     pub index: Index,
-    /// How often each file is open for writing.
+    /// How many times each file is currently open for writing.
     pub writers: BTreeMap<u64, u32>,
     pub put_off: Looks,
 }
 
-/// A directory's inode and birth, so that a new one under the same path is not taken for it.
+/// A directory's inode number and birth time, which tell it from a new directory under the same
+/// path.
 type Identity = (u64, Option<SystemTime>);
 
 pub struct StateFile {

@@ -78,7 +78,7 @@ impl Source {
         Ok(())
     }
 
-    /// A run, with so many changes before each of its steps.
+    /// One run of the sync, with `changes` changes to the source before each of its steps.
     fn sync(&mut self, copy: &Path, state: &mut State, changes: usize) {
         let (record, top) = (std::mem::take(&mut self.record), self.top.metadata().unwrap().ino());
         let put_off = std::mem::take(&mut state.put_off);
