@@ -1,8 +1,10 @@
-//! Links the library so that it starts first, and quickly.
+//! Links the library so that its constructor runs first, and so that it loads quickly.
 
 fn main() {
-    // Another library's constructor may start a thread, whose calls would not be intercepted.
+    // Otherwise another library's constructor could start a thread first, whose calls would not be
+    // intercepted.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,initfirst");
-    // Loading the shared unwinder would take longer than all the rest of the start.
+    // Link the unwinder statically. Loading the shared one would take longer than all the rest of
+    // the start.
     println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
 }

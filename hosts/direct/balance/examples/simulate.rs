@@ -13,7 +13,7 @@ use wappa_balance::simulation::{Comparison, Costs, Scenario};
 struct Args {
     /// The JSON of `wappa bench --host direct --only 'cost-*,wappafs'` [default: built-in costs].
     costs: Option<PathBuf>,
-    /// How many sets of loads each row is the mean of.
+    /// How many runs, each with different loads, are averaged for each row.
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u64).range(1..))]
     seeds: u64,
     /// The simulated time of each run.
@@ -29,7 +29,7 @@ fn times(report: &Value, workload: &str) -> Option<(u64, u64)> {
     Some((worker_ns, ((1e9 / row["median"].as_f64()?) as u64).saturating_sub(worker_ns)))
 }
 
-/// Draws straight lines through the reads of 4 and 64 KiB.
+/// Derives the costs by linear interpolation between the reads of 4 and 64 KiB.
 fn measured(report: &Value) -> Option<Costs> {
     let (small, large) = (times(report, "cost-4k")?, times(report, "cost-64k")?);
     let cold = times(report, "cost-cold")?;

@@ -1,12 +1,15 @@
-//! The load manager's policy: which worker serves what, and how many workers there are.
+//! The load manager's policy: which worker serves which client or file, and how many workers there
+//! are.
 //!
-//! [`decide`] is a pure function. It judges a placement by its *loss*: the share of their time that
-//! clients spend waiting behind others, and so of the throughput that a worker each would give them.
-//! Once in a window of a few ticks it does the first of these that applies:
+//! [`decide`] is a pure function. It judges a placement by its *loss*, which is the share of their
+//! time that clients spend queued behind other clients. That is also the share of throughput that
+//! they lose, compared with having a worker each. Once in each window of a few ticks, it does the
+//! first of these that applies:
 //!
-//! 1. Parks the last worker, if the rest could have carried the load for several windows in a row.
-//! 2. Moves clients or files, while that lowers the loss by enough to be worth a move.
-//! 3. Adds a worker too, if the loss stays high and the new worker would lower it.
+//! 1. Parks the last worker, if the others could have carried the load for several windows in a
+//!    row.
+//! 2. Moves clients or files, as long as each move lowers the loss enough to be worth it.
+//! 3. Also adds a worker, if the loss stays high and the new worker would lower it.
 //!
 //! Workers `0..n` are active, and the one that is added or parked is always the last.
 
@@ -27,39 +30,39 @@ use crate::window::{Load, Window};
 /// The time between two samples.
 pub const TICK_NS: u64 = 4_000_000;
 
-/// A worker is added above the first loss, and parked only if that leaves less than the second.
-/// The gap keeps a steady load from doing each in turn.
+/// A worker is added above the first loss, and parked only if the loss then stays below the second.
+/// The gap is hysteresis: it keeps a steady load from adding and parking in turn.
 const ADD_ABOVE_LOSS: f32 = 0.045;
 const PARK_BELOW_LOSS: f32 = 0.03;
-/// The windows in a row in which a worker must be needless before it is parked.
+/// A worker is parked only after it has been unnecessary for this many windows in a row.
 const CALM_WINDOWS: u32 = 3;
 
-/// What happened in one tick.
+/// The measurements of one tick.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
     /// Every active worker.
     pub workers: Vec<WorkerLoad>,
-    /// Whatever kept them busy.
+    /// The requests that they served.
     pub flows: Vec<Flow>,
 }
 
 /// One worker's tick.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WorkerLoad {
-    /// The share of the tick that went on requests, and not on polling or sleep.
+    /// The share of the tick spent on requests, as opposed to polling or sleeping.
     pub busy: f32,
-    /// The mean number of requests found waiting behind each.
+    /// The mean number of other requests that were queued when one was served.
     pub queueing: f32,
 }
 
 /// The requests of one client for one file, at one worker.
 #[derive(Clone, Copy, Debug)]
 pub struct Flow {
-    /// Who made them.
+    /// The client that made the requests.
     pub client: u32,
-    /// None for calls by name, which go to the client's home worker.
+    /// The file, or `None` for calls by path, which go to the client's home worker.
     pub file: Option<u64>,
-    /// Who served them.
+    /// The worker that served them.
     pub worker: usize,
     /// The share of the tick that they took.
     pub busy: f32,
@@ -67,35 +70,37 @@ pub struct Flow {
     pub requests: u32,
 }
 
-/// A step to take. Steps are taken in their order.
+/// An action to carry out. Actions must be carried out in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Starts one more worker.
     AddWorker,
-    /// Moves a client's home, and the files that it uses.
+    /// Changes a client's home worker, and moves the files that it uses there.
     MoveClient {
         /// As in [`Flow::client`].
         client: u32,
-        /// A worker.
+        /// The destination worker.
         to: usize,
     },
     /// Moves one file, for all its clients.
     MoveFile {
         /// As in [`Flow::file`].
         file: u64,
-        /// A worker.
+        /// The destination worker.
         to: usize,
     },
-    /// Stops the last worker. What it still has is idle, and may go to any other.
+    /// Stops the last worker. Any clients and files that it still has are idle, and may go to any
+    /// other worker.
     ParkWorker,
 }
 
-/// What one decision leaves to the next.
+/// The state that is carried from one decision to the next.
 #[derive(Clone, Debug, Default)]
 pub struct Memory {
     window: Window,
     calm_windows: u32,
-    /// Clients that were seen to wait behind themselves, so that spreading their files helps them.
+    /// Clients whose requests were seen to queue behind each other. They have several threads, so
+    /// spreading their files over workers helps them.
     threaded: BTreeSet<u32>,
 }
 
@@ -119,7 +124,7 @@ impl Memory {
             return plan.into_actions();
         }
 
-        // The estimate alone moves nothing: somebody must have been seen to wait.
+        // Do not act on the estimate alone: some request must really have been queued.
         if load.workers.iter().all(|worker| worker.queueing == 0.0) {
             return Vec::new();
         }

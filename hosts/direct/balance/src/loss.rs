@@ -1,15 +1,17 @@
-//! Estimates how long clients wait under a placement, also under one that has not been tried.
+//! A queueing model that estimates how long clients wait under a placement, including one that has
+//! not been tried.
 //!
-//! A *caller* has one request under way at a time, and so waits only behind others. A client is one
-//! caller, unless it is known to have threads; then each of its files is one.
+//! A *caller* has one request in flight at a time, and so waits only behind other callers. A client
+//! counts as one caller. If it is known to have several threads, each of its files counts as one.
 
 use std::collections::BTreeSet;
 
 use crate::window::{Demand, Load, Stream};
 
-/// However full a worker looks, it is taken to be idle this much, so that estimates stay finite.
+/// The least idle share that is assumed for a worker, so that the estimates stay finite.
 const LEAST_IDLE: f32 = 0.05;
-/// So many requests must wait, beyond those that clients of one thread explain, to prove threads.
+/// A client counts as multi-threaded if the queue is this much longer than single-threaded clients
+/// could make it.
 const UNEXPLAINED_WAITING: f32 = 0.1;
 
 /// The share of their time that callers spend waiting. It is halfway between the mean over callers
@@ -37,8 +39,9 @@ pub fn loss(streams: &[Stream], workers: usize, threaded: &BTreeSet<u32>) -> f32
     loss
 }
 
-/// The clients to treat as having threads: those that did before and are still busy with several
-/// files, and those at a worker whose queue is longer than single threads could make it.
+/// The clients to treat as multi-threaded. Those that were so before stay so while they use several
+/// files. New ones are those with several files at workers whose queues are too long for
+/// single-threaded clients.
 pub fn threaded_clients(load: &Load, before: &BTreeSet<u32>) -> BTreeSet<u32> {
     let clients = || load.streams.chunk_by(|a, b| a.client == b.client);
     let is_overfull = |worker: usize| {
@@ -65,9 +68,10 @@ fn demand_at(worker: usize, streams: &[Stream]) -> Option<Demand> {
     (sum.requests > 0.0).then_some(sum)
 }
 
-/// The share of its time that each of the callers at one worker waits.
+/// For each caller at one worker, the share of its time that it waits.
 fn waits(callers: impl Iterator<Item = Demand> + Clone) -> impl Iterator<Item = f32> {
-    // A request that arrives finds half of a caller's request left, as often as that one is served.
+    // The mean residual service time that a caller causes: half of one of its requests, weighted by
+    // the share of time for which it is being served.
     let residue = |caller: Demand| caller.busy * (caller.busy / caller.requests) / 2.0;
     let all_busy: f32 = callers.clone().map(|caller| caller.busy).sum();
     let all_residue: f32 = callers.clone().map(residue).sum();
@@ -75,7 +79,8 @@ fn waits(callers: impl Iterator<Item = Demand> + Clone) -> impl Iterator<Item = 
         let (busy, residue) = (all_busy - caller.busy, all_residue - residue(caller));
         // The Pollaczek-Khinchine formula, for the queue that the others make.
         let open = caller.requests * residue / (1.0 - busy).max(LEAST_IDLE);
-        // A caller that waits makes no more requests, so it never waits longer than they are served.
+        // The system is closed: a waiting caller sends no more requests. So its wait is bounded by
+        // the time for which the others are served.
         if open > 0.0 && busy > 0.0 { open * busy / (open + busy) } else { 0.0 }
     })
 }

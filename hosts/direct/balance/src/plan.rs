@@ -6,11 +6,11 @@ use crate::Action;
 use crate::loss::loss;
 use crate::window::{Load, Stream};
 
-/// A move must lower the loss by this much, and by this share of it. Less may be noise.
+/// A move must lower the loss by both this amount and this share. A smaller gain may be noise.
 const LEAST_GAIN: f32 = 0.002;
 const LEAST_GAIN_SHARE: f32 = 0.04;
-/// These bound the work of a decision: the moves that it seeks, the busiest clients or files that
-/// it tries for each, and the least busy workers that it tries them on.
+/// Bounds on the work of one decision: how many moves it makes, how many of the busiest clients or
+/// files it tries for each move, and on how many of the least busy workers.
 const MOST_MOVES: usize = 4;
 const MOST_CANDIDATES: usize = 12;
 const MOST_TARGETS: usize = 4;
@@ -51,8 +51,8 @@ impl<'a> Plan<'a> {
         self.actions
     }
 
-    /// After the moves that are worth making. A client that moves whole keeps to one ring and one
-    /// CPU's cache, so a file moves alone only when no such move helps.
+    /// The plan after all worthwhile moves. Moving a whole client keeps it on one ring and in one
+    /// CPU's cache, so a single file is moved only when no client move helps.
     pub fn balanced(mut self) -> Plan<'a> {
         for _ in 0..MOST_MOVES {
             let client = || self.best_move(|stream| Some(Unit::Client(stream.client)));
@@ -63,7 +63,7 @@ impl<'a> Plan<'a> {
         self
     }
 
-    /// None if the new worker would have nothing to do.
+    /// The plan with one more worker, or `None` if that worker would get nothing to do.
     pub fn with_one_worker_more(&self) -> Option<Plan<'a>> {
         let mut plan = self.clone();
         plan.workers += 1;
@@ -72,7 +72,7 @@ impl<'a> Plan<'a> {
         plan.streams.iter().any(|stream| stream.worker == self.workers).then_some(plan)
     }
 
-    /// None if there is only one.
+    /// The plan with the last worker emptied and parked, or `None` if there is only one worker.
     pub fn with_one_worker_less(&self) -> Option<Plan<'a>> {
         let last = self.workers.checked_sub(1).filter(|&last| last > 0)?;
         let mut plan = self.clone();
@@ -113,7 +113,7 @@ impl<'a> Plan<'a> {
                 (None, [file].into())
             }
         };
-        // A file has one worker, so the other clients' requests for it go along.
+        // Each file is served by one worker, so other clients' requests for it move too.
         for stream in &mut plan.streams {
             if Some(stream.client) == client || stream.file.is_some_and(|it| files.contains(&it)) {
                 stream.worker = to;

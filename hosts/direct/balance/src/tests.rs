@@ -13,7 +13,7 @@ fn sample(queueing: &[f32], flows: &[Flow]) -> Sample {
     Sample { workers: queueing.iter().enumerate().map(load).collect(), flows: flows.to_vec() }
 }
 
-/// The actions of so many windows of the same tick.
+/// The actions taken when `sample` repeats for this many windows.
 fn watch(memory: &mut Memory, windows: u32, most_workers: usize, sample: &Sample) -> Vec<Action> {
     let tick = |_| {
         let actions;

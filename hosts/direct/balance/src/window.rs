@@ -1,18 +1,19 @@
-//! Evens out a few ticks, since one alone says more about the scheduler than about the load.
+//! Averages the samples of a few ticks. A single tick says more about the CPU scheduler than about
+//! the load.
 
 use std::collections::BTreeMap;
 
 use crate::{Sample, WorkerLoad};
 
 pub const WINDOW_TICKS: u32 = 4;
-/// A file that takes less of a worker than this only moves with its client. That bounds the work of
-/// a decision, however many files there are.
+/// A file that takes less than this share of a worker moves only with its client. That bounds the
+/// work of a decision, however many files there are.
 const LEAST_FILE_BUSY: f32 = 0.02;
 
-/// The mean tick of a window.
+/// The load, averaged over the ticks of a window.
 pub struct Load {
     pub workers: Vec<WorkerLoad>,
-    /// In the order of their clients.
+    /// Sorted by client.
     pub streams: Vec<Stream>,
 }
 
@@ -48,7 +49,8 @@ pub struct Window {
 }
 
 impl Window {
-    /// Counts a tick. The last one of a window gives its load, and the next starts another.
+    /// Adds a tick's sample. At the last tick of a window, returns the window's load and starts a
+    /// new one.
     pub fn add(&mut self, sample: &Sample) -> Option<Load> {
         let workers = sample.workers.len();
         if self.workers.len() != workers {

@@ -1,4 +1,4 @@
-//! Holds the policy to its aim, in the simulation.
+//! Checks in the simulation that the policy meets its targets.
 
 use wappa_balance::simulation::{Costs, Placement, Scenario};
 

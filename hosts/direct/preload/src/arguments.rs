@@ -1,7 +1,7 @@
 //! The types of a system call's arguments.
 //!
-//! Using a bad pointer declines the call, so that the kernel can answer `EFAULT`. No pointer
-//! outlives its call.
+//! A bad pointer makes the library decline the call, so that the kernel answers `EFAULT`. No
+//! pointer outlives its call.
 
 use std::ffi::{c_int, c_uint};
 use std::mem::MaybeUninit;
@@ -14,7 +14,7 @@ use crate::{Result, descriptors, only_if, places};
 /// The first page is never mapped, and the kernel's half begins after this.
 const USER_ADDRESSES: std::ops::Range<usize> = 4096..1 << 56;
 
-/// A call's argument registers that are not taken yet.
+/// A call's remaining argument registers.
 pub trait Registers: Iterator<Item = usize> {
     fn word(&mut self) -> usize {
         self.next().unwrap_or(0)
@@ -27,13 +27,15 @@ impl<T: Iterator<Item = usize>> Registers for T {}
 pub trait Argument {
     type Value;
 
+    /// Reads the argument from the next registers.
+    ///
     /// # Safety
     ///
-    /// The registers must be those of a call that takes such an argument, and that lasts as long
-    /// as the value.
+    /// The registers must belong to a call that takes such an argument, and the value must not
+    /// outlive that call.
     unsafe fn take(registers: &mut impl Registers) -> Self::Value;
 
-    /// Readies it for the kernel.
+    /// Makes the argument valid for the kernel, by promoting any placeholder that it refers to.
     fn hand_over(_: Self::Value) -> Result<()> {
         Ok(())
     }
@@ -88,12 +90,12 @@ impl<T> Pointer<T> {
         only_if(USER_ADDRESSES.contains(&self.0.addr())).map(|()| self.0)
     }
 
-    /// That of a later element of the same array.
+    /// The address of a later element of the same array.
     pub fn element(&self, index: usize) -> Pointer<T> {
         Pointer(self.0.wrapping_add(index))
     }
 
-    /// That of its first field.
+    /// The address of its first field.
     pub fn cast<First>(&self) -> Pointer<First> {
         Pointer(self.0.cast())
     }
@@ -122,7 +124,7 @@ impl<T> Pointer<T> {
     }
 }
 
-/// A terminated string.
+/// A NUL-terminated string.
 pub struct Path(Pointer<u8>);
 
 impl Argument for Path {
@@ -192,7 +194,8 @@ impl<T> Array<T> {
 }
 
 impl Buffer {
-    /// Lends the bytes out to be copied into. The call must be one that reads into them.
+    /// Lets `fill` write to the buffer, and declines if that faults. The program's call must be one
+    /// that writes to it.
     pub fn fill<R>(&self, fill: impl FnOnce(&mut [u8]) -> Result<R>) -> Result<R> {
         // SAFETY: The call writes there, and a copy to a bad page is caught. Buffers may overlap,
         // but they are filled one at a time.

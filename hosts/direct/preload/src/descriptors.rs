@@ -1,8 +1,8 @@
-//! What the library knows about descriptors: the file behind each placeholder, where each directory
-//! is that a path has started from, and which are its own.
+//! The library's table of descriptors. It holds the file behind each placeholder, the location of
+//! each directory that a path has started from, and a mark for the library's own descriptors.
 //!
-//! A call holds its descriptor's lock, shared, so closing or promoting waits for it. A descriptor
-//! that the library knows nothing of costs one load.
+//! A call holds its descriptor's lock shared, so closing or promoting the descriptor waits for the
+//! call. For a descriptor that is not in the table, the cost is one atomic load.
 
 use std::mem::{self, ManuallyDrop};
 use std::ops::RangeInclusive;
@@ -22,7 +22,7 @@ use crate::{Declined, Error, Failure, Result, locked, only_if};
 
 /// Higher numbers are left to the kernel. The pages of unused slots are never touched.
 const SLOT_COUNT: usize = 1 << 13;
-/// A fork has to promote them all, and each takes several requests through the kernel.
+/// A fork has to promote all placeholders, and each promotion takes several FUSE requests.
 const MAX_PLACEHOLDERS: usize = 256;
 
 #[repr(u8)]
@@ -38,9 +38,9 @@ const DIRECTORY: u8 = 2;
 const OWN: u8 = 3;
 
 static SLOTS: [RwLock<Known>; SLOT_COUNT] = [const { RwLock::new(Known::Nothing) }; SLOT_COUNT];
-/// Each slot's discriminant, or `OWN`.
+/// Each slot's discriminant, or `OWN`, for reading without the slot's lock.
 static KINDS: [AtomicU8; SLOT_COUNT] = [const { AtomicU8::new(NOTHING) }; SLOT_COUNT];
-/// Among the slots that have held something.
+/// The highest descriptor whose slot has ever been used.
 static HIGHEST_EVER: AtomicI32 = AtomicI32::new(0);
 static PLACEHOLDERS: AtomicUsize = AtomicUsize::new(0);
 
@@ -94,7 +94,7 @@ fn known_in(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
         .filter(|&fd| kind(fd) != NOTHING)
 }
 
-/// One of the program's descriptors, for a system call.
+/// Borrows one of the program's descriptors, for a system call of the library's.
 pub fn borrow<'a>(fd: RawFd) -> Result<BorrowedFd<'a>> {
     only_if(fd >= 0 || fd == libc::AT_FDCWD)?;
     // SAFETY: The program has passed it for this call. If it is not open, the kernel says so.
@@ -108,14 +108,15 @@ pub fn with_file<T>(fd: RawFd, call: impl FnOnce(&OpenFile) -> Result<T>) -> Res
     process::shared()?.with_file(fd, call)
 }
 
-/// Likewise, after a look at whether its mount has become read-only.
+/// Like [`with_file`], but first checks the mount table, since the mount may have become read-only.
 #[inline]
 pub fn with_file_to_change<T>(fd: RawFd, call: impl FnOnce(&OpenFile) -> Result<T>) -> Result<T> {
     only_if(is_placeholder(fd))?;
     process::with_current_mounts()?.with_file(fd, call)
 }
 
-/// Readies `fd` for the kernel: a placeholder is promoted, and one of the library's own is closed.
+/// Makes `fd` valid for the kernel. A placeholder is promoted. If the number is one of the
+/// library's own, the library disconnects, which frees it.
 #[inline]
 pub fn hand_over(fd: RawFd) -> Result<()> {
     match kind(fd) {
@@ -138,7 +139,7 @@ fn promote(fd: RawFd) -> Result<()> {
     outcome
 }
 
-/// Whether a promotion has found no free number to work with. Letting go frees some.
+/// Whether a promotion failed for lack of a free descriptor. Disconnecting frees the library's own.
 fn lacks_number(outcome: &Result<()>) -> bool {
     matches!(outcome, Err(Error::Os(errno)) if errno.code() == libc::EMFILE)
 }
@@ -147,7 +148,7 @@ pub fn promote_all() {
     promote_where(|_| true);
 }
 
-/// Promotes those that will survive an `exec`.
+/// Promotes the placeholders that will survive an `exec`.
 pub fn promote_inherited() {
     promote_where(|fd| !matches!(closes_on_exec(fd), Ok(true)));
 }
@@ -163,8 +164,8 @@ fn closes_on_exec(fd: RawFd) -> Result<bool> {
     Ok(rustix::io::fcntl_getfd(borrow(fd)?).or_fail()?.contains(FdFlags::CLOEXEC))
 }
 
-/// Closes a placeholder. For another descriptor it gets ready for the kernel's `close`, and
-/// declines.
+/// Closes a placeholder. For any other descriptor it clears the slot and declines, so that the
+/// kernel closes it.
 pub fn close(fd: RawFd) -> Result<()> {
     only_if(kind(fd) != NOTHING)?;
     let process = process::shared()?;
@@ -173,7 +174,7 @@ pub fn close(fd: RawFd) -> Result<()> {
         Known::File(open) => open.file.try_close(),
         _ => Err(Declined),
     };
-    // A file whose close the server declines stays, to be promoted.
+    // If the server declines the close, the placeholder stays, and is then promoted.
     if !is_placeholder(fd) || outcome != Err(Declined) {
         slot.replace(Known::Nothing);
     }
@@ -192,7 +193,7 @@ pub fn forget_directory(fd: RawFd) {
     }
 }
 
-/// Runs `duplicate`, which closes `fd` and puts something else there unless it fails.
+/// Runs `duplicate`, which replaces `fd` as `dup2` does, and clears the slot if that succeeds.
 pub fn overwrite<T>(fd: RawFd, duplicate: impl FnOnce() -> Result<T>) -> Result<T> {
     only_if(kind(fd) != NOTHING)?;
     let process = process::shared()?;
@@ -200,7 +201,7 @@ pub fn overwrite<T>(fd: RawFd, duplicate: impl FnOnce() -> Result<T>) -> Result<
     duplicate().inspect(|_| drop(slot.replace(Known::Nothing)))
 }
 
-/// Runs `close`, which closes all descriptors in `range` unless it fails.
+/// Runs `close`, which closes all descriptors in `range`, and clears their slots if that succeeds.
 pub fn close_range<T>(range: RangeInclusive<RawFd>, close: impl Fn() -> Result<T>) -> Result<T> {
     let mut process = process::exclusive()?;
     if range.clone().take_while(|&fd| (fd as usize) < SLOT_COUNT).any(|fd| kind(fd) == OWN) {
@@ -213,7 +214,7 @@ pub fn close_range<T>(range: RangeInclusive<RawFd>, close: impl Fn() -> Result<T
     Ok(outcome)
 }
 
-/// The lowest free descriptor, taken before its file is opened. Dropping it gives it back.
+/// The lowest free descriptor, taken before its file is opened. Dropping it closes it.
 pub struct Placeholder(OwnedFd);
 
 impl AsFd for Placeholder {
@@ -242,9 +243,11 @@ impl Process {
         Ok(placeholder.0.into_raw_fd())
     }
 
-    /// Returns false if it has run out of numbers. A file that cannot be promoted still works here.
+    /// Promotes the placeholders that are `wanted`. Returns false if it ran out of descriptors. A
+    /// file that could not be promoted stays direct.
     pub fn promote_where(&self, wanted: impl Fn(RawFd, &OpenFile) -> bool) -> bool {
-        // Looking first does not wait for the calls on other files.
+        // Check under the shared lock first, so as not to wait for calls on files that are not
+        // wanted.
         placeholders()
             .filter(|&fd| self.with_file(fd, |file| only_if(wanted(fd, file))).is_ok())
             .all(|fd| !lacks_number(&self.promote_if(fd, |file| wanted(fd, file))))
@@ -264,7 +267,7 @@ impl Process {
         Ok(())
     }
 
-    /// Empties every slot. A placeholder that is left can no longer be read or written.
+    /// Empties every slot. Any placeholder that is left can no longer be read or written.
     pub fn forget_descriptors(&mut self, dispose: fn(Box<OpenFile>)) {
         for mut slot in known_in(0..=RawFd::MAX).flat_map(|fd| Changing::lock(self, fd)) {
             if let Known::File(file) = slot.replace(Known::Nothing) {
@@ -289,8 +292,8 @@ impl Process {
     }
 }
 
-/// Marks a number as the library's own, until it is dropped. The program does not know of it, so
-/// before a call of the program's gets to that number, the library lets go of everything.
+/// Marks a descriptor as the library's own, until this is dropped. The program believes that the
+/// number is free, so the library disconnects before any call of the program's uses it.
 pub struct Claim(Option<&'static AtomicU8>);
 
 impl Claim {
@@ -305,7 +308,7 @@ impl Drop for Claim {
     }
 }
 
-/// A descriptor with a number that programs seldom reach.
+/// A descriptor of the library's own, with a high number that programs seldom reach.
 pub struct Hidden {
     _claim: Claim,
     fd: OwnedFd,
@@ -313,7 +316,7 @@ pub struct Hidden {
 
 impl Hidden {
     pub fn copy_of(fd: impl AsFd) -> Result<Hidden> {
-        // A higher number would make the kernel's table larger, which each fork copies.
+        // A higher number would enlarge the kernel's descriptor table, which each fork copies.
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1024);
         let fd = rustix::io::fcntl_dupfd_cloexec(fd, (limit - limit / 16) as RawFd).or_decline()?;
         Ok(Hidden { _claim: Claim::new(fd.as_raw_fd()), fd })

@@ -1,5 +1,5 @@
-//! The library's own heap. A signal handler may call `open` while its thread is in `malloc`, and a
-//! program's own `malloc` may call `open`.
+//! The library's own heap. It cannot use libc's, since a signal handler may call `open` while its
+//! thread is in `malloc`, and a program's own `malloc` may call `open`.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::sync::{Mutex, MutexGuard};
@@ -18,7 +18,7 @@ pub fn lock() -> MutexGuard<'static, Dlmalloc> {
     locked(HEAP.0.lock())
 }
 
-// SAFETY: Each method hands its contract on to one that has the same.
+// SAFETY: Each method passes its arguments to a method of `Dlmalloc` with the same contract.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: See above.

@@ -1,25 +1,24 @@
-//! `libwappa_preload.so`, which `wappa run` loads into unmodified programs. `docs/guides/run.md` is the
-//! user's view.
+//! `libwappa_preload.so`, which `wappa run` loads into unmodified programs. `docs/guides/run.md` is
+//! the user's view.
 //!
-//! The library sees every system call of the process. It either answers one over a direct mount's
-//! rings or *declines*, and then the kernel gets the same call. Declining is always right, since
-//! the kernel serves the same files, so only plain cases are handled here.
+//! The library sees every system call of the process. It either answers the call through a direct
+//! mount's rings, or *declines* it, and then the kernel gets the same call. Declining is always
+//! correct, since the kernel serves the same files. So only the plain cases are handled here.
 //!
-//! A file that was opened directly has a *placeholder*: an `O_PATH` descriptor of the mount's root,
-//! which holds the number and keeps the mount busy. Before the kernel or another process could get
-//! to use it, it is *promoted*: the same file, opened through the kernel, takes over the number for
-//! good. Duplicating promotes too, so an offset is never shared here.
+//! A file that was opened directly is represented by a *placeholder*: an `O_PATH` descriptor of the
+//! mount's root, which reserves the descriptor's number and keeps the mount busy. Before the kernel
+//! or another process could use that descriptor, it is *promoted*: the same file is opened through
+//! the kernel, and takes over the number for good. Duplicating a descriptor promotes it too, so the
+//! library never has to share a file offset.
 //!
-//! From the outside in:
+//! The modules, from the outside in:
 //!
 //! - `intercept` leads from a `syscall` instruction to `calls`, and back.
 //! - `calls` has the table of system calls. `arguments` gives the registers their types.
-//! - `places` finds the mount in `mounts` that a path leads into. `descriptors` holds each
-//!   `open_file`.
-//! - `process` has the lock around all that, and ends the direct path.
+//! - `places` finds which of the `mounts` a path leads into. `descriptors` holds each `open_file`.
+//! - `process` has the lock around all of that, and ends the direct path.
 //!
-//! Locks are taken in this order: the process, a descriptor, its position, the signal actions, the
-//! rewriter, the heap.
+//! Lock order: the process, a descriptor, its position, the signal actions, the rewriter, the heap.
 
 #![cfg(all(target_os = "linux", target_env = "gnu", target_arch = "x86_64"))]
 
@@ -55,15 +54,16 @@ static CONSTRUCTOR: extern "C" fn() = {
 fn start() -> Result<()> {
     let status = Status::of("self")?;
     only_if(status.number("Threads", 10)? == 1 && status.number("TracerPid", 10)? == 0)?;
-    // A filter may kill the process for a call of the library's. A container's own does not.
+    // A seccomp filter may kill the process for one of the library's calls. The filters that pid 1
+    // has too are the container's, and those do not.
     let filters = |status: &Status| status.number("Seccomp_filters", 10).unwrap_or(0);
     only_if(filters(&status) == 0 || filters(&status) == filters(&Status::of("1")?))?;
     calls::note_umask(status.number("Umask", 8)? as u32);
     intercept::start(status.number("SigCgt", 16)?)
 }
 
-/// AddressSanitizer refuses to start unless it is the first library, for fear that another defines
-/// the functions that it wraps. This one defines none.
+/// AddressSanitizer refuses to start unless it is the first library, in case another library
+/// defines the functions that it wraps. This one defines none, so the check is switched off.
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
@@ -79,11 +79,11 @@ fn only_if(plain: bool) -> Result<()> {
     if plain { Ok(()) } else { Err(Declined) }
 }
 
-/// What to make of a failure in one of the library's own system calls.
+/// Converts the failure of one of the library's own system calls.
 trait Failure<T> {
-    /// The kernel gets to try the program's call.
+    /// Declines, so that the kernel gets the program's call.
     fn or_decline(self) -> Result<T>;
-    /// The program's call fails.
+    /// Fails the program's call with the same error.
     fn or_fail(self) -> Result<T>;
 }
 

@@ -1,4 +1,6 @@
-//! Reads the FUSE mounts from `/proc/self/mountinfo`. Any of them may be a direct one.
+//! Parses the FUSE mounts in `/proc/self/mountinfo`. Any of them may be a direct one.
+//!
+//! The `procfs` crate cannot be used here: it goes through libc, and needs paths to be UTF-8.
 
 use std::str::FromStr;
 
@@ -10,8 +12,8 @@ pub struct Entry {
     pub parent_id: u64,
     pub device: u64,
     pub dir: Vec<u8>,
-    /// Whether a path below `dir` means to the server what it means to the kernel: the mount shows
-    /// the whole volume with its own ids, and nothing is mounted in it or over it.
+    /// Whether the server resolves a path below `dir` as the kernel does. That is so if the mount
+    /// shows the whole volume, has no id mapping, and has nothing mounted in or over it.
     pub is_plain: bool,
     pub is_read_only: bool,
     pub is_noexec: bool,

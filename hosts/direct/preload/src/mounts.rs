@@ -1,7 +1,8 @@
 //! The mounts that may be direct, and the connections to them.
 //!
-//! The table is read at a program's first path, and a mount is connected to at the first path that
-//! leads into it. The connection to a mount that has changed lasts only for its open files.
+//! The mount table is read when the program first uses a path, and a mount is connected to when a
+//! path first leads into it. After a mount has changed, its old connection lasts only as long as
+//! its open files.
 
 use std::arch::x86_64::_rdtsc;
 use std::ffi::{CString, OsStr};
@@ -19,20 +20,21 @@ use crate::descriptors::{Claim, Hidden};
 use crate::mount_table::{self, Entry};
 use crate::{Declined, Failure, Result, only_if, proc_files};
 
-/// Asking the kernel whether the table has changed would double the cost of a `stat`, so an answer
-/// is believed for this many cycles: about 0.1 ms.
+/// Polling the mount table on each call would double the cost of a `stat`, so it is polled at most
+/// once in this many cycles, about 0.1 ms.
 const WATCH_CYCLES: u64 = 1 << 18;
-/// Renaming a mount's parent changes the table without a mark, so it is read about once a second.
+/// Renaming a mount's parent directory changes the table without a poll event, so the table is also
+/// read about once a second.
 const READ_CYCLES: u64 = 1 << 31;
 
 pub struct Mounts {
     all: Vec<Mount>,
-    /// The open table, which `poll` marks at each change.
+    /// The open mount table, on which `poll` reports each change.
     watch: Option<Hidden>,
     watched_at: AtomicU64,
     read_at: AtomicU64,
     has_changed: AtomicBool,
-    /// Counts the changes, for those who remember where a directory is.
+    /// Incremented at each change, which invalidates the cached locations of directories.
     pub epoch: u64,
 }
 
@@ -48,7 +50,7 @@ pub struct Link {
     pub client: Arc<Client>,
     pub mount: Entry,
     dir: CString,
-    /// The mount may have become read-only.
+    /// Set once the mount's entry has changed, since it may have become read-only.
     is_outdated: AtomicBool,
 }
 
@@ -68,10 +70,12 @@ impl Mounts {
         &self.all
     }
 
-    /// Looks for a change, if it is time to. Others' calls go on meanwhile.
+    /// Whether the table has changed. It asks the kernel only when a check is due, and needs no
+    /// exclusive lock.
     pub fn have_changed(&self) -> bool {
         let now = cycles();
-        // Another processor's counter may be behind, which also makes it due.
+        // If the thread has moved to a CPU whose counter is behind, the difference wraps, and the
+        // check is due.
         let is_due = |last: &AtomicU64, every| {
             now.wrapping_sub(last.load(Relaxed)) > every
                 && now.wrapping_sub(last.swap(now, Relaxed)) > every
@@ -121,7 +125,7 @@ impl Mounts {
         *self = Mounts { epoch: self.epoch + 1, ..Mounts::new() };
     }
 
-    /// In a fork's child, whose connections are the parent's.
+    /// Drops the connections in the child of a fork, without closing the parent's sessions.
     pub fn abandon(&mut self) {
         for mount in &mut self.all {
             if let Some(link) = mount.link.take().flatten().and_then(Link::sole) {
@@ -140,7 +144,7 @@ impl Mount {
         &self.entry.dir
     }
 
-    /// Connects, unless that has been tried.
+    /// The connection to this mount. The first call connects, and a failure is remembered.
     pub fn link(&self) -> Result<&Arc<Link>> {
         self.link.get_or_init(|| Link::new(&self.entry).ok().map(Arc::new)).as_ref().ok_or(Declined)
     }
@@ -148,12 +152,12 @@ impl Mount {
 
 impl Link {
     fn new(mount: &Entry) -> Result<Link> {
-        // The server knows neither of the limit nor of the real ids, which `access` goes by.
+        // The server knows neither the file size limit nor the real ids, which `access` uses.
         only_if(mount.is_plain && process::getrlimit(Resource::Fsize).current.is_none())?;
         only_if(
             process::getuid() == process::geteuid() && process::getgid() == process::getegid(),
         )?;
-        // A mount over one of its parents may hide it.
+        // A mount over one of its parent directories may hide this mount.
         let dir = OsStr::from_bytes(&mount.dir);
         let top = rustix::fs::statx(CWD, dir, AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID);
         only_if(top.or_decline()?.stx_mnt_id == mount.id)?;
@@ -164,18 +168,18 @@ impl Link {
         Ok(Link { _claims, client, mount: mount.clone(), dir, is_outdated: false.into() })
     }
 
-    /// This asks no server.
+    /// Opens the mount's root with `O_PATH`, which sends no request to the server.
     pub fn open_root(&self, close_on_exec: bool) -> Result<OwnedFd> {
         let flags = if close_on_exec { OFlags::PATH | OFlags::CLOEXEC } else { OFlags::PATH };
         rustix::fs::open(&self.dir, flags, Mode::empty()).or_decline()
     }
 
-    /// The link, or else a leak.
+    /// Takes the connection out of its `Arc`, or leaks it if it is shared.
     fn sole(link: Arc<Link>) -> Option<Link> {
         Arc::try_unwrap(link).map_err(std::mem::forget).ok()
     }
 
-    /// Declines a change to a read-only mount.
+    /// The client, for a call that changes something. Declines if the mount is or may be read-only.
     pub fn for_writing(&self) -> Result<&Arc<Client>> {
         only_if(!self.mount.is_read_only && !self.is_outdated.load(Relaxed)).map(|()| &self.client)
     }

@@ -1,8 +1,8 @@
-//! What the kernel calls an open file description: a file, its flags and its position.
+//! An open file description, in the kernel's sense: a file, its flags and its position.
 //!
-//! Odd cases and errors of the caller's are declined, so that the kernel gives its own answer. So
-//! is a transfer that the server declines half-way: the position has not moved, and the kernel does
-//! all of it again.
+//! Unusual cases and invalid arguments are declined, so that the kernel gives its own answer. A
+//! transfer that the server declines half-way is declined as a whole: the position has not moved,
+//! so the kernel repeats all of it.
 
 use std::ffi::c_int;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -22,9 +22,10 @@ const OPENING_FLAGS: c_int =
 /// The kernel sets this on each file, although libc's constant is zero.
 pub const O_LARGEFILE: c_int = 0o100_000;
 
-/// Up to this size, the pieces of a `writev` are joined, and written at once.
+/// Up to this total size, the buffers of a `writev` are joined and written in one request.
 const MOST_JOINED_BYTES: usize = 256 << 10;
-/// The client splits a transfer only at multiples of this, from its start or from the file's.
+/// The client splits a transfer only at multiples of this, counted from the start of the transfer
+/// or of the file.
 const PAGE_BYTES: u64 = 4096;
 
 pub struct OpenFile {
@@ -32,10 +33,10 @@ pub struct OpenFile {
     pub link: Arc<Link>,
     /// As `F_GETFL` gives them.
     pub flags: c_int,
-    /// If it is a directory.
+    /// Set if the file is a directory.
     pub base: Option<Arc<Base>>,
     position: Mutex<u64>,
-    /// What it was opened by, from the mount's root.
+    /// The path by which it was opened, from the mount's root.
     path: Vec<u8>,
 }
 
@@ -71,7 +72,8 @@ impl OpenFile {
         OpenFile { file, link, flags, base, position: Mutex::new(0), path }
     }
 
-    /// Its path from the mount's root. A direct one has no link or `..` to resolve.
+    /// Its normalized path from the mount's root. A path that was served directly has no symbolic
+    /// link or `..` in it.
     fn path_in_mount(&self) -> Vec<u8> {
         Vec::from_iter(names_in(&self.path)).join(&b'/')
     }
@@ -82,7 +84,7 @@ impl OpenFile {
         only_if(self.file.is_at(&path)).map(|()| [&self.link.mount.dir[..], &path].join(&b'/'))
     }
 
-    /// Whether it was opened at that place, or in a directory there.
+    /// Whether it was opened at `place`, or somewhere below it.
     pub fn is_below(&self, place: Place) -> bool {
         let mut own = names_in(&self.path);
         names_in(place.base_path).chain(names_in(place.path)).all(|name| own.next() == Some(name))
@@ -119,7 +121,8 @@ impl OpenFile {
     fn read_at(&self, bytes: &mut [u8], offset: u64) -> Result<usize> {
         let done = self.file.read_at(bytes, offset)?;
         let end = offset + done as u64;
-        // Programs take a short read for the file's end, so make sure that it is.
+        // Programs take a short read for the end of the file. If this one may have been split, read
+        // on to make sure.
         let may_be_split = [done as u64, end].iter().any(|it| it.is_multiple_of(PAGE_BYTES));
         if 0 < done && done < bytes.len() && may_be_split {
             return continued(done, self.file.read_at(&mut bytes[done..], end));
@@ -164,7 +167,8 @@ impl OpenFile {
         }
     }
 
-    /// `transfer` gets the offset to start at, and returns the count of bytes and where it ended.
+    /// Runs `transfer` at the offset that `at` gives. `transfer` returns the number of bytes and
+    /// the offset at which it ended.
     fn transfer(
         &self,
         pieces: &[Buffer],
@@ -200,7 +204,8 @@ impl OpenFile {
         Ok(*position as usize)
     }
 
-    /// The same description, in the kernel. `root` is the mount's.
+    /// Opens the same file through the kernel, with the same flags and position. `root` is the
+    /// mount's root.
     pub fn to_kernel(&self, root: BorrowedFd) -> Result<OwnedFd> {
         let flags = self.flags & !libc::O_ACCMODE;
         let fd = self.file.reopen(root, &self.path_in_mount(), flags).or_fail()?;
@@ -209,13 +214,14 @@ impl OpenFile {
     }
 }
 
-/// Declines more than the kernel takes in one call.
+/// The total length of the buffers. Declines if it is more than the kernel takes in one call.
 fn total_len(pieces: &[Buffer]) -> Result<usize> {
     let len = pieces.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.len()));
     only_if(pieces.len() <= libc::UIO_MAXIOV as usize && len < 0x7fff_f000).map(|()| len)
 }
 
-/// `transfer` gets each piece with the count of bytes before it, until one comes out short.
+/// Calls `transfer` on each buffer, with the number of bytes before it, until one transfer is
+/// short.
 fn piece_by_piece(
     pieces: &[Buffer],
     transfer: impl Fn(&Buffer, usize) -> Result<usize>,
@@ -231,7 +237,8 @@ fn piece_by_piece(
     Ok(done)
 }
 
-/// An error after some bytes are `done` makes a short count, and comes again at the next call.
+/// Adds the result of a further transfer to `done`. As in the kernel, an error after some bytes
+/// becomes a short count, and the next call gets the error.
 fn continued(done: usize, rest: Result<usize>) -> Result<usize> {
     match rest {
         Err(Error::Os(_)) if done > 0 => Ok(done),

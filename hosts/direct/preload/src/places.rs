@@ -1,7 +1,7 @@
-//! Finds the direct mount that a path leads into, by its text alone.
+//! Finds the direct mount that a path leads into, from the path's text alone.
 //!
-//! A path counts if it spells out the mount's directory, or starts from a directory in the mount.
-//! One that gets there by a symbolic link or `..` goes through the kernel.
+//! A path qualifies if it spells out the mount's directory, or starts from a directory in the
+//! mount. A path that gets there through a symbolic link or `..` is left to the kernel.
 
 use std::os::fd::RawFd;
 use std::sync::{Arc, Mutex, RwLock};
@@ -16,13 +16,14 @@ use crate::mounts::{Link, Mount};
 use crate::process::{self, Process};
 use crate::{Declined, Failure, Result, descriptors, locked, mount_table, only_if};
 
-/// A directory that relative paths start from. The server declines them once it has moved.
+/// A directory that relative paths start from. If it has moved since, the server declines those
+/// paths.
 pub struct Base {
-    /// That of the mounts, when this was found.
+    /// The mount table's epoch when this was found.
     epoch: u64,
     mount_id: u64,
     ino: u64,
-    /// Its absolute path, or nothing if no path from here can be direct.
+    /// Its absolute path, or empty if no path from here can be direct.
     path: Vec<u8>,
     pub listing: Mutex<Listing>,
 }
@@ -40,7 +41,8 @@ pub fn with_place<T>(
     process.with_place(dirfd, path.bytes()?, |link, place| call(&process, link, place))
 }
 
-/// Readies the descriptor that a path such as `/dev/fd/5` may name, or all for their directory.
+/// Promotes the placeholder that a path such as `/dev/fd/5` may name. For the directory itself,
+/// such as `/proc/self/fd`, it promotes all of them.
 pub fn hand_over(path: &[u8]) -> Result<()> {
     let lists_descriptors = |name: &[u8]| name == b"fd" || name == b"fdinfo";
     // A relative path may start in such a directory.
@@ -57,12 +59,13 @@ pub fn hand_over(path: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// The descriptor of this process whose link in `/proc` the path names.
+/// The descriptor that a path like `/proc/self/fd/5` or `/dev/fd/5` names.
 pub fn own_descriptor(path: &[u8]) -> Option<RawFd> {
     mount_table::number(below(b"/proc/self/fd", path).or_else(|| below(b"/dev/fd", path))?)
 }
 
-/// Makes a call after which the working directory may be another, if its argument is `ready`.
+/// Makes a `chdir` or `fchdir`, and forgets the cached working directory. `ready` is the result of
+/// preparing its argument.
 pub fn change_directory(ready: Result<()>, call: Call) -> Result<usize> {
     let _process = ready.and_then(|()| process::shared())?;
     let mut known = locked(WORKING_DIRECTORY.write());
@@ -106,7 +109,7 @@ impl Process {
         call(mount.link()?, in_root(rest))
     }
 
-    /// For a directory that has just been opened at that place.
+    /// The base for a directory that has just been opened at `place`.
     pub fn base_at(&self, link: &Link, place: Place, ino: u64) -> Arc<Base> {
         self.new_base(
             link.mount.id,
@@ -136,7 +139,7 @@ impl Process {
         if let Some(base) = locked(WORKING_DIRECTORY.read()).clone().filter(is_current) {
             return Ok(base);
         }
-        // No `chdir` may come between the asking and the noting.
+        // Hold the lock while asking the kernel, so that no `chdir` comes in between.
         let mut known = locked(WORKING_DIRECTORY.write());
         Ok(known.insert(self.find_base(dirfd)?).clone())
     }
@@ -161,7 +164,8 @@ impl Process {
     }
 }
 
-/// Its mount's id and its number. The kernel answers from what it remembers, and asks no server.
+/// A directory's mount id and inode number. The kernel answers from its cache, without asking the
+/// server.
 fn directory_facts(fd: RawFd) -> Result<(u64, u64)> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID;
@@ -178,7 +182,7 @@ pub fn components(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.split(|&byte| byte == b'/').filter(|name| !name.is_empty())
 }
 
-/// The components that lead somewhere.
+/// The components of a path, without `.`.
 pub fn names_in(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     components(path).filter(|&name| name != b".")
 }

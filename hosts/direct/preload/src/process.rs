@@ -1,10 +1,11 @@
 //! The state of the whole process, and the events that concern all of it.
 //!
-//! Each call that uses the library's state holds the process's lock, shared. Whoever holds it
-//! exclusively has the library to itself: to fork, to read the mount table, or to let go of it all.
+//! Each call that uses the library's state holds the process's lock shared. The lock is taken
+//! exclusively to fork, to read the mount table, and to release everything.
 //!
-//! There are three degrees of giving way to the kernel, and each includes the one before:
-//! [`disconnect`] until the next path, [`end`] the direct path, and [`intercept::stop`].
+//! The library can give way to the kernel in three degrees, each of which includes the one before.
+//! [`disconnect`] drops the connections until the program next uses a path. [`end`] gives up the
+//! direct path for good. [`intercept::stop`] also stops intercepting calls.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;
@@ -17,10 +18,12 @@ use crate::{Result, locked, only_if};
 
 pub struct Process {
     pub mounts: Mounts,
-    /// The device and number of each file that the process has ever taken a POSIX lock on. Closing
-    /// any descriptor of a file drops those locks, so the kernel must have them all.
+    /// The device and inode number of each file on which the process has ever taken a POSIX lock.
+    /// Closing any descriptor of a file drops those locks, so all its descriptors must be the
+    /// kernel's.
     pub locked_files: BTreeSet<(u64, u64)>,
-    /// With AIO or io_uring, descriptors reach the kernel in memory, where the library does not look.
+    /// Whether the process uses AIO or io_uring. They pass descriptors to the kernel in memory that
+    /// the library does not see, so no placeholders may be made.
     pub has_async_io: bool,
 }
 
@@ -30,7 +33,7 @@ static PROCESS: RwLock<Process> = RwLock::new(Process {
     has_async_io: false,
 });
 
-/// It changes under the lock.
+/// Written only under the exclusive lock.
 static HAS_ENDED: AtomicBool = AtomicBool::new(false);
 
 #[inline]
@@ -61,8 +64,8 @@ pub fn with_current_mounts() -> Result<RwLockReadGuard<'static, Process>> {
     shared()
 }
 
-/// Leaves everything to the kernel from now on. The server would go on believing in the ids, root
-/// and limits that the process connected with.
+/// Leaves all calls to the kernel from now on. It is called before the process changes its ids,
+/// root or limits, since the server would keep using those that it connected with.
 pub fn end() {
     if let Ok(mut process) = exclusive() {
         process.let_go();
@@ -70,8 +73,8 @@ pub fn end() {
     }
 }
 
-/// Leaves the kernel with just the descriptors that the program believes it to have, until the next
-/// path.
+/// Promotes all placeholders and closes the library's own descriptors, so that the kernel has just
+/// the descriptors that the program expects. The library connects again at the next path.
 #[cold]
 pub fn disconnect() {
     if let Ok(mut process) = exclusive() {
@@ -107,8 +110,8 @@ pub fn fork(call: Call) -> Result<usize> {
 }
 
 impl Process {
-    /// Closes the library's own descriptors, and promotes every placeholder. In this order, a
-    /// promotion finds a free number.
+    /// Closes the library's own descriptors, and then promotes every placeholder. In that order,
+    /// the promotions have free descriptors to work with.
     pub fn let_go(&mut self) {
         self.mounts.forget();
         self.promote_where(|_, _| true);

@@ -1,6 +1,6 @@
 /*
  * The cases of tests/e2e/run.sh. Each runs in a process and an empty directory of its own, and
- * prints what it sees. That must be the same on a plain directory and under `wappa run`.
+ * prints what it sees. The output must be the same on a plain directory as under `wappa run`.
  */
 #define _GNU_SOURCE
 #include <dirent.h>
@@ -27,7 +27,10 @@
 /* Prints a call with its result and errno, which a call that succeeds must leave alone. */
 #define SHOW(call) (errno = 0, show(#call, (long)(call)))
 
-/* Ends the case unless this holds. It prints nothing, so threads and children may use it. */
+/*
+ * Fails the case unless the condition holds. It prints nothing on success, so threads and children
+ * may use it.
+ */
 #define MUST(condition) ((condition) ? (void)0 : give_up(__FILE__, __LINE__, #condition))
 
 /* Under `wappa run` the descriptor must be a placeholder, or the case would test only the kernel. */
@@ -42,14 +45,20 @@ long raw(long number, long a, long b, long c, long d, long e);
 bool is_placeholder(int fd);
 bool is_under_wappa_run(void);
 
-/* A new file, open for reading and writing and direct, at the end of its text. */
+/*
+ * Creates a file with this text, and returns a direct descriptor for reading and writing,
+ * positioned at the end.
+ */
 int fresh(const char *path, const char *text);
 void put(int fd, const char *text);
 void show_read(int fd, size_t len);
 void show_file(const char *path);
 void await(pid_t child);
 
-/* A shell without the library. Starting it promotes every file, but having it run a command does not. */
+/*
+ * Starts a shell without the library. Starting it promotes every open file, but later running a
+ * command in it does not.
+ */
 FILE *other_shell(void);
 void run_in(FILE *shell, const char *command);
 

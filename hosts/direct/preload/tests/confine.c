@@ -1,4 +1,8 @@
-/* confine landlock|landlock-as-root|seccomp|fatal-seccomp PROGRAM ARG...: it may not remove files. */
+/*
+ * confine landlock|landlock-as-root|seccomp|fatal-seccomp PROGRAM ARG...
+ *
+ * Runs PROGRAM under a restriction that forbids removing files.
+ */
 #define _GNU_SOURCE
 #include <err.h>
 #include <errno.h>
@@ -18,7 +22,7 @@ static int landlock(void)
 	return syscall(SYS_landlock_restrict_self, syscall(SYS_landlock_create_ruleset, &rights, sizeof(rights), 0), 0);
 }
 
-/* `also_fatal` is a call that only the library would make. */
+/* `also_fatal` is a system call that kills the process, and that only the library would make. */
 static int seccomp(unsigned also_fatal)
 {
 	struct sock_filter code[] = {

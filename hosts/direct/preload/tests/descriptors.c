@@ -224,7 +224,7 @@ CASE(asynchronous_io)
 	puts(text);
 }
 
-/* As fio does it. Where io_uring is switched off, the file has no reason to leave. */
+/* As fio does it. If io_uring is disabled, the file may stay direct. */
 CASE(setting_up_io_uring)
 {
 	struct io_uring_params parameters = {};

@@ -1,4 +1,7 @@
-/* A library whose constructor uses files, and has each fork wait for a lock. */
+/*
+ * A shared library whose constructor uses files, and whose atfork handler makes each fork wait for
+ * a lock.
+ */
 #include "case.h"
 
 /* A thread may hold it around file calls, and each fork waits for it. */

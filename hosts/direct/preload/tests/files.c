@@ -215,7 +215,10 @@ CASE(directories_that_move)
 	SHOW(nftw(".", show_from_inside, 4, FTW_CHDIR));
 }
 
-/* What depends neither on the order of the entries nor on their numbers. */
+/*
+ * A checksum of a listing that depends neither on the order of the entries nor on their inode
+ * numbers.
+ */
 static long digest(DIR *dir)
 {
 	long sum = 0;

@@ -1,4 +1,7 @@
-/* A system call keeps all that it keeps without the library, both by a trap and once it is rewritten. */
+/*
+ * A system call preserves the same state as without the library, both when it traps and after its
+ * site is rewritten.
+ */
 #include "case.h"
 
 #include <sched.h>
@@ -41,7 +44,10 @@ static bool keeps_everything(int fd)
 			 "sub $128, %%rsp; movq $77, -8(%%rsp)\n"
 			 "mov $0x80, %%cl; add %%cl, %%cl\n"
 			 "syscall\n"
-			 /* As a displacement, this leads to free addresses. */
+			 /*
+			  * A no-op whose bytes, read as a jump's displacement, lead to unmapped
+			  * addresses, so the site can be rewritten.
+			  */
 			 ".byte 0x0f, 0x1f, 0x40, 0xe0\n"
 			 "mov -8(%%rsp), %%rcx; lea 128(%%rsp), %%rsp\n"
 			 "setc %[carry]; seto %[overflow]\n"
@@ -95,7 +101,10 @@ static void check_place(int signal, siginfo_t *info, void *context)
 	signals++;
 }
 
-/* Profilers, garbage collectors and libc's cancellation go by where a signal finds a thread. */
+/*
+ * Profilers, garbage collectors and libc's cancellation depend on where a signal interrupts a
+ * thread.
+ */
 CASE(handlers_find_the_thread_in_its_own_code)
 {
 	int fd = fresh("f", "");

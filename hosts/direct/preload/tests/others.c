@@ -51,7 +51,7 @@ CASE(a_program_that_is_being_written)
 	MUST_BE_DIRECT(fd);
 	SHOW(close(fd));
 	SHOW(exec_error("./script"));
-	/* It ends with the file open. */
+	/* The child exits with the file still open. */
 	IN_CHILD(put(open("left open", O_WRONLY | O_CREAT, 0755), "#!/bin/sh\n"));
 	SHOW(exec_error("./left open"));
 }

@@ -92,7 +92,10 @@ CASE(appending_with_and_without_the_library)
 	for (writer = 0; writer < WRITERS; writer++) {
 		if ((children[writer] = fork()))
 			continue;
-		/* The first is the kernel's. Each keeps reopening, so the file keeps changing sides. */
+		/*
+		 * Writer 0 goes through the kernel. Each writer keeps reopening, so the file keeps
+		 * moving between the kernel and the direct path.
+		 */
 		for (line = 0; line < LINES;) {
 			int flags = O_WRONLY | O_APPEND;
 			int fd = open(writer ? "log" : BY_KERNEL("log"), flags);

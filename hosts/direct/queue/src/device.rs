@@ -1,4 +1,4 @@
-//! Which routes lead to a device, and which of them can carry a given read.
+//! The routes by which a device can be read, and the choice of one for a given read.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -22,13 +22,14 @@ pub struct Device {
     bytes: u64,
     block_bytes: usize,
     can_poll: bool,
-    /// By route.
+    /// Whether each route is available, indexed by route.
     is_open: [bool; Route::ALL.len()],
 }
 
 impl Device {
     pub fn probe(file: &File) -> io::Result<Device> {
-        // A duplicate would share the image's lock, and keep it for as long as a read is under way.
+        // Reopen the file. A duplicate would share the image's lock, and hold it for as long as a
+        // read is in flight.
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let mut cached = File::open(&path)?;
         let direct = File::options().read(true).custom_flags(libc::O_DIRECT).open(&path).ok();
@@ -59,7 +60,8 @@ impl Device {
         self.can_poll
     }
 
-    /// Nothing else keeps an NVMe command within its partition.
+    /// Whether `span` lies within the device. Nothing else keeps an NVMe command within its
+    /// partition.
     pub fn contains(&self, span: Span) -> bool {
         span.address.checked_add(span.len as u64).is_some_and(|end| end <= self.bytes)
     }
@@ -72,7 +74,8 @@ impl Device {
         self.is_open[route as usize] = false;
     }
 
-    /// The first route, from `best` on, that can carry `wanted`, and what it must read for that.
+    /// The first route, from `best` on, that can serve `wanted`, and the aligned span that it must
+    /// read.
     pub fn route(&self, wanted: Span, best: Route) -> (Route, Span) {
         let skipped = (wanted.address % self.block_bytes as u64) as usize;
         let len = (skipped + wanted.len).next_multiple_of(self.block_bytes);
@@ -104,7 +107,8 @@ impl Device {
     }
 }
 
-/// Whether the device is known to have all that was written to `span` through the page cache.
+/// Whether the page cache is known to have no dirty or in-flight pages in `span`, so that the
+/// device has the current data.
 fn is_written_out(file: &File, span: Span) -> bool {
     let range = cachestat_range { off: span.address, len: span.len as u64 };
     let mut pages = cachestat {
@@ -118,6 +122,7 @@ fn is_written_out(file: &File, span: Span) -> bool {
     let status = unsafe {
         libc::syscall(__NR_cachestat.into(), file.as_raw_fd(), &raw const range, &raw mut pages, 0)
     };
-    // A page is marked as under writeback before it ceases to be marked as dirty.
+    // The kernel sets a page's writeback flag before it clears its dirty flag, so no page is missed
+    // in between.
     status == 0 && pages.nr_dirty == 0 && pages.nr_writeback == 0
 }

@@ -1,11 +1,12 @@
 //! A worker's own queue of reads from the device, over io_uring.
 //!
-//! A read takes the best [`Route`] that is open to it. If it fails there it takes the next, so only
-//! an error of the last route reaches the caller. A route that the kernel refuses is closed for good.
+//! A read takes the best [`Route`] that is available. If it fails there, it is retried on the next
+//! route, so only an error on the last route reaches the caller. A route that the kernel refuses is
+//! not tried again.
 //!
 //! The server writes through the page cache, and every route must see those writes. The kernel
-//! writes dirty pages out before a read with `O_DIRECT`. It does no such thing for an NVMe command,
-//! so that route is taken only where the page cache has nothing that the device lacks.
+//! writes dirty pages out before a read with `O_DIRECT`, but not before an NVMe command. So that
+//! route is taken only for ranges with no dirty pages.
 
 mod device;
 mod nvme;
@@ -25,10 +26,10 @@ use crate::rings::{Rings, Slot};
 
 /// The longest read that a queue takes.
 pub const MAX_READ_BYTES: usize = 256 << 10;
-/// How many reads can be under way.
+/// How many reads can be in flight.
 pub const DEPTH: usize = 32;
 
-/// A way to the device. They are listed from the best to the last resort.
+/// A way to read from the device. The variants are listed from the best to the last resort.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Route {
     /// An NVMe command, which skips the block layer. It is polled if the device allows.
@@ -56,14 +57,14 @@ impl Route {
     }
 }
 
-/// Bytes of the device.
+/// A range of bytes on the device.
 #[derive(Clone, Copy, Default)]
 struct Span {
     address: u64,
     len: usize,
 }
 
-/// A read that is under way.
+/// A read that is in flight.
 #[derive(Clone, Copy)]
 struct Read {
     tag: u64,
@@ -75,10 +76,10 @@ struct Read {
     filled: usize,
 }
 
-/// Reads from one device into buffers of its own, for one thread.
+/// A queue of reads from one device into its own buffers, for one thread.
 ///
-/// Its descriptor is readable when completions wait, unless [`Queue::must_poll`]. A completion may
-/// also end that thread's sleep with `EINTR`.
+/// Its descriptor becomes readable when completions are pending, unless [`Queue::must_poll`] is
+/// true. A completion may also interrupt the thread's sleep with `EINTR`.
 pub struct Queue {
     rings: Rings,
     device: Device,
@@ -108,9 +109,9 @@ impl Queue {
         self.served[route as usize]
     }
 
-    /// Starts a read of any alignment, past the page cache if `bypass`.
+    /// Starts a read of any alignment, bypassing the page cache if `bypass` is set.
     ///
-    /// False if the queue is full, or the read is empty, too long or not within the device.
+    /// Returns false if the queue is full, or the read is empty, too long or not within the device.
     pub fn read(&mut self, tag: u64, address: u64, len: usize, bypass: bool) -> bool {
         let wanted = Span { address, len };
         if !(1..=MAX_READ_BYTES).contains(&len) || !self.device.contains(wanted) {
@@ -133,7 +134,7 @@ impl Queue {
         }
     }
 
-    /// Whether something is under way that will not wake a sleeper.
+    /// Whether a read is in flight whose completion will not wake a sleeping thread.
     pub fn must_poll(&self) -> bool {
         self.rings.must_poll()
     }
@@ -145,7 +146,8 @@ impl Queue {
         self.rings.start(slot, 0, self.device.transfer(route, span));
     }
 
-    /// Ends `read`, carries on with it, or sends it by the next route.
+    /// Handles a completion: finishes `read`, continues it after a short transfer, or retries it on
+    /// the next route.
     fn advance(
         &mut self,
         slot: Slot,
@@ -187,7 +189,7 @@ impl AsFd for Queue {
     }
 }
 
-/// Whether `error` speaks of the route, and not of one read.
+/// Whether `error` means that the route does not work, as opposed to one read having failed.
 fn is_refusal(error: Errno) -> bool {
     matches!(error, Errno::OPNOTSUPP | Errno::INVAL | Errno::NOTTY | Errno::ACCESS | Errno::PERM)
 }

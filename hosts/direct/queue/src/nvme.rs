@@ -39,14 +39,15 @@ pub struct Namespace {
     generic: File,
     id: u32,
     block_bytes: u64,
-    /// Commands know nothing of partitions.
+    /// The partition's offset, which must be added since commands address the whole namespace.
     start_bytes: u64,
-    /// Nobody splits a command that is too long.
+    /// The longest command. Passthrough skips the block layer, which would otherwise split it.
     max_bytes: u64,
 }
 
 impl Namespace {
-    /// None unless `disk` is a namespace of plain blocks that this process may send commands to.
+    /// The namespace of `disk`, if it is an NVMe namespace without per-block metadata to which this
+    /// process may send commands.
     pub fn of(disk: &Disk) -> Option<Namespace> {
         let id = disk.number("nsid")?.try_into().ok()?;
         let block_bytes = disk.number("queue/logical_block_size")?;
@@ -98,7 +99,7 @@ fn generic_sibling(disk: &Path) -> Option<PathBuf> {
     siblings.find(|sibling| instance(sibling, "ng") == Some(wanted))
 }
 
-/// Opens the character device that has the directory `dir`, and no other of the same name.
+/// Opens the character device whose sysfs directory is `dir`, and checks its device number.
 fn open_node(dir: &Path) -> Option<File> {
     let file = File::open(Path::new("/dev").join(dir.file_name()?)).ok()?;
     let node = file.metadata().ok().filter(|node| node.file_type().is_char_device())?;

@@ -1,9 +1,9 @@
 //! The io_uring rings, and the buffers that the kernel fills through them.
 //!
-//! There are two rings because a polled one takes nothing that goes through the page cache.
+//! There are two rings, because a polled ring cannot do reads through the page cache.
 //!
 //! Each buffer belongs either to the kernel or to the holder of its one [`Slot`]. Starting a
-//! transfer gives the slot up, and only that transfer's completion brings it back.
+//! transfer consumes the slot, and only that transfer's completion returns it.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -16,7 +16,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use crate::nvme::Namespace;
 use crate::{DEPTH, Span};
 
-/// The right to one buffer.
+/// Ownership of one buffer.
 pub struct Slot(usize);
 
 impl Slot {
@@ -34,7 +34,7 @@ struct Ring {
     /// NVMe commands need the large entries.
     uring: IoUring<Entry128, Entry32>,
     under_way: usize,
-    /// Whether the kernel has left an entry in the submission queue, for want of memory.
+    /// Whether the kernel left an entry in the submission queue because it was short of memory.
     is_behind: bool,
 }
 
@@ -47,7 +47,7 @@ impl Ring {
         Ok(Ring { uring: builder.build(DEPTH as u32)?, under_way: 0, is_behind: false })
     }
 
-    /// Submits, and on a polled ring looks at the device once.
+    /// Submits the queued entries. On a polled ring, this also polls the device once.
     fn enter(&mut self) {
         // What fails stays queued, and is tried again.
         let _ = self.uring.submit();
@@ -60,7 +60,7 @@ impl Ring {
         Some(completion)
     }
 
-    /// Waits for all that is under way, and tells whether it has ended.
+    /// Waits for all reads in flight, and returns whether they have completed.
     fn drain(&mut self) -> bool {
         while self.under_way > 0 {
             match self.uring.submit_and_wait(1) {
@@ -80,7 +80,7 @@ pub struct Rings {
     buffer_bytes: usize,
     /// A stack, so that a light load keeps to the same few pages.
     free: Vec<Slot>,
-    /// By slot, the length of its NVMe command, whose completion has only a status.
+    /// For each slot, the length of its NVMe command, since such a completion has only a status.
     command_bytes: [Option<usize>; DEPTH],
 }
 

@@ -1,4 +1,4 @@
-//! What sysfs says about the disk that holds a block device.
+//! Reads the sysfs attributes of the disk that holds a block device.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The routes that an image file has. `tests/e2e/nvme.sh` takes the others.
+//! Tests of the routes that an image file has. `tests/e2e/nvme.sh` tests the others.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileExt;

@@ -1,4 +1,4 @@
-//! Plays a scenario, one request at a time.
+//! Simulates a scenario, one request at a time.
 
 use std::mem;
 
@@ -19,7 +19,7 @@ struct Client {
     load: Load,
     files: [File; FILES],
     next_request_ns: u64,
-    /// The worker of its latest request, and when that is done with it.
+    /// The worker of its latest request, and the time at which that request is finished.
     latest: (usize, u64),
     requests: u64,
 }
@@ -40,7 +40,8 @@ struct Worker {
 struct Tally {
     requests: u32,
     busy_ns: u64,
-    /// The other requests that each found there. As many are found ahead as behind.
+    /// The sum, over the requests, of how many others each found queued on arrival. On average that
+    /// equals the number left behind, which a real worker measures.
     queued: usize,
 }
 

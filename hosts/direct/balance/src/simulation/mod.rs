@@ -1,8 +1,8 @@
-//! The policy against a model of clients and workers, for more CPUs than the machine has.
+//! Simulates the policy with a model of clients and workers, for more CPUs than the machine has.
 //!
-//! Every client and worker has a CPU of its own. A client has one request under way, and thinks
-//! between two. A worker serves requests in the order of their arrival, and does not wait for the
-//! device. The model has no locks, no CPU caches, and no limit to the device's throughput.
+//! Every client and worker has its own CPU. A client has one request in flight, and computes
+//! between two requests. A worker serves requests in order of arrival, and does not wait for the
+//! device. The model has no locks, no CPU caches, and no limit on the device's throughput.
 
 mod machine;
 
@@ -13,22 +13,22 @@ pub const PHASES: usize = 6;
 /// A client has this many files of its own.
 pub const FILES: usize = 8;
 
-/// What one client does for a while: reads from random places.
+/// What one client does during one phase: reads at random offsets.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
-    /// Whether they go to the device.
+    /// Whether the reads go to the device.
     pub cold: bool,
-    /// The size of each.
+    /// The size of each read.
     pub request_kib: u64,
-    /// The mean time that the client computes between two.
+    /// The mean time for which the client computes between two reads.
     pub think_ns: u64,
     /// How many of its files it uses.
     pub hot_files: usize,
 }
 
 impl Load {
-    /// The load of a client after `progress`, from 0 to 1, of a run. The clients change in turn.
-    /// `wappa bench` runs the same loads on a real mount.
+    /// The load of a client after `progress`, from 0 to 1, of a run. The clients change phase at
+    /// staggered times. `wappa bench` runs the same loads on a real mount.
     pub fn at(progress: f64, client: usize, clients: usize, seed: u64) -> Load {
         let lead = client as f64 / clients as f64;
         let phase = (progress * PHASES as f64 + lead) as u64 % PHASES as u64;
@@ -42,27 +42,27 @@ impl Load {
     }
 }
 
-/// What things take, in nanoseconds.
+/// The cost model, in nanoseconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Costs {
     /// A worker's time for any request.
     pub worker_ns: u64,
-    /// And for each KiB.
+    /// A worker's additional time for each KiB.
     pub worker_kib_ns: u64,
-    /// And for starting and ending a read from the device.
+    /// A worker's additional time for submitting and completing a read from the device.
     pub worker_cold_ns: u64,
     /// The time of that read, in which the worker is free.
     pub device_ns: u64,
-    /// A client's time for any request, with the way there and back.
+    /// A client's time for any request, including the round trip.
     pub client_ns: u64,
-    /// And for each KiB.
+    /// A client's additional time for each KiB.
     pub client_kib_ns: u64,
-    /// How long a move holds up the client, enough to wake a worker that sleeps.
+    /// How long a move delays the client, which is enough to wake a sleeping worker.
     pub move_ns: u64,
 }
 
 impl Costs {
-    /// Estimates for a present server and NVMe drive, for when nothing has been measured.
+    /// Estimates for a current server with an NVMe drive, for when nothing has been measured.
     pub const USUAL: Costs = Costs {
         worker_ns: 1500,
         worker_kib_ns: 80,
@@ -79,35 +79,35 @@ impl Costs {
 pub enum Placement {
     /// [`decide`](crate::decide), from one worker up to one for each client.
     Managed,
-    /// Clients are dealt out to so many workers, and stay there.
+    /// Clients are assigned in turn to this many workers, and stay there.
     RoundRobin(usize),
 }
 
-/// One experiment. The same one always has the same outcome.
+/// One experiment. It is deterministic.
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
-    /// How many.
+    /// The number of clients.
     pub clients: usize,
     /// Chooses the loads.
     pub seed: u64,
-    /// Of the whole run, in simulated time.
+    /// The length of the run, in simulated time.
     pub duration_ns: u64,
-    /// Of the machine.
+    /// The machine's costs.
     pub costs: Costs,
 }
 
 /// What a run achieved.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outcome {
-    /// By client.
+    /// The number of requests that each client completed.
     pub requests: Vec<u64>,
-    /// The active workers, over time.
+    /// The mean number of active workers.
     pub mean_workers: f64,
-    /// Of clients and files.
+    /// The number of moves of clients and files.
     pub moves: u64,
 }
 
-/// The manager and its two rivals under the same loads.
+/// The manager and two fixed placements, under the same loads.
 #[derive(Clone, Debug)]
 pub struct Comparison {
     /// A worker for each client.
@@ -124,7 +124,7 @@ impl Scenario {
         Machine::new(self, placement).run()
     }
 
-    /// Runs it in three ways.
+    /// Runs it under each of the placements in [`Comparison`].
     pub fn compare(&self) -> Comparison {
         let managed = self.run(Placement::Managed);
         Comparison {
@@ -136,7 +136,7 @@ impl Scenario {
 }
 
 impl Outcome {
-    /// All requests, as a share of those of `other`.
+    /// The total number of requests, as a share of that of `other`.
     pub fn throughput_against(&self, other: &Outcome) -> f64 {
         self.requests.iter().sum::<u64>() as f64 / other.requests.iter().sum::<u64>() as f64
     }

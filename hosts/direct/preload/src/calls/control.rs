@@ -14,7 +14,7 @@ use crate::{Declined, Failure, Result, only_if, os, process};
 
 const F_DUPFD_QUERY: c_int = 1027;
 const F_SET_RW_HINT: c_int = 1036;
-/// The types of ioctl for terminals and sockets, whose arguments hold no file's descriptor.
+/// The ioctl types of terminals and sockets, whose arguments never contain a file's descriptor.
 const PLAIN_IOCTLS: [u8; 2] = [b'T', 0x89];
 
 pub fn close_range(first: c_uint, last: c_uint, flags: c_uint, call: Call) -> Result<usize> {
@@ -40,7 +40,7 @@ pub fn seek(fd: RawFd, offset: i64, whence: c_int) -> Result<usize> {
 pub fn fcntl(fd: RawFd, command: c_int, argument: c_int, call: Call) -> Result<usize> {
     match command {
         libc::F_SETLK | libc::F_SETLKW => hand_over(fd).and_then(|()| note_locked(fd))?,
-        // The server cannot learn of this kind of watch.
+        // The server cannot learn of dnotify watches, so direct calls would not trigger them.
         libc::F_NOTIFY => process::end(),
         F_DUPFD_QUERY => hand_over(argument)?,
         _ => {}
@@ -57,7 +57,8 @@ pub fn fcntl(fd: RawFd, command: c_int, argument: c_int, call: Call) -> Result<u
     })
 }
 
-/// Gives the kernel every descriptor of the file behind `fd`, now and from now on.
+/// Notes that the file behind `fd` has POSIX locks. From now on, all its descriptors are the
+/// kernel's.
 fn note_locked(fd: RawFd) -> Result<()> {
     let process = process::with_current_mounts()?;
     only_if(!process.mounts.all().is_empty())?;
@@ -88,7 +89,8 @@ pub fn ioctl(fd: RawFd, request: c_uint) -> Result<()> {
     })
 }
 
-// The next three are hints for the kernel's cache, which a direct file does not use.
+// The next three are hints for the kernel's page cache, which a direct file does not use, so they
+// only check their arguments.
 
 pub fn advise(fd: RawFd, len: i64, advice: c_int) -> Result<()> {
     let known = libc::POSIX_FADV_NORMAL..=libc::POSIX_FADV_NOREUSE;
@@ -112,7 +114,8 @@ pub fn before_poll(watched: &Pointer<libc::pollfd>, count: c_uint) -> Result<()>
     Err(Declined)
 }
 
-/// The sets may be shorter than `count` says, since the kernel stops at the last open descriptor.
+/// Promotes the placeholders in the sets. The sets may be shorter than `count` says, since the
+/// kernel reads them only up to the last open descriptor.
 pub fn before_select(count: c_int, sets: [Pointer<u8>; 3]) -> Result<()> {
     for fd in descriptors::placeholders().filter(|&fd| fd < count) {
         let has = |byte: u8| byte & 1 << (fd % 8) != 0;
@@ -126,7 +129,8 @@ pub fn before_select(count: c_int, sets: [Pointer<u8>; 3]) -> Result<()> {
     Err(Declined)
 }
 
-/// Control data may pass descriptors. A lone `msghdr` is the start of an `mmsghdr`.
+/// Promotes all placeholders if a message has control data, which may pass descriptors. `sendmsg`
+/// uses this too, since an `mmsghdr` begins with a `msghdr`.
 pub fn before_send(messages: &Pointer<libc::mmsghdr>, count: c_uint) {
     let has_control = |index| {
         messages.element(index).cast::<libc::msghdr>().read().is_ok_and(|it| it.msg_controllen > 0)

@@ -1,4 +1,4 @@
-//! Starting threads and programs, and changing what the process is.
+//! Calls that start threads and programs, or that change the process's ids, limits and options.
 
 use std::ffi::{c_int, c_uint};
 use std::os::fd::RawFd;
@@ -13,7 +13,7 @@ const ARCH_SET_FS: c_int = 0x1002;
 const CLONE_INTO_CGROUP: u64 = 1 << 33;
 const CLONE_CLEAR_SIGHAND: u64 = 1 << 32;
 
-/// These change nothing that the library relies on.
+/// The `clone` flags that change nothing that the library relies on.
 const HARMLESS: u64 = CLONE_INTO_CGROUP
     | (CLONE_CHILD_CLEARTID
         | CLONE_CHILD_SETTID
@@ -45,8 +45,8 @@ pub fn clone(flags: u64, stack: u64, tls: u64, call: Call) -> Result<Verdict> {
     }
 }
 
-/// Only libc's threads have room for the library's variable. Their control block points to itself
-/// in its first and third words.
+/// Whether `tls` is a thread control block of libc's, whose first and third words point to itself.
+/// Only such threads have room for the library's thread-local variable.
 fn is_of_libc(tls: u64) -> bool {
     // SAFETY: It is only read, and a fault is caught.
     let block = unsafe { Pointer::<[u64; 3]>::take(&mut [tls as usize].into_iter()) };
@@ -60,7 +60,8 @@ pub fn exec(dir: RawFd, path: Path) -> Result<Verdict> {
     Ok(Verdict::PassAndReenter)
 }
 
-/// For a call that sets `count` ids. `make` and others set those that they have already.
+/// Ends the direct path before a call that sets `count` user or group ids, unless they stay the
+/// same. `make` and others often set the ids that they already have.
 pub fn before_ids(call: Call, count: usize) {
     let present = match call.number {
         SYS_setuid | SYS_setfsuid | SYS_setreuid | SYS_setresuid => {
@@ -76,7 +77,7 @@ pub fn before_ids(call: Call, count: usize) {
 pub fn before_limit(resource: c_uint, new: usize) {
     match resource {
         RLIMIT_FSIZE if new != 0 => process::end(),
-        // A promotion needs a free number below the limit.
+        // A promotion needs a free descriptor below the limit, so promote before the limit changes.
         RLIMIT_NOFILE if new != 0 => process::disconnect(),
         _ => {}
     }

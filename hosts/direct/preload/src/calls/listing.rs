@@ -1,6 +1,7 @@
 //! Listing a directory.
 //!
-//! The entries come from the server even if the descriptor, with its position, is the kernel's.
+//! The entries come from the server even if the descriptor is the kernel's. The kernel then keeps
+//! only the position.
 
 use std::mem::offset_of;
 use std::os::fd::RawFd;
@@ -14,7 +15,7 @@ use crate::{Failure, Result, descriptors, locked, only_if, process};
 
 const NAME_OFFSET: usize = offset_of!(dirent64, d_name);
 
-/// What the server has sent, and the program has yet to read.
+/// Entries that the server has sent, and that the program has not read yet.
 #[derive(Default)]
 pub struct Listing {
     /// The directory's position before the first of them.
@@ -26,11 +27,13 @@ pub struct Listing {
 }
 
 pub fn read(fd: RawFd, buffer: &Buffer) -> Result<usize> {
-    // Reading the mount table would put a descriptor into a listing of `/proc/self/fd`.
+    // Do not refresh the mount table here. That opens a descriptor, which would show up in a
+    // listing of `/proc/self/fd`.
     let (process, file) = (process::shared()?, descriptors::borrow(fd)?);
     only_if(fd >= 0 && !process.mounts.have_changed())?;
     let base = process.base(fd)?;
-    // A promotion meanwhile takes the position along, or finds it unchanged.
+    // If another thread promotes the descriptor meanwhile, the position is carried over to the
+    // kernel's file.
     let seek = |offset: u64, whence| match descriptors::is_placeholder(fd) {
         true => process.with_file(fd, |dir| dir.seek(offset as i64, whence)).map(|it| it as u64),
         false if whence == libc::SEEK_CUR => rustix::fs::tell(file).or_decline(),

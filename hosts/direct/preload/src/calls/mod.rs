@@ -1,9 +1,9 @@
 //! The table of system calls.
 //!
-//! A row gives the leading arguments, and perhaps an action. If there is none or it declines, each
-//! `Fd` and `Path` is readied for the kernel, which then makes the call. So an action that only
-//! prepares for the kernel ends by declining. A call with no row has
-//! nothing to do with the library.
+//! A row lists a call's leading arguments, and optionally an action. If there is no action, or it
+//! declines, any placeholder that an `Fd` or `Path` argument refers to is promoted, and the kernel
+//! makes the call. An action that only prepares for the kernel therefore ends by declining. A call
+//! with no row goes to the kernel untouched.
 
 #![expect(non_upper_case_globals, reason = "libc names the system calls so")]
 
@@ -30,7 +30,7 @@ type Bits = Pointer<u8>;
 
 const SYS_cachestat: c_long = 451;
 const SYS_lsm_set_self_attr: c_long = 460;
-/// This and later calls may do anything with a descriptor.
+/// This call and later ones are unknown to the library, and may do anything with a descriptor.
 const FIRST_UNKNOWN: c_long = SYS_mseal + 1;
 
 macro_rules! table {
@@ -113,7 +113,7 @@ table! { call;
     SYS_faccessat2, (dir: Fd, path: Path, rwx: c_int, flags: c_int) => status::access(dir, &path, rwx, flags);
     SYS_readlink, (path: Path, out: Buffer) => status::read_link(&path, &out);
     SYS_readlinkat, (_: Fd, path: Path, out: Buffer) => status::read_link(&path, &out);
-    // A placeholder is on the same mount.
+    // The placeholder is on the same mount, so the kernel can answer without a promotion.
     SYS_fstatfs, (fd: Fd) => with_file(fd, |_| call.in_kernel());
 
     // Descriptors.
@@ -129,7 +129,7 @@ table! { call;
     SYS_sendmmsg, (_: Fd, first: Pointer<mmsghdr>, count: c_uint) => control::before_send(&first, count);
     SYS_io_setup | SYS_io_uring_setup | SYS_io_uring_enter | SYS_io_uring_register, () => process::note_async_io();
 
-    // The kernel's own.
+    // Calls that always go to the kernel, after their arguments have been promoted.
     SYS_dup | SYS_flock | SYS_fchmod | SYS_fchown | SYS_getdents | SYS_vmsplice | SYS_cachestat
         | SYS_fgetxattr | SYS_flistxattr | SYS_fremovexattr | SYS_fsetxattr | SYS_open_by_handle_at
         | SYS_finit_module | SYS_quotactl_fd | SYS_inotify_rm_watch | SYS_signalfd | SYS_signalfd4
@@ -146,7 +146,7 @@ table! { call;
     SYS_symlinkat, (_: Path, _: Fd);
     SYS_openat2 | SYS_mknodat | SYS_futimesat | SYS_utimensat | SYS_name_to_handle_at
         | SYS_open_tree | SYS_fspick | SYS_inotify_add_watch, (_: Fd, _: Path);
-    // A directory can be promoted only while its permissions let it be opened.
+    // Promoting a directory opens it, so do that before its permissions may forbid it.
     SYS_chmod | SYS_chown | SYS_lchown | SYS_setxattr | SYS_lsetxattr | SYS_removexattr, (path: Path)
         => names::before_permissions(AT_FDCWD, &path);
     SYS_fchmodat | SYS_fchmodat2 | SYS_fchownat, (dir: Fd, path: Path) => names::before_permissions(dir, &path);
@@ -169,7 +169,7 @@ table! { call;
     SYS_sigaltstack, (new: Pointer<stack_t>) => signals::before_sigaltstack(new);
     SYS_mprotect | SYS_pkey_mprotect, (start: usize, len: usize, rights: c_int) => intercept::before_mprotect(start, len, rights);
 
-    // What the process is and may do.
+    // The process's ids, limits and namespaces.
     SYS_setuid | SYS_setfsuid | SYS_setgid | SYS_setfsgid, () => lifecycle::before_ids(call, 1);
     SYS_setreuid | SYS_setregid, () => lifecycle::before_ids(call, 2);
     SYS_setresuid | SYS_setresgid, () => lifecycle::before_ids(call, 3);
@@ -185,7 +185,7 @@ table! { call;
     FIRST_UNKNOWN.., () => descriptors::promote_all();
 }
 
-/// What an action may give.
+/// The types that an action may return.
 trait Outcome {
     fn verdict(self) -> Verdict;
 }

@@ -53,7 +53,8 @@ pub fn open(dirfd: RawFd, path: &Path, flags: c_int, mode: u32) -> Result<usize>
         if !process.locked_files.contains(&(link.mount.device, file.file.ino())) {
             return Ok(process.install(placeholder, file)? as usize);
         }
-        // Promoting would close a descriptor of the file, and that would drop the process's locks.
+        // The process has POSIX locks on this file, so promote at once. A later promotion would
+        // close a descriptor of the file, and that would drop the locks.
         let root = Hidden::copy_of(placeholder)?;
         let fd = file.to_kernel(root.as_fd())?;
         if flags & O_CLOEXEC == 0 {
@@ -63,7 +64,8 @@ pub fn open(dirfd: RawFd, path: &Path, flags: c_int, mode: u32) -> Result<usize>
     })
 }
 
-/// By writing there, a process has a security module confine it.
+/// Whether the path is under `/proc/*/attr`, where a process writes to have a security module
+/// confine it.
 fn is_security_label(path: &[u8]) -> bool {
     path.starts_with(b"/proc/") && components(path).any(|name| name == b"attr")
 }
@@ -101,7 +103,8 @@ pub fn before_permissions(dirfd: RawFd, path: &Path) -> Result<()> {
 }
 
 impl Process {
-    /// Promotes the files whose paths are about to change, while the kernel can still learn them.
+    /// Promotes the files at or below `place` before their paths change, so that the kernel can
+    /// still open them by name.
     fn promote_below(&self, link: &Link, place: Place) {
         if descriptors::any_placeholder() {
             self.promote_where(|_, file| {

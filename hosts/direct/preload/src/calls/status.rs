@@ -33,7 +33,8 @@ pub fn statx(
     out: &Pointer<libc::statx>,
 ) -> Result<()> {
     let known = libc::STATX_BASIC_STATS | libc::STATX_BTIME | libc::STATX_MNT_ID;
-    // Every answer is current, so neither flag for that matters. Both at once are an error.
+    // The server's answers are always current, so neither sync flag matters. Both together are an
+    // error, which the kernel reports.
     let sync = flags & libc::AT_STATX_SYNC_TYPE;
     only_if(wanted & !known == 0 && sync != libc::AT_STATX_SYNC_TYPE)?;
     of_path(dirfd, path, flags - sync, |link, attr| out.write(to_statx(link, attr, known)))
@@ -60,7 +61,8 @@ fn of_path(
     })
 }
 
-/// The real ids are the effective ones, or there would be no connection.
+/// `access` uses the real ids. They equal the effective ones, or the library would not have
+/// connected.
 pub fn access(dirfd: RawFd, path: &Path, rwx: c_int, flags: c_int) -> Result<()> {
     with_place(dirfd, path, |_, link, place| {
         only_if(rwx & !0o7 == 0 && flags & !libc::AT_EACCESS == 0)?;
@@ -70,7 +72,8 @@ pub fn access(dirfd: RawFd, path: &Path, rwx: c_int, flags: c_int) -> Result<()>
     })
 }
 
-/// Compilers find each file's real path in `/proc/self/fd`, which should not promote it.
+/// Answers `readlink` of `/proc/self/fd/N` for a placeholder. Compilers do this for each file,
+/// which should not promote it.
 pub fn read_link(path: &Path, out: &Buffer) -> Result<usize> {
     with_file(places::own_descriptor(path.bytes()?).ok_or(Declined)?, |file| {
         only_if(out.len() > 0)?;

@@ -20,7 +20,7 @@ pub fn one(fd: RawFd) -> Result<()> {
     let device = rustix::fs::fstat(borrow(fd)?).or_decline()?.st_dev;
     let process = process::with_current_mounts()?;
     let mount = process.mounts.all().iter().find(|mount| mount.entry.device == device);
-    // The kernel still has its part to do, for mapped files.
+    // Decline afterwards, since the kernel still has to write back memory-mapped files.
     mount.map_or(Ok(()), commit).and(Err(Declined))
 }
 

@@ -1,8 +1,10 @@
-//! The handlers that the kernel calls: for a trap, and in place of each of the program's.
+//! The signal handlers that the kernel calls: one for the `SIGSYS` of a trapped call, and a wrapper
+//! around each of the program's handlers.
 //!
-//! The program's handler may call `write` or `open`, or never return, and the thread that it
-//! interrupts may hold our locks. So if the thread is inside, the wrapper blocks the signal and sends
-//! it again, and it arrives when the thread leaves.
+//! The program's handler may call `write` or `open`, or never return, while the thread that it
+//! interrupts holds the library's locks. So if the thread is inside the library, the wrapper defers
+//! the signal: it blocks the signal and sends it again, and the signal arrives when the thread
+//! leaves.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -20,7 +22,8 @@ use super::{Thread, entry, rewrite, runtime, system_call};
 const SYS_USER_DISPATCH: c_int = 2;
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
-/// What the library needs of a signal stack: its own frames, and one more signal's.
+/// The room that the library needs on a signal stack: for its own frames, and for one more
+/// signal's.
 const MIN_SIGNAL_STACK_BYTES: usize = 20 << 10;
 
 pub type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut ucontext_t);
@@ -33,13 +36,15 @@ struct Frame<'a> {
 }
 
 impl Frame<'_> {
-    /// The mask that the thread gets when the handler returns. It is the first word of libc's.
+    /// The signal mask that the thread gets when the handler returns. The kernel's mask is the
+    /// first word of libc's `sigset_t`.
     fn mask(&mut self) -> &mut u64 {
         // SAFETY: It is the start of that field, and aligned.
         unsafe { &mut *(&raw mut self.context.uc_sigmask).cast() }
     }
 
-    /// It arrives when the handler returns, or later if it is blocked then.
+    /// Sends the signal to this thread again. It arrives when the handler returns, or later if it
+    /// is blocked then.
     fn send_again(&self) {
         change_mask(SIG_BLOCK, bit(self.signal));
         let (process, thread) = (rustix::process::getpid(), rustix::thread::gettid());
@@ -56,7 +61,8 @@ impl Frame<'_> {
         self.send_again();
     }
 
-    /// Gives the kernel the program's own action, and lets it deliver the signal.
+    /// Installs the program's own action in the kernel, and lets the kernel deliver the signal
+    /// again.
     fn leave_to_kernel(&self) {
         let _ = set_action(self.signal, Some(&Action::of_program(self.signal)));
         self.send_again();
@@ -91,8 +97,8 @@ impl Frame<'_> {
         }
     }
 
-    /// If the program's handler is to run now, returns it, and whether the code that it interrupts
-    /// has `SIGSYS` blocked.
+    /// Decides whether the program's handler runs now. If so, returns the handler, and whether the
+    /// interrupted code believes that it has `SIGSYS` blocked.
     #[inline(never)]
     fn prepare(&mut self, thread: &Thread) -> Option<(u64, bool)> {
         let registers = &mut self.context.uc_mcontext.gregs;
@@ -110,7 +116,7 @@ impl Frame<'_> {
         if action.handler <= IGNORE {
             match action.handler {
                 DEFAULT if ALWAYS_CAUGHT & bit(self.signal) != 0 => self.leave_to_kernel(),
-                // Another thread has just changed the action, and tells the kernel itself.
+                // Another thread has just reset the action, and is about to tell the kernel.
                 DEFAULT => self.send_again(),
                 _ => {}
             }
@@ -120,7 +126,8 @@ impl Frame<'_> {
             let _ = set_action(self.signal, Some(&Action { handler: DEFAULT, ..action }));
         }
         if let Some(room) = self.room_on_signal_stack() {
-            // From the library's stack, the kernel would put the next signal's frame over this one.
+            // Stay on the signal stack while the handler runs. If the thread switched to the
+            // library's stack, the kernel would put the next signal's frame over this one.
             thread.entry_stack.store(0, Relaxed);
             if room < MIN_SIGNAL_STACK_BYTES
                 && !thread.is_inside.load(Relaxed)
@@ -138,7 +145,8 @@ impl Frame<'_> {
     }
 }
 
-/// A handler may unwind through this, so it holds nothing that needs a drop.
+/// Stands in for each of the program's handlers. A handler may unwind through it, so it holds
+/// nothing that needs a drop.
 ///
 /// # Safety
 ///
@@ -166,6 +174,8 @@ pub unsafe extern "C-unwind" fn wrapper(
     }
 }
 
+/// Handles a trapped system call, or a real `SIGSYS`.
+///
 /// # Safety
 ///
 /// Only the kernel calls it, with all signals blocked.

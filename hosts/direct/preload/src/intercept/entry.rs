@@ -1,8 +1,8 @@
-//! The way from a site to the table of calls, and back.
+//! The entry and exit code, which leads from a site to the table of calls and back.
 //!
-//! A `syscall` changes only `rax`, `rcx` and `r11`, and so must this. It uses neither the program's
-//! stack nor its flags. Of the vector registers it saves those of SSE, since the library's code
-//! uses no others.
+//! A `syscall` instruction changes only `rax`, `rcx` and `r11`, so this code must preserve
+//! everything else, including the flags and the program's stack. Of the vector registers it saves
+//! only those of SSE, since the library's code uses no others.
 
 use std::arch::global_asm;
 use std::mem::offset_of;
@@ -24,8 +24,8 @@ pub struct Call {
 }
 
 impl Call {
-    /// Makes it now, for a caller that has work left afterwards. Signals wait meanwhile, so it must
-    /// not block for long.
+    /// Makes the call in the kernel now, for a caller that has more to do afterwards. Signals are
+    /// deferred meanwhile, so the call must not block for long.
     pub fn in_kernel(self) -> Result<usize> {
         // SAFETY: The program has made this very call.
         unsafe { system_call(self.number, self.arguments) }
@@ -34,12 +34,13 @@ impl Call {
 
 /// How a call ends.
 pub enum Verdict {
-    /// With this value, or minus an errno.
+    /// The call returns this value, or minus an errno.
     Return(isize),
-    /// The kernel makes it.
+    /// The kernel makes the call.
     Pass,
-    /// Likewise, for a call that reads, changes or passes on the signal mask. The kernel has the
-    /// program's true mask during it, and each thread that comes out of it enters again.
+    /// Like `Pass`, for a call that reads, changes or passes on the signal mask. The kernel has the
+    /// program's true mask during the call, and each thread that returns from it enters the library
+    /// again.
     PassAndReenter,
 }
 
@@ -198,13 +199,13 @@ fn after_call(thread: &Thread) {
 /// A thread's registers, as a signal has found them.
 pub type Registers = [i64; 23];
 
-/// Has a thread that has trapped go on as if its site were rewritten.
+/// Makes a thread that has trapped continue at the entry, as if its site had been rewritten.
 pub fn redirect(registers: &mut Registers, site: &Site) {
     registers[REG_R11 as usize] = std::ptr::from_ref(site).expose_provenance() as i64;
     registers[REG_RIP as usize] = address() as i64;
 }
 
-/// What a signal's handler has to make up for, since [`step_out`] has changed the thread's course.
+/// What the signal handler must do in place of the code that [`step_out`] made the thread skip.
 #[derive(Default)]
 pub struct Detour {
     /// The signals that the exit would have unblocked.
@@ -213,8 +214,9 @@ pub struct Detour {
     pub has_true_mask: bool,
 }
 
-/// Moves an interrupted thread out of the library's code, to just before or after its site. That is
-/// where the program's handler expects it. Returns nothing if the signal has to wait instead.
+/// Moves an interrupted thread out of the library's code, to just before or after its site, which
+/// is where the program's handler expects it. Returns `None` if the signal must be deferred
+/// instead.
 pub fn step_out(thread: &Thread, registers: &mut Registers) -> Option<Detour> {
     let [reentry, entered, exit, left] = [&wappa_reentry, &wappa_entered, &wappa_exit, &wappa_left]
         .map(|it| (&raw const *it).addr());
@@ -230,7 +232,8 @@ pub fn step_out(thread: &Thread, registers: &mut Registers) -> Option<Detour> {
         // SAFETY: This part of the entry has its site in that register.
         rip = unsafe { &*site }.instruction();
     }
-    // Otherwise the second entry has nothing to do but to emulate the mask again.
+    // Re-entry matters only to a new thread or after a `vfork`. For any other thread it just
+    // emulates the mask again, which the handler can do.
     let is_new = !thread.is_dispatched.load(Relaxed) || thread.is_vforked.load(Relaxed);
     (rip, detour.has_true_mask) = match Site::of_stub(rip) {
         Some((_, InStub::AfterCall { reenters: true })) if is_new => return None,
@@ -244,11 +247,12 @@ pub fn step_out(thread: &Thread, registers: &mut Registers) -> Option<Detour> {
         None => (rewrite::site_of_trampoline(rip).map_or(rip, Site::instruction), false),
     };
     registers[REG_RIP as usize] = rip as i64;
-    // The parent of a `vfork` gets here if this signal's frame lies on another's.
+    // The parent of a `vfork` gets here if this signal's frame lies on top of another signal's.
     (!thread.is_vfork_parent()).then_some(detour)
 }
 
-/// Returns the exit's target and the deferred signals.
+/// Does the work of the exit code on the saved registers. Returns the exit's target and the
+/// deferred signals.
 fn finish_exit(thread: &Thread, registers: &mut Registers) -> (usize, u64) {
     registers[REG_RAX as usize] = thread.rax.load(Relaxed) as i64;
     let names = [REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8, REG_R9];

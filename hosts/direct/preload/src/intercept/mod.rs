@@ -2,7 +2,7 @@
 //!
 //! Syscall user dispatch turns each call from outside the library into a `SIGSYS`. That is slow, so
 //! a *site*, which is one `syscall` instruction, is rewritten into a jump once it has been used a
-//! few times. Both ways lead to one entry.
+//! few times. Traps and jumps lead to the same entry code.
 //!
 //! ```text
 //! sites      the known sites, and the stubs that make their declined calls
@@ -35,13 +35,15 @@ use crate::{Declined, Result, heap, os, process};
 
 pub const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
 
-/// The kernel reads this as the selector of every thread, where 1 means "send the signal".
+/// Whether calls are intercepted. The kernel reads this byte as every thread's dispatch selector,
+/// where 1 means "send `SIGSYS`".
 static IS_ON: AtomicBool = AtomicBool::new(false);
 static HAS_THREADS: AtomicBool = AtomicBool::new(false);
-/// The library's code, from which calls reach the kernel.
+/// The address range of the library's code, whose system calls are not intercepted.
 static OWN_CODE: OnceLock<Range<usize>> = OnceLock::new();
 
-/// `caught` has a bit for each signal that has a handler. There must be no other thread.
+/// Starts intercepting. `caught` has a bit for each signal that has a handler. There must be no
+/// other thread.
 pub fn start(caught: u64) -> Result<()> {
     let _ = OWN_CODE.set(rewrite::find_code()?);
     Thread::current().start()?;
@@ -51,7 +53,7 @@ pub fn start(caught: u64) -> Result<()> {
     Ok(())
 }
 
-/// Leaves the process alone from now on, before a call that interception cannot survive.
+/// Stops intercepting for good. It is called before a call that interception cannot survive.
 pub fn stop() {
     process::end();
     if IS_ON.swap(false, SeqCst) {
@@ -70,13 +72,14 @@ pub fn start_thread() -> Verdict {
     Verdict::PassAndReenter
 }
 
-/// Makes a call whose child runs on this thread's memory, while the thread waits.
+/// Makes a `vfork`, whose child runs in this thread's memory while the thread waits.
 pub fn vfork() -> Verdict {
     Thread::current().begin_vfork();
     Verdict::PassAndReenter
 }
 
-/// Makes a call that copies the process, at a moment when no other thread holds a lock of ours.
+/// Makes a `fork` while holding all of this module's locks, so that the child inherits none that
+/// another thread holds.
 pub fn fork(call: Call) -> Result<usize> {
     let child = {
         let _locks = (signals::lock(), rewrite::lock(), heap::lock());
@@ -88,15 +91,16 @@ pub fn fork(call: Call) -> Result<usize> {
     Ok(child)
 }
 
-/// A system call of the library's own.
+/// Makes a system call of the library's own.
 ///
 /// # Safety
 ///
-/// As the call requires.
+/// The arguments must be valid for the call, and the call must not break Rust's rules.
 unsafe fn system_call<const N: usize>(number: i64, arguments: [usize; N]) -> Result<usize> {
     let ([a, b, c, d, e, f], result): ([usize; 6], isize);
     [a, b, c, d, e, f] = std::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0));
-    // SAFETY: The caller vouches for the call, and these are the registers that it changes.
+    // SAFETY: The caller guarantees that the call is sound, and these are the registers that it
+    // changes.
     unsafe {
         asm!(
             "syscall",
@@ -109,7 +113,8 @@ unsafe fn system_call<const N: usize>(number: i64, arguments: [usize; N]) -> Res
     if (-4095..0).contains(&result) { Err(os(-result as i32)) } else { Ok(result as usize) }
 }
 
-/// Switches syscall user dispatch for this thread. No new thread or process inherits it.
+/// Switches syscall user dispatch on or off for this thread. New threads and processes do not
+/// inherit it.
 fn dispatch_this_thread(is_on: bool) -> Result<()> {
     let (code, option) = (OWN_CODE.get().ok_or(Declined)?, PR_SET_SYSCALL_USER_DISPATCH as usize);
     let arguments = match is_on {
@@ -120,7 +125,7 @@ fn dispatch_this_thread(is_on: bool) -> Result<()> {
     unsafe { system_call(libc::SYS_prctl, arguments) }.map(drop)
 }
 
-/// In the child of a fork, once it has let go of its parent's connections.
+/// Resumes interception in the child of a fork, after it has dropped its parent's connections.
 pub fn resume_in_child() {
     if dispatch_this_thread(true).is_err() {
         stop();

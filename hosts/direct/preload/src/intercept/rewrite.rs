@@ -1,9 +1,9 @@
-//! Turns a much used `syscall` into a jump.
+//! Rewrites a frequently used `syscall` instruction into a jump.
 //!
 //! The instruction has two bytes, and a jump needs five. So the bytes that follow it stay as they
-//! are, and also serve as the jump's displacement. That fixes where it lands, and a *trampoline* is
-//! mapped there. No other instruction changes, so none has to be decoded, and other threads may be
-//! anywhere meanwhile. A site that cannot be rewritten goes on trapping.
+//! are, and also serve as the jump's displacement. That determines where the jump lands, and a
+//! *trampoline* is mapped there. No other instruction changes, so none has to be decoded, and other
+//! threads may run anywhere meanwhile. A site that cannot be rewritten keeps trapping.
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
@@ -31,12 +31,14 @@ const JUMP: u8 = 0xe9;
 /// A prefix that changes nothing.
 const REX: u8 = 0x40;
 
-/// Libc compares each result with -4096 or -4095, and as a displacement that leads this far down.
+/// Libc follows each `syscall` with a comparison to -4096 or -4095. Read as a displacement, those
+/// bytes lead this far below the site.
 const LIBC_DISPLACEMENT: usize = 256 << 20;
 const LIBC_MARGIN: usize = 128 << 10;
 
 pub struct Rewriter {
-    /// Of the objects that the program has started with. Other code may be unmapped or changed.
+    /// The code of the objects that were loaded at the start. Other code may be unmapped or
+    /// changed, and is never rewritten.
     code: Vec<Range<usize>>,
     /// Kept free for libc's trampolines.
     reserved: Range<usize>,
@@ -51,7 +53,7 @@ pub fn lock() -> MutexGuard<'static, Rewriter> {
     locked(REWRITER.lock())
 }
 
-/// Notes the program's code, and returns the library's own.
+/// Notes where the program's code is, and returns the range of the library's own.
 pub fn find_code() -> Result<Range<usize>> {
     extern "C" fn note(object: *mut libc::dl_phdr_info, _: usize, code: *mut c_void) -> c_int {
         // SAFETY: The loader describes an object, and passes on the vector from below.
@@ -79,7 +81,8 @@ pub fn find_code() -> Result<Range<usize>> {
     Ok(own)
 }
 
-/// Code whose rights the program changes is the program's to manage.
+/// Stops rewriting code whose protection the program changes, since it may be patching that code
+/// itself.
 pub fn before_mprotect(start: usize, len: usize, rights: c_int) {
     if rights & libc::PROT_EXEC != 0 {
         lock().code.retain(|code| code.end <= start || start.saturating_add(len) <= code.start);
@@ -146,7 +149,7 @@ impl Rewriter {
         })
     }
 
-    /// Gets the pages for a trampoline at `start`.
+    /// Maps the pages for a trampoline at `start`, or declines if the place is not free.
     fn make_room(&mut self, start: usize, site: usize) -> Result<()> {
         let last = start.checked_add(TRAMPOLINE_BYTES - 1).ok_or(Declined)?;
         only_if(start < site || self.stack.saturating_sub(last) > MAX_STACK_BYTES)?;
@@ -176,7 +179,8 @@ fn map(start: usize, len: usize) -> Result<()> {
     mapped.or_decline().map(drop)
 }
 
-/// The pages stay executable throughout, for other threads.
+/// Makes code writable while `change` runs. The pages stay executable throughout, since other
+/// threads may be running there.
 fn change_code(bytes: Range<usize>, change: impl FnOnce()) -> Result<()> {
     let (start, usual) = (page_of(bytes.start), MprotectFlags::READ | MprotectFlags::EXEC);
     // SAFETY: The pages hold code, which loses no right that it needs.

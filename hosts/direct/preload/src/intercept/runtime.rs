@@ -1,8 +1,8 @@
-//! The library's own copies of the functions of libc that it and `std` call.
+//! The library's own versions of the libc functions that it and `std` call.
 //!
-//! Libc's would change vector registers that a system call keeps, as well as `errno`. They act on a
-//! thread's cancellation, and a sanitizer may have replaced them. The linker binds our calls to
-//! these, which are hidden from the program.
+//! Libc's versions would change `errno`, and vector registers that a system call must preserve.
+//! They also act on thread cancellation, and a sanitizer may have replaced them. The linker binds
+//! the library's calls to these versions, which are hidden from the program.
 
 use std::arch::global_asm;
 use std::mem::offset_of;
@@ -31,7 +31,8 @@ unsafe extern "C" {
     #[link_name = "wappa_probe"]
     pub fn probe(start: *const u8, len: usize);
 
-    // Under libc's names, the compiler would put code of its own in their place.
+    // These need their own names. The compiler would replace calls under libc's names with inline
+    // code, where a fault is not caught.
     #[link_name = "wappa_copy"]
     pub fn copy(to: *mut u8, from: *const u8, len: usize);
 
@@ -39,8 +40,8 @@ unsafe extern "C" {
     pub fn string_len(start: *const u8) -> usize;
 }
 
-/// Declines if one of the functions for memory has met a bad address during `work`, and has
-/// returned early.
+/// Runs `work`, and declines if one of the memory functions in `runtime.s` hit a bad address in it.
+/// Such a function returns early.
 #[inline]
 pub fn catch_fault<T>(work: impl FnOnce() -> T) -> Result<T> {
     let (outcome, has_faulted) = (work(), &Thread::current().has_faulted);
@@ -50,7 +51,8 @@ pub fn catch_fault<T>(work: impl FnOnce() -> T) -> Result<T> {
     only_if(is_sound).map(|()| outcome)
 }
 
-/// Has such a function return, if that is where the fault was.
+/// If a fault happened in one of those memory functions, makes the function return, and returns
+/// true.
 pub fn recover(thread: &Thread, registers: &mut Registers) -> bool {
     let [start, end] =
         [&raw const wappa_may_fault, &raw const wappa_after_fault].map(|it| it.addr() as i64);

@@ -1,8 +1,8 @@
 //! The program's signal actions and mask.
 //!
-//! The kernel is given a wrapper in place of each handler. The library needs `SIGSYS` for its traps,
-//! so the program's action and mask for that are only emulated. It also catches `SIGSEGV` and
-//! `SIGBUS`, for a call with a bad pointer.
+//! The kernel is given a wrapper in place of each handler. The library needs `SIGSYS` for its
+//! traps, so the program's action and mask for that signal are only emulated. The library also
+//! catches `SIGSEGV` and `SIGBUS`, to survive a call with a bad pointer.
 
 use std::arch::global_asm;
 use std::ffi::c_int;
@@ -29,16 +29,17 @@ const SA_ONSTACK: u64 = 0x0800_0000;
 const SA_RESTART: u64 = 0x1000_0000;
 pub(super) const SA_RESETHAND: u64 = 0x8000_0000;
 
-/// A signal's frame with AVX-512, and the handler of a trap.
+/// The stack needed for a signal frame with AVX-512 state, and for the handler of a trap.
 const FRAME_BYTES: usize = 6 << 10;
 pub(super) const fn bit(signal: c_int) -> u64 {
     1 << (signal - 1)
 }
 
-/// The instruction that has raised one of these would raise it again, so they cannot wait.
+/// Signals that cannot be deferred, because the faulting instruction would raise them again.
 pub(super) const FAULTS: u64 =
     bit(SIGBUS) | bit(libc::SIGFPE) | bit(libc::SIGILL) | bit(SIGSEGV) | bit(libc::SIGTRAP);
-/// The standard signals that do not stand for a crash. Libc has real-time ones of its own.
+/// The standard signals that do not mean a crash. Real-time signals are left out, since libc uses
+/// some itself.
 const ROUTINE: u64 = (bit(SIGSYS) - 1) & !FAULTS & !bit(libc::SIGABRT);
 /// These have a handler of ours even if the program has none.
 pub(super) const ALWAYS_CAUGHT: u64 = bit(SIGBUS) | bit(SIGSEGV) | bit(SIGSYS);
@@ -57,11 +58,13 @@ pub struct Action {
 static ACTIONS: [[AtomicU64; 4]; LAST_SIGNAL as usize + 1] =
     [const { [const { AtomicU64::new(0) }; 4] }; LAST_SIGNAL as usize + 1];
 static CHANGING: Mutex<()> = Mutex::new(());
-/// Traps use the signal stack only once the program's own signals do, as in Go, whose other stacks
-/// are too small. A stack that is there only for crashes may have been freed or shared.
+/// Whether traps use the alternate signal stack. They do so only once the program's routine signals
+/// do, as in Go, whose other stacks are too small. A stack that exists only for crashes may have
+/// been freed or be shared.
 static TRAPS_ON_SIGNAL_STACK: AtomicBool = AtomicBool::new(false);
 
-// Unwinders know a signal frame by these very bytes, if no function covers the byte before them.
+// Unwinders recognise a signal frame by exactly these bytes, provided that no function covers the
+// byte before them.
 global_asm!(
     ".globl wappa_restorer",
     ".hidden wappa_restorer",
@@ -87,7 +90,8 @@ impl Action {
         self.restorer == (&raw const wappa_restorer).addr() as u64 && self.handler > IGNORE
     }
 
-    /// Takes this as the program's, and gives the kernel what stands for it.
+    /// Records this as the program's action, and installs the library's stand-in for it in the
+    /// kernel. Returns the kernel's previous action.
     fn install(self, signal: c_int) -> Result<Action> {
         let mask = self.mask & !(bit(libc::SIGKILL) | bit(libc::SIGSTOP));
         let values = [self.handler, self.flags, self.restorer, mask];
@@ -120,13 +124,14 @@ fn signals_in(mask: u64) -> impl Iterator<Item = c_int> {
 }
 
 pub(super) fn wrap_handlers(caught: u64) -> Result<()> {
-    // A handler of ours would not pass that on to the next program.
+    // An ignored `SIGSYS` must stay ignored across `exec`, which a handler of ours would undo.
     only_if(set_action(SIGSYS, None)?.handler != IGNORE)?;
     signals_in(caught | ALWAYS_CAUGHT)
         .try_for_each(|it| set_action(it, None)?.install(it).map(drop))
 }
 
-/// Another thread's trap may be on its way, so then `SIGSYS` stays ours until a real one comes.
+/// Gives the kernel the program's own handlers back. With other threads, a trap may still be
+/// pending, so `SIGSYS` stays ours until a real one arrives.
 pub(super) fn unwrap_handlers(has_threads: bool) {
     let _changing = lock();
     for signal in signals_in(if has_threads { !bit(SIGSYS) } else { !0 }) {
@@ -175,7 +180,8 @@ pub fn sigprocmask(how: c_int, new: Pointer<u64>, old: Pointer<u64>) -> Verdict 
     Verdict::Pass
 }
 
-/// A trap's frame has to fit on the signal stack, even if no signal of the program's ever comes.
+/// Stops intercepting if the new signal stack is too small for a trap's frame. The program itself
+/// may never get a signal there.
 pub fn before_sigaltstack(new: Pointer<libc::stack_t>) {
     if new.read().is_ok_and(|it| it.ss_flags & libc::SS_DISABLE == 0 && it.ss_size < FRAME_BYTES) {
         super::stop();
@@ -188,7 +194,8 @@ pub(super) fn emulate_sigsys_mask() {
     Thread::current().blocks_sigsys.store(was_blocked, Relaxed);
 }
 
-/// Undoes that. The thread must not trap until it is done again.
+/// Blocks `SIGSYS` again if the program believes it blocked. The thread must not trap until
+/// [`emulate_sigsys_mask`] is called again.
 pub(super) fn restore_sigsys_mask() {
     if Thread::current().blocks_sigsys.load(Relaxed) {
         change_mask(SIG_BLOCK, bit(SIGSYS));

@@ -1,8 +1,8 @@
 //! The `syscall` instructions that the program has used.
 //!
 //! A declined call is made by its site's own stub, with the program's stack and registers, and the
-//! stub jumps back. So no frame of ours is there while a call blocks, switches stacks, or returns
-//! twice.
+//! stub then jumps back. So the library has no frame on the stack while a call blocks, switches
+//! stacks, or returns twice.
 
 use std::arch::global_asm;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -17,10 +17,11 @@ const STUB_BYTES: usize = 16;
 
 #[repr(C)]
 pub struct Site {
-    /// The address after the instruction, or zero in a free record. The stubs expect it first.
+    /// The address after the instruction, or zero in a free record. The stubs rely on this being
+    /// the first field.
     pub resume: AtomicUsize,
     pub stub: AtomicUsize,
-    /// The entry, for the trampoline's jump.
+    /// The address of the entry code, through which the trampoline jumps.
     pub entry: AtomicUsize,
     /// Where the rewritten instruction jumps to, or zero.
     pub trampoline: AtomicUsize,
@@ -47,8 +48,8 @@ global_asm!(
     "wappa_stubs:",
     ".cfi_startproc simple",
     ".cfi_def_cfa rsp, 0",
-    // For backtraces: the caller's address is in the site, which the 4 bytes at offset 5 of the stub
-    // point to, counted from offset 9.
+    // Unwind information for backtraces. The return address is the site's first word. The site's
+    // address is the 4-byte displacement at offset 5 of the stub, relative to offset 9.
     ".cfi_escape 0x10, 16, 13, 0x80, 0, 0x09, 0xf0, 0x1a, 0x12, 0x23, 5, 0x94, 4, 0x22, 0x23, 9",
     ".set .Lwappa_site, 0",
     ".rept {count}",

@@ -1,7 +1,8 @@
-//! What the library knows about the calling thread.
+//! The library's state for the calling thread.
 //!
-//! A thread is *inside* from the entry to the exit. It then runs on a stack of the library's, since
-//! the program's may be as small as a goroutine's. It may hold locks, so signals wait until it leaves.
+//! A thread is *inside* from the entry code to the exit code. It then runs on a stack of the
+//! library's, since the program's stack may be as small as a goroutine's. It may hold locks, so
+//! signals are deferred until it leaves.
 
 use std::arch::{asm, global_asm};
 use std::ptr;
@@ -28,27 +29,30 @@ global_asm!(
     size = const size_of::<Thread>(),
 );
 
-/// Starts as zeros. The fields are atomic for the thread's own signal handlers.
+/// A thread's state, which starts as all zeros. The fields are atomic because the thread's own
+/// signal handlers use them.
 #[repr(C)]
 pub struct Thread {
-    /// The entry reads this and the next as one word, and passes the call on if either is set.
+    /// The entry code reads this field and the next as one word, and passes the call to the kernel
+    /// if either is set.
     pub(super) is_inside: AtomicBool,
     /// A `vfork` child is using this thread's memory.
     pub(super) is_vforked: AtomicBool,
-    /// It has come in after a call, and not before one.
+    /// The thread has entered after a `PassAndReenter` call, and not before a call.
     pub(super) has_reentered: AtomicBool,
     pub(super) is_dispatched: AtomicBool,
-    /// What the program believes. The kernel kills a thread that traps with the signal blocked.
+    /// Whether the program believes that `SIGSYS` is blocked. It never really is, since the kernel
+    /// kills a thread that traps with the signal blocked.
     pub(super) blocks_sigsys: AtomicBool,
     pub(super) has_faulted: AtomicBool,
     /// The thread that has called `vfork`.
     vfork_parent: AtomicI32,
     pub(super) errno: AtomicI32,
-    /// The signals that are blocked until the thread leaves, as the kernel's mask.
+    /// The signals that are blocked until the thread leaves, in the format of the kernel's mask.
     pub(super) deferred: AtomicU64,
     /// The top of the library's stack.
     pub(super) own_stack: AtomicUsize,
-    /// Where the entry switches to. Zero means that it stays on the program's stack.
+    /// The stack that the entry code switches to, or zero to stay on the current one.
     pub(super) entry_stack: AtomicUsize,
 
     // The program's registers, while the thread is inside.
