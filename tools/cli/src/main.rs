@@ -17,7 +17,6 @@ mod mount_helper;
 mod package;
 mod probe;
 mod project;
-mod prov;
 mod recording;
 mod release;
 mod remount;
@@ -72,7 +71,7 @@ enum Command {
     Replay(replay::Args),
     /// Ask where a file came from, or what it affected.
     #[command(subcommand)]
-    Prov(prov::Command),
+    Prov(wappa_prov_commands::Command),
     /// Start, upgrade or stop a CPU scheduler.
     #[command(subcommand)]
     Sched(sched::Command),
@@ -118,7 +117,9 @@ fn main() -> ExitCode {
         Ok(Command::Top(args)) => top::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Upgrade(args)) => upgrade::run(&args).map(|()| ExitCode::SUCCESS),
         Ok(Command::Replay(args)) => replay::run(args),
-        Ok(Command::Prov(command)) => prov::run(&command).map(|()| ExitCode::SUCCESS),
+        Ok(Command::Prov(command)) => {
+            wappa_prov_commands::run(&command).map(|()| ExitCode::SUCCESS)
+        }
         Ok(Command::Sched(command)) => sched::run(&command),
         Ok(Command::Serve(choice)) => Ok(choice.run(&Job::Serve { fs: None })),
         Ok(Command::Probe(args)) => probe::run(&args),

@@ -18,8 +18,8 @@ use wappa_server::control::Server;
 use wappa_server::mount_table::{self, Entry};
 use wappa_server::{loop_device, report};
 
+use crate::kernel;
 use crate::status::{self, has_lost_its_server};
-use crate::{kernel, prov};
 
 /// How long to wait for others to let go, such as a mount namespace that is on its way out.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -37,7 +37,7 @@ pub fn run(args: &Args) -> Result<()> {
     let shown = args.dir.display();
     let (mount, dir) = mount_table::holding(&args.dir)?;
     ensure!(mount.dir == dir, "nothing is mounted on {shown}; `findmnt` lists the mounts");
-    prov::await_tracker(&mount);
+    wappa_prov_commands::await_tracker(&mount);
     if kernel::status_file(&mount).exists() {
         return leave_kernel(&mount);
     }

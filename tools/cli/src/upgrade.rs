@@ -14,7 +14,7 @@ use wappa_server::report;
 
 use crate::file_systems::Choice;
 use crate::status::{self, Host, field};
-use crate::{kernel, modules, prov, recording, upgrade_all};
+use crate::{kernel, modules, recording, upgrade_all};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,7 +91,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 pub fn upgrade(mount: &Entry, host: Host, choice: &Choice, timeout_ms: u64) -> Result<Account> {
-    prov::await_tracker(mount);
+    wappa_prov_commands::await_tracker(mount);
     let from = Code::behind(&host);
     let Upgraded { started_ns, pause_us } = match host {
         Host::Kernel(description) => in_kernel(mount, choice, &description, timeout_ms)?,

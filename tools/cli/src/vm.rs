@@ -11,7 +11,7 @@ use wappa_lab::{Kernel, Kind, Lab, Payload, Project, VmOptions};
 use wappa_server::report;
 
 use crate::file_systems::BUILT_IN;
-use crate::{prov, run, sched};
+use crate::{run, sched};
 
 /// As with `env` and `timeout`, this status says that the fault is not the command's.
 const OWN_FAILURE: u8 = 125;
@@ -103,7 +103,7 @@ fn assemble(
         payload.helpers.push(sched::attach_program()?);
     }
     if payload.modules.iter().any(|module| module.ends_with("wappafs-prov.ko")) {
-        payload.helpers.push(prov::tracker_program()?);
+        payload.helpers.push(wappa_prov_commands::tracker_program()?);
     }
     payload.helpers.push(run::library()?);
     Ok(payload)

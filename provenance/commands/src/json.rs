@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 use wappa_prov::{History, Node, Run, Subject};
 
-use super::{Answer, Out, text};
+use crate::{Answer, Out, text};
 
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use wappa::OpenFlags;
 use wappa_prov::{Deed, Entry, History, Record};
 
-use super::{json::write_list, print, text};
+use crate::{json::write_list, print, text};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -74,7 +74,12 @@ fn line(history: &History, entry: &Entry) -> String {
         _ => String::new(),
     };
     let by = entry.by.map(|by| {
-        format!("  [pid {}, user {}, {}]", by.pid, by.uid, text::brief(&history.run(by.run)))
+        format!(
+            "  [pid {}, user {}, {}]",
+            by.pid,
+            by.uid,
+            text::short_command(&history.run(by.run))
+        )
     });
     let (time, file) = (text::time(entry.time_ms), text::file(entry.path.as_ref(), entry.ino));
     format!("{time} {:8} {file}{detail}{}", verb(&entry.deed), by.unwrap_or_default())

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use wappa_prov::Command;
 
-use crate::prov::text;
+use crate::text;
 
 #[derive(PartialEq)]
 pub enum Job {
@@ -74,7 +74,7 @@ impl Pipeline {
             if let Some((name, arguments)) = arguments.split_first() {
                 command.arg0(name).args(arguments);
             }
-            command.env(super::MARK, "1").current_dir(directory).stdin(stdin);
+            command.env(super::REMAKING_VARIABLE, "1").current_dir(directory).stdin(stdin);
             stdin = Stdio::null();
             if index + 1 < self.stages.len() {
                 let (reader, writer) = io::pipe()?;

@@ -18,13 +18,13 @@ static HERE: LazyLock<Option<PathBuf>> = LazyLock::new(|| std::env::current_dir(
 /// For JSON: a byte that is not UTF-8 becomes `\xNN`.
 pub fn unicode(text: &(impl AsRef<OsStr> + ?Sized)) -> Cow<'_, str> {
     let bytes = text.as_ref().as_bytes();
-    str::from_utf8(bytes).map_or_else(|_| spell(bytes, |_| false).into(), Cow::from)
+    str::from_utf8(bytes).map_or_else(|_| escape(bytes, |_| false).into(), Cow::from)
 }
 
 /// For a terminal: also escapes control characters and those that reorder a line, and doubles
 /// backslashes.
 pub fn visible(text: impl AsRef<OsStr>) -> String {
-    spell(text.as_ref().as_bytes(), is_special)
+    escape(text.as_ref().as_bytes(), is_special)
 }
 
 fn is_special(character: char) -> bool {
@@ -32,7 +32,7 @@ fn is_special(character: char) -> bool {
         || matches!(character, '\\' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-fn spell(bytes: &[u8], is_special: impl Fn(char) -> bool) -> String {
+fn escape(bytes: &[u8], is_special: impl Fn(char) -> bool) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for character in chunk.valid().chars() {
@@ -102,7 +102,7 @@ pub fn standing(version: &Version) -> &'static str {
 }
 
 /// The command without its program's directory and cut short, or else the process's name.
-pub fn brief(run: &Run) -> String {
+pub fn short_command(run: &Run) -> String {
     let Some((program, rest)) = run.command.as_ref().and_then(|it| it.arguments.split_first())
     else {
         return quoted(&run.name);
@@ -136,7 +136,7 @@ pub fn label(history: &History, subject: &Subject) -> (String, Option<String>) {
         Subject::Run(id) => {
             let run = history.run(*id);
             let note = format!("pid {}, user {}, {}", run.pid, run.uid, time(run.started_ms));
-            (format!("$ {}", brief(&run)), Some(note))
+            (format!("$ {}", short_command(&run)), Some(note))
         }
         Subject::Pipe => ("(a pipe)".into(), None),
         Subject::Terminal => ("(a terminal)".into(), None),

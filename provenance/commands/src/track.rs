@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use wappa_lab::Lab;
-use wappa_prov::tracker::{Door, Order, order_tracker};
+use wappa_prov::tracker::{Control, TrackerRequest, ask_tracker};
 use wappa_server::mount_table::Entry;
 
 const PROGRAM: &str = "wappa-track";
@@ -18,6 +18,7 @@ pub struct Args {
     dir: PathBuf,
 }
 
+/// The path of the tracker, which is built first if this is a source tree.
 pub fn tracker_program() -> Result<PathBuf> {
     Lab::helper(PROGRAM, PROGRAM)
 }
@@ -28,19 +29,19 @@ pub fn await_tracker(mount: &Entry) {
     if let Some((Ok(major), Ok(minor))) =
         mount.device.split_once(':').map(|(a, b)| (a.parse(), b.parse()))
     {
-        order_tracker(rustix::fs::makedev(major, minor), Order::CatchUp);
+        ask_tracker(rustix::fs::makedev(major, minor), TrackerRequest::CatchUp);
     }
 }
 
 fn open(args: &Args) -> Result<(PathBuf, u64)> {
     ensure!(rustix::process::geteuid().is_root(), "only root can track processes; use sudo");
-    let door = Door::open(&args.dir)?;
-    Ok((door.top, door.device))
+    let control = Control::open(&args.dir)?;
+    Ok((control.top, control.device))
 }
 
 pub fn start(args: &Args) -> Result<()> {
     let (top, device) = open(args)?;
-    if order_tracker(device, Order::CatchUp) {
+    if ask_tracker(device, TrackerRequest::CatchUp) {
         return Ok(());
     }
     let program = tracker_program()?;
@@ -54,17 +55,17 @@ pub fn start(args: &Args) -> Result<()> {
     let mut tracker =
         command.spawn().with_context(|| format!("cannot run {}", program.display()))?;
     // The tracker closes its standard error once it has started.
-    let mut complaint = Vec::new();
+    let mut stderr = Vec::new();
     tracker
         .stderr
         .take()
         .ok_or(io::Error::from(io::ErrorKind::BrokenPipe))?
-        .read_to_end(&mut complaint)?;
-    if order_tracker(device, Order::CatchUp) {
+        .read_to_end(&mut stderr)?;
+    if ask_tracker(device, TrackerRequest::CatchUp) {
         return Ok(());
     }
-    let (status, complaint) = (tracker.wait()?, String::from_utf8_lossy(&complaint));
-    match complaint.lines().last() {
+    let (status, stderr) = (tracker.wait()?, String::from_utf8_lossy(&stderr));
+    match stderr.lines().last() {
         Some(cause) => bail!("cannot start the tracker: {cause}"),
         None => bail!("the tracker ended at once ({status})"),
     }
@@ -73,7 +74,7 @@ pub fn start(args: &Args) -> Result<()> {
 pub fn stop(args: &Args) -> Result<()> {
     let (top, device) = open(args)?;
     ensure!(
-        order_tracker(device, Order::Stop),
+        ask_tracker(device, TrackerRequest::Stop),
         "{} has no tracker; there is nothing to stop",
         top.display()
     );

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
-use super::{Answer, Out, text};
+use crate::{Answer, Out, text};
 
 /// A node at this depth is continued as a separate tree.
 const MAX_DEPTH: usize = 24;

@@ -4,8 +4,8 @@
 //! `plan` finds the files that are out of date, `recipe` finds the inputs of each, `build_step`
 //! derives the commands, and `job` runs them.
 
+mod build_step;
 mod job;
-mod making;
 mod plan;
 mod recipe;
 
@@ -22,7 +22,7 @@ use super::text;
 
 /// An environment variable that is set for the commands that a remake runs. Without it, a script
 /// that calls `remake` could rerun itself for ever.
-const MARK: &str = "WAPPA_REMAKING";
+const REMAKING_VARIABLE: &str = "WAPPA_REMAKING";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> Result<()> {
     let shown = text::visible(&args.path);
     ensure!(!args.path.is_dir(), "{shown} is a directory; name the file to remake");
     ensure!(
-        std::env::var_os(MARK).is_none(),
+        std::env::var_os(REMAKING_VARIABLE).is_none(),
         "a remake has started this one; run its command yourself"
     );
     let plan = Plan::of(&mut Record::read(&args.path)?.history(), &args.path)?;

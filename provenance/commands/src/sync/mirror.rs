@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::copy::{
     copy_attributes, copy_file, copy_file_attributes, copy_link, copy_link_attributes, open_file,
 };
-use super::index::{Index, Spot};
+use super::index::{Index, Location};
 
 /// How thoroughly to compare an entry.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -31,16 +31,16 @@ pub enum Depth {
     Contents,
 }
 
-pub type Looks = BTreeMap<Spot, Depth>;
+pub type Pending = BTreeMap<Location, Depth>;
 
 /// Adds an entry to compare. If it is there already, the more thorough depth wins.
-fn add_look(looks: &mut Looks, spot: Spot, depth: Depth) {
-    let asked = looks.entry(spot).or_insert(depth);
+fn add_pending(pending: &mut Pending, location: Location, depth: Depth) {
+    let asked = pending.entry(location).or_insert(depth);
     *asked = depth.max(*asked);
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Counts {
     pub examined: u64,
     pub copied: u64,
     pub moved: u64,
@@ -50,8 +50,8 @@ pub struct Tally {
 
 #[derive(Default)]
 pub struct Outcome {
-    pub tally: Tally,
-    pub put_off: Looks,
+    pub counts: Counts,
+    pub deferred: Pending,
     pub errors: Vec<anyhow::Error>,
 }
 
@@ -60,7 +60,7 @@ pub struct Mirror<'a> {
     top: u64,
     index: &'a mut Index,
     /// The entries that are still to be compared. The name `.` stands for a directory itself.
-    looks: Looks,
+    pending: Pending,
     /// The directories whose attributes are set at the end.
     entered: BTreeSet<u64>,
     awaited: BTreeSet<u64>,
@@ -80,7 +80,7 @@ impl Pair {
     }
 }
 
-fn facts(path: &Path) -> io::Result<Option<Metadata>> {
+fn metadata(path: &Path) -> io::Result<Option<Metadata>> {
     match fs::symlink_metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         found => found.map(Some),
@@ -93,47 +93,47 @@ impl<'a> Mirror<'a> {
         dest: &Path,
         top: u64,
         index: &'a mut Index,
-        looks: Looks,
+        pending: Pending,
     ) -> Result<Mirror<'a>> {
         let (sides, entered, outcome) =
             ([File::open(source)?, File::open(dest)?], BTreeSet::new(), Outcome::default());
-        Ok(Mirror { sides, top, index, looks, entered, awaited: BTreeSet::new(), outcome })
+        Ok(Mirror { sides, top, index, pending, entered, awaited: BTreeSet::new(), outcome })
     }
 
-    pub fn look_at(&mut self, spot: Spot, depth: Depth) {
-        add_look(&mut self.looks, spot, depth);
+    pub fn schedule(&mut self, location: Location, depth: Depth) {
+        add_pending(&mut self.pending, location, depth);
     }
 
-    pub fn look_at_inode(&mut self, ino: u64, depth: Depth) {
+    pub fn schedule_inode(&mut self, ino: u64, depth: Depth) {
         let own = (ino == self.top).then(|| (ino, ".".into()));
-        let spots: Vec<_> = self.index.spots_of(ino).cloned().chain(own).collect();
-        spots.into_iter().for_each(|spot| self.look_at(spot, depth));
+        let locations: Vec<_> = self.index.locations_of(ino).cloned().chain(own).collect();
+        locations.into_iter().for_each(|location| self.schedule(location, depth));
     }
 
     /// Repeats a rename in the copy, which saves copying the file or tree again.
-    pub fn follow_move(&mut self, ino: u64, from: Spot, to: Spot) {
+    pub fn follow_move(&mut self, ino: u64, from: Location, to: Location) {
         if self.index.get(&from) == Some(ino) && self.rename(&from, &to).is_some() {
             self.index.unlink(&from);
             self.index.remove_tree(&to);
             self.index.insert(to.clone(), ino);
-            self.outcome.tally.moved += 1;
+            self.outcome.counts.moved += 1;
         }
-        let depth = self.looks.get(&from).copied().unwrap_or(Depth::Attributes);
-        self.look_at(from, Depth::Attributes);
-        self.look_at(to, depth);
+        let depth = self.pending.get(&from).copied().unwrap_or(Depth::Attributes);
+        self.schedule(from, Depth::Attributes);
+        self.schedule(to, depth);
     }
 
-    fn rename(&mut self, from: &Spot, to: &Spot) -> Option<()> {
+    fn rename(&mut self, from: &Location, to: &Location) -> Option<()> {
         let [from_dir, to_dir] =
-            [from, to].map(|spot| self.open(1, &self.index.path(self.top, spot.0)?).ok());
+            [from, to].map(|location| self.open(1, &self.index.path(self.top, location.0)?).ok());
         self.entered.extend([from.0, to.0]);
         rustix::fs::renameat(from_dir?, &from.1, to_dir?, &to.1).ok()
     }
 
     /// Handles one entry, or returns false if none is left.
     pub fn step(&mut self) -> bool {
-        if let Some((spot, depth)) = self.looks.pop_first() {
-            self.attempt(spot, depth, Mirror::examine);
+        if let Some((location, depth)) = self.pending.pop_first() {
+            self.attempt(location, depth, Mirror::examine);
         } else if let Some(dir) = self.entered.pop_first() {
             self.attempt((dir, ".".into()), Depth::Attributes, |_, pair, _, _| {
                 let [source, copy] = pair.paths(".");
@@ -153,30 +153,31 @@ impl<'a> Mirror<'a> {
             .map_err(|errno| anyhow::anyhow!("cannot sync the copy: {errno}"));
         if let Err(error) = synced {
             self.outcome.errors.push(error);
-            add_look(&mut self.outcome.put_off, (self.top, ".".into()), Depth::Tree);
+            add_pending(&mut self.outcome.deferred, (self.top, ".".into()), Depth::Tree);
         }
         self.outcome
     }
 
     fn attempt(
         &mut self,
-        spot: Spot,
+        location: Location,
         depth: Depth,
-        work: impl FnOnce(&mut Self, &Pair, &Spot, Depth) -> io::Result<()>,
+        work: impl FnOnce(&mut Self, &Pair, &Location, Depth) -> io::Result<()>,
     ) {
-        let Some(dir) = self.index.path(self.top, spot.0) else { return };
-        let Err(error) = self.enter(spot.0, &dir).and_then(|pair| work(self, &pair, &spot, depth))
+        let Some(dir) = self.index.path(self.top, location.0) else { return };
+        let Err(error) =
+            self.enter(location.0, &dir).and_then(|pair| work(self, &pair, &location, depth))
         else {
             return;
         };
         // An entry that has moved meanwhile is no error: the next run finds that in the record.
         if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) {
-            let path = crate::prov::text::visible(dir.join(&spot.1));
+            let path = crate::text::visible(dir.join(&location.1));
             self.outcome
                 .errors
                 .push(anyhow::Error::new(error).context(format!("cannot copy {path}")));
         }
-        add_look(&mut self.outcome.put_off, spot, depth);
+        add_pending(&mut self.outcome.deferred, location, depth);
     }
 
     fn open(&self, side: usize, dir: &Path) -> io::Result<OwnedFd> {
@@ -193,7 +194,7 @@ impl<'a> Mirror<'a> {
         if rustix::fs::fstat(&source)?.st_ino != ino {
             return Err(ErrorKind::NotFound.into());
         }
-        let copy = self.open(1, dir).inspect_err(|_| self.look_at_inode(ino, Depth::Tree))?;
+        let copy = self.open(1, dir).inspect_err(|_| self.schedule_inode(ino, Depth::Tree))?;
         let pair = Pair([source, copy]);
         if self.awaited.insert(ino) {
             // An event enters the record just before the kernel shows its change. Listing the
@@ -203,27 +204,27 @@ impl<'a> Mirror<'a> {
         Ok(pair)
     }
 
-    fn examine(&mut self, pair: &Pair, spot: &Spot, depth: Depth) -> io::Result<()> {
-        self.entered.insert(spot.0);
+    fn examine(&mut self, pair: &Pair, location: &Location, depth: Depth) -> io::Result<()> {
+        self.entered.insert(location.0);
         let mode = rustix::fs::fstat(&pair.0[1])?.st_mode;
         if mode & 0o700 != 0o700 {
             // It gets its mode back at the end.
             fs::set_permissions(&pair.paths("")[1], Permissions::from_mode(mode | 0o700))?;
         }
-        if spot.1 == "." {
-            return if depth == Depth::Attributes { Ok(()) } else { self.list(pair, spot.0) };
+        if location.1 == "." {
+            return if depth == Depth::Attributes { Ok(()) } else { self.list(pair, location.0) };
         }
-        self.outcome.tally.examined += 1;
-        let [source, copy] = pair.paths(&spot.1);
+        self.outcome.counts.examined += 1;
+        let [source, copy] = pair.paths(&location.1);
         let device = self.sides[0].metadata()?.dev();
-        if depth != Depth::Tree && facts(&source)?.is_some_and(|it| it.is_file()) {
+        if depth != Depth::Tree && metadata(&source)?.is_some_and(|it| it.is_file()) {
             // This seek takes the file's lock, and so waits for a change of attributes in progress,
             // as `enter` does for a change of names.
             let _ = rustix::fs::seek(open_file(&source)?, SeekFrom::Hole(0));
         }
-        let wanted = facts(&source)?.filter(|it| it.dev() == device);
-        let mut present = facts(&copy)?;
-        let is_other = |it: &Metadata| self.index.get(spot).is_some_and(|ino| ino != it.ino());
+        let wanted = metadata(&source)?.filter(|it| it.dev() == device);
+        let mut present = metadata(&copy)?;
+        let is_other = |it: &Metadata| self.index.get(location).is_some_and(|ino| ino != it.ino());
         let is_replaced = wanted.as_ref().is_some_and(is_other);
         let (kind, is_dir) = (|it: &Metadata| it.file_type(), |it: &Metadata| it.is_dir());
         if wanted.as_ref().map(kind) != present.as_ref().map(kind)
@@ -231,14 +232,14 @@ impl<'a> Mirror<'a> {
         {
             if let Some(old) = present.take() {
                 if old.is_dir() { fs::remove_dir_all(&copy) } else { fs::remove_file(&copy) }?;
-                self.outcome.tally.removed += 1;
+                self.outcome.counts.removed += 1;
             }
-            self.index.remove_tree(spot);
+            self.index.remove_tree(location);
         }
         let Some(wanted) = wanted else { return Ok(()) };
 
         if wanted.is_dir() {
-            return self.examine_directory(spot, wanted.ino(), &copy, depth);
+            return self.examine_directory(location, wanted.ino(), &copy, depth);
         }
         let stamp = |it: &Metadata| (it.size(), it.mtime(), it.mtime_nsec());
         let is_current = !is_replaced
@@ -250,48 +251,48 @@ impl<'a> Mirror<'a> {
             (_, true) if is_current => copy_link_attributes(&wanted, &copy)?,
             (_, true) => copy_link(&source, &copy, &wanted)?,
             _ => {
-                self.outcome.tally.skipped += 1;
+                self.outcome.counts.skipped += 1;
                 return Ok(());
             }
         }
-        self.outcome.tally.copied += u64::from(!is_current);
-        self.index.unlink(spot);
-        self.index.insert(spot.clone(), wanted.ino());
+        self.outcome.counts.copied += u64::from(!is_current);
+        self.index.unlink(location);
+        self.index.insert(location.clone(), wanted.ino());
         Ok(())
     }
 
     fn examine_directory(
         &mut self,
-        spot: &Spot,
+        location: &Location,
         ino: u64,
         copy: &Path,
         mut depth: Depth,
     ) -> io::Result<()> {
-        if self.index.get(spot).is_none() {
+        if self.index.get(location).is_none() {
             // A directory has only one name, so remove the copy under its old name.
-            for old in self.index.spots_of(ino).cloned().collect::<Vec<_>>() {
+            for old in self.index.locations_of(ino).cloned().collect::<Vec<_>>() {
                 self.index.remove_tree(&old);
-                self.look_at(old, Depth::Tree);
+                self.schedule(old, Depth::Tree);
             }
-            if facts(copy)?.is_none() {
+            if metadata(copy)?.is_none() {
                 fs::create_dir(copy)?;
             }
-            self.index.insert(spot.clone(), ino);
+            self.index.insert(location.clone(), ino);
             depth = Depth::Tree;
         }
-        self.look_at((ino, ".".into()), depth);
+        self.schedule((ino, ".".into()), depth);
         Ok(())
     }
 
     /// Schedules every entry of the directory that the source, the copy or the index has.
     fn list(&mut self, pair: &Pair, dir: u64) -> io::Result<()> {
-        let mut spots: Vec<_> = self.index.spots_in(dir).cloned().collect();
+        let mut locations: Vec<_> = self.index.locations_in(dir).cloned().collect();
         for side in pair.paths(".") {
             for entry in fs::read_dir(side)? {
-                spots.push((dir, entry?.file_name()));
+                locations.push((dir, entry?.file_name()));
             }
         }
-        spots.into_iter().for_each(|spot| self.look_at(spot, Depth::Tree));
+        locations.into_iter().for_each(|location| self.schedule(location, Depth::Tree));
         Ok(())
     }
 }

@@ -19,6 +19,7 @@ use wappa_prov::{History, Lineage, Record};
 
 pub use self::track::{await_tracker, tracker_program};
 
+/// A subcommand of `wappa prov`.
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show the inputs and programs that made a file.
@@ -39,6 +40,7 @@ pub enum Command {
     Untrack(track::Args),
 }
 
+/// The arguments of `why`, `impact` and `graph`.
 #[derive(clap::Args)]
 pub struct Query {
     /// A file on a wappafs-prov mount.
@@ -69,6 +71,7 @@ struct Answer<'a> {
     is_impact: bool,
 }
 
+/// Runs `command`, which prints to standard output.
 pub fn run(command: &Command) -> Result<()> {
     match command {
         Command::Why(query) | Command::Impact(query) | Command::Graph(query) => {

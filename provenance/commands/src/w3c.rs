@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 use wappa_prov::Subject;
 
-use super::{Answer, Out, text};
+use crate::{Answer, Out, text};
 
 pub fn write(answer: &Answer, out: &mut Out) -> io::Result<()> {
     let nodes = &answer.lineage.nodes;

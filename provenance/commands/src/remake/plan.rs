@@ -9,7 +9,7 @@ use wappa_prov::{Gap, History, Lineage, Moment, Standing, Version};
 
 use super::job::Job;
 use super::recipe::{Input, Recipe};
-use crate::prov::text;
+use crate::text;
 
 /// Files are dated by a coarser clock than the tracker's.
 const CLOCK_SLACK_MS: u64 = 20;
@@ -56,14 +56,14 @@ struct Planner<'a, 'r> {
     /// For each version that has been examined, whether it is going to be remade.
     verdicts: HashMap<Key, bool>,
     /// The stack of versions that are being examined, to detect cycles.
-    trail: Vec<Key>,
+    stack: Vec<Key>,
 }
 
 impl Plan {
     pub fn of(history: &mut History, path: &Path) -> Result<Plan> {
         let lineage = history.why(path)?;
         let mut planner =
-            Planner { history, plan: Plan::default(), verdicts: HashMap::new(), trail: Vec::new() };
+            Planner { history, plan: Plan::default(), verdicts: HashMap::new(), stack: Vec::new() };
         lineage
             .roots
             .iter()
@@ -78,7 +78,7 @@ impl Planner<'_, '_> {
     /// Returns whether the version is going to be made anew.
     fn visit(&mut self, lineage: &Lineage, node: usize, role: Role) -> Result<bool> {
         let Some(version) =
-            lineage.nodes[node].version().filter(|it| !self.trail.contains(&key(it)))
+            lineage.nodes[node].version().filter(|it| !self.stack.contains(&key(it)))
         else {
             return Ok(false);
         };
@@ -88,17 +88,17 @@ impl Planner<'_, '_> {
             return Ok(verdict);
         }
         ensure!(
-            self.trail.len() < MAX_DEPTH,
+            self.stack.len() < MAX_DEPTH,
             "the file is over {MAX_DEPTH} steps from its sources; remake those first"
         );
-        self.trail.push(key(version));
+        self.stack.push(key(version));
         let verdict = self.examine(
             lineage,
             &Recipe::of(self.history, lineage, node, version),
             version,
             role,
         )?;
-        self.trail.pop();
+        self.stack.pop();
         self.verdicts.insert(key(version), verdict);
         Ok(verdict)
     }
@@ -110,11 +110,11 @@ impl Planner<'_, '_> {
         version: &Version,
         role: Role,
     ) -> Result<bool> {
-        let is_by_hand = recipe.makings.iter().any(|it| it.is_by_hand(self.history));
+        let is_by_hand = recipe.steps.iter().any(|it| it.is_by_hand(self.history));
         if is_by_hand && matches!(role, Role::Used(_) | Role::Successor) {
             return Ok(false);
         }
-        let has_failed = recipe.makings.iter().any(|it| it.has_failed_in_a_remake(self.history));
+        let has_failed = recipe.steps.iter().any(|it| it.has_failed_in_a_remake(self.history));
         let (mut is_stale, mut missing, mut doubt) =
             (has_failed || role == Role::Missing, Vec::new(), None);
         for (path, input) in &recipe.inputs {
@@ -180,7 +180,7 @@ impl Planner<'_, '_> {
         let successor =
             lineage.roots.first().and_then(|&root| Some((root, lineage.nodes[root].version()?)));
         // Stop at a cycle, which arises when a file was restored from its own backup.
-        let Some((root, successor)) = successor.filter(|(_, it)| !self.trail.contains(&key(it)))
+        let Some((root, successor)) = successor.filter(|(_, it)| !self.stack.contains(&key(it)))
         else {
             return Ok(Fate::default());
         };
@@ -191,10 +191,10 @@ impl Planner<'_, '_> {
 
     fn jobs(&mut self, recipe: &Recipe, doubt: Option<&'static str>) -> Result<Vec<Job>> {
         doubt.map_or(Ok(()), |doubt| Err(anyhow::Error::msg(doubt)))?;
-        ensure!(!recipe.makings.is_empty(), "it is gone, and no command made it");
+        ensure!(!recipe.steps.is_empty(), "it is gone, and no command made it");
         let mut jobs = Vec::new();
-        for making in &recipe.makings {
-            jobs.extend(making.jobs(self.history, jobs.is_empty())?);
+        for build_step in &recipe.steps {
+            jobs.extend(build_step.jobs(self.history, jobs.is_empty())?);
         }
         Ok(jobs)
     }
@@ -204,7 +204,7 @@ impl Planner<'_, '_> {
 /// happened while nothing was recorded.
 fn is_newer(input: &Path, output: &Version) -> bool {
     let written = |ms: i64| UNIX_EPOCH + Duration::from_millis(ms.max(0) as u64 + CLOCK_SLACK_MS);
-    let modified = input.metadata().and_then(|facts| facts.modified());
+    let modified = input.metadata().and_then(|metadata| metadata.modified());
     modified.is_ok_and(|it| {
         it <= SystemTime::now() && output.written_ms.is_some_and(|ms| it > written(ms))
     })

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use wappa_prov::Cursor;
 
 use super::index::Index;
-use super::mirror::Looks;
+use super::mirror::Pending;
 
 const FORMAT: u8 = 1;
 
@@ -25,7 +25,7 @@ pub struct State {
     pub index: Index,
     /// How many times each file is currently open for writing.
     pub writers: BTreeMap<u64, u32>,
-    pub put_off: Looks,
+    pub deferred: Pending,
 }
 
 /// A directory's inode number and birth time, which tell it from a new directory under the same
@@ -51,8 +51,9 @@ impl StateFile {
         DirBuilder::new().recursive(true).mode(0o700).create(&dir).with_context(|| {
             format!("cannot make {}; set XDG_STATE_HOME to a directory of yours", dir.display())
         })?;
-        let identify =
-            |dir: &Path| fs::metadata(dir).map(|facts| (facts.ino(), facts.created().ok()));
+        let identify = |dir: &Path| {
+            fs::metadata(dir).map(|metadata| (metadata.ino(), metadata.created().ok()))
+        };
         let heading = (FORMAT, [identify(source)?, identify(dest)?]);
         let name =
             format!("{:08x}-{}", wappa::crc32c(0, dest.as_os_str().as_bytes()), heading.1[1].0);
@@ -66,11 +67,11 @@ impl StateFile {
     }
 
     pub fn save(&self, state: &State) -> Result<()> {
-        let draft = self.path.with_extension("new");
+        let temporary = self.path.with_extension("new");
         let save = || {
-            fs::write(&draft, postcard::to_stdvec(&(self.heading, state))?)?;
-            File::open(&draft)?.sync_all()?;
-            anyhow::Ok(fs::rename(&draft, &self.path)?)
+            fs::write(&temporary, postcard::to_stdvec(&(self.heading, state))?)?;
+            File::open(&temporary)?.sync_all()?;
+            anyhow::Ok(fs::rename(&temporary, &self.path)?)
         };
         save().with_context(|| format!("cannot write {}", self.path.display()))
     }

@@ -10,10 +10,10 @@ use anyhow::{Context, Result, bail, ensure};
 use wappa_prov::{Command, History, Run, RunId, Stream, Version};
 
 use super::job::{Job, Output, Pipeline, Stage};
-use crate::prov::text;
+use crate::text;
 
 /// The runs that produced one version of a file.
-pub struct Making<'a> {
+pub struct BuildStep<'a> {
     pub output: &'a Version,
     pub writers: Vec<RunId>,
     /// The writers, and all that fed them through pipes and files elsewhere.
@@ -60,7 +60,7 @@ fn enclosing(history: &History, runs: &[RunId]) -> Result<RunId> {
 
 fn check_own(run: &Run) -> Result<()> {
     let is_own = run.uid == rustix::process::geteuid().as_raw();
-    ensure!(is_own, "`{}` was run by user {}, not by you", text::brief(run), run.uid);
+    ensure!(is_own, "`{}` was run by user {}, not by you", text::short_command(run), run.uid);
     Ok(())
 }
 
@@ -70,15 +70,15 @@ fn is_remake(command: &Command) -> bool {
 
 /// The command of a run, if the caller may run it again.
 fn rerunnable(run: Run) -> Result<Command> {
-    let brief = text::brief(&run);
+    let short_command = text::short_command(&run);
     check_own(&run)?;
     let Some(command) = run.command.filter(|command| command.is_whole) else {
         bail!(
-            "the tracker did not record how `{brief}` began; make it once under `wappa prov track`"
+            "the tracker did not record how `{short_command}` began; make it once under `wappa prov track`"
         );
     };
-    ensure!(!is_remake(&command), "`{brief}` made it, and would only come back here");
-    ensure!(run.status.is_some(), "`{brief}`, which made it, is still running");
+    ensure!(!is_remake(&command), "`{short_command}` made it, and would only come back here");
+    ensure!(run.status.is_some(), "`{short_command}`, which made it, is still running");
     Ok(command)
 }
 
@@ -93,7 +93,7 @@ fn is_failure_of_a_remake(history: &History, run: RunId) -> bool {
         && ancestors(history, run).skip(1).any(|it| is_failed_remake(history.run(it)))
 }
 
-impl Making<'_> {
+impl BuildStep<'_> {
     /// Whether an interactive shell or an editor wrote the file. It then counts as a source file,
     /// whatever that program had read.
     pub fn is_by_hand(&self, history: &History) -> bool {

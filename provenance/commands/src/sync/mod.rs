@@ -58,30 +58,30 @@ pub fn run(args: &Args) -> Result<()> {
 
     let top = fs::metadata(&source)?.ino();
     let mut mirror =
-        Mirror::new(&source, &dest, top, &mut state.index, std::mem::take(&mut state.put_off))?;
+        Mirror::new(&source, &dest, top, &mut state.index, std::mem::take(&mut state.deferred))?;
     let rescans = follow(record.changes(), &mut mirror, &mut state.writers, is_first);
     if rescans {
-        mirror.look_at_inode(top, Depth::Tree);
+        mirror.schedule_inode(top, Depth::Tree);
     }
     let outcome = mirror.finish();
-    (state.cursor, state.put_off) = (Some(record.end()), outcome.put_off);
+    (state.cursor, state.deferred) = (Some(record.end()), outcome.deferred);
     file.save(&state)?;
 
-    let tally = outcome.tally;
+    let counts = outcome.counts;
     report::print([if args.json {
-        json!({ "copied": tally.copied, "moved": tally.moved, "removed": tally.removed,
-                "examined": tally.examined, "skipped": tally.skipped, "rescanned": rescans })
+        json!({ "copied": counts.copied, "moved": counts.moved, "removed": counts.removed,
+                "examined": counts.examined, "skipped": counts.skipped, "rescanned": rescans })
         .to_string()
     } else {
         let how = if rescans { "by comparing everything" } else { "from the record" };
-        let skipped = if tally.skipped > 0 {
-            format!(", {} special files skipped", tally.skipped)
+        let skipped = if counts.skipped > 0 {
+            format!(", {} special files skipped", counts.skipped)
         } else {
             String::new()
         };
         format!(
             "{} copied, {} moved, {} removed{skipped}, {how}",
-            tally.copied, tally.moved, tally.removed
+            counts.copied, counts.moved, counts.removed
         )
     }])?;
     match &outcome.errors[..] {
@@ -135,7 +135,7 @@ fn follow<'a>(
             // After a gap, the events may be the whole record, and most of them are in the copy
             // already.
             _ if is_unknown => {}
-            Change::Name(dir, name) => mirror.look_at((dir, name.into()), Depth::Attributes),
+            Change::Name(dir, name) => mirror.schedule((dir, name.into()), Depth::Attributes),
             Change::Move { ino, from, to } => {
                 mirror.follow_move(ino, (from.0, from.1.into()), (to.0, to.1.into()))
             }
@@ -146,6 +146,6 @@ fn follow<'a>(
     }
     // By now the index has followed the moves, and knows where these are.
     inodes.extend(writers.keys().map(|&ino| (ino, Depth::Contents)));
-    inodes.into_iter().for_each(|(ino, depth)| mirror.look_at_inode(ino, depth));
+    inodes.into_iter().for_each(|(ino, depth)| mirror.schedule_inode(ino, depth));
     is_unknown
 }

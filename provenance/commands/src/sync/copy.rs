@@ -18,10 +18,10 @@ fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-fn times(facts: &Metadata) -> Timestamps {
+fn times(metadata: &Metadata) -> Timestamps {
     Timestamps {
-        last_access: Timespec { tv_sec: facts.atime(), tv_nsec: facts.atime_nsec() },
-        last_modification: Timespec { tv_sec: facts.mtime(), tv_nsec: facts.mtime_nsec() },
+        last_access: Timespec { tv_sec: metadata.atime(), tv_nsec: metadata.atime_nsec() },
+        last_modification: Timespec { tv_sec: metadata.mtime(), tv_nsec: metadata.mtime_nsec() },
     }
 }
 
@@ -40,23 +40,27 @@ pub fn open_file(path: &Path) -> io::Result<File> {
     open(path, OFlags::empty())
 }
 
-/// Opens `path`, and fails if it is no longer the file that `facts` describes.
-fn open_same(path: &Path, flags: OFlags, facts: &Metadata) -> io::Result<File> {
+/// Opens `path`, and fails if it is no longer the file that `metadata` describes.
+fn open_same(path: &Path, flags: OFlags, metadata: &Metadata) -> io::Result<File> {
     let file = open(path, flags)?;
-    if file.metadata()?.ino() == facts.ino() { Ok(file) } else { Err(ErrorKind::NotFound.into()) }
+    if file.metadata()?.ino() == metadata.ino() {
+        Ok(file)
+    } else {
+        Err(ErrorKind::NotFound.into())
+    }
 }
 
 /// Copies the owner, extended attributes, mode and times. Only root copies the owner, and the
 /// setuid and setgid bits of files.
-pub fn copy_attributes(source: &File, facts: &Metadata, copy: &File) -> io::Result<()> {
+pub fn copy_attributes(source: &File, metadata: &Metadata, copy: &File) -> io::Result<()> {
     if is_root() {
-        fchown(copy, Some(facts.uid()), Some(facts.gid()))?;
+        fchown(copy, Some(metadata.uid()), Some(metadata.gid()))?;
     }
     // This must come after the change of owner, which clears a file's capabilities.
     let xattrs = copy_xattrs(source, copy);
-    let kept = if is_root() || facts.is_dir() { 0o7777 } else { 0o1777 };
-    rustix::fs::fchmod(copy, (facts.mode() & kept).into())?;
-    rustix::fs::futimens(copy, &times(facts))?;
+    let kept = if is_root() || metadata.is_dir() { 0o7777 } else { 0o1777 };
+    rustix::fs::fchmod(copy, (metadata.mode() & kept).into())?;
+    rustix::fs::futimens(copy, &times(metadata))?;
     xattrs
 }
 
@@ -104,34 +108,36 @@ fn copy_xattrs(source: &File, copy: &File) -> io::Result<()> {
 }
 
 /// Updates the attributes of a copy whose contents are up to date.
-pub fn copy_file_attributes(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()> {
-    copy_attributes(&open_same(source, OFlags::empty(), facts)?, facts, &open_file(copy)?)
+pub fn copy_file_attributes(source: &Path, copy: &Path, metadata: &Metadata) -> io::Result<()> {
+    copy_attributes(&open_same(source, OFlags::empty(), metadata)?, metadata, &open_file(copy)?)
 }
 
-pub fn copy_link_attributes(facts: &Metadata, copy: &Path) -> io::Result<()> {
+pub fn copy_link_attributes(metadata: &Metadata, copy: &Path) -> io::Result<()> {
     if is_root() {
-        lchown(copy, Some(facts.uid()), Some(facts.gid()))?;
+        lchown(copy, Some(metadata.uid()), Some(metadata.gid()))?;
     }
-    Ok(rustix::fs::utimensat(CWD, copy, &times(facts), AtFlags::SYMLINK_NOFOLLOW)?)
+    Ok(rustix::fs::utimensat(CWD, copy, &times(metadata), AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
-pub fn copy_file(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()> {
-    let source = open_same(source, OFlags::empty(), facts)?;
+pub fn copy_file(source: &Path, copy: &Path, metadata: &Metadata) -> io::Result<()> {
+    let source = open_same(source, OFlags::empty(), metadata)?;
     // The contents are worth having even if an attribute does not fit.
     let mut attributes = Ok(());
-    replace(copy, |draft| {
-        let draft = File::options().write(true).create_new(true).mode(0o600).open(draft)?;
-        copy_around_holes(&source, &draft)?;
-        attributes = copy_attributes(&source, facts, &draft);
+    replace(copy, |temporary| {
+        let temporary = File::options().write(true).create_new(true).mode(0o600).open(temporary)?;
+        copy_around_holes(&source, &temporary)?;
+        attributes = copy_attributes(&source, metadata, &temporary);
         Ok(())
     })?;
     attributes
 }
 
-pub fn copy_link(source: &Path, copy: &Path, facts: &Metadata) -> io::Result<()> {
-    let source = open_same(source, OFlags::PATH, facts)?;
+pub fn copy_link(source: &Path, copy: &Path, metadata: &Metadata) -> io::Result<()> {
+    let source = open_same(source, OFlags::PATH, metadata)?;
     let target = OsString::from_vec(rustix::fs::readlinkat(source, "", [])?.into_bytes());
-    replace(copy, |draft| symlink(target, draft).and_then(|()| copy_link_attributes(facts, draft)))
+    replace(copy, |temporary| {
+        symlink(target, temporary).and_then(|()| copy_link_attributes(metadata, temporary))
+    })
 }
 
 fn copy_around_holes(mut source: &File, mut copy: &File) -> io::Result<()> {
@@ -151,8 +157,8 @@ fn copy_around_holes(mut source: &File, mut copy: &File) -> io::Result<()> {
 /// Has `make` create a temporary file, and renames that over `copy`. If the run is killed in
 /// between, the next one compares everything, and so removes the temporary file.
 fn replace(copy: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
-    let draft: PathBuf = copy.with_file_name(format!(".wappa-sync.{}", std::process::id()));
-    make(&draft)
-        .and_then(|()| fs::rename(&draft, copy))
-        .inspect_err(|_| _ = fs::remove_file(&draft))
+    let temporary: PathBuf = copy.with_file_name(format!(".wappa-sync.{}", std::process::id()));
+    make(&temporary)
+        .and_then(|()| fs::rename(&temporary, copy))
+        .inspect_err(|_| _ = fs::remove_file(&temporary))
 }

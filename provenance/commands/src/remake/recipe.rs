@@ -5,12 +5,12 @@ use std::path::Path;
 
 use wappa_prov::{History, Lineage, Subject, Version};
 
-use super::making::{Making, enclosing_build};
+use super::build_step::{BuildStep, enclosing_build};
 
 /// How a version was made, including later changes in place, as by `ar` and then `ranlib`.
 pub struct Recipe<'a> {
     /// The steps of the last build that changed the file, in order.
-    pub makings: Vec<Making<'a>>,
+    pub steps: Vec<BuildStep<'a>>,
     /// For each input path, the last version that was read.
     pub inputs: BTreeMap<&'a Path, Input<'a>>,
 }
@@ -19,7 +19,7 @@ pub struct Recipe<'a> {
 pub struct Input<'a> {
     pub node: usize,
     pub version: &'a Version,
-    /// Whether it was an input before `steps`, which then changed the file in place. That change
+    /// Whether it was an input before `by_node`, which then changed the file in place. That change
     /// may have been a manual edit.
     pub is_earlier: bool,
 }
@@ -31,27 +31,27 @@ impl<'a> Recipe<'a> {
         node: usize,
         own: &'a Version,
     ) -> Recipe<'a> {
-        let (mut steps, mut unvisited) = (BTreeMap::new(), vec![(node, own)]);
+        let (mut by_node, mut unvisited) = (BTreeMap::new(), vec![(node, own)]);
         while let Some((node, version)) = unvisited.pop() {
-            if steps.contains_key(&node) {
+            if by_node.contains_key(&node) {
                 continue;
             }
-            let (making, sources) = trace(lineage, node, version);
+            let (build_step, sources) = trace(lineage, node, version);
             let is_own_past = |(_, it): &(usize, &Version)| {
                 it.ino == version.ino || it.paths.iter().any(|path| own.paths.contains(path))
             };
             let (past, sources): (Vec<_>, Vec<_>) = sources.into_iter().partition(is_own_past);
             unvisited.extend(past);
-            steps.insert(node, (making, sources));
+            by_node.insert(node, (build_step, sources));
         }
 
-        let mut recipe = Recipe { makings: Vec::new(), inputs: BTreeMap::new() };
+        let mut recipe = Recipe { steps: Vec::new(), inputs: BTreeMap::new() };
         let (mut writers, mut is_earlier) = (Vec::new(), false);
-        for (making, sources) in steps.into_values().rev().filter(|(it, _)| !it.writers.is_empty())
+        for (build_step, sources) in
+            by_node.into_values().rev().filter(|(it, _)| !it.writers.is_empty())
         {
-            writers.extend(&making.writers);
-            is_earlier |=
-                !recipe.makings.is_empty() && enclosing_build(history, &writers).is_none();
+            writers.extend(&build_step.writers);
+            is_earlier |= !recipe.steps.is_empty() && enclosing_build(history, &writers).is_none();
             for (node, version) in sources {
                 let (Some(path), input) =
                     (version.paths.first(), Input { node, version, is_earlier })
@@ -64,7 +64,7 @@ impl<'a> Recipe<'a> {
                 }
             }
             if !is_earlier {
-                recipe.makings.insert(0, making);
+                recipe.steps.insert(0, build_step);
             }
         }
         recipe
@@ -76,8 +76,9 @@ fn trace<'a>(
     lineage: &'a Lineage,
     node: usize,
     output: &'a Version,
-) -> (Making<'a>, Vec<(usize, &'a Version)>) {
-    let mut making = Making { output, writers: Vec::new(), runs: Vec::new(), was_typed: false };
+) -> (BuildStep<'a>, Vec<(usize, &'a Version)>) {
+    let mut build_step =
+        BuildStep { output, writers: Vec::new(), runs: Vec::new(), was_typed: false };
     let direct = &lineage.nodes[node].inputs;
     let (mut sources, mut seen, mut unvisited) = (Vec::new(), BTreeSet::new(), direct.clone());
     while let Some(index) = unvisited.pop() {
@@ -88,13 +89,13 @@ fn trace<'a>(
                 continue;
             }
             Subject::Run(run) => {
-                making.runs.push(*run);
-                making.writers.extend(direct.contains(&index).then_some(run));
+                build_step.runs.push(*run);
+                build_step.writers.extend(direct.contains(&index).then_some(run));
             }
-            Subject::Terminal => making.was_typed = true,
+            Subject::Terminal => build_step.was_typed = true,
             _ => {}
         }
         unvisited.extend(&lineage.nodes[index].inputs);
     }
-    (making, sources)
+    (build_step, sources)
 }

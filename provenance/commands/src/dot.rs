@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use wappa_prov::Subject;
 
-use super::{Answer, Out, text};
+use crate::{Answer, Out, text};
 
 /// Graphviz would take a backslash for an escape, and an ampersand for the start of an entity.
 fn escaped(text: &str) -> String {

@@ -12,14 +12,14 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use wappa_prov::Change;
 
 use super::follow;
-use super::index::Spot;
+use super::index::Location;
 use super::mirror::{Depth, Mirror};
 use super::state::State;
 
 /// What the record would say.
 enum Noted {
-    Name(Spot),
-    Move(u64, Spot, Spot),
+    Name(Location),
+    Move(u64, Location, Location),
     Written(u64),
 }
 
@@ -42,18 +42,18 @@ struct Source {
 }
 
 impl Source {
-    fn pick(&mut self) -> io::Result<(PathBuf, Spot)> {
+    fn pick(&mut self) -> io::Result<(PathBuf, Location)> {
         let name = |rng: &mut Rng| OsString::from(rng.choice(["a", "b"]).unwrap());
         let dir =
             (0..self.rng.u8(..3)).fold(self.top.clone(), |it, _| it.join(name(&mut self.rng)));
-        let spot = (fs::metadata(&dir)?.ino(), name(&mut self.rng));
-        Ok((dir.join(&spot.1), spot))
+        let location = (fs::metadata(&dir)?.ino(), name(&mut self.rng));
+        Ok((dir.join(&location.1), location))
     }
 
     /// Most of these fail, since their paths are chosen blindly.
     fn change(&mut self) -> io::Result<()> {
         let ((one, from), (other, to)) = (self.pick()?, self.pick()?);
-        let ino = fs::symlink_metadata(&one).map(|facts| facts.ino());
+        let ino = fs::symlink_metadata(&one).map(|metadata| metadata.ino());
         let noted = match self.rng.u8(..12) {
             0..3 => fs::create_dir(one).map(|()| Noted::Name(from))?,
             3 => {
@@ -81,27 +81,31 @@ impl Source {
     /// One run of the sync, with `changes` changes to the source before each of its steps.
     fn sync(&mut self, copy: &Path, state: &mut State, changes: usize) {
         let (record, top) = (std::mem::take(&mut self.record), self.top.metadata().unwrap().ino());
-        let put_off = std::mem::take(&mut state.put_off);
-        let mut mirror = Mirror::new(&self.top, copy, top, &mut state.index, put_off).unwrap();
+        let deferred = std::mem::take(&mut state.deferred);
+        let mut mirror = Mirror::new(&self.top, copy, top, &mut state.index, deferred).unwrap();
         follow(record.iter().map(Noted::as_change), &mut mirror, &mut state.writers, false);
-        mirror.look_at_inode(top, Depth::Attributes);
+        mirror.schedule_inode(top, Depth::Attributes);
         while {
             (0..changes).for_each(|_| _ = self.change());
             mirror.step()
         } {}
         let outcome = mirror.finish();
         assert!(outcome.errors.is_empty(), "{:?}", outcome.errors);
-        state.put_off = outcome.put_off;
+        state.deferred = outcome.deferred;
     }
 }
 
 /// Each name with its mode, time and a checksum of its contents.
 fn describe(top: &Path, below: &Path) -> BTreeSet<String> {
     let (path, mut lines) = (top.join(below), BTreeSet::new());
-    let facts = fs::symlink_metadata(&path).unwrap();
+    let metadata = fs::symlink_metadata(&path).unwrap();
     let sum = wappa::crc32c(0, &fs::read(&path).unwrap_or_default());
     let target = fs::read_link(&path).map_or(0, |it| it.as_os_str().len());
-    lines.insert(format!("{below:?} {:o} {:?} {sum} {target}", facts.mode(), facts.modified()));
+    lines.insert(format!(
+        "{below:?} {:o} {:?} {sum} {target}",
+        metadata.mode(),
+        metadata.modified()
+    ));
     for entry in fs::read_dir(path).into_iter().flatten() {
         lines.extend(describe(top, &below.join(entry.unwrap().file_name())));
     }
