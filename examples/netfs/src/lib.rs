@@ -71,7 +71,7 @@ impl FileSystem for NetFs {
     }
 
     fn take_over(_: &Context, mount: &Mount, takeover: &Takeover) -> Result<NetFs, Failure> {
-        NetFs::carry_on(mount, start::key(mount)?, takeover.get()?, None)
+        NetFs::resume(mount, start::key(mount)?, takeover.get()?, None)
     }
 
     fn config(&self) -> Config {

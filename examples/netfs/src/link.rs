@@ -36,7 +36,7 @@ pub struct Session {
 }
 
 pub struct Link {
-    line: Mutex<Line>,
+    connection: Mutex<Connection>,
     key: Key,
     is_down: AtomicBool,
     /// Without a heartbeat nothing would notice the server's return, so the server is never marked
@@ -46,18 +46,18 @@ pub struct Link {
     pub invalidate: Arc<dyn Invalidate>,
 }
 
-struct Line {
+struct Connection {
     session: Session,
     channel: Option<Channel>,
     /// When the connection was last used, or `None` if a heartbeat is due at once.
     quiet_since: Option<Instant>,
     /// Why the last request got no answer.
-    trouble: Option<Errno>,
+    last_error: Option<Errno>,
 }
 
 /// Connects, and begins or resumes a session.
 #[inline(never)]
-pub fn dial(
+pub fn connect(
     server: &SocketAddr,
     key: &Key,
     hello: &Hello,
@@ -86,32 +86,39 @@ impl Link {
             has_heartbeat: mount.background,
             connections: AtomicU64::new(channel.is_some().into()),
             invalidate: mount.invalidate.clone(),
-            line: Mutex::new(Line { session, channel, quiet_since: None, trouble: None }),
+            connection: Mutex::new(Connection {
+                session,
+                channel,
+                quiet_since: None,
+                last_error: None,
+            }),
         }
     }
 
     pub fn session(&self) -> Session {
-        self.line.lock().session
+        self.connection.lock().session
     }
 
     /// Makes a call on the server. After `EIO`, the call may or may not have taken effect.
     pub fn call(&self, cx: &Context, op: Op) -> Result<Reply> {
         let check_up = || if self.is_down.load(Relaxed) { Err(Errno::EIO) } else { Ok(()) };
         check_up()?;
-        let mut line = self.line.lock();
+        let mut connection = self.connection.lock();
         check_up()?;
-        self.request(&mut line, cx, Some(op))
+        self.request(&mut connection, cx, Some(op))
     }
 
     /// Sends a heartbeat if the link has been idle, which keeps the session alive and fetches
     /// removals. Returns the time until the next is due.
-    pub fn beat(&self) -> Duration {
-        let Some(mut line) = self.line.try_lock() else { return HEARTBEAT };
-        if line.quiet_since.is_none_or(|since| since.elapsed() >= HEARTBEAT) {
+    pub fn heartbeat(&self) -> Duration {
+        let Some(mut connection) = self.connection.try_lock() else { return HEARTBEAT };
+        if connection.quiet_since.is_none_or(|since| since.elapsed() >= HEARTBEAT) {
             // `request` logs a failure, and nobody needs the result.
-            let _ = self.request(&mut line, &Context::current(Caller::default()), None);
+            let _ = self.request(&mut connection, &Context::current(Caller::default()), None);
         }
-        line.quiet_since.map_or(Duration::ZERO, |since| HEARTBEAT.saturating_sub(since.elapsed()))
+        connection
+            .quiet_since
+            .map_or(Duration::ZERO, |since| HEARTBEAT.saturating_sub(since.elapsed()))
     }
 
     pub fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
@@ -119,20 +126,20 @@ impl Link {
         report("server_down", self.is_down.load(Relaxed).into());
     }
 
-    fn request(&self, line: &mut Line, cx: &Context, op: Option<Op>) -> Result<Reply> {
-        line.session.last_number += 1;
-        let (number, caller, now) = (line.session.last_number, cx.caller(), cx.now());
+    fn request(&self, connection: &mut Connection, cx: &Context, op: Option<Op>) -> Result<Reply> {
+        connection.session.last_number += 1;
+        let (number, caller, now) = (connection.session.last_number, cx.caller(), cx.now());
         let frame = wire::frame(&Request { number, caller, now, op })?;
-        let mut outcome = self.exchange(line, &frame);
+        let mut outcome = self.exchange(connection, &frame);
         if outcome.as_ref().is_err_and(|&errno| errno != Errno::ETIMEDOUT) {
-            outcome = self.exchange(line, &frame);
+            outcome = self.exchange(connection, &frame);
         }
-        line.quiet_since = Some(Instant::now());
-        self.note_trouble(line, outcome.as_ref().err().copied());
+        connection.quiet_since = Some(Instant::now());
+        self.note_outcome(connection, outcome.as_ref().err().copied());
 
         let Answer { result, removals } = outcome.map_err(|_| Errno::EIO)?;
         if removals.len() >= wire::MAX_ITEMS {
-            line.quiet_since = None;
+            connection.quiet_since = None;
         }
         // Invalidating makes the host forget a deleted file, so that the server can free its space.
         for removal in &removals {
@@ -145,13 +152,13 @@ impl Link {
     /// Sends one request and reads its answer, connecting first if necessary. After a failure the
     /// connection is dropped, since a late answer could be mistaken for the next request's.
     #[inline(never)]
-    fn exchange(&self, line: &mut Line, frame: &[u8]) -> Result<Answer> {
-        let Session { server, id, timeout, .. } = line.session;
+    fn exchange(&self, connection: &mut Connection, frame: &[u8]) -> Result<Answer> {
+        let Session { server, id, timeout, .. } = connection.session;
         let timeout = if self.is_down.load(Relaxed) { timeout.min(PROBE) } else { timeout };
-        let mut channel = match line.channel.take() {
+        let mut channel = match connection.channel.take() {
             Some(channel) => channel,
             None => {
-                let (channel, ..) = dial(&server, &self.key, &Hello::Resume(id), timeout)?;
+                let (channel, ..) = connect(&server, &self.key, &Hello::Resume(id), timeout)?;
                 self.connections.fetch_add(1, Relaxed);
                 channel
             }
@@ -159,18 +166,18 @@ impl Link {
         set_timeouts(channel.stream(), timeout)?;
         channel.send(frame)?;
         let answer = Answer::decode(&channel.receive()?)?;
-        line.channel = Some(channel);
+        connection.channel = Some(channel);
         Ok(answer)
     }
 
     #[inline(never)]
-    fn note_trouble(&self, line: &mut Line, trouble: Option<Errno>) {
-        if core::mem::replace(&mut line.trouble, trouble) == trouble {
+    fn note_outcome(&self, connection: &mut Connection, last_error: Option<Errno>) {
+        if core::mem::replace(&mut connection.last_error, last_error) == last_error {
             return;
         }
-        self.is_down.store(trouble.is_some() && self.has_heartbeat, Relaxed);
-        let server = line.session.server;
-        match trouble {
+        self.is_down.store(last_error.is_some() && self.has_heartbeat, Relaxed);
+        let server = connection.session.server;
+        match last_error {
             None => log::info!("{server} answers again"),
             Some(Errno::ESTALE) => {
                 log::error!("{server} has lost this mount's session; mount anew")

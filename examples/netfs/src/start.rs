@@ -42,26 +42,27 @@ impl NetFs {
     pub(crate) fn begin(mount: &Mount) -> Result<NetFs, Failure> {
         let (server, (timeout, lifetime)) = (address(&mount.source)?, durations(mount)?);
         let (key, hello) = (key(mount)?, Hello::Begin { read_only: mount.read_only });
-        let (channel, id, exported) =
-            link::dial(&server, &key, &hello, timeout).map_err(|errno| explain(errno, &server))?;
+        let (channel, id, exported) = link::connect(&server, &key, &hello, timeout)
+            .map_err(|errno| explain(errno, &server))?;
         let config =
             configure(&exported, lifetime).ok_or_else(|| explain(Errno::EPROTO, &server))?;
         let session = Session { server, id, timeout, last_number: 0 };
-        NetFs::carry_on(mount, key, Saved { session, config, locked: Vec::new() }, Some(channel))
+        NetFs::resume(mount, key, Saved { session, config, locked: Vec::new() }, Some(channel))
     }
 
     /// Builds the file system for a session that exists. After an upgrade there is no `channel`,
     /// and the first call or heartbeat connects. Until then the server knows nothing of the new
     /// version, so an upgrade that is abandoned has no effect on it.
-    pub(crate) fn carry_on(
+    pub(crate) fn resume(
         mount: &Mount,
         key: Key,
         Saved { session, config, locked }: Saved,
         channel: Option<Channel>,
     ) -> Result<NetFs, Failure> {
         let link = Arc::new(Link::new(mount, key, session, channel));
-        let beating = link.clone();
-        let spawn = || Worker::spawn("netfs", &Bell::default(), move || Some(beating.beat()));
+        let for_worker = link.clone();
+        let spawn =
+            || Worker::spawn("netfs", &Bell::default(), move || Some(for_worker.heartbeat()));
         let heartbeat = mount.background.then(spawn).transpose()?.into();
         let mut files = BTreeSet::new();
         files.extend(locked);

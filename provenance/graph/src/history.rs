@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use wappa_provenance::event::{Kind, Object, Seen};
 
-use crate::door::about;
+use crate::control::not_found;
 use crate::graph::{Graph, Index, NONE, Owner};
 use crate::paths::Paths;
 use crate::{Gap, Lineage, Moment, Node, Record, RunId, Standing, Subject, Version};
@@ -41,7 +41,7 @@ impl<'a> History<'a> {
     /// versions, since that is how editors save.
     pub fn impact(&mut self, path: impl AsRef<Path>) -> io::Result<Lineage> {
         let (file, _) = self.find(path.as_ref())?;
-        let versions = self.line_of(file).flat_map(|file| self.graph.versions_of(file));
+        let versions = self.with_predecessors(file).flat_map(|file| self.graph.versions_of(file));
         self.trace(&versions.map(|it| it.node).collect::<Vec<_>>(), Direction::Outputs)
     }
 
@@ -61,27 +61,27 @@ impl<'a> History<'a> {
     }
 
     /// The file, and those that had its name before it.
-    pub(crate) fn line_of(&self, file: Index) -> impl Iterator<Item = Index> {
+    pub(crate) fn with_predecessors(&self, file: Index) -> impl Iterator<Item = Index> {
         let predecessor = |&file: &Index| Some(self.graph.files[file as usize].predecessor);
         std::iter::successors(Some(file), move |file| predecessor(file).filter(|&it| it != NONE))
     }
 
     /// The file at `path`, and its canonical path.
     pub(crate) fn find(&mut self, path: &Path) -> io::Result<(Index, PathBuf)> {
-        let real = path.canonicalize().map_err(|error| about(path, error))?;
-        let (facts, door) = (fs::metadata(&real)?, &mut *self.record.door.borrow_mut());
+        let real = path.canonicalize().map_err(|error| not_found(path, error))?;
+        let (metadata, control) = (fs::metadata(&real)?, &mut *self.record.control.borrow_mut());
         let shown = path.display();
-        if facts.dev() != door.device {
-            let message = format!("{shown} is not on the mount at {}", door.top.display());
+        if metadata.dev() != control.device {
+            let message = format!("{shown} is not on the mount at {}", control.top.display());
             return Err(Error::new(ErrorKind::CrossesDevices, message));
         }
-        let Some(&Some(id)) = door.identify(&[facts.ino()])?.first() else {
+        let Some(&Some(id)) = control.identify(&[metadata.ino()])?.first() else {
             let message = format!("you may not read {shown}, and so not its provenance either");
             return Err(Error::new(ErrorKind::PermissionDenied, message));
         };
         let file = self.graph.file(id);
-        self.paths.begin_at(&mut self.graph, &door.top, &real)?;
-        if !facts.is_dir() && facts.nlink() == 1 {
+        self.paths.begin_at(&mut self.graph, &control.top, &real)?;
+        if !metadata.is_dir() && metadata.nlink() == 1 {
             self.paths.know(file, &real);
         }
         Ok((file, real))
@@ -183,21 +183,21 @@ impl<'a> History<'a> {
                 Owner::Channel(_) => {}
             }
         }
-        let is_after = |lapse: Option<Index>| lapse.is_some() && lapse >= since;
+        let is_after = |last_gap: Option<Index>| last_gap.is_some() && last_gap >= since;
         let is_untracked = match direction {
             Direction::Inputs if has_runs => has_untracked,
             Direction::Inputs => !record.has_tracker,
             Direction::Outputs => {
-                has_untracked || is_after(graph.lapses.untracked) || !record.has_tracker
+                has_untracked || is_after(graph.last_gaps.untracked) || !record.has_tracker
             }
         };
         let gaps = [
             (Gap::Untracked, is_untracked),
-            (Gap::Lost, is_after(graph.lapses.loss)),
+            (Gap::Lost, is_after(graph.last_gaps.loss)),
             (Gap::Dropped, record.lacks_start && (has_older || has_unseen_start)),
             (Gap::Older, has_older),
-            (Gap::Interrupted, is_after(graph.lapses.start)),
-            (Gap::Hidden, record.is_censored),
+            (Gap::Interrupted, is_after(graph.last_gaps.start)),
+            (Gap::Hidden, record.is_filtered),
         ];
         Gap::those_that_hold(gaps)
     }

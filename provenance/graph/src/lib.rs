@@ -13,7 +13,7 @@
 //! `docs/guides/provenance.md` says what depends on what, and who may see it.
 
 mod changes;
-mod door;
+mod control;
 mod graph;
 mod history;
 mod lineage;
@@ -34,5 +34,5 @@ pub use runs::{Command, Run, RunId, Stream};
 /// What only the tracker and the `wappa` command need. It may change in any release.
 #[doc(hidden)]
 pub mod tracker {
-    pub use crate::door::{Door, Order, order_tracker, tracker_socket};
+    pub use crate::control::{Control, TrackerRequest, ask_tracker, tracker_socket};
 }

@@ -105,9 +105,11 @@ impl History<'_> {
     pub fn log(&mut self, path: impl AsRef<Path>) -> io::Result<Log> {
         let (file, real) = self.find(path.as_ref())?;
         let (graph, record) = (&self.graph, self.record);
-        let line: Option<FxHashSet<_>> = (!real.is_dir()).then(|| self.line_of(file).collect());
-        let is_chosen =
-            |&step: &usize| line.as_ref().is_none_or(|it| it.contains(&graph.steps[step].file));
+        let namesakes: Option<FxHashSet<_>> =
+            (!real.is_dir()).then(|| self.with_predecessors(file).collect());
+        let is_chosen = |&step: &usize| {
+            namesakes.as_ref().is_none_or(|it| it.contains(&graph.steps[step].file))
+        };
         let steps: Vec<_> = (0..graph.steps.len()).filter(is_chosen).collect();
         let files = steps
             .iter()
@@ -117,12 +119,13 @@ impl History<'_> {
 
         let born = graph.files[file as usize].born;
         let gaps = [
-            (Gap::Lost, graph.lapses.loss > born),
+            (Gap::Lost, graph.last_gaps.loss > born),
             (Gap::Dropped, record.lacks_start && born.is_none()),
-            (Gap::Interrupted, graph.lapses.start > born),
-            (Gap::Hidden, record.is_censored && line.is_none()),
+            (Gap::Interrupted, graph.last_gaps.start > born),
+            (Gap::Hidden, record.is_filtered && namesakes.is_none()),
         ];
-        let below = Some(real).filter(|dir| line.is_none() && *dir != record.door.borrow().top);
+        let below =
+            Some(real).filter(|dir| namesakes.is_none() && *dir != record.control.borrow().top);
         Ok(Log { gaps: Gap::those_that_hold(gaps), steps, below })
     }
 

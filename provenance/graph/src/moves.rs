@@ -29,7 +29,7 @@ impl History<'_> {
 
     /// Whether a directory above a version's file is known to have been renamed after a moment.
     pub fn has_directory_moved(&self, version: &Version, after: Moment) -> bool {
-        let above = |&file: &Index| Some(self.graph.files[file as usize].spots.first()?.0);
+        let above = |&file: &Index| Some(self.graph.files[file as usize].locations.first()?.0);
         let mut dirs = successors(Some(version.file), above).skip(1).take(MAX_DEPTH);
         dirs.any(|dir| later_moves(&self.graph, dir, after).next().is_some())
     }

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Record;
-use crate::graph::{File, Graph, Index, Spot};
+use crate::graph::{File, Graph, Index, Location};
 
 /// The most parent directories to follow. In a record with gaps, parents can form a loop.
 pub const MAX_DEPTH: usize = 4096;
@@ -29,9 +29,9 @@ pub struct Paths {
     near: PathBuf,
 }
 
-fn spots<'a>(file: &File<'a>) -> impl Iterator<Item = Spot<'a>> {
-    let last_lost = file.last_lost.filter(|_| file.spots.is_empty());
-    file.spots.iter().copied().chain(last_lost)
+fn locations<'a>(file: &File<'a>) -> impl Iterator<Item = Location<'a>> {
+    let last_lost = file.last_lost.filter(|_| file.locations.is_empty());
+    file.locations.iter().copied().chain(last_lost)
 }
 
 impl Paths {
@@ -61,52 +61,53 @@ impl Paths {
         if files.is_empty() {
             return Ok(());
         }
-        let doubtful = self.doubtful(graph, record, files);
-        let inodes: Vec<_> = doubtful.iter().map(|&file| graph.files[file as usize].ino).collect();
-        let door = &mut *record.door.borrow_mut();
+        let unverified = self.unverified(graph, record, files);
+        let inodes: Vec<_> =
+            unverified.iter().map(|&file| graph.files[file as usize].ino).collect();
+        let control = &mut *record.control.borrow_mut();
         let mut wanted = FxHashMap::default();
-        for (&file, now) in doubtful.iter().zip(door.identify(&inodes)?) {
+        for (&file, now) in unverified.iter().zip(control.identify(&inodes)?) {
             let File { ino, generation, .. } = graph.files[file as usize];
             if now.is_none_or(|now| generation.is_some_and(|it| it != now.generation)) {
                 self.found.insert(file, Vec::new());
-            } else if let Some(paths) = self.confirm(graph, file, door.device) {
+            } else if let Some(paths) = self.confirm(graph, file, control.device) {
                 self.found.insert(file, paths);
             } else {
                 wanted.insert(ino, file);
             }
         }
         self.found.extend(wanted.values().map(|&file| (file, Vec::new())));
-        self.search(wanted, &door.top, door.device);
+        self.search(wanted, &control.top, control.device);
         Ok(())
     }
 
     /// Those of `files`, and of the directories above them, whose names in the record may be
     /// incomplete or out of date.
-    fn doubtful(&self, graph: &Graph, record: &Record, mut files: Vec<Index>) -> Vec<Index> {
-        let lapse = graph.lapses.start.max(graph.lapses.loss);
-        let (mut seen, mut doubtful) = (vec![false; graph.files.len()], Vec::new());
+    fn unverified(&self, graph: &Graph, record: &Record, mut files: Vec<Index>) -> Vec<Index> {
+        let last_gap = graph.last_gaps.start.max(graph.last_gaps.loss);
+        let (mut seen, mut unverified) = (vec![false; graph.files.len()], Vec::new());
         while let Some(index) = files.pop() {
             if std::mem::replace(&mut seen[index as usize], true) || self.found.contains_key(&index)
             {
                 continue;
             }
             let file = &graph.files[index as usize];
-            files.extend(spots(file).map(|(dir, _)| dir));
-            if !file.is_dead && (record.is_censored || file.born <= lapse) {
-                doubtful.push(index);
+            files.extend(locations(file).map(|(dir, _)| dir));
+            if !file.is_dead && (record.is_filtered || file.born <= last_gap) {
+                unverified.push(index);
             }
         }
-        doubtful
+        unverified
     }
 
     /// The file's paths according to the record, if they exist and account for all its links.
     fn confirm(&self, graph: &Graph, file: Index, device: u64) -> Option<Vec<PathBuf>> {
         let (mut paths, mut links) = (self.of(graph, file), 1);
         paths.retain(|path| {
-            let facts = fs::symlink_metadata(path).ok();
-            let facts =
-                facts.filter(|it| (it.dev(), it.ino()) == (device, graph.files[file as usize].ino));
-            facts.inspect(|it| links = names_of(it)).is_some()
+            let metadata = fs::symlink_metadata(path).ok();
+            let metadata = metadata
+                .filter(|it| (it.dev(), it.ino()) == (device, graph.files[file as usize].ino));
+            metadata.inspect(|it| links = names_of(it)).is_some()
         });
         (paths.len() == links).then_some(paths)
     }
@@ -140,8 +141,9 @@ impl Paths {
     }
 
     pub fn exists(&self, graph: &Graph, file: Index) -> bool {
-        let by_record =
-            || !graph.files[file as usize].spots.is_empty() && !graph.files[file as usize].is_dead;
+        let by_record = || {
+            !graph.files[file as usize].locations.is_empty() && !graph.files[file as usize].is_dead
+        };
         self.found.get(&file).map_or_else(by_record, |paths| !paths.is_empty())
     }
 
@@ -149,14 +151,14 @@ impl Paths {
     pub fn of(&self, graph: &Graph, file: Index) -> Vec<PathBuf> {
         match self.found.get(&file) {
             Some(paths) if !paths.is_empty() => paths.clone(),
-            _ => {
-                spots(&graph.files[file as usize]).filter_map(|spot| self.at(graph, spot)).collect()
-            }
+            _ => locations(&graph.files[file as usize])
+                .filter_map(|location| self.at(graph, location))
+                .collect(),
         }
     }
 
     /// The path of a directory entry, based on the path that its directory has now.
-    pub fn at(&self, graph: &Graph, (mut dir, name): Spot) -> Option<PathBuf> {
+    pub fn at(&self, graph: &Graph, (mut dir, name): Location) -> Option<PathBuf> {
         let mut names = vec![name];
         while names.len() < MAX_DEPTH {
             if let Some(known) = self.found.get(&dir).and_then(|paths| paths.first()) {
@@ -166,7 +168,7 @@ impl Paths {
                 );
                 return Some(path);
             }
-            let (above, name) = spots(graph.files.get(dir as usize)?).next()?;
+            let (above, name) = locations(graph.files.get(dir as usize)?).next()?;
             dir = above;
             names.push(name);
         }
@@ -174,6 +176,6 @@ impl Paths {
     }
 }
 
-fn names_of(facts: &fs::Metadata) -> usize {
-    if facts.is_dir() { 1 } else { facts.nlink() as usize }
+fn names_of(metadata: &fs::Metadata) -> usize {
+    if metadata.is_dir() { 1 } else { metadata.nlink() as usize }
 }

@@ -9,53 +9,53 @@ use std::time::{Duration, Instant};
 
 use wappa_provenance::event::{Action, Event};
 
-use crate::door::{Door, Order, order_tracker};
+use crate::control::{Control, TrackerRequest, ask_tracker};
 use crate::{Cursor, History};
 
 /// How long to wait for a recorded call that is still running.
-const PATIENCE: Duration = Duration::from_secs(2);
+const RUNNING_CALL_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(1);
 
 /// A copy of what this user may see of a mount's record. It keeps the mount busy.
 pub struct Record {
-    pub(crate) door: RefCell<Door>,
+    pub(crate) control: RefCell<Control>,
     pub(crate) events: Vec<u8>,
     pub(crate) end: Cursor,
     /// Whether some of the events that were asked for have been dropped.
     pub(crate) lacks_start: bool,
-    pub(crate) is_censored: bool,
+    pub(crate) is_filtered: bool,
     pub(crate) has_tracker: bool,
 }
 
 impl Record {
     /// Reads the record of the mount that holds `path`.
     pub fn read(path: impl AsRef<Path>) -> io::Result<Record> {
-        let door = Door::open(path.as_ref())?;
-        let has_tracker = order_tracker(door.device, Order::CatchUp);
-        Ok(Record { has_tracker, ..Record::fetch(door, None)? })
+        let control = Control::open(path.as_ref())?;
+        let has_tracker = ask_tracker(control.device, TrackerRequest::CatchUp);
+        Ok(Record { has_tracker, ..Record::fetch(control, None)? })
     }
 
     /// Fails as [`read`](Self::read) would if the mount that holds `path` has no record.
     pub fn check(path: impl AsRef<Path>) -> io::Result<()> {
-        Door::open(path.as_ref()).map(drop)
+        Control::open(path.as_ref()).map(drop)
     }
 
     /// Reads only the events after an earlier record's [`end`](Self::end). If that position is no
     /// longer valid, it reads all events, and [`changes`](Self::changes) begins with
     /// [`Change::Unknown`](crate::Change::Unknown).
     pub fn read_after(path: impl AsRef<Path>, earlier: Cursor) -> io::Result<Record> {
-        Record::fetch(Door::open(path.as_ref())?, Some(earlier))
+        Record::fetch(Control::open(path.as_ref())?, Some(earlier))
     }
 
-    fn fetch(mut door: Door, earlier: Option<Cursor>) -> io::Result<Record> {
-        let now = door.read(u64::MAX)?;
+    fn fetch(mut control: Control, earlier: Option<Cursor>) -> io::Result<Record> {
+        let now = control.read(u64::MAX)?;
         let (session, end) = (now.session, now.end);
         let from = earlier.filter(|it| it.session == session).map(|it| it.position);
         let (mut position, mut events) = (from.unwrap_or(0), Vec::new());
-        let (mut lacks_start, mut is_censored) = (earlier.is_some() && from.is_none(), false);
+        let (mut lacks_start, mut is_filtered) = (earlier.is_some() && from.is_none(), false);
         let mut stalled = None;
         loop {
-            let page = door.read(position)?;
+            let page = control.read(position)?;
             if page.session != session {
                 return Err(Error::other(
                     "the record was switched off and on meanwhile; try again",
@@ -63,17 +63,19 @@ impl Record {
             }
             events.extend_from_slice(page.events);
             lacks_start |= page.kept_from > position;
-            is_censored |= page.is_censored;
+            is_filtered |= page.is_filtered;
             let has_moved = page.next != position;
             position = page.next;
-            if position >= end || stalled.is_some_and(|it: Instant| it.elapsed() > PATIENCE) {
+            if position >= end
+                || stalled.is_some_and(|it: Instant| it.elapsed() > RUNNING_CALL_TIMEOUT)
+            {
                 break;
             }
             stalled = (!has_moved).then(|| stalled.unwrap_or_else(Instant::now));
             stalled.inspect(|_| thread::sleep(RETRY));
         }
-        let (door, end) = (door.into(), Cursor { session, position });
-        Ok(Record { door, events, end, lacks_start, is_censored, has_tracker: false })
+        let (control, end) = (control.into(), Cursor { session, position });
+        Ok(Record { control, events, end, lacks_start, is_filtered, has_tracker: false })
     }
 
     /// Builds the dependency graph, on which queries run.

@@ -122,8 +122,8 @@ impl History<'_> {
         let dirs = command.streams.iter().filter_map(|stream| Some(stream.as_ref()?.1?.0));
         self.paths.learn(&self.graph, self.record, dirs)?;
         Ok(command.streams.map(|stream| match stream {
-            Some((Object::File(file), spot, appends)) => {
-                let path = spot.and_then(|spot| self.paths.at(&self.graph, spot));
+            Some((Object::File(file), location, appends)) => {
+                let path = location.and_then(|location| self.paths.at(&self.graph, location));
                 Stream::File { ino: file.ino, path, appends }
             }
             Some((Object::Pipe(number), ..)) => Stream::Pipe(number),

@@ -12,16 +12,16 @@ use wappa::{
 };
 
 use crate::LIMIT_OPTION;
-use crate::door::Door;
+use crate::control::Control;
 use crate::event::{Action, Fate, FileId, MAX_TEXT_BYTES, Place};
 use crate::generations::Generations;
-use crate::keeper::{Flow, Keeper, MIN_LIMIT_BYTES, State};
 use crate::protocol::COMMAND;
-use crate::shelf::{Memory, Shelf};
+use crate::recorder::{MIN_LIMIT_BYTES, Recorder, State, WriteMode};
+use crate::storage::{Memory, Storage};
 
 /// The layer. Over a base with no private storage, the record is kept in memory until the unmount.
 pub struct Provenance<F> {
-    keeper: Arc<Keeper<F>>,
+    recorder: Arc<Recorder<F>>,
     generations: Generations,
     /// The user who mounted. They can read the volume anyway, so no event is hidden from them.
     owner: u32,
@@ -49,8 +49,8 @@ fn limit(options: &Options) -> Result<Option<u64>, Failure> {
     }
 }
 
-fn flow(read_only: bool) -> Flow {
-    if read_only { Flow::Off } else { Flow::Free }
+fn write_mode(read_only: bool) -> WriteMode {
+    if read_only { WriteMode::Off } else { WriteMode::Writable }
 }
 
 fn is_last_name(attr: &Attr) -> bool {
@@ -59,7 +59,7 @@ fn is_last_name(attr: &Attr) -> bool {
 
 impl Saved {
     fn new(cx: &Context, mount: &Mount) -> Result<Saved, Failure> {
-        let state = State::new(flow(mount.read_only), cx.random(), limit(&mount.options)?);
+        let state = State::new(write_mode(mount.read_only), cx.random(), limit(&mount.options)?);
         Ok(Saved { state, memory: Memory::new() })
     }
 }
@@ -67,19 +67,20 @@ impl Saved {
 impl<F: FileSystem> Provenance<F> {
     #[inline(never)]
     fn start(cx: &Context, mount: &Mount, base: F, saved: Saved) -> Result<Self, Failure> {
-        let shelf = Shelf::new(base, saved.memory);
-        let keeper = Arc::new(Keeper::new(shelf, saved.state, mount));
-        let tended = keeper.clone();
-        let step = move || tended.step(&Context::current(Caller::default()));
-        let worker = mount.background.then(|| Worker::spawn("wappa-prov", &keeper.bell, step));
+        let storage = Storage::new(base, saved.memory);
+        let recorder = Arc::new(Recorder::new(storage, saved.state, mount));
+        let for_worker = recorder.clone();
+        let step = move || for_worker.step(&Context::current(Caller::default()));
+        let worker =
+            mount.background.then(|| Worker::spawn("wappa-prov", &recorder.doorbell, step));
         let (owner, worker) = (cx.caller().uid, worker.transpose()?.into());
-        Ok(Provenance { keeper, generations: Generations::new(), owner, worker })
+        Ok(Provenance { recorder, generations: Generations::new(), owner, worker })
     }
 
     /// Notes on the volume that later mounts must record too. Called when a mount becomes writable,
     /// since recording may have been switched off earlier.
     fn switch_on(&self, cx: &Context) {
-        if let Err(errno) = self.keeper.remember(cx, true) {
+        if let Err(errno) = self.recorder.remember(cx, true) {
             wappa::log::error!("cannot note that the volume records provenance ({errno})");
         }
     }
@@ -94,7 +95,7 @@ impl<F: FileSystem> Provenance<F> {
         action: Action,
         call: &dyn Fn(&Context) -> Result<T>,
     ) -> Result<T> {
-        self.keeper.change(cx, action, call, &|_| action)
+        self.recorder.change(cx, action, call, &|_| action)
     }
 
     fn make(
@@ -109,7 +110,7 @@ impl<F: FileSystem> Provenance<F> {
             (new.mode.file_type().into(), &target[..target.len().min(MAX_TEXT_BYTES)]);
         let action = |file| Action::Create { place, kind, target, file };
         let made =
-            self.keeper.change(cx, action(FileId::HIDDEN), call, &|attr| action(attr.into()));
+            self.recorder.change(cx, action(FileId::HIDDEN), call, &|attr| action(attr.into()));
         made.inspect(|attr| self.generations.remember(attr.into()))
     }
 
@@ -120,13 +121,13 @@ impl<F: FileSystem> Provenance<F> {
         name: Name,
         call: &dyn Fn(&Context) -> Result<()>,
     ) -> Result<()> {
-        let (file, died) = self.occupant(cx, dir, name)?;
+        let (file, died) = self.file_at(cx, dir, name)?;
         self.change(cx, Action::Unlink { place: Place::new(dir, name), file, died }, call)
     }
 
     /// Looks up a name. Returns its file, and whether that is the file's last name.
     #[inline(never)]
-    fn occupant(&self, cx: &Context, dir: Ino, name: Name) -> Result<(FileId, bool)> {
+    fn file_at(&self, cx: &Context, dir: Ino, name: Name) -> Result<(FileId, bool)> {
         self.base().lookup(cx, dir, name).map(|attr| ((&attr).into(), is_last_name(&attr)))
     }
 }
@@ -144,7 +145,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
         let mut saved = Saved::new(cx, mount)?;
         saved.state.continues = mount.start == Start::Resuming;
         let layer = Self::start(cx, mount, base, saved)?;
-        if matches!(layer.keeper.state(cx).journal(), Err(Errno::EPROTO)) {
+        if matches!(layer.recorder.state(cx).journal(), Err(Errno::EPROTO)) {
             let message = "the provenance record is of a later release; mount without the layer";
             return Err(Failure::new(Errno::EPROTO, message));
         }
@@ -152,7 +153,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
             layer.switch_on(cx);
         }
         if mount.journal.is_some() && mount.start == Start::Mounting {
-            layer.keeper.tend(cx);
+            layer.recorder.maintain(cx);
         }
         Ok(layer)
     }
@@ -163,34 +164,35 @@ impl<F: FileSystem> Layer for Provenance<F> {
     }
 
     fn base(&self) -> &F {
-        &self.keeper.shelf.base
+        &self.recorder.storage.base
     }
 
     fn destroy(&self, cx: &Context) -> Result<()> {
         drop(self.worker.lock().take());
-        self.keeper.pause(cx, Flow::Off, || self.base().destroy(cx))
+        self.recorder.pause(cx, WriteMode::Off, || self.base().destroy(cx))
     }
 
     fn remount(&self, cx: &Context, read_only: bool, options: &Options) -> Result<(), Failure> {
         let limit = limit(options)?;
-        self.keeper.pause(cx, flow(read_only), || self.base().remount(cx, read_only, options))?;
+        self.recorder
+            .pause(cx, write_mode(read_only), || self.base().remount(cx, read_only, options))?;
         if !read_only {
             self.switch_on(cx);
         }
-        let mut state = self.keeper.peek();
+        let mut state = self.recorder.peek();
         state.limit = limit.or(state.limit);
         Ok(())
     }
 
     fn prepare_handover(&self, cx: &Context) -> Result<(), Failure> {
-        self.keeper.tend(cx);
+        self.recorder.maintain(cx);
         self.base().prepare_handover(cx)
     }
 
     fn hand_over(&self, cx: &Context, handover: &mut Handover) -> Result<(), Failure> {
-        let memory = self.keeper.shelf.memory.as_ref().map(|it| it.lock().clone());
+        let memory = self.recorder.storage.memory.as_ref().map(|it| it.lock().clone());
         handover.offer(&Saved {
-            state: self.keeper.peek().clone(),
+            state: self.recorder.peek().clone(),
             memory: memory.unwrap_or_default(),
         })?;
         self.base().hand_over(cx, handover)
@@ -217,7 +219,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
             Some(size) => {
                 self.change(cx, Action::Truncate { file: self.identify(cx, ino)?, size }, &call)
             }
-            None if is_touch => call(cx).inspect(|attr| self.keeper.note_touch(cx, attr.into())),
+            None if is_touch => call(cx).inspect(|attr| self.recorder.note_touch(cx, attr.into())),
             None => call(cx),
         }
     }
@@ -232,12 +234,12 @@ impl<F: FileSystem> Layer for Provenance<F> {
     ) -> Result<()> {
         let file = self.identify(cx, ino)?;
         let outcome = self.base().setxattr(cx, ino, name, value, mode);
-        outcome.inspect(|()| self.keeper.note_touch(cx, file))
+        outcome.inspect(|()| self.recorder.note_touch(cx, file))
     }
 
     fn removexattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<()> {
         let file = self.identify(cx, ino)?;
-        self.base().removexattr(cx, ino, name).inspect(|()| self.keeper.note_touch(cx, file))
+        self.base().removexattr(cx, ino, name).inspect(|()| self.recorder.note_touch(cx, file))
     }
 
     fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
@@ -278,8 +280,8 @@ impl<F: FileSystem> Layer for Provenance<F> {
     }
 
     fn rename(&self, cx: &Context, rename: &Rename) -> Result<()> {
-        let (file, _) = self.occupant(cx, rename.from_dir, rename.from)?;
-        let displaced = match self.occupant(cx, rename.to_dir, rename.to) {
+        let (file, _) = self.file_at(cx, rename.from_dir, rename.from)?;
+        let displaced = match self.file_at(cx, rename.to_dir, rename.to) {
             Err(Errno::ENOENT) => None,
             Err(errno) => return Err(errno),
             Ok((other, _)) if other == file => return self.base().rename(cx, rename),
@@ -295,63 +297,63 @@ impl<F: FileSystem> Layer for Provenance<F> {
 
     fn open(&self, cx: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle> {
         let action = Action::Open { file: self.identify(cx, ino)?, flags: flags.bits() };
-        self.base().open(cx, ino, flags).inspect(|_| self.keeper.note(cx, action))
+        self.base().open(cx, ino, flags).inspect(|_| self.recorder.note(cx, action))
     }
 
     fn release(&self, cx: &Context, ino: Ino, handle: Handle, flags: OpenFlags) {
         if let Ok(file) = self.identify(cx, ino) {
-            self.keeper.note(cx, Action::Close { file, flags: flags.bits() });
+            self.recorder.note(cx, Action::Close { file, flags: flags.bits() });
         }
         self.base().release(cx, ino, handle, flags);
     }
 
     fn fsync(&self, cx: &Context, ino: Ino, data_only: bool) -> Result<()> {
-        self.keeper.flush(cx);
+        self.recorder.flush(cx);
         self.base().fsync(cx, ino, data_only)
     }
 
     fn fsyncdir(&self, cx: &Context, dir: Ino, data_only: bool) -> Result<()> {
-        self.keeper.flush(cx);
+        self.recorder.flush(cx);
         self.base().fsyncdir(cx, dir, data_only)
     }
 
     fn sync(&self, cx: &Context, level: SyncLevel) -> Result<()> {
         if level == SyncLevel::Settled {
-            return self.keeper.pause(cx, Flow::Frozen, || self.base().sync(cx, level));
+            return self.recorder.pause(cx, WriteMode::Frozen, || self.base().sync(cx, level));
         }
-        self.keeper.flush(cx);
+        self.recorder.flush(cx);
         self.base().sync(cx, level)
     }
 
     fn thaw(&self, cx: &Context) {
         self.base().thaw(cx);
-        self.keeper.thaw();
+        self.recorder.thaw();
     }
 
     fn shutdown(&self, cx: &Context) {
         self.base().shutdown(cx);
-        self.keeper.stop();
+        self.recorder.stop();
     }
 
     fn ioctl(&self, cx: &Context, ino: Ino, command: u32, data: &mut [u8]) -> Result<u32> {
         if command != COMMAND {
             return self.base().ioctl(cx, ino, command, data);
         }
-        Door { keeper: &self.keeper, cx, owner: self.owner }.serve(data).map(|()| 0)
+        Control { recorder: &self.recorder, cx, owner: self.owner }.serve(data).map(|()| 0)
     }
 
     fn fallocate(&self, cx: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
-        self.keeper.before_change(cx);
+        self.recorder.before_change(cx);
         self.base().fallocate(cx, ino, span, how)
     }
 
     fn write(&self, cx: &Context, ino: Ino, offset: u64, data: &[u8]) -> Result<()> {
-        self.keeper.before_change(cx);
+        self.recorder.before_change(cx);
         self.base().write(cx, ino, offset, data)
     }
 
     fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
-        self.keeper.before_change(cx);
+        self.recorder.before_change(cx);
         self.base().written(cx, ino, completion)
     }
 
@@ -369,7 +371,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
     fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
         self.base().counters(report);
         let (recorded, limit) = {
-            let mut state = self.keeper.peek();
+            let mut state = self.recorder.peek();
             (state.journal().map_or(0, |journal| journal.end()), state.limit.unwrap_or(0))
         };
         report("history_bytes", recorded.min(limit));

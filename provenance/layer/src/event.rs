@@ -186,7 +186,7 @@ pub enum Action<'a> {
 
 impl Action<'_> {
     /// Whether the tracker may report this.
-    pub fn is_the_trackers(&self) -> bool {
+    pub fn is_from_tracker(&self) -> bool {
         use Action::{Exec, Exit, Fork, Loss, Read, Text, Tracked, Write};
         matches!(
             self,

@@ -55,7 +55,7 @@ impl Journal {
     }
 
     /// The position before which the record is final: no running call can add an item there.
-    pub fn horizon(&self) -> u64 {
+    pub fn final_until(&self) -> u64 {
         self.undecided.first().copied().unwrap_or(self.next)
     }
 

@@ -17,13 +17,13 @@
 
 extern crate alloc;
 
+mod access_filter;
 mod calls;
-mod censor;
-mod door;
+mod control;
 mod generations;
 mod journal;
-mod keeper;
-mod shelf;
+mod recorder;
+mod storage;
 
 #[doc(hidden)]
 pub mod event;

@@ -42,7 +42,7 @@ pub struct Page<'a> {
     /// Where the record ends. Reading stops short of that while a recorded call is running.
     pub end: u64,
     /// Whether something was left out that the caller may not see.
-    pub is_censored: bool,
+    pub is_filtered: bool,
     #[serde(with = "serde_bytes")]
     pub events: &'a [u8],
 }

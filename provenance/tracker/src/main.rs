@@ -8,11 +8,11 @@
 
 #![forbid(unsafe_code)]
 
-mod courier;
-mod latecomers;
-mod orders;
+mod control;
+mod filter;
+mod forwarder;
+mod preexisting;
 mod probes;
-mod sieve;
 mod translate;
 
 use std::cell::RefCell;
@@ -25,19 +25,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use libbpf_rs::RingBufferBuilder;
 use rustix::time::{ClockId, clock_gettime};
-use wappa_prov::tracker::Order;
+use wappa_prov::tracker::TrackerRequest;
 use zerocopy::FromBytes;
 
-use crate::courier::Courier;
-use crate::orders::Orders;
+use crate::control::ControlSocket;
+use crate::filter::Filter;
+use crate::forwarder::Forwarder;
 use crate::probes::{Probes, Report};
-use crate::sieve::Sieve;
 use crate::translate::Translator;
 
 /// How long reports are left to accumulate in the ring, so that each does not cause a wakeup.
-const GATHERING: Duration = Duration::from_millis(100);
+const BATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the mount is left closed between two exchanges.
-const ABSENCE: Duration = Duration::from_millis(500);
+const EXCHANGE_INTERVAL: Duration = Duration::from_millis(500);
 
 fn nanos(clock: ClockId) -> i64 {
     let time = clock_gettime(clock);
@@ -64,29 +64,30 @@ fn main() -> ExitCode {
 
 fn track() -> Result<()> {
     let dir = PathBuf::from(std::env::args_os().nth(1).context("use `wappa prov track DIR`")?);
-    let mut courier = Courier::new(&dir)?;
-    let orders = Orders::listen(courier.device)?;
+    let mut forwarder = Forwarder::new(&dir)?;
+    let socket = ControlSocket::listen(forwarder.device)?;
     let probes = Probes::attach()?;
-    courier.begin();
+    forwarder.begin();
 
-    let (sieve, mut translator) = (RefCell::new(Sieve::default()), Translator::new(courier.device));
+    let (filter, mut translator) =
+        (RefCell::new(Filter::default()), Translator::new(forwarder.device));
     let (reports, mut ring) = (probes.map("reports")?, RingBufferBuilder::new());
     ring.add(&reports, |bytes| {
         if let Ok((report, text)) = Report::read_from_prefix(bytes) {
-            translator.take(&report, text, &mut sieve.borrow_mut());
+            translator.take(&report, text, &mut filter.borrow_mut());
         }
         0
     })?;
     let losses = probes.map("losses")?;
     ring.add(&losses, |_| {
-        sieve.borrow_mut().has_lost = true;
+        filter.borrow_mut().has_lost = true;
         0
     })?;
     let (ring, mut skips) = (ring.build()?, probes.skips()?);
     let mut drain = || {
         ring.consume()?;
         let earlier = std::mem::replace(&mut skips, probes.skips()?);
-        sieve.borrow_mut().has_lost |= earlier != skips;
+        filter.borrow_mut().has_lost |= earlier != skips;
         anyhow::Ok(())
     };
 
@@ -94,22 +95,22 @@ fn track() -> Result<()> {
     let _ = rustix::process::setsid();
     rustix::stdio::dup2_stderr(File::options().write(true).open("/dev/null")?)?;
 
-    let (mut visited, mut has_news) = (Instant::now(), true);
+    let (mut exchanged_at, mut has_new_reports) = (Instant::now(), true);
     loop {
-        let order = if has_news {
-            orders.wait(None, Some(GATHERING))
+        let request = if has_new_reports {
+            socket.wait(None, Some(BATCH_INTERVAL))
         } else {
-            orders.wait(Some(reports.as_fd()), None)
+            socket.wait(Some(reports.as_fd()), None)
         }?;
         drain()?;
-        has_news = order.is_none() && visited.elapsed() < ABSENCE;
-        if !has_news {
-            courier.visit(&mut drain, &sieve)?;
-            visited = Instant::now();
+        has_new_reports = request.is_none() && exchanged_at.elapsed() < EXCHANGE_INTERVAL;
+        if !has_new_reports {
+            forwarder.exchange(&mut drain, &filter)?;
+            exchanged_at = Instant::now();
         }
-        if let Some((order, client)) = order {
-            client.confirm(order);
-            if order == Order::Stop {
+        if let Some((request, client)) = request {
+            client.confirm(request);
+            if request == TrackerRequest::Stop {
                 return Ok(());
             }
         }

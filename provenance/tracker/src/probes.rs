@@ -75,7 +75,8 @@ pub struct Probes {
 
 impl Probes {
     pub fn attach() -> Result<Probes> {
-        let inode = |path| fs::metadata(path).map(|facts| facts.ino()).context("is /proc mounted?");
+        let inode =
+            |path| fs::metadata(path).map(|metadata| metadata.ino()).context("is /proc mounted?");
         ensure!(
             inode("/proc/self/ns/pid")? == FIRST_PID_NAMESPACE,
             "it cannot run in a container's pid namespace; run it on the host"
@@ -106,8 +107,8 @@ impl Probes {
     pub fn skips(&self) -> Result<u64> {
         let of = |program: Program| {
             let path = format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd());
-            let facts = fs::read_to_string(path)?;
-            let count = facts.lines().find_map(|line| line.strip_prefix("recursion_misses:"));
+            let fdinfo = fs::read_to_string(path)?;
+            let count = fdinfo.lines().find_map(|line| line.strip_prefix("recursion_misses:"));
             Ok(count.context("the kernel does not count skipped probes")?.trim().parse::<u64>()?)
         };
         self.object.progs().map(of).sum()

@@ -5,8 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 
 use wappa_provenance::event::{Action, Event, FileId, Object, ProcessId, Seen, Writing};
 
+use crate::filter::{Filter, Texts};
 use crate::probes::{self, Report};
-use crate::sieve::{Sieve, Texts};
 
 /// The unit of [`ProcessId::started`].
 const TICK_NS: u64 = 10_000_000;
@@ -43,7 +43,7 @@ impl Translator {
         }
     }
 
-    pub fn take(&mut self, report: &Report, text: &[u8], sieve: &mut Sieve) {
+    pub fn take(&mut self, report: &Report, text: &[u8], filter: &mut Filter) {
         let (process, objects) = (id(report.process), report.objects.map(|it| self.object(it)));
         let event = |action| {
             let name = report.name.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -57,16 +57,16 @@ impl Translator {
             }
         };
         match (report.kind, objects[0]) {
-            (probes::FORK, _) => sieve.take(&event(Action::Fork { parent: id(report.parent) })),
-            (probes::EXIT, _) => sieve.take(&event(Action::Exit { status: report.detail as u32 })),
-            (probes::READ, Some(object)) => sieve.take(&event(Action::Read { object })),
+            (probes::FORK, _) => filter.take(&event(Action::Fork { parent: id(report.parent) })),
+            (probes::EXIT, _) => filter.take(&event(Action::Exit { status: report.detail as u32 })),
+            (probes::READ, Some(object)) => filter.take(&event(Action::Read { object })),
             (probes::WRITE, Some(object)) => {
                 let how = match report.detail {
                     probes::AFRESH => Writing::Afresh,
                     probes::MAPPED => Writing::Mapped,
                     _ => Writing::Plain,
                 };
-                sieve.take(&event(Action::Write { object, how }));
+                filter.take(&event(Action::Write { object, how }));
             }
             (probes::PROGRAM, _) => self.texts(report).program = text.into(),
             (probes::DIRECTORY, _) => self.texts(report).directory = path_from_leaf(text),
@@ -76,7 +76,7 @@ impl Translator {
                     if report.detail & probes::IS_CUT == 0 { Seen::Whole } else { Seen::Cut };
                 let streams =
                     std::array::from_fn(|fd| Some((objects[fd]?, report.detail >> fd & 1 != 0)));
-                sieve.take_exec(&event(Action::Exec { streams, seen }), self.texts(report));
+                filter.take_exec(&event(Action::Exec { streams, seen }), self.texts(report));
                 self.texts.remove(&process.pid);
             }
             _ => {}

@@ -10,7 +10,7 @@ use anyhow::anyhow;
 use parking_lot::Mutex;
 use wappa_sched::Declaration;
 use wappa_sched::host::trace::{Entry, Step};
-use wappa_sched::host::{Action, Driver, Witness, set_witness};
+use wappa_sched::host::{Action, Driver, Observer, set_observer};
 
 use crate::recording::describe;
 use crate::stage::Stage;
@@ -52,7 +52,7 @@ impl Actor {
     /// completed.
     pub fn perform(stage: Arc<Stage>) -> u64 {
         let actor = Rc::new(Self { stage: Arc::clone(&stage), place: Cell::default() });
-        let (earlier, mut calls) = (set_witness(None), 0);
+        let (earlier, mut calls) = (set_observer(None), 0);
         while let Some(place) = stage.claim_entry() {
             let entry = &stage.recording.entries[place];
             actor.place.set((place, 0));
@@ -64,7 +64,7 @@ impl Actor {
                 Err(cause) => actor.explain(entry, &*cause),
             }
         }
-        set_witness(earlier);
+        set_observer(earlier);
         calls
     }
 
@@ -72,7 +72,7 @@ impl Actor {
         let Policy { declaration, driver } = &self.stage.policy;
         match entry {
             Entry::Start { setup, state, .. } => {
-                set_witness(None);
+                set_observer(None);
                 let started = Driver::start(declaration, setup).and_then(|mut driver| {
                     state.iter().try_for_each(|state| driver.take_over(state)).map(|()| driver)
                 });
@@ -81,7 +81,7 @@ impl Actor {
             }
             Entry::Call { call, answer: recorded, .. } => {
                 let Some(driver) = driver.lock().clone() else { return };
-                set_witness(Some(self.clone()));
+                set_observer(Some(self.clone()));
                 let answer = driver.call(call, &|action| self.did(action));
                 if let Some(step) = self.next_step() {
                     Halt::Differs(format!("returns in place of {step:?}")).now();
@@ -134,7 +134,7 @@ fn differs(what: &str, recorded: Option<Step>) {
     }
 }
 
-impl Witness for Actor {
+impl Observer for Actor {
     fn acquiring(&self) {
         match self.next_step() {
             Some(Step::Locked(turn)) if !std::thread::panicking() => {

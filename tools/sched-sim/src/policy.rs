@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use wappa_sched::host::trace::{Entry, MAGIC, Step};
-use wappa_sched::host::{Action, Answer, Call, Driver, Witness, set_witness};
+use wappa_sched::host::{Action, Answer, Call, Driver, Observer, set_observer};
 use wappa_sched::{Declaration, Failure, Setup};
 
 pub struct Policy {
@@ -43,12 +43,12 @@ impl Policy {
         let Some(recorder) = &self.recorder else {
             return (self.driver.call(&call, &act), actions.take());
         };
-        let (turn, earlier) = (recorder.next_turn(), set_witness(Some(recorder.clone())));
+        let (turn, earlier) = (recorder.next_turn(), set_observer(Some(recorder.clone())));
         let answer = self.driver.call(&call, &|action| {
             recorder.steps.borrow_mut().push(Step::Did(action));
             act(action);
         });
-        set_witness(earlier);
+        set_observer(earlier);
         let steps = recorder.steps.take().into();
         recorder.entries.borrow_mut().push(Entry::Call { turn, call, steps, answer: Some(answer) });
         (answer, actions.take())
@@ -77,7 +77,7 @@ impl Recorder {
     }
 }
 
-impl Witness for Recorder {
+impl Observer for Recorder {
     fn acquiring(&self) {
         self.steps.borrow_mut().push(Step::Locked(self.next_turn()));
     }

@@ -31,4 +31,4 @@ pub mod trace;
 pub use self::call::{Action, Answer, Call, Event, Message};
 pub use self::driver::{Driver, MAX_SLICE_NS};
 #[cfg(not(target_os = "none"))]
-pub use crate::sys::{Witness, set_witness};
+pub use crate::sys::{Observer, set_observer};

@@ -21,7 +21,7 @@ const MAX_PENDING: usize = 256;
 const PENDING_TIME: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum State {
     Accepted,
     HandshakeDone,
     Authenticated,
@@ -32,51 +32,51 @@ pub struct Connection {
     pub stream: Arc<TcpStream>,
     pub peer: SocketAddr,
     accepted: Instant,
-    stage: Mutex<Stage>,
+    state: Mutex<State>,
 }
 
 impl Connection {
     /// Fails if the connection has been closed meanwhile.
     pub fn mark_handshake_done(&self) -> Result<()> {
-        self.advance(Stage::HandshakeDone)
+        self.advance(State::HandshakeDone)
     }
 
     /// Fails if the connection has been closed meanwhile. Until this succeeds, the connection's
     /// thread may block only on its socket, since `make_room` may close the socket and join the
     /// thread.
     pub fn mark_authenticated(&self) -> Result<()> {
-        self.advance(Stage::Authenticated)
+        self.advance(State::Authenticated)
     }
 
     /// Ends the connection. Fails if that has been done already.
     pub fn close(&self) -> Result<()> {
         let _ = self.stream.shutdown(Shutdown::Both);
-        self.advance(Stage::Closed)
+        self.advance(State::Closed)
     }
 
-    fn advance(&self, next: Stage) -> Result<()> {
-        let mut stage = self.stage.lock();
-        if *stage == Stage::Closed {
+    fn advance(&self, next: State) -> Result<()> {
+        let mut state = self.state.lock();
+        if *state == State::Closed {
             return Err(Errno::ECONNRESET);
         }
-        *stage = next;
+        *state = next;
         Ok(())
     }
 
-    fn stage(&self) -> Stage {
-        *self.stage.lock()
+    fn state(&self) -> State {
+        *self.state.lock()
     }
 
     fn is_pending(&self) -> bool {
-        matches!(self.stage(), Stage::Accepted | Stage::HandshakeDone)
+        matches!(self.state(), State::Accepted | State::HandshakeDone)
     }
 
     /// Returns whether it was pending.
     fn close_if_pending(&self) -> bool {
-        let mut stage = self.stage.lock();
-        let is_pending = matches!(*stage, Stage::Accepted | Stage::HandshakeDone);
+        let mut state = self.state.lock();
+        let is_pending = matches!(*state, State::Accepted | State::HandshakeDone);
         if is_pending {
-            *stage = Stage::Closed;
+            *state = State::Closed;
             let _ = self.stream.shutdown(Shutdown::Both);
         }
         is_pending
@@ -93,33 +93,33 @@ impl<'scope, 'env> Connections<'scope, 'env> {
         Connections { scope, open: Vec::new() }
     }
 
-    /// Runs `attend` on a new thread, and closes the connection when it returns.
+    /// Runs `serve` on a new thread, and closes the connection when it returns.
     pub fn add(
         &mut self,
         stream: TcpStream,
         peer: SocketAddr,
-        attend: impl FnOnce(&Connection) + Send + 'scope,
+        serve: impl FnOnce(&Connection) + Send + 'scope,
     ) {
-        let authenticated = self.open.iter().filter(|(it, _)| it.stage() == Stage::Authenticated);
+        let authenticated = self.open.iter().filter(|(it, _)| it.state() == State::Authenticated);
         if authenticated.count() >= MAX_AUTHENTICATED {
             return;
         }
         if self.pending().count() >= MAX_PENDING {
             self.make_room();
         }
-        let (stream, stage) = (stream.into(), Stage::Accepted.into());
-        let connection = Arc::new(Connection { stream, peer, accepted: Instant::now(), stage });
-        let attended = connection.clone();
+        let (stream, state) = (stream.into(), State::Accepted.into());
+        let connection = Arc::new(Connection { stream, peer, accepted: Instant::now(), state });
+        let served = connection.clone();
         let thread = thread::Builder::new().spawn_scoped(self.scope, move || {
-            attend(&attended);
-            let _ = attended.close();
+            serve(&served);
+            let _ = served.close();
         });
         self.open.extend(thread.map(|thread| (connection, thread)));
     }
 
     /// Closes the pending connections that are past their deadline, and drops those whose threads
     /// have ended.
-    pub fn tidy(&mut self) {
+    pub fn reap(&mut self) {
         for (_, late) in self.pending().filter(|(_, it)| it.accepted.elapsed() >= PENDING_TIME) {
             late.close_if_pending();
         }
@@ -140,7 +140,7 @@ impl<'scope, 'env> Connections<'scope, 'env> {
         let mut counts = HashMap::<_, usize>::new();
         self.pending().for_each(|(_, it)| *counts.entry(it.peer.ip()).or_default() += 1);
         let victim = self.pending().max_by_key(|(_, it)| {
-            (counts.get(&it.peer.ip()), it.stage() == Stage::Accepted, Reverse(it.accepted))
+            (counts.get(&it.peer.ip()), it.state() == State::Accepted, Reverse(it.accepted))
         });
         if let Some((index, _)) = victim.filter(|(_, it)| it.close_if_pending()) {
             // Wait for its thread, or threads could be created faster than they exit.

@@ -17,15 +17,15 @@ use wappa::{
     Ino, Mount, Name, OpenFlags, Result,
 };
 
-use crate::holdings::{Holder, Holdings, Opened};
+use crate::references::{Opened, References, SessionReferences};
 
 pub struct Export {
     pub fs: Box<dyn FileSystem>,
     pub config: Config,
     pub read_only: bool,
-    turn: RwLock<()>,
+    call_lock: RwLock<()>,
     /// Never held during a call into the file system.
-    pub holdings: Mutex<Holdings>,
+    pub references: Mutex<References>,
 }
 
 /// One call of one session.
@@ -61,7 +61,13 @@ impl Export {
         let fs = wappa::streamed(declaration.init(&own_context(), mount)?, mount)?;
         let (config, read_only) = (fs.config(), mount.read_only);
         wappa::host::check_recorder(&*fs, &own_context(), read_only)?;
-        Ok(Export { fs, config, read_only, turn: RwLock::default(), holdings: Mutex::default() })
+        Ok(Export {
+            fs,
+            config,
+            read_only,
+            call_lock: RwLock::default(),
+            references: Mutex::default(),
+        })
     }
 
     pub fn unmount(self) -> Result<()> {
@@ -73,7 +79,8 @@ impl Export {
             return Err(Errno::EROFS);
         }
         let runs_alone = changes_metadata(op) || matches!(op, Op::Forget { .. });
-        let _turn = if runs_alone { Ok(self.turn.write()) } else { Err(self.turn.read()) };
+        let _guard =
+            if runs_alone { Ok(self.call_lock.write()) } else { Err(self.call_lock.read()) };
         let mut call = Call { export: self, cx, session, leaving: Vec::new() };
         let result = call.check(op).and_then(|is_needed| match is_needed {
             true => call.make(op),
@@ -85,14 +92,14 @@ impl Export {
 
     /// Closes all the open files of a session that has ended, and drops its references.
     pub fn release_all(&self, session: SessionId) {
-        let (_alone, cx) = (self.turn.write(), &own_context());
-        let left = self.holdings.lock().remove(session);
-        left.into_iter().for_each(|(ino, opened)| self.let_go(cx, ino, opened));
+        let (_guard, cx) = (self.call_lock.write(), &own_context());
+        let left = self.references.lock().remove(session);
+        left.into_iter().for_each(|(ino, opened)| self.drop_reference(cx, ino, opened));
     }
 
-    fn let_go(&self, cx: &Context, ino: Ino, opened: Vec<Opened>) {
+    fn drop_reference(&self, cx: &Context, ino: Ino, opened: Vec<Opened>) {
         opened.into_iter().for_each(|opened| self.close(cx, ino, opened));
-        if !self.holdings.lock().is_held(ino) {
+        if !self.references.lock().is_held(ino) {
             self.fs.forget(cx, ino);
         }
     }
@@ -112,7 +119,7 @@ impl Call<'_> {
         if ino == Ino(0) {
             return Err(Errno::ESTALE);
         }
-        self.export.fs.getattr(self.cx, ino).inspect(|_| self.holder(|it| it.hold(ino)))
+        self.export.fs.getattr(self.cx, ino).inspect(|_| self.with_references(|it| it.hold(ino)))
     }
 
     /// Looks up a name that this call is going to remove or move, and notes it for `finish`. The
@@ -133,46 +140,51 @@ impl Call<'_> {
         let (export, fs, cx) = (self.export, &*self.export.fs, self.cx);
         let reply = match *op {
             Op::Open { ino, flags } => {
-                self.holder(|it| it.check_room())?;
+                self.with_references(|it| it.check_room())?;
                 let mode = flags & (OpenFlags::READ | OpenFlags::WRITE);
                 let opened = Opened::File(fs.open(cx, ino, flags)?, mode);
-                self.holder(|it| it.add(ino, opened)).into()
+                self.with_references(|it| it.add(ino, opened)).into()
             }
             Op::Opendir { dir } => {
-                self.holder(|it| it.check_room())?;
+                self.with_references(|it| it.check_room())?;
                 let opened = Opened::Directory(fs.opendir(cx, dir)?);
-                self.holder(|it| it.add(dir, opened)).into()
+                self.with_references(|it| it.add(dir, opened)).into()
             }
-            Op::Flush { ino, handle } => match self.holder(|it| it.get(ino, handle))? {
+            Op::Flush { ino, handle } => match self.with_references(|it| it.get(ino, handle))? {
                 Opened::File(..) if !export.config.features.contains(Features::FLUSH) => ().into(),
                 Opened::File(handle, _) => Op::Flush { ino, handle }.apply(fs, cx)?,
                 Opened::Directory(_) => return Err(Errno::EISDIR),
             },
             Op::Readdir { dir, handle, position, limit } => {
-                let Opened::Directory(handle) = self.holder(|it| it.get(dir, handle))? else {
+                let Opened::Directory(handle) = self.with_references(|it| it.get(dir, handle))?
+                else {
                     return Err(Errno::ENOTDIR);
                 };
                 Op::Readdir { dir, handle, position, limit }.apply(fs, cx)?
             }
             Op::Release { ino, handle, .. } | Op::Releasedir { dir: ino, handle } => {
-                export.close(cx, ino, self.holder(|it| it.take(ino, handle))?);
+                export.close(cx, ino, self.with_references(|it| it.take(ino, handle))?);
                 Reply::Done(())
             }
             Op::Forget { ino } => {
-                export.let_go(cx, ino, self.holder(|it| it.let_go(ino)).ok_or(Errno::ESTALE)?);
+                export.drop_reference(
+                    cx,
+                    ino,
+                    self.with_references(|it| it.drop_reference(ino)).ok_or(Errno::ESTALE)?,
+                );
                 Reply::Done(())
             }
             Op::Getlk { ino, lock } => {
-                export.holdings.lock().conflict(self.session, ino, lock).into()
+                export.references.lock().conflict(self.session, ino, lock).into()
             }
             Op::Setlk { ino, lock } => {
-                export.holdings.lock().set_lock(self.session, ino, lock)?.into()
+                export.references.lock().set_lock(self.session, ino, lock)?.into()
             }
             Op::Getattr { ino } => self.inode(ino)?.into(),
             _ => op.apply(fs, cx)?,
         };
         if let Reply::Attr(attr) = &reply {
-            self.holder(|it| it.hold(attr.ino));
+            self.with_references(|it| it.hold(attr.ino));
         }
         Ok(reply)
     }
@@ -185,14 +197,16 @@ impl Call<'_> {
     fn finish(mut self, has_succeeded: bool) {
         for (removal, file_type) in &self.leaving {
             if has_succeeded && *file_type == FileType::Regular {
-                self.export.holdings.lock().announce(removal, self.session);
+                self.export.references.lock().announce(removal, self.session);
             }
         }
         self.leaving.dedup_by_key(|(removal, _)| removal.ino);
-        self.leaving.iter().for_each(|(it, _)| self.export.let_go(self.cx, it.ino, Vec::new()));
+        self.leaving
+            .iter()
+            .for_each(|(it, _)| self.export.drop_reference(self.cx, it.ino, Vec::new()));
     }
 
-    fn holder<T>(&self, act: impl FnOnce(&mut Holder) -> T) -> T {
-        act(self.export.holdings.lock().of(self.session))
+    fn with_references<T>(&self, act: impl FnOnce(&mut SessionReferences) -> T) -> T {
+        act(self.export.references.lock().of(self.session))
     }
 }

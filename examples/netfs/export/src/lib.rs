@@ -17,10 +17,10 @@
 
 mod connections;
 mod export;
-mod holdings;
 mod key_file;
 mod locks;
 mod program;
+mod references;
 mod rules;
 mod server;
 

@@ -69,12 +69,12 @@ mod tests {
 
     #[test]
     fn each_byte_has_the_kind_that_its_owner_last_gave_it() {
-        let (mut dice, mut locks) = (fastrand::Rng::with_seed(1), Locks::default());
+        let (mut rng, mut locks) = (fastrand::Rng::with_seed(1), Locks::default());
         let mut expected = [[LockKind::Unlock; 16]; 2];
         for _ in 0..5000 {
-            let kind = [LockKind::Read, LockKind::Write, LockKind::Unlock][dice.usize(..3)];
-            let (owner, first) = (dice.u64(..2), dice.u64(..16));
-            let last = dice.u64(first..16);
+            let kind = [LockKind::Read, LockKind::Write, LockKind::Unlock][rng.usize(..3)];
+            let (owner, first) = (rng.u64(..2), rng.u64(..16));
+            let last = rng.u64(first..16);
             locks.set(Ino::ROOT, Lock::new(kind, first, last, owner, 0)).unwrap();
             expected[owner as usize][first as usize..=last as usize].fill(kind);
 

@@ -22,7 +22,7 @@ use crate::export::{Export, own_context};
 
 const MAX_SESSIONS: usize = 64;
 /// Anyone can cause a refusal, so at most one is logged in this interval.
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
+const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// How often the server checks for expired leases and for the stop flag.
 const TICK: Duration = Duration::from_millis(200);
 
@@ -32,7 +32,7 @@ pub struct Server {
     sessions: Mutex<HashMap<SessionId, Arc<Mutex<Session>>>>,
     key: Key,
     lease: Duration,
-    last_complaint: Mutex<Option<Instant>>,
+    last_refusal_log: Mutex<Option<Instant>>,
 }
 
 struct Session {
@@ -54,7 +54,7 @@ impl Server {
         lease: Duration,
     ) -> Result<Server, Failure> {
         let (export, sessions) = (Export::new(declaration, mount)?, Mutex::default());
-        Ok(Server { export, sessions, key, lease, last_complaint: Mutex::default() })
+        Ok(Server { export, sessions, key, lease, last_refusal_log: Mutex::default() })
     }
 
     /// Serves whoever comes to `listener` until `stop` is set, and then unmounts the file system.
@@ -64,10 +64,10 @@ impl Server {
             while !stop.load(Relaxed) {
                 self.end_sessions(self.lease);
                 let accepted = listener.accept_timeout(TICK);
-                connections.tidy();
+                connections.reap();
                 match accepted {
                     // Whatever goes wrong closes the connection, which the client will notice.
-                    Ok((stream, peer)) => connections.add(stream, peer, |it| _ = self.attend(it)),
+                    Ok((stream, peer)) => connections.add(stream, peer, |it| _ = self.serve(it)),
                     Err(Errno::ETIMEDOUT) => {}
                     Err(errno) => {
                         log::warn!("cannot accept a connection: {errno}");
@@ -81,7 +81,7 @@ impl Server {
         self.export.unmount()
     }
 
-    fn attend(&self, connection: &Connection) -> Result<()> {
+    fn serve(&self, connection: &Connection) -> Result<()> {
         let (mut channel, hello) = self.authenticate(connection)?;
         let (id, session) = match self.admit(&Hello::decode(&hello)?) {
             Ok(admitted) => admitted,
@@ -102,13 +102,13 @@ impl Server {
         stream.set_read_timeout(Some(self.lease))?;
         stream.set_write_timeout(Some(self.lease))?;
         let mut channel = Channel::respond(stream, &self.key)
-            .inspect_err(|&errno| self.complain(connection, errno))?;
+            .inspect_err(|&errno| self.log_refusal(connection, errno))?;
         connection.mark_handshake_done()?;
         let hello = channel.receive()?;
         connection.mark_authenticated().map(|()| (channel, hello))
     }
 
-    fn complain(&self, connection: &Connection, errno: Errno) {
+    fn log_refusal(&self, connection: &Connection, errno: Errno) {
         let reason = match errno {
             KEY_REJECTED => "it has another key",
             OLD_VERSION => "it is an old client, which has no key; upgrade it",
@@ -119,8 +119,8 @@ impl Server {
         if connection.close().is_err() {
             return;
         }
-        let mut last = self.last_complaint.lock();
-        if last.is_none_or(|last| last.elapsed() >= COMPLAINT_INTERVAL) {
+        let mut last = self.last_refusal_log.lock();
+        if last.is_none_or(|last| last.elapsed() >= REFUSAL_LOG_INTERVAL) {
             *last = Some(Instant::now());
             drop(last);
             log::warn!("refused {}: {reason}", connection.peer);
@@ -158,7 +158,7 @@ impl Server {
                 }
                 Some(op) => self.export.call(session.id, cx, op),
             };
-            let removals = self.export.holdings.lock().take_removals(session.id);
+            let removals = self.export.references.lock().take_removals(session.id);
             let frame = wire::frame(&Answer { result, removals })
                 .or_else(|errno| wire::frame(&Answer { result: Err(errno), removals: vec![] }))?;
             session.last_answer = Some(frame.into());

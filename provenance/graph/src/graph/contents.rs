@@ -12,7 +12,7 @@ use super::{Graph, Index, NONE};
 
 /// The most programs that count as possible writers of a file only because they inherited it. A log
 /// file is inherited by thousands.
-const MAX_HEIRS: usize = 16;
+const MAX_INHERITORS: usize = 16;
 
 /// A file that is open for writing.
 #[derive(Default)]
@@ -26,7 +26,7 @@ struct Writer {
     process: Index,
     was_seen_writing: bool,
     /// Whether it is a program that got the file as its standard output.
-    is_heir: bool,
+    is_inheritor: bool,
     /// The process's node at the time of its last write.
     last_written: Index,
     /// The edge that says that this open read the file. It is removed if the open turns out to
@@ -36,7 +36,7 @@ struct Writer {
 
 impl Graph<'_> {
     pub(super) fn open(&mut self, process: Index, file: Index, flags: OpenFlags) {
-        self.let_writers_write(file, |_| true);
+        self.add_pending_writes(file, |_| true);
         let mut read_edge = NONE;
         if flags.intersects(OpenFlags::READ | OpenFlags::EXECUTE) && !self.current(file).is_blank {
             self.read(process, file);
@@ -68,7 +68,7 @@ impl Graph<'_> {
         if writing.opens == 0 {
             return self.end_writing(file);
         }
-        self.let_writers_write(file, |writer| writer.process == process);
+        self.add_pending_writes(file, |writer| writer.process == process);
         let writers = &mut self.writing(file).writers;
         if let Some(index) = writers.iter().position(|writer| writer.process == process) {
             writers.swap_remove(index);
@@ -78,7 +78,7 @@ impl Graph<'_> {
     pub(super) fn truncate(&mut self, process: Index, file: Index, size: u64) {
         let is_just_opened = self.current(file).is_blank && self.is_being_written(file);
         if !is_just_opened {
-            self.let_writers_write(file, |_| true);
+            self.add_pending_writes(file, |_| true);
             self.new_version(file);
             self.write(process, file);
         }
@@ -98,7 +98,7 @@ impl Graph<'_> {
         let writers = self.files[file as usize].writing.as_ref().map(|it| &it.writers[..]);
         let reads_its_own = matches!(writers, Some([only]) if only.process == process);
         if !reads_its_own {
-            self.let_writers_write(file, |_| true);
+            self.add_pending_writes(file, |_| true);
             self.read(process, file);
         }
     }
@@ -119,12 +119,12 @@ impl Graph<'_> {
     pub(super) fn inherit(&mut self, process: Index, file: Index) {
         if let Some(writing) = &self.files[file as usize].writing
             && !writing.was_seen_written
-            && writing.writers.len() < MAX_HEIRS
+            && writing.writers.len() < MAX_INHERITORS
         {
             let writers = &mut self.writing(file).writers;
             match writers.iter_mut().find(|writer| writer.process == process) {
-                Some(opener) => opener.is_heir = true,
-                None => self.add_writer(process, file).is_heir = true,
+                Some(opener) => opener.is_inheritor = true,
+                None => self.add_writer(process, file).is_inheritor = true,
             }
         }
     }
@@ -134,7 +134,7 @@ impl Graph<'_> {
     }
 
     fn end_writing(&mut self, file: Index) {
-        self.let_writers_write(file, |_| true);
+        self.add_pending_writes(file, |_| true);
         self.files[file as usize].writing = None;
     }
 
@@ -151,17 +151,18 @@ impl Graph<'_> {
         writers.push_mut(Writer {
             process,
             was_seen_writing: false,
-            is_heir: false,
+            is_inheritor: false,
             last_written: NONE,
             read_edge: NONE,
         })
     }
 
-    fn let_writers_write(&mut self, file: Index, is_chosen: impl Fn(&Writer) -> bool) {
+    fn add_pending_writes(&mut self, file: Index, is_chosen: impl Fn(&Writer) -> bool) {
         let Some(mut writing) = self.files[file as usize].writing.take() else { return };
-        let has_heirs = writing.writers.iter().any(|writer| writer.is_heir);
+        let has_inheritors = writing.writers.iter().any(|writer| writer.is_inheritor);
         for writer in writing.writers.iter_mut().filter(|writer| is_chosen(writer)) {
-            let may_have_written = !writing.was_seen_written && (writer.is_heir || !has_heirs);
+            let may_have_written =
+                !writing.was_seen_written && (writer.is_inheritor || !has_inheritors);
             let node = self.processes[writer.process as usize].node;
             if (writer.was_seen_writing || may_have_written) && writer.last_written != node {
                 self.write(writer.process, file);

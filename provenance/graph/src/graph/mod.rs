@@ -45,15 +45,15 @@ struct Edge {
 }
 
 /// A directory entry: the directory's index in `files`, and a name in it.
-pub type Spot<'a> = (Index, &'a [u8]);
+pub type Location<'a> = (Index, &'a [u8]);
 
 pub struct File<'a> {
     /// For a directory that events mention only as a parent, `generation` is not known.
     pub ino: u64,
     pub generation: Option<u32>,
     pub kind: Kind,
-    pub spots: Vec<Spot<'a>>,
-    pub last_lost: Option<Spot<'a>>,
+    pub locations: Vec<Location<'a>>,
+    pub last_lost: Option<Location<'a>>,
     pub is_dead: bool,
     pub born: Option<Index>,
     /// The run that created the file, as long as no other run has touched it.
@@ -97,7 +97,7 @@ pub struct Command<'a> {
     pub texts: [Vec<u8>; 3],
     /// Standard input, output and error. Each has the name that its file had at the `exec`, and
     /// whether it appends.
-    pub streams: [Option<(Object, Option<Spot<'a>>, bool)>; 3],
+    pub streams: [Option<(Object, Option<Location<'a>>, bool)>; 3],
 }
 
 struct Process {
@@ -120,7 +120,7 @@ pub struct Channel {
 pub struct Move<'a> {
     pub moment: Index,
     pub run: Index,
-    pub from: Option<Spot<'a>>,
+    pub from: Option<Location<'a>>,
 }
 
 /// An event that the layer recorded, with the run, file and directories that it concerns.
@@ -133,7 +133,7 @@ pub struct Step {
 
 /// For each kind of gap in the record, the moment at which it last occurred.
 #[derive(Default)]
-pub struct Lapses {
+pub struct LastGaps {
     pub start: Option<Index>,
     pub loss: Option<Index>,
     pub untracked: Option<Index>,
@@ -151,13 +151,13 @@ pub struct Graph<'a> {
     pub steps: Vec<Step>,
     /// The renames of each file, oldest first.
     pub moves: FxHashMap<Index, Vec<Move<'a>>>,
-    pub lapses: Lapses,
+    pub last_gaps: LastGaps,
 
     by_ino: FxHashMap<u64, Index>,
     by_process: FxHashMap<ProcessId, Index>,
     by_object: FxHashMap<Object, Index>,
     /// For each name that is now free, the file that had it last.
-    vacated: std::collections::HashMap<Spot<'a>, Index>,
+    vacated: std::collections::HashMap<Location<'a>, Index>,
     moment: Index,
     unix_ms: i64,
 }
@@ -184,7 +184,7 @@ impl<'a> Graph<'a> {
         }
         graph.end_all_writing();
         if !is_whole {
-            graph.lapses.loss = Some(graph.moment);
+            graph.last_gaps.loss = Some(graph.moment);
         }
         graph
     }
@@ -194,14 +194,14 @@ impl<'a> Graph<'a> {
         self.by_process.clear();
         self.by_object.clear();
         self.moment += 1;
-        self.lapses.start = Some(self.moment);
+        self.last_gaps.start = Some(self.moment);
     }
 
     fn take(&mut self, event: &Event<'a>, offset: usize, is_tracked: bool) {
         (self.moment, self.unix_ms) = (self.moment + 1, event.unix_ms);
         match event.action {
-            Action::Loss => self.lapses.loss = Some(self.moment),
-            _ if event.action.is_the_trackers() => self.take_tracked(event),
+            Action::Loss => self.last_gaps.loss = Some(self.moment),
+            _ if event.action.is_from_tracker() => self.take_tracked(event),
             _ => {
                 let process = self.process(event);
                 let run = self.processes[process as usize].run;
@@ -211,7 +211,7 @@ impl<'a> Graph<'a> {
                     && !matches!(event.action, Action::Close { .. } | Action::Touch { .. })
                 {
                     self.runs[run as usize].is_untracked = true;
-                    self.lapses.untracked = Some(self.moment);
+                    self.last_gaps.untracked = Some(self.moment);
                 }
                 let mut step = Step { offset, run, file: NONE, dirs: [NONE; 2] };
                 self.take_call(event.action, process, &mut step);
@@ -263,7 +263,7 @@ impl<'a> Graph<'a> {
             ino,
             generation,
             kind,
-            spots: Vec::new(),
+            locations: Vec::new(),
             last_lost: None,
             is_dead: false,
             born: None,

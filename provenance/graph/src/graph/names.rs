@@ -2,7 +2,7 @@
 
 use wappa_provenance::event::{Action, Fate, FileId, Kind, Place};
 
-use super::{Graph, Index, Move, NONE, Spot, Step};
+use super::{Graph, Index, Location, Move, NONE, Step};
 
 impl<'a> Graph<'a> {
     pub(super) fn take_naming(&mut self, action: Action<'a>, process: Index, step: &mut Step) {
@@ -13,9 +13,9 @@ impl<'a> Graph<'a> {
             Action::Rename { file, from, to, .. } => (file, [from, to]),
             _ => return,
         };
-        let spots =
+        let locations =
             places.map(|it| (it != Place::NOWHERE).then(|| (self.directory(it.dir), it.name)));
-        step.dirs = spots.map(|spot| spot.map_or(NONE, |(dir, _)| dir));
+        step.dirs = locations.map(|location| location.map_or(NONE, |(dir, _)| dir));
         if id == FileId::HIDDEN {
             return;
         }
@@ -24,8 +24,8 @@ impl<'a> Graph<'a> {
             _ => self.file(id),
         };
         step.file = file;
-        match (action, spots) {
-            (Action::Unlink { died, .. }, [spot, _]) => self.take_name(file, spot, died),
+        match (action, locations) {
+            (Action::Unlink { died, .. }, [location, _]) => self.take_name(file, location, died),
             (Action::Rename { displaced, .. }, [from, to]) => {
                 self.take_name(file, from, false);
                 if let Some((other, fate)) = displaced.filter(|(other, _)| *other != FileId::HIDDEN)
@@ -41,7 +41,7 @@ impl<'a> Graph<'a> {
                     from,
                 });
             }
-            (_, [spot, _]) => self.give_name(file, spot),
+            (_, [location, _]) => self.give_name(file, location),
         }
     }
 
@@ -57,22 +57,22 @@ impl<'a> Graph<'a> {
         file
     }
 
-    fn give_name(&mut self, file: Index, spot: Option<Spot<'a>>) {
-        let Some(spot) = spot else { return };
+    fn give_name(&mut self, file: Index, location: Option<Location<'a>>) {
+        let Some(location) = location else { return };
         let entry = &mut self.files[file as usize];
-        entry.spots.push(spot);
+        entry.locations.push(location);
         // Only an older file can be a predecessor, so that the chain of predecessors cannot loop.
-        if let Some(earlier) = self.vacated.remove(&spot).filter(|&earlier| earlier < file) {
+        if let Some(earlier) = self.vacated.remove(&location).filter(|&earlier| earlier < file) {
             entry.predecessor = earlier;
         }
     }
 
-    fn take_name(&mut self, file: Index, spot: Option<Spot<'a>>, died: bool) {
+    fn take_name(&mut self, file: Index, location: Option<Location<'a>>, died: bool) {
         let entry = &mut self.files[file as usize];
         entry.is_dead = died;
-        let Some(spot) = spot else { return };
-        entry.spots.retain(|other| *other != spot);
-        entry.last_lost = Some(spot);
-        self.vacated.insert(spot, file);
+        let Some(location) = location else { return };
+        entry.locations.retain(|other| *other != location);
+        entry.last_lost = Some(location);
+        self.vacated.insert(location, file);
     }
 }

@@ -17,8 +17,9 @@ impl<'a> Graph<'a> {
         let run = &mut self.runs[self.processes[process as usize].run as usize];
         match event.action {
             Action::Exec { streams: given, seen } => {
-                let streams = given
-                    .map(|it| it.map(|(object, appends)| (object, self.spot_of(object), appends)));
+                let streams = given.map(|it| {
+                    it.map(|(object, appends)| (object, self.location_of(object), appends))
+                });
                 self.exec(process, event, Command { seen, texts: Default::default(), streams });
                 match given[1] {
                     Some((Object::File(id), _)) => {
@@ -122,11 +123,11 @@ impl<'a> Graph<'a> {
         (run.command, run.uid) = (Some(command.into()), event.uid);
     }
 
-    fn spot_of(&mut self, object: Object) -> Option<super::Spot<'a>> {
+    fn location_of(&mut self, object: Object) -> Option<super::Location<'a>> {
         let Object::File(id) = object else { return None };
         let file = self.file(id);
         // A file with no known name is given as its own index with an empty name.
-        Some(self.files[file as usize].spots.last().copied().unwrap_or((file, &[])))
+        Some(self.files[file as usize].locations.last().copied().unwrap_or((file, &[])))
     }
 
     fn channel(&mut self, object: Object, afresh: bool) -> usize {
@@ -143,13 +144,13 @@ impl<'a> Graph<'a> {
     fn send(&mut self, process: Index, object: Object, how: Writing) {
         let channel = self.channel(object, how == Writing::Afresh);
         self.channels[channel].silent = None;
-        self.pour(process, channel);
+        self.flow_into(process, channel);
         if how == Writing::Mapped {
             self.channels[channel].mappers.push(process);
         }
     }
 
-    fn pour(&mut self, process: Index, channel: usize) {
+    fn flow_into(&mut self, process: Index, channel: usize) {
         let input = self.processes[process as usize].node;
         self.channels[channel].node = self.extend(self.channels[channel].node, input);
     }
@@ -158,7 +159,7 @@ impl<'a> Graph<'a> {
         let channel = self.channel(object, false);
         let Channel { mappers, silent, .. } = &self.channels[channel];
         for writer in mappers.clone().into_iter().chain(*silent) {
-            self.pour(writer, channel);
+            self.flow_into(writer, channel);
         }
         let process = process as usize;
         self.processes[process].node =

@@ -48,12 +48,12 @@ fn read_to_end(stream: &TcpStream) -> Vec<u8> {
     }
 }
 
-/// Accepts one connection, and serves it with `attend` on a new thread.
+/// Accepts one connection, and serves it with `serve` on a new thread.
 fn listen<T: Send + 'static>(
-    attend: impl FnOnce(TcpStream) -> T + Send + 'static,
+    serve: impl FnOnce(TcpStream) -> T + Send + 'static,
 ) -> (SocketAddr, JoinHandle<T>) {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-    (listener.local_addr().unwrap(), thread::spawn(move || attend(listener.accept().unwrap().0)))
+    (listener.local_addr().unwrap(), thread::spawn(move || serve(listener.accept().unwrap().0)))
 }
 
 /// A server that sends each frame back.
@@ -179,9 +179,9 @@ fn a_changed_byte_is_noticed() {
 fn frames_of_any_length_arrive_whole() {
     let (address, echo) = echo();
     let mut channel = Channel::initiate(connect(address).into(), &KEY).unwrap();
-    let mut dice = Rng::with_seed(1);
+    let mut rng = Rng::with_seed(1);
     for len in [0, 1, 65_518, 65_519, 65_520, 2 * 65_519, MAX_FRAME_BYTES] {
-        let frame: Vec<_> = (0..len).map(|_| dice.u8(..)).collect();
+        let frame: Vec<_> = (0..len).map(|_| rng.u8(..)).collect();
         channel.send(&frame).unwrap();
         assert!(channel.receive() == Ok(frame), "{len} bytes");
     }
@@ -218,10 +218,10 @@ fn another_implementation_of_noise_can_talk_to_it() {
 
 #[test]
 fn random_input_ends_only_its_connection() {
-    let (server, mut dice) = (Running::memfs(LONG), Rng::with_seed(2));
+    let (server, mut rng) = (Running::memfs(LONG), Rng::with_seed(2));
     let bystander = mount(server.address, hex::encode(KEY.0)).unwrap();
     for round in 0..300 {
-        let noise: Vec<_> = (0..dice.usize(..200)).map(|_| dice.u8(..) >> dice.u8(..8)).collect();
+        let noise: Vec<_> = (0..rng.usize(..200)).map(|_| rng.u8(..) >> rng.u8(..8)).collect();
         assert!(Key::parse(&noise).is_none());
         let stream = Arc::new(connect(server.address));
         match round % 4 {

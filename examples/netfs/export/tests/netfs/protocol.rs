@@ -25,7 +25,7 @@ struct Client {
 }
 
 impl Client {
-    fn say(server: &Running, hello: &Hello) -> Result<Client> {
+    fn connect_with(server: &Running, hello: &Hello) -> Result<Client> {
         let stream = TcpStream::connect(server.address)?;
         stream.set_read_timeout(Some(Duration::from_secs(120)))?;
         let mut channel = Channel::initiate(stream.into(), &KEY)?;
@@ -37,7 +37,7 @@ impl Client {
     }
 
     fn new(server: &Running) -> Client {
-        Client::say(server, &Hello::Begin { read_only: false }).unwrap()
+        Client::connect_with(server, &Hello::Begin { read_only: false }).unwrap()
     }
 
     /// Returns the call's result, and panics if the connection fails.
@@ -68,10 +68,13 @@ fn a_repeated_request_runs_once() {
     let mkdir = || Op::Mkdir { dir: Ino::ROOT, name: name("a"), new: new(FileType::Directory) };
     let mut first = Client::new(&server);
     let made = first.call(mkdir()).unwrap();
-    let mut again = Client::say(&server, &Hello::Resume(first.id)).unwrap();
+    let mut again = Client::connect_with(&server, &Hello::Resume(first.id)).unwrap();
     assert_eq!(again.call(mkdir()), Ok(made));
     assert_eq!(again.call(mkdir()), Err(Errno::EEXIST));
-    assert_eq!(Client::say(&server, &Hello::Resume(SessionId(7))).err(), Some(Errno::ESTALE));
+    assert_eq!(
+        Client::connect_with(&server, &Hello::Resume(SessionId(7))).err(),
+        Some(Errno::ESTALE)
+    );
     server.stop();
 }
 
@@ -91,7 +94,7 @@ fn what_a_silent_client_holds_is_freed() {
         watcher.free_blocks() == empty
     };
     assert!((0..1200).any(is_freed));
-    assert_eq!(Client::say(&server, &Hello::Resume(silent.id)).err(), Some(Errno::ESTALE));
+    assert_eq!(Client::connect_with(&server, &Hello::Resume(silent.id)).err(), Some(Errno::ESTALE));
     server.stop();
 }
 
@@ -138,14 +141,14 @@ fn a_malformed_frame_ends_only_its_connection() {
     server.stop();
 }
 
-fn any_op(dice: &mut Rng, known: &[Ino]) -> Op<'static> {
+fn any_op(rng: &mut Rng, known: &[Ino]) -> Op<'static> {
     use FileType::{Directory, Fifo, Regular, Symlink};
-    let [ino, dir] = [(); 2].map(|()| known[dice.usize(..known.len())]);
-    let [name, to] = [(); 2].map(|()| name(["a", "b", "c", "d"][dice.usize(..4)]));
-    let offset = [0, 1, 5000, 1 << 40, i64::MAX as u64, u64::MAX][dice.usize(..6)];
-    let (new, handle) = (new([Regular, Directory, Symlink, Fifo][dice.usize(..4)]), dice.u64(..9));
+    let [ino, dir] = [(); 2].map(|()| known[rng.usize(..known.len())]);
+    let [name, to] = [(); 2].map(|()| name(["a", "b", "c", "d"][rng.usize(..4)]));
+    let offset = [0, 1, 5000, 1 << 40, i64::MAX as u64, u64::MAX][rng.usize(..6)];
+    let (new, handle) = (new([Regular, Directory, Symlink, Fifo][rng.usize(..4)]), rng.u64(..9));
     let (handle, flags) = (Handle(handle), OpenFlags::READ | OpenFlags::WRITE);
-    match dice.u8(..24) {
+    match rng.u8(..24) {
         0..=1 => Op::Mknod { dir, name, new },
         2..=4 => Op::Mkdir { dir, name, new },
         5 => Op::Symlink { dir, name, new, target: b"x" },
@@ -155,7 +158,7 @@ fn any_op(dice: &mut Rng, known: &[Ino]) -> Op<'static> {
         9 => Op::Rmdir { dir, name },
         10..=13 => {
             let mut rename = Rename::new(dir, name, ino, to);
-            rename.mode = if dice.bool() { RenameMode::Replace } else { RenameMode::Exchange };
+            rename.mode = if rng.bool() { RenameMode::Replace } else { RenameMode::Exchange };
             Op::Rename(rename)
         }
         14 => Op::Forget { ino },
@@ -176,18 +179,18 @@ fn any_op(dice: &mut Rng, known: &[Ino]) -> Op<'static> {
 }
 
 #[test]
-fn lawless_clients_leave_a_sound_volume() {
+fn misbehaving_clients_leave_a_sound_volume() {
     let (wappafs, cx) = (&wappafs::FILE_SYSTEM, &Context::current(Caller::default()));
     for seed in 0..8 {
         let disk = SimDisk::new(32 << 20);
         let mount = || Mount::new(vec![disk.clone()]).unwrap();
         wappafs.format(cx, &mount(), &Format::default()).unwrap();
-        let (server, mut dice) = (Running::start(wappafs, &mount(), LONG), Rng::with_seed(seed));
+        let (server, mut rng) = (Running::start(wappafs, &mount(), LONG), Rng::with_seed(seed));
         let mut clients = [(); 2].map(|()| Client::new(&server));
         let (mut known, mut successes) = (vec![Ino(0), Ino(u64::MAX), Ino::ROOT, Ino::ROOT], 0);
         for _ in 0..4000 {
-            let op = any_op(&mut dice, &known);
-            let result = clients[dice.usize(..2)].call(op.clone());
+            let op = any_op(&mut rng, &known);
+            let result = clients[rng.usize(..2)].call(op.clone());
             assert!(!matches!(result, Err(Errno::EIO | Errno::EUCLEAN)), "seed {seed}: {op:?}");
             successes += usize::from(result.is_ok());
             known.extend(result.and_then(Attr::try_from).map(|attr| attr.ino));

@@ -24,17 +24,17 @@ struct Found {
     is_dir: bool,
 }
 
-pub struct Censor<'a> {
+pub struct AccessFilter<'a> {
     rules: Rules<'a>,
     sees_all: bool,
     readable: BTreeMap<Ino, Found>,
     searchable: BTreeMap<Ino, bool>,
 }
 
-impl<'a> Censor<'a> {
-    pub fn new(fs: &'a dyn FileSystem, cx: &'a Context<'a>, sees_all: bool) -> Censor<'a> {
+impl<'a> AccessFilter<'a> {
+    pub fn new(fs: &'a dyn FileSystem, cx: &'a Context<'a>, sees_all: bool) -> AccessFilter<'a> {
         let rules = Rules { fs, features: fs.config().features, cx };
-        Censor { rules, sees_all, readable: BTreeMap::new(), searchable: BTreeMap::new() }
+        AccessFilter { rules, sees_all, readable: BTreeMap::new(), searchable: BTreeMap::new() }
     }
 
     /// Returns the identity of each inode, if it has a name and the reader may read it under that
@@ -65,13 +65,13 @@ impl<'a> Censor<'a> {
                 list.insert(ino, found);
             }
         }
-        sought.into_iter().for_each(|(dir, files)| self.admit_those_in(dir, files));
+        sought.into_iter().for_each(|(dir, files)| self.add_listed_in(dir, files));
     }
 
     /// Adds to `readable` those of `files` that `dir` really lists. A file's recorded parent may no
     /// longer hold it, while a hard link elsewhere keeps it alive.
     #[inline(never)]
-    fn admit_those_in(&mut self, dir: Ino, mut files: BTreeMap<Ino, Found>) {
+    fn add_listed_in(&mut self, dir: Ino, mut files: BTreeMap<Ino, Found>) {
         let Rules { fs, cx, .. } = self.rules;
         let Ok(handle) = fs.opendir(cx, dir) else { return };
         // If the listing fails, the files that it has not reached stay hidden.

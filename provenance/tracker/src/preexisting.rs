@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use wappa_provenance::event::{Action, Event, ProcessId, Seen};
 
-use crate::sieve::{Texts, encode_exec};
+use crate::filter::{Texts, encode_exec};
 
 const MAX_ARGUMENT_BYTES: usize = 4096;
 

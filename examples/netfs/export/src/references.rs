@@ -22,10 +22,10 @@ pub enum Opened {
 }
 
 #[derive(Default)]
-pub struct Holdings(HashMap<SessionId, Holder>);
+pub struct References(HashMap<SessionId, SessionReferences>);
 
 #[derive(Default)]
-pub struct Holder {
+pub struct SessionReferences {
     inodes: HashMap<Ino, HashMap<Handle, Opened>>,
     open_count: usize,
     locks: Locks,
@@ -34,14 +34,14 @@ pub struct Holder {
     removals: VecDeque<Removal>,
 }
 
-impl Holdings {
-    pub fn of(&mut self, session: SessionId) -> &mut Holder {
+impl References {
+    pub fn of(&mut self, session: SessionId) -> &mut SessionReferences {
         self.0.entry(session).or_default()
     }
 
     /// Whether any session refers to the inode. The root always counts as held.
     pub fn is_held(&self, ino: Ino) -> bool {
-        ino == Ino::ROOT || self.0.values().any(|holder| holder.inodes.contains_key(&ino))
+        ino == Ino::ROOT || self.0.values().any(|own| own.inodes.contains_key(&ino))
     }
 
     /// Removes a session, and returns each inode that it referred to, with its open files.
@@ -53,8 +53,8 @@ impl Holdings {
     /// A lock that conflicts with `wanted`. For another session's lock, the owner and pid are given
     /// as zero, since they mean nothing on the asker's machine.
     pub fn conflict(&self, asker: SessionId, ino: Ino, wanted: Lock) -> Option<Lock> {
-        self.0.iter().find_map(|(&session, holder)| {
-            let mut locks = holder.locks.against(ino, wanted);
+        self.0.iter().find_map(|(&session, own)| {
+            let mut locks = own.locks.against(ino, wanted);
             if session == asker {
                 locks.find(|held| held.owner != wanted.owner)
             } else {
@@ -71,27 +71,29 @@ impl Holdings {
     }
 
     pub fn announce(&mut self, removal: &Removal, remover: SessionId) {
-        for (_, holder) in self.0.iter_mut().filter(|(session, _)| **session != remover) {
-            if holder.inodes.contains_key(&removal.ino) && holder.removals.len() < MAX_REMOVALS {
-                holder.removals.push_back(removal.clone());
+        for (_, own) in self.0.iter_mut().filter(|(session, _)| **session != remover) {
+            if own.inodes.contains_key(&removal.ino) && own.removals.len() < MAX_REMOVALS {
+                own.removals.push_back(removal.clone());
             }
         }
     }
 
     pub fn take_removals(&mut self, session: SessionId) -> Vec<Removal> {
-        let Some(Holder { removals, .. }) = self.0.get_mut(&session) else { return Vec::new() };
+        let Some(SessionReferences { removals, .. }) = self.0.get_mut(&session) else {
+            return Vec::new();
+        };
         removals.drain(..removals.len().min(MAX_ITEMS)).collect()
     }
 }
 
-impl Holder {
+impl SessionReferences {
     pub fn hold(&mut self, ino: Ino) {
         self.inodes.entry(ino).or_default();
     }
 
     /// Drops the reference to an inode. Returns its files that were still open, or `None` if there
     /// was no reference.
-    pub fn let_go(&mut self, ino: Ino) -> Option<Vec<Opened>> {
+    pub fn drop_reference(&mut self, ino: Ino) -> Option<Vec<Opened>> {
         let opened = self.inodes.remove(&ino)?;
         self.open_count -= opened.len();
         self.locks.clear(ino);

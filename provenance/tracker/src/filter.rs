@@ -12,7 +12,7 @@ use wappa_provenance::event::{Action, Event, MAX_TEXT_BYTES, Object, Part, Proce
 
 /// When the held events exceed this, the least recently used half of the nodes is forgotten.
 const MAX_HELD_BYTES: usize = 64 << 20;
-const ACTOR_BYTES: usize = 256;
+const NODE_BYTES: usize = 256;
 const MAX_FORGOTTEN: usize = 1 << 20;
 
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct Texts {
 
 /// Which of a process's events are relevant: only its command, or also its inputs.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Bearing {
+pub enum Relevance {
     Command,
     Inputs,
 }
@@ -37,7 +37,7 @@ const FORGOTTEN: Serial = 0;
 
 /// A process or a channel, with the encoded events that are held for it.
 #[derive(Default)]
-struct Actor {
+struct Node {
     command: Vec<u8>,
     inputs: Vec<u8>,
     sources: Vec<Serial>,
@@ -58,8 +58,8 @@ struct Actor {
 }
 
 #[derive(Default)]
-pub struct Sieve {
-    actors: HashMap<Serial, Actor>,
+pub struct Filter {
+    nodes: HashMap<Serial, Node>,
     processes: HashMap<ProcessId, Serial>,
     channels: HashMap<Object, Serial>,
     forgotten: HashSet<Object>,
@@ -69,7 +69,7 @@ pub struct Sieve {
     /// The encoded events that have passed the filter, and are to be added to the record.
     pub passed: Vec<u8>,
     /// Relevant processes that began before the tracker, and must be looked up in `/proc`.
-    pub latecomers: Vec<ProcessId>,
+    pub preexisting: Vec<ProcessId>,
     pub has_lost: bool,
 }
 
@@ -93,7 +93,7 @@ pub fn encode_exec(event: &Event, texts: &Texts, out: &mut Vec<u8>) {
     }
 }
 
-impl Sieve {
+impl Filter {
     pub fn take(&mut self, event: &Event) {
         let mut encoded = Vec::new();
         encode(event, &mut encoded);
@@ -103,11 +103,11 @@ impl Sieve {
         };
         match event.action {
             Action::Read { object: Object::File(_) } => {
-                self.pass_with(serial, Bearing::Command, &encoded)
+                self.pass_with(serial, Relevance::Command, &encoded)
             }
             Action::Write { object: Object::File(_), how } => {
-                self.actor(serial).has_mapped |= how == Writing::Mapped;
-                self.pass_with(serial, Bearing::Inputs, &encoded)
+                self.node(serial).has_mapped |= how == Writing::Mapped;
+                self.pass_with(serial, Relevance::Inputs, &encoded)
             }
             Action::Read { object } => match self.channels.get(&object).copied() {
                 Some(channel) => self.hold_input(serial, channel, &encoded, event.at_ns),
@@ -115,26 +115,26 @@ impl Sieve {
                     self.hold_input(serial, FORGOTTEN, &[], event.at_ns)
                 }
                 // No known process wrote it, but the command cannot be rerun without its input.
-                None if self.actor(serial).stdin == Some(object) => {
+                None if self.node(serial).stdin == Some(object) => {
                     self.held_bytes += encoded.len();
-                    self.actor(serial).inputs.extend(encoded);
+                    self.node(serial).inputs.extend(encoded);
                 }
                 None => {}
             },
             Action::Write { object, how } => {
                 self.pass_on(serial);
                 let known = self.channels.get(&object).copied().filter(|_| how != Writing::Afresh);
-                let channel = known.unwrap_or_else(|| self.add(Actor::default()));
+                let channel = known.unwrap_or_else(|| self.add(Node::default()));
                 self.channels.insert(object, channel);
                 self.hold_input(channel, serial, &encoded, event.at_ns);
             }
-            Action::Exit { .. } if self.actor(serial).is_redirected => {
-                self.pass_with(serial, Bearing::Inputs, &encoded)
+            Action::Exit { .. } if self.node(serial).is_redirected => {
+                self.pass_with(serial, Relevance::Inputs, &encoded)
             }
             _ => self.hold_command(serial, &encoded),
         }
-        if self.actor(serial).has_mapped {
-            self.pass_with(serial, Bearing::Inputs, &[]);
+        if self.node(serial).has_mapped {
+            self.pass_with(serial, Relevance::Inputs, &[]);
         }
         if self.held_bytes > MAX_HELD_BYTES {
             self.forget_half();
@@ -144,16 +144,16 @@ impl Sieve {
     pub fn take_exec(&mut self, event: &Event, texts: &Texts) {
         let (serial, mut encoded) = (self.process(event.process, event.at_ns), Vec::new());
         encode_exec(event, texts, &mut encoded);
-        let actor = self.actor(serial);
-        (actor.has_own_program, actor.has_mapped, actor.late) = (true, false, None);
+        let node = self.node(serial);
+        (node.has_own_program, node.has_mapped, node.late) = (true, false, None);
         if let Action::Exec { streams: [stdin, stdout, _], .. } = event.action {
-            actor.stdin = stdin.map(|(object, _)| object);
-            actor.is_redirected = matches!(stdout, Some((Object::File(_), _)));
+            node.stdin = stdin.map(|(object, _)| object);
+            node.is_redirected = matches!(stdout, Some((Object::File(_), _)));
             // The reader of its pipe depends on it even if it writes nothing.
             if let Some((pipe @ Object::Pipe(_), _)) =
                 stdout.filter(|it| !self.channels.contains_key(&it.0))
             {
-                let channel = self.add(Actor::default());
+                let channel = self.add(Node::default());
                 self.channels.insert(pipe, channel);
                 self.hold_input(channel, serial, &[], event.at_ns);
             }
@@ -162,18 +162,18 @@ impl Sieve {
     }
 
     /// Marks as relevant a process that appears in the layer's events.
-    pub fn admit(&mut self, process: ProcessId, bearing: Bearing, at_ns: u64) {
+    pub fn mark_relevant(&mut self, process: ProcessId, relevance: Relevance, at_ns: u64) {
         let serial = self.process(process, at_ns);
-        self.pass_with(serial, bearing, &[]);
+        self.pass_with(serial, relevance, &[]);
     }
 
-    fn actor(&mut self, serial: Serial) -> &mut Actor {
-        self.actors.entry(serial).or_default()
+    fn node(&mut self, serial: Serial) -> &mut Node {
+        self.nodes.entry(serial).or_default()
     }
 
-    fn add(&mut self, actor: Actor) -> Serial {
-        (self.last_serial, self.held_bytes) = (self.last_serial + 1, self.held_bytes + ACTOR_BYTES);
-        self.actors.insert(self.last_serial, actor);
+    fn add(&mut self, node: Node) -> Serial {
+        (self.last_serial, self.held_bytes) = (self.last_serial + 1, self.held_bytes + NODE_BYTES);
+        self.nodes.insert(self.last_serial, node);
         self.last_serial
     }
 
@@ -182,10 +182,10 @@ impl Sieve {
         let serial = known.unwrap_or_else(|| {
             let sources =
                 self.forgotten_processes.remove(&id).then_some(FORGOTTEN).into_iter().collect();
-            self.add(Actor { late: Some(id), sources, ..Actor::default() })
+            self.add(Node { late: Some(id), sources, ..Node::default() })
         });
         self.processes.insert(id, serial);
-        self.actor(serial).used_ns = at_ns;
+        self.node(serial).used_ns = at_ns;
         serial
     }
 
@@ -193,50 +193,49 @@ impl Sieve {
         let parent = self.process(parent, event.at_ns);
         self.pass_on(parent);
         let child =
-            self.add(Actor { parent: Some(parent), used_ns: event.at_ns, ..Actor::default() });
+            self.add(Node { parent: Some(parent), used_ns: event.at_ns, ..Node::default() });
         self.processes.insert(event.process, child);
         child
     }
 
     fn pass_on(&mut self, serial: Serial) {
-        let actor = self.actor(serial);
-        actor.has_passed_on |= !actor.has_own_program;
+        let node = self.node(serial);
+        node.has_passed_on |= !node.has_own_program;
     }
 
     fn hold_command(&mut self, serial: Serial, encoded: &[u8]) {
-        if self.actor(serial).is_known {
+        if self.node(serial).is_known {
             return self.passed.extend(encoded);
         }
         self.held_bytes += encoded.len();
-        self.actor(serial).command.extend(encoded);
+        self.node(serial).command.extend(encoded);
     }
 
     fn hold_input(&mut self, serial: Serial, source: Serial, encoded: &[u8], at_ns: u64) {
         self.held_bytes += encoded.len() + size_of::<Serial>();
-        let actor = self.actor(serial);
-        actor.inputs.extend(encoded);
-        actor.sources.push(source);
-        actor.used_ns = at_ns;
+        let node = self.node(serial);
+        node.inputs.extend(encoded);
+        node.sources.push(source);
+        node.used_ns = at_ns;
     }
 
-    fn pass_with(&mut self, serial: Serial, bearing: Bearing, encoded: &[u8]) {
-        let (mut unvisited, mut visited) = (vec![(serial, bearing)], HashSet::new());
-        while let Some((serial, bearing)) = unvisited.pop() {
-            let Some(actor) = self.actors.get_mut(&serial) else {
-                self.has_lost |= bearing == Bearing::Inputs;
+    fn pass_with(&mut self, serial: Serial, relevance: Relevance, encoded: &[u8]) {
+        let (mut unvisited, mut visited) = (vec![(serial, relevance)], HashSet::new());
+        while let Some((serial, relevance)) = unvisited.pop() {
+            let Some(node) = self.nodes.get_mut(&serial) else {
+                self.has_lost |= relevance == Relevance::Inputs;
                 continue;
             };
-            if !std::mem::replace(&mut actor.is_known, true) {
-                self.passed.append(&mut actor.command);
-                self.latecomers.extend(actor.late);
-                unvisited.extend(actor.parent.map(|parent| (parent, Bearing::Command)));
+            if !std::mem::replace(&mut node.is_known, true) {
+                self.passed.append(&mut node.command);
+                self.preexisting.extend(node.late);
+                unvisited.extend(node.parent.map(|parent| (parent, Relevance::Command)));
             }
-            if bearing == Bearing::Inputs && visited.insert(serial) {
-                self.passed.append(&mut actor.inputs);
-                let inherited =
-                    actor.parent.filter(|_| actor.has_passed_on || !actor.has_own_program);
+            if relevance == Relevance::Inputs && visited.insert(serial) {
+                self.passed.append(&mut node.inputs);
+                let inherited = node.parent.filter(|_| node.has_passed_on || !node.has_own_program);
                 unvisited.extend(
-                    actor.sources.drain(..).chain(inherited).map(|it| (it, Bearing::Inputs)),
+                    node.sources.drain(..).chain(inherited).map(|it| (it, Relevance::Inputs)),
                 );
             }
         }
@@ -244,23 +243,22 @@ impl Sieve {
     }
 
     fn forget_half(&mut self) {
-        let mut times: Vec<_> = self.actors.values().map(|actor| actor.used_ns).collect();
+        let mut times: Vec<_> = self.nodes.values().map(|node| node.used_ns).collect();
         let middle = times.len() / 2;
         let threshold = *times.select_nth_unstable(middle).1;
-        let bytes = |it: &Actor| {
-            ACTOR_BYTES + it.command.len() + it.inputs.len() + size_of_val(&it.sources[..])
+        let bytes = |it: &Node| {
+            NODE_BYTES + it.command.len() + it.inputs.len() + size_of_val(&it.sources[..])
         };
         // Also drop very large nodes, so that a busy but irrelevant process cannot grow without
         // bound.
-        self.actors
-            .retain(|_, actor| actor.used_ns > threshold && bytes(actor) < MAX_HELD_BYTES / 16);
-        self.held_bytes = self.actors.values().map(bytes).sum();
+        self.nodes.retain(|_, node| node.used_ns > threshold && bytes(node) < MAX_HELD_BYTES / 16);
+        self.held_bytes = self.nodes.values().map(bytes).sum();
         if self.forgotten.len() + self.forgotten_processes.len() > MAX_FORGOTTEN {
             (self.forgotten, self.forgotten_processes) = Default::default();
         }
-        let gone = self.processes.extract_if(|_, serial| !self.actors.contains_key(serial));
+        let gone = self.processes.extract_if(|_, serial| !self.nodes.contains_key(serial));
         self.forgotten_processes.extend(gone.map(|(id, _)| id));
-        let gone = self.channels.extract_if(|_, serial| !self.actors.contains_key(serial));
+        let gone = self.channels.extract_if(|_, serial| !self.nodes.contains_key(serial));
         self.forgotten.extend(gone.map(|(object, _)| object));
     }
 }
@@ -274,7 +272,7 @@ mod tests {
     const FILE: Object = Object::File(FileId { ino: 9, generation: 1 });
 
     #[derive(Default)]
-    struct Machine(Sieve, u64);
+    struct Machine(Filter, u64);
 
     impl Machine {
         fn event(&mut self, pid: u32, action: Action<'static>) -> Event<'static> {
@@ -337,7 +335,7 @@ mod tests {
         machine.reads(7, FILE);
         machine.writes(4, FILE);
         assert_eq!(machine.commands(), ["feeder", "reader", "shell", "writer"]);
-        assert_eq!((machine.0.latecomers.len(), machine.0.has_lost), (1, false));
+        assert_eq!((machine.0.preexisting.len(), machine.0.has_lost), (1, false));
     }
 
     #[test]
@@ -365,7 +363,7 @@ mod tests {
         let mut machine = Machine::default();
         machine.writes(2, Object::Elsewhere(0));
         (1..400_000).for_each(|number| machine.writes(3, Object::Pipe(number)));
-        assert!(machine.0.actors.len() * ACTOR_BYTES <= MAX_HELD_BYTES);
+        assert!(machine.0.nodes.len() * NODE_BYTES <= MAX_HELD_BYTES);
         machine.reads(4, Object::Elsewhere(0));
         assert!(!machine.0.has_lost);
         machine.writes(4, FILE);

@@ -43,15 +43,15 @@ fn key(position: u64) -> u128 {
     FIRST_ITEM_KEY | u128::from(position)
 }
 
-pub struct Shelf<F> {
+pub struct Storage<F> {
     pub base: F,
     pub memory: Option<Mutex<Memory>>,
 }
 
-impl<F: FileSystem> Shelf<F> {
-    pub fn new(base: F, memory: Memory) -> Shelf<F> {
+impl<F: FileSystem> Storage<F> {
+    pub fn new(base: F, memory: Memory) -> Storage<F> {
         let has_storage = base.config().features.contains(Features::PRIVATE_STORAGE);
-        Shelf { base, memory: (!has_storage).then(|| memory.into()) }
+        Storage { base, memory: (!has_storage).then(|| memory.into()) }
     }
 
     /// Reads the header, if there is one. Fails with `EPROTO` for a record of a later format.

@@ -7,14 +7,14 @@ use core::ops::ControlFlow::{self, Break, Continue};
 use serde::Serialize;
 use wappa::{Context, Errno, FileSystem, PrivateChange, Result, SyncLevel};
 
-use crate::censor::Censor;
+use crate::access_filter::AccessFilter;
 use crate::event::Event;
 use crate::journal::{Item, position_after};
-use crate::keeper::{Flow, Keeper};
 use crate::protocol::{Identities, MAX_EVENT_BYTES, MAX_INODES, Page, Request};
+use crate::recorder::{Recorder, WriteMode};
 
-pub struct Door<'a, F> {
-    pub keeper: &'a Keeper<F>,
+pub struct Control<'a, F> {
+    pub recorder: &'a Recorder<F>,
     pub cx: &'a Context<'a>,
     pub owner: u32,
 }
@@ -23,7 +23,7 @@ fn answer(value: &impl Serialize, buffer: &mut [u8]) -> Result<()> {
     postcard::to_slice(value, buffer).map(drop).map_err(|_| Errno::ERANGE)
 }
 
-impl<F: FileSystem> Door<'_, F> {
+impl<F: FileSystem> Control<'_, F> {
     pub fn serve(&self, buffer: &mut [u8]) -> Result<()> {
         match postcard::from_bytes(buffer).map_err(|_| Errno::EINVAL)? {
             Request::Read(from) => self.read(from, buffer),
@@ -39,27 +39,27 @@ impl<F: FileSystem> Door<'_, F> {
         [0, self.owner].contains(&self.cx.caller().uid)
     }
 
-    fn censor(&self) -> Censor<'_> {
-        Censor::new(&self.keeper.shelf.base, self.cx, self.is_trusted())
+    fn access_filter(&self) -> AccessFilter<'_> {
+        AccessFilter::new(&self.recorder.storage.base, self.cx, self.is_trusted())
     }
 
     #[inline(never)]
     fn remember(&self, is_on: bool) -> Result<()> {
         // Check this first: `check_writable` would make the host wait for the thaw, and an upgrade
         // of a frozen mount must be refused at once.
-        if self.keeper.peek().flow == Flow::Frozen {
+        if self.recorder.peek().write_mode == WriteMode::Frozen {
             return Err(Errno::EBUSY);
         }
         self.cx.check_writable()?;
         // Store the header first, since a volume requires the layer only once it has a record.
-        self.keeper.tend(self.cx);
-        self.keeper.remember(self.cx, is_on)?;
-        self.keeper.shelf.base.sync(self.cx, SyncLevel::Durable)
+        self.recorder.maintain(self.cx);
+        self.recorder.remember(self.cx, is_on)?;
+        self.recorder.storage.base.sync(self.cx, SyncLevel::Durable)
     }
 
     #[inline(never)]
     fn identify(&self, inodes: &[u64]) -> Identities {
-        self.censor().identify(inodes)
+        self.access_filter().identify(inodes)
     }
 
     #[inline(never)]
@@ -69,47 +69,48 @@ impl<F: FileSystem> Door<'_, F> {
         }
         let mut item = vec![0; PrivateChange::MAX_VALUE_BYTES];
         let mut is_fit =
-            |event: Event| event.action.is_the_trackers() && event.encode(&mut item).is_some();
+            |event: Event| event.action.is_from_tracker() && event.encode(&mut item).is_some();
         if !Event::all_in(events).all(|event| event.is_ok_and(&mut is_fit)) {
             return Err(Errno::EINVAL);
         }
-        Event::all_in(events).flatten().for_each(|event| self.keeper.note_event(self.cx, &event));
+        Event::all_in(events).flatten().for_each(|event| self.recorder.note_event(self.cx, &event));
         Ok(())
     }
 
     #[inline(never)]
     fn read(&self, from: u64, buffer: &mut [u8]) -> Result<()> {
-        let mut state = self.keeper.state(self.cx);
+        let mut state = self.recorder.state(self.cx);
         let (session, journal) = (state.session, state.journal()?);
         // Copy the waiting items before scanning the stored ones, so that an item that is stored in
         // between is not missed.
         let waiting: Vec<_> =
             journal.seal().iter().filter(|it| it.position >= from).cloned().collect();
         let end = journal.end();
-        let mut filling = Filling { next: from, horizon: journal.horizon(), events: Vec::new() };
+        let mut builder =
+            PageBuilder { next: from, final_until: journal.final_until(), events: Vec::new() };
         drop(state);
 
-        filling.fill(self, &waiting)?;
-        let Filling { next, mut events, .. } = filling;
-        let kept_from = self.keeper.shelf.first_from(self.cx, 0)?.map_or(0, |(first, _)| first);
-        let is_censored = self.censor().filter(&mut events)?;
-        answer(&Page { session, kept_from, next, end, is_censored, events: &events }, buffer)
+        builder.fill(self, &waiting)?;
+        let PageBuilder { next, mut events, .. } = builder;
+        let kept_from = self.recorder.storage.first_from(self.cx, 0)?.map_or(0, |(first, _)| first);
+        let is_filtered = self.access_filter().filter(&mut events)?;
+        answer(&Page { session, kept_from, next, end, is_filtered, events: &events }, buffer)
     }
 }
 
 /// Collects the events of one page.
-struct Filling {
+struct PageBuilder {
     next: u64,
-    horizon: u64,
+    final_until: u64,
     events: Vec<u8>,
 }
 
-impl Filling {
+impl PageBuilder {
     /// Merges the stored items with the `waiting` ones.
-    fn fill<F: FileSystem>(&mut self, door: &Door<F>, waiting: &[Item]) -> Result<()> {
+    fn fill<F: FileSystem>(&mut self, control: &Control<F>, waiting: &[Item]) -> Result<()> {
         self.events.try_reserve_exact(MAX_EVENT_BYTES)?;
         let (mut waiting, mut room) = (waiting.iter().peekable(), Continue(()));
-        door.keeper.shelf.scan(door.cx, self.next, &mut |position, bytes| {
+        control.recorder.storage.scan(control.cx, self.next, &mut |position, bytes| {
             let mut earlier = core::iter::from_fn(|| waiting.next_if(|it| it.position < position));
             room = earlier.try_for_each(|item| self.add(item.position, &item.bytes));
             room?;
@@ -117,7 +118,7 @@ impl Filling {
             room
         })?;
         if room.is_continue() && waiting.all(|it| self.add(it.position, &it.bytes).is_continue()) {
-            self.next = self.next.max(self.horizon);
+            self.next = self.next.max(self.final_until);
         }
         Ok(())
     }
@@ -126,8 +127,8 @@ impl Filling {
         if position < self.next {
             return Continue(());
         }
-        if position >= self.horizon || self.events.len() + bytes.len() > MAX_EVENT_BYTES {
-            self.next = self.next.max(position.min(self.horizon));
+        if position >= self.final_until || self.events.len() + bytes.len() > MAX_EVENT_BYTES {
+            self.next = self.next.max(position.min(self.final_until));
             return Break(());
         }
         self.events.extend_from_slice(bytes);

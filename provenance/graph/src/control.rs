@@ -13,13 +13,13 @@ use serde::Deserialize;
 use wappa_provenance::event::FileId;
 use wappa_provenance::protocol::{BUFFER_BYTES, COMMAND, Identities, MAX_INODES, Page, Request};
 
-const TRACKER_PATIENCE: Duration = Duration::from_secs(20);
+const TRACKER_TIMEOUT: Duration = Duration::from_secs(20);
 
 type Buffer = [u8; BUFFER_BYTES];
 
 /// An open directory of a mount, on which the control ioctl is called. While it exists, the mount
 /// cannot be unmounted.
-pub struct Door {
+pub struct Control {
     dir: File,
     buffer: Box<Buffer>,
     /// The mount's root directory.
@@ -28,16 +28,17 @@ pub struct Door {
     pub device: u64,
 }
 
-pub(crate) fn about(path: &Path, error: Error) -> Error {
+pub(crate) fn not_found(path: &Path, error: Error) -> Error {
     Error::new(error.kind(), format!("cannot find {}: {error}", path.display()))
 }
 
-impl Door {
+impl Control {
     /// Opens the mount that holds `path`, and checks that it has a record.
-    pub fn open(path: &Path) -> io::Result<Door> {
-        let real = path.canonicalize().map_err(|error| about(path, error))?;
+    pub fn open(path: &Path) -> io::Result<Control> {
+        let real = path.canonicalize().map_err(|error| not_found(path, error))?;
         let device = fs::metadata(&real)?.dev();
-        let is_inside = |it: &&Path| fs::metadata(it).is_ok_and(|facts| facts.dev() == device);
+        let is_inside =
+            |it: &&Path| fs::metadata(it).is_ok_and(|metadata| metadata.dev() == device);
         let dirs: Vec<_> =
             real.ancestors().take_while(is_inside).filter(|it| it.is_dir()).collect();
         let shown = path.display();
@@ -46,9 +47,9 @@ impl Door {
             let message = format!("you may not list any directory above {shown} on its mount");
             return Err(Error::new(ErrorKind::PermissionDenied, message));
         };
-        let mut door = Door { dir, buffer: Box::new([0; _]), top: top.into(), device };
-        match door.read(u64::MAX).map(drop) {
-            Ok(()) => Ok(door),
+        let mut control = Control { dir, buffer: Box::new([0; _]), top: top.into(), device };
+        match control.read(u64::MAX).map(drop) {
+            Ok(()) => Ok(control),
             Err(error) => Err(match Errno::from_io_error(&error) {
                 Some(Errno::NOTTY | Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => Error::new(
                     ErrorKind::Unsupported,
@@ -99,7 +100,7 @@ impl Door {
 /// that it has seen.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u8)]
-pub enum Order {
+pub enum TrackerRequest {
     /// Only store the events. The tracker then keeps the mount closed for a moment, so that an
     /// unmount can follow.
     CatchUp = b'c',
@@ -114,12 +115,12 @@ pub fn tracker_socket(device: u64) -> PathBuf {
 
 /// Sends a request to the mount's tracker. Returns false if there is no tracker, or it did not
 /// confirm.
-pub fn order_tracker(device: u64, order: Order) -> bool {
+pub fn ask_tracker(device: u64, request: TrackerRequest) -> bool {
     let exchange = || {
         let (mut tracker, mut answer) = (UnixStream::connect(tracker_socket(device))?, [0]);
-        tracker.set_read_timeout(Some(TRACKER_PATIENCE))?;
-        tracker.write_all(&[order as u8])?;
+        tracker.set_read_timeout(Some(TRACKER_TIMEOUT))?;
+        tracker.write_all(&[request as u8])?;
         tracker.read_exact(&mut answer).map(|()| answer)
     };
-    exchange().is_ok_and(|answer| answer == [order as u8])
+    exchange().is_ok_and(|answer| answer == [request as u8])
 }

@@ -22,28 +22,28 @@ use wappa::{Context, Errno, FileSystem, Mount, PrivateChange, Result, log, worke
 
 use crate::event::{Action, Event, FileId};
 use crate::journal::{Item, Journal};
-use crate::shelf::{self, Changes, Header, Shelf};
+use crate::storage::{self, Changes, Header, Storage};
 
 const DEFAULT_LIMIT_BYTES: u64 = 64 << 20;
 /// The default limit is at most the volume's size divided by this.
 const VOLUME_SHARE: u64 = 32;
 pub const MIN_LIMIT_BYTES: u64 = 256 << 10;
 
-const TENDING_INTERVAL: Duration = Duration::from_secs(1);
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 /// The worker is woken after this many new bytes. If it falls behind by `INLINE_MAINTENANCE_BYTES`,
 /// the calling threads do the maintenance themselves.
-const CALL_WORKER_BYTES: u64 = 64 << 10;
-const DO_IT_YOURSELF_BYTES: u64 = 512 << 10;
+const WAKE_WORKER_BYTES: u64 = 64 << 10;
+const INLINE_MAINTENANCE_BYTES: u64 = 512 << 10;
 /// Bounds the length of one round of maintenance, since an upgrade has to wait for it.
 const MAX_REMOVAL_STEPS: usize = 1024;
 
 type Items = ArrayVec<Item, { PrivateChange::MAX_PER_CALL }>;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Flow {
-    Free,
+pub enum WriteMode {
+    Writable,
     /// The volume is full, and its reserve is left for deletions. Only maintenance tries to write.
-    Starved,
+    VolumeFull,
     /// Nothing may be written until a thaw, or the next change.
     Frozen,
     /// The mount is read-only or has ended, and nothing is recorded.
@@ -52,7 +52,7 @@ pub enum Flow {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct State {
-    pub flow: Flow,
+    pub write_mode: WriteMode,
     pub session: u64,
     /// Whether to take `session` from the stored header, because this instance replaces a server
     /// that crashed.
@@ -62,19 +62,19 @@ pub struct State {
     pub limit: Option<u64>,
     /// Opened on first use, since nothing may be read from the volume during a takeover.
     journal: Option<Result<Journal>>,
-    tended_at: u64,
+    maintained_at: u64,
     worker_sleeps: bool,
 }
 
 impl State {
-    pub fn new(flow: Flow, session: u64, limit: Option<u64>) -> State {
+    pub fn new(write_mode: WriteMode, session: u64, limit: Option<u64>) -> State {
         State {
-            flow,
+            write_mode,
             session,
             continues: false,
             limit,
             journal: None,
-            tended_at: 0,
+            maintained_at: 0,
             worker_sleeps: false,
         }
     }
@@ -84,19 +84,19 @@ impl State {
     }
 
     fn recording(&mut self) -> Option<&mut Journal> {
-        if self.flow == Flow::Off { None } else { self.journal().ok() }
+        if self.write_mode == WriteMode::Off { None } else { self.journal().ok() }
     }
 
     fn expect_change(&mut self) {
-        if self.flow == Flow::Frozen {
-            self.flow = Flow::Free;
+        if self.write_mode == WriteMode::Frozen {
+            self.write_mode = WriteMode::Writable;
         }
     }
 }
 
-pub struct Keeper<F> {
-    pub shelf: Shelf<F>,
-    pub bell: Bell,
+pub struct Recorder<F> {
+    pub storage: Storage<F>,
+    pub doorbell: Bell,
     has_worker: bool,
     is_recoverable: bool,
     state: Mutex<State>,
@@ -105,12 +105,12 @@ pub struct Keeper<F> {
     writing: Mutex<()>,
 }
 
-impl<F: FileSystem> Keeper<F> {
-    pub fn new(shelf: Shelf<F>, state: State, mount: &Mount) -> Keeper<F> {
+impl<F: FileSystem> Recorder<F> {
+    pub fn new(storage: Storage<F>, state: State, mount: &Mount) -> Recorder<F> {
         let (has_worker, is_recoverable) = (mount.background, mount.journal.is_some());
-        Keeper {
-            shelf,
-            bell: Bell::default(),
+        Recorder {
+            storage,
+            doorbell: Bell::default(),
             has_worker,
             is_recoverable,
             state: state.into(),
@@ -136,26 +136,26 @@ impl<F: FileSystem> Keeper<F> {
     #[cold]
     fn open_journal(&self, cx: &Context, state: &mut State) {
         let mut open = || {
-            let header = self.shelf.header(cx)?;
+            let header = self.storage.header(cx)?;
             let limit = match state.limit.or(header.map(|it| it.limit)) {
                 Some(limit) => limit,
                 None => self.default_limit(cx)?,
             };
             let mut journal =
-                Journal::starting_at(self.shelf.end(cx, header.map_or(0, |it| it.reached))?);
-            (state.limit, state.tended_at) = (Some(limit.max(MIN_LIMIT_BYTES)), journal.end());
+                Journal::starting_at(self.storage.end(cx, header.map_or(0, |it| it.reached))?);
+            (state.limit, state.maintained_at) = (Some(limit.max(MIN_LIMIT_BYTES)), journal.end());
             match header.filter(|_| state.continues) {
                 Some(header) => state.session = header.session,
                 None => Event::of(cx, Action::Start, |event| journal.note(event)),
             }
             Ok(journal)
         };
-        let complain = |errno: &Errno| log::error!("cannot open the provenance record ({errno})");
-        state.journal = Some(open().inspect_err(complain));
+        let log_error = |errno: &Errno| log::error!("cannot open the provenance record ({errno})");
+        state.journal = Some(open().inspect_err(log_error));
     }
 
     fn default_limit(&self, cx: &Context) -> Result<u64> {
-        let base = &self.shelf.base;
+        let base = &self.storage.base;
         Ok(match base.statfs(cx)?.blocks.saturating_mul(base.config().block_bytes.into()) {
             0 => DEFAULT_LIMIT_BYTES,
             volume_bytes => DEFAULT_LIMIT_BYTES.min(volume_bytes / VOLUME_SHARE),
@@ -180,7 +180,7 @@ impl<F: FileSystem> Keeper<F> {
             if let Some(journal) = state.recording() {
                 journal.note(event);
                 journal.last_touch = touch;
-                self.see_to_tending(cx, state);
+                self.schedule_maintenance(cx, state);
             }
         });
     }
@@ -189,7 +189,7 @@ impl<F: FileSystem> Keeper<F> {
         let mut state = self.state(cx);
         let Some(journal) = state.recording() else { return };
         journal.note(event);
-        self.see_to_tending(cx, state);
+        self.schedule_maintenance(cx, state);
     }
 
     /// Runs `call`, which makes a change, and records `action` in the same transaction. Where that
@@ -222,7 +222,8 @@ impl<F: FileSystem> Keeper<F> {
         for _ in 0..4 {
             let mut state = self.state(cx);
             state.expect_change();
-            let can_carry = state.flow == Flow::Free && self.shelf.memory.is_none();
+            let can_carry =
+                state.write_mode == WriteMode::Writable && self.storage.memory.is_none();
             let Some(journal) = state.recording().filter(|_| can_carry) else { break };
             if journal.seal().len() < room {
                 items.extend(journal.seal().iter().cloned());
@@ -243,10 +244,10 @@ impl<F: FileSystem> Keeper<F> {
                 journal.stored(others);
             }
         }
-        if is_full && state.flow == Flow::Free {
-            state.flow = Flow::Starved;
+        if is_full && state.write_mode == WriteMode::Writable {
+            state.write_mode = WriteMode::VolumeFull;
         }
-        self.see_to_tending(cx, state);
+        self.schedule_maintenance(cx, state);
     }
 
     /// Stores the waiting events before a change that cannot carry them in its own transaction.
@@ -263,25 +264,25 @@ impl<F: FileSystem> Keeper<F> {
             return;
         }
         let _writing = self.writing.lock();
-        if self.state(cx).flow == Flow::Free {
-            self.learn(self.store_waiting(cx));
+        if self.state(cx).write_mode == WriteMode::Writable {
+            self.note_write_outcome(self.store_waiting(cx));
         }
     }
 
     /// Stores the waiting events, and runs `call` while the layer commits nothing. If `call`
-    /// succeeds, `flow` is the new mode.
+    /// succeeds, `write_mode` is the new mode.
     pub fn pause<E>(
         &self,
         cx: &Context,
-        flow: Flow,
+        write_mode: WriteMode,
         call: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
         let _writing = self.writing.lock();
-        self.tend_locked(cx);
+        self.maintain_locked(cx);
         call()?;
         let mut state = self.state.lock();
-        if (state.flow, flow) != (Flow::Off, Flow::Frozen) {
-            state.flow = flow;
+        if (state.write_mode, write_mode) != (WriteMode::Off, WriteMode::Frozen) {
+            state.write_mode = write_mode;
         }
         Ok(())
     }
@@ -289,36 +290,39 @@ impl<F: FileSystem> Keeper<F> {
     /// Notes on the volume whether later mounts must record.
     pub fn remember(&self, cx: &Context, is_on: bool) -> Result<()> {
         let _writing = self.writing.lock();
-        let flow = self.state(cx).flow;
-        match flow {
-            Flow::Off => Err(Errno::EROFS),
-            Flow::Frozen => Err(Errno::EBUSY),
-            Flow::Free | Flow::Starved => self.shelf.remember(cx, is_on),
+        let write_mode = self.state(cx).write_mode;
+        match write_mode {
+            WriteMode::Off => Err(Errno::EROFS),
+            WriteMode::Frozen => Err(Errno::EBUSY),
+            WriteMode::Writable | WriteMode::VolumeFull => self.storage.remember(cx, is_on),
         }
     }
 
     pub fn stop(&self) {
         let _writing = self.writing.lock();
-        self.state.lock().flow = Flow::Off;
+        self.state.lock().write_mode = WriteMode::Off;
     }
 
     pub fn thaw(&self) {
         self.state.lock().expect_change();
-        self.bell.ring();
+        self.doorbell.ring();
     }
 
-    fn see_to_tending(&self, cx: &Context, mut state: MutexGuard<State>) {
-        let untended = state.journal().map_or(0, |it| it.end()).saturating_sub(state.tended_at);
-        let patience = if self.has_worker { DO_IT_YOURSELF_BYTES } else { CALL_WORKER_BYTES };
-        let is_wanted = core::mem::take(&mut state.worker_sleeps) || untended >= CALL_WORKER_BYTES;
+    fn schedule_maintenance(&self, cx: &Context, mut state: MutexGuard<State>) {
+        let unmaintained =
+            state.journal().map_or(0, |it| it.end()).saturating_sub(state.maintained_at);
+        let inline_from =
+            if self.has_worker { INLINE_MAINTENANCE_BYTES } else { WAKE_WORKER_BYTES };
+        let is_wanted =
+            core::mem::take(&mut state.worker_sleeps) || unmaintained >= WAKE_WORKER_BYTES;
         drop(state);
         if self.is_recoverable {
             self.flush(cx);
         }
-        if untended >= patience {
-            self.tend(cx);
+        if unmaintained >= inline_from {
+            self.maintain(cx);
         } else if is_wanted {
-            self.bell.ring();
+            self.doorbell.ring();
         }
     }
 
@@ -326,49 +330,51 @@ impl<F: FileSystem> Keeper<F> {
     /// has brought no event.
     pub fn step(&self, cx: &Context) -> Option<Duration> {
         let mut state = self.state(cx);
-        let (tended_at, flow) = (state.tended_at, state.flow);
-        let has_news = state.journal().is_ok_and(|it| !it.is_empty() || it.end() != tended_at);
-        state.worker_sleeps = matches!(flow, Flow::Frozen | Flow::Off) || !has_news;
+        let (maintained_at, write_mode) = (state.maintained_at, state.write_mode);
+        let has_new_events =
+            state.journal().is_ok_and(|it| !it.is_empty() || it.end() != maintained_at);
+        state.worker_sleeps =
+            matches!(write_mode, WriteMode::Frozen | WriteMode::Off) || !has_new_events;
         if state.worker_sleeps {
             return None;
         }
         drop(state);
-        self.tend(cx);
-        Some(TENDING_INTERVAL)
+        self.maintain(cx);
+        Some(MAINTENANCE_INTERVAL)
     }
 
     #[cold]
-    pub fn tend(&self, cx: &Context) {
+    pub fn maintain(&self, cx: &Context) {
         let _writing = self.writing.lock();
-        self.tend_locked(cx);
+        self.maintain_locked(cx);
     }
 
     /// Drops the oldest items that exceed the limit, and stores the waiting ones. The caller holds
     /// `writing`.
-    fn tend_locked(&self, cx: &Context) {
+    fn maintain_locked(&self, cx: &Context) {
         let mut state = self.state(cx);
         let _ = state.journal().map(Journal::seal);
         let (Ok(end), Some(limit)) = (state.journal().map(|it| it.end()), state.limit) else {
             return;
         };
-        state.tended_at = end;
-        if matches!(state.flow, Flow::Frozen | Flow::Off) {
+        state.maintained_at = end;
+        if matches!(state.write_mode, WriteMode::Frozen | WriteMode::Off) {
             return;
         }
         let header = Header { limit, reached: end, session: state.session };
         drop(state);
-        let tend = || {
+        let maintain = || {
             for _ in 0..MAX_REMOVAL_STEPS {
-                if !self.shelf.drop_some_before(cx, end.saturating_sub(limit))? {
+                if !self.storage.drop_some_before(cx, end.saturating_sub(limit))? {
                     break;
                 }
             }
             self.store_waiting(cx)?;
             // A deletion may use the volume's reserve, and so may the items that it carries. This
             // commit may not, so it is how the layer learns that the volume is full.
-            self.shelf.set_header(cx, header)
+            self.storage.set_header(cx, header)
         };
-        self.learn(tend());
+        self.note_write_outcome(maintain());
     }
 
     fn store_waiting(&self, cx: &Context) -> Result<()> {
@@ -377,7 +383,7 @@ impl<F: FileSystem> Keeper<F> {
             let mut items = Items::new();
             let capacity = items.capacity();
             items.extend(self.state.lock().journal()?.seal().iter().take(capacity).cloned());
-            self.shelf.store(cx, &items)?;
+            self.storage.store(cx, &items)?;
             self.state.lock().journal()?.stored(&items);
         }
         Ok(())
@@ -385,8 +391,9 @@ impl<F: FileSystem> Keeper<F> {
 
     /// Sets the mode from the outcome of a write. The caller holds `writing`, and the mode is
     /// `Writable` or `VolumeFull`.
-    fn learn(&self, outcome: Result<()>) {
-        self.state.lock().flow = if outcome.is_ok() { Flow::Free } else { Flow::Starved };
+    fn note_write_outcome(&self, outcome: Result<()>) {
+        self.state.lock().write_mode =
+            if outcome.is_ok() { WriteMode::Writable } else { WriteMode::VolumeFull };
     }
 }
 
@@ -400,7 +407,7 @@ fn carry<T>(
     call: &dyn Fn(&Context) -> Result<T>,
 ) -> Result<T> {
     let mut changes = Changes::new();
-    changes.extend(cx.private().iter().copied().chain(items.iter().map(shelf::put)));
+    changes.extend(cx.private().iter().copied().chain(items.iter().map(storage::put)));
     if let Some(own) = changes.last_mut().filter(|_| makes_inode) {
         own.value =
             own.value.and_then(|it| Some(it.split_last_chunk::<{ FileId::ENCODED_BYTES }>()?.0));
