@@ -37,17 +37,17 @@ impl Open {
         self.with(OFlags::RDWR)
     }
 
-    /// Make it if it is missing, with what the umask leaves of these permissions.
+    /// Create the file if it is missing, with the permissions `mode` less the umask.
     pub const fn create(self, mode: u32) -> Open {
         Open { mode, ..self.with(OFlags::CREATE) }
     }
 
-    /// Likewise, but fail if it is there.
+    /// Like [`create`](Self::create), but fail if the file exists.
     pub const fn create_new(self, mode: u32) -> Open {
         self.create(mode).with(OFlags::EXCL)
     }
 
-    /// Empty it.
+    /// Truncate the file to zero bytes.
     pub const fn truncate(self) -> Open {
         self.with(OFlags::TRUNC)
     }
@@ -64,7 +64,7 @@ impl Open {
 
 /// An open file. Threads may share it.
 pub struct File {
-    /// With the flags and the path that it was opened by.
+    /// The direct handle, with the flags and the path by which to reopen it through the kernel.
     direct: Option<(raw::File, OFlags, Box<[u8]>)>,
     kernel: OnceLock<fs::File>,
 }
@@ -95,8 +95,8 @@ impl File {
         Ok(done)
     }
 
-    /// Shows `then` the bytes from `offset` on, in the buffer that the server has filled. There are up
-    /// to `len` of them, and none only at the end of the file. `then` should not use the mount.
+    /// Calls `then` with up to `len` bytes from `offset`, in the buffer that the server has filled.
+    /// The slice is empty only at the end of the file. `then` should not use the mount.
     pub fn read_with<T>(
         &self,
         offset: u64,
@@ -124,8 +124,8 @@ impl File {
         Ok(())
     }
 
-    /// Writes the `len` bytes that `fill` puts in the buffer which the server takes them from. It
-    /// must set them all, and should not use the mount.
+    /// Writes `len` bytes, which `fill` puts straight into the buffer that the server reads.
+    /// `fill` must set every byte, and should not use the mount.
     pub fn write_with(
         &self,
         offset: u64,
@@ -153,23 +153,23 @@ impl File {
         or_else(self.try_direct(raw::File::stat), || attr_of(self.kernel()?, Path::new("")))
     }
 
-    /// Truncates or extends it.
+    /// Truncates or extends the file.
     pub fn set_len(&self, len: u64) -> io::Result<()> {
         or_else(self.try_direct(|file| file.set_len(len)), || self.kernel()?.set_len(len))
     }
 
-    /// Makes it durable.
+    /// Makes the file durable, as `fsync` does.
     pub fn sync_all(&self) -> io::Result<()> {
         or_else(self.try_direct(|file| file.sync(false)), || self.kernel()?.sync_all())
     }
 
-    /// Likewise, except perhaps for its times.
+    /// Makes the file durable except perhaps for its times, as `fdatasync` does.
     pub fn sync_data(&self) -> io::Result<()> {
         or_else(self.try_direct(|file| file.sync(true)), || self.kernel()?.sync_data())
     }
 
-    /// The same file through the kernel, for locks, `mmap` and all else. From then on every call
-    /// goes that way.
+    /// Opens the same file through the kernel, for locks, `mmap` and whatever else this type lacks.
+    /// From then on, every call on this file goes through the kernel.
     pub fn kernel(&self) -> io::Result<&fs::File> {
         match (self.kernel.get(), &self.direct) {
             (None, Some((file, flags, path))) => {
@@ -180,7 +180,7 @@ impl File {
         }
     }
 
-    /// Closes it. Unlike dropping it, this tells of a cached write that has failed.
+    /// Closes the file. Unlike dropping it, this reports a cached write that has failed.
     pub fn close(self) -> io::Result<()> {
         or_else(self.direct.map_or(Ok(()), |(file, ..)| file.close()), || Ok(()))
     }

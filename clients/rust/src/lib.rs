@@ -1,4 +1,5 @@
-//! Uses a mount made with `wappa mount --host direct` through shared memory, past the kernel.
+//! A client for mounts made with `wappa mount --host direct`. It sends file calls to the server
+//! through shared memory, and so bypasses the kernel.
 //!
 //! ```no_run
 //! use wappa_client::{Mount, Open};
@@ -6,7 +7,7 @@
 //! let mount = Mount::connect("/mnt/data")?;
 //! let file = mount.open("logs/today", Open::new().write().create(0o644))?;
 //! file.write_all_at(b"hello", 0)?;
-//! // These two make no copy of their own.
+//! // These two work in the shared buffer, which saves a copy.
 //! file.write_with(5, 6, |buffer| buffer.copy_from_slice(b" world"))?;
 //! let spaces = file.read_with(0, 11, |bytes| bytes.iter().filter(|&&b| b == b' ').count())?;
 //! file.close()?;

@@ -1,4 +1,4 @@
-//! A mount, and the calls by name.
+//! A mount, and the calls that take a path.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +12,7 @@ use wappa::{Attr, DeviceNumber, Ino, Timestamp};
 use crate::raw::{self, Client, Error, Place};
 use crate::{File, Open};
 
-/// A connection to a direct mount. Paths are taken from its root.
+/// A connection to a direct mount. Paths are relative to its root.
 #[derive(Clone)]
 pub struct Mount {
     /// None if the server has refused this process, which then uses the kernel.
@@ -21,7 +21,7 @@ pub struct Mount {
     umask: u32,
 }
 
-/// The outcome of a direct call, or else that of the same call through the kernel.
+/// The result of a direct call or, if that was declined, of the same call through the kernel.
 pub(crate) fn or_else<T>(
     direct: raw::Result<T>,
     kernel: impl FnOnce() -> io::Result<T>,
@@ -48,7 +48,7 @@ pub(crate) fn attr_of(dir: impl rustix::fd::AsFd, path: &Path) -> io::Result<Att
     Ok(attr)
 }
 
-/// The system call can tell it only by changing it.
+/// Reads the umask from `/proc`, because the system call reports it only by changing it.
 fn umask() -> io::Result<u32> {
     let status = fs::read("/proc/self/status")?;
     let status = String::from_utf8_lossy(&status);
@@ -83,34 +83,34 @@ impl Mount {
         let direct = self.client().and_then(|it| it.open(at, bits, how.mode, self.umask));
         or_else(direct.map(|file| File::direct(file, flags, at.path)), || {
             let mode = Mode::from_bits_retain(how.mode);
-            Ok(File::of_kernel(rustix::fs::open(self.whole(path), flags, mode)?.into()))
+            Ok(File::of_kernel(rustix::fs::open(self.full_path(path), flags, mode)?.into()))
         })
     }
 
-    /// The attributes of what has this name, which may be a symbolic link. `generation` and `flags`
+    /// The attributes of `path`, without following a final symbolic link. `generation` and `flags`
     /// may be left empty.
     pub fn attr(&self, path: impl AsRef<Path>) -> io::Result<Attr> {
         let direct = self.client().and_then(|it| it.stat(place(path.as_ref())));
-        or_else(direct, || attr_of(CWD, &self.whole(path.as_ref())))
+        or_else(direct, || attr_of(CWD, &self.full_path(path.as_ref())))
     }
 
     /// Makes a directory.
     pub fn create_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let direct = self.client().and_then(|it| it.mkdir(place(path.as_ref()), 0o777, self.umask));
-        or_else(direct, || fs::create_dir(self.whole(path.as_ref())))
+        or_else(direct, || fs::create_dir(self.full_path(path.as_ref())))
     }
 
-    /// Removes a name of anything but a directory.
+    /// Removes `path`, which must not be a directory.
     pub fn remove_file(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let direct = self.client().and_then(|it| it.unlink(place(path.as_ref())));
-        or_else(direct, || fs::remove_file(self.whole(path.as_ref())))
+        or_else(direct, || fs::remove_file(self.full_path(path.as_ref())))
     }
 
-    /// Moves a name, and replaces whatever had the new one.
+    /// Renames `from`, and replaces `to` if that exists.
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
         let (from, to) = (from.as_ref(), to.as_ref());
         let direct = self.client().and_then(|it| it.rename(place(from), place(to), false));
-        or_else(direct, || fs::rename(self.whole(from), self.whole(to)))
+        or_else(direct, || fs::rename(self.full_path(from), self.full_path(to)))
     }
 
     /// The names in a directory, without `.` and `..`.
@@ -130,7 +130,7 @@ impl Mount {
                 at = Place { base: dir, base_path: place(path.as_ref()).path, path: b"" };
             }
         };
-        let through_kernel = || fs::read_dir(self.whole(path.as_ref()));
+        let through_kernel = || fs::read_dir(self.full_path(path.as_ref()));
         or_else(list(), || through_kernel()?.map(|entry| Ok(entry?.file_name())).collect())
     }
 
@@ -138,7 +138,7 @@ impl Mount {
         self.client.as_ref().ok_or(Error::Declined)
     }
 
-    fn whole(&self, path: &Path) -> PathBuf {
+    fn full_path(&self, path: &Path) -> PathBuf {
         self.root.join(path.strip_prefix("/").unwrap_or(path))
     }
 }

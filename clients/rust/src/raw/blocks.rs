@@ -1,4 +1,5 @@
-//! Data that has been read. Each block of a file has one place, which it shares with others.
+//! The read cache. It is direct-mapped: a block of a file has only one possible position, and evicts
+//! whatever was there. A block is valid as long as its lease is.
 
 use wappa::Ino;
 use wappa::sync::Mutex;
@@ -7,7 +8,7 @@ use wappa_ring::{Board, Lease};
 pub const BLOCK_BYTES: usize = 4096;
 
 const SHARDS: usize = 256;
-/// That makes 256 MiB in all, which are taken as they are used.
+/// That makes 256 MiB in all. A shard's memory is allocated at its first use.
 const SHARD_BLOCKS: usize = 256;
 
 pub struct Blocks(Box<[Mutex<Shard>]>);
@@ -34,19 +35,20 @@ impl Default for Blocks {
 }
 
 impl Blocks {
-    /// The blocks of one file follow each other, so that it never evicts itself.
-    fn place(&self, ino: Ino, block: u64) -> (&Mutex<Shard>, usize) {
-        let place = (ino.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48).wrapping_add(block) as usize;
-        (&self.0[place / SHARD_BLOCKS % SHARDS], place % SHARD_BLOCKS)
+    /// A file's blocks get consecutive positions, so that they do not evict each other.
+    fn position(&self, ino: Ino, block: u64) -> (&Mutex<Shard>, usize) {
+        let index = (ino.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48).wrapping_add(block) as usize;
+        (&self.0[index / SHARD_BLOCKS % SHARDS], index % SHARD_BLOCKS)
     }
 
-    /// Fills `buffer`, unless the file ends first, if all of that is known as of one moment.
+    /// Fills `buffer`, or as much as the file has. Returns `None` unless all of those blocks are
+    /// cached under the same valid lease.
     pub fn read(&self, board: &Board, ino: Ino, offset: u64, buffer: &mut [u8]) -> Option<usize> {
         let (mut done, mut lease) = (0, None);
         while done < buffer.len() {
             let at = offset + done as u64;
             let (block, skip) = (at / BLOCK_BYTES as u64, at as usize % BLOCK_BYTES);
-            let (shard, index) = self.place(ino, block);
+            let (shard, index) = self.position(ino, block);
             let shard = shard.lock();
             let tag = shard.tags.get(index).filter(|it| (it.ino, it.block) == (ino.0, block))?;
             if *lease.get_or_insert(tag.lease) != tag.lease || !board.honours(&tag.lease) {
@@ -63,12 +65,13 @@ impl Blocks {
         Some(done)
     }
 
-    /// Keeps the whole blocks of `data`, which begins with block `first`, and the end of the file.
-    pub fn keep(&self, ino: Ino, first: u64, data: &[u8], is_at_end: bool, lease: Lease) {
+    /// Caches `data`, which begins with block `first`. A partial block is cached only if the file
+    /// ends in it.
+    pub fn insert(&self, ino: Ino, first: u64, data: &[u8], is_at_end: bool, lease: Lease) {
         let (whole, rest) = data.as_chunks::<BLOCK_BYTES>();
         let parts = whole.iter().map(|block| &block[..]).chain(is_at_end.then_some(rest));
         for (block, part) in (first..).zip(parts) {
-            let (shard, index) = self.place(ino, block);
+            let (shard, index) = self.position(ino, block);
             let shard = &mut *shard.lock();
             if shard.tags.is_empty() {
                 shard.tags = vec![Tag::default(); SHARD_BLOCKS];

@@ -1,4 +1,4 @@
-//! The connection, and one request's way there and back.
+//! The connection to the server: sending a request through the ring, and waiting for its answer.
 
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
@@ -20,23 +20,23 @@ use wappa_ring::{
 
 pub const ENOTCONN: Errno = Errno::new(107);
 
-/// How often it looks for the answer for each look at the clock.
+/// How many times a client polls for its answer between two readings of the clock.
 const SPINS: u32 = 32;
 /// Long enough for a worker to wake up.
 const POLL_TIME: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
 const SLOT_RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000 };
-const LOBBY_PATIENCE: Duration = Duration::from_secs(2);
-/// Nearly every request fits.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The size of the stack buffer for encoding a request. Nearly every request fits.
 const SHORT_BYTES: usize = 256;
 
 pub struct Channel {
     pub ring: Ring,
     pub board: Board,
-    /// What the server knows this client by.
+    /// The server's number for this client.
     pub number: u32,
-    /// The server learns of the client's end by its closing.
+    /// Held open so that each side notices when the other has gone.
     pub socket: OwnedFd,
-    /// Wakes the workers.
+    /// An eventfd that wakes the workers.
     pub alarm: OwnedFd,
     polling: Polling,
     busy_slots: AtomicU32,
@@ -44,13 +44,13 @@ pub struct Channel {
 }
 
 /// A slot that one thread owns, with no request waiting in it.
-pub struct Seat<'a> {
+pub struct SlotGuard<'a> {
     channel: &'a Channel,
     slot: usize,
 }
 
 /// Moves a descriptor out of the way of programs that expect the lowest numbers.
-fn raise(file: &OwnedFd) -> io::Result<OwnedFd> {
+fn move_high(file: &OwnedFd) -> io::Result<OwnedFd> {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1024);
     let high = rustix::io::fcntl_dupfd_cloexec(file, (limit * 7 / 8) as RawFd);
     Ok(high.or_else(|_| rustix::io::fcntl_dupfd_cloexec(file, 3))?)
@@ -65,7 +65,7 @@ impl Channel {
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
         for direction in [sockopt::Timeout::Send, sockopt::Timeout::Recv] {
-            sockopt::set_socket_timeout(&socket, direction, Some(LOBBY_PATIENCE))?;
+            sockopt::set_socket_timeout(&socket, direction, Some(HANDSHAKE_TIMEOUT))?;
         }
         rustix::net::connect(&socket, &address.socket()?)?;
         let refused = || io::Error::new(io::ErrorKind::ConnectionRefused, "the server has refused");
@@ -77,27 +77,27 @@ impl Channel {
             ring: Ring::map(ring)?,
             board: Board::watch(board)?,
             number: u32::from_le_bytes(number),
-            socket: raise(&socket)?,
-            alarm: raise(alarm)?,
+            socket: move_high(&socket)?,
+            alarm: move_high(alarm)?,
             polling: Polling::default(),
             busy_slots: 0.into(),
             is_dead: false.into(),
         })
     }
 
-    /// The lowest free slot, whose pages are the likeliest to be there.
+    /// Claims the lowest free slot, whose pages are the likeliest to be resident. Waits if all are busy.
     #[inline]
-    pub fn seat(&self) -> Seat<'_> {
+    pub fn claim_slot(&self) -> SlotGuard<'_> {
         let take = |busy: u32| ((busy.trailing_ones() as usize) < SLOTS).then(|| busy | (busy + 1));
         loop {
             match self.busy_slots.fetch_update(Acquire, Relaxed, take) {
-                Ok(busy) => return Seat { channel: self, slot: busy.trailing_ones() as usize },
+                Ok(busy) => return SlotGuard { channel: self, slot: busy.trailing_ones() as usize },
                 Err(_) => _ = rustix::thread::nanosleep(&SLOT_RETRY),
             }
         }
     }
 
-    /// The worker to ask by name.
+    /// The client's home worker, which serves its calls by path.
     #[inline]
     pub fn home(&self) -> AtomicU8 {
         AtomicU8::new(self.ring.home().load(Relaxed) as u8)
@@ -113,15 +113,15 @@ impl Channel {
     }
 }
 
-impl Seat<'_> {
+impl SlotGuard<'_> {
     /// The first bytes of the slot's buffer.
     #[inline]
     pub fn data(&mut self, len: usize) -> &mut [u8] {
-        // SAFETY: the slot is this seat's, and `call` does not return while a server may use it.
+        // SAFETY: the slot is this guard's, and `call` does not return while a server may use it.
         unsafe { self.channel.ring.data(self.slot).in_place(len.min(DATA_BYTES)) }
     }
 
-    /// Asks `worker`, which follows any redirection.
+    /// Sends `request` to `worker` and waits for the answer. A redirection updates `worker`.
     pub fn call(&mut self, worker: &AtomicU8, request: &Request) -> Result<Answer> {
         if self.channel.is_dead.load(Relaxed) {
             return Err(Error::Declined);
@@ -143,7 +143,7 @@ impl Seat<'_> {
         }
     }
 
-    /// Apart, for the sake of small stacks.
+    /// Not inlined, so that the usual call keeps a small stack frame.
     #[inline(never)]
     fn write_long(&self, request: &Request) -> Result<()> {
         let mut space = vec![0; REQUEST_BYTES];
@@ -185,7 +185,7 @@ impl Seat<'_> {
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for SlotGuard<'_> {
     #[inline]
     fn drop(&mut self) {
         self.channel.busy_slots.fetch_and(!(1 << self.slot), Release);

@@ -1,4 +1,4 @@
-//! The calls by name.
+//! The calls that take a path.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -56,12 +56,12 @@ impl Client {
         }))
     }
 
-    /// The descriptors that it owns.
+    /// The descriptors that the client owns.
     pub fn descriptors(&self) -> [RawFd; 2] {
         [&self.channel.socket, &self.channel.alarm].map(AsRawFd::as_raw_fd)
     }
 
-    /// Closes them, in the child of a fork.
+    /// Closes the client's descriptors, in the child of a fork.
     ///
     /// # Safety
     ///
@@ -133,27 +133,27 @@ impl Client {
         self.call(&Request::Mkdir { at, mode: mode as u16, umask: umask as u16 }).map(drop)
     }
 
-    /// Removes a name of anything but a directory.
+    /// Removes a name, which must not be a directory's.
     pub fn unlink(&self, at: Place) -> Result<()> {
         self.call(&Request::Unlink(at)).map(drop)
     }
 
-    /// Moves such a name.
+    /// Renames anything but a directory.
     pub fn rename(&self, from: Place, to: Place, no_replace: bool) -> Result<()> {
         self.call(&Request::Rename { from, to, no_replace }).map(drop)
     }
 
-    /// Lists a part of a directory. Returns its number, and whether that part is the last.
+    /// Lists a part of a directory. Returns its inode number, and whether that part is the last.
     pub fn list(
         &self,
         at: Place,
         position: u64,
         each: &mut dyn FnMut(Entry),
     ) -> Result<(u64, bool)> {
-        let mut seat = self.channel.seat();
-        let answer = seat.call(&self.channel.home(), &Request::List { at, position })?;
+        let mut slot = self.channel.claim_slot();
+        let answer = slot.call(&self.channel.home(), &Request::List { at, position })?;
         let Answer::Listed { dir, len, is_last } = answer else { return unexpected(answer) };
-        let mut rest = &*seat.data(len as usize);
+        let mut rest = &*slot.data(len as usize);
         while !rest.is_empty() {
             let entry;
             (entry, rest) =
@@ -164,6 +164,6 @@ impl Client {
     }
 
     pub(super) fn call(&self, request: &Request) -> Result<Answer> {
-        self.channel.seat().call(&self.channel.home(), request)
+        self.channel.claim_slot().call(&self.channel.home(), request)
     }
 }

@@ -14,10 +14,10 @@ use wappa_ring::greeting::{HANDLES_DIR, handle_key};
 use wappa_ring::{Answer, CACHE_BYTES, CACHES, DATA_BYTES, Error, Lease, Place, Request, Result};
 
 use super::blocks::BLOCK_BYTES;
-use super::channel::{ENOTCONN, Seat};
+use super::channel::{ENOTCONN, SlotGuard};
 use super::client::{Client, unexpected};
 
-/// For longer reads and writes a request costs little beside the copying.
+/// Longer reads and writes bypass the caches, since a request costs little beside copying them.
 const MAX_CACHED_BYTES: usize = 16 << 10;
 const READAHEAD_BYTES: usize = 64 << 10;
 
@@ -28,28 +28,28 @@ pub struct File {
     handle: u32,
     ino: Ino,
     flags: OFlags,
-    /// The lease under which the handle may be kept after the close.
+    /// The lease under which the handle may be parked when the file is closed.
     parking: Option<Lease>,
     worker: AtomicU8,
     /// Where a sequential read would go on.
     next_read: AtomicU64,
     attr: Mutex<Option<(Attr, Lease)>>,
-    tail: Mutex<Tail>,
+    write_cache: Mutex<WriteCache>,
 }
 
-/// The write cache, which extends the file.
+/// The state of the write cache, which collects consecutive writes that extend the file.
 #[derive(Default)]
-struct Tail {
+struct WriteCache {
     /// Where the last write ended, if there has been one.
     end: Option<u64>,
     /// Which of the client's caches is this file's, until it is closed.
-    cache: Option<u8>,
-    /// How much of that lies before `end`, if the server has granted it.
+    index: Option<u8>,
+    /// How many bytes the cache holds, or `None` if the server has not granted its use.
     len: Option<usize>,
 }
 
-/// What has been done counts, and the next call meets the error again.
-fn short(done: usize, error: Error) -> Result<usize> {
+/// After some progress an error becomes a short count, and the next call meets the error again.
+fn short_count(done: usize, error: Error) -> Result<usize> {
     if done > 0 { Ok(done) } else { Err(error) }
 }
 
@@ -71,7 +71,7 @@ impl File {
             parking: lease.filter(|_| may_park),
             next_read: 0.into(),
             attr: lease.map(|lease| (attr, lease)).into(),
-            tail: Mutex::default(),
+            write_cache: Mutex::default(),
         }
     }
 
@@ -106,25 +106,25 @@ impl File {
             match read {
                 Ok((len, true)) => return Ok(done + len),
                 Ok((len, false)) => done += len,
-                Err(error) => return short(done, error),
+                Err(error) => return short_count(done, error),
             }
         }
         Ok(done)
     }
 
-    /// Shows `then` up to `len` bytes where the server has put them, and whether the file ends there.
+    /// Calls `then` with up to `len` bytes in the shared buffer, and with whether the file ends there.
     pub fn read_with<T>(
         &self,
         offset: u64,
         len: usize,
         then: impl FnOnce(&[u8], bool) -> T,
     ) -> Result<T> {
-        let mut seat = self.client.channel.seat();
-        let (len, is_at_end, _) = self.fetch(&mut seat, offset, len)?;
-        Ok(then(seat.data(len), is_at_end))
+        let mut slot = self.client.channel.claim_slot();
+        let (len, is_at_end, _) = self.fetch(&mut slot, offset, len)?;
+        Ok(then(slot.data(len), is_at_end))
     }
 
-    /// Gives up where the blocks do not come in one piece.
+    /// Returns `None` if the server sent less than was needed, although the file does not end there.
     fn read_through_cache(&self, buffer: &mut [u8], offset: u64) -> Result<Option<usize>> {
         let Client { blocks, channel, .. } = &*self.client;
         let is_sequential = self.next_read.swap(offset + buffer.len() as u64, Relaxed) == offset;
@@ -137,11 +137,11 @@ impl File {
             true => READAHEAD_BYTES,
             false => needed.next_multiple_of(BLOCK_BYTES),
         };
-        let mut seat = channel.seat();
-        let (len, is_at_end, lease) = self.fetch(&mut seat, start, wanted)?;
-        let data = &*seat.data(len);
+        let mut slot = channel.claim_slot();
+        let (len, is_at_end, lease) = self.fetch(&mut slot, start, wanted)?;
+        let data = &*slot.data(len);
         if let Some(lease) = lease {
-            blocks.keep(self.ino, start / BLOCK_BYTES as u64, data, is_at_end, lease);
+            blocks.insert(self.ino, start / BLOCK_BYTES as u64, data, is_at_end, lease);
         }
         let part = data.get(skip..needed.min(len)).unwrap_or_default();
         buffer[..part.len()].copy_from_slice(part);
@@ -150,13 +150,13 @@ impl File {
 
     fn fetch(
         &self,
-        seat: &mut Seat,
+        slot: &mut SlotGuard,
         offset: u64,
         len: usize,
     ) -> Result<(usize, bool, Option<Lease>)> {
         let request =
             Request::Read { handle: self.handle, offset, len: len.min(DATA_BYTES) as u32 };
-        match seat.call(&self.worker, &request)? {
+        match slot.call(&self.worker, &request)? {
             Answer::Read { len, is_at_end, lease } => Ok((len as usize, is_at_end, lease)),
             other => unexpected(other),
         }
@@ -176,7 +176,7 @@ impl File {
         self.sync_if_asked().map(|()| done)
     }
 
-    /// Adds `data` at the end, in one piece. Returns how much that was, and the new end.
+    /// Appends `data` atomically. Returns the number of bytes written, and the file's new end.
     pub fn append(&self, data: &[u8]) -> Result<(usize, u64)> {
         if data.len() > DATA_BYTES {
             return Err(Error::Declined);
@@ -185,31 +185,31 @@ impl File {
         self.sync_if_asked().map(|()| written)
     }
 
-    /// Has `fill` make `len` bytes where the server takes them from. If they are declined, they are
-    /// returned.
+    /// Writes `len` bytes, which `fill` puts into the shared buffer. If the server declines the
+    /// write, this returns the bytes for the caller to write through the kernel.
     pub fn write_with(
         &self,
         offset: u64,
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Result<Option<Vec<u8>>> {
-        let mut seat = self.client.channel.seat();
-        fill(seat.data(len));
-        match self.store(&mut seat, Some(offset), len.min(DATA_BYTES), None) {
+        let mut slot = self.client.channel.claim_slot();
+        fill(slot.data(len));
+        match self.store(&mut slot, Some(offset), len.min(DATA_BYTES), None) {
             Ok((written, ..)) if written < len => Err(Errno::ENOSPC.into()),
             Ok(_) => {
-                drop(seat);
+                drop(slot);
                 self.sync_if_asked().map(|()| None)
             }
-            Err(Error::Declined) => Ok(Some(seat.data(len).to_vec())),
+            Err(Error::Declined) => Ok(Some(slot.data(len).to_vec())),
             Err(error) => Err(error),
         }
     }
 
     fn write(&self, data: &[u8], offset: Option<u64>) -> Result<(usize, u64)> {
-        let (ring, tail) = (&self.client.channel.ring, &mut *self.tail.lock());
-        let goes_on = tail.end.filter(|&end| offset.is_none_or(|offset| offset == end));
-        if let (Some(end), Some(cache), Some(len)) = (goes_on, tail.cache, tail.len)
+        let (ring, write_cache) = (&self.client.channel.ring, &mut *self.write_cache.lock());
+        let continued_end = write_cache.end.filter(|&end| offset.is_none_or(|offset| offset == end));
+        if let (Some(end), Some(cache), Some(len)) = (continued_end, write_cache.index, write_cache.len)
             && data.len() <= MAX_CACHED_BYTES.min(CACHE_BYTES - len)
         {
             let (fill, bytes) = ring.cache(cache.into());
@@ -219,43 +219,43 @@ impl File {
                 .store(Timestamp::from_parts(now.tv_sec, now.tv_nsec as u32).0, Relaxed);
             if fill.grow(len, len + data.len()) {
                 let end = end + data.len() as u64;
-                (tail.end, tail.len) = (Some(end), Some(len + data.len()));
+                (write_cache.end, write_cache.len) = (Some(end), Some(len + data.len()));
                 return Ok((data.len(), end));
             }
         }
-        let wants_cache = goes_on.is_some()
+        let wants_cache = continued_end.is_some()
             && data.len() <= MAX_CACHED_BYTES
             && !self.flags.intersects(OFlags::DIRECT | OFlags::DSYNC);
-        if wants_cache && tail.cache.is_none() {
+        if wants_cache && write_cache.index.is_none() {
             let take =
                 |busy: u32| ((busy.trailing_ones() as usize) < CACHES).then(|| busy | (busy + 1));
             let busy = self.client.busy_caches.fetch_update(AcqRel, Relaxed, take);
-            tail.cache = busy.ok().map(|busy| busy.trailing_ones() as u8);
+            write_cache.index = busy.ok().map(|busy| busy.trailing_ones() as u8);
         }
-        let mut seat = self.client.channel.seat();
-        seat.data(data.len()).copy_from_slice(data);
-        tail.len = None;
+        let mut slot = self.client.channel.claim_slot();
+        slot.data(data.len()).copy_from_slice(data);
+        write_cache.len = None;
         let (len, end, has_cache) =
-            self.store(&mut seat, offset, data.len(), tail.cache.filter(|_| wants_cache))?;
-        (tail.end, tail.len) = (Some(end), has_cache.then_some(0));
+            self.store(&mut slot, offset, data.len(), write_cache.index.filter(|_| wants_cache))?;
+        (write_cache.end, write_cache.len) = (Some(end), has_cache.then_some(0));
         Ok((len, end))
     }
 
     fn store(
         &self,
-        seat: &mut Seat,
+        slot: &mut SlotGuard,
         offset: Option<u64>,
         len: usize,
         cache: Option<u8>,
     ) -> Result<(usize, u64, bool)> {
         let request = Request::Write { handle: self.handle, offset, len: len as u32, cache };
-        match seat.call(&self.worker, &request)? {
+        match slot.call(&self.worker, &request)? {
             Answer::Written { len, end, has_cache } => Ok((len as usize, end, has_cache)),
             other => unexpected(other),
         }
     }
 
-    /// The write has happened, and must not be made again through the kernel.
+    /// Serves `O_SYNC` and `O_DSYNC`. It never declines, or the caller would repeat the write.
     fn sync_if_asked(&self) -> Result<()> {
         if !self.flags.intersects(OFlags::SYNC | OFlags::DSYNC) {
             return Ok(());
@@ -291,18 +291,18 @@ impl File {
         self.client.call(&Request::Sync { handle: self.handle, data_only }).map(drop)
     }
 
-    /// Truncates or extends it.
+    /// Truncates or extends the file.
     pub fn set_len(&self, len: u64) -> Result<()> {
         self.client.call(&Request::SetLen { handle: self.handle, len }).map(drop)
     }
 
-    /// Gives it space.
+    /// Allocates space, as `fallocate` does.
     pub fn allocate(&self, offset: u64, len: u64, keep_size: bool) -> Result<()> {
         let request = Request::Allocate { handle: self.handle, offset, len, keep_size };
         self.client.call(&request).map(drop)
     }
 
-    /// Whether this path from the mount's root leads to it.
+    /// Whether this path from the mount's root leads to the file.
     pub fn is_at(&self, path: &[u8]) -> bool {
         !path.is_empty()
             && self.client.stat(Place::in_root(path)).is_ok_and(|attr| attr.ino == self.ino)
@@ -331,7 +331,7 @@ impl File {
         let key = handle_key(self.client.channel.number, self.handle);
         let path = format!("{HANDLES_DIR}/{key:x}");
         match open(path.as_bytes(), flags) {
-            // The kernel checks no permission of a file that it believes new.
+            // The kernel does not check the permissions of a file that it believes it has just created.
             Err(rustix::io::Errno::ACCESS | rustix::io::Errno::PERM) => {
                 Ok(open((path + ".new").as_bytes(), flags | OFlags::CREATE | OFlags::EXCL)?)
             }
@@ -341,31 +341,31 @@ impl File {
 
     /// A directory's present path.
     fn locate(&self) -> Option<Vec<u8>> {
-        let mut seat =
-            self.flags.contains(OFlags::DIRECTORY).then(|| self.client.channel.seat())?;
-        match seat.call(&self.worker, &Request::Locate { handle: self.handle }) {
-            Ok(Answer::Read { len, .. }) => Some(seat.data(len as usize).to_vec()),
+        let mut slot =
+            self.flags.contains(OFlags::DIRECTORY).then(|| self.client.channel.claim_slot())?;
+        match slot.call(&self.worker, &Request::Locate { handle: self.handle }) {
+            Ok(Answer::Read { len, .. }) => Some(slot.data(len as usize).to_vec()),
             _ => None,
         }
     }
 
-    /// Opens it through the kernel, from the root at which the client has connected.
+    /// Like [`reopen`](Self::reopen), from the root at which the client has connected.
     pub fn to_kernel(&self, path: &[u8], flags: i32) -> io::Result<OwnedFd> {
         let root =
             rustix::fs::open(&self.client.root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         self.reopen(root.as_fd(), path, flags)
     }
 
-    /// Fails if a cached write has.
+    /// Closes the file, and reports a cached write that has failed.
     pub fn close(mut self) -> Result<()> {
-        self.end()
+        self.release()
     }
 
-    /// Likewise, but it stays open if that is declined. The server does so once for a file that a
-    /// watcher should hear to be closed.
+    /// Like [`close`](Self::close), but the file stays open if the server declines. The server
+    /// declines once for a watched file, whose close event only the kernel can send.
     pub fn try_close(&mut self) -> Result<()> {
         if self.parking.is_some() {
-            return self.end();
+            return self.release();
         }
         let outcome = self.client.call(&Request::Close { handle: self.handle }).map(drop);
         if outcome != Err(Error::Declined) || self.client.channel.is_dead() {
@@ -376,7 +376,7 @@ impl File {
         outcome
     }
 
-    fn end(&mut self) -> Result<()> {
+    fn release(&mut self) -> Result<()> {
         let (client, handle) = (&self.client, std::mem::take(&mut self.handle));
         let handles = match self.parking.take() {
             Some(lease) => client.names.park(&client.channel, self.ino, handle, lease),
@@ -390,7 +390,7 @@ impl File {
         };
         let outcome =
             handles.into_iter().filter(|&it| it != 0).map(close).fold(Ok(()), Result::and);
-        if let Some(cache) = self.tail.get_mut().cache.take() {
+        if let Some(cache) = self.write_cache.get_mut().index.take() {
             client.busy_caches.fetch_and(!(1 << cache), AcqRel);
         }
         outcome
@@ -399,6 +399,6 @@ impl File {
 
 impl Drop for File {
     fn drop(&mut self) {
-        let _ = self.end();
+        let _ = self.release();
     }
 }

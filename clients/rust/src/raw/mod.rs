@@ -1,12 +1,13 @@
-//! The direct door as it is, for the preloaded library: a call may be declined. It may change in any
+//! The direct transport with no fallback: the server may decline a call, and the caller must then
+//! make it through the kernel. The preloaded library uses this module, which may change in any
 //! release.
 //!
 //! ```text
-//! channel      the connection, and one request's way there and back
-//! client       the calls by name
+//! channel      the connection: sending a request and waiting for its answer
+//! client       the calls that take a path
 //! file         the calls on an open file, and its write cache
-//! names        attributes, absent names and parked handles, under leases
-//! blocks       read data, under leases
+//! names        the cache of lookups and of parked handles
+//! blocks       the read cache
 //! ```
 
 mod blocks;

@@ -1,4 +1,7 @@
-//! What is known of names, and the handles that were kept for another open.
+//! The cache of lookups, and of parked handles.
+//!
+//! A *parked* handle is one that the program has closed but the server still has open, so that the
+//! next open of the same file needs no request.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,11 +12,11 @@ use wappa_ring::{Lease, Place, Ring};
 
 use super::channel::Channel;
 
-/// About 40 MiB. Then it starts anew.
+/// About 40 MiB. A cache that is full is emptied.
 const MAX_NAMES: usize = 200_000;
 
-/// What a path stands for, if anything.
-pub type Known = (Option<Attr>, Lease);
+/// A path's attributes, or `None` if it does not exist.
+pub type Lookup = (Option<Attr>, Lease);
 
 #[derive(Default)]
 pub struct Names {
@@ -24,7 +27,7 @@ pub struct Names {
 
 #[derive(Default)]
 struct Paths {
-    by_base: HashMap<u64, HashMap<Box<[u8]>, Known>>,
+    by_base: HashMap<u64, HashMap<Box<[u8]>, Lookup>>,
     count: usize,
 }
 
@@ -36,7 +39,7 @@ struct Parked {
 
 impl Names {
     #[inline]
-    pub fn get(&self, channel: &Channel, at: &Place) -> Option<Known> {
+    pub fn get(&self, channel: &Channel, at: &Place) -> Option<Lookup> {
         let known = *self.paths.lock().by_base.get(&at.base)?.get(at.path)?;
         channel.board.honours(&known.1).then_some(known)
     }
@@ -52,16 +55,17 @@ impl Names {
         entry.insert((attr, lease));
     }
 
-    /// Keeps a handle for another open. Returns those that have to be closed, with zero for none.
+    /// Parks a handle. Returns up to two handles that the caller must close, with zero for none.
     pub fn park(&self, channel: &Channel, ino: Ino, handle: u32, lease: Lease) -> [u32; 2] {
         let (mut parked, cell) = (self.parked.lock(), channel.ring.parking(ino));
         parked.insert(Ring::parking_cell(ino), Parked { ino, handle, lease });
         let evicted = cell.swap(handle, SeqCst);
-        // The server recalls the lease and then empties the cell, so one of us sees the other.
+        // The server revokes the lease and then empties the cell. So either it finds this handle,
+        // or this check finds the lease revoked.
         [evicted, if channel.board.honours(&lease) { 0 } else { cell.swap(0, SeqCst) }]
     }
 
-    /// A handle that was opened under this lease.
+    /// Takes the parked handle of `ino`, if that was opened under `lease`.
     pub fn unpark(&self, channel: &Channel, ino: Ino, lease: Lease) -> Option<u32> {
         let parked = self.parked.lock();
         let found = parked.get(&Ring::parking_cell(ino));
