@@ -35,7 +35,7 @@ static void load_mode(struct inode *inode, u32 mode)
 	inode->i_mode = (inode->i_mode & S_IFMT) | (mode & S_IALLUGO);
 }
 
-/* Takes over the attributes that decide who may do what. */
+/* Copies the attributes that permission checks use into the inode. */
 void wappa_load_access(struct inode *inode, const struct wappa_attr *attr)
 {
 	load_mode(inode, attr->mode);
@@ -50,7 +50,7 @@ s64 wappa_get_time(struct inode *inode, int which)
 			which == WAPPA_MTIME ? inode_get_mtime(inode) : inode_get_ctime(inode));
 }
 
-/* Sets a time that the file system has already. Every explicit change comes here with its ctime. */
+/* Sets a time that the file system has already stored. Every explicit change sets ctime here. */
 void wappa_load_time(struct inode *inode, int which, struct timespec64 time)
 {
 	wappa_i(inode)->stored_times[which] = wappa_ns(time);
@@ -124,7 +124,7 @@ static void update_blocks(struct inode *inode)
 	struct wappa_attr attr;
 	u32 sequence;
 
-	/* A streamed file system hears of data only when it is written. */
+	/* A streamed file system sees cached data only at writeback. */
 	if (!wappa_is_mapped(inode) && mapping_tagged(inode->i_mapping, PAGECACHE_TAG_DIRTY))
 		filemap_fdatawrite(inode->i_mapping);
 	if (smp_load_acquire(&wi->blocks_sequence) == atomic_read(&wi->sequence))
@@ -248,7 +248,7 @@ int wappa_fileattr_set(struct mnt_idmap *idmap, struct dentry *dentry, compat_fi
 	if (fileattr_has_fsx(fa) || (fa->flags & ~CHATTR_FLAGS) ||
 	    ((fa->flags & FS_DIRSYNC_FL) && !S_ISDIR(inode->i_mode)))
 		return -EOPNOTSUPP;
-	/* Writing the cached data protects it again, so that mappings meet the flag too. */
+	/* Writeback write-protects the pages again, so mappings are subject to the flag too. */
 	if (fa->flags & FS_IMMUTABLE_FL) {
 		inode_dio_wait(inode);
 		err = filemap_write_and_wait(inode->i_mapping);

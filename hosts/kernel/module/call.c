@@ -2,12 +2,13 @@
 /*
  * Calls into Rust, and what follows a panic there.
  *
- * While a thread runs Rust, current->journal_info points at its frame. That is how the services
- * know the mount, and how a panic finds its way out.
+ * While a thread runs Rust, current->journal_info points at its frame. The functions that Rust
+ * calls find the mount there, and a panic finds the address to return to.
  *
- * A panic runs no destructor, so its locks stay locked and nobody sees what it left half done. It
- * seals the gate and wakes every sleeper, who escapes likewise. Once the gate has drained, nothing
- * can reach the mount's Rust memory, and all of it is freed.
+ * A panic runs no destructor, so its locks stay locked and no other thread sees what it left half
+ * done. It seals the gate and wakes every sleeping thread, and each of those escapes too: it jumps
+ * back to its C caller. Once the gate has drained, nothing can reach the mount's Rust memory, and
+ * all of it is freed.
  */
 
 #include <linux/cred.h>
@@ -122,7 +123,9 @@ static long call(struct wappa_mount *mount, u64 ino, struct timespec64 now, enum
 		request.pid = current->pid;
 	}
 	began_ns = wappa_count_call(&mount->latencies, op);
-	/* Reclaim must not wait for whoever closed the gate, who may be waiting for memory. */
+	/*
+	 * Reclaim must not wait at the gate: the thread that closed it may be waiting for memory.
+	 */
 	if (op == WAPPA_SHRINK ? !wappa_gate_try_enter(&mount->gate, stage) :
 				 !wappa_gate_enter(&mount->gate, stage))
 		return -EIO;
@@ -144,7 +147,7 @@ long wappa_call_instance(struct wappa_instance *instance, enum wappa_op op, void
 	return wappa_run(instance, WAPPA_CONTROL, instance->provider->entry, &request);
 }
 
-/* For the calls that stamp inodes with the time, as the host must do to its own. */
+/* For calls that set timestamps. The host must set the same time in its own inodes. */
 long wappa_call_at(struct inode *inode, struct timespec64 now, enum wappa_op op, void *args)
 {
 	return call(wappa_sb(inode->i_sb), inode->i_ino, now, op, args);
@@ -190,7 +193,7 @@ struct wappa_frame *wappa_landing(void)
 	return wappa_current_frame();
 }
 
-/* It is in enter.S, but only C can give a symbol its version. */
+/* wappa_escape() is in enter.S, but only C can give a symbol its version. */
 EXPORT_SYMBOL_GPL(wappa_escape);
 
 /* Whether this call has panicked before, which happens if printing the message panics. */
@@ -210,7 +213,7 @@ void wappa_fail(const char *reason, size_t len)
 	struct wappa_mount *mount = instance->mount;
 
 	if (!wappa_is_serving(instance)) {
-		snprintf(instance->last_words, WAPPA_MESSAGE_BYTES, "the new version %.*s", (int)len,
+		snprintf(instance->panic_message, WAPPA_MESSAGE_BYTES, "the new version %.*s", (int)len,
 			 reason);
 		return;
 	}

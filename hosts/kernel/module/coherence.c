@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Keeping up with a file system that changes behind the host's back.
+ * Cache coherence, for a file system that can change without this host's knowledge.
  *
- * It may limit how long names and attributes are trusted, and it may say what has changed. One
- * that does neither pays for none of this.
+ * Such a file system may limit how long names and attributes are cached, and may report what has
+ * changed. A file system that does neither pays for none of this.
  */
 
 #include <linux/iversion.h>
@@ -40,8 +40,9 @@ void wappa_renew_entry(struct dentry *dentry)
 }
 
 /*
- * Makes a call that changes names. The file system is promised that no lookup in the directory
- * overlaps it, and one that revalidates an entry cannot always get the directory's lock for that.
+ * Makes a call that changes names. The API guarantees that no lookup in the directory overlaps such
+ * a call. The directory's lock is not enough for that, since a lookup that revalidates an entry
+ * cannot always take it.
  */
 long wappa_change_names(struct inode *dir, struct timespec64 now, enum wappa_op op, void *args)
 {
@@ -105,7 +106,7 @@ const struct dentry_operations wappa_expiring_dentry_operations = {
 };
 
 /* Returns whether the contents seem to have changed. */
-static bool load_the_rest(struct inode *inode, const struct wappa_attr *attr)
+static bool load_links_and_times(struct inode *inode, const struct wappa_attr *attr)
 {
 	struct wappa_inode *wi = wappa_i(inode);
 	bool modified = attr->times[WAPPA_MTIME] != wi->stored_times[WAPPA_MTIME];
@@ -157,7 +158,7 @@ int wappa_reload(struct inode *inode, bool locked)
 			return -ESTALE;
 		wappa_load_access(inode, &attr);
 		if (locked)
-			modified = load_the_rest(inode, &attr);
+			modified = load_links_and_times(inode, &attr);
 	}
 	clear_bit(WAPPA_NO_XATTRS, &wi->state);
 	forget_all_cached_acls(inode);
@@ -220,7 +221,7 @@ int wappa_permission(struct mnt_idmap *idmap, struct inode *inode, int mask)
 	       (asks ? wappa_call(inode, WAPPA_ACCESS, &wanted) : 0);
 }
 
-/* The caller is inside the gate and cannot wait for the VFS, so this only takes a note. */
+/* The caller is inside the gate and cannot wait for the VFS, so this only queues the work. */
 void wappa_invalidate(u64 ino, const char *name, size_t len)
 {
 	struct wappa_mount *mount = wappa_current_frame()->mount;
@@ -259,7 +260,10 @@ static void invalidate(struct super_block *sb, const struct invalidation *note)
 	struct inode *inode = ilookup(sb, note->ino);
 
 	if (!inode) {
-		/* It must come back with another version, and may just have been read. */
+		/*
+		 * The inode may just have been read, and must have a new version when it is
+		 * reloaded.
+		 */
 		atomic64_inc(&wappa_sb(sb)->version_floor);
 		inode = ilookup(sb, note->ino);
 	}

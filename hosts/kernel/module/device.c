@@ -32,7 +32,7 @@ static void end_io(struct bio *bio)
 		complete(&batch->done);
 }
 
-/* Each page stands in for the memory at its private address. */
+/* Each page is a bounce buffer for the memory at its private address. */
 static void end_bounced_io(struct bio *bio)
 {
 	struct bvec_iter_all iter;
@@ -138,7 +138,7 @@ int wappa_device_transfer(u32 direction, const struct wappa_transfer *transfers,
 	if (err)
 		return err;
 
-	/* Somebody waits for each of these, so writeback throttling must leave them alone. */
+	/* A caller waits for each of these bios, so writeback throttling must not delay them. */
 	batch.opf = REQ_META | (reads ? REQ_OP_READ | REQ_PRIO : REQ_OP_WRITE | REQ_SYNC | REQ_IDLE);
 	if (direction == WAPPA_IO_WRITE_THROUGH)
 		batch.opf |= REQ_FUA;

@@ -3,8 +3,9 @@
  * Direct I/O to a mapped file.
  *
  * Only writes of whole blocks, and overwrites in place, go straight to the device. Any other write
- * of part of a block needs the rest of that block; -ENOTBLK sends it through the page cache. So
- * it does all I/O under copy-on-write, where only a folio keeps a block from being freed.
+ * of part of a block needs the rest of that block, so -ENOTBLK sends it through the page cache. All
+ * I/O to a copy-on-write file goes that way too, because there only a folio keeps a block from
+ * being freed.
  */
 
 #include <linux/blkdev.h>

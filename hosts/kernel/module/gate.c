@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * The gate, which knows who is running a mount's Rust code and can keep others out.
+ * The gate, which counts the threads that run a mount's Rust code and can keep others out.
  *
- * Passing it writes only to the current CPU's counters. A thread counts itself in and then looks
- * for a closed stage; a closer marks the stage and then adds up the counters. With a barrier in
- * between on both sides, at least one of them sees the other.
+ * Passing it writes only to the current CPU's counters. A thread counts itself in and then checks
+ * whether its stage is closed. A thread that closes a stage marks it and then adds up the counters.
+ * With a barrier in between on both sides, at least one of them sees the other.
  */
 
 #include <linux/percpu.h>
@@ -93,7 +93,7 @@ void wappa_gate_open(struct wappa_gate *gate)
 	wake_up_all(&gate->changed);
 }
 
-/* Turns everyone away from now on. */
+/* Closes the gate permanently: every later attempt to enter fails. */
 void wappa_gate_seal(struct wappa_gate *gate)
 {
 	set_bit(WAPPA_STAGES, &gate->closed);

@@ -72,10 +72,11 @@ static bool has_trailer(const void *memory, size_t size)
 }
 
 /*
- * Without __GFP_NOFAIL, vmalloc gives up for a thread that has been killed, and every allocator for
- * the OOM killer's victim. A thread that is reclaiming must not ask for that, and so loops here.
+ * Allocates, and retries after a failure. Without __GFP_NOFAIL, vmalloc gives up for a thread that
+ * has been killed, and every allocator gives up for the OOM killer's victim. A thread that is
+ * reclaiming must not use that flag, and so loops here.
  */
-void *wappa_insist(void *(*allocate)(size_t size, gfp_t gfp), size_t size, gfp_t gfp)
+void *wappa_alloc_retry(void *(*allocate)(size_t size, gfp_t gfp), size_t size, gfp_t gfp)
 {
 	void *memory;
 
@@ -133,9 +134,9 @@ void *wappa_alloc(size_t size, size_t align, bool zeroed)
 	size = padded(size, align);
 	/* kmalloc aligns to the greatest power of two that divides the size. */
 	if (size <= SLAB_BYTES)
-		memory = wappa_insist(from_slab, ALIGN(size + sizeof(struct trailer), align), gfp);
+		memory = wappa_alloc_retry(from_slab, ALIGN(size + sizeof(struct trailer), align), gfp);
 	else
-		memory = wappa_insist(from_pages, size, gfp);
+		memory = wappa_alloc_retry(from_pages, size, gfp);
 	track(memory, size);
 	return memory;
 }

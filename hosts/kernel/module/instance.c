@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Instances: one version of a file system's code on one mount, with its memory, workers and sockets.
+ * Instances: one version of a file system's code on one mount, with its memory, workers and
+ * sockets.
  *
- * An instance ends in one of three ways. An unmount asks it to. A panic or an upgrade does not: its
- * threads escape wherever they sleep, no destructor runs, and the host frees all that it held.
+ * An unmount asks the instance to shut down. A panic or an upgrade ends it without asking: its
+ * threads escape from wherever they sleep, no destructor runs, and the host frees all that it held.
  */
 
 #include <linux/blkdev.h>
@@ -11,7 +12,7 @@
 
 #include "wappa.h"
 
-#define REAP_PATIENCE (30 * HZ)
+#define REAP_TIMEOUT (30 * HZ)
 #define MIN_CACHE_BYTES SZ_16M
 #define CACHE_SHARE_OF_RAM 16
 
@@ -53,7 +54,7 @@ void wappa_instance_free(struct wappa_instance *instance)
 	kfree(instance);
 }
 
-/* Fills in what a new instance learns of its mount, but for the options. */
+/* Fills in what a new instance needs to know about its mount, except the options. */
 void wappa_describe_mount(struct wappa_mount *mount, struct wappa_start *start)
 {
 	struct block_device *bdev = mount->sb->s_bdev;
@@ -76,7 +77,7 @@ long wappa_mount_bytes(struct wappa_mount *mount)
 static void drain(struct wappa_mount *mount)
 {
 	for (int stage = 0; stage < WAPPA_STAGES; stage++)
-		while (wappa_gate_close(&mount->gate, stage, REAP_PATIENCE))
+		while (wappa_gate_close(&mount->gate, stage, REAP_TIMEOUT))
 			wappa_printk(mount, KERN_WARNING, "waiting for a thread to leave its code");
 }
 

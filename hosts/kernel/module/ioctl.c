@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* The ioctls that the host answers, and the way to the file system for all others. */
+/* The ioctls that the host implements, and the forwarding of all others to the file system. */
 
 #include <linux/blkdev.h>
 #include <linux/mount.h>
@@ -78,7 +78,10 @@ static long call(struct file *file, struct wappa_ioctl *ioctl, void __user *arg)
 	return result;
 }
 
-/* Nobody can wait for a thaw inside the gate, so a call that needs write access is made twice. */
+/*
+ * No thread may wait for a thaw inside the gate. So a call that turns out to need write access is
+ * made a second time, after the host has got that access.
+ */
 static long forward(struct file *file, unsigned int command, void __user *arg)
 {
 	size_t size = _IOC_DIR(command) == _IOC_NONE ? 0 : _IOC_SIZE(command);

@@ -2,11 +2,11 @@
 /*
  * Byte-range locks, for a file system that keeps them itself.
  *
- * It never waits for a lock. The host does, outside the gate, and asks again when a lock changes on
- * this mount, or after a while, since the holder may be elsewhere.
+ * The file system never waits for a lock. The host waits, outside the gate. It tries again when a
+ * lock changes on this mount, and also periodically, since the holder may be on another machine.
  *
- * If attributes expire, that holder may also write. So what is cached goes out before a lock
- * changes, and is read anew once one is taken.
+ * If attributes expire, that holder may also write the file. So cached data is written back before
+ * a lock changes, and is read anew once a lock is taken.
  */
 
 #include <linux/filelock.h>
@@ -15,8 +15,10 @@
 
 #define RETRY_INTERVAL (HZ / 10)
 
-/* Owners are kernel addresses, which a file system might send anywhere. */
-static u64 disguise(struct inode *inode, fl_owner_t owner)
+/*
+ * Owners are kernel addresses, which must not leak to a file system that might send them anywhere.
+ */
+static u64 hash_owner(struct inode *inode, fl_owner_t owner)
 {
 	return siphash_1u64((u64)owner, &wappa_sb(inode->i_sb)->lock_owner_key);
 }
@@ -69,7 +71,7 @@ int wappa_lock(struct file *file, int command, struct file_lock *request)
 	struct wappa_lock lock = {
 		.first = request->fl_start,
 		.last = request->fl_end,
-		.owner = disguise(inode, request->c.flc_owner),
+		.owner = hash_owner(inode, request->c.flc_owner),
 		.kind = lock_is_read(request) ? WAPPA_LOCK_READ :
 			lock_is_write(request) ? WAPPA_LOCK_WRITE : WAPPA_LOCK_NONE,
 		.pid = request->c.flc_pid,
@@ -91,7 +93,7 @@ void wappa_unlock_all(struct inode *inode, fl_owner_t owner)
 {
 	struct wappa_lock lock = {
 		.last = OFFSET_MAX,
-		.owner = disguise(inode, owner),
+		.owner = hash_owner(inode, owner),
 		.kind = WAPPA_LOCK_NONE,
 		.pid = current->tgid,
 	};

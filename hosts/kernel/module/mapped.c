@@ -2,8 +2,8 @@
 /*
  * The page cache of a mapped file, over iomap.
  *
- * A folio stays under writeback until the file system has heard of its write. So whoever has
- * waited for the data can ask for a commit, and knows that the commit exposes it.
+ * A folio stays under writeback until its write has been reported to the file system. So a thread
+ * that has waited for the data can ask for a commit, and knows that the commit exposes the data.
  */
 
 #include <linux/migrate.h>
@@ -74,7 +74,7 @@ void wappa_writeback_end_io(struct bio *bio)
 	list_add_tail(&ioend->io_list, &wi->ioends);
 }
 
-/* Only its folios under writeback keep the inode alive, so it may be gone after the last. */
+/* Only its folios under writeback keep the inode alive, so it may be freed after the last ioend. */
 void wappa_finish_ioends(struct work_struct *work)
 {
 	struct wappa_inode *wi = container_of(work, struct wappa_inode, ioend_work);

@@ -1,15 +1,15 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Asking a mapped file system where a file's bytes lie, and handing its answers to iomap.
+ * Asking a mapped file system where a file's bytes lie, and handing those extents to iomap.
  *
- * Every call that can change a file's mappings is the host's own, so two counters in the inode say
- * whether an answer still holds. Each moves after the call, and before the folios concerned are
- * unlocked or finish their writeback.
+ * The host makes every call that can change a file's mappings, so two counters in the inode tell
+ * whether an extent is still valid. Each is incremented after the call, and before the folios
+ * concerned are unlocked or finish their writeback.
  *
- *   sequence     moves with every such call, and guards an answer that is kept for reuse
- *   revocations  moves except for reserve and allocate, which keep every promise made so far; it
- *                guards an answer that a write or a writeback is in the middle of using, and a kept
- *                one that says where written data lies
+ *   sequence     counts every such call, and validates a cached extent
+ *   revocations  counts all but reserve and allocate, which leave earlier extents valid. It
+ *                validates an extent that a write or a writeback is in the middle of using, and
+ *                a cached extent of written data
  */
 
 #include <linux/blkdev.h>
@@ -20,18 +20,18 @@
 /* Bounds what a short or interrupted write has to give back. */
 #define MAX_RESERVATION_BYTES SZ_16M
 
-/* The answer's space was reserved by the call that gave it. */
+/* The extent's space was reserved by the call that returned it. */
 #define IOMAP_F_FRESH IOMAP_F_PRIVATE
 
-/* Random I/O goes all over a file, so that the last answer is seldom the one needed. */
-struct wappa_answers {
+/* Random I/O goes all over a file, so the last extent is seldom the one that is needed next. */
+struct wappa_extent_cache {
 	unsigned int count;		/* of all that were ever put in the ring */
-	struct wappa_answer ring[40];
+	struct wappa_cached_extent ring[40];
 };
 
 void wappa_remember_more(struct inode *inode)
 {
-	struct wappa_answers *recent;
+	struct wappa_extent_cache *recent;
 
 	if (READ_ONCE(wappa_i(inode)->recent))
 		return;
@@ -42,7 +42,9 @@ void wappa_remember_more(struct inode *inode)
 
 void wappa_revoke_mappings(struct inode *inode)
 {
-	/* In this order: whoever sees the second move can no longer recall any answer. */
+	/*
+	 * In this order, so that a thread that sees the second increment can use no cached extent.
+	 */
 	atomic_inc(&wappa_i(inode)->sequence);
 	atomic_inc(&wappa_i(inode)->revocations);
 }
@@ -52,37 +54,38 @@ bool wappa_iomap_valid(struct inode *inode, const struct iomap *iomap)
 	return iomap->validity_cookie == (u32)atomic_read(&wappa_i(inode)->revocations);
 }
 
-/* Whether a kept answer also answers @op. One about written data answers all three. */
-static bool answers(struct wappa_inode *wi, const struct wappa_answer *kept, enum wappa_op op, u64 pos)
+/* Whether a cached extent can serve @op. An extent of written data serves all three. */
+static bool can_serve(struct wappa_inode *wi, const struct wappa_cached_extent *cached,
+		      enum wappa_op op, u64 pos)
 {
-	if (pos - kept->extent.offset >= kept->extent.len)
+	if (pos - cached->extent.offset >= cached->extent.len)
 		return false;
-	if (kept->extent.kind == WAPPA_DATA)
-		return kept->revocations == atomic_read(&wi->revocations);
-	return kept->sequence == atomic_read(&wi->sequence) &&
-	       (kept->op == op || (kept->op == WAPPA_RESERVE && op == WAPPA_MAP));
+	if (cached->extent.kind == WAPPA_DATA)
+		return cached->revocations == atomic_read(&wi->revocations);
+	return cached->sequence == atomic_read(&wi->sequence) &&
+	       (cached->op == op || (cached->op == WAPPA_RESERVE && op == WAPPA_MAP));
 }
 
-static const struct wappa_answer *find(struct wappa_inode *wi, enum wappa_op op, u64 pos)
+static const struct wappa_cached_extent *find(struct wappa_inode *wi, enum wappa_op op, u64 pos)
 {
-	const struct wappa_answers *recent = READ_ONCE(wi->recent);
+	const struct wappa_extent_cache *recent = READ_ONCE(wi->recent);
 
-	if (answers(wi, &wi->last, op, pos))
+	if (can_serve(wi, &wi->last, op, pos))
 		return &wi->last;
 	for (int i = 0; recent && i < min_t(u32, recent->count, ARRAY_SIZE(recent->ring)); i++)
-		if (answers(wi, &recent->ring[i], op, pos))
+		if (can_serve(wi, &recent->ring[i], op, pos))
 			return &recent->ring[i];
 	return NULL;
 }
 
-static void keep(struct wappa_inode *wi, const struct wappa_answer *answer)
+static void cache_extent(struct wappa_inode *wi, const struct wappa_cached_extent *cached)
 {
-	struct wappa_answers *recent = READ_ONCE(wi->recent);
+	struct wappa_extent_cache *recent = READ_ONCE(wi->recent);
 
 	write_seqlock(&wi->last_lock);
-	wi->last = *answer;
-	if (recent && answer->extent.kind == WAPPA_DATA)
-		recent->ring[recent->count++ % ARRAY_SIZE(recent->ring)] = *answer;
+	wi->last = *cached;
+	if (recent && cached->extent.kind == WAPPA_DATA)
+		recent->ring[recent->count++ % ARRAY_SIZE(recent->ring)] = *cached;
 	write_sequnlock(&wi->last_lock);
 }
 
@@ -91,19 +94,20 @@ static bool must_ask(struct inode *inode, enum wappa_op op)
 	return op != WAPPA_MAP && wappa_has(inode->i_sb, WAPPA_FEATURE_COPY_ON_WRITE);
 }
 
-static bool recall(struct wappa_inode *wi, enum wappa_op op, u64 pos, struct wappa_extent *extent)
+static bool find_cached(struct wappa_inode *wi, enum wappa_op op, u64 pos,
+			struct wappa_extent *extent)
 {
-	const struct wappa_answer *kept;
+	const struct wappa_cached_extent *cached;
 	unsigned int version;
 
 	do {
 		version = read_seqbegin(&wi->last_lock);
-		kept = find(wi, op, pos);
-		if (kept)
-			*extent = kept->extent;
+		cached = find(wi, op, pos);
+		if (cached)
+			*extent = cached->extent;
 	} while (read_seqretry(&wi->last_lock, version));
 	extent->fresh = false;
-	return kept;
+	return cached;
 }
 
 static bool has_address(const struct wappa_extent *extent)
@@ -142,14 +146,16 @@ static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct w
 
 	*extent = (struct wappa_extent){ .offset = start, .len = end - start };
 	err = wappa_call(inode, op, extent);
-	/* If another call has moved the sequence meanwhile, this answer will not be recalled. */
+	/*
+	 * If another call has changed the sequence meanwhile, the cached extent will not be used.
+	 */
 	if (op != WAPPA_MAP) {
 		atomic_inc(&wi->sequence);
 		sequence++;
 	}
 	if (err)
 		return err;
-	/* Only what was asked for is promised, unless it takes no promise. */
+	/* Only the requested range is reserved, unless the extent needs no reservation. */
 	if (op == WAPPA_RESERVE && (extent->kind != WAPPA_DATA || must_ask(inode, op)))
 		limit = end;
 	extent->len = min(extent->len, limit - min(extent->offset, limit));
@@ -159,14 +165,14 @@ static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct w
 			       (u64)inode->i_ino, pos);
 		return -EUCLEAN;
 	}
-	/* Where a copy is going to be written is not yet where the data can be read. */
+	/* Under copy-on-write, the newly allocated blocks do not yet hold the file's data. */
 	if (op != WAPPA_ALLOCATE || !must_ask(inode, op))
-		keep(wi, &(struct wappa_answer){ *extent, op, sequence, revocations });
+		cache_extent(wi, &(struct wappa_cached_extent){ *extent, op, sequence, revocations });
 	return 0;
 }
 
 /*
- * Answers @op, one of map, reserve and allocate, for the start of a range. IOMAP_WRITE without
+ * Serves @op, one of map, reserve and allocate, for the start of a range. IOMAP_WRITE without
  * IOMAP_FAULT says that the caller holds no folio, so that this may make room.
  */
 int wappa_map(struct inode *inode, enum wappa_op op, loff_t pos, u64 len, unsigned int flags,
@@ -185,7 +191,7 @@ int wappa_map(struct inode *inode, enum wappa_op op, loff_t pos, u64 len, unsign
 	if (wappa_is_down(inode->i_sb))
 		return -EIO;
 	iomap->validity_cookie = (u32)atomic_read_acquire(&wi->revocations);
-	if (must_ask(inode, op) || !recall(wi, op, pos, &extent)) {
+	if (must_ask(inode, op) || !find_cached(wi, op, pos, &extent)) {
 		int err = flags & IOMAP_NOWAIT ? -EAGAIN : ask(inode, op, pos, len, &extent);
 
 		if (err == -ENOSPC && (flags & (IOMAP_WRITE | IOMAP_FAULT)) == IOMAP_WRITE) {
@@ -209,7 +215,7 @@ int wappa_map(struct inode *inode, enum wappa_op op, loff_t pos, u64 len, unsign
 	return 0;
 }
 
-/* Inline data is read through the file system, so readers ask this before they turn to iomap. */
+/* Inline data is read through the file system, so readers check this before they call iomap. */
 bool wappa_is_inline(struct inode *inode)
 {
 	loff_t stored = READ_ONCE(wappa_i(inode)->stored_size);

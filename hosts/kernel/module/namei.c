@@ -56,11 +56,12 @@ static u32 inherited_flags(struct inode *dir, umode_t mode)
 }
 
 /*
- * Decides what a new inode looks like. The kernel's inode is made first, since the security modules
- * need one, and so that little can fail once the file system has made its own.
+ * Makes the kernel's inode for a new file, and decides its attributes. This comes before the file
+ * system's call, since the security modules need an inode, and so that little can fail afterwards.
  */
-static struct inode *draft(struct mnt_idmap *idmap, struct inode *dir, struct dentry *dentry,
-			   umode_t mode, dev_t rdev, struct wappa_new_inode *new)
+static struct inode *prepare_inode(struct mnt_idmap *idmap, struct inode *dir,
+				   struct dentry *dentry, umode_t mode, dev_t rdev,
+				   struct wappa_new_inode *new)
 {
 	struct inode *inode = new_inode(dir->i_sb);
 	int err;
@@ -84,7 +85,7 @@ static struct inode *draft(struct mnt_idmap *idmap, struct inode *dir, struct de
 	return inode;
 }
 
-/* Turns the draft into the inode that the file system has made, which stays I_NEW if it is new. */
+/* Fills a prepared inode from the one that the file system has made. A new one stays I_NEW. */
 static struct inode *adopt(struct inode *inode, struct wappa_attr *attr, bool has_xattrs)
 {
 	struct super_block *sb = inode->i_sb;
@@ -93,7 +94,7 @@ static struct inode *adopt(struct inode *inode, struct wappa_attr *attr, bool ha
 	inode->i_ino = attr->ino;
 	if (err || insert_inode_locked(inode)) {
 		iput(inode);
-		/* Somebody who guessed its file handle has been quicker. */
+		/* Another thread guessed the file handle, and has loaded the inode first. */
 		return err ? ERR_PTR(err) :
 			     wappa_iget_found(sb, attr, atomic_long_read(&wappa_sb(sb)->evictions));
 	}
@@ -114,7 +115,7 @@ static struct inode *make(enum wappa_op op, struct mnt_idmap *idmap, struct inod
 		.name = wappa_name(dentry), .target = wappa_string(target), .inode = &new,
 		.attr = &attr,
 	};
-	struct inode *inode = draft(idmap, dir, dentry, mode, rdev, &new);
+	struct inode *inode = prepare_inode(idmap, dir, dentry, mode, rdev, &new);
 	struct timespec64 now = current_time(dir);
 	int err;
 
@@ -169,7 +170,7 @@ static compat_mkdir_t wappa_mkdir(struct mnt_idmap *idmap, struct inode *dir,
 
 	if (IS_ERR(inode) || compat_inode_is_new(inode))
 		return compat_mkdir_result(ERR_PTR(instantiate(dir, dentry, inode)));
-	/* Whoever found it by its handle has given it a dentry, and a directory can have only one. */
+	/* An open by handle has already given it a dentry, and a directory can have only one. */
 	d_drop(dentry);
 	wappa_renew_entry(dentry);
 	err = commit_if_dirsync(dir);
@@ -319,8 +320,8 @@ static int wappa_rename(struct mnt_idmap *idmap, struct inode *from_dir, struct 
 	if (err)
 		return err;
 	if (flags & RENAME_WHITEOUT) {
-		struct inode *unused = draft(idmap, from_dir, from, S_IFCHR | WHITEOUT_MODE,
-					     WHITEOUT_DEV, &whiteout);
+		struct inode *unused = prepare_inode(idmap, from_dir, from, S_IFCHR | WHITEOUT_MODE,
+						     WHITEOUT_DEV, &whiteout);
 
 		if (IS_ERR(unused))
 			return PTR_ERR(unused);

@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Mount options, on their way from the user to the file system, and refusals on their way back.
+ * Passing mount options to the file system, and its error messages back to the user.
  *
  * The VFS takes the options that it knows, such as ro and sync. The rest are joined with commas,
- * and the file system judges them.
+ * and the file system parses them.
  */
 
 #include <linux/file.h>
@@ -27,32 +27,32 @@ static int append(char **options, const char *name, int name_len, const char *va
 
 static int take_trace(struct fs_context *fc, struct file *file)
 {
-	struct wappa_given *given = fc->fs_private;
+	struct wappa_mount_params *params = fc->fs_private;
 
-	if (fc->purpose != FS_CONTEXT_FOR_MOUNT || given->trace)
+	if (fc->purpose != FS_CONTEXT_FOR_MOUNT || params->trace)
 		return invalfc(fc, "a mount is recorded once, from its start");
 	if (!S_ISREG(file_inode(file)->i_mode) || !(file->f_mode & FMODE_WRITE) ||
 	    !(file->f_flags & O_APPEND))
 		return invalfc(fc, "the trace must be a regular file that is open for appending");
-	given->trace = get_file(file);
+	params->trace = get_file(file);
 	return 0;
 }
 
 static int take_image(struct fs_context *fc, struct file *file)
 {
-	struct wappa_given *given = fc->fs_private;
+	struct wappa_mount_params *params = fc->fs_private;
 
-	if (fc->purpose != FS_CONTEXT_FOR_MOUNT || given->image)
+	if (fc->purpose != FS_CONTEXT_FOR_MOUNT || params->image)
 		return invalfc(fc, "a mount has one image, from its start");
 	if (!S_ISREG(file_inode(file)->i_mode) || !(file->f_mode & FMODE_READ))
 		return invalfc(fc, "the image must be a regular file that is open for reading");
-	given->image = get_file(file);
+	params->image = get_file(file);
 	return 0;
 }
 
 static int parse_param(struct fs_context *fc, struct fs_parameter *param)
 {
-	struct wappa_given *given = fc->fs_private;
+	struct wappa_mount_params *params = fc->fs_private;
 	const char *value = param->type == fs_value_is_string ? param->string : NULL;
 
 	if (!strcmp(param->key, "source"))
@@ -62,31 +62,31 @@ static int parse_param(struct fs_context *fc, struct fs_parameter *param)
 	if (!strcmp(param->key, "image") && param->type == fs_value_is_file)
 		return take_image(fc, param->file);
 	if (!strcmp(param->key, "suid") && param->type == fs_value_is_flag) {
-		given->suid = true;
+		params->suid = true;
 		return 0;
 	}
 	if (!strcmp(param->key, "dev") && param->type == fs_value_is_flag) {
-		given->dev = true;
+		params->dev = true;
 		return 0;
 	}
 	if (!value && param->type != fs_value_is_flag)
 		return invalfc(fc, "give the mount option %s as text", param->key);
 	if (strpbrk(param->key, ",=") || (value && strchr(value, ',')))
 		return invalfc(fc, "the mount option %s holds a comma; leave it out", param->key);
-	if (wappa_string(given->options).len > PAGE_SIZE)
+	if (wappa_string(params->options).len > PAGE_SIZE)
 		return invalfc(fc, "the mount options are too long; give fewer");
 	if (!strcmp(param->key, "keyfile") && fc->purpose == FS_CONTEXT_FOR_MOUNT) {
-		int err = wappa_key_read(fc, value ?: "", &given->key);
+		int err = wappa_key_read(fc, value ?: "", &params->key);
 
 		if (err)
 			return err;
 	}
-	return append(&given->options, param->key, strlen(param->key), value);
+	return append(&params->options, param->key, strlen(param->key), value);
 }
 
 static int get_tree(struct fs_context *fc)
 {
-	struct wappa_given *given = fc->fs_private;
+	struct wappa_mount_params *params = fc->fs_private;
 	struct super_block *sb;
 	int err;
 
@@ -97,9 +97,9 @@ static int get_tree(struct fs_context *fc)
 	err = get_tree_bdev(fc, wappa_fill_super);
 	if (err)
 		return err;
-	/* A second mount of a device joins the first, and the file system does not hear of it. */
+	/* A second mount of a device shares the first one's superblock, with no call to Rust. */
 	sb = fc->root->d_sb;
-	if (wappa_key_equals(&wappa_sb(sb)->key, &given->key))
+	if (wappa_key_equals(&wappa_sb(sb)->key, &params->key))
 		return 0;
 	dput(fc->root);
 	fc->root = NULL;
@@ -109,15 +109,15 @@ static int get_tree(struct fs_context *fc)
 
 static void free_context(struct fs_context *fc)
 {
-	struct wappa_given *given = fc->fs_private;
+	struct wappa_mount_params *params = fc->fs_private;
 
-	if (given->trace)
-		fput(given->trace);
-	if (given->image)
-		fput(given->image);
-	kfree(given->options);
-	wappa_key_free(&given->key);
-	kfree(given);
+	if (params->trace)
+		fput(params->trace);
+	if (params->image)
+		fput(params->image);
+	kfree(params->options);
+	wappa_key_free(&params->key);
+	kfree(params);
 }
 
 int wappa_init_fs_context(struct fs_context *fc)
@@ -129,14 +129,14 @@ int wappa_init_fs_context(struct fs_context *fc)
 		.free = free_context,
 	};
 
-	fc->fs_private = kzalloc(sizeof(struct wappa_given), GFP_KERNEL);
+	fc->fs_private = kzalloc(sizeof(struct wappa_mount_params), GFP_KERNEL);
 	if (!fc->fs_private)
 		return -ENOMEM;
 	fc->ops = &operations;
 	return 0;
 }
 
-/* Tells the kernel's log, and also whoever is mounting, if they listen. */
+/* Reports an error in the kernel's log, and through the fs_context if there is one. */
 int wappa_refuse(struct fs_context *fc, struct wappa_mount *mount, int err, const char *reason)
 {
 	wappa_printk(mount, KERN_ERR, "%s", reason);
@@ -150,12 +150,12 @@ long wappa_call_with_settings(struct fs_context *fc, struct wappa_mount *mount, 
 			      struct wappa_settings *settings)
 {
 	char *message __free(kfree) = kzalloc(WAPPA_MESSAGE_BYTES, GFP_KERNEL);
-	struct wappa_given *given = fc->fs_private;
+	struct wappa_mount_params *params = fc->fs_private;
 	long err;
 
 	if (!message)
 		return -ENOMEM;
-	settings->options = wappa_string(given->options);
+	settings->options = wappa_string(params->options);
 	settings->message = (struct wappa_buffer){ message, WAPPA_MESSAGE_BYTES - 1 };
 	err = wappa_call_mount(mount, op, settings);
 	if (err)
@@ -184,10 +184,10 @@ static bool is_given(const char *options, const char *option)
 /* Notes the accepted options for /proc/mounts, with the earlier ones that they do not replace. */
 void wappa_keep_options(struct fs_context *fc, struct wappa_mount *mount)
 {
-	struct wappa_given *given = fc->fs_private;
-	char *options = given->options;
+	struct wappa_mount_params *params = fc->fs_private;
+	char *options = params->options;
 
-	given->options = NULL;
+	params->options = NULL;
 	for (const char *old = mount->options; old; old = next_option(old))
 		if (!is_given(options, old) && append(&options, old, strcspn(old, ","), NULL))
 			break;

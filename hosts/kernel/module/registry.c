@@ -90,7 +90,7 @@ int wappa_register(u32 abi_version, void *module, wappa_rust_fn entry)
 	struct wappa_frame frame;
 	int err;
 
-	/* Describing uses no service and cannot panic, so it needs no mount. */
+	/* This call uses no function of the host and cannot panic, so it needs no mount. */
 	if (abi_version != WAPPA_ABI_VERSION || wappa_enter(entry, &request, &frame) != abi_version)
 		return refuse(owner, -EPROTO, "it was built for another wappa.ko; rebuild both");
 	if (!is_type_name(description.name))

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* A mount's life from beginning to end, and the operations on it as a whole. */
+/* Mounting, remounting and unmounting, and the operations on a mount as a whole. */
 
 #include <linux/backing-dev.h>
 #include <linux/blkdev.h>
@@ -12,7 +12,7 @@
 
 #include "wappa.h"
 
-#define DRAIN_PATIENCE (30 * HZ)
+#define DRAIN_TIMEOUT (30 * HZ)
 
 static int wappa_sync_fs(struct super_block *sb, int wait)
 {
@@ -37,8 +37,9 @@ static int wappa_write_inode(struct inode *inode, struct writeback_control *wbc)
 }
 
 /*
- * fusermount lets a user mount only on the types in a list of its own. Programs act on each of those,
- * so it alone is given one: that which the same volume has on a server.
+ * fusermount lets a user mount only on the types in a list of its own. Other programs would treat a
+ * mount specially if it had one of those types. So only fusermount is given one: FUSE's, which the
+ * same volume has under a server.
  */
 static long type_for_caller(struct super_block *sb)
 {
@@ -83,7 +84,7 @@ void wappa_shut_down(struct super_block *sb)
  */
 void wappa_make_room(struct super_block *sb)
 {
-	/* Whoever freezes or remounts holds this while waiting for writers. */
+	/* A freeze or a remount holds this lock while it waits for writers. */
 	if (!down_read_trylock(&sb->s_umount))
 		return;
 	sync_inodes_sb(sb);
@@ -254,10 +255,10 @@ static void configure(struct super_block *sb, const struct wappa_config *config)
  * A file system can neither see nor set the flags of a mount, and mount(8) does not pass on suid and
  * dev. The superblock has its own nodev. For nosuid, wappa_open() checks the mount.
  */
-static void distrust(struct super_block *sb, const struct wappa_given *given)
+static void restrict_untrusted(struct super_block *sb, const struct wappa_mount_params *params)
 {
-	wappa_sb(sb)->needs_nosuid = !given->suid;
-	if (!given->dev)
+	wappa_sb(sb)->needs_nosuid = !params->suid;
+	if (!params->dev)
 		sb->s_iflags |= SB_I_NODEV;
 }
 
@@ -278,21 +279,21 @@ static int add_root(struct super_block *sb, struct fs_context *fc)
 
 int wappa_fill_super(struct super_block *sb, struct fs_context *fc)
 {
-	struct wappa_given *given = fc->fs_private;
+	struct wappa_mount_params *params = fc->fs_private;
 	struct wappa_mount *mount;
 	int err = new_mount(sb, fc);
 
 	if (err)
 		return err;
 	mount = wappa_sb(sb);
-	err = given->trace ? wappa_trace_start(mount, given->trace) : 0;
-	err = err ?: wappa_key_copy(&mount->key, &given->key);
-	err = err ?: wappa_tail_load(mount, fc, given->image);
+	err = params->trace ? wappa_trace_start(mount, params->trace) : 0;
+	err = err ?: wappa_key_copy(&mount->key, &params->key);
+	err = err ?: wappa_tail_load(mount, fc, params->image);
 	err = err ?: start_instance(mount, fc);
 	if (!err) {
 		configure(sb, &mount->config);
 		if (wappa_lacks(sb, WAPPA_LACKS_TRUST))
-			distrust(sb, given);
+			restrict_untrusted(sb, params);
 		wappa_keep_options(fc, mount);
 		err = add_shrinker(mount) ?: wappa_status_add(mount) ?: add_root(sb, fc);
 	}
@@ -304,15 +305,15 @@ int wappa_fill_super(struct super_block *sb, struct fs_context *fc)
 	return err;
 }
 
-/* The file system is promised that no change overlaps a remount. Its own workers go on. */
-static int remount_alone(struct wappa_mount *mount, struct fs_context *fc, bool read_only)
+/* The API guarantees that no change overlaps a remount. The file system's workers keep running. */
+static int remount_exclusive(struct wappa_mount *mount, struct fs_context *fc, bool read_only)
 {
 	struct wappa_settings settings = { .read_only = read_only };
 	bool was_read_only = mount->read_only;
 	int err;
 
-	if (wappa_gate_close(&mount->gate, WAPPA_CALLS, DRAIN_PATIENCE) ||
-	    wappa_gate_close(&mount->gate, WAPPA_COMPLETIONS, DRAIN_PATIENCE))
+	if (wappa_gate_close(&mount->gate, WAPPA_CALLS, DRAIN_TIMEOUT) ||
+	    wappa_gate_close(&mount->gate, WAPPA_COMPLETIONS, DRAIN_TIMEOUT))
 		return wappa_refuse(fc, mount, -EBUSY, "a call is taking too long; try again");
 	WRITE_ONCE(mount->read_only, was_read_only && read_only);
 	err = wappa_call_with_settings(fc, mount, WAPPA_REMOUNT, &settings);
@@ -338,7 +339,7 @@ int wappa_reconfigure(struct fs_context *fc)
 	if (err && !read_only)
 		return err;
 	guard(mutex)(&mount->control);
-	err = remount_alone(mount, fc, read_only);
+	err = remount_exclusive(mount, fc, read_only);
 	wappa_gate_open(&mount->gate);
 	if (!err)
 		wappa_keep_options(fc, mount);

@@ -2,9 +2,9 @@
 /*
  * Keeping a volume unchanged while the machine hibernates.
  *
- * It resumes with the memory of an earlier moment, so no metadata may be written after that. The
- * freezer stops programs and the file system's workers. It does not stop writeback or completions,
- * whose calls may need a checkpoint, so those wait here before they write.
+ * The machine resumes from its memory image, so no metadata may be written after that image is
+ * taken. The freezer stops programs and the file system's workers. It does not stop writeback or
+ * completions, whose calls may need a checkpoint, so those wait here before they write.
  */
 
 #include "wappa.h"

@@ -131,7 +131,7 @@ static void write_image(struct work_struct *work)
 	complete(&write->done);
 }
 
-/* Another file system cannot run on a thread that is in ours, so this goes as a loop device's I/O. */
+/* Another file system cannot run on a thread that is in ours, so a work item does this write. */
 static int write_partial_sector(struct wappa_tail *tail, const void *sector)
 {
 	struct image_write write = { .tail = tail, .data = sector };

@@ -134,7 +134,9 @@ static bool start(struct wappa_worker *worker)
 	return true;
 }
 
-/* The file system has been told that it has this worker, and it is too late to refuse. */
+/*
+ * The file system has already been told that this worker exists, so starting it cannot be refused.
+ */
 static void start_late(struct work_struct *starter)
 {
 	struct wappa_worker *worker = container_of(starter, struct wappa_worker, starter);
@@ -144,8 +146,8 @@ static void start_late(struct work_struct *starter)
 }
 
 /*
- * A successor's threads are made once it serves, since that would be a good part of the pause. And a
- * caller that has been killed cannot make one.
+ * During an upgrade, the successor's threads are made only once it serves, since making them would
+ * lengthen the pause. A caller that has been killed cannot make a thread either.
  */
 void *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument)
 {
@@ -195,7 +197,7 @@ static void join(struct wappa_worker *worker)
 	kfree(worker);
 }
 
-/* One that drops its own handle, or has not been let in yet, is joined when its instance ends. */
+/* A worker that drops its own handle, or has not started yet, is joined when its instance ends. */
 void wappa_join(void *handle)
 {
 	struct wappa_worker *worker = handle;

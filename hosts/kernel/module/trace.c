@@ -1,9 +1,9 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * A recorded mount's trace, on its way to a file.
+ * Writing a recorded mount's trace to a file.
  *
- * Whoever is inside the gate must not wait for another file system. So entries gather here, where a
- * panic cannot lose them, and a work item writes them.
+ * A thread inside the gate must not wait for another file system. So entries are buffered here,
+ * where a panic cannot lose them, and a work item writes them.
  */
 
 #include <linux/file.h>
@@ -120,7 +120,7 @@ static struct chunk *chunk_with_room(struct wappa_trace *trace, size_t len)
 	if (trace->waiting_bytes + capacity > MAX_WAITING_BYTES)
 		return NULL;
 	/* The gate has made this a scope with no reclaim from file systems. */
-	chunk = wappa_insist(allocate_chunk, struct_size(chunk, bytes, capacity), GFP_KERNEL);
+	chunk = wappa_alloc_retry(allocate_chunk, struct_size(chunk, bytes, capacity), GFP_KERNEL);
 	chunk->len = 0;
 	chunk->capacity = capacity;
 	trace->waiting_bytes += capacity;

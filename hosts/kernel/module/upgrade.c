@@ -26,7 +26,7 @@ struct upgrade {
 	struct completion begun, ended;
 	struct work_struct retirer;
 
-	/* The thread's, until it has ended. */
+	/* The takeover thread owns these until it has ended. */
 	struct wappa_start start;
 	long outcome;
 	char message[WAPPA_MESSAGE_BYTES];
@@ -65,7 +65,7 @@ static void retire(struct work_struct *work)
 }
 
 /* Does all that can be done before the pause. */
-static int get_ready(struct upgrade *upgrade, struct wappa_upgrade *order)
+static int prepare_successor(struct upgrade *upgrade, struct wappa_upgrade *order)
 {
 	struct wappa_mount *mount = upgrade->mount;
 	struct wappa_settings *settings = &upgrade->start.settings;
@@ -85,7 +85,7 @@ static int get_ready(struct upgrade *upgrade, struct wappa_upgrade *order)
 	if (provider->description.lacks & ~mount->lacks)
 		return refuse(order, -EINVAL, "the new version cannot write what this one can; mount it anew");
 	settings->message = (struct wappa_buffer){ upgrade->message, sizeof(upgrade->message) - 1 };
-	upgrade->spare->last_words = upgrade->message;
+	upgrade->spare->panic_message = upgrade->message;
 	wappa_describe_mount(mount, &upgrade->start);
 
 	thread = kthread_create(take_over, upgrade, "wappa-takeover/%s", mount->sb->s_id);
@@ -164,9 +164,10 @@ static int attempt(struct upgrade *upgrade, struct wappa_upgrade *order)
 	int err;
 
 	guard(mutex)(&mount->control);
-	err = get_ready(upgrade, order) ?: ask_predecessor(mount, order, WAPPA_PREPARE, &unused);
+	err = prepare_successor(upgrade, order) ?:
+	      ask_predecessor(mount, order, WAPPA_PREPARE, &unused);
 
-	/* This begins the pause with a whole slice of time, in which it is not preempted. */
+	/* Sleep first, so that the pause begins with a fresh time slice and is not preempted. */
 	schedule_timeout_uninterruptible(1);
 	/* Reclaiming this mount's inodes would wait at the gate. */
 	allocation_scope = memalloc_nofs_save();
@@ -177,7 +178,7 @@ static int attempt(struct upgrade *upgrade, struct wappa_upgrade *order)
 	order->pause_ns = ktime_get_ns() - order->started_ns;
 	wappa_gate_open(&mount->gate);
 	memalloc_nofs_restore(allocation_scope);
-	/* Those who have waited go before the clearing up. */
+	/* Let the threads that waited at the gate run before the cleanup. */
 	schedule_timeout_uninterruptible(1);
 
 	if (!err) {

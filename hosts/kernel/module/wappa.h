@@ -36,12 +36,12 @@ struct wappa_upgrade {
 
 #define WAPPA_IOC_UPGRADE _IOWR(0xb9, 0x57, struct wappa_upgrade)
 
-/* Who passes the gate. Each stage closes by itself. */
+/* The kinds of thread that pass the gate. Each stage can be closed separately. */
 enum wappa_stage {
 	WAPPA_CALLS,
 	WAPPA_BACKGROUND,	/* workers, except while they idle */
 	WAPPA_COMPLETIONS,
-	WAPPA_CONTROL,		/* whoever has closed the others */
+	WAPPA_CONTROL,		/* the thread that has closed the other stages */
 	WAPPA_STAGES,
 };
 
@@ -61,13 +61,13 @@ struct wappa_latencies {
 	struct wappa_latency_file *files;
 };
 
-/* What fc->fs_private points to. */
-struct wappa_given {
+/* The mount parameters collected so far, in fc->fs_private. */
+struct wappa_mount_params {
 	char *options;
 	struct wappa_bytes key;
 	struct file *trace;
 	struct file *image;	/* behind the loop device */
-	bool suid, dev;		/* an untrusted file system may have those */
+	bool suid, dev;		/* whether the options suid and dev were given */
 };
 
 /* A loaded module that serves a file system type. */
@@ -86,7 +86,7 @@ struct wappa_instance {
 	void *rust;
 	struct wappa_heap __percpu *heap;
 	struct list_head workers, sockets;	/* under the mount's lock */
-	char *last_words;		/* where a panic is told, until it serves */
+	char *panic_message;		/* takes a panic's message until it serves */
 	bool ended;			/* none of its code may run again */
 };
 
@@ -94,7 +94,7 @@ struct wappa_mount {
 	struct rcu_head rcu;
 	struct super_block *sb;
 	struct wappa_instance *instance;	/* changes only while the gate is closed */
-	struct mutex control;		/* held by whoever closes it */
+	struct mutex control;		/* held while closing the gate */
 	unsigned long upgrades;
 	u64 last_pause_ns;
 	struct wappa_trace *trace;	/* if it is recorded */
@@ -106,7 +106,7 @@ struct wappa_mount {
 	u32 lacks;			/* as the serving provider's description */
 	struct wappa_gate gate;
 	struct wappa_latencies latencies;
-	struct wappa_heap __percpu *lasting_heap;	/* for what passes from instance to instance */
+	struct wappa_heap __percpu *lasting_heap;	/* for memory that outlives an instance */
 	bool needs_nosuid;		/* its programs run only through such a mount */
 	bool read_only;			/* the device refuses writes */
 	bool shut_down;
@@ -135,14 +135,14 @@ struct wappa_mount {
 
 /* The bits of wappa_inode.state. */
 enum {
-	WAPPA_REFERENCED,	/* the file system is owed a forget */
+	WAPPA_REFERENCED,	/* eviction must send a forget */
 	WAPPA_NO_XATTRS,	/* it is known to have none */
 	WAPPA_SHARED_LOCKS,	/* it has been locked, and other machines may write it too */
 	WAPPA_TAIL_ZEROED,	/* on the device, nothing stale follows the end of the file */
 };
 
-/* What the file system has said about a file's space, and when. */
-struct wappa_answer {
+/* An extent that the file system has returned, with the inode's counters at that time. */
+struct wappa_cached_extent {
 	struct wappa_extent extent;
 	u32 op, sequence, revocations;
 };
@@ -163,12 +163,12 @@ struct wappa_inode {
 	atomic_t sequence;		/* counts the calls that may have changed the file's space */
 	atomic_t revocations;		/* those of them that did more than add to it */
 	seqlock_t last_lock;
-	struct wappa_answer last;
-	struct wappa_answers *recent;	/* under last_lock; only for direct I/O, and then until the end */
+	struct wappa_cached_extent last;
+	struct wappa_extent_cache *recent;	/* under last_lock; a direct open allocates it */
 
 	struct rw_semaphore writeback_lock;	/* shared by writepages; a truncation excludes it */
 	spinlock_t ioend_lock;
-	struct list_head ioends;	/* writes that the file system has yet to hear of */
+	struct list_head ioends;	/* finished writes, not yet reported */
 	struct work_struct ioend_work;
 };
 
@@ -242,7 +242,7 @@ static inline struct wappa_bytes wappa_name(const struct dentry *dentry)
 	printk(level "%s (%s): " format "\n", (mount)->sb->s_type->name, (mount)->sb->s_id, \
 	       ##__VA_ARGS__)
 
-/* For what a program can provoke again and again. */
+/* Rate-limited logging, for errors that a program can provoke again and again. */
 #define wappa_complain(mount, ...) do { \
 	if (__ratelimit(&(mount)->log_limit)) \
 		wappa_printk(mount, KERN_ERR, __VA_ARGS__); \
@@ -293,7 +293,7 @@ void wappa_end_instance(struct wappa_mount *mount);
 long wappa_upgrade(struct super_block *sb, struct wappa_upgrade __user *arg);
 
 /* heap.c */
-void *wappa_insist(void *(*allocate)(size_t size, gfp_t gfp), size_t size, gfp_t gfp);
+void *wappa_alloc_retry(void *(*allocate)(size_t size, gfp_t gfp), size_t size, gfp_t gfp);
 struct wappa_heap __percpu *wappa_heap_new(void);
 void wappa_heap_free(struct wappa_heap __percpu *heaps, void *memory, size_t size, size_t align);
 long wappa_heap_bytes(struct wappa_heap __percpu *heaps);
@@ -400,7 +400,7 @@ int wappa_setattr(struct mnt_idmap *idmap, struct dentry *dentry, struct iattr *
 int wappa_fileattr_get(struct dentry *dentry, compat_fileattr_t *fa);
 int wappa_fileattr_set(struct mnt_idmap *idmap, struct dentry *dentry, compat_fileattr_t *fa);
 
-/* What the inodes of every type do alike. */
+/* The inode operations that all file types share. */
 #define WAPPA_COMMON_INODE_OPERATIONS \
 	.permission = wappa_permission, \
 	.getattr = wappa_getattr, \

@@ -238,7 +238,7 @@ static int add_labels(struct inode *inode, const struct xattr *labels, void *new
 	return err;
 }
 
-/* Applies the umask or the directory's default ACL to a draft, and collects its attributes. */
+/* Applies the umask or the directory's default ACL to a new inode, and collects its attributes. */
 int wappa_inherit_xattrs(struct inode *inode, struct inode *dir, const struct qstr *name,
 			 struct wappa_new_inode *new)
 {

@@ -11,7 +11,7 @@ install_program suites/bin/fsx
 holdings() {
     drop_caches
     held_by_modules | awk '{ sub(/\+.*/, "", $2); sum[$2] += $1 } END { for (it in sum) print it, sum[it] }' |
-        grep -Ev '^([0-9]|wappa_alloc|wappa_insist|from_slab|wappa_register)' | sort
+        grep -Ev '^([0-9]|wappa_alloc|wappa_alloc_retry|from_slab|wappa_register)' | sort
     grep -l ^wappa /proc/[0-9]*/comm 2>/dev/null | wc -l
 }
 
