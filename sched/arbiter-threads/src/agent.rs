@@ -25,7 +25,7 @@ const SHRINK_MARGIN: f64 = 0.1;
 pub trait Link: Send + Sync {
     /// Sends a hint about the calling thread.
     fn send(&self, hint: Hint) -> io::Result<()>;
-    fn receive(&self, patience: Duration) -> io::Result<Option<Notice>>;
+    fn receive(&self, timeout: Duration) -> io::Result<Option<Notice>>;
 }
 
 impl Link for Client<Arbiter> {
@@ -33,8 +33,8 @@ impl Link for Client<Arbiter> {
         self.send(Thread::current(), &hint)
     }
 
-    fn receive(&self, patience: Duration) -> io::Result<Option<Notice>> {
-        self.receive(Some(patience))
+    fn receive(&self, timeout: Duration) -> io::Result<Option<Notice>> {
+        self.receive(Some(timeout))
     }
 }
 

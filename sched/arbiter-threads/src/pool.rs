@@ -14,9 +14,9 @@ pub type Body = Box<dyn FnOnce(&Thread) + Send>;
 pub struct Pool {
     pub state: Mutex<State>,
     /// Idle workers that may start new threads wait here.
-    pub on_duty: Condvar,
+    pub active: Condvar,
     /// The other workers wait here, so that the wakeup for a new thread cannot go to one of them.
-    pub off_duty: Condvar,
+    pub standby: Condvar,
 }
 
 #[derive(Default)]
@@ -28,7 +28,7 @@ pub struct State {
     pub notices: VecDeque<Notice>,
     pub cores: usize,
     /// The number of active workers that have nothing to do.
-    pub idlers: usize,
+    pub idle_workers: usize,
     pub is_closing: bool,
     pub first_error: Option<io::Error>,
 }
@@ -45,14 +45,14 @@ impl Pool {
         state.unstarted.push_back(body);
         state.unfinished += 1;
         drop(state);
-        self.on_duty.notify_one();
+        self.active.notify_one();
     }
 
     /// Changes the state, and wakes all workers.
     pub fn announce(&self, change: impl FnOnce(&mut State)) {
         change(&mut self.state.lock());
-        self.on_duty.notify_all();
-        self.off_duty.notify_all();
+        self.active.notify_all();
+        self.standby.notify_all();
     }
 
     pub fn retire_thread(&self) {

@@ -20,8 +20,8 @@ impl Link for Mock {
         self.hints.send(hint).map_err(io::Error::other)
     }
 
-    fn receive(&self, patience: Duration) -> io::Result<Option<Notice>> {
-        match self.notices.lock().recv_timeout(patience) {
+    fn receive(&self, timeout: Duration) -> io::Result<Option<Notice>> {
+        match self.notices.lock().recv_timeout(timeout) {
             Err(RecvTimeoutError::Disconnected) => Err(io::ErrorKind::NotConnected.into()),
             notice => Ok(notice.ok()),
         }

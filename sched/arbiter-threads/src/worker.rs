@@ -25,8 +25,8 @@ pub enum Role {
     Core(Cpu, Arc<dyn Link>),
 }
 
-enum Chore {
-    Obey(Notice),
+enum Work {
+    Notice(Notice),
     Start(Body),
     Resume,
 }
@@ -48,11 +48,11 @@ pub fn start(pool: &Arc<Pool>, role: Role) -> io::Result<JoinHandle<()>> {
 
 impl Worker {
     fn run(mut self) {
-        while let Some(chore) = self.next_chore() {
-            match chore {
-                Chore::Obey(notice) => self.obey(notice),
-                Chore::Start(body) => self.start(body),
-                Chore::Resume => {}
+        while let Some(work) = self.next_work() {
+            match work {
+                Work::Notice(notice) => self.handle_notice(notice),
+                Work::Start(body) => self.start(body),
+                Work::Resume => {}
             }
             if let Some(thread) = self.started.pop_front() {
                 self.resume(thread);
@@ -60,31 +60,30 @@ impl Worker {
         }
     }
 
-    fn next_chore(&self) -> Option<Chore> {
+    fn next_work(&self) -> Option<Work> {
         let is_mine = |(Notice::Granted(cpu) | Notice::Reclaimed(cpu)): &Notice| matches!(&self.role, Role::Core(own, _) if own == cpu);
         let mut state = self.pool.state.lock();
         while !state.is_over() {
             if let Some(place) = state.notices.iter().position(is_mine) {
-                return state.notices.remove(place).map(Chore::Obey);
+                return state.notices.remove(place).map(Work::Notice);
             }
-            let is_on_duty =
-                self.has_core || (matches!(self.role, Role::Spare) && state.cores == 0);
+            let is_active = self.has_core || (matches!(self.role, Role::Spare) && state.cores == 0);
             // A thread cannot move later, so it is left to an idle worker if there is one.
-            if is_on_duty
-                && (self.started.is_empty() || state.idlers == 0)
+            if is_active
+                && (self.started.is_empty() || state.idle_workers == 0)
                 && let Some(body) = state.unstarted.pop_front()
             {
-                return Some(Chore::Start(body));
+                return Some(Work::Start(body));
             }
             if !self.started.is_empty() {
-                return Some(Chore::Resume);
+                return Some(Work::Resume);
             }
-            if is_on_duty {
-                state.idlers += 1;
-                self.pool.on_duty.wait(&mut state);
-                state.idlers -= 1;
+            if is_active {
+                state.idle_workers += 1;
+                self.pool.active.wait(&mut state);
+                state.idle_workers -= 1;
             } else {
-                self.pool.off_duty.wait(&mut state);
+                self.pool.standby.wait(&mut state);
             }
         }
         None
@@ -92,7 +91,7 @@ impl Worker {
 
     /// Occupies or releases the worker's core. An error means that the core was taken away
     /// meanwhile, or else the agent reports it.
-    fn obey(&mut self, notice: Notice) {
+    fn handle_notice(&mut self, notice: Notice) {
         let Role::Core(cpu, link) = &self.role else { return };
         let has_core = match notice {
             Notice::Granted(_) => link.send(Hint::Occupy(*cpu)).is_ok(),

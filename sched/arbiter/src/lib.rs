@@ -16,7 +16,7 @@
 
 extern crate alloc;
 
-mod ledger;
+mod core_table;
 
 use serde::{Deserialize, Serialize};
 use wappa_sched::{
@@ -25,7 +25,7 @@ use wappa_sched::{
 };
 use wappa_sched_parts::{IdleCpus, Line, SavedLine};
 
-use crate::ledger::Ledger;
+use crate::core_table::CoreTable;
 
 /// Describes the policy to hosts and tools.
 pub static SCHEDULER: Declaration =
@@ -37,7 +37,7 @@ const SLICE_NS: u64 = 1_000_000;
 const OCCUPANT_SLICE_NS: u64 = 20_000_000;
 
 const LAYOUT: u32 = 1;
-type Saved = (SavedLine, Ledger, CpuSet);
+type Saved = (SavedLine, CoreTable, CpuSet);
 
 /// What a process can say about one of its threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,13 +74,13 @@ pub struct Arbiter {
 struct State {
     /// Occupants wait in this queue too, so that no token has to move when a core changes hands.
     line: Line,
-    ledger: Ledger,
+    table: CoreTable,
 }
 
 impl Arbiter {
     /// Adjusts the grants to the requests, and notifies the processes.
-    fn settle(&self, cx: &Context<Self>, ledger: &mut Ledger) {
-        ledger.settle(|process, notice| {
+    fn rebalance(&self, cx: &Context<Self>, table: &mut CoreTable) {
+        table.rebalance(|process, notice| {
             if let Notice::Reclaimed(cpu) = notice {
                 cx.set_timer(cpu, self.grace_ns);
             }
@@ -99,24 +99,24 @@ impl Scheduler for Arbiter {
         if !(1..=60_000).contains(&grace_ms) {
             return Err(Failure::new("grace_ms must be from 1 to 60000"));
         }
-        let state = State { line: Line::default(), ledger: Ledger::new(setup.topology.cpus()) };
+        let state = State { line: Line::default(), table: CoreTable::new(setup.topology.cpus()) };
         let idle = IdleCpus::new(&setup.topology);
         Ok(Self { grace_ns: grace_ms * 1_000_000, state: SpinLock::new(state), idle })
     }
 
     fn select_cpu(&self, _: &Context<Self>, task: &Task, _: Option<Waker>) -> Cpu {
-        let seat = self.state.lock().ledger.seat(task);
-        seat.unwrap_or_else(|| self.idle.choose(task))
+        let occupied_core = self.state.lock().table.occupied_core(task);
+        occupied_core.unwrap_or_else(|| self.idle.choose(task))
     }
 
     fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
         let (task, mut state) = (*token.task(), self.state.lock());
         state.line.push(token, cx.now_ns());
-        match state.ledger.seat(&task) {
+        match state.table.occupied_core(&task) {
             // The occupant has just given up its core to another task, so do not preempt that task.
-            Some(seat)
-                if seat == task.cpu && matches!(why, Reason::Preempted | Reason::Yielded) => {}
-            Some(seat) => cx.preempt(seat),
+            Some(core)
+                if core == task.cpu && matches!(why, Reason::Preempted | Reason::Yielded) => {}
+            Some(core) => cx.preempt(core),
             None => _ = self.idle.announce(cx, &task),
         }
     }
@@ -126,21 +126,20 @@ impl Scheduler for Arbiter {
     }
 
     fn pick(&self, _: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
-        let State { line, ledger } = &mut *self.state.lock();
-        if ledger.is_occupied(cpu)
-            && let Some(token) = line.take(|task| ledger.seat(task) == Some(cpu))
+        let State { line, table } = &mut *self.state.lock();
+        if table.is_occupied(cpu)
+            && let Some(token) = line.take(|task| table.occupied_core(task) == Some(cpu))
         {
             return Pick::Run { token, slice_ns: OCCUPANT_SLICE_NS };
         }
-        let current_seat = current.and_then(|current| ledger.seat(&current.task));
-        let is_in_use = current_seat == Some(cpu);
-        let fits = |task: &Task| {
-            ledger.may_visit(task, cpu) && !(is_in_use && ledger.has_shared_cpu(task))
-        };
+        let current_core = current.and_then(|current| table.occupied_core(&current.task));
+        let is_in_use = current_core == Some(cpu);
+        let fits =
+            |task: &Task| table.may_borrow(task, cpu) && !(is_in_use && table.has_shared_cpu(task));
         match line.take(fits) {
             Some(token) => Pick::Run { token, slice_ns: SLICE_NS },
             None if is_in_use => Pick::Keep { slice_ns: OCCUPANT_SLICE_NS },
-            None if current.is_some() && current_seat.is_none() => {
+            None if current.is_some() && current_core.is_none() => {
                 Pick::Keep { slice_ns: SLICE_NS }
             }
             None => {
@@ -155,53 +154,53 @@ impl Scheduler for Arbiter {
     }
 
     fn tick(&self, cx: &Context<Self>, _: &Task) {
-        let State { line, ledger } = &*self.state.lock();
+        let State { line, table } = &*self.state.lock();
         if !line.is_empty() {
-            self.idle.summon(cx, |cpu| line.has(|task| ledger.may_visit(task, cpu)));
+            self.idle.summon(cx, |cpu| line.has(|task| table.may_borrow(task, cpu)));
         }
     }
 
     /// The grace period of a reclaimed core has ended.
     fn timer(&self, cx: &Context<Self>) {
-        let State { ledger, .. } = &mut *self.state.lock();
-        if ledger.seize(cx.cpu()) {
-            self.settle(cx, ledger);
+        let State { table, .. } = &mut *self.state.lock();
+        if table.revoke(cx.cpu()) {
+            self.rebalance(cx, table);
         }
     }
 
     fn task_ended(&self, cx: &Context<Self>, task: &Task, _: End) {
-        let State { ledger, .. } = &mut *self.state.lock();
-        if ledger.forget(task.id) {
-            self.settle(cx, ledger);
+        let State { table, .. } = &mut *self.state.lock();
+        if table.forget(task.id) {
+            self.rebalance(cx, table);
         }
     }
 
     fn hint(&self, cx: &Context<Self>, task: &Task, hint: Hint) -> bool {
-        let State { ledger, .. } = &mut *self.state.lock();
+        let State { table, .. } = &mut *self.state.lock();
         let is_accepted = match hint {
-            Hint::Want { cores, priority } => ledger.want(task, cores, priority),
-            Hint::Occupy(cpu) => ledger.occupy(task, cpu),
-            Hint::Release(cpu) => ledger.release(task.process, cpu),
+            Hint::Want { cores, priority } => table.want(task, cores, priority),
+            Hint::Occupy(cpu) => table.occupy(task, cpu),
+            Hint::Release(cpu) => table.release(task.process, cpu),
         };
         match hint {
             _ if !is_accepted => {}
             // The thread may be running elsewhere, or waiting.
             Hint::Occupy(cpu) => [task.cpu, cpu].into_iter().for_each(|cpu| cx.preempt(cpu)),
-            Hint::Want { .. } | Hint::Release(_) => self.settle(cx, ledger),
+            Hint::Want { .. } | Hint::Release(_) => self.rebalance(cx, table),
         }
         is_accepted
     }
 
     fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {
-        let State { line, ledger } = &*self.state.lock();
-        let saved: Saved = (line.save(to), ledger.clone(), self.idle.save());
+        let State { line, table } = &*self.state.lock();
+        let saved: Saved = (line.save(to), table.clone(), self.idle.save());
         to.put(LAYOUT, &saved)
     }
 
     fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
-        let (line, ledger, busy): Saved = from.get(LAYOUT)?;
+        let (line, table, busy): Saved = from.get(LAYOUT)?;
         self.idle.restore(busy);
-        self.state.get_mut().ledger = ledger;
+        self.state.get_mut().table = table;
         self.state.get_mut().line.restore(line, from)
     }
 }

@@ -61,7 +61,7 @@ struct Options {
 fn main() -> ExitCode {
     let options = Options::parse();
     let outcome = match &options.serve {
-        Some(orders) => workloads::serve(orders),
+        Some(json) => workloads::serve(json),
         None if options.here => measure(&options),
         None => guest::measure(&options),
     };
@@ -88,7 +88,7 @@ fn measure(options: &Options) -> Result<()> {
             say(&format!("{workload}, round {round} of {}", options.rounds));
             for subject in &subjects {
                 let figures =
-                    subject.in_charge(options.stretch, || workload.run(&setting, subject));
+                    subject.with_scheduler(options.stretch, || workload.run(&setting, subject));
                 table.add(subject, figures.with_context(|| format!("{workload} on {subject}"))?);
             }
             // Alternate the order, so that a machine that slows down or speeds up favours no

@@ -36,7 +36,7 @@ impl Subject {
     }
 
     /// Does `work` with the whole machine under this scheduler.
-    pub fn in_charge<T>(&self, stretch: u32, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn with_scheduler<T>(&self, stretch: u32, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if self.name == DEFAULT || self.name == DEFAULT_AGAIN {
             return work();
         }

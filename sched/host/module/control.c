@@ -33,7 +33,7 @@ int wappa_refuse(char *reply, int error, const char *format, ...)
 	return error;
 }
 
-static int obey(struct controller *controller, char *rest)
+static int run_command(struct controller *controller, char *rest)
 {
 	const char *verb = strsep(&rest, " "), *subject = strsep(&rest, " ") ?: "";
 	int fd, error;
@@ -66,7 +66,7 @@ static ssize_t control_write(struct file *file, const char __user *from, size_t 
 		return PTR_ERR(command);
 	guard(mutex)(&wappa_control_lock);
 	controller->reply[0] = 0;
-	return obey(controller, command) ?: len;
+	return run_command(controller, command) ?: len;
 }
 
 static ssize_t control_read(struct file *file, char __user *to, size_t len, loff_t *unused)

@@ -10,8 +10,8 @@
 
 #include <asm/irq_regs.h>
 
-enum { ORDER_WAKE = 1, ORDER_PREEMPT = 2, ORDER_TIMER = 4 };
-/* Special values of timer_change. Any other value is a delay in nanoseconds. */
+enum { PENDING_WAKE = 1, PENDING_PREEMPT = 2, PENDING_TIMER = 4 };
+/* Special values of pending_timer. Any other value is a delay in nanoseconds. */
 enum { TIMER_UNCHANGED = 0, TIMER_CANCELLED = -1 };
 
 #define SHORTEST_TIMER_NS	(2 * NSEC_PER_USEC)
@@ -26,46 +26,46 @@ static void reschedule_here(bool preempt)
 		set_need_resched_current();
 }
 
-static void change_timer_here(struct wappa_cpu *cpu, s64 order)
+static void change_timer_here(struct wappa_cpu *cpu, s64 request)
 {
-	if (order == TIMER_CANCELLED) {
+	if (request == TIMER_CANCELLED) {
 		hrtimer_try_to_cancel(&cpu->timer);
-	} else if (order != TIMER_UNCHANGED) {
-		cpu->timer_grace_ns = order;
-		hrtimer_start(&cpu->timer, order, HRTIMER_MODE_REL_PINNED_HARD);
+	} else if (request != TIMER_UNCHANGED) {
+		cpu->timer_grace_ns = request;
+		hrtimer_start(&cpu->timer, request, HRTIMER_MODE_REL_PINNED_HARD);
 	}
 }
 
-static void obey(void *data)
+static void run_pending(void *data)
 {
 	struct wappa_cpu *cpu = data;
-	int orders = atomic_xchg(&cpu->orders, 0);
+	int pending = atomic_xchg(&cpu->pending, 0);
 
-	if (orders & ORDER_TIMER)
-		change_timer_here(cpu, atomic64_xchg(&cpu->timer_order, TIMER_UNCHANGED));
-	if (orders & (ORDER_WAKE | ORDER_PREEMPT))
-		reschedule_here(orders & ORDER_PREEMPT);
+	if (pending & PENDING_TIMER)
+		change_timer_here(cpu, atomic64_xchg(&cpu->pending_timer, TIMER_UNCHANGED));
+	if (pending & (PENDING_WAKE | PENDING_PREEMPT))
+		reschedule_here(pending & PENDING_PREEMPT);
 }
 
-static void obey_own(struct irq_work *bell)
+static void run_own_pending(struct irq_work *work)
 {
-	obey(container_of(bell, struct wappa_cpu, own_bell));
+	run_pending(container_of(work, struct wappa_cpu, own_work));
 }
 
 /*
  * Posts work to a CPU, which does it once its interrupts are enabled. Only the first pending bit
  * sends an interrupt.
  */
-static void give_order(u16 number, int order)
+static void post_request(u16 number, int request)
 {
 	struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
 
-	if (atomic_fetch_or(order, &cpu->orders))
+	if (atomic_fetch_or(request, &cpu->pending))
 		return;
 	if (number == smp_processor_id())
-		irq_work_queue(&cpu->own_bell);
+		irq_work_queue(&cpu->own_work);
 	else
-		smp_call_function_single_async(number, &cpu->remote_bell);
+		smp_call_function_single_async(number, &cpu->remote_call);
 }
 
 void wappa_sched_reschedule(u16 cpu, bool preempt)
@@ -73,20 +73,20 @@ void wappa_sched_reschedule(u16 cpu, bool preempt)
 	if (cpu == smp_processor_id() && this_cpu_read(wappa_cpus.is_outside_schedule))
 		reschedule_here(preempt);
 	else
-		give_order(cpu, preempt ? ORDER_PREEMPT : ORDER_WAKE);
+		post_request(cpu, preempt ? PENDING_PREEMPT : PENDING_WAKE);
 }
 EXPORT_SYMBOL_GPL(wappa_sched_reschedule);
 
-static void change_timer(u16 number, s64 order)
+static void change_timer(u16 number, s64 request)
 {
 	struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
 
 	if (number == smp_processor_id()) {
-		atomic64_set(&cpu->timer_order, TIMER_UNCHANGED);
-		change_timer_here(cpu, order);
+		atomic64_set(&cpu->pending_timer, TIMER_UNCHANGED);
+		change_timer_here(cpu, request);
 	} else {
-		atomic64_set(&cpu->timer_order, order);
-		give_order(number, ORDER_TIMER);
+		atomic64_set(&cpu->pending_timer, request);
+		post_request(number, PENDING_TIMER);
 	}
 }
 
@@ -141,8 +141,8 @@ void wappa_cpus_init(void)
 		struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
 
 		cpu->request.cpu = number;
-		cpu->own_bell = IRQ_WORK_INIT_HARD(obey_own);
-		INIT_CSD(&cpu->remote_bell, obey, cpu);
+		cpu->own_work = IRQ_WORK_INIT_HARD(run_own_pending);
+		INIT_CSD(&cpu->remote_call, run_pending, cpu);
 		hrtimer_setup(&cpu->timer, expire, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_HARD);
 	}
 }
@@ -168,9 +168,9 @@ void wappa_cpus_quiesce(void)
 		 */
 		smp_call_function_single(number, do_nothing, NULL, true);
 		smp_call_function_single(number, do_nothing, NULL, true);
-		irq_work_sync(&cpu->own_bell);
+		irq_work_sync(&cpu->own_work);
 		hrtimer_cancel(&cpu->timer);
 		/* A CPU that went offline has not run its pending work. */
-		atomic_set(&cpu->orders, 0);
+		atomic_set(&cpu->pending, 0);
 	}
 }

@@ -26,7 +26,7 @@ module_param(heap_mib, ushort, 0644);
 MODULE_PARM_DESC(heap_mib, "Memory for a policy, besides 256 KiB for each CPU");
 
 /* One CPU's blocks of one size. */
-struct shelf {
+struct size_cache {
 	struct llist_node *free;
 	struct llist_head returned;
 	/* The unused rest of the page that was taken last. */
@@ -37,7 +37,7 @@ struct wappa_heap {
 	void *memory;
 	size_t bytes;
 	atomic_long_t bytes_taken;
-	struct shelf __percpu *shelves;
+	struct size_cache __percpu *caches;
 	/* For each page, the CPU that took it. */
 	u16 owners[];
 };
@@ -51,8 +51,8 @@ struct wappa_heap *wappa_heap_create(void)
 		return NULL;
 	heap->bytes = bytes;
 	heap->memory = __vmalloc(bytes, GFP_KERNEL | __GFP_NOWARN);
-	heap->shelves = __alloc_percpu(ORDERS * sizeof(struct shelf), SMP_CACHE_BYTES);
-	if (heap->memory && heap->shelves)
+	heap->caches = __alloc_percpu(ORDERS * sizeof(struct size_cache), SMP_CACHE_BYTES);
+	if (heap->memory && heap->caches)
 		return heap;
 	wappa_heap_destroy(heap);
 	return NULL;
@@ -60,7 +60,7 @@ struct wappa_heap *wappa_heap_create(void)
 
 void wappa_heap_destroy(struct wappa_heap *heap)
 {
-	free_percpu(heap->shelves);
+	free_percpu(heap->caches);
 	vfree(heap->memory);
 	vfree(heap);
 }
@@ -70,7 +70,7 @@ static unsigned int order_of(size_t size, size_t align)
 	return fls64(max3(size, align, (size_t)1 << SMALLEST_ORDER) - 1);
 }
 
-static bool restock(struct wappa_heap *heap, struct shelf *shelf, size_t bytes)
+static bool refill(struct wappa_heap *heap, struct size_cache *cache, size_t bytes)
 {
 	long start = atomic_long_read(&heap->bytes_taken);
 
@@ -79,8 +79,8 @@ static bool restock(struct wappa_heap *heap, struct shelf *shelf, size_t bytes)
 			return false;
 	} while (!atomic_long_try_cmpxchg(&heap->bytes_taken, &start, start + bytes));
 	heap->owners[start / PAGE_SIZE] = smp_processor_id();
-	shelf->fresh = heap->memory + start;
-	shelf->fresh_end = shelf->fresh + bytes;
+	cache->fresh = heap->memory + start;
+	cache->fresh_end = cache->fresh + bytes;
 	return true;
 }
 
@@ -89,20 +89,20 @@ void *wappa_sched_alloc(size_t size, size_t align)
 	struct wappa_heap *heap = this_cpu_read(wappa_cpus.callee)->heap;
 	unsigned int order = order_of(size, align);
 	struct llist_node *block;
-	struct shelf *shelf;
+	struct size_cache *cache;
 
 	if (order >= ORDERS || align > PAGE_SIZE)
 		return NULL;
-	shelf = this_cpu_ptr(heap->shelves + order);
-	block = shelf->free ?: llist_del_all(&shelf->returned);
+	cache = this_cpu_ptr(heap->caches + order);
+	block = cache->free ?: llist_del_all(&cache->returned);
 	if (block) {
-		shelf->free = block->next;
+		cache->free = block->next;
 		return block;
 	}
-	if (shelf->fresh == shelf->fresh_end && !restock(heap, shelf, PAGE_ALIGN(BIT(order))))
+	if (cache->fresh == cache->fresh_end && !refill(heap, cache, PAGE_ALIGN(BIT(order))))
 		return NULL;
-	block = shelf->fresh;
-	shelf->fresh += BIT(order);
+	block = cache->fresh;
+	cache->fresh += BIT(order);
 	return block;
 }
 EXPORT_SYMBOL_GPL(wappa_sched_alloc);
@@ -111,14 +111,14 @@ void wappa_sched_free(void *block, size_t size, size_t align)
 {
 	struct wappa_heap *heap = this_cpu_read(wappa_cpus.callee)->heap;
 	unsigned int owner = heap->owners[(block - heap->memory) / PAGE_SIZE];
-	struct shelf *shelf = per_cpu_ptr(heap->shelves + order_of(size, align), owner);
+	struct size_cache *cache = per_cpu_ptr(heap->caches + order_of(size, align), owner);
 	struct llist_node *node = block;
 
 	if (owner == smp_processor_id()) {
-		node->next = shelf->free;
-		shelf->free = node;
+		node->next = cache->free;
+		cache->free = node;
 	} else {
-		llist_add(node, &shelf->returned);
+		llist_add(node, &cache->returned);
 	}
 }
 EXPORT_SYMBOL_GPL(wappa_sched_free);

@@ -74,10 +74,10 @@ struct wappa_cpu {
 	 * Work that has been posted to this CPU, and the interrupts that deliver it from other CPUs
 	 * and from itself.
 	 */
-	atomic_t orders ____cacheline_aligned;
-	atomic64_t timer_order;
-	call_single_data_t remote_bell;
-	struct irq_work own_bell;
+	atomic_t pending ____cacheline_aligned;
+	atomic64_t pending_timer;
+	call_single_data_t remote_call;
+	struct irq_work own_work;
 };
 
 DECLARE_PER_CPU_ALIGNED(struct wappa_cpu, wappa_cpus);
@@ -173,7 +173,7 @@ const char *wappa_record_state(void);
 __printf(3, 4) int wappa_refuse(char *reply, int error, const char *format, ...);
 
 /* instance.c */
-int wappa_survey_cpus(char *reply);
+int wappa_read_topology(char *reply);
 struct wappa_instance *wappa_create_instance(const char *module, const char *options, char *reply);
 void wappa_destroy_instance(struct wappa_instance *instance);
 s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *reply);

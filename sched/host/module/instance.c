@@ -9,7 +9,7 @@
 #include <linux/cpu.h>
 #include <linux/slab.h>
 
-struct offer {
+struct provider {
 	struct list_head link;
 	struct module *module;
 	long (*call)(void *request);
@@ -17,10 +17,10 @@ struct offer {
 
 DECLARE_BITMAP(wappa_online, WAPPA_MAX_CPUS) __read_mostly;
 
-static LIST_HEAD(offers);
+static LIST_HEAD(providers);
 static struct wappa_place places[WAPPA_MAX_CPUS];
 
-int wappa_survey_cpus(char *reply)
+int wappa_read_topology(char *reply)
 {
 	struct wappa_place *place = places;
 	unsigned int cpu;
@@ -44,37 +44,37 @@ int wappa_survey_cpus(char *reply)
 
 int wappa_sched_register(u32 abi_version, void *module, long (*call)(void *request))
 {
-	struct offer *offer;
+	struct provider *provider;
 
 	if (abi_version != WAPPA_SCHED_ABI_VERSION)
 		return -EPROTO;
-	offer = kmalloc(sizeof(*offer), GFP_KERNEL);
-	if (!offer)
+	provider = kmalloc(sizeof(*provider), GFP_KERNEL);
+	if (!provider)
 		return -ENOMEM;
-	*offer = (struct offer){ .module = module, .call = call };
+	*provider = (struct provider){ .module = module, .call = call };
 	guard(mutex)(&wappa_control_lock);
-	list_add(&offer->link, &offers);
+	list_add(&provider->link, &providers);
 	return 0;
 }
 EXPORT_SYMBOL_GPL(wappa_sched_register);
 
-static struct offer *find_offer(const char *module)
+static struct provider *find_provider(const char *module)
 {
-	struct offer *offer;
+	struct provider *provider;
 
-	list_for_each_entry(offer, &offers, link)
-		if (!strcmp(offer->module->name, module))
-			return offer;
+	list_for_each_entry(provider, &providers, link)
+		if (!strcmp(provider->module->name, module))
+			return provider;
 	return NULL;
 }
 
 void wappa_sched_unregister(void *module)
 {
 	guard(mutex)(&wappa_control_lock);
-	struct offer *offer = find_offer(((struct module *)module)->name);
+	struct provider *provider = find_provider(((struct module *)module)->name);
 
-	list_del(&offer->link);
-	kfree(offer);
+	list_del(&provider->link);
+	kfree(provider);
 }
 EXPORT_SYMBOL_GPL(wappa_sched_unregister);
 
@@ -126,20 +126,20 @@ static int init_instance(struct wappa_instance *instance, const char *options, c
 
 struct wappa_instance *wappa_create_instance(const char *module, const char *options, char *reply)
 {
-	struct offer *offer = find_offer(module);
+	struct provider *provider = find_provider(module);
 	struct wappa_instance *instance;
 	int error;
 
-	if (!offer || !try_module_get(offer->module))
+	if (!provider || !try_module_get(provider->module))
 		return ERR_PTR(wappa_refuse(reply, -ENOENT, "the module %s is not a scheduler",
 					    module));
 	instance = kzalloc(sizeof(*instance), GFP_KERNEL);
 	if (!instance) {
-		module_put(offer->module);
+		module_put(provider->module);
 		return ERR_PTR(-ENOMEM);
 	}
-	instance->module = offer->module;
-	instance->call = offer->call;
+	instance->module = provider->module;
+	instance->call = provider->call;
 	instance->heap = wappa_heap_create();
 	error = instance->heap ? init_instance(instance, options, reply) : -ENOMEM;
 	if (!error)

@@ -9,7 +9,7 @@
 #include "host.h"
 
 /* Whether the holder of `lock` seems to wait, perhaps through others, for this CPU. */
-static bool leads_back(const u32 *lock, u32 me)
+static bool is_deadlock(const u32 *lock, u32 me)
 {
 	for (unsigned int hops = 0; lock && hops < nr_cpu_ids; hops++) {
 		u32 holder = READ_ONCE(*lock);
@@ -37,7 +37,7 @@ static noinline bool wait_for(u32 *lock, u32 me)
 	 * stuck too, and so on, and one walk per CPU proves the whole cycle.
 	 */
 	while (!is_held && sightings <= WAPPA_MAX_CPUS && !READ_ONCE(cpu->callee->has_failed)) {
-		sightings = leads_back(lock, me) ? sightings + 1 : 0;
+		sightings = is_deadlock(lock, me) ? sightings + 1 : 0;
 		cpu_relax();
 		is_held = !READ_ONCE(*lock) && !cmpxchg(lock, 0, me);
 	}

@@ -63,7 +63,7 @@ int wappa_start(const char *module, int record_fd, const char *options, char *re
 
 	if (running || READ_ONCE(shim) == SHIM_ATTACHED)
 		return wappa_refuse(reply, -EBUSY, "%s is running; upgrade or stop it", facts.name);
-	outcome = wappa_survey_cpus(reply) ?: wappa_record_start(record_fd) ?:
+	outcome = wappa_read_topology(reply) ?: wappa_record_start(record_fd) ?:
 		  install(module, options, reply);
 	if (outcome < 0) {
 		wappa_record_stop(NULL);
@@ -147,16 +147,16 @@ static void end_if_over(struct work_struct *work)
 }
 static DECLARE_WORK(ending, end_if_over);
 
-static void ring_ending(struct irq_work *bell)
+static void queue_ending(struct irq_work *work)
 {
 	queue_work(system_dfl_wq, &ending);
 }
-static DEFINE_IRQ_WORK(ending_bell, ring_ending);
+static DEFINE_IRQ_WORK(ending_irq_work, queue_ending);
 
 /* Schedules the end of the run. It may be called from any context. */
 void wappa_fall_back(void)
 {
-	irq_work_queue(&ending_bell);
+	irq_work_queue(&ending_irq_work);
 }
 
 /*
@@ -206,6 +206,6 @@ ssize_t wappa_describe(char *page)
 
 void wappa_policy_exit(void)
 {
-	irq_work_sync(&ending_bell);
+	irq_work_sync(&ending_irq_work);
 	cancel_work_sync(&ending);
 }

@@ -7,17 +7,17 @@
 
 long wappa_module_call(void *request);
 
-static int __init offer(void)
+static int __init stub_init(void)
 {
 	return wappa_sched_register(WAPPA_SCHED_ABI_VERSION, THIS_MODULE, wappa_module_call);
 }
-module_init(offer);
+module_init(stub_init);
 
-static void __exit retract(void)
+static void __exit stub_exit(void)
 {
 	wappa_sched_unregister(THIS_MODULE);
 }
-module_exit(retract);
+module_exit(stub_exit);
 
 MODULE_DESCRIPTION("The " KBUILD_MODNAME " CPU scheduler, on Wappa");
 MODULE_LICENSE("Dual MIT/GPL");

@@ -110,8 +110,8 @@ impl Scheduler for Locality {
 
     fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
         let task = *token.task();
-        let has_had_a_turn = matches!(why, Reason::Preempted | Reason::Yielded);
-        if !has_had_a_turn && self.open_home(&task) == Some(task.cpu) {
+        let has_just_run = matches!(why, Reason::Preempted | Reason::Yielded);
+        if !has_just_run && self.open_home(&task) == Some(task.cpu) {
             self.change(task.cpu, |queue| queue.settled.push(token, cx.now_ns()));
             self.idle.leave(task.cpu);
         } else {

@@ -3,9 +3,9 @@
 //! The policy gets the recorded calls, takes its locks in the recorded order, and reads the recorded
 //! values from its gauges. Its steps and answers must then be the recorded ones.
 
-mod actor;
 mod recording;
-mod stage;
+mod replayer;
+mod sequencer;
 
 use std::env;
 use std::io::{self, Write};

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use wappa_sched::host::trace::{self, Entry, MAGIC, Step};
 use wappa_sched::{CpuSet, Declaration};
 
-use crate::stage;
+use crate::sequencer;
 
 /// What `wappa sched start --record` wrote.
 pub struct Recording {
@@ -63,7 +63,7 @@ impl Recording {
         }
         turns.sort_unstable();
         ensure!(turns.is_sorted_by(|a, b| a < b), "the recording is damaged: it has a turn twice");
-        let unbroken = (0..).zip(&turns).take_while(|(place, turn)| place == *turn).count();
+        let unbroken = (0..).zip(&turns).take_while(|(position, turn)| position == *turn).count();
 
         let caveat = match end {
             Some(Entry::End { is_overrun: true }) => "the recording was overrun; until then, ",
@@ -88,7 +88,7 @@ impl Recording {
     pub fn replay(self, policy: &Declaration) -> Result<u64> {
         let (recorded, given) = (&self.policy, policy.name());
         ensure!(recorded == given, "the recording is of {recorded:?}, and not of {given}");
-        stage::perform(self, policy)
+        sequencer::run(self, policy)
     }
 
     /// A prefix for the final message, if the recording does not cover the whole run.

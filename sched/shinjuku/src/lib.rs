@@ -29,7 +29,7 @@ pub static SCHEDULER: Declaration =
 const DEFAULT_SLICE_US: u64 = 10;
 
 const LAYOUT: u32 = 1;
-type Saved = (SavedLines, Vec<Turn>, CpuSet);
+type Saved = (SavedLines, Vec<Slice>, CpuSet);
 
 struct Shinjuku {
     slice_ns: u64,
@@ -39,12 +39,12 @@ struct Shinjuku {
 
 struct State {
     lines: Lines,
-    turns: PerCpu<Turn>,
+    slices: PerCpu<Slice>,
 }
 
 /// A CPU's current slice.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Turn {
+struct Slice {
     /// When its task began to run, or `None` if it has no task or is already being preempted.
     since_ns: Option<u64>,
     has_timer: bool,
@@ -53,18 +53,18 @@ struct Turn {
 impl Shinjuku {
     /// Among the CPUs where `task` may run and that have no timer set, takes the one whose task has
     /// run longest, and makes sure that it is preempted when its slice is over.
-    fn make_room(&self, cx: &Context<Self>, turns: &mut PerCpu<Turn>, task: &Task) {
+    fn make_room(&self, cx: &Context<Self>, slices: &mut PerCpu<Slice>, task: &Task) {
         let cpus = self.idle.around(task.cpu).filter(|&cpu| task.allowed.contains(cpu));
-        let open_ended = cpus.filter(|&cpu| !turns[cpu].has_timer);
-        let longest = open_ended.filter_map(|cpu| Some((turns[cpu].since_ns?, cpu))).min();
+        let open_ended = cpus.filter(|&cpu| !slices[cpu].has_timer);
+        let longest = open_ended.filter_map(|cpu| Some((slices[cpu].since_ns?, cpu))).min();
         let Some((since_ns, cpu)) = longest else { return };
         match (since_ns + self.slice_ns).saturating_sub(cx.now_ns()) {
             0 => {
-                turns[cpu].since_ns = None;
+                slices[cpu].since_ns = None;
                 cx.preempt(cpu);
             }
             left_ns => {
-                turns[cpu].has_timer = true;
+                slices[cpu].has_timer = true;
                 cx.set_timer(cpu, left_ns);
             }
         }
@@ -81,10 +81,10 @@ impl Scheduler for Shinjuku {
         if !(1..=100_000).contains(&slice_us) {
             return Err(Failure::new("slice_us must be from 1 to 100000"));
         }
-        let turns = PerCpu::new(&setup.topology, |_| Turn::default());
+        let slices = PerCpu::new(&setup.topology, |_| Slice::default());
         Ok(Self {
             slice_ns: slice_us * 1000,
-            state: SpinLock::new(State { lines: Lines::default(), turns }),
+            state: SpinLock::new(State { lines: Lines::default(), slices }),
             idle: IdleCpus::new(&setup.topology),
         })
     }
@@ -94,13 +94,13 @@ impl Scheduler for Shinjuku {
     }
 
     fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
-        let (task, State { lines, turns }) = (*token.task(), &mut *self.state.lock());
+        let (task, State { lines, slices }) = (*token.task(), &mut *self.state.lock());
         let class = Class::of(&task, why);
         lines.push(class, token, cx.now_ns());
         // A task that has just had a slice must not preempt another, or the CPUs would preempt each
         // other without end.
         if !self.idle.announce(cx, &task) && class == Class::Fresh {
-            self.make_room(cx, turns, &task);
+            self.make_room(cx, slices, &task);
         }
     }
 
@@ -109,7 +109,7 @@ impl Scheduler for Shinjuku {
     }
 
     fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
-        let (State { lines, turns }, slice_ns) = (&mut *self.state.lock(), self.slice_ns);
+        let (State { lines, slices }, slice_ns) = (&mut *self.state.lock(), self.slice_ns);
         let is_spare = current.is_none_or(|it| it.has_yielded || lines::is_batch(&it.task));
         let is_due = |&(class, arrival_ns): &(Class, u64)| {
             class != Class::Batch || is_spare || arrival_ns <= cx.now_ns()
@@ -119,7 +119,7 @@ impl Scheduler for Shinjuku {
             (Some(token), _) => return Pick::Run { token, slice_ns },
             // Another CPU may have taken the task for which this one was preempted. Mark the
             // current task as running again, and as past its slice.
-            (None, Some(_)) => turns[cpu].since_ns = turns[cpu].since_ns.or(Some(0)),
+            (None, Some(_)) => slices[cpu].since_ns = slices[cpu].since_ns.or(Some(0)),
             (None, None) => self.idle.enter(cpu),
         }
         Pick::Keep { slice_ns }
@@ -130,7 +130,7 @@ impl Scheduler for Shinjuku {
         self.idle.leave(cpu);
         let has_timer = state.lines.has_request_for(cpu);
         let last =
-            mem::replace(&mut state.turns[cpu], Turn { since_ns: Some(cx.now_ns()), has_timer });
+            mem::replace(&mut state.slices[cpu], Slice { since_ns: Some(cx.now_ns()), has_timer });
         if has_timer {
             cx.set_timer(cpu, self.slice_ns);
         } else if last.has_timer {
@@ -139,13 +139,13 @@ impl Scheduler for Shinjuku {
     }
 
     fn task_stopped(&self, _: &Context<Self>, task: &Task, _: Stop) {
-        self.state.lock().turns[task.cpu].since_ns = None;
+        self.state.lock().slices[task.cpu].since_ns = None;
     }
 
     fn timer(&self, cx: &Context<Self>) {
-        let (cpu, State { lines, turns }) = (cx.cpu(), &mut *self.state.lock());
-        if mem::take(&mut turns[cpu].has_timer) && lines.has_request_for(cpu) {
-            turns[cpu].since_ns = None;
+        let (cpu, State { lines, slices }) = (cx.cpu(), &mut *self.state.lock());
+        if mem::take(&mut slices[cpu].has_timer) && lines.has_request_for(cpu) {
+            slices[cpu].since_ns = None;
             cx.preempt(cpu);
         }
     }
@@ -158,16 +158,16 @@ impl Scheduler for Shinjuku {
     }
 
     fn hand_over(&self, to: &mut Handover) -> Result<(), Failure> {
-        let State { lines, turns } = &*self.state.lock();
-        let turns = turns.iter().map(|(_, turn)| *turn).collect();
-        let saved: Saved = (lines.save(to), turns, self.idle.save());
+        let State { lines, slices } = &*self.state.lock();
+        let slices = slices.iter().map(|(_, slice)| *slice).collect();
+        let saved: Saved = (lines.save(to), slices, self.idle.save());
         to.put(LAYOUT, &saved)
     }
 
     fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
-        let (lines, turns, busy): Saved = from.get(LAYOUT)?;
+        let (lines, slices, busy): Saved = from.get(LAYOUT)?;
         let state = self.state.get_mut();
-        (0..).map(Cpu).zip(turns).for_each(|(cpu, turn)| state.turns[cpu] = turn);
+        (0..).map(Cpu).zip(slices).for_each(|(cpu, slice)| state.slices[cpu] = slice);
         self.idle.restore(busy);
         state.lines.restore(lines, from)
     }

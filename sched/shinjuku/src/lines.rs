@@ -31,7 +31,7 @@ impl Class {
         }
     }
 
-    fn handicap_ns(self) -> u64 {
+    fn penalty_ns(self) -> u64 {
         match self {
             Self::Fresh => 0,
             Self::Long => 1_000_000,
@@ -52,7 +52,7 @@ fn allowed_on(cpu: Cpu) -> impl Fn(&Task) -> bool {
 
 impl Lines {
     pub fn push(&mut self, class: Class, token: Schedulable, now_ns: u64) {
-        self.0[class as usize].push(token, now_ns + class.handicap_ns());
+        self.0[class as usize].push(token, now_ns + class.penalty_ns());
     }
 
     /// The class of the task that `cpu` would serve next, and that task's arrival time including

@@ -42,13 +42,13 @@ struct Wfq {
     /// The weight that waits in each queue.
     lengths: PerCpu<Gauge>,
     idle: IdleCpus,
-    bookmarks: TaskMap<Option<Bookmark>>,
+    last_runs: TaskMap<Option<LastRun>>,
 }
 
 /// A task's virtual runtime when it last left a queue, and the CPU whose virtual clock it is
 /// relative to.
 #[derive(Clone, Copy)]
-struct Bookmark {
+struct LastRun {
     vruntime: VirtualTime,
     cpu: Cpu,
 }
@@ -64,14 +64,14 @@ impl Wfq {
     }
 
     #[inline]
-    fn remember(&self, task: &Task, vruntime: VirtualTime) {
-        self.bookmarks.with(task.id, |it| *it = Some(Bookmark { vruntime, cpu: task.cpu }));
+    fn save_vruntime(&self, task: &Task, vruntime: VirtualTime) {
+        self.last_runs.with(task.id, |it| *it = Some(LastRun { vruntime, cpu: task.cpu }));
     }
 
     /// A task's virtual runtime by the clock of the CPU where it is now.
     #[inline(always)]
-    fn recall(&self, task: &Task) -> Option<VirtualTime> {
-        let Bookmark { vruntime, cpu } = self.bookmarks.with(task.id, |it| *it)?;
+    fn last_vruntime(&self, task: &Task) -> Option<VirtualTime> {
+        let LastRun { vruntime, cpu } = self.last_runs.with(task.id, |it| *it)?;
         Some(if cpu == task.cpu { vruntime } else { self.convert(vruntime, cpu, task.cpu) })
     }
 
@@ -86,8 +86,8 @@ impl Wfq {
 
     /// Periodically steals a task for a CPU that is busy. Otherwise two busy CPUs could keep
     /// unequal loads for ever.
-    fn even_out(&self, cpu: Cpu, now_ns: u64) -> Option<Schedulable> {
-        let own_weight = self.queues[cpu].lock().weight_to_even_out(now_ns)?;
+    fn balance_weights(&self, cpu: Cpu, now_ns: u64) -> Option<Schedulable> {
+        let own_weight = self.queues[cpu].lock().weight_if_balance_due(now_ns)?;
         self.steal(cpu, own_weight)
     }
 
@@ -126,13 +126,13 @@ impl Scheduler for Wfq {
             queues: PerCpu::new(topology, |_| SpinLock::new(Queue::new())),
             lengths: PerCpu::new(topology, |_| Gauge::new(0)),
             idle: IdleCpus::new(topology),
-            bookmarks: TaskMap::default(),
+            last_runs: TaskMap::default(),
         })
     }
 
     /// A new task gets no credit, or forking would be a way to jump the queue.
     fn task_new(&self, _: &Context<Self>, task: &Task) {
-        self.remember(task, self.clock(task.cpu));
+        self.save_vruntime(task, self.clock(task.cpu));
     }
 
     fn select_cpu(&self, cx: &Context<Self>, task: &Task, waker: Option<Waker>) -> Cpu {
@@ -147,7 +147,7 @@ impl Scheduler for Wfq {
 
     fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
         let task = *token.task();
-        let vruntime = self.recall(&task);
+        let vruntime = self.last_vruntime(&task);
         let mut queue = self.queues[task.cpu].lock();
         queue.push(token, vruntime, why, cx.now_ns());
         self.lengths[task.cpu].set(queue.waiting_weight());
@@ -158,13 +158,13 @@ impl Scheduler for Wfq {
 
     fn task_withdrawn(&self, _: &Context<Self>, task: &Task) -> Option<Schedulable> {
         let (token, vruntime) = self.change(task.cpu, |queue| queue.withdraw(task.id))?;
-        self.remember(task, vruntime);
+        self.save_vruntime(task, vruntime);
         Some(token)
     }
 
     fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
         if current.is_some()
-            && let Some(token) = self.even_out(cpu, cx.now_ns())
+            && let Some(token) = self.balance_weights(cpu, cx.now_ns())
         {
             return Pick::Run { token, slice_ns: SLICE_NS };
         }
@@ -185,14 +185,14 @@ impl Scheduler for Wfq {
         self.idle.leave(task.cpu);
         let was_picked = self.queues[task.cpu].lock().start_picked(task, cx.now_ns());
         if !was_picked {
-            let vruntime = self.recall(task);
+            let vruntime = self.last_vruntime(task);
             self.queues[task.cpu].lock().start_unpicked(task, vruntime, cx.now_ns());
         }
     }
 
     fn task_stopped(&self, cx: &Context<Self>, task: &Task, _: Stop) {
         let vruntime = self.queues[task.cpu].lock().stop(task, cx.now_ns());
-        self.remember(task, vruntime);
+        self.save_vruntime(task, vruntime);
     }
 
     fn tick(&self, cx: &Context<Self>, task: &Task) {

@@ -9,30 +9,30 @@ use wappa_sched::{
 };
 
 use crate::time::VirtualTime;
-use crate::waiters::{Standing, Waiter, Waiters};
+use crate::waiters::{Rank, Waiter, Waiters};
 
 /// However long a task has slept, it comes back at most this far behind the clock.
 const CREDIT_NS: i64 = 3_000_000;
 /// A woken task preempts one with a higher virtual runtime. When the preempted task resumes, it is
 /// protected from preemption for this long. Otherwise a server would preempt its client at each
 /// request, and never get a batch of them.
-const RESPITE_NS: u64 = 500_000;
+const MIN_RUN_NS: u64 = 500_000;
 /// A task that has waited this long goes to the front. Weights differ by a factor of up to 30,000,
 /// so a light task's fair share could otherwise come long after the kernel's watchdog has fired.
-const PATIENCE_NS: u64 = 1_000_000_000;
-const RESCUE_PERIOD_NS: u64 = 100_000_000;
-const EVENING_PERIOD_NS: u64 = 16_000_000;
+const STARVATION_NS: u64 = 1_000_000_000;
+const STARVATION_CHECK_PERIOD_NS: u64 = 100_000_000;
+const BALANCE_PERIOD_NS: u64 = 16_000_000;
 
 pub struct Queue {
     waiting: Waiters,
     /// The last pick, until it runs.
-    picked: Option<(TaskId, Standing)>,
+    picked: Option<(TaskId, Rank)>,
     running: Option<Runner>,
     /// Follows the least virtual runtime here, and never goes back.
     clock: VirtualTime,
     has_timer: bool,
-    next_rescue_ns: u64,
-    next_evening_ns: u64,
+    next_starvation_check_ns: u64,
+    next_balance_ns: u64,
 }
 
 /// The running task, as of the last time that it was charged.
@@ -41,13 +41,13 @@ struct Runner {
     vruntime: VirtualTime,
     runtime_ns: u64,
     charged_at_ns: u64,
-    respite_end_ns: u64,
+    min_run_end_ns: u64,
     weight: u32,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct SavedQueue {
-    waiting: Vec<(Standing, u64, Ticket)>,
+    waiting: Vec<(Rank, u64, Ticket)>,
     running: Option<Runner>,
     clock: VirtualTime,
 }
@@ -60,8 +60,8 @@ impl Queue {
             running: None,
             clock: VirtualTime::default(),
             has_timer: false,
-            next_rescue_ns: 0,
-            next_evening_ns: 0,
+            next_starvation_check_ns: 0,
+            next_balance_ns: 0,
         }
     }
 
@@ -86,7 +86,7 @@ impl Queue {
     ) {
         let (vruntime, was_preempted) = (self.limit_credit(vruntime), why == Reason::Preempted);
         self.waiting.insert(Waiter {
-            standing: Standing { vruntime, was_preempted },
+            rank: Rank { vruntime, was_preempted },
             since_ns: now_ns,
             token,
         });
@@ -98,10 +98,10 @@ impl Queue {
     pub fn plan_preemption(&mut self, now_ns: u64) -> Option<u64> {
         let (runner, first) = (self.running.as_ref()?, self.waiting.first()?);
         let ran_ns = now_ns.saturating_sub(runner.charged_at_ns);
-        if runner.vruntime.after(ran_ns, runner.weight) <= first.standing.vruntime {
+        if runner.vruntime.after(ran_ns, runner.weight) <= first.rank.vruntime {
             return None;
         }
-        let left_ns = runner.respite_end_ns.saturating_sub(now_ns);
+        let left_ns = runner.min_run_end_ns.saturating_sub(now_ns);
         (left_ns == 0 || !mem::replace(&mut self.has_timer, true)).then_some(left_ns)
     }
 
@@ -112,7 +112,7 @@ impl Queue {
     pub fn withdraw(&mut self, task: TaskId) -> Option<(Schedulable, VirtualTime)> {
         self.waiting
             .take(|waiter| waiter.token.task().id == task)
-            .map(|it| (it.token, it.standing.vruntime))
+            .map(|it| (it.token, it.rank.vruntime))
     }
 
     /// The task to run next, unless that is the current one.
@@ -127,18 +127,18 @@ impl Queue {
         self.picked = None;
         let rival = current.filter(|it| !it.has_yielded).map(|it| self.charge(&it.task, now_ns));
         let first = self.waiting.first()?;
-        if rival.is_some_and(|rival| rival <= first.standing.vruntime) {
+        if rival.is_some_and(|rival| rival <= first.rank.vruntime) {
             return None;
         }
-        let Waiter { token, standing, .. } =
+        let Waiter { token, rank, .. } =
             self.waiting.take(|waiter| waiter.token.may_run_on(cpu))?;
-        self.picked = Some((token.task().id, standing));
+        self.picked = Some((token.task().id, rank));
         Some(token)
     }
 
     /// This CPU's total weight, if it is time to compare that with other CPUs'.
-    pub fn weight_to_even_out(&mut self, now_ns: u64) -> Option<u64> {
-        is_time(&mut self.next_evening_ns, EVENING_PERIOD_NS, now_ns).then(|| self.weight())
+    pub fn weight_if_balance_due(&mut self, now_ns: u64) -> Option<u64> {
+        is_time(&mut self.next_balance_ns, BALANCE_PERIOD_NS, now_ns).then(|| self.weight())
     }
 
     /// Removes a task for a CPU whose load is `thief_weight`. Also returns how far its virtual
@@ -148,24 +148,24 @@ impl Queue {
         let evens_out = |task: &Task| thief_weight == 0 || u64::from(task.weight()) < excess;
         let waiter =
             self.waiting.take(|it| it.token.may_run_on(thief) && evens_out(it.token.task()))?;
-        Some((waiter.token, waiter.standing.vruntime - self.clock))
+        Some((waiter.token, waiter.rank.vruntime - self.clock))
     }
 
     /// Counts a task that another queue has given away as this one's pick.
     pub fn adopt(&mut self, task: &Task, lead_ns: i64) {
         self.picked =
-            Some((task.id, Standing { vruntime: self.clock + lead_ns, was_preempted: false }));
+            Some((task.id, Rank { vruntime: self.clock + lead_ns, was_preempted: false }));
     }
 
     /// Starts `task` if it is the last pick, and returns whether it is.
     pub fn start_picked(&mut self, task: &Task, now_ns: u64) -> bool {
         let picked = self.picked.take_if(|(id, _)| *id == task.id);
-        picked.inspect(|&(_, standing)| self.start(task, standing, now_ns)).is_some()
+        picked.inspect(|&(_, rank)| self.start(task, rank, now_ns)).is_some()
     }
 
     pub fn start_unpicked(&mut self, task: &Task, vruntime: Option<VirtualTime>, now_ns: u64) {
-        let standing = Standing { vruntime: self.limit_credit(vruntime), was_preempted: false };
-        self.start(task, standing, now_ns);
+        let rank = Rank { vruntime: self.limit_credit(vruntime), was_preempted: false };
+        self.start(task, rank, now_ns);
     }
 
     /// Returns the virtual runtime with which the running task leaves.
@@ -177,20 +177,20 @@ impl Queue {
 
     pub fn tick(&mut self, task: &Task, now_ns: u64) {
         self.charge(task, now_ns);
-        if is_time(&mut self.next_rescue_ns, RESCUE_PERIOD_NS, now_ns) {
-            self.waiting.promote(now_ns.saturating_sub(PATIENCE_NS), self.limit_credit(None));
+        if is_time(&mut self.next_starvation_check_ns, STARVATION_CHECK_PERIOD_NS, now_ns) {
+            self.waiting.promote(now_ns.saturating_sub(STARVATION_NS), self.limit_credit(None));
         }
     }
 
     pub fn save(&self, to: &mut Handover) -> SavedQueue {
-        let waiting = self.waiting.iter().map(|it| (it.standing, it.since_ns, to.lend(&it.token)));
+        let waiting = self.waiting.iter().map(|it| (it.rank, it.since_ns, to.lend(&it.token)));
         SavedQueue { waiting: waiting.collect(), running: self.running, clock: self.clock }
     }
 
     pub fn restore(&mut self, saved: SavedQueue, from: &mut Takeover) -> Result<(), Failure> {
         (self.running, self.clock) = (saved.running, saved.clock);
-        for (standing, since_ns, ticket) in saved.waiting {
-            self.waiting.insert(Waiter { standing, since_ns, token: from.redeem(ticket)? });
+        for (rank, since_ns, ticket) in saved.waiting {
+            self.waiting.insert(Waiter { rank, since_ns, token: from.redeem(ticket)? });
         }
         Ok(())
     }
@@ -205,12 +205,12 @@ impl Queue {
         vruntime.map_or(floor, |vruntime| vruntime.max(floor))
     }
 
-    fn start(&mut self, task: &Task, standing: Standing, now_ns: u64) {
+    fn start(&mut self, task: &Task, rank: Rank, now_ns: u64) {
         self.running = Some(Runner {
-            vruntime: standing.vruntime,
+            vruntime: rank.vruntime,
             runtime_ns: task.runtime_ns,
             charged_at_ns: now_ns,
-            respite_end_ns: if standing.was_preempted { now_ns + RESPITE_NS } else { 0 },
+            min_run_end_ns: if rank.was_preempted { now_ns + MIN_RUN_NS } else { 0 },
             weight: task.weight(),
         });
     }
@@ -223,7 +223,7 @@ impl Queue {
         *runner =
             Runner { vruntime, runtime_ns: task.runtime_ns, charged_at_ns: now_ns, ..*runner };
 
-        let first = self.waiting.first().map_or(vruntime, |first| first.standing.vruntime);
+        let first = self.waiting.first().map_or(vruntime, |first| first.rank.vruntime);
         let picked = self.picked.map_or(vruntime, |(_, picked)| picked.vruntime);
         self.clock = self.clock.max(vruntime.min(first).min(picked));
         vruntime

@@ -20,13 +20,13 @@ pub struct Waiters {
 
 /// The state that a task carries from the queue to when it runs.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Standing {
+pub struct Rank {
     pub vruntime: VirtualTime,
     pub was_preempted: bool,
 }
 
 pub struct Waiter {
-    pub standing: Standing,
+    pub rank: Rank,
     pub since_ns: u64,
     pub token: Schedulable,
 }
@@ -57,7 +57,8 @@ impl Waiters {
     /// Takes out the first waiter that `fits`.
     #[inline]
     pub fn take(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
-        let waiter = if fits(self.heap.peek()?) { self.heap.pop() } else { self.dig_out(fits) }?;
+        let waiter =
+            if fits(self.heap.peek()?) { self.heap.pop() } else { self.search_and_remove(fits) }?;
         self.weight -= u64::from(waiter.token.task().weight());
         Some(waiter)
     }
@@ -66,14 +67,14 @@ impl Waiters {
     pub fn promote(&mut self, cutoff_ns: u64, vruntime: VirtualTime) {
         let mut waiters = mem::take(&mut self.heap).into_vec();
         for waiter in waiters.iter_mut().filter(|waiter| waiter.since_ns < cutoff_ns) {
-            waiter.standing.vruntime = vruntime;
+            waiter.rank.vruntime = vruntime;
         }
         self.heap = waiters.into();
     }
 
     /// Removes the first fitting waiter when that is not the heap's top. This takes linear time.
     #[cold]
-    fn dig_out(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
+    fn search_and_remove(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
         let fitting = self.heap.iter().enumerate().filter(|(_, waiter)| fits(waiter));
         let (place, _) = fitting.max_by_key(|(_, waiter)| *waiter)?;
         let mut waiters = mem::take(&mut self.heap).into_vec();
@@ -86,7 +87,7 @@ impl Waiters {
 /// The greatest, which the heap has on top, is the one to run first.
 impl Ord for Waiter {
     fn cmp(&self, other: &Self) -> Ordering {
-        (other.standing.vruntime, other.since_ns).cmp(&(self.standing.vruntime, self.since_ns))
+        (other.rank.vruntime, other.since_ns).cmp(&(self.rank.vruntime, self.since_ns))
     }
 }
 

@@ -91,7 +91,9 @@ impl Channel {
         let take = |busy: u32| ((busy.trailing_ones() as usize) < SLOTS).then(|| busy | (busy + 1));
         loop {
             match self.busy_slots.fetch_update(Acquire, Relaxed, take) {
-                Ok(busy) => return SlotGuard { channel: self, slot: busy.trailing_ones() as usize },
+                Ok(busy) => {
+                    return SlotGuard { channel: self, slot: busy.trailing_ones() as usize };
+                }
                 Err(_) => _ = rustix::thread::nanosleep(&SLOT_RETRY),
             }
         }

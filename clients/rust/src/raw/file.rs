@@ -208,8 +208,10 @@ impl File {
 
     fn write(&self, data: &[u8], offset: Option<u64>) -> Result<(usize, u64)> {
         let (ring, write_cache) = (&self.client.channel.ring, &mut *self.write_cache.lock());
-        let continued_end = write_cache.end.filter(|&end| offset.is_none_or(|offset| offset == end));
-        if let (Some(end), Some(cache), Some(len)) = (continued_end, write_cache.index, write_cache.len)
+        let continued_end =
+            write_cache.end.filter(|&end| offset.is_none_or(|offset| offset == end));
+        if let (Some(end), Some(cache), Some(len)) =
+            (continued_end, write_cache.index, write_cache.len)
             && data.len() <= MAX_CACHED_BYTES.min(CACHE_BYTES - len)
         {
             let (fill, bytes) = ring.cache(cache.into());

@@ -28,7 +28,7 @@ const STEPS: u32 = 4;
 const STEP: Duration = Duration::from_micros(250);
 
 #[derive(Serialize, Deserialize)]
-struct Orders {
+struct ServeOptions {
     burner: Burner,
     cpus: usize,
     stretch: u32,
@@ -46,9 +46,9 @@ struct Phase {
 pub fn run(setting: &Setting, has_arbiter: bool) -> Result<Vec<Figure>> {
     let Setting { burner, cpus, stretch, .. } = *setting;
     let server = |is_busy_in_phase| -> Result<[Phase; 2]> {
-        let orders = Orders { burner, cpus, stretch, has_arbiter, is_busy_in_phase };
+        let options = ServeOptions { burner, cpus, stretch, has_arbiter, is_busy_in_phase };
         let mut program = Command::new(env::current_exe()?);
-        let report = output(program.arg("--serve").arg(serde_json::to_string(&orders)?))?;
+        let report = output(program.arg("--serve").arg(serde_json::to_string(&options)?))?;
         Ok(serde_json::from_str(&report)?)
     };
     let servers = thread::scope(|scope| {
@@ -79,18 +79,19 @@ pub fn run(setting: &Setting, has_arbiter: bool) -> Result<Vec<Figure>> {
 }
 
 /// Runs one of the two servers, and prints its results for both phases.
-pub fn serve(orders: &str) -> Result<()> {
-    let orders: Orders = serde_json::from_str(orders).context("--serve is for internal use")?;
+pub fn serve(json: &str) -> Result<()> {
+    let options: ServeOptions =
+        serde_json::from_str(json).context("--serve is for internal use")?;
     let runtime =
-        if orders.has_arbiter { Runtime::arbitrated(0)? } else { Runtime::fixed(orders.cpus)? };
-    let [first, second] = orders.is_busy_in_phase;
-    let phases = [load(&runtime, &orders, first)?, load(&runtime, &orders, second)?];
+        if options.has_arbiter { Runtime::arbitrated(0)? } else { Runtime::fixed(options.cpus)? };
+    let [first, second] = options.is_busy_in_phase;
+    let phases = [load(&runtime, &options, first)?, load(&runtime, &options, second)?];
     runtime.finish()?;
     Ok(writeln!(io::stdout(), "{}", serde_json::to_string(&phases)?)?)
 }
 
-fn load(runtime: &Runtime, orders: &Orders, is_busy: bool) -> Result<Phase> {
-    let Orders { burner, stretch, .. } = *orders;
+fn load(runtime: &Runtime, options: &ServeOptions, is_busy: bool) -> Result<Phase> {
+    let ServeOptions { burner, stretch, .. } = *options;
     let (replies, inbox) = mpsc::channel();
     let request = || {
         let (reply, start) = (replies.clone(), Instant::now());
@@ -105,7 +106,7 @@ fn load(runtime: &Runtime, orders: &Orders, is_busy: bool) -> Result<Phase> {
     };
 
     let (clients, thinking) =
-        if is_busy { (2 * orders.cpus, Duration::ZERO) } else { (1, THINKING) };
+        if is_busy { (2 * options.cpus, Duration::ZERO) } else { (1, THINKING) };
     let (start, mut latencies, mut cores) = (Instant::now(), Vec::new(), 0);
     (0..clients).for_each(|_| request());
     while start.elapsed() < PHASE * stretch {

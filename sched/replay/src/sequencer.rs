@@ -12,13 +12,13 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use wappa_sched::Declaration;
 
 use crate::Recording;
-use crate::actor::{Actor, Policy};
+use crate::replayer::{Policy, Replayer};
 
-pub struct Stage {
+pub struct Sequencer {
     pub recording: Recording,
     pub policy: Policy,
     progress: Mutex<Progress>,
-    handed_on: Condvar,
+    turn_changed: Condvar,
 }
 
 #[derive(Default)]
@@ -30,19 +30,20 @@ struct Progress {
     difference: Option<Error>,
 }
 
-pub fn perform(recording: Recording, declaration: &Declaration) -> Result<u64> {
-    let (progress, handed_on) = Default::default();
-    let stage =
-        Arc::new(Stage { recording, policy: Policy::new(declaration), progress, handed_on });
-    let act = || Actor::perform(Arc::clone(&stage));
+pub fn run(recording: Recording, declaration: &Declaration) -> Result<u64> {
+    let (progress, turn_changed) = Default::default();
+    let sequencer =
+        Arc::new(Sequencer { recording, policy: Policy::new(declaration), progress, turn_changed });
+    let run_replayer = || Replayer::run(Arc::clone(&sequencer));
     let calls = thread::scope(|scope| {
-        let others: Vec<_> = (1..stage.recording.overlap).map(|_| scope.spawn(act)).collect();
-        act() + others.into_iter().filter_map(|actor| actor.join().ok()).sum::<u64>()
+        let others: Vec<_> =
+            (1..sequencer.recording.overlap).map(|_| scope.spawn(run_replayer)).collect();
+        run_replayer() + others.into_iter().filter_map(|replayer| replayer.join().ok()).sum::<u64>()
     });
-    stage.progress.lock().difference.take().map_or(Ok(calls), Err)
+    sequencer.progress.lock().difference.take().map_or(Ok(calls), Err)
 }
 
-impl Stage {
+impl Sequencer {
     /// Waits for a turn in which an entry begins, and returns that entry's index, or `None` at the
     /// end of the replay.
     pub fn claim_entry(&self) -> Option<usize> {
@@ -79,8 +80,8 @@ impl Stage {
     ) -> bool {
         let is_over = |it: &Progress| it.difference.is_some() || it.turn >= self.recording.end_turn;
         if is_over(progress) || !is_mine(progress) {
-            self.handed_on.notify_all();
-            self.handed_on.wait_while(progress, |it| !is_over(it) && !is_mine(it));
+            self.turn_changed.notify_all();
+            self.turn_changed.wait_while(progress, |it| !is_over(it) && !is_mine(it));
         }
         !is_over(progress)
     }

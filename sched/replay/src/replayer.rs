@@ -13,7 +13,7 @@ use wappa_sched::host::trace::{Entry, Step};
 use wappa_sched::host::{Action, Driver, Observer, set_observer};
 
 use crate::recording::describe;
-use crate::stage::Stage;
+use crate::sequencer::Sequencer;
 
 /// The code under test, and the instance of it that was started last.
 pub struct Policy {
@@ -41,27 +41,28 @@ impl Halt {
     }
 }
 
-pub struct Actor {
-    stage: Arc<Stage>,
+pub struct Replayer {
+    sequencer: Arc<Sequencer>,
     /// The index of the entry being replayed, and that of its next step.
-    place: Cell<(usize, usize)>,
+    position: Cell<(usize, usize)>,
 }
 
-impl Actor {
+impl Replayer {
     /// Replays entries until the replay ends, and returns the number of calls that this thread
     /// completed.
-    pub fn perform(stage: Arc<Stage>) -> u64 {
-        let actor = Rc::new(Self { stage: Arc::clone(&stage), place: Cell::default() });
+    pub fn run(sequencer: Arc<Sequencer>) -> u64 {
+        let replayer =
+            Rc::new(Self { sequencer: Arc::clone(&sequencer), position: Cell::default() });
         let (earlier, mut calls) = (set_observer(None), 0);
-        while let Some(place) = stage.claim_entry() {
-            let entry = &stage.recording.entries[place];
-            actor.place.set((place, 0));
-            match panic::catch_unwind(AssertUnwindSafe(|| actor.repeat(entry))) {
+        while let Some(position) = sequencer.claim_entry() {
+            let entry = &sequencer.recording.entries[position];
+            replayer.position.set((position, 0));
+            match panic::catch_unwind(AssertUnwindSafe(|| replayer.repeat(entry))) {
                 Ok(()) => {
                     calls += u64::from(matches!(entry, Entry::Call { .. }));
-                    stage.end_turn();
+                    sequencer.end_turn();
                 }
-                Err(cause) => actor.explain(entry, &*cause),
+                Err(cause) => replayer.explain(entry, &*cause),
             }
         }
         set_observer(earlier);
@@ -69,7 +70,7 @@ impl Actor {
     }
 
     fn repeat(self: &Rc<Self>, entry: &Entry) {
-        let Policy { declaration, driver } = &self.stage.policy;
+        let Policy { declaration, driver } = &self.sequencer.policy;
         match entry {
             Entry::Start { setup, state, .. } => {
                 set_observer(None);
@@ -84,7 +85,7 @@ impl Actor {
                 set_observer(Some(self.clone()));
                 let answer = driver.call(call, &|action| self.did(action));
                 if let Some(step) = self.next_step() {
-                    Halt::Differs(format!("returns in place of {step:?}")).now();
+                    Halt::Differs(format!("returns in position of {step:?}")).now();
                 }
                 if Some(answer) != *recorded {
                     Halt::Differs(format!("answers {answer:?}")).now();
@@ -98,21 +99,21 @@ impl Actor {
         let what = match (cause.downcast_ref(), entry) {
             (Some(Halt::Over), _) => return,
             (Some(Halt::Differs(what)), _) => what,
-            // The panic hook has printed the message and the place.
+            // The panic hook has printed the message and the position.
             (None, Entry::Call { answer: None, .. }) => "fails again",
             (None, _) => "panics",
         };
         let (turn, recorded) = (entry.turn(), describe(entry));
-        self.stage.fail(anyhow!("in turn {turn} the policy {what}; recorded: {recorded}"));
+        self.sequencer.fail(anyhow!("in turn {turn} the policy {what}; recorded: {recorded}"));
     }
 
     fn entry(&self) -> &Entry<'static> {
-        &self.stage.recording.entries[self.place.get().0]
+        &self.sequencer.recording.entries[self.position.get().0]
     }
 
     fn next_step(&self) -> Option<Step> {
-        let (entry, step) = self.place.get();
-        self.place.set((entry, step + 1));
+        let (entry, step) = self.position.get();
+        self.position.set((entry, step + 1));
         let Entry::Call { steps, .. } = self.entry() else { return None };
         steps.get(step).copied()
     }
@@ -130,15 +131,15 @@ impl Actor {
 fn differs(what: &str, recorded: Option<Step>) {
     if !std::thread::panicking() {
         let recorded = recorded.map_or("returning".into(), |step| format!("{step:?}"));
-        Halt::Differs(format!("{what} in place of {recorded}")).now();
+        Halt::Differs(format!("{what} in position of {recorded}")).now();
     }
 }
 
-impl Observer for Actor {
+impl Observer for Replayer {
     fn acquiring(&self) {
         match self.next_step() {
             Some(Step::Locked(turn)) if !std::thread::panicking() => {
-                if !self.stage.skip_to(turn) {
+                if !self.sequencer.skip_to(turn) {
                     Halt::Over.now();
                 }
             }

@@ -13,7 +13,7 @@ const MAX_REQUESTS: usize = 64;
 
 /// This type is part of the upgrade state, so changing it needs a new `LAYOUT`.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct CoreTable {
     /// The CPU that is never granted.
     shared: Cpu,
     free: CpuSet,
@@ -26,7 +26,7 @@ pub struct Ledger {
 struct Request {
     process: ProcessId,
     /// The thread that made the request. The request is dropped when it exits.
-    sponsor: TaskId,
+    requester: TaskId,
     cores: u16,
     priority: u8,
 }
@@ -45,7 +45,7 @@ impl Grant {
     }
 }
 
-impl Ledger {
+impl CoreTable {
     pub fn new(mut cpus: CpuSet) -> Self {
         let shared = cpus.iter().next().unwrap_or(Cpu(0));
         cpus.remove(shared);
@@ -53,7 +53,7 @@ impl Ledger {
     }
 
     /// The core that a task occupies, for as long as its affinity allows that.
-    pub fn seat(&self, task: &Task) -> Option<Cpu> {
+    pub fn occupied_core(&self, task: &Task) -> Option<Cpu> {
         let grant = self.grants.iter().find(|grant| grant.occupant == Some(task.id))?;
         task.allowed.contains(grant.cpu).then_some(grant.cpu)
     }
@@ -63,8 +63,8 @@ impl Ledger {
     }
 
     /// Whether `task` may use `cpu` while no occupant is running there.
-    pub fn may_visit(&self, task: &Task, cpu: Cpu) -> bool {
-        task.allowed.contains(cpu) && self.seat(task).is_none()
+    pub fn may_borrow(&self, task: &Task, cpu: Cpu) -> bool {
+        task.allowed.contains(cpu) && self.occupied_core(task).is_none()
     }
 
     /// Whether `task` may run on some CPU that is not granted.
@@ -74,7 +74,7 @@ impl Ledger {
 
     /// Sets the request of the task's process. Returns false if the table is full.
     pub fn want(&mut self, task: &Task, cores: u16, priority: u8) -> bool {
-        let request = Request { process: task.process, sponsor: task.id, cores, priority };
+        let request = Request { process: task.process, requester: task.id, cores, priority };
         match self.requests.iter().position(|it| it.process == task.process) {
             Some(place) => self.requests[place] = request,
             None if self.requests.len() == MAX_REQUESTS => return false,
@@ -88,7 +88,7 @@ impl Ledger {
     pub fn occupy(&mut self, task: &Task, cpu: Cpu) -> bool {
         let grant = self.grants.iter().position(|it| it.cpu == cpu && it.process == task.process);
         let Some(place) = grant.filter(|_| task.allowed.contains(cpu)) else { return false };
-        self.unseat(task.id);
+        self.vacate(task.id);
         self.grants[place].occupant = Some(task.id);
         true
     }
@@ -100,14 +100,14 @@ impl Ledger {
 
     /// Frees a reclaimed core whose grace period has ended. Returns false if it was released in
     /// time.
-    pub fn seize(&mut self, cpu: Cpu) -> bool {
+    pub fn revoke(&mut self, cpu: Cpu) -> bool {
         self.free_if(|grant| grant.cpu == cpu && grant.is_reclaimed)
     }
 
     /// Forgets a task that has ended, and returns whether a request has ended with it.
     pub fn forget(&mut self, task: TaskId) -> bool {
-        self.unseat(task);
-        let Some(place) = self.requests.iter().position(|it| it.sponsor == task) else {
+        self.vacate(task);
+        let Some(place) = self.requests.iter().position(|it| it.requester == task) else {
             return false;
         };
         // The process has most likely exited, so free its cores without a grace period.
@@ -117,7 +117,7 @@ impl Ledger {
     }
 
     /// Reclaims what a process has beyond its share, and grants free cores to those below theirs.
-    pub fn settle(&mut self, mut tell: impl FnMut(ProcessId, Notice)) {
+    pub fn rebalance(&mut self, mut tell: impl FnMut(ProcessId, Notice)) {
         for (process, held, due) in self.shares() {
             for _ in due..held {
                 let kept = self.grants.iter_mut().rev().filter(|it| it.is_kept_by(process));
@@ -152,7 +152,7 @@ impl Ledger {
         shares.into_iter().map(|(request, held, due)| (request.process, held, due)).collect()
     }
 
-    fn unseat(&mut self, task: TaskId) {
+    fn vacate(&mut self, task: TaskId) {
         self.grants.iter_mut().for_each(|grant| _ = grant.occupant.take_if(|it| *it == task));
     }
 
