@@ -1,4 +1,4 @@
-//! What the kernel knows of a caller, who is the current task.
+//! The process and the groups of a caller, which the kernel takes from the current task.
 
 use wappa::{Caller, Process, host::Witness};
 

@@ -11,7 +11,7 @@ use crate::abi;
 const LINE_BYTES: usize = 384;
 
 unsafe extern "C" {
-    /// It never returns. Saying so would make the kernel's object checker object.
+    /// It never returns, but objtool would warn if it were declared so.
     fn wappa_escape();
     safe fn wappa_panicking() -> bool;
     fn wappa_fail(reason: *const u8, len: usize);
@@ -38,7 +38,7 @@ unsafe impl GlobalAlloc for Heap {
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller promises a block of this layout from above.
+        // SAFETY: the caller promises a block that this allocator made with this layout.
         unsafe { wappa_free(memory, layout.size(), layout.align()) }
     }
 }
@@ -76,7 +76,7 @@ fn panic(info: &PanicInfo) -> ! {
         print_line(&mut buffer, format_args!("{info}"))
     };
     // SAFETY: the text is valid. With the mount failed, the host frees what the skipped
-    // destructors own, and the locks that they would release keep everyone from what they guard.
+    // destructors own. The locks that they would release stay locked, so no thread sees their data.
     unsafe {
         wappa_fail(reason.as_ptr(), reason.len());
         loop {

@@ -24,7 +24,7 @@
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
 
 #define TEXT_BYTES 8192
-#define MAX_ARGUMENT_PIECES 16
+#define MAX_ARGUMENT_CHUNKS 16
 #define MAX_DIRECTORY_DEPTH 64
 #define NAME_BYTES 256
 
@@ -73,8 +73,8 @@ struct contact {
 };
 
 /* Each field is the time of the last such report. */
-struct object_news { u64 written, emptied; };
-struct contact_news { u64 read, written; };
+struct object_times { u64 written, emptied; };
+struct contact_times { u64 read, written; };
 
 #define MAP(name, kind, entries, key_type, value_type) \
 	struct { \
@@ -87,8 +87,8 @@ struct contact_news { u64 read, written; };
 MAP(settings, ARRAY, 1, u32, struct settings);
 MAP(scratch, PERCPU_ARRAY, 1, u32, struct text_report);
 MAP(last_reads, LRU_HASH, 8192, struct process, u64);
-MAP(objects, LRU_HASH, 16384, struct object, struct object_news);
-MAP(contacts, LRU_HASH, 32768, struct contact, struct contact_news);
+MAP(objects, LRU_HASH, 16384, struct object, struct object_times);
+MAP(contacts, LRU_HASH, 32768, struct contact, struct contact_times);
 
 struct {
 	__uint(type, BPF_MAP_TYPE_RINGBUF);
@@ -187,82 +187,82 @@ static struct file *resolve(u32 fd, u32 mode, struct object *object)
  * What was last reported about a process and an object. A process that reads back its own write
  * gains no new input, so that causes no further reports.
  */
-struct news {
+struct history {
 	struct contact contact;
 	u64 last_read;
-	struct object_news object;
-	struct contact_news between;
+	struct object_times object;
+	struct contact_times between;
 };
 
-#define RECALL(map, key, into) ({ \
+#define LOOK_UP(map, key, into) ({ \
 	typeof(into) *found = bpf_map_lookup_elem(&map, &key); \
 	if (found) \
 		into = *found; \
 })
 
-static struct file *recall(u32 fd, u32 mode, struct news *news)
+static struct file *load_history(u32 fd, u32 mode, struct history *history)
 {
-	struct file *file = resolve(fd, mode, &news->contact.object);
+	struct file *file = resolve(fd, mode, &history->contact.object);
 
 	if (!file)
 		return 0;
-	identify(current(), &news->contact.process);
-	RECALL(last_reads, news->contact.process, news->last_read);
-	RECALL(objects, news->contact.object, news->object);
-	RECALL(contacts, news->contact, news->between);
+	identify(current(), &history->contact.process);
+	LOOK_UP(last_reads, history->contact.process, history->last_read);
+	LOOK_UP(objects, history->contact.object, history->object);
+	LOOK_UP(contacts, history->contact, history->between);
 	return file;
 }
 
-static u64 send_flow(struct news *news, enum kind kind, u64 how)
+static u64 send_flow(struct history *history, enum kind kind, u64 how)
 {
 	struct report report;
 
 	begin(&report, kind);
-	report.objects[0] = news->contact.object;
+	report.objects[0] = history->contact.object;
 	report.detail = how;
 	return send(&report, sizeof(report)) ? report.at_ns : 0;
 }
 
 static __noinline void note_read(u32 fd)
 {
-	struct news news = {};
+	struct history history = {};
 	u64 now;
 
-	if (!recall(fd, FMODE_READ, &news) || (news.between.read && news.between.read >= news.object.written))
+	if (!load_history(fd, FMODE_READ, &history) || (history.between.read && history.between.read >= history.object.written))
 		return;
-	now = send_flow(&news, READ, 0);
+	now = send_flow(&history, READ, 0);
 	if (!now)
 		return;
-	if (news.between.written && news.between.written >= news.last_read)
-		news.between.written = now;
-	news.between.read = now;
-	bpf_map_update_elem(&last_reads, &news.contact.process, &now, BPF_ANY);
-	bpf_map_update_elem(&contacts, &news.contact, &news.between, BPF_ANY);
+	if (history.between.written && history.between.written >= history.last_read)
+		history.between.written = now;
+	history.between.read = now;
+	bpf_map_update_elem(&last_reads, &history.contact.process, &now, BPF_ANY);
+	bpf_map_update_elem(&contacts, &history.contact, &history.between, BPF_ANY);
 }
 
 static __noinline void note_write(u32 fd, u64 how)
 {
-	struct news news = {};
-	struct file *file = recall(fd, FMODE_WRITE, &news);
+	struct history history = {};
+	struct file *file = load_history(fd, FMODE_WRITE, &history);
 	u64 now;
 
 	if (!file)
 		return;
-	if (how == PLAIN && news.contact.object.kind == REGULAR && !BPF_CORE_READ(file, f_inode, i_size))
+	if (how == PLAIN && history.contact.object.kind == REGULAR && !BPF_CORE_READ(file, f_inode, i_size))
 		how = AFRESH;
-	if (how == PLAIN && news.between.written && news.between.written >= news.last_read &&
-	    news.between.written >= news.object.emptied)
+	if (how == PLAIN && history.between.written && history.between.written >= history.last_read &&
+	    history.between.written >= history.object.emptied)
 		return;
-	now = send_flow(&news, WRITE, how);
+	now = send_flow(&history, WRITE, how);
 	if (!now)
 		return;
-	if (news.between.read && news.between.read >= news.object.written)
-		news.between.read = now;
-	news.between.written = news.object.written = now;
+	if (history.between.read && history.between.read >= history.object.written)
+		history.between.read = now;
+	history.between.written = history.object.written = now;
 	if (how == AFRESH)
-		news.object.emptied = now;
-	bpf_map_update_elem(&objects, &news.contact.object, &news.object, BPF_ANY);
-	bpf_map_update_elem(&contacts, &news.contact, &news.between, BPF_ANY);
+		history.object.emptied = now;
+	bpf_map_update_elem(&objects, &history.contact.object, &history.object, BPF_ANY);
+	bpf_map_update_elem(&contacts, &history.contact, &history.between, BPF_ANY);
 }
 
 enum { NO_FD = -1 };
@@ -420,7 +420,7 @@ static bool send_arguments(struct text_report *it, struct mm_struct *mm)
 {
 	u64 at = BPF_CORE_READ(mm, arg_start), end = BPF_CORE_READ(mm, arg_end);
 
-	for (int piece = 0; piece < MAX_ARGUMENT_PIECES && at < end; piece++, at += TEXT_BYTES) {
+	for (int chunk = 0; chunk < MAX_ARGUMENT_CHUNKS && at < end; chunk++, at += TEXT_BYTES) {
 		u64 len = end - at;
 
 		barrier_var(len);

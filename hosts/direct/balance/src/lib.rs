@@ -35,7 +35,7 @@ pub const TICK_NS: u64 = 4_000_000;
 const ADD_ABOVE_LOSS: f32 = 0.045;
 const PARK_BELOW_LOSS: f32 = 0.03;
 /// A worker is parked only after it has been unnecessary for this many windows in a row.
-const CALM_WINDOWS: u32 = 3;
+const LOW_LOAD_WINDOWS: u32 = 3;
 
 /// The measurements of one tick.
 #[derive(Clone, Debug, Default)]
@@ -98,29 +98,29 @@ pub enum Action {
 #[derive(Clone, Debug, Default)]
 pub struct Memory {
     window: Window,
-    calm_windows: u32,
+    low_load_windows: u32,
     /// Clients whose requests were seen to queue behind each other. They have several threads, so
     /// spreading their files over workers helps them.
     threaded: BTreeSet<u32>,
 }
 
-/// What to do after the tick that `sample` describes, with no more than `most_workers` workers.
-pub fn decide(mut memory: Memory, most_workers: usize, sample: &Sample) -> (Memory, Vec<Action>) {
-    let actions = memory.window.add(sample).map(|load| memory.judge(&load, most_workers));
+/// What to do after the tick that `sample` describes, with no more than `max_workers` workers.
+pub fn decide(mut memory: Memory, max_workers: usize, sample: &Sample) -> (Memory, Vec<Action>) {
+    let actions = memory.window.add(sample).map(|load| memory.choose_actions(&load, max_workers));
     (memory, actions.unwrap_or_default())
 }
 
 impl Memory {
-    fn judge(&mut self, load: &Load, most_workers: usize) -> Vec<Action> {
+    fn choose_actions(&mut self, load: &Load, max_workers: usize) -> Vec<Action> {
         self.threaded = loss::threaded_clients(load, &self.threaded);
         let present = Plan::new(load, &self.threaded);
 
-        let has_too_many = present.workers() > most_workers;
+        let has_too_many = present.workers() > max_workers;
         let smaller = present.with_one_worker_less();
         let smaller = smaller.filter(|plan| has_too_many || plan.loss() < PARK_BELOW_LOSS);
-        self.calm_windows = if smaller.is_some() { self.calm_windows + 1 } else { 0 };
-        if let Some(plan) = smaller.filter(|_| self.calm_windows >= CALM_WINDOWS) {
-            self.calm_windows = 0;
+        self.low_load_windows = if smaller.is_some() { self.low_load_windows + 1 } else { 0 };
+        if let Some(plan) = smaller.filter(|_| self.low_load_windows >= LOW_LOAD_WINDOWS) {
+            self.low_load_windows = 0;
             return plan.into_actions();
         }
 
@@ -129,7 +129,7 @@ impl Memory {
             return Vec::new();
         }
         let mut plan = present.balanced();
-        if plan.loss() > ADD_ABOVE_LOSS && plan.workers() < most_workers {
+        if plan.loss() > ADD_ABOVE_LOSS && plan.workers() < max_workers {
             plan = plan.with_one_worker_more().unwrap_or(plan);
         }
         plan.into_actions()

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use crate::window::{Demand, Load, Stream};
 
 /// The least idle share that is assumed for a worker, so that the estimates stay finite.
-const LEAST_IDLE: f32 = 0.05;
+const MIN_IDLE: f32 = 0.05;
 /// A client counts as multi-threaded if the queue is this much longer than single-threaded clients
 /// could make it.
 const UNEXPLAINED_WAITING: f32 = 0.1;
@@ -78,7 +78,7 @@ fn waits(callers: impl Iterator<Item = Demand> + Clone) -> impl Iterator<Item = 
     callers.map(move |caller| {
         let (busy, residue) = (all_busy - caller.busy, all_residue - residue(caller));
         // The Pollaczek-Khinchine formula, for the queue that the others make.
-        let open = caller.requests * residue / (1.0 - busy).max(LEAST_IDLE);
+        let open = caller.requests * residue / (1.0 - busy).max(MIN_IDLE);
         // The system is closed: a waiting caller sends no more requests. So its wait is bounded by
         // the time for which the others are served.
         if open > 0.0 && busy > 0.0 { open * busy / (open + busy) } else { 0.0 }

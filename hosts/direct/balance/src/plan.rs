@@ -7,13 +7,13 @@ use crate::loss::loss;
 use crate::window::{Load, Stream};
 
 /// A move must lower the loss by both this amount and this share. A smaller gain may be noise.
-const LEAST_GAIN: f32 = 0.002;
-const LEAST_GAIN_SHARE: f32 = 0.04;
+const MIN_GAIN: f32 = 0.002;
+const MIN_GAIN_SHARE: f32 = 0.04;
 /// Bounds on the work of one decision: how many moves it makes, how many of the busiest clients or
 /// files it tries for each move, and on how many of the least busy workers.
-const MOST_MOVES: usize = 4;
-const MOST_CANDIDATES: usize = 12;
-const MOST_TARGETS: usize = 4;
+const MAX_MOVES: usize = 4;
+const MAX_CANDIDATES: usize = 12;
+const MAX_TARGETS: usize = 4;
 
 /// What can move.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,7 +54,7 @@ impl<'a> Plan<'a> {
     /// The plan after all worthwhile moves. Moving a whole client keeps it on one ring and in one
     /// CPU's cache, so a single file is moved only when no client move helps.
     pub fn balanced(mut self) -> Plan<'a> {
-        for _ in 0..MOST_MOVES {
+        for _ in 0..MAX_MOVES {
             let client = || self.best_move(|stream| Some(Unit::Client(stream.client)));
             let file = || self.best_move(|stream| stream.file.map(Unit::File));
             let Some(better) = client().or_else(file) else { break };
@@ -79,7 +79,7 @@ impl<'a> Plan<'a> {
         let leaving =
             |stream: &Stream| (stream.worker == last).then_some(Unit::Client(stream.client));
         for (rank, client) in self.busiest(leaving).into_iter().enumerate() {
-            let tries = if rank < MOST_CANDIDATES { MOST_TARGETS } else { 1 };
+            let tries = if rank < MAX_CANDIDATES { MAX_TARGETS } else { 1 };
             let targets = plan.least_busy(last).into_iter().take(tries);
             plan = best(targets.map(|to| plan.after_move(client, to)))?;
         }
@@ -90,14 +90,14 @@ impl<'a> Plan<'a> {
     }
 
     fn best_move(&self, unit_of: impl Fn(&Stream) -> Option<Unit>) -> Option<Plan<'a>> {
-        let least_gain = LEAST_GAIN.max(self.loss * LEAST_GAIN_SHARE);
-        if self.loss < least_gain {
+        let min_gain = MIN_GAIN.max(self.loss * MIN_GAIN_SHARE);
+        if self.loss < min_gain {
             return None;
         }
         let targets = self.least_busy(self.workers);
-        let units = self.busiest(unit_of).into_iter().take(MOST_CANDIDATES);
+        let units = self.busiest(unit_of).into_iter().take(MAX_CANDIDATES);
         let moves = units.flat_map(|unit| targets.iter().map(move |&to| self.after_move(unit, to)));
-        best(moves).filter(|plan| plan.loss <= self.loss - least_gain)
+        best(moves).filter(|plan| plan.loss <= self.loss - min_gain)
     }
 
     fn after_move(&self, unit: Unit, to: usize) -> Plan<'a> {
@@ -142,7 +142,7 @@ impl<'a> Plan<'a> {
         self.streams.iter().for_each(|stream| busy[stream.worker] += stream.demand.busy);
         let mut order: Vec<_> = (0..workers).collect();
         order.sort_by(|&a, &b| busy[a].total_cmp(&busy[b]));
-        order.truncate(MOST_TARGETS);
+        order.truncate(MAX_TARGETS);
         order
     }
 }

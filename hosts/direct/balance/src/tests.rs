@@ -14,17 +14,17 @@ fn sample(queueing: &[f32], flows: &[Flow]) -> Sample {
 }
 
 /// The actions taken when `sample` repeats for this many windows.
-fn watch(memory: &mut Memory, windows: u32, most_workers: usize, sample: &Sample) -> Vec<Action> {
+fn watch(memory: &mut Memory, windows: u32, max_workers: usize, sample: &Sample) -> Vec<Action> {
     let tick = |_| {
         let actions;
-        (*memory, actions) = decide(std::mem::take(memory), most_workers, sample);
+        (*memory, actions) = decide(std::mem::take(memory), max_workers, sample);
         actions
     };
     (0..windows * WINDOW_TICKS).flat_map(tick).collect()
 }
 
-fn actions(windows: u32, most_workers: usize, sample: &Sample) -> Vec<Action> {
-    watch(&mut Memory::default(), windows, most_workers, sample)
+fn actions(windows: u32, max_workers: usize, sample: &Sample) -> Vec<Action> {
+    watch(&mut Memory::default(), windows, max_workers, sample)
 }
 
 #[test]
@@ -73,16 +73,16 @@ fn short_requests_are_kept_from_long_ones() {
 }
 
 #[test]
-fn a_worker_is_emptied_and_parked_only_after_a_calm_spell() {
+fn a_worker_is_emptied_and_parked_only_after_lasting_low_load() {
     let calm = sample(&[0.0, 0.0], &[flow(1, 1, 0, 0.1), flow(2, 2, 1, 0.1)]);
     let busy = sample(&[0.0, 0.0], &[flow(1, 1, 0, 0.7), flow(2, 2, 1, 0.7)]);
     let mut memory = Memory::default();
     for _ in 0..5 {
-        assert_eq!(watch(&mut memory, CALM_WINDOWS - 1, 8, &calm), []);
+        assert_eq!(watch(&mut memory, LOW_LOAD_WINDOWS - 1, 8, &calm), []);
         assert_eq!(watch(&mut memory, 1, 8, &busy), []);
     }
     let parking = [MoveClient { client: 2, to: 0 }, ParkWorker];
-    assert_eq!(watch(&mut memory, CALM_WINDOWS, 8, &calm), parking);
+    assert_eq!(watch(&mut memory, LOW_LOAD_WINDOWS, 8, &calm), parking);
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn no_steady_load_both_adds_and_parks() {
 
 #[test]
 fn an_idle_mount_keeps_one_worker() {
-    assert_eq!(actions(CALM_WINDOWS, 8, &sample(&[0.0; 3], &[])), [ParkWorker]);
+    assert_eq!(actions(LOW_LOAD_WINDOWS, 8, &sample(&[0.0; 3], &[])), [ParkWorker]);
     assert_eq!(actions(10, 8, &sample(&[0.0], &[])), []);
 }
 

@@ -8,7 +8,7 @@ use crate::{Sample, WorkerLoad};
 pub const WINDOW_TICKS: u32 = 4;
 /// A file that takes less than this share of a worker moves only with its client. That bounds the
 /// work of a decision, however many files there are.
-const LEAST_FILE_BUSY: f32 = 0.02;
+const MIN_FILE_BUSY: f32 = 0.02;
 
 /// The load, averaged over the ticks of a window.
 pub struct Load {
@@ -74,7 +74,7 @@ impl Window {
     fn into_load(self) -> Load {
         let mut demands = BTreeMap::<_, Demand>::new();
         for ((client, file, worker), demand) in self.demands {
-            let file = file.filter(|_| demand.busy >= LEAST_FILE_BUSY);
+            let file = file.filter(|_| demand.busy >= MIN_FILE_BUSY);
             *demands.entry((client, file, worker)).or_default() += demand;
         }
         let stream = |((client, file, worker), demand)| Stream { client, file, worker, demand };

@@ -9,7 +9,7 @@ use std::os::fd::RawFd;
 use std::{ptr, slice};
 
 use crate::intercept::{self, catch_fault};
-use crate::{Result, descriptors, only_if, places};
+use crate::{Result, descriptors, only_if, paths};
 
 /// The first page is never mapped, and the kernel's half begins after this.
 const USER_ADDRESSES: std::ops::Range<usize> = 4096..1 << 56;
@@ -135,7 +135,7 @@ impl Argument for Path {
     }
 
     fn hand_over(path: Path) -> Result<()> {
-        path.bytes().map_or(Ok(()), places::hand_over)
+        path.bytes().map_or(Ok(()), paths::hand_over)
     }
 }
 

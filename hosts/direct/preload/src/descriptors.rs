@@ -16,7 +16,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::mounts::Link;
 use crate::open_file::OpenFile;
-use crate::places::Base;
+use crate::paths::Base;
 use crate::process::{self, Process};
 use crate::{Declined, Error, Failure, Result, locked, only_if};
 
@@ -26,7 +26,7 @@ const SLOT_COUNT: usize = 1 << 13;
 const MAX_PLACEHOLDERS: usize = 256;
 
 #[repr(u8)]
-enum Known {
+enum Slot {
     Nothing = NOTHING,
     File(Box<OpenFile>) = FILE,
     Directory(Arc<Base>) = DIRECTORY,
@@ -37,7 +37,7 @@ const FILE: u8 = 1;
 const DIRECTORY: u8 = 2;
 const OWN: u8 = 3;
 
-static SLOTS: [RwLock<Known>; SLOT_COUNT] = [const { RwLock::new(Known::Nothing) }; SLOT_COUNT];
+static SLOTS: [RwLock<Slot>; SLOT_COUNT] = [const { RwLock::new(Slot::Nothing) }; SLOT_COUNT];
 /// Each slot's discriminant, or `OWN`, for reading without the slot's lock.
 static KINDS: [AtomicU8; SLOT_COUNT] = [const { AtomicU8::new(NOTHING) }; SLOT_COUNT];
 /// The highest descriptor whose slot has ever been used.
@@ -45,19 +45,19 @@ static HIGHEST_EVER: AtomicI32 = AtomicI32::new(0);
 static PLACEHOLDERS: AtomicUsize = AtomicUsize::new(0);
 
 /// A slot that is locked for a change.
-struct Changing(RawFd, RwLockWriteGuard<'static, Known>);
+struct LockedSlot(RawFd, RwLockWriteGuard<'static, Slot>);
 
-impl Changing {
-    fn lock(_: &Process, fd: RawFd) -> Result<Changing> {
+impl LockedSlot {
+    fn lock(_: &Process, fd: RawFd) -> Result<LockedSlot> {
         only_if(kind(fd) != OWN)?;
-        Ok(Changing(fd, locked(SLOTS.get(fd as usize).ok_or(Declined)?.write())))
+        Ok(LockedSlot(fd, locked(SLOTS.get(fd as usize).ok_or(Declined)?.write())))
     }
 
-    fn replace(&mut self, new: Known) -> Known {
+    fn replace(&mut self, new: Slot) -> Slot {
         let kind = match new {
-            Known::Nothing => NOTHING,
-            Known::File(_) => FILE,
-            Known::Directory(_) => DIRECTORY,
+            Slot::Nothing => NOTHING,
+            Slot::File(_) => FILE,
+            Slot::Directory(_) => DIRECTORY,
         };
         if self.0 > HIGHEST_EVER.load(Relaxed) {
             HIGHEST_EVER.fetch_max(self.0, Relaxed);
@@ -89,7 +89,7 @@ pub fn any_placeholder() -> bool {
     PLACEHOLDERS.load(Acquire) > 0
 }
 
-fn known_in(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
+fn occupied_in(range: RangeInclusive<RawFd>) -> impl Iterator<Item = RawFd> {
     (*range.start()..=HIGHEST_EVER.load(Relaxed).min(*range.end()))
         .filter(|&fd| kind(fd) != NOTHING)
 }
@@ -169,14 +169,14 @@ fn closes_on_exec(fd: RawFd) -> Result<bool> {
 pub fn close(fd: RawFd) -> Result<()> {
     only_if(kind(fd) != NOTHING)?;
     let process = process::shared()?;
-    let mut slot = Changing::lock(&process, fd)?;
+    let mut slot = LockedSlot::lock(&process, fd)?;
     let outcome = match &mut *slot.1 {
-        Known::File(open) => open.file.try_close(),
+        Slot::File(open) => open.file.try_close(),
         _ => Err(Declined),
     };
     // If the server declines the close, the placeholder stays, and is then promoted.
     if !is_placeholder(fd) || outcome != Err(Declined) {
-        slot.replace(Known::Nothing);
+        slot.replace(Slot::Nothing);
     }
     if outcome != Err(Declined) {
         // SAFETY: The program is closing it.
@@ -197,19 +197,19 @@ pub fn forget_directory(fd: RawFd) {
 pub fn overwrite<T>(fd: RawFd, duplicate: impl FnOnce() -> Result<T>) -> Result<T> {
     only_if(kind(fd) != NOTHING)?;
     let process = process::shared()?;
-    let mut slot = Changing::lock(&process, fd)?;
-    duplicate().inspect(|_| drop(slot.replace(Known::Nothing)))
+    let mut slot = LockedSlot::lock(&process, fd)?;
+    duplicate().inspect(|_| drop(slot.replace(Slot::Nothing)))
 }
 
 /// Runs `close`, which closes all descriptors in `range`, and clears their slots if that succeeds.
 pub fn close_range<T>(range: RangeInclusive<RawFd>, close: impl Fn() -> Result<T>) -> Result<T> {
     let mut process = process::exclusive()?;
     if range.clone().take_while(|&fd| (fd as usize) < SLOT_COUNT).any(|fd| kind(fd) == OWN) {
-        process.let_go();
+        process.release_descriptors();
     }
     let outcome = close()?;
-    for fd in known_in(range) {
-        Changing::lock(&process, fd)?.replace(Known::Nothing);
+    for fd in occupied_in(range) {
+        LockedSlot::lock(&process, fd)?.replace(Slot::Nothing);
     }
     Ok(outcome)
 }
@@ -226,7 +226,7 @@ impl AsFd for Placeholder {
 impl Process {
     pub fn with_file<T>(&self, fd: RawFd, call: impl FnOnce(&OpenFile) -> Result<T>) -> Result<T> {
         match &*locked(SLOTS[fd as usize].read()) {
-            Known::File(file) => call(file),
+            Slot::File(file) => call(file),
             _ => Err(Declined),
         }
     }
@@ -239,7 +239,7 @@ impl Process {
     }
 
     pub fn install(&self, placeholder: Placeholder, file: OpenFile) -> Result<RawFd> {
-        Changing::lock(self, placeholder.0.as_raw_fd())?.replace(Known::File(Box::new(file)));
+        LockedSlot::lock(self, placeholder.0.as_raw_fd())?.replace(Slot::File(Box::new(file)));
         Ok(placeholder.0.into_raw_fd())
     }
 
@@ -254,23 +254,23 @@ impl Process {
     }
 
     fn promote_if(&self, fd: RawFd, wanted: impl FnOnce(&OpenFile) -> bool) -> Result<()> {
-        let mut slot = Changing::lock(self, fd)?;
-        if let Known::File(file) = &*slot.1
+        let mut slot = LockedSlot::lock(self, fd)?;
+        if let Slot::File(file) = &*slot.1
             && wanted(file)
         {
             let flags = if closes_on_exec(fd)? { DupFlags::CLOEXEC } else { DupFlags::empty() };
             // SAFETY: The slot's lock keeps the placeholder open, and this never closes it.
             let mut number = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(fd) });
             rustix::io::dup3(file.to_kernel(number.as_fd())?, &mut number, flags).or_fail()?;
-            slot.replace(Known::Nothing);
+            slot.replace(Slot::Nothing);
         }
         Ok(())
     }
 
     /// Empties every slot. Any placeholder that is left can no longer be read or written.
     pub fn forget_descriptors(&mut self, dispose: fn(Box<OpenFile>)) {
-        for mut slot in known_in(0..=RawFd::MAX).flat_map(|fd| Changing::lock(self, fd)) {
-            if let Known::File(file) = slot.replace(Known::Nothing) {
+        for mut slot in occupied_in(0..=RawFd::MAX).flat_map(|fd| LockedSlot::lock(self, fd)) {
+            if let Slot::File(file) = slot.replace(Slot::Nothing) {
                 dispose(file);
             }
         }
@@ -278,16 +278,16 @@ impl Process {
 
     pub fn directory(&self, fd: RawFd) -> Option<Arc<Base>> {
         match &*locked(SLOTS.get(fd as usize)?.read()) {
-            Known::Directory(base) => Some(base.clone()),
+            Slot::Directory(base) => Some(base.clone()),
             _ => None,
         }
     }
 
     pub fn set_directory(&self, fd: RawFd, base: Option<Arc<Base>>) {
-        if let Ok(mut slot) = Changing::lock(self, fd)
-            && !matches!(*slot.1, Known::File(_))
+        if let Ok(mut slot) = LockedSlot::lock(self, fd)
+            && !matches!(*slot.1, Slot::File(_))
         {
-            slot.replace(base.map_or(Known::Nothing, Known::Directory));
+            slot.replace(base.map_or(Slot::Nothing, Slot::Directory));
         }
     }
 }
@@ -309,21 +309,21 @@ impl Drop for Claim {
 }
 
 /// A descriptor of the library's own, with a high number that programs seldom reach.
-pub struct Hidden {
+pub struct PrivateFd {
     _claim: Claim,
     fd: OwnedFd,
 }
 
-impl Hidden {
-    pub fn copy_of(fd: impl AsFd) -> Result<Hidden> {
+impl PrivateFd {
+    pub fn copy_of(fd: impl AsFd) -> Result<PrivateFd> {
         // A higher number would enlarge the kernel's descriptor table, which each fork copies.
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(1024);
         let fd = rustix::io::fcntl_dupfd_cloexec(fd, (limit - limit / 16) as RawFd).or_decline()?;
-        Ok(Hidden { _claim: Claim::new(fd.as_raw_fd()), fd })
+        Ok(PrivateFd { _claim: Claim::new(fd.as_raw_fd()), fd })
     }
 }
 
-impl AsFd for Hidden {
+impl AsFd for PrivateFd {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }

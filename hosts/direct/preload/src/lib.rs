@@ -15,7 +15,7 @@
 //!
 //! - `intercept` leads from a `syscall` instruction to `calls`, and back.
 //! - `calls` has the table of system calls. `arguments` gives the registers their types.
-//! - `places` finds which of the `mounts` a path leads into. `descriptors` holds each `open_file`.
+//! - `paths` finds which of the `mounts` a path leads into. `descriptors` holds each `open_file`.
 //! - `process` has the lock around all of that, and ends the direct path.
 //!
 //! Lock order: the process, a descriptor, its position, the signal actions, the rewriter, the heap.
@@ -30,7 +30,7 @@ mod intercept;
 mod mount_table;
 mod mounts;
 mod open_file;
-mod places;
+mod paths;
 mod proc_files;
 mod process;
 

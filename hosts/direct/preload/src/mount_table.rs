@@ -60,9 +60,9 @@ pub fn number<T: FromStr>(digits: &[u8]) -> Option<T> {
 
 /// Every backslash begins three octal digits, which stand for one byte.
 fn unescape(field: &[u8]) -> Vec<u8> {
-    let mut pieces = split(field, b'\\');
-    let mut bytes = pieces.next().unwrap_or_default().to_vec();
-    for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
+    let mut parts = split(field, b'\\');
+    let mut bytes = parts.next().unwrap_or_default().to_vec();
+    for (digits, rest) in parts.filter_map(|part| part.split_at_checked(3)) {
         bytes.push(digits.iter().fold(0, |byte, digit| byte << 3 | digit & 7));
         bytes.extend(rest);
     }

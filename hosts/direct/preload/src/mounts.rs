@@ -16,7 +16,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use rustix::process::{self, Resource};
 use wappa_client::raw::Client;
 
-use crate::descriptors::{Claim, Hidden};
+use crate::descriptors::{Claim, PrivateFd};
 use crate::mount_table::{self, Entry};
 use crate::{Declined, Failure, Result, only_if, proc_files};
 
@@ -30,7 +30,7 @@ const READ_CYCLES: u64 = 1 << 31;
 pub struct Mounts {
     all: Vec<Mount>,
     /// The open mount table, on which `poll` reports each change.
-    watch: Option<Hidden>,
+    watch: Option<PrivateFd>,
     watched_at: AtomicU64,
     read_at: AtomicU64,
     has_changed: AtomicBool,
@@ -107,7 +107,7 @@ impl Mounts {
         let mut old = std::mem::take(&mut self.all);
         self.forget();
         if let Ok((entries, table)) = read_table()
-            && let Ok(watch) = Hidden::copy_of(table)
+            && let Ok(watch) = PrivateFd::copy_of(table)
         {
             let mount = |entry| match old.iter().position(|it| it.entry == entry) {
                 Some(index) => old.swap_remove(index),
@@ -128,7 +128,7 @@ impl Mounts {
     /// Drops the connections in the child of a fork, without closing the parent's sessions.
     pub fn abandon(&mut self) {
         for mount in &mut self.all {
-            if let Some(link) = mount.link.take().flatten().and_then(Link::sole) {
+            if let Some(link) = mount.link.take().flatten().and_then(Link::into_unique) {
                 // SAFETY: This is the child. No open file is left that has the link, and the client
                 // is leaked.
                 unsafe { link.client.abandon() };
@@ -175,7 +175,7 @@ impl Link {
     }
 
     /// Takes the connection out of its `Arc`, or leaks it if it is shared.
-    fn sole(link: Arc<Link>) -> Option<Link> {
+    fn into_unique(link: Arc<Link>) -> Option<Link> {
         Arc::try_unwrap(link).map_err(std::mem::forget).ok()
     }
 

@@ -13,7 +13,7 @@ use wappa_client::raw::{File, Place};
 
 use crate::arguments::Buffer;
 use crate::mounts::Link;
-use crate::places::{Base, names_in};
+use crate::paths::{Base, names_in};
 use crate::{Declined, Error, Failure, Result, locked, only_if};
 
 /// The flags that only matter while a file is being opened.
@@ -23,7 +23,7 @@ const OPENING_FLAGS: c_int =
 pub const O_LARGEFILE: c_int = 0o100_000;
 
 /// Up to this total size, the buffers of a `writev` are joined and written in one request.
-const MOST_JOINED_BYTES: usize = 256 << 10;
+const MAX_JOINED_BYTES: usize = 256 << 10;
 /// The client splits a transfer only at multiples of this, counted from the start of the transfer
 /// or of the file.
 const PAGE_BYTES: u64 = 4096;
@@ -108,11 +108,11 @@ impl OpenFile {
         only_if(self.flags & libc::O_ACCMODE != libc::O_WRONLY && self.base.is_none())
     }
 
-    pub fn read(&self, pieces: &[Buffer], at: At) -> Result<usize> {
+    pub fn read(&self, buffers: &[Buffer], at: At) -> Result<usize> {
         self.for_reading()?;
-        self.transfer(pieces, at, |start| {
-            let done = piece_by_piece(pieces, |piece, before| {
-                piece.fill(|bytes| self.read_at(bytes, start + before as u64))
+        self.transfer(buffers, at, |start| {
+            let done = transfer_each(buffers, |buffer, before| {
+                buffer.fill(|bytes| self.read_at(bytes, start + before as u64))
             })?;
             Ok((done, start + done as u64))
         })
@@ -125,33 +125,33 @@ impl OpenFile {
         // on to make sure.
         let may_be_split = [done as u64, end].iter().any(|it| it.is_multiple_of(PAGE_BYTES));
         if 0 < done && done < bytes.len() && may_be_split {
-            return continued(done, self.file.read_at(&mut bytes[done..], end));
+            return add_transfer(done, self.file.read_at(&mut bytes[done..], end));
         }
         Ok(done)
     }
 
-    pub fn write(&self, pieces: &[Buffer], at: At) -> Result<usize> {
+    pub fn write(&self, buffers: &[Buffer], at: At) -> Result<usize> {
         let file = self.for_writing()?;
         let appends = self.flags & libc::O_APPEND != 0;
         let whole = |bytes: &[u8], start: u64| match appends && !bytes.is_empty() {
             true => file.append(bytes),
             false => self.write_at(bytes, start).map(|done| (done, start + done as u64)),
         };
-        self.transfer(pieces, at, |start| {
-            if let [only] = pieces {
+        self.transfer(buffers, at, |start| {
+            if let [only] = buffers {
                 return whole(only.get()?, start);
             }
-            let len = total_len(pieces)?;
-            if len <= MOST_JOINED_BYTES {
+            let len = total_len(buffers)?;
+            if len <= MAX_JOINED_BYTES {
                 let mut joined = Vec::with_capacity(len);
-                for piece in pieces {
-                    joined.extend_from_slice(piece.get()?);
+                for buffer in buffers {
+                    joined.extend_from_slice(buffer.get()?);
                 }
                 return whole(&joined, start);
             }
             only_if(!appends)?;
-            let done = piece_by_piece(pieces, |piece, before| {
-                self.write_at(piece.get()?, start + before as u64)
+            let done = transfer_each(buffers, |buffer, before| {
+                self.write_at(buffer.get()?, start + before as u64)
             })?;
             Ok((done, start + done as u64))
         })
@@ -163,7 +163,7 @@ impl OpenFile {
         }
         match self.file.write_at(bytes, offset)? {
             done if done == bytes.len() => Ok(done),
-            done => continued(done, self.file.write_at(&bytes[done..], offset + done as u64)),
+            done => add_transfer(done, self.file.write_at(&bytes[done..], offset + done as u64)),
         }
     }
 
@@ -171,11 +171,11 @@ impl OpenFile {
     /// the offset at which it ended.
     fn transfer(
         &self,
-        pieces: &[Buffer],
+        buffers: &[Buffer],
         at: At,
         transfer: impl FnOnce(u64) -> Result<(usize, u64)>,
     ) -> Result<usize> {
-        let len = total_len(pieces)? as i64;
+        let len = total_len(buffers)? as i64;
         let from = |start: i64| {
             only_if(start >= 0 && start.checked_add(len).is_some())?;
             transfer(start as u64)
@@ -215,21 +215,21 @@ impl OpenFile {
 }
 
 /// The total length of the buffers. Declines if it is more than the kernel takes in one call.
-fn total_len(pieces: &[Buffer]) -> Result<usize> {
-    let len = pieces.iter().fold(0, |sum: usize, piece| sum.saturating_add(piece.len()));
-    only_if(pieces.len() <= libc::UIO_MAXIOV as usize && len < 0x7fff_f000).map(|()| len)
+fn total_len(buffers: &[Buffer]) -> Result<usize> {
+    let len = buffers.iter().fold(0, |sum: usize, buffer| sum.saturating_add(buffer.len()));
+    only_if(buffers.len() <= libc::UIO_MAXIOV as usize && len < 0x7fff_f000).map(|()| len)
 }
 
 /// Calls `transfer` on each buffer, with the number of bytes before it, until one transfer is
 /// short.
-fn piece_by_piece(
-    pieces: &[Buffer],
+fn transfer_each(
+    buffers: &[Buffer],
     transfer: impl Fn(&Buffer, usize) -> Result<usize>,
 ) -> Result<usize> {
     let mut done = 0;
-    for piece in pieces {
-        let wanted = done + piece.len();
-        done = continued(done, transfer(piece, done))?;
+    for buffer in buffers {
+        let wanted = done + buffer.len();
+        done = add_transfer(done, transfer(buffer, done))?;
         if done < wanted {
             break;
         }
@@ -239,7 +239,7 @@ fn piece_by_piece(
 
 /// Adds the result of a further transfer to `done`. As in the kernel, an error after some bytes
 /// becomes a short count, and the next call gets the error.
-fn continued(done: usize, rest: Result<usize>) -> Result<usize> {
+fn add_transfer(done: usize, rest: Result<usize>) -> Result<usize> {
     match rest {
         Err(Error::Os(_)) if done > 0 => Ok(done),
         rest => Ok(done + rest?),

@@ -68,7 +68,7 @@ pub fn with_current_mounts() -> Result<RwLockReadGuard<'static, Process>> {
 /// root or limits, since the server would keep using those that it connected with.
 pub fn end() {
     if let Ok(mut process) = exclusive() {
-        process.let_go();
+        process.release_descriptors();
         HAS_ENDED.store(true, Relaxed);
     }
 }
@@ -78,7 +78,7 @@ pub fn end() {
 #[cold]
 pub fn disconnect() {
     if let Ok(mut process) = exclusive() {
-        process.let_go();
+        process.release_descriptors();
     }
 }
 
@@ -86,7 +86,7 @@ pub fn note_async_io() {
     if shared().is_ok_and(|process| !process.has_async_io)
         && let Ok(mut process) = exclusive()
     {
-        process.let_go();
+        process.release_descriptors();
         process.has_async_io = true;
     }
 }
@@ -95,7 +95,7 @@ pub fn note_async_io() {
 pub fn fork(call: Call) -> Result<usize> {
     let mut process = locked(PROCESS.write());
     if !process.promote_where(|_, _| true) {
-        process.let_go();
+        process.release_descriptors();
     }
     let child = intercept::fork(call)?;
     if child == 0 {
@@ -112,7 +112,7 @@ pub fn fork(call: Call) -> Result<usize> {
 impl Process {
     /// Closes the library's own descriptors, and then promotes every placeholder. In that order,
     /// the promotions have free descriptors to work with.
-    pub fn let_go(&mut self) {
+    pub fn release_descriptors(&mut self) {
         self.mounts.forget();
         self.promote_where(|_, _| true);
         self.forget_descriptors(drop);

@@ -40,12 +40,12 @@ CASE(large_transfers)
 {
 	enum { LEN = 3 << 20 };
 	static unsigned char out[LEN], in[LEN + 5000];
-	struct iovec pieces[] = { { out, 300001 }, { out + 300001, LEN - 300001 } };
+	struct iovec iov[] = { { out, 300001 }, { out + 300001, LEN - 300001 } };
 	int fd = fresh("f", ""), appending = open("f", O_WRONLY | O_APPEND);
 
 	for (size_t at = 0; at < LEN; at++)
 		out[at] = at % 251;
-	SHOW(writev(fd, pieces, 2));
+	SHOW(writev(fd, iov, 2));
 	SHOW(pread(fd, in, sizeof(in), 0));
 	SHOW(memcmp(in, out, LEN));
 	MUST_BE_DIRECT(fd);

@@ -33,9 +33,9 @@ pub enum Transfer<'a> {
 struct Ring {
     /// NVMe commands need the large entries.
     uring: IoUring<Entry128, Entry32>,
-    under_way: usize,
+    in_flight: usize,
     /// Whether the kernel left an entry in the submission queue because it was short of memory.
-    is_behind: bool,
+    has_unsubmitted: bool,
 }
 
 impl Ring {
@@ -44,25 +44,25 @@ impl Ring {
         if polled {
             builder.setup_iopoll();
         }
-        Ok(Ring { uring: builder.build(DEPTH as u32)?, under_way: 0, is_behind: false })
+        Ok(Ring { uring: builder.build(DEPTH as u32)?, in_flight: 0, has_unsubmitted: false })
     }
 
     /// Submits the queued entries. On a polled ring, this also polls the device once.
     fn enter(&mut self) {
         // What fails stays queued, and is tried again.
         let _ = self.uring.submit();
-        self.is_behind = !self.uring.submission().is_empty();
+        self.has_unsubmitted = !self.uring.submission().is_empty();
     }
 
     fn next_completion(&mut self) -> Option<Entry32> {
         let completion = self.uring.completion().next()?;
-        self.under_way -= 1;
+        self.in_flight -= 1;
         Some(completion)
     }
 
     /// Waits for all reads in flight, and returns whether they have completed.
     fn drain(&mut self) -> bool {
-        while self.under_way > 0 {
+        while self.in_flight > 0 {
             match self.uring.submit_and_wait(1) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => return false,
                 _ => while self.next_completion().is_some() {},
@@ -134,19 +134,19 @@ impl Rings {
         // slot until the entry completes, and `drop` does not unmap the buffer before then.
         let pushed = unsafe { ring.uring.submission().push(&entry.user_data(slot.0 as u64)) };
         assert!(pushed.is_ok(), "a ring has an entry for each slot");
-        ring.under_way += 1;
+        ring.in_flight += 1;
         ring.enter();
     }
 
     pub fn must_poll(&self) -> bool {
-        self.woken.is_behind || self.polled.as_ref().is_some_and(|ring| ring.under_way > 0)
+        self.woken.has_unsubmitted || self.polled.as_ref().is_some_and(|ring| ring.in_flight > 0)
     }
 
     pub fn poll(&mut self) {
-        if self.woken.is_behind {
+        if self.woken.has_unsubmitted {
             self.woken.enter();
         }
-        if let Some(ring) = self.polled.as_mut().filter(|ring| ring.under_way > 0) {
+        if let Some(ring) = self.polled.as_mut().filter(|ring| ring.in_flight > 0) {
             ring.enter();
         }
     }

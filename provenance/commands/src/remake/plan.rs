@@ -43,7 +43,7 @@ enum Role {
 
 /// What has become of an input.
 #[derive(Default)]
-struct Fate {
+struct FileStatus {
     has_changed: bool,
     /// When another version took its place.
     replaced: Option<Moment>,
@@ -118,14 +118,14 @@ impl Planner<'_, '_> {
         let (mut is_stale, mut missing, mut doubt) =
             (has_failed || role == Role::Missing, Vec::new(), None);
         for (path, input) in &recipe.inputs {
-            let fate = self.fate(lineage, path, input, version)?;
-            is_stale |= fate.has_changed;
-            missing.extend((fate.is_missing && !input.is_earlier).then_some(input.node));
-            if fate.has_changed && input.is_earlier {
+            let file_status = self.file_status(lineage, path, input, version)?;
+            is_stale |= file_status.has_changed;
+            missing.extend((file_status.is_missing && !input.is_earlier).then_some(input.node));
+            if file_status.has_changed && input.is_earlier {
                 doubt = Some(
                     "it was changed in place since it was made; delete it and make it yourself",
                 );
-            } else if matches!((fate.replaced, role), (Some(replaced), Role::Used(used)) if replaced <= used)
+            } else if matches!((file_status.replaced, role), (Some(replaced), Role::Used(used)) if replaced <= used)
             {
                 doubt = Some(
                     "it was out of date when it was used, as a backup is; remake it by name if you want that",
@@ -156,13 +156,13 @@ impl Planner<'_, '_> {
         Ok(true)
     }
 
-    fn fate(
+    fn file_status(
         &mut self,
         lineage: &Lineage,
         path: &Path,
         input: &Input,
         output: &Version,
-    ) -> Result<Fate> {
+    ) -> Result<FileStatus> {
         // If the input has been renamed since, the command still uses its old name.
         let moves = self.history.moves(input.version, output.moment)?;
         let former = moves
@@ -174,7 +174,7 @@ impl Planner<'_, '_> {
         if is_current && former.is_none() || !path.exists() {
             let is_made = self.visit(lineage, input.node, Role::Used(output.moment))?;
             let has_changed = is_made || is_newer(path, output);
-            return Ok(Fate { has_changed, replaced: None, is_missing: !is_current });
+            return Ok(FileStatus { has_changed, replaced: None, is_missing: !is_current });
         }
         let lineage = self.history.why(path)?;
         let successor =
@@ -182,11 +182,11 @@ impl Planner<'_, '_> {
         // Stop at a cycle, which arises when a file was restored from its own backup.
         let Some((root, successor)) = successor.filter(|(_, it)| !self.stack.contains(&key(it)))
         else {
-            return Ok(Fate::default());
+            return Ok(FileStatus::default());
         };
         self.visit(&lineage, root, Role::Successor)?;
         let replaced = (successor.moment > output.moment).then_some(successor.moment);
-        Ok(Fate { has_changed: true, replaced, is_missing: false })
+        Ok(FileStatus { has_changed: true, replaced, is_missing: false })
     }
 
     fn jobs(&mut self, recipe: &Recipe, doubt: Option<&'static str>) -> Result<Vec<Job>> {

@@ -22,7 +22,7 @@ use crate::arguments::{Argument, Array, Buffer, Fd, Path, Pointer};
 use crate::descriptors::{self, with_file, with_file_to_change};
 use crate::intercept::{self, Call, Thread, Verdict, signals};
 use crate::open_file::At;
-use crate::{Error, Result, places, process};
+use crate::{Error, Result, paths, process};
 
 type Vectors = Array<Buffer>;
 type Stat = Pointer<stat>;
@@ -98,8 +98,8 @@ table! { call;
     SYS_renameat2, (from_dir: Fd, from: Path, to_dir: Fd, to: Path, flags: c_uint)
         => names::rename((from_dir, from), (to_dir, to), flags);
     SYS_umask, (mask: c_uint) => note_umask(mask);
-    SYS_chdir, (path: Path) => places::change_directory(Path::hand_over(path), call);
-    SYS_fchdir, (fd: Fd) => places::change_directory(Fd::hand_over(fd), call);
+    SYS_chdir, (path: Path) => paths::change_directory(Path::hand_over(path), call);
+    SYS_fchdir, (fd: Fd) => paths::change_directory(Fd::hand_over(fd), call);
 
     // Attributes.
     SYS_stat, (path: Path, out: Stat) => status::stat(AT_FDCWD, &path, &out, 0);

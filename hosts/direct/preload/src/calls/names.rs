@@ -9,10 +9,10 @@ use rustix::io::FdFlags;
 use wappa_client::raw::Place;
 
 use crate::arguments::Path;
-use crate::descriptors::Hidden;
+use crate::descriptors::PrivateFd;
 use crate::mounts::Link;
 use crate::open_file::{O_LARGEFILE, OpenFile};
-use crate::places::{components, with_place};
+use crate::paths::{components, with_place};
 use crate::process::{self, Process};
 use crate::{Failure, Result, descriptors, only_if};
 
@@ -55,7 +55,7 @@ pub fn open(dirfd: RawFd, path: &Path, flags: c_int, mode: u32) -> Result<usize>
         }
         // The process has POSIX locks on this file, so promote at once. A later promotion would
         // close a descriptor of the file, and that would drop the locks.
-        let root = Hidden::copy_of(placeholder)?;
+        let root = PrivateFd::copy_of(placeholder)?;
         let fd = file.to_kernel(root.as_fd())?;
         if flags & O_CLOEXEC == 0 {
             rustix::io::fcntl_setfd(&fd, FdFlags::empty()).or_fail()?;

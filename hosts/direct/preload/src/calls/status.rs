@@ -11,7 +11,7 @@ use wappa_client::raw::{Attr, FileType, Place};
 use crate::arguments::{Buffer, Path, Pointer};
 use crate::descriptors::with_file;
 use crate::mounts::Link;
-use crate::places::{self, with_place};
+use crate::paths::{self, with_place};
 use crate::{Declined, Failure, Result, only_if};
 
 const BLOCK_BYTES: u32 = 4096;
@@ -75,7 +75,7 @@ pub fn access(dirfd: RawFd, path: &Path, rwx: c_int, flags: c_int) -> Result<()>
 /// Answers `readlink` of `/proc/self/fd/N` for a placeholder. Compilers do this for each file,
 /// which should not promote it.
 pub fn read_link(path: &Path, out: &Buffer) -> Result<usize> {
-    with_file(places::own_descriptor(path.bytes()?).ok_or(Declined)?, |file| {
+    with_file(paths::own_descriptor(path.bytes()?).ok_or(Declined)?, |file| {
         only_if(out.len() > 0)?;
         let target = file.path()?;
         out.fill(|mut bytes| bytes.write(&target).or_decline())

@@ -12,7 +12,7 @@ use std::{mem, ptr};
 
 use libc::{REG_RIP, SIG_BLOCK, SIG_UNBLOCK, SIGSYS, siginfo_t, ucontext_t};
 
-use super::entry::Detour;
+use super::entry::SkippedWork;
 use super::signals::{
     ALWAYS_CAUGHT, Action, DEFAULT, FAULTS, IGNORE, SA_RESETHAND, bit, change_mask, set_action,
 };
@@ -89,9 +89,9 @@ impl Frame<'_> {
         }
     }
 
-    fn make_up_for(&mut self, thread: &Thread, detour: &Detour) {
-        *self.mask() &= !detour.deferred;
-        if detour.has_true_mask && super::is_on() {
+    fn do_skipped_work(&mut self, thread: &Thread, skipped: &SkippedWork) {
+        *self.mask() &= !skipped.deferred;
+        if skipped.has_true_mask && super::is_on() {
             thread.blocks_sigsys.store(*self.mask() & bit(SIGSYS) != 0, Relaxed);
             *self.mask() &= !bit(SIGSYS);
         }
@@ -106,12 +106,12 @@ impl Frame<'_> {
         if is_fault && runtime::recover(thread, registers) {
             return None;
         }
-        let Some(detour) = entry::step_out(thread, registers).or(is_fault.then(Default::default))
+        let Some(skipped) = entry::step_out(thread, registers).or(is_fault.then(Default::default))
         else {
             self.defer(thread);
             return None;
         };
-        self.make_up_for(thread, &detour);
+        self.do_skipped_work(thread, &skipped);
         let action = Action::of_program(self.signal);
         if action.handler <= IGNORE {
             match action.handler {
@@ -137,7 +137,7 @@ impl Frame<'_> {
             }
         }
         let blocks_sigsys = thread.blocks_sigsys.load(Relaxed);
-        let unblocked = detour.deferred & !action.mask & !bit(self.signal) | bit(SIGSYS);
+        let unblocked = skipped.deferred & !action.mask & !bit(self.signal) | bit(SIGSYS);
         if change_mask(SIG_UNBLOCK, unblocked) & bit(SIGSYS) != 0 {
             thread.blocks_sigsys.store(true, Relaxed);
         }
@@ -193,8 +193,8 @@ pub unsafe extern "C-unwind" fn on_sigsys(
     let is_trap = frame.info.si_code == SYS_USER_DISPATCH && thread.is_dispatched.load(Relaxed);
     let registers = &mut frame.context.uc_mcontext.gregs;
     if !is_trap {
-        let Some(detour) = entry::step_out(thread, registers) else { return frame.defer(thread) };
-        frame.make_up_for(thread, &detour);
+        let Some(skipped) = entry::step_out(thread, registers) else { return frame.defer(thread) };
+        frame.do_skipped_work(thread, &skipped);
         if !thread.is_vforked.load(Relaxed) {
             frame.stop_intercepting(thread);
         }

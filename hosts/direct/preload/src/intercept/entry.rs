@@ -207,7 +207,7 @@ pub fn redirect(registers: &mut Registers, site: &Site) {
 
 /// What the signal handler must do in place of the code that [`step_out`] made the thread skip.
 #[derive(Default)]
-pub struct Detour {
+pub struct SkippedWork {
     /// The signals that the exit would have unblocked.
     pub deferred: u64,
     /// Whether the thread has the program's true mask, for a [`Verdict::PassAndReenter`].
@@ -217,12 +217,12 @@ pub struct Detour {
 /// Moves an interrupted thread out of the library's code, to just before or after its site, which
 /// is where the program's handler expects it. Returns `None` if the signal must be deferred
 /// instead.
-pub fn step_out(thread: &Thread, registers: &mut Registers) -> Option<Detour> {
+pub fn step_out(thread: &Thread, registers: &mut Registers) -> Option<SkippedWork> {
     let [reentry, entered, exit, left] = [&wappa_reentry, &wappa_entered, &wappa_exit, &wappa_left]
         .map(|it| (&raw const *it).addr());
-    let (mut rip, mut detour) = (registers[REG_RIP as usize] as usize, Detour::default());
+    let (mut rip, mut skipped) = (registers[REG_RIP as usize] as usize, SkippedWork::default());
     if (exit..left).contains(&rip) {
-        (rip, detour.deferred) = finish_exit(thread, registers);
+        (rip, skipped.deferred) = finish_exit(thread, registers);
     } else if thread.is_inside.load(Relaxed) || (reentry..address()).contains(&rip) {
         return None;
     } else if rip == left {
@@ -235,12 +235,12 @@ pub fn step_out(thread: &Thread, registers: &mut Registers) -> Option<Detour> {
     // Re-entry matters only to a new thread or after a `vfork`. For any other thread it just
     // emulates the mask again, which the handler can do.
     let is_new = !thread.is_dispatched.load(Relaxed) || thread.is_vforked.load(Relaxed);
-    (rip, detour.has_true_mask) = match Site::of_stub(rip) {
+    (rip, skipped.has_true_mask) = match Site::of_stub(rip) {
         Some((_, InStub::AfterCall { reenters: true })) if is_new => return None,
         Some((site, InStub::AfterCall { reenters })) => (site.resume.load(Relaxed), reenters),
         Some((site, InStub::BeforeCall { reenters })) => {
             if reenters && thread.is_vforked.swap(false, SeqCst) {
-                detour.deferred |= thread.deferred.swap(0, SeqCst);
+                skipped.deferred |= thread.deferred.swap(0, SeqCst);
             }
             (site.instruction(), reenters)
         }
@@ -248,7 +248,7 @@ pub fn step_out(thread: &Thread, registers: &mut Registers) -> Option<Detour> {
     };
     registers[REG_RIP as usize] = rip as i64;
     // The parent of a `vfork` gets here if this signal's frame lies on top of another signal's.
-    (!thread.is_vfork_parent()).then_some(detour)
+    (!thread.is_vfork_parent()).then_some(skipped)
 }
 
 /// Does the work of the exit code on the saved registers. Returns the exit's target and the

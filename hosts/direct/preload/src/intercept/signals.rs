@@ -40,7 +40,7 @@ pub(super) const FAULTS: u64 =
     bit(SIGBUS) | bit(libc::SIGFPE) | bit(libc::SIGILL) | bit(SIGSEGV) | bit(libc::SIGTRAP);
 /// The standard signals that do not mean a crash. Real-time signals are left out, since libc uses
 /// some itself.
-const ROUTINE: u64 = (bit(SIGSYS) - 1) & !FAULTS & !bit(libc::SIGABRT);
+const NON_FATAL: u64 = (bit(SIGSYS) - 1) & !FAULTS & !bit(libc::SIGABRT);
 /// These have a handler of ours even if the program has none.
 pub(super) const ALWAYS_CAUGHT: u64 = bit(SIGBUS) | bit(SIGSEGV) | bit(SIGSYS);
 
@@ -158,7 +158,7 @@ pub fn sigaction(
     let known = Action::of_program(signal);
     let previous = new.map_or_else(|| set_action(signal, None), |new| new.install(signal))?;
     if new.is_some_and(|it| it.flags & SA_ONSTACK != 0 && it.handler > IGNORE)
-        && ROUTINE & bit(signal) != 0
+        && NON_FATAL & bit(signal) != 0
         && !TRAPS_ON_SIGNAL_STACK.swap(true, Relaxed)
     {
         Action::of_program(SIGSYS).install(SIGSYS)?;

@@ -1,4 +1,5 @@
-//! What the file system can be told to do. Tools read an attribute twice, so each may be repeated.
+//! The commands that a test can give the file system. Tools read an attribute twice, so every
+//! command must be safe to repeat.
 
 use alloc::{vec, vec::Vec};
 use core::hint::black_box;
@@ -16,9 +17,9 @@ use crate::{INLINE, Probe, sockets};
 const SIZES: [usize; 4] = [512, 4096, 20 << 10, 2 << 20];
 const TICK: Duration = Duration::from_millis(250);
 
-/// Where threads gather for a panic.
+/// The state that the commands share, with the locks on which threads sleep until a panic.
 #[derive(Default)]
-pub struct Stage {
+pub struct Shared {
     /// How many threads have come to sleep.
     pub arrivals: AtomicU64,
     /// The worker logs each step, and a kernel thread that asks for attributes keeps writing.
@@ -31,7 +32,7 @@ pub struct Stage {
     worker_panics: AtomicBool,
 }
 
-impl Stage {
+impl Shared {
     pub fn step(&self) -> Option<Duration> {
         assert!(!self.worker_panics.load(SeqCst), "asked to, in a worker");
         self.ticks.load(SeqCst).then_some(TICK).inspect(|_| wappa::log::info!("stepped"))
@@ -110,43 +111,43 @@ fn fill_end(device: &dyn BlockDevice) -> Result<()> {
 
 impl Probe {
     pub(crate) fn run(&self, command: &[u8]) -> Result<()> {
-        let stage = &self.stage;
+        let shared = &self.shared;
         match command {
             b"panic" => {
                 let hoard = hoard();
                 black_box(hoard[0][black_box(usize::MAX)]);
             }
-            b"panic-on-cue" => stage.panic_on_cue(),
-            b"work-on-cue" => stage.work_on_cue(),
+            b"panic-on-cue" => shared.panic_on_cue(),
+            b"work-on-cue" => shared.work_on_cue(),
             b"tick" => {
-                stage.ticks.store(true, SeqCst);
+                shared.ticks.store(true, SeqCst);
                 self.bell.ring();
                 self.mount.invalidate.inode(INLINE);
             }
-            b"stop-ticking" => stage.ticks.store(false, SeqCst),
+            b"stop-ticking" => shared.ticks.store(false, SeqCst),
             b"stall-worker" => {
-                let stage = stage.clone();
+                let shared = shared.clone();
                 let step = move || {
-                    stage.wait_for_cue();
+                    shared.wait_for_cue();
                     None
                 };
                 core::mem::forget(Worker::spawn("probe", &Bell::default(), step)?);
             }
             b"fill-end" => fill_end(&*self.mount.devices[0])?,
-            b"wait-mutex" => stage.arrive(|| stage.mutex.lock()),
-            b"wait-rwlock" => stage.arrive(|| stage.rwlock.read()),
-            b"wait-condvar" => stage.arrive(|| stage.never.wait(&mut Mutex::new(()).lock())),
-            b"wait-accept" => sockets::wait_to_accept(|| stage.arrive(|| ()))?,
-            b"wait-read" => sockets::wait_to_read(|| stage.arrive(|| ()))?,
+            b"wait-mutex" => shared.arrive(|| shared.mutex.lock()),
+            b"wait-rwlock" => shared.arrive(|| shared.rwlock.read()),
+            b"wait-condvar" => shared.arrive(|| shared.never.wait(&mut Mutex::new(()).lock())),
+            b"wait-accept" => sockets::wait_to_accept(|| shared.arrive(|| ()))?,
+            b"wait-read" => sockets::wait_to_read(|| shared.arrive(|| ()))?,
             b"sockets" => sockets::exercise()?,
-            b"echo" => sockets::echo(|| stage.arrive(|| ()))?,
+            b"echo" => sockets::echo(|| shared.arrive(|| ()))?,
             b"leak-socket" => core::mem::forget(sockets::listen()?),
             b"cue" => {
-                *stage.cue.lock() = true;
-                stage.cued.notify_all();
+                *shared.cue.lock() = true;
+                shared.cued.notify_all();
             }
             b"panic-in-worker" => {
-                stage.worker_panics.store(true, SeqCst);
+                shared.worker_panics.store(true, SeqCst);
                 self.bell.ring();
             }
             b"leak" => core::mem::forget(hoard()),

@@ -48,7 +48,7 @@ struct Probe {
     closes: AtomicU64,
     /// One lock stands for all files and ranges.
     file_lock: Mutex<Option<Lock>>,
-    stage: Arc<commands::Stage>,
+    shared: Arc<commands::Shared>,
     bell: Bell,
     _worker: Worker,
 }
@@ -61,8 +61,8 @@ impl Probe {
 
 impl FileSystem for Probe {
     fn init(_: &Context, mount: &Mount) -> Result<Probe, Failure> {
-        let (stage, bell) = (Arc::new(commands::Stage::default()), Bell::default());
-        let watched = stage.clone();
+        let (shared, bell) = (Arc::new(commands::Shared::default()), Bell::default());
+        let watched = shared.clone();
         let worker = Worker::spawn("probe", &bell, move || watched.step())?;
         assert!(mount.options.get("panic").is_none(), "asked to, while mounting");
         Ok(Probe {
@@ -71,7 +71,7 @@ impl FileSystem for Probe {
             changed: AtomicBool::new(false),
             closes: AtomicU64::new(0),
             file_lock: Mutex::new(None),
-            stage,
+            shared,
             bell,
             _worker: worker,
         })
@@ -98,7 +98,7 @@ impl FileSystem for Probe {
 
     fn getattr(&self, cx: &Context, ino: Ino) -> Result<Attr> {
         if cx.caller().pid == 0 {
-            self.stage.write_while_ticking(&*self.mount.devices[0])?;
+            self.shared.write_while_ticking(&*self.mount.devices[0])?;
         }
         let file_type = if ino == Ino::ROOT { FileType::Directory } else { FileType::Regular };
         let mut attr = Attr::new(ino, Mode::new(file_type, 0o755));
@@ -159,7 +159,7 @@ impl FileSystem for Probe {
 
     fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
         report("closes", self.closes.load(SeqCst));
-        report("arrivals", self.stage.arrivals.load(SeqCst));
+        report("arrivals", self.shared.arrivals.load(SeqCst));
         report("file_locks", self.file_lock.lock().is_some().into());
     }
 }

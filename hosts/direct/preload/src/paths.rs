@@ -152,7 +152,7 @@ impl Process {
     }
 
     fn find_base(&self, dirfd: RawFd) -> Result<Arc<Base>> {
-        let (mount_id, ino) = directory_facts(dirfd)?;
+        let (mount_id, ino) = directory_identity(dirfd)?;
         let path = if dirfd == libc::AT_FDCWD {
             rustix::process::getcwd(Vec::new())
         } else if self.mounts.all().iter().any(|mount| mount.entry.id == mount_id) {
@@ -166,7 +166,7 @@ impl Process {
 
 /// A directory's mount id and inode number. The kernel answers from its cache, without asking the
 /// server.
-fn directory_facts(fd: RawFd) -> Result<(u64, u64)> {
+fn directory_identity(fd: RawFd) -> Result<(u64, u64)> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
     let wanted = StatxFlags::TYPE | StatxFlags::INO | StatxFlags::MNT_ID;
     let facts = rustix::fs::statx(descriptors::borrow(fd)?, c"", flags, wanted).or_decline()?;
@@ -193,16 +193,16 @@ fn below<'a>(dir: &[u8], mut path: &'a [u8]) -> Option<&'a [u8]> {
         return None;
     }
     for name in components(dir) {
-        path = without_filler(path).strip_prefix(name)?;
+        path = skip_separators(path).strip_prefix(name)?;
         if !matches!(path, [] | [b'/', ..]) {
             return None;
         }
     }
-    Some(without_filler(path))
+    Some(skip_separators(path))
 }
 
 /// Skips slashes and `./`.
-fn without_filler(mut path: &[u8]) -> &[u8] {
+fn skip_separators(mut path: &[u8]) -> &[u8] {
     while let [b'/', rest @ ..] | [b'.', b'/', rest @ ..] = path {
         path = rest;
     }
