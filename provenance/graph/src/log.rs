@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashSet;
 use wappa::OpenFlags;
-use wappa_provenance::event::{Action, Fate, Kind, Place};
+use wappa_provenance::event::{Action, Displaced, Kind, Place};
 
 use crate::graph::{Index, NONE, Step};
 use crate::record::event_at;
@@ -143,7 +143,7 @@ impl History<'_> {
             Action::Link { place, .. } => named(Deed::Link, place),
             Action::Unlink { place, died, .. } => named(Deed::Unlink { died }, place),
             Action::Rename { from, to, displaced, .. } => {
-                let killed = matches!(displaced, Some((_, Fate::Died)));
+                let killed = matches!(displaced, Some((_, Displaced::Died)));
                 named(Deed::Rename { to: at(step.dirs[1], to), killed }, from)
             }
             Action::Open { flags, .. } => plain(Deed::Open(OpenFlags::from_bits_truncate(flags))),

@@ -13,7 +13,7 @@ use wappa::{
 
 use crate::LIMIT_OPTION;
 use crate::control::Control;
-use crate::event::{Action, Fate, FileId, MAX_TEXT_BYTES, Place};
+use crate::event::{Action, Displaced, FileId, MAX_TEXT_BYTES, Place};
 use crate::generations::Generations;
 use crate::protocol::COMMAND;
 use crate::recorder::{MIN_LIMIT_BYTES, Recorder, State, WriteMode};
@@ -179,7 +179,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
         if !read_only {
             self.switch_on(cx);
         }
-        let mut state = self.recorder.peek();
+        let mut state = self.recorder.lock_state();
         state.limit = limit.or(state.limit);
         Ok(())
     }
@@ -192,7 +192,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
     fn hand_over(&self, cx: &Context, handover: &mut Handover) -> Result<(), Failure> {
         let memory = self.recorder.storage.memory.as_ref().map(|it| it.lock().clone());
         handover.offer(&Saved {
-            state: self.recorder.peek().clone(),
+            state: self.recorder.lock_state().clone(),
             memory: memory.unwrap_or_default(),
         })?;
         self.base().hand_over(cx, handover)
@@ -285,9 +285,11 @@ impl<F: FileSystem> Layer for Provenance<F> {
             Err(Errno::ENOENT) => None,
             Err(errno) => return Err(errno),
             Ok((other, _)) if other == file => return self.base().rename(cx, rename),
-            Ok((other, _)) if rename.mode == RenameMode::Exchange => Some((other, Fate::Exchanged)),
-            Ok((other, true)) => Some((other, Fate::Died)),
-            Ok((other, false)) => Some((other, Fate::HasOtherNames)),
+            Ok((other, _)) if rename.mode == RenameMode::Exchange => {
+                Some((other, Displaced::Exchanged))
+            }
+            Ok((other, true)) => Some((other, Displaced::Died)),
+            Ok((other, false)) => Some((other, Displaced::HasOtherNames)),
         };
         let (from, to) =
             (Place::new(rename.from_dir, rename.from), Place::new(rename.to_dir, rename.to));
@@ -371,7 +373,7 @@ impl<F: FileSystem> Layer for Provenance<F> {
     fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
         self.base().counters(report);
         let (recorded, limit) = {
-            let mut state = self.recorder.peek();
+            let mut state = self.recorder.lock_state();
             (state.journal().map_or(0, |journal| journal.end()), state.limit.unwrap_or(0))
         };
         report("history_bytes", recorded.min(limit));

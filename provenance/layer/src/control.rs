@@ -47,7 +47,7 @@ impl<F: FileSystem> Control<'_, F> {
     fn remember(&self, is_on: bool) -> Result<()> {
         // Check this first: `check_writable` would make the host wait for the thaw, and an upgrade
         // of a frozen mount must be refused at once.
-        if self.recorder.peek().write_mode == WriteMode::Frozen {
+        if self.recorder.lock_state().write_mode == WriteMode::Frozen {
             return Err(Errno::EBUSY);
         }
         self.cx.check_writable()?;

@@ -106,7 +106,7 @@ impl From<FileType> for Kind {
 
 /// What happens to the file whose name is the target of a rename.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Fate {
+pub enum Displaced {
     Died,
     HasOtherNames,
     Exchanged,
@@ -169,7 +169,7 @@ pub enum Action<'a> {
     Link { place: Place<'a>, file: FileId },
     /// `died` is true if that was the file's last name.
     Unlink { place: Place<'a>, file: FileId, died: bool },
-    Rename { from: Place<'a>, to: Place<'a>, file: FileId, displaced: Option<(FileId, Fate)> },
+    Rename { from: Place<'a>, to: Place<'a>, file: FileId, displaced: Option<(FileId, Displaced)> },
 
     /// The tracker has been running from `since_ns` until this event.
     Tracked { since_ns: u64 },

@@ -119,7 +119,7 @@ impl<F: FileSystem> Recorder<F> {
     }
 
     /// Locks the state without opening the journal, so it does no I/O.
-    pub fn peek(&self) -> MutexGuard<'_, State> {
+    pub fn lock_state(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
 
@@ -203,10 +203,10 @@ impl<F: FileSystem> Recorder<F> {
         afterwards: &dyn Fn(&T) -> Action<'a>,
     ) -> Result<T> {
         let mut items = Items::new();
-        if Event::of(cx, action, |event| self.gather(cx, event, &mut items)) {
+        if Event::of(cx, action, |event| self.collect_items(cx, event, &mut items)) {
             let outcome = carry(cx, &items, matches!(action, Action::Create { .. }), call);
             let is_full = matches!(outcome, Err(Errno::ENOSPC));
-            self.conclude(cx, &items, outcome.is_ok(), is_full);
+            self.finish_change(cx, &items, outcome.is_ok(), is_full);
             if !is_full {
                 return outcome;
             }
@@ -216,7 +216,7 @@ impl<F: FileSystem> Recorder<F> {
 
     /// Fills `items` with the waiting items followed by the event's own. Returns false if the call
     /// cannot carry them.
-    fn gather(&self, cx: &Context, event: &Event, items: &mut Items) -> bool {
+    fn collect_items(&self, cx: &Context, event: &Event, items: &mut Items) -> bool {
         let room = items.capacity().saturating_sub(cx.private().len());
         // Other threads may add items between our flush and the next check, so try a few times.
         for _ in 0..4 {
@@ -236,7 +236,7 @@ impl<F: FileSystem> Recorder<F> {
         false
     }
 
-    fn conclude(&self, cx: &Context, items: &[Item], has_succeeded: bool, is_full: bool) {
+    fn finish_change(&self, cx: &Context, items: &[Item], has_succeeded: bool, is_full: bool) {
         let mut state = self.state.lock();
         if let (Ok(journal), Some((own, others))) = (state.journal(), items.split_last()) {
             journal.decided(own);

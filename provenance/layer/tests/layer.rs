@@ -11,7 +11,7 @@ use wappa::{
 };
 use wappa_provenance::Provenance;
 use wappa_provenance::event::{
-    Action, Event, Fate, FileId, Kind, Object, Part, Place, ProcessId, Seen, Writing,
+    Action, Displaced, Event, FileId, Kind, Object, Part, Place, ProcessId, Seen, Writing,
 };
 use wappa_provenance::protocol::{BUFFER_BYTES, COMMAND, Page, Request};
 use wappa_testkit::{SimDisk, model::Rig};
@@ -156,7 +156,7 @@ fn each_call_is_recorded_on_either_base_and_through_an_upgrade() {
                 from: place("c"),
                 to: place("b"),
                 file: a,
-                displaced: Some((b, Fate::Died)),
+                displaced: Some((b, Displaced::Died)),
             },
             Action::Unlink { place: place("b"), file: a, died: true },
         ];
@@ -381,7 +381,7 @@ fn every_event_has_its_golden_bytes() {
             from: place,
             to: Place::NOWHERE,
             file,
-            displaced: Some((file, Fate::Exchanged)),
+            displaced: Some((file, Displaced::Exchanged)),
         },
         Action::Tracked { since_ns: 8 },
         Action::Fork { parent: ProcessId { pid: 8, started: 9 } },

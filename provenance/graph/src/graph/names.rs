@@ -1,6 +1,6 @@
 //! Tracks the files' names. Names do not affect what a file depends on.
 
-use wappa_provenance::event::{Action, Fate, FileId, Kind, Place};
+use wappa_provenance::event::{Action, Displaced, FileId, Kind, Place};
 
 use super::{Graph, Index, Location, Move, NONE, Step};
 
@@ -31,8 +31,8 @@ impl<'a> Graph<'a> {
                 if let Some((other, fate)) = displaced.filter(|(other, _)| *other != FileId::HIDDEN)
                 {
                     let other = self.file(other);
-                    self.take_name(other, to, fate == Fate::Died);
-                    self.give_name(other, from.filter(|_| fate == Fate::Exchanged));
+                    self.take_name(other, to, fate == Displaced::Died);
+                    self.give_name(other, from.filter(|_| fate == Displaced::Exchanged));
                 }
                 self.give_name(file, to);
                 self.moves.entry(file).or_default().push(Move {
