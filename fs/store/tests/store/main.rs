@@ -4,6 +4,7 @@
 
 mod crashes;
 mod damage;
+mod encoding;
 mod growth;
 mod rig;
 mod space;
