@@ -42,6 +42,13 @@ impl<T: Hash> Guarded<T> {
         result
     }
 
+    /// The value without a check, for a use that a later check covers, such as sorting.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn unverified(&self) -> &T {
+        &self.value
+    }
+
     /// Verifies the value and gives it up.
     #[inline(always)]
     pub fn into_inner(self) -> T {

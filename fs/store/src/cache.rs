@@ -6,9 +6,10 @@ use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use wappa::Result;
 use wappa::pages::{Exclusive, PAGE_BYTES, View};
 
-use crate::disk::{Buffer, Damage, Disk};
+use crate::disk::{Damage, Disk};
 use crate::engine::Engine;
 use crate::layout::Layout;
+use crate::memory::Buffer;
 use crate::tree::{Child, Node, Step, page_kind};
 use crate::{Key, Tree};
 
@@ -170,7 +171,7 @@ impl Engine {
         self.trees.anchor_mut(&mut view).clean += 1;
         self.bound_cache(&mut view);
         drop(view);
-        self.disk.recycle(contents);
+        self.disk.pool.put_back(contents);
         Ok(())
     }
 

@@ -17,18 +17,17 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
 use wappa::Result;
-use wappa::guard::{Guarded, VERIFIES};
-use wappa::pages::{Page, PageId, View};
+use wappa::pages::{PageId, View};
 
 use crate::Tree;
 use crate::engine::Engine;
 use crate::layout::Run;
 use crate::log::Gathered;
-use crate::segmented::{List, Staging};
+use crate::memory::List;
 use crate::space::{Stream, map};
 use crate::superblock::Sealed;
 use crate::transaction::Grant;
-use crate::tree::{Child, Node, Root};
+use crate::tree::{Child, Node, NodeBatch};
 
 /// How many nodes are written at once.
 const BATCH_NODES: usize = 64;
@@ -36,26 +35,22 @@ const BATCH_NODES: usize = 64;
 const MAX_GRANTS: usize = 32 << 10;
 
 /// A frozen node, and where it was written.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 struct Frozen {
     page: PageId,
-    /// The block and the checksum.
-    written: Guarded<(u64, u32)>,
+    block: u64,
+    checksum: u32,
     still_in_tree: bool,
 }
 
 impl Frozen {
-    fn on_disk(self) -> Child {
-        let (block, checksum) = *self.written;
-        Child { block: block.into(), checksum: checksum.into(), page: 0.into() }
+    fn new(page: PageId) -> Frozen {
+        Frozen { page, block: 0, checksum: 0, still_in_tree: false }
     }
-}
 
-#[derive(Hash)]
-struct Freeze {
-    root: Root,
-    nodes: usize,
-    sequence: u64,
+    fn on_disk(self) -> Child {
+        Child { block: self.block.into(), checksum: self.checksum.into(), page: 0.into() }
+    }
 }
 
 impl Engine {
@@ -75,32 +70,26 @@ impl Engine {
 
     #[inline(never)]
     fn write_checkpoint(&self, superblock: &mut Sealed) -> Result<()> {
-        // Read before the freeze, so that every transaction before this mark is in the checkpoint.
-        let log_start = Guarded::new(self.live.lock().end);
-        let (freeze, mut grants) = self.freeze();
-        let mut placed = List::default();
-        let root = self.write_tree(&freeze, superblock.generation.get() + 1, &mut placed)?;
-
-        grants.change(|grants| {
-            grants.extend(placed.iter().map(|run| Grant::Claim(*run)));
-            map::sort(grants);
+        // Each step records its result in the next superblock, which takes effect in step 4.
+        let mut next = superblock.clone();
+        next.change(|next| {
+            next.generation += 1;
+            // Read before the freeze, so that the checkpoint has every transaction before this mark.
+            next.log = self.live.lock().end;
         });
+        let (nodes, mut grants) = self.freeze(&mut next);
+        self.write_tree(nodes, &mut next, &mut grants)?;
+
+        map::sort(&mut grants);
         let basis = self.space.lock().basis;
         let (map_entry, map_root) = self.map().write_changed(superblock.map, &grants, basis)?;
+        next.change(|next| next.map = map_entry);
 
         self.disk.flush()?;
-        // This verifies them once more, now that the map is made of them.
-        let grants = grants.into_inner();
         self.state.check_writable()?;
-        superblock.change(|new| {
-            new.generation += 1;
-            new.sequence = freeze.sequence.into();
-            (new.root_block, new.root_checksum) = (root.block, root.checksum);
-            new.root_level = freeze.root.level;
-            (new.map, new.log) = (*map_entry, *log_start);
-        });
+        *superblock = next;
         superblock.write(&self.disk)?;
-        self.report_durable(freeze.sequence);
+        self.report_durable(superblock.sequence.get());
 
         let releases = grants.iter().filter(|grant| matches!(grant, Grant::Release(_)));
         let freed: u64 = releases.map(|grant| u64::from(grant.run().len)).sum();
@@ -108,100 +97,96 @@ impl Engine {
         let mut gathered = self.gathered.lock();
         gathered.released -= freed;
         self.space.lock().settle(&mut view, map_root, &grants);
-        self.live.lock().start = *log_start;
+        self.live.lock().start = superblock.log;
         self.checkpoints.fetch_add(1, Relaxed);
         Ok(())
     }
 
-    /// Also returns the grants since the last checkpoint.
-    fn freeze(&self) -> (Guarded<Freeze>, Guarded<List<Grant>>) {
+    /// Starts a new epoch. Returns the frozen nodes, and the grants since the last checkpoint.
+    fn freeze(&self, next: &mut Sealed) -> (List<Frozen>, List<Grant>) {
         let mut view = self.pages.exclusive();
         let mut gathered = self.gathered.lock();
-        let grants = Guarded::new(gathered.take_grants(&view));
+        let (grants, sequence) = (gathered.take_grants(&view), gathered.sequence);
         let anchor = self.trees.anchor_mut(&mut view);
         anchor.epoch += 1;
         anchor.frozen = core::mem::take(&mut anchor.writable);
-        let (root, nodes) = (anchor.roots[Tree::Durable as usize], anchor.frozen.get() as usize);
-        (Guarded::new(Freeze { root, nodes, sequence: gathered.sequence }), grants)
+        let (root, count) = (anchor.roots[Tree::Durable as usize], anchor.frozen.get() as usize);
+        let mut nodes = List::default();
+        nodes.extend(root.child.unwritten().map(Frozen::new));
+        drop(gathered);
+        drop(view);
+
+        // If the root is frozen, it has no block yet. `write_tree` then gives it one.
+        next.change(|next| {
+            (next.sequence, next.root_level) = (sequence.into(), root.level);
+            next.set_root(root.child);
+        });
+        self.add_frozen_descendants(&mut nodes);
+        assert_eq!(nodes.len(), count, "every frozen node hangs from the frozen root");
+        (nodes, grants)
     }
 
-    /// Writes the frozen nodes, and returns where the root is. `placed` gets the blocks.
+    /// Writes the frozen nodes. `next` gets the new root, and `grants` the claims of their blocks.
     #[inline(never)]
     fn write_tree(
         &self,
-        freeze: &Freeze,
-        generation: u64,
-        placed: &mut List<Guarded<Run>>,
-    ) -> Result<Guarded<Child>> {
-        let Some(root) = freeze.root.child.unwritten() else {
-            return Ok(Guarded::new(freeze.root.child));
-        };
-        let mut nodes = self.list_frozen(root, freeze.nodes);
-        let mut staging = Staging::default();
-        staging.grow_to(nodes.len().min(BATCH_NODES));
+        mut nodes: List<Frozen>,
+        next: &mut Sealed,
+        grants: &mut List<Grant>,
+    ) -> Result<()> {
+        let Some(root) = nodes.len().checked_sub(1) else { return Ok(()) };
+        let mut batch = NodeBatch::with_capacity(nodes.len().min(BATCH_NODES));
         // Children come first, and in the order in which their parents need them.
         let mut next_child = 0;
         for first in (0..nodes.len()).step_by(BATCH_NODES) {
-            let batch = first..nodes.len().min(first + BATCH_NODES);
-            let first_run = placed.len();
-            let mut missing = batch.len() as u64;
+            let first_claim = grants.len();
+            let mut missing = (nodes.len() - first).min(BATCH_NODES) as u64;
             while missing > 0 {
                 let run = self.place(Stream::Nodes, missing, None)?;
                 missing -= u64::from(run.len);
-                placed.push(Guarded::new(run));
+                grants.push(Grant::Claim(run));
             }
-            let runs = || (first_run..placed.len()).map(|index| *placed[index]);
-            let blocks = runs().flat_map(|run| run.start..run.end());
-            for (index, block) in batch.clone().zip(blocks) {
-                let packed = Node::of_mut(staging.block(index - first));
-                Node::of(&self.pages.shared().read_afresh(nodes[index].page)).pack_into(packed);
-                for slot in 0..packed.children() {
-                    let mut child = Child { page: 0.into(), ..packed.child(slot) };
-                    if child.block == 0 {
-                        child = nodes[next_child].on_disk();
-                        next_child += 1;
+            let runs = || (first_claim..grants.len()).map(|index| grants.get(index).run());
+            let generation = next.generation.get();
+            for (index, block) in (first..).zip(runs().flat_map(|run| run.start..run.end())) {
+                let checksum = batch.add(|packed| {
+                    Node::of(&self.pages.shared().read_afresh(nodes.get(index).page))
+                        .pack_into(packed);
+                    for slot in 0..packed.children() {
+                        let mut child = Child { page: 0.into(), ..packed.child(slot) };
+                        if child.block == 0 {
+                            child = nodes.get(next_child).on_disk();
+                            next_child += 1;
+                        }
+                        packed.set_child(slot, child);
                     }
-                    packed.set_child(slot, child);
-                }
-                nodes[index].written = Guarded::new((block, packed.seal(*self.seed, generation)));
+                    packed.seal(*self.seed, generation)
+                });
+                nodes.change(index, |node| (node.block, node.checksum) = (block, checksum));
             }
-            self.disk.scatter(runs(), &staging)?;
-            if VERIFIES {
-                batch.for_each(|at| self.verify_written(nodes[at], staging.block(at - first)));
-            }
+            batch.write(&self.disk, runs(), *self.seed)?;
         }
-        let root = Guarded::new(nodes[nodes.len() - 1].on_disk());
-        self.thaw(nodes)?;
-        Ok(root)
+        next.change(|next| next.set_root(nodes.get(root).on_disk()));
+        self.thaw(nodes)
     }
 
-    /// A node that is intact after its write was so during it. Nothing refers to it yet.
-    fn verify_written(&self, node: Frozen, page: &mut Page) {
-        let checksum = Node::of_mut(page).unseal(*self.seed).map(|seal| seal.checksum);
-        assert!(checksum == Some(node.written.1), "a stray write has changed a written node");
-    }
-
-    /// The `count` frozen nodes, level by level from the leaves up, each in the order of its keys.
-    fn list_frozen(&self, root: PageId, count: usize) -> List<Frozen> {
-        let frozen = |page| Frozen { page, written: Guarded::new((0, 0)), still_in_tree: false };
-        let mut nodes = List::default();
-        nodes.push(frozen(root));
+    /// Extends a list that holds the frozen root to all frozen nodes. They end up level by level
+    /// from the leaves to the root, and within a level in the order of their keys.
+    fn add_frozen_descendants(&self, nodes: &mut List<Frozen>) {
         let mut next = 0;
         while next < nodes.len() {
             let view = self.pages.shared();
-            let page = view.read_afresh(nodes[next].page);
+            let page = view.read_afresh(nodes.get(next).page);
             let branch = Node::of(&page);
             if branch.level() == 0 {
                 break;
             }
             let children =
                 (0..branch.children()).rev().filter_map(|slot| branch.child(slot).unwritten());
-            nodes.extend(children.map(frozen));
+            nodes.extend(children.map(Frozen::new));
             next += 1;
         }
-        assert_eq!(nodes.len(), count, "every frozen node hangs from the frozen root");
         nodes.reverse();
-        nodes
     }
 
     /// Makes the written nodes clean. Those that were copied or dropped meanwhile are let go.
@@ -215,9 +200,9 @@ impl Engine {
             if level > 0 {
                 branches.push(page);
             }
-            let node = nodes.find(page, |node| node.page)?;
-            node.still_in_tree = true;
-            Some(Child { page: child.page, ..node.on_disk() })
+            let index = nodes.position(page, |node| node.page)?;
+            nodes.change(index, |node| node.still_in_tree = true);
+            Some(Child { page: child.page, ..nodes.get(index).on_disk() })
         };
         let root = &mut self.trees.anchor_mut(&mut view).roots[Tree::Durable as usize];
         root.child =
@@ -238,9 +223,7 @@ impl Engine {
         let mut gathered = self.gathered.lock();
         // The pages that were just freed are enough for this.
         gathered.make_room_for_grants(&mut view, gone().count())?;
-        gone().for_each(|node| {
-            gathered.add_grant(&view, Grant::Release(Run::new(node.written.0, 1)))
-        });
+        gone().for_each(|node| gathered.add_grant(&view, Grant::Release(Run::new(node.block, 1))));
         Ok(())
     }
 

@@ -1,68 +1,16 @@
 //! The device in blocks, with buffers for it and a log line for whatever goes wrong.
 
 use alloc::{sync::Arc, vec::Vec};
-use core::ops::{Deref, DerefMut};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use wappa::guard::VERIFIES;
-use wappa::{Errno, Result, Span, block::BlockDevice, log, pages::Page, sync::Mutex};
+use wappa::{Errno, Result, Span, block::BlockDevice, log};
 
 use crate::layout::{BLOCK_BYTES, Run};
-use crate::segmented::Staging;
-
-const MAX_POOLED: usize = 8;
-
-/// Blocks in memory, aligned so that a device can use them in place.
-#[derive(Hash)]
-pub(crate) struct Buffer {
-    bytes: Vec<u8>,
-    start: usize,
-}
-
-impl Buffer {
-    pub fn zeroed(blocks: usize) -> Result<Buffer> {
-        let mut bytes = Vec::<u8>::new();
-        bytes.try_reserve_exact((blocks + 1) * BLOCK_BYTES)?;
-        Ok(Buffer::aligned_in(bytes, blocks))
-    }
-
-    /// The same, for so few blocks that the allocation cannot fail.
-    pub fn small(blocks: usize) -> Buffer {
-        Buffer::aligned_in(Vec::with_capacity((blocks + 1) * BLOCK_BYTES), blocks)
-    }
-
-    fn aligned_in(mut bytes: Vec<u8>, blocks: usize) -> Buffer {
-        let start = bytes.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
-        bytes.resize(start + blocks * BLOCK_BYTES, 0);
-        Buffer { bytes, start }
-    }
-
-    pub fn page(&self) -> &Page {
-        &self.as_chunks().0[0]
-    }
-
-    pub fn page_mut(&mut self) -> &mut Page {
-        &mut self.as_chunks_mut().0[0]
-    }
-}
-
-impl Deref for Buffer {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.bytes[self.start..]
-    }
-}
-
-impl DerefMut for Buffer {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes[self.start..]
-    }
-}
+use crate::memory::{Buffer, Pool, Staging};
 
 pub(crate) struct Disk {
     device: Arc<dyn BlockDevice>,
-    pool: Mutex<Vec<Buffer>>,
+    pub pool: Pool,
     pub blocks_read: AtomicU64,
     pub blocks_written: AtomicU64,
     pub flushes: AtomicU64,
@@ -88,20 +36,11 @@ impl Disk {
         result.inspect_err(|errno| log::error!("cannot read block {block}: {errno}"))
     }
 
-    /// Reads one block into a buffer that is best handed back to `recycle`.
+    /// Reads one block into a buffer from the pool. Returning it there saves an allocation.
     pub fn read_block(&self, block: u64) -> Result<Buffer> {
-        let pooled = self.pool.lock().pop();
-        let mut buffer = pooled.unwrap_or_else(|| Buffer::small(1));
-        assert!(!VERIFIES || buffer.len() == BLOCK_BYTES, "a stray write has changed a buffer");
+        let mut buffer = self.pool.take();
         self.read(block, &mut buffer)?;
         Ok(buffer)
-    }
-
-    pub fn recycle(&self, buffer: Buffer) {
-        let mut pool = self.pool.lock();
-        if pool.len() < MAX_POOLED {
-            pool.push(buffer);
-        }
     }
 
     pub fn write(&self, block: u64, data: &[u8]) -> Result<()> {

@@ -1,5 +1,8 @@
 //! The state of an open store, which its calls and its background worker share.
 //!
+//! The small values that decide what is written are [`Guarded`] against stray writes. That shows
+//! only in their declarations here, since a guarded value is used like the value itself.
+//!
 //! Locks, in the order in which they are taken:
 //!
 //! | Lock             | Guards                          | Held across I/O                |
@@ -16,16 +19,19 @@ use alloc::sync::Arc;
 use core::hash::{Hash, Hasher};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
-use wappa::guard::{Guarded, GuardedMutex, VERIFIES};
+use wappa::guard::{Guarded, GuardedMutex};
 use wappa::{Errno, Instant, Journal, Mount, Result, log, pages::Pages, sync::Mutex, worker::Bell};
 
 use crate::cache::{Limits, Reclaim};
 use crate::disk::Disk;
 use crate::layout::Layout;
-use crate::log::{Gathered, Group, Live, Writer};
+use crate::log::{Gathered, GroupCommit, Live};
+use crate::memory::{self, Staging};
 use crate::space::Space;
 use crate::superblock::Sealed;
 use crate::tree::Trees;
+
+const DEFAULT_COMMIT_INTERVAL_MS: u64 = 5000;
 
 pub(crate) struct Engine {
     pub disk: Disk,
@@ -40,10 +46,9 @@ pub(crate) struct Engine {
     /// While this is not zero, nothing is evicted.
     pub pins: AtomicU32,
     pub reclaim: Reclaim,
-    pub group: Group,
-    pub writer: GuardedMutex<Writer>,
-    /// How many commits have begun.
-    pub commits: AtomicU64,
+    pub group: GroupCommit,
+    /// The right to write the log, and the blocks in which a commit is built.
+    pub writer: GuardedMutex<Staging>,
     pub superblock: Mutex<Sealed>,
     pub checkpoints: AtomicU64,
     pub gathered: OwnLine<GuardedMutex<Gathered>>,
@@ -56,10 +61,44 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
+    #[inline(never)]
+    pub fn new(
+        mount: &Mount,
+        disk: Disk,
+        superblock: Sealed,
+        trees: Trees,
+        space: Space,
+    ) -> Arc<Engine> {
+        let mut gathered = Gathered::default();
+        gathered.go_on_after(superblock.sequence.get());
+        Arc::new(Engine {
+            disk,
+            layout: Guarded::new(superblock.layout()),
+            seed: Guarded::new(superblock.seed()),
+            limits: Guarded::new(Limits::for_cache(mount.cache_bytes)),
+            state: Default::default(),
+            pages: mount.pages.clone(),
+            trees: Guarded::new(trees),
+            journal: HostJournal::of(mount),
+            pins: 0.into(),
+            reclaim: Default::default(),
+            group: Default::default(),
+            writer: Default::default(),
+            checkpoints: 0.into(),
+            gathered: OwnLine(GuardedMutex::new(gathered)),
+            space: OwnLine(GuardedMutex::new(space)),
+            live: GuardedMutex::new(Live { start: superblock.log, end: superblock.log }),
+            superblock: Mutex::new(superblock),
+            bell: Default::default(),
+            commit_interval_ms: DEFAULT_COMMIT_INTERVAL_MS.into(),
+            lull: Default::default(),
+        })
+    }
+
     /// The counters that run for as long as the mount.
     pub fn totals(&self) -> [&AtomicU64; 5] {
         let Disk { flushes, blocks_read, blocks_written, .. } = &self.disk;
-        [&self.commits, &self.checkpoints, flushes, blocks_read, blocks_written]
+        [&self.group.started, &self.checkpoints, flushes, blocks_read, blocks_written]
     }
 }
 
@@ -115,8 +154,9 @@ impl State {
     #[inline]
     fn get(&self) -> u32 {
         let state = self.0.load(SeqCst);
-        let is_known = matches!(state, WRITABLE | READ_ONLY | FAILED | SHUT_DOWN);
-        assert!(!VERIFIES || is_known, "a stray write has changed the store's state");
+        memory::verify("the store's state", || {
+            matches!(state, WRITABLE | READ_ONLY | FAILED | SHUT_DOWN)
+        });
         state
     }
 

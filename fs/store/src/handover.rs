@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use wappa::{Errno, Failure, Instant, Mount, Result, State};
 use zerocopy::IntoBytes;
 
-use crate::disk::Buffer;
 use crate::engine::Engine;
 use crate::log::{Gathered, Live, Mark};
+use crate::memory::{Buffer, CheckedPage};
 use crate::space::{Books, Space, map::Basis};
 use crate::superblock::{Schema, Sealed, Stale};
 use crate::tree::Trees;
@@ -95,8 +95,8 @@ impl Engine {
     }
 }
 
-fn block_of(bytes: &[u8]) -> Result<Buffer> {
+fn block_of(bytes: &[u8]) -> Result<CheckedPage> {
     let mut block = Buffer::zeroed(1)?;
     block.get_mut(..bytes.len()).ok_or(Errno::EPROTO)?.copy_from_slice(bytes);
-    Ok(block)
+    Ok(block.into())
 }

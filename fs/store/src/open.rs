@@ -2,20 +2,19 @@
 
 use alloc::{format, sync::Arc};
 
-use wappa::guard::{Guarded, GuardedMutex};
-use wappa::{Context, Errno, Failure, Mount, Result, Start, sync::Mutex};
+use wappa::{Context, Errno, Failure, Mount, Result, Start};
 
-use crate::cache::{Limits, read_node};
-use crate::disk::{Buffer, Damage, Disk};
-use crate::engine::{Engine, HostJournal, OwnLine};
+use crate::cache::read_node;
+use crate::disk::{Damage, Disk};
+use crate::engine::Engine;
 use crate::layout::{BLOCK_BYTES, Layout, MAX_BLOCKS, MIN_BLOCKS, Run, SUPERBLOCKS};
-use crate::log::{Gathered, Live, Replay};
+use crate::log::Replay;
+use crate::memory::Buffer;
 use crate::space::map::{Basis, Map, MapEntry, Part};
 use crate::space::{Need, Space};
 use crate::superblock::{Schema, Sealed, Stale, Superblock};
 use crate::tree::{Child, MAX_ROOT_LEVEL, Root, Step, Trees};
 
-const DEFAULT_COMMIT_INTERVAL_MS: u64 = 5000;
 /// Reaches past the signatures of other file systems, which would confuse `blkid`.
 const WIPED_BLOCKS: usize = 64;
 
@@ -133,44 +132,9 @@ impl Engine {
         let layout = superblock.layout();
         let entry = if basis == Basis::OldMap { superblock.map } else { MapEntry::default() };
         let map_root = Map { disk: &disk, layout }.read(Part::Root, entry).map_err(unmountable)?;
-        let mut space = Space::new(layout, map_root, basis);
+        let mut space = Space::new(layout, map_root.into(), basis);
         let writable = trees.anchor(&mount.pages.shared()).writable.get().into();
         space.reserve(writable, writable, Need::Recovery)?;
         Ok(Engine::new(mount, disk, superblock, trees, space))
-    }
-
-    #[inline(never)]
-    pub fn new(
-        mount: &Mount,
-        disk: Disk,
-        superblock: Sealed,
-        trees: Trees,
-        space: Space,
-    ) -> Arc<Engine> {
-        let mut gathered = Gathered::default();
-        gathered.go_on_after(superblock.sequence.get());
-        Arc::new(Engine {
-            disk,
-            layout: Guarded::new(superblock.layout()),
-            seed: Guarded::new(superblock.seed()),
-            limits: Guarded::new(Limits::for_cache(mount.cache_bytes)),
-            state: Default::default(),
-            pages: mount.pages.clone(),
-            trees: Guarded::new(trees),
-            journal: HostJournal::of(mount),
-            pins: 0.into(),
-            reclaim: Default::default(),
-            group: Default::default(),
-            writer: Default::default(),
-            commits: 0.into(),
-            checkpoints: 0.into(),
-            gathered: OwnLine(GuardedMutex::new(gathered)),
-            space: OwnLine(GuardedMutex::new(space)),
-            live: GuardedMutex::new(Live { start: superblock.log, end: superblock.log }),
-            superblock: Mutex::new(superblock),
-            bell: Default::default(),
-            commit_interval_ms: DEFAULT_COMMIT_INTERVAL_MS.into(),
-            lull: Default::default(),
-        })
     }
 }

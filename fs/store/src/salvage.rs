@@ -11,10 +11,11 @@ use alloc::{sync::Arc, vec::Vec};
 
 use wappa::{Context, Errno, Failure, Mount, Report, Result};
 
-use crate::disk::{Buffer, Damage};
+use crate::disk::Damage;
 use crate::engine::Engine;
 use crate::layout::BLOCK_BYTES;
 use crate::log::Replay;
+use crate::memory::Buffer;
 use crate::space::map::{Basis, Part};
 use crate::space::{MapEntry, Need};
 use crate::superblock::{self, Schema, Stale};

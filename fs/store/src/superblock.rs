@@ -7,14 +7,14 @@
 use alloc::format;
 
 use serde::{Deserialize, Serialize};
-use wappa::guard::Guarded;
 use wappa::{Errno, Fact, Failure, Result, crc32c, log};
 use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use crate::disk::{Buffer, Disk};
+use crate::disk::Disk;
 use crate::layout::{BLOCK_BYTES, Layout, SUPERBLOCKS};
-use crate::{log::Mark, space::MapEntry};
+use crate::memory::CheckedPage;
+use crate::{log::Mark, space::MapEntry, tree::Child};
 
 const MAGIC: [u8; 8] = *b"WAPPA\0ST";
 const VERSION: u32 = 1;
@@ -87,13 +87,14 @@ fn refuse<T>(errno: Errno, message: core::fmt::Arguments) -> Result<T, Failure> 
 }
 
 /// A superblock in the block that it is written as.
-pub(crate) struct Sealed(Guarded<Buffer>);
+#[derive(Clone)]
+pub(crate) struct Sealed(CheckedPage);
 
 impl core::ops::Deref for Sealed {
     type Target = Superblock;
 
     fn deref(&self) -> &Superblock {
-        let sectors: &[Superblock; BLOCK_BYTES / 512] = zerocopy::transmute_ref!(self.0.page());
+        let sectors: &[Superblock; BLOCK_BYTES / 512] = zerocopy::transmute_ref!(&*self.0);
         &sectors[0]
     }
 }
@@ -106,13 +107,12 @@ impl Sealed {
         secret: [u8; 16],
         label: &[u8],
     ) -> Result<Sealed, Failure> {
-        let mut sealed = Sealed(Guarded::new(Buffer::zeroed(1)?));
+        let mut sealed = Sealed(CheckedPage::default());
         let limit = sealed.label.len();
         if label.len() > limit || label.contains(&0) {
             return refuse(Errno::EINVAL, format_args!("use a label of at most {limit} bytes"));
         }
         sealed.change(|new| {
-            new.zero();
             (new.magic, new.version) = (MAGIC, VERSION.into());
             new.schema_name = padded(schema.name.as_bytes());
             new.schema_version = schema.version.into();
@@ -124,14 +124,18 @@ impl Sealed {
     }
 
     /// The one that an earlier version of the code had open, if this one can read the volume.
-    pub fn handed_over(block: Buffer, schema: &Schema, blocks: u64) -> Result<Sealed, Failure> {
-        let sealed = Sealed(Guarded::new(block));
+    pub fn handed_over(
+        block: CheckedPage,
+        schema: &Schema,
+        blocks: u64,
+    ) -> Result<Sealed, Failure> {
+        let sealed = Sealed(block);
         sealed.check_readable(schema, blocks).map(|()| sealed)
     }
 
     pub fn change(&mut self, change: impl FnOnce(&mut Superblock)) {
         self.0.change(|block| {
-            let sectors: &mut [Superblock; 8] = zerocopy::transmute_mut!(block.page_mut());
+            let sectors: &mut [Superblock; 8] = zerocopy::transmute_mut!(block);
             change(&mut sectors[0]);
             sectors[0].checksum = sectors[0].expected_checksum().into();
         });
@@ -143,7 +147,7 @@ impl Sealed {
     }
 
     pub fn write_copy(&self, disk: &Disk, block: u64) -> Result<()> {
-        disk.write(block, &self.0)?;
+        disk.write(block, &*self.0)?;
         disk.flush()
     }
 }
@@ -174,7 +178,7 @@ pub(crate) fn find_any(disk: &Disk, schema: &Schema) -> Result<Found, Failure> {
 fn choose(disk: &Disk, schema: &Schema, even_if_wiped: bool) -> Result<Found, Failure> {
     let name = schema.name;
     let read = |block| {
-        (block < disk.blocks()).then(|| disk.read_block(block).map(Guarded::new).map(Sealed))
+        (block < disk.blocks()).then(|| disk.read_block(block).map(|copy| Sealed(copy.into())))
     };
     let copies = SUPERBLOCKS.map(read);
     let any_is_intact = copies.iter().flatten().flatten().any(|copy| copy.is_intact());
@@ -222,6 +226,10 @@ impl Superblock {
     pub fn enlarge(&mut self, blocks: u64) {
         self.blocks = blocks.into();
         self.generation += 1;
+    }
+
+    pub fn set_root(&mut self, root: Child) {
+        (self.root_block, self.root_checksum) = (root.block, root.checksum);
     }
 
     pub fn seed(&self) -> u32 {

@@ -5,9 +5,10 @@ use alloc::{boxed::Box, collections::BTreeMap, vec::Vec};
 use wappa::pages::Page;
 use wappa::{Errno, Result};
 
-use crate::disk::{Buffer, Damage};
+use crate::disk::Damage;
 use crate::engine::Engine;
 use crate::layout::{BLOCK_BYTES, GROUP_BLOCKS};
+use crate::memory::Buffer;
 use crate::space::bitmap;
 use crate::tree::{Node, Step};
 use crate::{Key, Run, Tree};

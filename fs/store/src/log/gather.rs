@@ -8,8 +8,7 @@ use wappa::pages::{Exclusive, PAGE_BYTES, View};
 use wappa::{Context, Journal, Result};
 
 use super::LENGTH_BYTES;
-use crate::queue::Queue;
-use crate::segmented::List;
+use crate::memory::{List, Queue};
 use crate::transaction::{GRANT_BYTES, Grant, Transaction};
 
 #[derive(Clone, Default, Hash, Serialize, Deserialize)]

@@ -9,13 +9,15 @@
 //! The device may reorder writes. A commit that exposes data therefore flushes before it is
 //! written, and every commit flushes afterwards.
 
+mod buffer;
 mod commit;
 mod gather;
+mod group;
 mod replay;
 mod resume;
 
-pub(crate) use commit::{Group, Writer};
 pub(crate) use gather::Gathered;
+pub(crate) use group::GroupCommit;
 pub(crate) use replay::Replay;
 
 use core::ops::Range;

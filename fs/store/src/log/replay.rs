@@ -4,9 +4,10 @@ use wappa::{Errno, Result};
 use zerocopy::FromBytes;
 
 use super::{HEADER_BYTES, Header, LENGTH_BYTES, Mark};
-use crate::disk::{Buffer, Damage};
+use crate::disk::Damage;
 use crate::engine::Engine;
 use crate::layout::{BLOCK_BYTES, LOG_START};
+use crate::memory::Buffer;
 use crate::transaction::{Grant, Transaction};
 
 /// What a replay takes from the log.

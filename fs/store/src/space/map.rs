@@ -8,22 +8,21 @@
 use alloc::vec::Vec;
 use core::{iter, ops::Range};
 
-use wappa::guard::Guarded;
 use wappa::pages::Page;
 use wappa::{Result, crc32c};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_mut, transmute_ref};
 
 use super::bitmap;
-use crate::disk::{Buffer, Damage, Disk};
+use crate::disk::{Damage, Disk};
 use crate::layout::{GROUP_BLOCKS, Layout, TABLE_ENTRIES};
-use crate::segmented::List;
+use crate::memory::{Buffer, CheckedPage, List};
 use crate::transaction::Grant;
 
 const COPY_SHIFT: u32 = 30;
 
 /// A reference to a table or a bitmap.
-#[derive(Clone, Copy, Default, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct MapEntry {
     checksum: U32,
@@ -168,46 +167,45 @@ impl Map<'_> {
         entry: MapEntry,
         grants: &List<Grant>,
         basis: Basis,
-    ) -> Result<(Guarded<MapEntry>, Guarded<Buffer>)> {
+    ) -> Result<(MapEntry, CheckedPage)> {
         let group_of = |grant: &Grant| grant.run().group();
         let table_of = |grant: &Grant| group_of(grant) / TABLE_ENTRIES;
         let [old_root, mut root] = self.start(Part::Root, entry, basis)?;
         let mut grants = grants.iter().peekable();
         while let Some(index) = grants.peek().map(table_of) {
-            let entry = entries(old_root.page())[index as usize];
+            let entry = entries(&old_root)[index as usize];
             let [old_table, mut table] = self.start(Part::Table(index), entry, basis)?;
             while let Some(group) = grants.peek().filter(|it| table_of(it) == index).map(group_of) {
                 let (part, slot) = (Part::Bitmap(group), (group % TABLE_ENTRIES) as usize);
-                let entry = entries(old_table.page())[slot];
+                let entry = entries(&old_table)[slot];
                 let old = if basis == Basis::OldMap { entry } else { MapEntry::default() };
-                let mut bitmap = Guarded::new(self.read(part, old)?);
+                let mut bitmap = CheckedPage::from(self.read(part, old)?);
                 let mut own = iter::from_fn(|| grants.next_if(|it| group_of(it) == group));
-                bitmap.change(|new| own.try_for_each(|grant| apply(new.page_mut(), grant)))?;
+                bitmap.change(|new| own.try_for_each(|grant| apply(new, grant)))?;
                 let entry = self.write(part, entry, &bitmap)?;
-                table.change(|table| entries_mut(table.page_mut())[slot] = entry);
+                table.change(|table| entries_mut(table)[slot] = entry);
             }
             let entry = self.write(Part::Table(index), entry, &table)?;
-            root.change(|root| entries_mut(root.page_mut())[index as usize] = entry);
+            root.change(|root| entries_mut(root)[index as usize] = entry);
         }
-        Ok((Guarded::new(self.write(Part::Root, entry, &root)?), root))
+        Ok((self.write(Part::Root, entry, &root)?, root))
     }
 
     /// A table as it is on disk, and what its successor starts as.
-    fn start(self, part: Part, entry: MapEntry, basis: Basis) -> Result<[Guarded<Buffer>; 2]> {
-        let (old, mut new) = (self.read(part, entry), Buffer::small(1));
+    fn start(self, part: Part, entry: MapEntry, basis: Basis) -> Result<[CheckedPage; 2]> {
+        let old = self.read(part, entry).map(CheckedPage::from);
         if basis == Basis::Nothing {
-            return Ok([Guarded::new(old.unwrap_or_else(|_| Buffer::small(1))), Guarded::new(new)]);
+            return Ok([old.unwrap_or_default(), CheckedPage::default()]);
         }
         let old = old?;
-        new.copy_from_slice(&old);
-        Ok([Guarded::new(old), Guarded::new(new)])
+        Ok([old.clone(), old])
     }
 
-    fn write(self, part: Part, old: MapEntry, contents: &Guarded<Buffer>) -> Result<MapEntry> {
+    fn write(self, part: Part, old: MapEntry, contents: &CheckedPage) -> Result<MapEntry> {
         let copy = if part.block(old.copy()) == part.block(1) { 2 } else { 1 };
-        self.disk.write(part.block(copy), contents)?;
-        let copy_and_used = U32::new(copy << COPY_SHIFT | part.used(contents.page()) as u32);
-        Ok(MapEntry { checksum: crc32c(0, contents).into(), copy_and_used })
+        self.disk.write(part.block(copy), &contents[..])?;
+        let copy_and_used = U32::new(copy << COPY_SHIFT | part.used(contents) as u32);
+        Ok(MapEntry { checksum: crc32c(0, &contents[..]).into(), copy_and_used })
     }
 }
 

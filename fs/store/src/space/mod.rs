@@ -22,13 +22,11 @@ pub(crate) use place::Stream;
 use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
-use wappa::guard::Guarded;
 use wappa::pages::{Exclusive, PageId, View};
 use wappa::{Errno, Result};
 
-use crate::disk::Buffer;
 use crate::layout::{Layout, Run};
-use crate::segmented::List;
+use crate::memory::{CheckedPage, List};
 use crate::transaction::Grant;
 
 /// How many groups stay open when they need not.
@@ -82,7 +80,7 @@ struct Group {
 pub(crate) struct Space {
     layout: Layout,
     /// The root table of the map.
-    root: Guarded<Buffer>,
+    root: CheckedPage,
     /// What the next checkpoint makes its map from.
     pub basis: map::Basis,
     /// Counts checkpoints, so that a reader of the map can tell that it moved on.
@@ -104,20 +102,11 @@ pub(crate) struct Books {
 }
 
 impl Space {
-    pub fn new(layout: Layout, root: Buffer, basis: map::Basis) -> Space {
-        let used: u64 = map::entries(root.page()).iter().map(|entry| entry.used()).sum();
+    pub fn new(layout: Layout, root: CheckedPage, basis: map::Basis) -> Space {
+        let used: u64 = map::entries(&root).iter().map(|entry| entry.used()).sum();
         let free = layout.capacity(0..u64::MAX) - used;
         let (open, cursors) = Default::default();
-        Space {
-            layout,
-            root: Guarded::new(root),
-            basis,
-            version: 0,
-            open,
-            cursors,
-            free,
-            reserved: 0,
-        }
+        Space { layout, root, basis, version: 0, open, cursors, free, reserved: 0 }
     }
 
     /// Also returns the root table.
@@ -171,7 +160,7 @@ impl Space {
     }
 
     /// Takes over the map of a checkpoint that is now durable, and frees what it released.
-    pub fn settle(&mut self, view: &mut Exclusive, root: Guarded<Buffer>, grants: &List<Grant>) {
+    pub fn settle(&mut self, view: &mut Exclusive, root: CheckedPage, grants: &List<Grant>) {
         (self.root, self.basis) = (root, map::Basis::OldMap);
         self.version += 1;
         for grant in grants.iter() {

@@ -11,7 +11,7 @@ use wappa::{Errno, Result, log};
 
 use super::map::{self, Map, Part};
 use super::{Group, Need, Space, bitmap};
-use crate::disk::{Buffer, Damage};
+use crate::disk::Damage;
 use crate::engine::Engine;
 use crate::layout::{GROUP_BLOCKS, Run, TABLE_ENTRIES};
 
@@ -198,7 +198,7 @@ impl Engine {
         let in_table = table_index * TABLE_ENTRIES..(table_index + 1) * TABLE_ENTRIES;
         let (entry, version) = {
             let space = self.space.lock();
-            (map::entries(space.root.page())[table_index as usize], space.version)
+            (map::entries(&space.root)[table_index as usize], space.version)
         };
         if unless_full && entry.used() == self.layout.capacity(in_table.clone()) {
             return Ok(in_table.end);
@@ -218,7 +218,7 @@ impl Engine {
         if space.version != version || position.is_ok() {
             return Ok(index);
         }
-        let contents: Buffer = match read? {
+        let contents = match read? {
             Ok(contents) => contents,
             Err(next) => return Ok(next),
         };

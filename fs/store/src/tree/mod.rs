@@ -15,10 +15,12 @@
 //! The parent of a writable node is writable, and that of a frozen one is not clean. A root is
 //! never absent. The scratch tree's nodes are writable for ever.
 
+mod batch;
 mod edit;
 mod evict;
 mod node;
 
+pub(crate) use batch::NodeBatch;
 pub(crate) use edit::Editor;
 pub(crate) use node::{CAPACITY, Child, Node, SLOT_BYTES};
 
@@ -57,7 +59,7 @@ impl Bounds {
     }
 }
 
-#[derive(Clone, Copy, Hash, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Root {
     pub child: Child,

@@ -1,0 +1,101 @@
+//! A commit on its way to the device.
+
+use wappa::Result;
+use wappa::guard::Guarded;
+use wappa::pages::View;
+use zerocopy::IntoBytes;
+
+use super::{Gathered, HEADER_BYTES, Header, Mark};
+use crate::disk::Disk;
+use crate::layout::{BLOCK_BYTES, Layout, Run};
+use crate::memory::{self, Staging};
+
+/// One commit, in the blocks that it is written from.
+pub(super) struct CommitBuffer<'a> {
+    staging: &'a mut Staging,
+    /// In bytes, with the header.
+    len: usize,
+    first_sequence: u64,
+    last_sequence: Guarded<u64>,
+    /// Whether one of the transactions exposes data.
+    pub after_data: bool,
+}
+
+/// Where a commit starts and ends in the log.
+pub(super) struct Placement {
+    start: Guarded<Mark>,
+    end: Guarded<Mark>,
+}
+
+impl Placement {
+    pub fn end(&self) -> Mark {
+        *self.end
+    }
+}
+
+impl<'a> CommitBuffer<'a> {
+    /// Takes all the records that wait in `gathered`.
+    pub fn fill(staging: &'a mut Staging, view: &View, gathered: &mut Gathered) -> Self {
+        let len = HEADER_BYTES + gathered.records.len();
+        staging.grow_to(len.div_ceil(BLOCK_BYTES));
+        for slice in staging.slices_mut(HEADER_BYTES..len) {
+            gathered.records.pop(view, slice);
+        }
+        let previous = core::mem::replace(&mut gathered.taken_sequence, gathered.sequence);
+        CommitBuffer {
+            staging,
+            len,
+            first_sequence: previous + 1,
+            last_sequence: Guarded::new(gathered.sequence),
+            after_data: core::mem::take(&mut gathered.after_data),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == HEADER_BYTES
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.len.div_ceil(BLOCK_BYTES)
+    }
+
+    /// The last transaction that is durable once this commit is.
+    pub fn last_sequence(&self) -> u64 {
+        *self.last_sequence
+    }
+
+    /// Adds the header and the checksum that the commit needs in order to lie at `start`.
+    pub fn seal(&mut self, start: Mark) -> Placement {
+        let header = Header {
+            checksum: 0.into(),
+            payload_bytes: ((self.len - HEADER_BYTES) as u32).into(),
+            nonce: start.nonce,
+            position: start.position,
+            first_sequence: self.first_sequence.into(),
+        };
+        self.staging.block(0)[..HEADER_BYTES].copy_from_slice(header.as_bytes());
+        let end = start.after(self.staging.slices(0..self.len));
+        self.staging.block(0)[..size_of_val(&end.chain)].copy_from_slice(end.chain.as_bytes());
+        Placement { start: Guarded::new(start), end: Guarded::new(end) }
+    }
+
+    /// Writes the sealed commit, without a flush.
+    pub fn write(&mut self, disk: &Disk, layout: Layout, at: &Placement) -> Result<()> {
+        let pieces = layout.log_pieces(at.start.position.get(), self.blocks());
+        let mut runs =
+            pieces.map(|(block, bytes)| Run::new(block, (bytes.len() / BLOCK_BYTES) as u32));
+        // Most commits for an `fsync` are one block, which needs no list of writes.
+        match self.blocks() {
+            1 => runs.try_for_each(|run| disk.write(run.start, self.staging.block(0)))?,
+            _ => disk.scatter(runs, self.staging)?,
+        }
+        // Recovery would reject a damaged commit. The host must not hear that such a one is durable,
+        // because it would then drop its own copy of the transactions.
+        memory::verify("a commit", || {
+            let end = at.end();
+            self.staging.block(0).starts_with(end.chain.as_bytes())
+                && at.start.after(self.staging.slices(0..self.len)) == end
+        });
+        Ok(())
+    }
+}
