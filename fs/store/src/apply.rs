@@ -288,7 +288,7 @@ impl Engine {
         let mut editor = Editor::new(view, *self.trees);
         change(&mut editor, gathered);
         for block in editor.released {
-            gathered.add_grant(view, Grant::Release(Run::new(block, 1)));
+            gathered.add_grant(view, Grant::Release(Run::at(block, 1)));
         }
 
         self.space.lock().unreserve(reserved + before - writable(view));

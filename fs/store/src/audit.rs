@@ -6,7 +6,8 @@ use wappa::pages::Page;
 use wappa::{Report, Result};
 
 use crate::engine::Engine;
-use crate::layout::{BLOCK_BYTES, GROUP_BLOCKS, Layout};
+use crate::layout::{BLOCK_BYTES, Layout};
+use crate::numbers::BlockNumber;
 use crate::space::map::{self, Part};
 use crate::survey::{Blocks, Sight};
 use crate::transaction::Grant;
@@ -48,7 +49,8 @@ impl Audit<'_> {
         for (what, more, fewer) in differences {
             let extra = || more.iter().zip(fewer).map(|(more, fewer)| more & !fewer);
             if let Some((index, byte)) = (0..).zip(extra()).find(|(_, byte)| *byte != 0) {
-                let first = group * GROUP_BLOCKS + index * 8 + u64::from(byte.trailing_zeros());
+                let first =
+                    BlockNumber::in_group(group, index * 8 + byte.trailing_zeros() as usize);
                 let count: u32 = extra().map(u8::count_ones).sum();
                 self.report.problem(format_args!("{count} blocks from {first} on are {what}"));
             }
@@ -65,8 +67,8 @@ impl Engine {
         let mut audit = Audit { report, layout: *self.layout, seen: Blocks::default() };
         self.survey(&mut |sight| match sight {
             Sight::Node(step) => {
-                let block = step.child.block.get();
-                if block != 0 && !audit.seen.add(Run::new(block, 1)) {
+                let block = step.child.block;
+                if step.child.is_on_disk() && !audit.seen.add(Run::at(block, 1)) {
                     audit.report.problem(format_args!("the node in block {block} shares it"));
                 }
             }

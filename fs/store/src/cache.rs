@@ -78,7 +78,7 @@ pub(crate) fn read_node(
     seed: u32,
     step: &Step,
 ) -> Result<Buffer, Damage> {
-    let block = step.child.block.get();
+    let block = step.child.block;
     let mut buffer = disk.read_block(block).map_err(|errno| Damage::unreadable(block, errno))?;
     let node = Node::of_mut(buffer.page_mut());
     if node.unseal(seed).is_none_or(|seal| step.child.checksum != seal.checksum) {
@@ -163,7 +163,7 @@ impl Engine {
             return Ok(());
         };
         let contents = read?;
-        view.reserve(1).map_err(|errno| Damage::unreadable(now.child.block.get(), errno))?;
+        view.reserve(1).map_err(|errno| Damage::unreadable(now.child.block, errno))?;
         let page = view.alloc(page_kind(now.level));
         view.page_mut(page).copy_from_slice(&contents);
         let child = Child { page: page.get().into(), ..now.child };

@@ -24,6 +24,7 @@ use crate::engine::Engine;
 use crate::layout::Run;
 use crate::log::Gathered;
 use crate::memory::List;
+use crate::numbers::BlockNumber;
 use crate::space::{Stream, map};
 use crate::superblock::Sealed;
 use crate::transaction::Grant;
@@ -38,18 +39,18 @@ const MAX_GRANTS: usize = 32 << 10;
 #[derive(Clone, Copy, Hash)]
 struct Frozen {
     page: PageId,
-    block: u64,
+    block: BlockNumber,
     checksum: u32,
     still_in_tree: bool,
 }
 
 impl Frozen {
     fn new(page: PageId) -> Frozen {
-        Frozen { page, block: 0, checksum: 0, still_in_tree: false }
+        Frozen { page, block: BlockNumber::NONE, checksum: 0, still_in_tree: false }
     }
 
     fn on_disk(self) -> Child {
-        Child { block: self.block.into(), checksum: self.checksum.into(), page: 0.into() }
+        Child { block: self.block, checksum: self.checksum.into(), page: 0.into() }
     }
 }
 
@@ -73,7 +74,7 @@ impl Engine {
         // Each step records its result in the next superblock, which takes effect in step 4.
         let mut next = superblock.clone();
         next.change(|next| {
-            next.generation += 1;
+            next.generation = next.generation + 1;
             // Read before the freeze, so that the checkpoint has every transaction before this mark.
             next.log = self.live.lock().end;
         });
@@ -89,7 +90,7 @@ impl Engine {
         self.state.check_writable()?;
         *superblock = next;
         superblock.write(&self.disk)?;
-        self.report_durable(superblock.sequence.get());
+        self.report_durable(superblock.sequence);
 
         let releases = grants.iter().filter(|grant| matches!(grant, Grant::Release(_)));
         let freed: u64 = releases.map(|grant| u64::from(grant.run().len)).sum();
@@ -118,7 +119,7 @@ impl Engine {
 
         // If the root is frozen, it has no block yet. `write_tree` then gives it one.
         next.change(|next| {
-            (next.sequence, next.root_level) = (sequence.into(), root.level);
+            (next.sequence, next.root_level) = (sequence, root.level);
             next.set_root(root.child);
         });
         self.add_frozen_descendants(&mut nodes);
@@ -147,14 +148,14 @@ impl Engine {
                 grants.push(Grant::Claim(run));
             }
             let runs = || (first_claim..grants.len()).map(|index| grants.get(index).run());
-            let generation = next.generation.get();
-            for (index, block) in (first..).zip(runs().flat_map(|run| run.start..run.end())) {
+            let generation = next.generation;
+            for (index, block) in (first..).zip(runs().flat_map(Run::blocks)) {
                 let checksum = batch.add(|packed| {
                     Node::of(&self.pages.shared().read_afresh(nodes.get(index).page))
                         .pack_into(packed);
                     for slot in 0..packed.children() {
                         let mut child = Child { page: 0.into(), ..packed.child(slot) };
-                        if child.block == 0 {
+                        if !child.is_on_disk() {
                             child = nodes.get(next_child).on_disk();
                             next_child += 1;
                         }
@@ -223,7 +224,7 @@ impl Engine {
         let mut gathered = self.gathered.lock();
         // The pages that were just freed are enough for this.
         gathered.make_room_for_grants(&mut view, gone().count())?;
-        gone().for_each(|node| gathered.add_grant(&view, Grant::Release(Run::new(node.block, 1))));
+        gone().for_each(|node| gathered.add_grant(&view, Grant::Release(Run::at(node.block, 1))));
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use wappa::{Errno, Result, Span, block::BlockDevice, log};
 
 use crate::layout::{BLOCK_BYTES, Run};
 use crate::memory::{Buffer, Pool, Staging};
+use crate::numbers::BlockNumber;
 
 pub(crate) struct Disk {
     device: Arc<dyn BlockDevice>,
@@ -14,10 +15,6 @@ pub(crate) struct Disk {
     pub blocks_read: AtomicU64,
     pub blocks_written: AtomicU64,
     pub flushes: AtomicU64,
-}
-
-fn offset(block: u64) -> u64 {
-    block * BLOCK_BYTES as u64
 }
 
 impl Disk {
@@ -30,22 +27,22 @@ impl Disk {
         self.device.geometry().bytes / BLOCK_BYTES as u64
     }
 
-    pub fn read(&self, block: u64, buffer: &mut [u8]) -> Result<()> {
+    pub fn read(&self, block: BlockNumber, buffer: &mut [u8]) -> Result<()> {
         self.blocks_read.fetch_add((buffer.len() / BLOCK_BYTES) as u64, Relaxed);
-        let result = self.device.read(offset(block), buffer);
+        let result = self.device.read(block.offset_bytes(), buffer);
         result.inspect_err(|errno| log::error!("cannot read block {block}: {errno}"))
     }
 
     /// Reads one block into a buffer from the pool. Returning it there saves an allocation.
-    pub fn read_block(&self, block: u64) -> Result<Buffer> {
+    pub fn read_block(&self, block: BlockNumber) -> Result<Buffer> {
         let mut buffer = self.pool.take();
         self.read(block, &mut buffer)?;
         Ok(buffer)
     }
 
-    pub fn write(&self, block: u64, data: &[u8]) -> Result<()> {
+    pub fn write(&self, block: BlockNumber, data: &[u8]) -> Result<()> {
         self.blocks_written.fetch_add((data.len() / BLOCK_BYTES) as u64, Relaxed);
-        let result = self.device.write(offset(block), data);
+        let result = self.device.write(block.offset_bytes(), data);
         result.inspect_err(|errno| log::error!("cannot write block {block}: {errno}"))
     }
 
@@ -53,7 +50,7 @@ impl Disk {
     pub fn scatter(&self, runs: impl Iterator<Item = Run>, data: &Staging) -> Result<()> {
         let (mut writes, mut done) = (Vec::new(), 0);
         for run in runs {
-            let (mut address, len) = (offset(run.start), run.len as usize * BLOCK_BYTES);
+            let (mut address, len) = (run.first().offset_bytes(), run.len as usize * BLOCK_BYTES);
             for slice in data.slices(done..done + len) {
                 writes.push((address, slice));
                 address += slice.len() as u64;
@@ -62,7 +59,7 @@ impl Disk {
         }
         self.blocks_written.fetch_add((done / BLOCK_BYTES) as u64, Relaxed);
         self.device.write_all(&writes).inspect_err(|errno| {
-            let blocks: Vec<_> = writes.iter().map(|write| write.0 / offset(1)).collect();
+            let blocks: Vec<_> = writes.iter().map(|write| write.0 / BLOCK_BYTES as u64).collect();
             log::error!("cannot write at one of the blocks {blocks:?}: {errno}");
         })
     }
@@ -73,24 +70,25 @@ impl Disk {
     }
 
     pub fn discard(&self, run: Run) -> Result<()> {
-        self.device.discard(Span::new(offset(run.start), offset(run.len.into())))
+        let bytes = u64::from(run.len) * BLOCK_BYTES as u64;
+        self.device.discard(Span::new(run.first().offset_bytes(), bytes))
     }
 }
 
 /// What is wrong with a block that was read.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) struct Damage {
-    pub block: u64,
+    pub block: BlockNumber,
     pub flaw: &'static str,
     pub errno: Errno,
 }
 
 impl Damage {
-    pub fn new(block: u64, flaw: &'static str) -> Damage {
+    pub fn new(block: BlockNumber, flaw: &'static str) -> Damage {
         Damage { block, flaw, errno: Errno::EUCLEAN }
     }
 
-    pub fn unreadable(block: u64, errno: Errno) -> Damage {
+    pub fn unreadable(block: BlockNumber, errno: Errno) -> Damage {
         Damage { block, flaw: "it cannot be read", errno }
     }
 }

@@ -70,7 +70,7 @@ impl Engine {
         space: Space,
     ) -> Arc<Engine> {
         let mut gathered = Gathered::default();
-        gathered.go_on_after(superblock.sequence.get());
+        gathered.go_on_after(superblock.sequence);
         Arc::new(Engine {
             disk,
             layout: Guarded::new(superblock.layout()),

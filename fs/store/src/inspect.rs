@@ -51,8 +51,8 @@ impl Engine {
         let mut commits = Vec::new();
         let outcome = self.read_log(Replay::Everything, &mut |commit| {
             commits.push(Fact::Record(vec![
-                ("block", Fact::Number(commit.block)),
-                ("first_transaction", Fact::Number(commit.first_sequence)),
+                ("block", Fact::Number(commit.block.get())),
+                ("first_transaction", Fact::Number(commit.first_sequence.get())),
                 ("transactions", Fact::Number(commit.records().count() as u64)),
                 ("bytes", Fact::Number(commit.payload.len() as u64)),
             ]));

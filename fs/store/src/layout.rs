@@ -6,14 +6,16 @@
 
 use core::ops::Range;
 
+use crate::numbers::BlockNumber;
+
 /// The size of a block, and so of a node.
 pub const BLOCK_BYTES: usize = wappa::pages::PAGE_BYTES;
 
 pub(crate) const GROUP_BLOCKS: u64 = 8 * BLOCK_BYTES as u64;
 pub(crate) const GROUP_HEADER_BLOCKS: u64 = 8;
 pub(crate) const TABLE_ENTRIES: u64 = 512;
-pub(crate) const SUPERBLOCKS: [u64; 2] = [0, 1024];
-pub(crate) const LOG_START: u64 = SUPERBLOCKS[1] + 1;
+pub(crate) const SUPERBLOCKS: [BlockNumber; 2] = [BlockNumber::new(0), BlockNumber::new(1024)];
+pub(crate) const LOG_START: BlockNumber = BlockNumber::new(SUPERBLOCKS[1].get() + 1);
 
 /// 16 MiB.
 pub(crate) const MIN_BLOCKS: u64 = 4096;
@@ -22,6 +24,29 @@ pub(crate) const MAX_BLOCKS: u64 = GROUP_BLOCKS * TABLE_ENTRIES * TABLE_ENTRIES;
 const MIN_LOG_BLOCKS: u64 = 256;
 /// Bounds the time that recovery takes.
 const MAX_LOG_BLOCKS: u64 = 8192;
+
+impl BlockNumber {
+    /// In a reference to a node, this stands for no block. The real block zero holds a superblock.
+    pub const NONE: BlockNumber = BlockNumber::new(0);
+
+    /// The block that `bit` of a group's bitmap stands for.
+    pub fn in_group(group: u64, bit: usize) -> BlockNumber {
+        BlockNumber::new(group * GROUP_BLOCKS + bit as u64)
+    }
+
+    pub fn group(self) -> u64 {
+        self.get() / GROUP_BLOCKS
+    }
+
+    /// The block's bit in its group's bitmap.
+    pub fn bit(self) -> usize {
+        (self.get() % GROUP_BLOCKS) as usize
+    }
+
+    pub fn offset_bytes(self) -> u64 {
+        self.get() * BLOCK_BYTES as u64
+    }
+}
 
 /// Consecutive blocks of the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -43,13 +68,25 @@ impl Run {
         self.start.saturating_add(self.len as u64)
     }
 
+    pub(crate) fn at(first: BlockNumber, len: usize) -> Run {
+        Run::new(first.get(), len as u32)
+    }
+
+    pub(crate) fn first(self) -> BlockNumber {
+        BlockNumber::new(self.start)
+    }
+
+    pub(crate) fn blocks(self) -> impl Iterator<Item = BlockNumber> {
+        (self.start..self.end()).map(BlockNumber::new)
+    }
+
     pub(crate) fn group(self) -> u64 {
-        self.start / GROUP_BLOCKS
+        self.first().group()
     }
 
     /// The run's bits in its group's bitmap.
     pub(crate) fn bits(self) -> Range<usize> {
-        let first = (self.start % GROUP_BLOCKS) as usize;
+        let first = self.first().bit();
         first..first + self.len as usize
     }
 }
@@ -80,7 +117,7 @@ impl Layout {
 
     /// The bits of a group's bitmap that stand for no allocatable block.
     pub fn fixed(self, group: u64) -> [Range<usize>; 3] {
-        let log = SUPERBLOCKS[1] as usize..(LOG_START + self.log_blocks) as usize;
+        let log = SUPERBLOCKS[1].bit()..(LOG_START + self.log_blocks).bit();
         let end = self.blocks.saturating_sub(group * GROUP_BLOCKS).min(GROUP_BLOCKS) as usize;
         let log = if group == 0 { log } else { 0..0 };
         [0..GROUP_HEADER_BLOCKS as usize, log, end..GROUP_BLOCKS as usize]
@@ -104,7 +141,7 @@ impl Layout {
             && run.end() <= self.blocks
             && run.bits().start as u64 >= GROUP_HEADER_BLOCKS
             && run.bits().end as u64 <= GROUP_BLOCKS
-            && (run.end() <= SUPERBLOCKS[1] || run.start >= LOG_START + self.log_blocks)
+            && (run.end() <= SUPERBLOCKS[1].get() || run.first() >= LOG_START + self.log_blocks)
     }
 }
 

@@ -30,6 +30,7 @@ mod key;
 mod layout;
 mod log;
 mod memory;
+mod numbers;
 mod open;
 mod salvage;
 mod space;

@@ -38,7 +38,7 @@ pub(crate) fn read_root(disk: &Disk, superblock: &Superblock) -> Result<(Root, B
         (superblock.root_block, superblock.root_checksum, superblock.layout());
     let root =
         Root { child: Child { block, checksum, page: 0.into() }, level: superblock.root_level };
-    if root.level.get() as usize > MAX_ROOT_LEVEL || !layout.holds(Run::new(block.get(), 1)) {
+    if root.level.get() as usize > MAX_ROOT_LEVEL || !layout.holds(Run::at(block, 1)) {
         return Err(Damage::new(SUPERBLOCKS[0], "it names an impossible root"));
     }
     Ok((root, read_node(disk, layout, superblock.seed(), &Step::first(root))?))

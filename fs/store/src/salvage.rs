@@ -16,6 +16,7 @@ use crate::engine::Engine;
 use crate::layout::BLOCK_BYTES;
 use crate::log::Replay;
 use crate::memory::Buffer;
+use crate::numbers::BlockNumber;
 use crate::space::map::{Basis, Part};
 use crate::space::{MapEntry, Need};
 use crate::superblock::{self, Schema, Stale};
@@ -80,7 +81,7 @@ impl Salvage<'_> {
         let (mut damaged, mut data) = (Vec::new(), Blocks::default());
         let mut nodes = Vec::new();
         self.engine.survey(&mut |sight| match sight {
-            Sight::Node(step) => nodes.push(step.child.block.get()),
+            Sight::Node(step) => nodes.push(step.child.block),
             Sight::Item(key, value) => {
                 (self.run_of)(key, value)
                     .filter(|&run| self.engine.layout.holds(run))
@@ -91,8 +92,8 @@ impl Salvage<'_> {
                 damaged.push((*step, damage));
             }
         })?;
-        for block in nodes.into_iter().filter(|&block| block != 0) {
-            if !self.used.add(Run::new(block, 1)) {
+        for block in nodes.into_iter().filter(|&block| block != BlockNumber::NONE) {
+            if !self.used.add(Run::at(block, 1)) {
                 return Err(Damage::new(block, "it is in the tree twice").into());
             }
         }
@@ -115,7 +116,7 @@ impl Salvage<'_> {
         let (engine, mut candidates) = (self.engine.clone(), Vec::new());
         let (entry, generation) = {
             let superblock = engine.superblock.lock();
-            (superblock.map, superblock.generation.get())
+            (superblock.map, superblock.generation)
         };
         let mut list = |group, entry: MapEntry| {
             if entry.used() > 0 {
@@ -137,8 +138,8 @@ impl Salvage<'_> {
         let (mut buffer, mut found) = (Buffer::zeroed(SEARCH_BLOCKS)?, 0);
         for run in candidates {
             let buffer = &mut buffer[..run.len as usize * BLOCK_BYTES];
-            let all_read = engine.disk.read(run.start, buffer).is_ok();
-            for (block, page) in (run.start..).zip(buffer.as_chunks_mut().0) {
+            let all_read = engine.disk.read(run.first(), buffer).is_ok();
+            for (block, page) in run.blocks().zip(buffer.as_chunks_mut().0) {
                 if !all_read && engine.disk.read(block, page).is_err() {
                     continue;
                 }
@@ -159,12 +160,12 @@ impl Salvage<'_> {
         Ok(())
     }
 
-    fn adopt(&mut self, block: u64, leaf: &Node) -> Result<()> {
+    fn adopt(&mut self, block: BlockNumber, leaf: &Node) -> Result<()> {
         let mut transaction = Transaction::new(Need::Recovery);
         (0..leaf.len())
             .for_each(|slot| transaction.put(Tree::Durable, leaf.key(slot), leaf.value(slot)));
-        self.used.add(Run::new(block, 1));
-        transaction.release(Run::new(block, 1));
+        self.used.add(Run::at(block, 1));
+        transaction.release(Run::at(block, 1));
         self.apply(&transaction)
     }
 

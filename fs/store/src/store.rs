@@ -14,6 +14,7 @@ use wappa::{
 use crate::background::Timers;
 use crate::engine::Engine;
 use crate::handover::Saved;
+use crate::numbers::BlockNumber;
 use crate::space::Stream;
 use crate::superblock::{Stale, Superblock};
 use crate::{Audit, Key, Need, Run, Schema, Transaction, Tree, Usage, open, superblock};
@@ -222,7 +223,7 @@ impl Store {
     /// easy. A crash frees the run unless a transaction has [claimed](Transaction::claim) it.
     pub fn place(&self, wanted: u64, goal: Option<u64>) -> Result<Run> {
         self.check_writable()?;
-        self.engine.place(Stream::Data, wanted, goal)
+        self.engine.place(Stream::Data, wanted, goal.map(BlockNumber::new))
     }
 
     /// Undoes `place`, for blocks that were not claimed and that no write is on its way to. They are
@@ -244,7 +245,7 @@ impl Store {
             return Err(wappa::Errno::EINVAL);
         }
         self.settle()?;
-        self.engine.trim(blocks, least)
+        self.engine.trim(BlockNumber::new(blocks.start)..BlockNumber::new(blocks.end), least)
     }
 
     /// How full the store is.
@@ -270,7 +271,7 @@ impl Store {
 
     /// The number of the last transaction. Right after `open`, that is the last that survived.
     pub fn sequence(&self) -> u64 {
-        self.engine.gathered.lock().sequence
+        self.engine.gathered.lock().sequence.get()
     }
 
     /// Serves [`FileSystem::shrink`](wappa::FileSystem::shrink).

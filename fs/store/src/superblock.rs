@@ -14,6 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::disk::Disk;
 use crate::layout::{BLOCK_BYTES, Layout, SUPERBLOCKS};
 use crate::memory::CheckedPage;
+use crate::numbers::{BlockNumber, Generation, TransactionNumber};
 use crate::{log::Mark, space::MapEntry, tree::Child};
 
 const MAGIC: [u8; 8] = *b"WAPPA\0ST";
@@ -59,10 +60,10 @@ pub(crate) struct Superblock {
     incompatible: U64,
     pub uuid: [u8; 16],
     label: [u8; 64],
-    pub generation: U64,
+    pub generation: Generation,
     /// The last transaction that the checkpoint includes.
-    pub sequence: U64,
-    pub root_block: U64,
+    pub sequence: TransactionNumber,
+    pub root_block: BlockNumber,
     pub root_checksum: U32,
     pub root_level: U32,
     pub map: MapEntry,
@@ -146,7 +147,7 @@ impl Sealed {
         SUPERBLOCKS.iter().try_for_each(|&block| self.write_copy(disk, block))
     }
 
-    pub fn write_copy(&self, disk: &Disk, block: u64) -> Result<()> {
+    pub fn write_copy(&self, disk: &Disk, block: BlockNumber) -> Result<()> {
         disk.write(block, &*self.0)?;
         disk.flush()
     }
@@ -161,7 +162,7 @@ pub(crate) struct Found {
 /// The other copy, if it is older or damaged.
 #[derive(Clone, Copy, Hash, Serialize, Deserialize)]
 pub(crate) struct Stale {
-    pub block: u64,
+    pub block: BlockNumber,
     pub is_damaged: bool,
 }
 
@@ -177,8 +178,9 @@ pub(crate) fn find_any(disk: &Disk, schema: &Schema) -> Result<Found, Failure> {
 
 fn choose(disk: &Disk, schema: &Schema, even_if_wiped: bool) -> Result<Found, Failure> {
     let name = schema.name;
-    let read = |block| {
-        (block < disk.blocks()).then(|| disk.read_block(block).map(|copy| Sealed(copy.into())))
+    let read = |block: BlockNumber| {
+        (block.get() < disk.blocks())
+            .then(|| disk.read_block(block).map(|copy| Sealed(copy.into())))
     };
     let copies = SUPERBLOCKS.map(read);
     let any_is_intact = copies.iter().flatten().flatten().any(|copy| copy.is_intact());
@@ -225,7 +227,7 @@ impl Superblock {
     /// Records a larger volume, in a superblock that supersedes this one.
     pub fn enlarge(&mut self, blocks: u64) {
         self.blocks = blocks.into();
-        self.generation += 1;
+        self.generation = self.generation + 1;
     }
 
     pub fn set_root(&mut self, root: Child) {
@@ -322,8 +324,8 @@ impl Superblock {
             return refuse(Errno::EINVAL, message);
         }
         // No volume lives long enough to count this high, so counting on cannot overflow.
-        let counters = [self.generation, self.sequence, self.log.position];
-        if !self.layout().is_valid() || counters.iter().any(|count| count.get() >= 1 << 62) {
+        let counters = [self.generation.get(), self.sequence.get(), self.log.position.get()];
+        if !self.layout().is_valid() || counters.iter().any(|&count| count >= 1 << 62) {
             let message = format_args!("the superblock is impossible; restore from a backup");
             return refuse(Errno::EUCLEAN, message);
         }

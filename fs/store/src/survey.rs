@@ -7,8 +7,9 @@ use wappa::{Errno, Result};
 
 use crate::disk::Damage;
 use crate::engine::Engine;
-use crate::layout::{BLOCK_BYTES, GROUP_BLOCKS};
+use crate::layout::BLOCK_BYTES;
 use crate::memory::Buffer;
+use crate::numbers::BlockNumber;
 use crate::space::bitmap;
 use crate::tree::{Node, Step};
 use crate::{Key, Run, Tree};
@@ -90,6 +91,6 @@ pub(crate) fn runs(group: u64, bitmap: &Page, longest: usize) -> impl Iterator<I
     core::iter::from_fn(move || {
         let start = bitmap::find(bitmap, end..bitmap::BITS, true);
         end = bitmap::find(bitmap, start..bitmap::BITS.min(start + longest), false);
-        (start < end).then(|| Run::new(group * GROUP_BLOCKS + start as u64, (end - start) as u32))
+        (start < end).then(|| Run::at(BlockNumber::in_group(group, start), end - start))
     })
 }

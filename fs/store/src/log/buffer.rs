@@ -9,14 +9,15 @@ use super::{Gathered, HEADER_BYTES, Header, Mark};
 use crate::disk::Disk;
 use crate::layout::{BLOCK_BYTES, Layout, Run};
 use crate::memory::{self, Staging};
+use crate::numbers::TransactionNumber;
 
 /// One commit, in the blocks that it is written from.
 pub(super) struct CommitBuffer<'a> {
     staging: &'a mut Staging,
     /// In bytes, with the header.
     len: usize,
-    first_sequence: u64,
-    last_sequence: Guarded<u64>,
+    first_sequence: TransactionNumber,
+    last_sequence: Guarded<TransactionNumber>,
     /// Whether one of the transactions exposes data.
     pub after_data: bool,
 }
@@ -60,7 +61,7 @@ impl<'a> CommitBuffer<'a> {
     }
 
     /// The last transaction that is durable once this commit is.
-    pub fn last_sequence(&self) -> u64 {
+    pub fn last_sequence(&self) -> TransactionNumber {
         *self.last_sequence
     }
 
@@ -71,7 +72,7 @@ impl<'a> CommitBuffer<'a> {
             payload_bytes: ((self.len - HEADER_BYTES) as u32).into(),
             nonce: start.nonce,
             position: start.position,
-            first_sequence: self.first_sequence.into(),
+            first_sequence: self.first_sequence,
         };
         self.staging.block(0)[..HEADER_BYTES].copy_from_slice(header.as_bytes());
         let end = start.after(self.staging.slices(0..self.len));
@@ -82,11 +83,10 @@ impl<'a> CommitBuffer<'a> {
     /// Writes the sealed commit, without a flush.
     pub fn write(&mut self, disk: &Disk, layout: Layout, at: &Placement) -> Result<()> {
         let pieces = layout.log_pieces(at.start.position.get(), self.blocks());
-        let mut runs =
-            pieces.map(|(block, bytes)| Run::new(block, (bytes.len() / BLOCK_BYTES) as u32));
+        let mut runs = pieces.map(|(block, bytes)| Run::at(block, bytes.len() / BLOCK_BYTES));
         // Most commits for an `fsync` are one block, which needs no list of writes.
         match self.blocks() {
-            1 => runs.try_for_each(|run| disk.write(run.start, self.staging.block(0)))?,
+            1 => runs.try_for_each(|run| disk.write(run.first(), self.staging.block(0)))?,
             _ => disk.scatter(runs, self.staging)?,
         }
         // Recovery would reject a damaged commit. The host must not hear that such a one is durable,

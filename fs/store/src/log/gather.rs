@@ -9,15 +9,16 @@ use wappa::{Context, Journal, Result};
 
 use super::LENGTH_BYTES;
 use crate::memory::{List, Queue};
+use crate::numbers::TransactionNumber;
 use crate::transaction::{GRANT_BYTES, Grant, Transaction};
 
 #[derive(Clone, Default, Hash, Serialize, Deserialize)]
 pub(crate) struct Gathered {
     pub(super) records: Queue,
     /// The last transaction.
-    pub sequence: u64,
+    pub sequence: TransactionNumber,
     /// The last one that has left `records`.
-    pub(super) taken_sequence: u64,
+    pub(super) taken_sequence: TransactionNumber,
     /// Whether one in `records` exposes data.
     pub(super) after_data: bool,
     grants: Queue,
@@ -70,11 +71,11 @@ impl Gathered {
         transaction: &Transaction,
     ) {
         let record = transaction.record();
-        self.sequence += 1;
+        self.sequence = self.sequence + 1;
         if let Some(cx) = cx {
-            cx.publish(self.sequence);
+            cx.publish(self.sequence.get());
             if let Some(journal) = journal {
-                journal.keep(self.sequence, record);
+                journal.keep(self.sequence.get(), record);
             }
             self.records.push(view, &(record.len() as u32).to_le_bytes(), record);
             self.after_data |= transaction.after_data;
@@ -110,7 +111,7 @@ impl Gathered {
     }
 
     /// Numbers the next transaction as the one after `sequence`. No record is waiting.
-    pub fn go_on_after(&mut self, sequence: u64) {
+    pub fn go_on_after(&mut self, sequence: TransactionNumber) {
         (self.sequence, self.taken_sequence) = (sequence, sequence);
     }
 }

@@ -26,6 +26,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::layout::{BLOCK_BYTES, LOG_START, Layout};
+use crate::numbers::{BlockNumber, TransactionNumber};
 
 /// Each transaction in a commit is preceded by its length.
 const LENGTH_BYTES: usize = size_of::<u32>();
@@ -63,7 +64,7 @@ struct Header {
     payload_bytes: U32,
     nonce: U64,
     position: U64,
-    first_sequence: U64,
+    first_sequence: TransactionNumber,
 }
 
 impl Mark {
@@ -92,7 +93,11 @@ impl Layout {
 
     /// The one or two pieces of the ring that `blocks` from `position` fall in: the first block of
     /// each, and which of the bytes go there.
-    fn log_pieces(self, position: u64, blocks: usize) -> impl Iterator<Item = (u64, Range<usize>)> {
+    fn log_pieces(
+        self,
+        position: u64,
+        blocks: usize,
+    ) -> impl Iterator<Item = (BlockNumber, Range<usize>)> {
         let offset = position % self.log_blocks;
         let cut = blocks.min((self.log_blocks - offset) as usize) * BLOCK_BYTES;
         let pieces = [(LOG_START + offset, 0..cut), (LOG_START, cut..blocks * BLOCK_BYTES)];

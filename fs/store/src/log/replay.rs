@@ -8,6 +8,7 @@ use crate::disk::Damage;
 use crate::engine::Engine;
 use crate::layout::{BLOCK_BYTES, LOG_START};
 use crate::memory::Buffer;
+use crate::numbers::{BlockNumber, TransactionNumber};
 use crate::transaction::{Grant, Transaction};
 
 /// What a replay takes from the log.
@@ -23,8 +24,8 @@ pub(crate) enum Replay {
 
 /// A commit whose checksum is right.
 pub(crate) struct Commit<'a> {
-    pub block: u64,
-    pub first_sequence: u64,
+    pub block: BlockNumber,
+    pub first_sequence: TransactionNumber,
     pub payload: &'a [u8],
 }
 
@@ -72,7 +73,7 @@ impl Engine {
             if end.position - live.start.position > self.layout.log_blocks {
                 return Err(Damage::new(block, "the log runs into its own start"));
             }
-            let first_sequence = header(buffer).first_sequence.get();
+            let first_sequence = header(buffer).first_sequence;
             visit(&Commit { block, first_sequence, payload: &buffer[HEADER_BYTES..len] })?;
             self.live.lock().end = end;
         }
@@ -114,7 +115,7 @@ impl Engine {
         let flawed = |flaw| Damage::new(commit.block, flaw);
         let last = self.gathered.lock().sequence;
         // The first commits may hold transactions that the checkpoint has too.
-        let known = (last + 1).checked_sub(commit.first_sequence);
+        let known = (last + 1).get().checked_sub(commit.first_sequence.get());
         let known = known.ok_or(flawed("transactions are missing before this commit"))?;
         for record in commit.records().skip(known as usize) {
             let sound = |transaction: &Transaction| self.check_transaction(transaction).is_ok();

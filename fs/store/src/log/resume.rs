@@ -8,6 +8,7 @@ use alloc::vec::Vec;
 use wappa::{Context, Errno, Result};
 
 use crate::engine::Engine;
+use crate::numbers::TransactionNumber;
 use crate::superblock::Stale;
 use crate::transaction::{Grant, Transaction};
 
@@ -41,9 +42,9 @@ impl Engine {
     }
 
     /// Tells the host that it need keep no transaction up to `sequence`.
-    pub fn report_durable(&self, sequence: u64) {
+    pub fn report_durable(&self, sequence: TransactionNumber) {
         if let Some(journal) = self.journal.as_ref() {
-            journal.durable(sequence);
+            journal.durable(sequence.get());
         }
     }
 }

@@ -15,8 +15,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_mut, tran
 
 use super::bitmap;
 use crate::disk::{Damage, Disk};
-use crate::layout::{GROUP_BLOCKS, Layout, TABLE_ENTRIES};
+use crate::layout::{Layout, TABLE_ENTRIES};
 use crate::memory::{Buffer, CheckedPage, List};
+use crate::numbers::BlockNumber;
 use crate::transaction::Grant;
 
 const COPY_SHIFT: u32 = 30;
@@ -71,11 +72,11 @@ pub(crate) enum Part {
 }
 
 impl Part {
-    fn block(self, copy: u32) -> u64 {
+    fn block(self, copy: u32) -> BlockNumber {
         let first = match self {
-            Part::Bitmap(group) => group * GROUP_BLOCKS + 2,
-            Part::Table(table) => table * TABLE_ENTRIES * GROUP_BLOCKS + 4,
-            Part::Root => 6,
+            Part::Bitmap(group) => BlockNumber::in_group(group, 2),
+            Part::Table(table) => BlockNumber::in_group(table * TABLE_ENTRIES, 4),
+            Part::Root => BlockNumber::in_group(0, 6),
         };
         first + u64::from(copy == 2)
     }
@@ -215,7 +216,7 @@ pub(crate) fn apply(bitmap: &mut Page, grant: Grant) -> Result<(), Damage> {
         Grant::Release(_) => (false, "it was freed while free"),
     };
     let changed = bitmap::set(bitmap, grant.run().bits(), value);
-    if changed { Ok(()) } else { Err(Damage::new(grant.run().start, flaw)) }
+    if changed { Ok(()) } else { Err(Damage::new(grant.run().first(), flaw)) }
 }
 
 /// Sorts `grants` as `write_changed` wants them.

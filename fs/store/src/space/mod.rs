@@ -172,9 +172,9 @@ impl Space {
                         bitmap::set(view.page_mut(group.bitmap), run.bits(), false);
                     }
                     self.free += u64::from(run.len);
-                    self.cursors[Stream::Nodes as usize].rewind(run.start);
+                    self.cursors[Stream::Nodes as usize].rewind(run.first());
                     if run.len >= ATTRACTIVE_BLOCKS {
-                        self.cursors[Stream::Data as usize].rewind(run.start);
+                        self.cursors[Stream::Data as usize].rewind(run.first());
                     }
                 }
             }

@@ -14,6 +14,7 @@ use super::{Group, Need, Space, bitmap};
 use crate::disk::Damage;
 use crate::engine::Engine;
 use crate::layout::{GROUP_BLOCKS, Run, TABLE_ENTRIES};
+use crate::numbers::BlockNumber;
 
 /// Shorter runs are passed over for a while, by a request that they would not satisfy.
 const DECENT_BLOCKS: usize = 64;
@@ -31,13 +32,13 @@ pub(crate) enum Stream {
 
 #[derive(Clone, Copy, Default, Hash, Serialize, Deserialize)]
 pub(super) struct Cursor {
-    block: u64,
+    block: BlockNumber,
     /// How many groups in a row have lacked a decent run.
     misses: u32,
 }
 
 impl Cursor {
-    pub fn rewind(&mut self, block: u64) {
+    pub fn rewind(&mut self, block: BlockNumber) {
         if block < self.block {
             *self = Cursor { block, misses: 0 };
         }
@@ -55,7 +56,7 @@ impl Space {
         let group = self.group(index)?;
         let mut page = view.write(group.bitmap);
         let Some(bits) = choose(&page).filter(|bits| !bits.is_empty()) else { return Some(None) };
-        let run = Run::new(index * GROUP_BLOCKS + bits.start as u64, bits.len() as u32);
+        let run = Run::at(BlockNumber::in_group(index, bits.start), bits.len());
         bitmap::set(&mut page, bits, true);
         group.unsettled += u64::from(run.len);
         self.free -= u64::from(run.len);
@@ -65,33 +66,33 @@ impl Space {
 
 impl Engine {
     /// Turns up to `wanted` reserved blocks into a run, at `goal` if that is free.
-    pub fn place(&self, stream: Stream, wanted: u64, goal: Option<u64>) -> Result<Run> {
+    pub fn place(&self, stream: Stream, wanted: u64, mut goal: Option<BlockNumber>) -> Result<Run> {
         let most = wanted.clamp(1, GROUP_BLOCKS) as usize;
-        let mut goal = goal;
         let mut own_cursor = None;
         let mut laps = 0;
         while laps < MAX_LAPS {
             let view = self.pages.shared();
             let mut space = self.space.lock();
             if let Some(goal) = goal.take() {
-                let bit = (goal % GROUP_BLOCKS) as usize;
+                let bit = goal.bit();
                 let within = bit..bitmap::BITS.min(bit + most);
                 let at_goal = |page: &Page| Some(bit..bitmap::find(page, within, true));
-                if let Some(Some(run)) = space.take(&view, goal / GROUP_BLOCKS, at_goal) {
+                if let Some(Some(run)) = space.take(&view, goal.group(), at_goal) {
                     space.unreserve(run.len.into());
                     return Ok(run);
                 }
             }
             let cursor = own_cursor.get_or_insert(space.cursors[stream as usize]);
-            let (mut index, bit) = (cursor.block / GROUP_BLOCKS, cursor.block % GROUP_BLOCKS);
+            let (mut index, bit) = (cursor.block.group(), cursor.block.bit());
             let patient = cursor.misses < PATIENCE_GROUPS && matches!(stream, Stream::Data);
             let enough = if patient { most.min(DECENT_BLOCKS) } else { 1 };
-            let next_fit = |page: &Page| bitmap::find_clear(page, bit as usize, enough, most);
+            let next_fit = |page: &Page| bitmap::find_clear(page, bit, enough, most);
             match space.take(&view, index, next_fit) {
                 Some(Some(run)) => {
                     let decent = run.len as usize >= DECENT_BLOCKS;
                     let misses = if patient || decent { 0 } else { cursor.misses };
-                    space.cursors[stream as usize] = Cursor { block: run.end() - 1, misses };
+                    space.cursors[stream as usize] =
+                        Cursor { block: BlockNumber::new(run.end() - 1), misses };
                     space.unreserve(run.len.into());
                     return Ok(run);
                 }
@@ -110,7 +111,7 @@ impl Engine {
             if index >= self.layout.groups() {
                 (index, laps) = (0, laps + 1);
             }
-            cursor.block = index * GROUP_BLOCKS;
+            cursor.block = BlockNumber::in_group(index, 0);
         }
         log::error!("the space map has no free block, though its counts do; unmount and run fsck");
         Err(Errno::EUCLEAN)
@@ -133,19 +134,19 @@ impl Engine {
         let is_free = |page: &Page| bitmap::find(page, run.bits(), true) == run.bits().end;
         match self.take_from(run.group(), |_, page| is_free(page).then(|| run.bits()))? {
             Some(_) => Ok(()),
-            None => Err(Damage::new(run.start, "the log allocates it while it is in use").into()),
+            None => Err(Damage::new(run.first(), "the log allocates it while it is in use").into()),
         }
     }
 
     /// Discards the free runs of at least `least` blocks in `blocks`, and counts their blocks. Each
     /// is placed meanwhile, so that nobody writes to it.
-    pub fn trim(&self, blocks: Range<u64>, least: u64) -> Result<u64> {
-        let (mut next, end) = (blocks.start, blocks.end.min(self.layout.blocks));
+    pub fn trim(&self, blocks: Range<BlockNumber>, least: u64) -> Result<u64> {
+        let (mut next, end) = (blocks.start, blocks.end.min(BlockNumber::new(self.layout.blocks)));
         let (least, mut trimmed) = (least.clamp(1, GROUP_BLOCKS) as usize, 0);
         while next < end {
             self.state.check_writable()?;
-            let (index, bit) = (next / GROUP_BLOCKS, (next % GROUP_BLOCKS) as usize);
-            let limit = (end - index * GROUP_BLOCKS).min(GROUP_BLOCKS) as usize;
+            let (index, bit) = (next.group(), next.bit());
+            let limit = if end.group() == index { end.bit() } else { bitmap::BITS };
             let choose = |spare: u64, page: &Page| {
                 // Half stays for the writes that come meanwhile.
                 let most = (spare / 2).min(GROUP_BLOCKS) as usize;
@@ -154,14 +155,14 @@ impl Engine {
                 Some(bits.start..bits.end.min(limit)).filter(|bits| bits.len() >= least)
             };
             let Some(run) = self.take_from(index, choose)? else {
-                next = (index + 1) * GROUP_BLOCKS;
+                next = BlockNumber::in_group(index + 1, 0);
                 continue;
             };
             let discarded = self.disk.discard(run);
             self.unplace(run);
             self.space.lock().unreserve(run.len.into());
             discarded?;
-            (next, trimmed) = (run.end(), trimmed + u64::from(run.len));
+            (next, trimmed) = (BlockNumber::new(run.end()), trimmed + u64::from(run.len));
         }
         Ok(trimmed)
     }

@@ -10,6 +10,7 @@ use wappa::pages::{Exclusive, PageId, View};
 use zerocopy::{IntoBytes, little_endian::U32};
 
 use super::{Anchor, CAPACITY, Child, MAX_ROOT_LEVEL, Node, Root, SCRATCH_EPOCH, Trees, page_kind};
+use crate::numbers::BlockNumber;
 use crate::{Key, Tree};
 
 /// The writable nodes from a root down to a leaf, each with its index in its parent.
@@ -20,7 +21,7 @@ pub(crate) struct Editor<'a, 'v> {
     trees: Trees,
     tree: Tree,
     /// The blocks of the clean nodes that were changed or dropped.
-    pub released: Vec<u64>,
+    pub released: Vec<BlockNumber>,
 }
 
 impl<'a, 'v> Editor<'a, 'v> {
@@ -128,13 +129,13 @@ impl<'a, 'v> Editor<'a, 'v> {
         if self.node(page).epoch == epoch {
             return page;
         }
-        if child.block == 0 {
+        if !child.is_on_disk() {
             let (frozen, level) = (page, self.node(page).level());
             page = self.view.alloc(page_kind(level));
             let (from, to) = self.view.pair_mut(frozen, page);
             to.copy_from_slice(from);
         } else {
-            self.released.push(child.block.get());
+            self.released.push(child.block);
             self.anchor().clean -= 1;
         }
         self.anchor().writable += 1;
@@ -153,8 +154,8 @@ impl<'a, 'v> Editor<'a, 'v> {
     /// Lets go of a resident node. A frozen one is left to the checkpoint that is writing it.
     fn drop_node(&mut self, child: Child) {
         let (Some(page), epoch) = (child.resident(), self.epoch()) else { return };
-        if child.block != 0 {
-            self.released.push(child.block.get());
+        if child.is_on_disk() {
+            self.released.push(child.block);
             self.anchor().clean -= 1;
         } else if self.node(page).epoch != epoch {
             return;

@@ -63,7 +63,7 @@ fn first_resident(branch: &Node, from: usize) -> Option<usize> {
 
 fn evict_child(view: &mut Exclusive, parent: PageId, index: usize, even_if_used: bool) -> bool {
     let child = Node::of(&view.read(parent)).child(index);
-    let Some(page) = child.resident().filter(|_| child.block != 0) else { return false };
+    let Some(page) = child.resident().filter(|_| child.is_on_disk()) else { return false };
     if view.take_used(page) && !even_if_used {
         return false;
     }

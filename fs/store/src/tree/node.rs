@@ -17,6 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_mut, tran
 
 use super::Bounds;
 use crate::layout::{Layout, Run};
+use crate::numbers::{BlockNumber, Generation};
 use crate::{Key, Transaction};
 
 /// The bytes that a node has for slots and values.
@@ -32,24 +33,22 @@ const _: () = assert!(SLOT_BYTES + Transaction::MAX_VALUE_BYTES <= CAPACITY / 4)
 #[derive(Clone, Copy)]
 pub(crate) struct Seal {
     pub checksum: u32,
-    /// The low half of the number of the checkpoint that wrote it.
+    /// The low half of the generation of the checkpoint that wrote it.
     generation: u32,
 }
 
 impl Seal {
-    pub fn is_from_no_later_than(self, generation: u64) -> bool {
-        (generation as u32).wrapping_sub(self.generation) < 1 << 31
+    pub fn is_from_no_later_than(self, generation: Generation) -> bool {
+        (generation.get() as u32).wrapping_sub(self.generation) < 1 << 31
     }
 }
 
 /// A reference to a node.
-#[derive(
-    Clone, Copy, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, KnownLayout,
-)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Child {
-    /// Where the node lies on disk, or zero if it has changed since.
-    pub block: U64,
+    /// Where the node lies on disk, or `NONE` if it has changed since.
+    pub block: BlockNumber,
     pub checksum: U32,
     /// Where it lies in memory, or zero if it does not. Always zero on disk.
     pub page: U32,
@@ -65,9 +64,14 @@ impl Child {
         PageId::new(self.page.get())
     }
 
+    #[inline]
+    pub fn is_on_disk(self) -> bool {
+        self.block != BlockNumber::NONE
+    }
+
     /// The node's page, if the node is not on disk.
     pub fn unwritten(self) -> Option<PageId> {
-        self.resident().filter(|_| self.block == 0)
+        self.resident().filter(|_| !self.is_on_disk())
     }
 }
 
@@ -252,8 +256,8 @@ impl Node {
     }
 
     /// Finishes the disk form, and returns its checksum.
-    pub fn seal(&mut self, seed: u32, generation: u64) -> u32 {
-        self.epoch = (generation << 32).into();
+    pub fn seal(&mut self, seed: u32, generation: Generation) -> u32 {
+        self.epoch = (generation.get() << 32).into();
         let checksum = self.checksum(seed);
         self.epoch |= u64::from(checksum);
         checksum
@@ -301,8 +305,7 @@ impl Node {
         if !keys.all(|key| bounds.contains(key) && previous.replace(key) < Some(key)) {
             return Err("its keys are out of order");
         }
-        let is_sound =
-            |child: Child| child.page == 0 && layout.holds(Run::new(child.block.get(), 1));
+        let is_sound = |child: Child| child.page == 0 && layout.holds(Run::at(child.block, 1));
         if level > 0 && !(0..self.len()).all(|index| is_sound(self.child(index))) {
             return Err("a child lies outside the volume");
         }
