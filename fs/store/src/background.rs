@@ -4,9 +4,10 @@
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
-use wappa::{Instant, Result};
+use wappa::Instant;
 
 use crate::engine::Engine;
+use crate::error::Result;
 use crate::log::Gathered;
 
 /// The longest that a checkpoint is put off, unless commits are put off for longer.

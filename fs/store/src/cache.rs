@@ -6,8 +6,9 @@ use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use wappa::Result;
 use wappa::pages::{Exclusive, PAGE_BYTES, View};
 
-use crate::disk::{Damage, Disk};
+use crate::disk::Disk;
 use crate::engine::Engine;
+use crate::error::Error;
 use crate::layout::Layout;
 use crate::memory::Buffer;
 use crate::tree::{Child, Node, Step, page_kind};
@@ -77,14 +78,14 @@ pub(crate) fn read_node(
     layout: Layout,
     seed: u32,
     step: &Step,
-) -> Result<Buffer, Damage> {
+) -> Result<Buffer, Error> {
     let block = step.child.block;
-    let mut buffer = disk.read_block(block).map_err(|errno| Damage::unreadable(block, errno))?;
+    let mut buffer = disk.read_block(block)?;
     let node = Node::of_mut(buffer.page_mut());
     if node.unseal(seed).is_none_or(|seal| step.child.checksum != seal.checksum) {
-        return Err(Damage::new(block, "the node's checksum is wrong"));
+        return Err(Error::damage(block, "the node's checksum is wrong"));
     }
-    node.verify(step.level, step.bounds, layout).map_err(|flaw| Damage::new(block, flaw))?;
+    node.verify(step.level, step.bounds, layout).map_err(|flaw| Error::damage(block, flaw))?;
     Ok(buffer)
 }
 
@@ -145,7 +146,7 @@ impl Engine {
 
     /// Loads the first absent node on the way to `key` in the durable tree.
     #[cold]
-    pub fn load(&self, key: Key, loads: &mut Loads) -> Result<(), Damage> {
+    pub fn load(&self, key: Key, loads: &mut Loads) -> Result<(), Error> {
         loads.count = loads.count.saturating_add(1);
         if loads.count >= LOADS_BEFORE_PINNING {
             loads.pin();
@@ -163,7 +164,7 @@ impl Engine {
             return Ok(());
         };
         let contents = read?;
-        view.reserve(1).map_err(|errno| Damage::unreadable(now.child.block, errno))?;
+        view.reserve(1)?;
         let page = view.alloc(page_kind(now.level));
         view.page_mut(page).copy_from_slice(&contents);
         let child = Child { page: page.get().into(), ..now.child };

@@ -16,11 +16,11 @@
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
-use wappa::Result;
 use wappa::pages::{PageId, View};
 
 use crate::Tree;
 use crate::engine::Engine;
+use crate::error::Result;
 use crate::layout::Run;
 use crate::log::Gathered;
 use crate::memory::List;
@@ -66,7 +66,7 @@ impl Engine {
             return Ok(());
         }
         self.write_checkpoint(&mut superblock)
-            .map_err(|errno| self.state.fail("a checkpoint", errno))
+            .map_err(|error| self.state.fail("a checkpoint", error))
     }
 
     #[inline(never)]

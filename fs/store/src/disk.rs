@@ -1,10 +1,11 @@
-//! The device in blocks, with buffers for it and a log line for whatever goes wrong.
+//! The device, addressed in blocks. Its errors name the request that failed.
 
 use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use wappa::{Errno, Result, Span, block::BlockDevice, log};
+use wappa::{Span, block::BlockDevice};
 
+use crate::error::{Error, Request, Result};
 use crate::layout::{BLOCK_BYTES, Run};
 use crate::memory::{Buffer, Pool, Staging};
 use crate::numbers::BlockNumber;
@@ -30,7 +31,7 @@ impl Disk {
     pub fn read(&self, block: BlockNumber, buffer: &mut [u8]) -> Result<()> {
         self.blocks_read.fetch_add((buffer.len() / BLOCK_BYTES) as u64, Relaxed);
         let result = self.device.read(block.offset_bytes(), buffer);
-        result.inspect_err(|errno| log::error!("cannot read block {block}: {errno}"))
+        result.map_err(|errno| Error::device(Request::Read(block), errno))
     }
 
     /// Reads one block into a buffer from the pool. Returning it there saves an allocation.
@@ -43,7 +44,7 @@ impl Disk {
     pub fn write(&self, block: BlockNumber, data: &[u8]) -> Result<()> {
         self.blocks_written.fetch_add((data.len() / BLOCK_BYTES) as u64, Relaxed);
         let result = self.device.write(block.offset_bytes(), data);
-        result.inspect_err(|errno| log::error!("cannot write block {block}: {errno}"))
+        result.map_err(|errno| Error::device(Request::Write(block), errno))
     }
 
     /// Writes the first blocks of `data` across `runs`, all at once.
@@ -58,53 +59,19 @@ impl Disk {
             done += len;
         }
         self.blocks_written.fetch_add((done / BLOCK_BYTES) as u64, Relaxed);
-        self.device.write_all(&writes).inspect_err(|errno| {
-            let blocks: Vec<_> = writes.iter().map(|write| write.0 / BLOCK_BYTES as u64).collect();
-            log::error!("cannot write at one of the blocks {blocks:?}: {errno}");
+        self.device.write_all(&writes).map_err(|errno| {
+            let first = writes.first().map_or(0, |(address, _)| address / BLOCK_BYTES as u64);
+            Error::device(Request::WriteBatch(BlockNumber::new(first)), errno)
         })
     }
 
     pub fn flush(&self) -> Result<()> {
         self.flushes.fetch_add(1, Relaxed);
-        self.device.flush().inspect_err(|errno| log::error!("cannot flush the device: {errno}"))
+        self.device.flush().map_err(|errno| Error::device(Request::Flush, errno))
     }
 
-    pub fn discard(&self, run: Run) -> Result<()> {
+    pub fn discard(&self, run: Run) -> wappa::Result<()> {
         let bytes = u64::from(run.len) * BLOCK_BYTES as u64;
         self.device.discard(Span::new(run.first().offset_bytes(), bytes))
-    }
-}
-
-/// What is wrong with a block that was read.
-#[derive(Clone, Copy)]
-pub(crate) struct Damage {
-    pub block: BlockNumber,
-    pub flaw: &'static str,
-    pub errno: Errno,
-}
-
-impl Damage {
-    pub fn new(block: BlockNumber, flaw: &'static str) -> Damage {
-        Damage { block, flaw, errno: Errno::EUCLEAN }
-    }
-
-    pub fn unreadable(block: BlockNumber, errno: Errno) -> Damage {
-        Damage { block, flaw: "it cannot be read", errno }
-    }
-}
-
-impl core::fmt::Display for Damage {
-    fn fmt(&self, f: &mut core::fmt::Formatter) -> core::fmt::Result {
-        write!(f, "block {} is damaged: {}", self.block, self.flaw)
-    }
-}
-
-impl From<Damage> for Errno {
-    #[cold]
-    fn from(damage: Damage) -> Errno {
-        if damage.errno == Errno::EUCLEAN {
-            log::error!("{damage}; unmount and run fsck");
-        }
-        damage.errno
     }
 }

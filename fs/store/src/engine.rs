@@ -20,10 +20,11 @@ use core::hash::{Hash, Hasher};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 use wappa::guard::{Guarded, GuardedMutex};
-use wappa::{Errno, Instant, Journal, Mount, Result, log, pages::Pages, sync::Mutex, worker::Bell};
+use wappa::{Errno, Instant, Journal, Mount, Result, pages::Pages, sync::Mutex, worker::Bell};
 
 use crate::cache::{Limits, Reclaim};
 use crate::disk::Disk;
+use crate::error::Error;
 use crate::layout::Layout;
 use crate::log::{Gathered, GroupCommit, Live};
 use crate::memory::{self, Staging};
@@ -185,13 +186,11 @@ impl State {
     }
 
     #[cold]
-    pub fn fail(&self, what: &str, errno: Errno) -> Errno {
+    pub fn fail(&self, what: &str, mut error: Error) -> Error {
         if self.0.fetch_max(FAILED, SeqCst) < FAILED {
-            log::error!(
-                "{what} failed ({errno}); the volume is read-only until it is mounted again"
-            );
+            error = error.log_as_fatal(what);
         }
-        if errno == Errno::EUCLEAN { errno } else { Errno::EIO }
+        error.returned_as(if error.errno == Errno::EUCLEAN { Errno::EUCLEAN } else { Errno::EIO })
     }
 
     pub fn shut_down(&self) {

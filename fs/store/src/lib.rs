@@ -23,6 +23,7 @@ mod cache;
 mod checkpoint;
 mod disk;
 mod engine;
+mod error;
 mod grow;
 mod handover;
 mod inspect;

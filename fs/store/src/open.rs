@@ -2,11 +2,12 @@
 
 use alloc::{format, sync::Arc};
 
-use wappa::{Context, Errno, Failure, Mount, Result, Start};
+use wappa::{Context, Errno, Failure, Mount, Start};
 
 use crate::cache::read_node;
-use crate::disk::{Damage, Disk};
+use crate::disk::Disk;
 use crate::engine::Engine;
+use crate::error::{Error, Result};
 use crate::layout::{BLOCK_BYTES, Layout, MAX_BLOCKS, MIN_BLOCKS, Run, SUPERBLOCKS};
 use crate::log::Replay;
 use crate::memory::Buffer;
@@ -28,18 +29,18 @@ pub(crate) fn disk(mount: &Mount) -> Result<Disk, Failure> {
     Ok(Disk::new(device.clone()))
 }
 
-/// Explains a failure that the damage of one block caused.
-fn unmountable(damage: Damage) -> Failure {
-    Failure::new(damage.errno, format!("{damage}; check the device, and run `wappa fsck --repair`"))
+/// Explains why the checkpoint or the log cannot be read.
+fn unmountable(error: Error) -> Failure {
+    Failure::new(error.errno, format!("{error}; check the device, and run `wappa fsck --repair`"))
 }
 
-pub(crate) fn read_root(disk: &Disk, superblock: &Superblock) -> Result<(Root, Buffer), Damage> {
+pub(crate) fn read_root(disk: &Disk, superblock: &Superblock) -> Result<(Root, Buffer)> {
     let (block, checksum, layout) =
         (superblock.root_block, superblock.root_checksum, superblock.layout());
     let root =
         Root { child: Child { block, checksum, page: 0.into() }, level: superblock.root_level };
     if root.level.get() as usize > MAX_ROOT_LEVEL || !layout.holds(Run::at(block, 1)) {
-        return Err(Damage::new(SUPERBLOCKS[0], "it names an impossible root"));
+        return Err(Error::damage(SUPERBLOCKS[0], "it names an impossible root"));
     }
     Ok((root, read_node(disk, layout, superblock.seed(), &Step::first(root))?))
 }

@@ -9,10 +9,10 @@
 
 use alloc::{sync::Arc, vec::Vec};
 
-use wappa::{Context, Errno, Failure, Mount, Report, Result};
+use wappa::{Context, Errno, Failure, Mount, Report};
 
-use crate::disk::Damage;
 use crate::engine::Engine;
+use crate::error::{Error, Result};
 use crate::layout::BLOCK_BYTES;
 use crate::log::Replay;
 use crate::memory::Buffer;
@@ -94,7 +94,7 @@ impl Salvage<'_> {
         })?;
         for block in nodes.into_iter().filter(|&block| block != BlockNumber::NONE) {
             if !self.used.add(Run::at(block, 1)) {
-                return Err(Damage::new(block, "it is in the tree twice").into());
+                return Err(Error::damage(block, "it is in the tree twice"));
             }
         }
         for (step, damage) in damaged {
@@ -140,7 +140,7 @@ impl Salvage<'_> {
             let buffer = &mut buffer[..run.len as usize * BLOCK_BYTES];
             let all_read = engine.disk.read(run.first(), buffer).is_ok();
             for (block, page) in run.blocks().zip(buffer.as_chunks_mut().0) {
-                if !all_read && engine.disk.read(block, page).is_err() {
+                if !all_read && engine.disk.read(block, page).map_err(Error::log).is_err() {
                     continue;
                 }
                 let node = Node::of_mut(page);
@@ -199,7 +199,7 @@ impl Salvage<'_> {
             gathered.make_room_for_grants(&mut view, 1)?;
             gathered.add_grant(&view, Grant::Claim(run));
         }
-        if engine.space.lock().is_overbooked() { Err(Errno::ENOSPC) } else { Ok(()) }
+        if engine.space.lock().is_overbooked() { Err(Errno::ENOSPC.into()) } else { Ok(()) }
     }
 
     /// Applies a change without giving it a number, which the log may yet have a use for.

@@ -54,8 +54,12 @@ impl Store {
         match mount.journal.as_ref().map(|journal| journal.resume(store.sequence())).transpose()? {
             Some(backlog) if mount.start == Start::Resuming && !mount.read_only => {
                 let resumed = store.engine.resume(cx, &backlog.changes, store.stale.lock().take());
-                let explain = |errno| format!("cannot redo what was not yet durable ({errno})");
-                resumed.map_err(|errno| Failure::new(errno, explain(errno)))?;
+                resumed.map_err(|error| {
+                    Failure::new(
+                        error.errno,
+                        format!("cannot redo what was not yet durable ({error})"),
+                    )
+                })?;
             }
             _ => store.set_read_only(cx, mount.read_only)?,
         }
@@ -133,9 +137,9 @@ impl Store {
         }
         engine.superblock.lock().check_writable(&self.schema)?;
         let mut stale = self.stale.lock();
-        engine.start_writing(cx, *stale).map_err(|errno| {
+        engine.start_writing(cx, *stale).map_err(|error| {
             let advice = "check the device and run `wappa fsck`, or mount with -o ro";
-            Failure::new(errno, format!("cannot write to the volume ({errno}); {advice}"))
+            Failure::new(error.errno, format!("cannot write to the volume ({error}); {advice}"))
         })?;
         *stale = None;
         Ok(())
@@ -191,12 +195,12 @@ impl Store {
     /// Makes durable every transaction, and every write to the device, that came before. Callers
     /// who overlap share one commit. If it fails, the store is read-only from then on.
     pub fn sync(&self) -> Result<()> {
-        self.engine.commit()
+        Ok(self.engine.commit()?)
     }
 
     /// Also takes a checkpoint, so that the volume needs no recovery. An unmount ends with this.
     pub fn settle(&self) -> Result<()> {
-        self.engine.settle()
+        Ok(self.engine.settle()?)
     }
 
     /// Stops writing for good.
@@ -223,7 +227,7 @@ impl Store {
     /// easy. A crash frees the run unless a transaction has [claimed](Transaction::claim) it.
     pub fn place(&self, wanted: u64, goal: Option<u64>) -> Result<Run> {
         self.check_writable()?;
-        self.engine.place(Stream::Data, wanted, goal.map(BlockNumber::new))
+        Ok(self.engine.place(Stream::Data, wanted, goal.map(BlockNumber::new))?)
     }
 
     /// Undoes `place`, for blocks that were not claimed and that no write is on its way to. They are
@@ -245,7 +249,7 @@ impl Store {
             return Err(wappa::Errno::EINVAL);
         }
         self.settle()?;
-        self.engine.trim(BlockNumber::new(blocks.start)..BlockNumber::new(blocks.end), least)
+        Ok(self.engine.trim(BlockNumber::new(blocks.start)..BlockNumber::new(blocks.end), least)?)
     }
 
     /// How full the store is.

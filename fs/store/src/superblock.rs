@@ -7,11 +7,12 @@
 use alloc::format;
 
 use serde::{Deserialize, Serialize};
-use wappa::{Errno, Fact, Failure, Result, crc32c, log};
+use wappa::{Errno, Fact, Failure, crc32c, log};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::disk::Disk;
+use crate::error::{Error, Result};
 use crate::layout::{BLOCK_BYTES, Layout, SUPERBLOCKS};
 use crate::memory::CheckedPage;
 use crate::numbers::{BlockNumber, Generation, TransactionNumber};
@@ -180,12 +181,12 @@ fn choose(disk: &Disk, schema: &Schema, even_if_wiped: bool) -> Result<Found, Fa
     let name = schema.name;
     let read = |block: BlockNumber| {
         (block.get() < disk.blocks())
-            .then(|| disk.read_block(block).map(|copy| Sealed(copy.into())))
+            .then(|| disk.read_block(block).map_err(Error::log).map(|copy| Sealed(copy.into())))
     };
     let copies = SUPERBLOCKS.map(read);
     let any_is_intact = copies.iter().flatten().flatten().any(|copy| copy.is_intact());
     match &copies[0] {
-        Some(Err(_)) => {}
+        Some(Err(())) => {}
         Some(Ok(first)) if first.magic == MAGIC && any_is_intact => {}
         Some(Ok(first)) if first.magic == MAGIC => first.check_version()?,
         _ if any_is_intact && even_if_wiped => {}

@@ -5,8 +5,8 @@ use alloc::{boxed::Box, collections::BTreeMap, vec::Vec};
 use wappa::pages::Page;
 use wappa::{Errno, Result};
 
-use crate::disk::Damage;
 use crate::engine::Engine;
+use crate::error::Error;
 use crate::layout::BLOCK_BYTES;
 use crate::memory::Buffer;
 use crate::numbers::BlockNumber;
@@ -19,7 +19,7 @@ pub(crate) enum Sight<'a> {
     Node(&'a Step),
     Item(Key, &'a [u8]),
     /// The node that was sighted last cannot be loaded.
-    Damage(&'a Step, Damage),
+    Damage(&'a Step, Error),
 }
 
 impl Engine {

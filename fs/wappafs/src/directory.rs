@@ -6,7 +6,7 @@ use wappa::{Attr, DirEntry, Errno, Ino, Name, Result};
 use wappa_store::{Key, Tree};
 
 use crate::WappaFs;
-use crate::format::{Entry, Inode, damaged, keys_from, kind};
+use crate::format::{Entry, Inode, damaged, keys_from, kind, malformed};
 
 /// Where a name is in a directory, or would go.
 #[derive(Clone, Copy)]
@@ -59,7 +59,7 @@ impl WappaFs {
                 }
             })?;
         let absent = if vacant <= last { Place::Vacant(vacant) } else { Place::Crowded };
-        taken.unwrap_or(Ok(absent)).map_err(damaged)
+        taken.unwrap_or(Ok(absent)).map_err(malformed)
     }
 
     /// The inode that the entry under `key` names, which must agree with it.
@@ -72,7 +72,8 @@ impl WappaFs {
             {
                 Ok(inode)
             }
-            Ok(_) | Err(Errno::ESTALE) => Err(damaged(key)),
+            Ok(_) => Err(damaged(key, "disagrees with the inode that it names")),
+            Err(Errno::ESTALE) => Err(damaged(key, "names an inode that is missing")),
             Err(errno) => Err(errno),
         }
     }
@@ -96,7 +97,7 @@ impl WappaFs {
         emit: &mut dyn FnMut(DirEntry) -> ControlFlow<()>,
     ) -> Result<()> {
         let keys = keys_from(dir.0, kind::ENTRY, position);
-        let malformed = self.store.scan(Tree::Durable, keys, |key, value| {
+        let bad_key = self.store.scan(Tree::Durable, keys, |key, value| {
             let entry = Entry::decode(value).and_then(|(entry, name)| {
                 Some(DirEntry::new(
                     Name::new(name).ok()?,
@@ -107,6 +108,6 @@ impl WappaFs {
             });
             entry.map_or(Break(Some(key)), |entry| emit(entry).map_break(|()| None))
         })?;
-        malformed.flatten().map_or(Ok(()), |key| Err(damaged(key)))
+        bad_key.flatten().map_or(Ok(()), |key| Err(malformed(key)))
     }
 }

@@ -183,7 +183,7 @@ impl WappaFs {
         visit: &mut dyn FnMut(Piece) -> bool,
     ) -> Result<()> {
         let mut previous_end = 0;
-        let malformed =
+        let bad_key =
             self.store.scan(tree, keys_from(ino.0, kind::EXTENT, block), |key, value| {
                 let Some(piece) =
                     self.piece(tree, key, value).filter(|it| it.first >= previous_end)
@@ -193,6 +193,7 @@ impl WappaFs {
                 previous_end = piece.end();
                 if visit(piece) { Continue(()) } else { Break(None) }
             })?;
-        malformed.flatten().map_or(Ok(()), |key| Err(damaged(key)))
+        let flaw = "is malformed, or overlaps the one before it";
+        bad_key.flatten().map_or(Ok(()), |key| Err(damaged(key, flaw)))
     }
 }

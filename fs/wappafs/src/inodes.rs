@@ -7,7 +7,7 @@ use wappa::{Attr, Context, Errno, FileType, Ino, Result, SetAttr};
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::WappaFs;
-use crate::format::{BLOCK_BYTES, CHUNK_BYTES, Inode, MAX_INO, damaged, kind};
+use crate::format::{BLOCK_BYTES, CHUNK_BYTES, Inode, MAX_INO, damaged, kind, malformed};
 
 /// The key `count` chunks after `first`.
 pub(crate) fn chunk_key(first: Key, count: usize) -> Key {
@@ -28,7 +28,7 @@ impl WappaFs {
         }
         let key = Inode::key(ino);
         let found = self.store.get(Tree::Durable, key, |value| Inode::decode(ino, value))?;
-        found.ok_or(Errno::ESTALE)?.ok_or_else(|| damaged(key))
+        found.ok_or(Errno::ESTALE)?.ok_or_else(|| malformed(key))
     }
 
     pub(crate) fn regular_file(&self, ino: Ino) -> Result<Inode> {
@@ -94,6 +94,10 @@ impl WappaFs {
             bytes.extend_from_slice(chunk);
             ControlFlow::Continue(())
         })?;
-        if bytes.len() == len { Ok(bytes) } else { Err(damaged(first)) }
+        if bytes.len() == len {
+            Ok(bytes)
+        } else {
+            Err(damaged(first, "has a chunk that is missing or out of place"))
+        }
     }
 }

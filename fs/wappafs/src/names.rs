@@ -20,7 +20,7 @@ impl Inode {
         self.attr.nlink = match self.attr.nlink.checked_add_signed(count) {
             Some(links) if links > MAX_LINKS => return Err(Errno::EMLINK),
             Some(links) if links >= least => links,
-            _ => return Err(damaged(Inode::key(self.attr.ino))),
+            _ => return Err(damaged(Inode::key(self.attr.ino), "miscounts its links")),
         };
         Ok(())
     }

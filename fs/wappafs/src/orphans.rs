@@ -14,7 +14,7 @@ use wappa::{Context, Errno, Ino, Result, log};
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::WappaFs;
-use crate::format::{BLOCK_BYTES, Backing, Inode, MAX_INO, damaged, keys_from, kind, orphan_key};
+use crate::format::{BLOCK_BYTES, Backing, Inode, MAX_INO, keys_from, kind, malformed, orphan_key};
 
 /// How many items one step removes.
 pub(crate) const STEP_ITEMS: usize = 48;
@@ -170,7 +170,7 @@ impl WappaFs {
             Continue(())
         })?;
         match stopped {
-            Some(left) => left.map_err(damaged),
+            Some(left) => left.map_err(malformed),
             None if !is_dead => Ok(Left::Everything),
             None => {
                 transaction.delete(Tree::Durable, Inode::key(ino));

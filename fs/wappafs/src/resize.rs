@@ -168,7 +168,8 @@ impl WappaFs {
         for piece in removed {
             transaction.release(piece.run);
             let rest = inode.attr.allocated.checked_sub(piece.blocks() * BLOCK_BYTES);
-            inode.attr.allocated = rest.ok_or_else(|| damaged(Inode::key(ino)))?;
+            inode.attr.allocated =
+                rest.ok_or_else(|| damaged(Inode::key(ino), "miscounts its blocks"))?;
         }
         inode.put(transaction);
         Ok(is_all)

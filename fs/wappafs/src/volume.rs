@@ -1,6 +1,6 @@
 //! The volume as a whole: formatting, mounting and its statistics.
 
-use alloc::sync::Arc;
+use alloc::{format, sync::Arc};
 use core::{mem, str::FromStr, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use wappa::block::BlockDevice;
@@ -82,8 +82,13 @@ impl WappaFs {
         check_norecovery(mount.read_only, &mount.options)?;
         let overwrite = overwrite(&mount.options)?.unwrap_or(Overwrite::InPlace);
         let fs = WappaFs::open(cx, mount, overwrite)?;
-        let unusable = "the root directory is damaged; run `wappa fsck --repair`";
-        fs.directory(Ino::ROOT).map_err(|_| Failure::new(Errno::EUCLEAN, unusable))?;
+        fs.directory(Ino::ROOT).map_err(|errno| {
+            let advice = "run `wappa fsck --repair`";
+            Failure::new(
+                Errno::EUCLEAN,
+                format!("the root directory is damaged ({errno}); {advice}"),
+            )
+        })?;
         fs.may_have_left_overs.store(fs.first_orphan(Ino(0)) != Ok(None), Relaxed);
         fs.configure(cx, mount.read_only, &mount.options)?;
         Ok(fs)

@@ -7,7 +7,7 @@ use wappa::{Context, Errno, Ino, Result, Xattr, XattrMode};
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::WappaFs;
-use crate::format::{CHUNK_BYTES, Inode, XattrHead, damaged, keys_from, kind};
+use crate::format::{CHUNK_BYTES, Inode, XattrHead, damaged, keys_from, kind, malformed};
 use crate::inodes::{chunk_key, put_chunks};
 
 /// Where an attribute is, or would go.
@@ -61,7 +61,7 @@ impl WappaFs {
         let _lock = self.locks.read(ino);
         let (mut names, expected) = (Vec::new(), usize::from(self.inode(ino)?.xattr_list_bytes));
         names.try_reserve_exact(expected)?;
-        let malformed =
+        let bad_key =
             self.store.scan(Tree::Durable, keys_from(ino.0, kind::XATTR, 0), |key, chunk| {
                 if XattrHead::is_at(key) {
                     let fits = |head: &XattrHead| names.len() + head.name.len() < expected;
@@ -73,7 +73,7 @@ impl WappaFs {
                 }
                 Continue(())
             })?;
-        malformed.map_or(Ok(names), |key| Err(damaged(key)))
+        bad_key.map_or(Ok(names), |key| Err(damaged(key, "is malformed, or is one too many")))
     }
 
     /// Sets an attribute, or removes it if there is no `value`.
@@ -99,7 +99,8 @@ impl WappaFs {
             put_record(&mut transaction, key, name, value)?
         } else {
             let rest = inode.xattr_list_bytes.checked_sub(name.len() as u16 + 1);
-            inode.xattr_list_bytes = rest.ok_or_else(|| damaged(Inode::key(ino)))?;
+            inode.xattr_list_bytes =
+                rest.ok_or_else(|| damaged(Inode::key(ino), "miscounts its attributes"))?;
             0
         };
         let had = slot.found.map_or(0, |(record_bytes, _)| record_bytes.div_ceil(CHUNK_BYTES));
@@ -154,6 +155,6 @@ impl WappaFs {
             Continue(())
         })?;
         let absent = Slot { key: bucket.contains(&vacant).then_some(vacant), found: None };
-        found.unwrap_or(Ok(absent)).map_err(damaged)
+        found.unwrap_or(Ok(absent)).map_err(malformed)
     }
 }

@@ -1,12 +1,12 @@
 //! A commit on its way to the device.
 
-use wappa::Result;
 use wappa::guard::Guarded;
 use wappa::pages::View;
 use zerocopy::IntoBytes;
 
 use super::{Gathered, HEADER_BYTES, Header, Mark};
 use crate::disk::Disk;
+use crate::error::Result;
 use crate::layout::{BLOCK_BYTES, Layout, Run};
 use crate::memory::{self, Staging};
 use crate::numbers::TransactionNumber;

@@ -1,9 +1,8 @@
 //! Appending the waiting transactions to the log.
 
-use wappa::Result;
-
 use super::buffer::CommitBuffer;
 use crate::engine::Engine;
+use crate::error::Result;
 
 /// With a journal, applications wait while a successor reads the log. So it is kept about this short.
 const QUICK_BLOCKS: u64 = 192;
@@ -26,7 +25,7 @@ impl Engine {
             let mut gathered = self.gathered.lock();
             CommitBuffer::fill(&mut staging, &view, &mut gathered)
         };
-        self.write_commit(&mut commit).map_err(|errno| self.state.fail("a commit", errno))?;
+        self.write_commit(&mut commit).map_err(|error| self.state.fail("a commit", error))?;
         self.report_durable(commit.last_sequence());
         Ok(Some(number))
     }

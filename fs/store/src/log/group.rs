@@ -3,10 +3,10 @@
 
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use wappa::Result;
 use wappa::guard::Guarded;
 use wappa::sync::{Condvar, Mutex, MutexGuard};
 
+use crate::error::Result;
 use crate::memory;
 
 /// Where callers wait for a commit. If they queued for the log's lock instead, a caller who has been

@@ -1,11 +1,11 @@
 //! Recovery: applies, in memory, the commits that follow the checkpoint.
 
-use wappa::{Errno, Result};
+use wappa::Errno;
 use zerocopy::FromBytes;
 
 use super::{HEADER_BYTES, Header, LENGTH_BYTES, Mark};
-use crate::disk::Damage;
 use crate::engine::Engine;
+use crate::error::{Error, Result};
 use crate::layout::{BLOCK_BYTES, LOG_START};
 use crate::memory::Buffer;
 use crate::numbers::{BlockNumber, TransactionNumber};
@@ -45,7 +45,7 @@ impl<'a> Commit<'a> {
 }
 
 impl Engine {
-    pub fn replay(&self, what: Replay) -> Result<(), Damage> {
+    pub fn replay(&self, what: Replay) -> Result<()> {
         self.read_log(what, &mut |commit| self.replay_commit(commit, what))
     }
 
@@ -53,25 +53,22 @@ impl Engine {
     pub fn read_log(
         &self,
         what: Replay,
-        visit: &mut dyn FnMut(&Commit) -> Result<(), Damage>,
-    ) -> Result<(), Damage> {
-        let buffer = Buffer::zeroed(self.layout.max_commit_blocks());
-        let buffer = &mut buffer.map_err(|errno| Damage::unreadable(LOG_START, errno))?;
+        visit: &mut dyn FnMut(&Commit) -> Result<()>,
+    ) -> Result<()> {
+        let buffer = &mut Buffer::zeroed(self.layout.max_commit_blocks())?;
         loop {
             let live = *self.live.lock();
             let block = LOG_START + live.end.position.get() % self.layout.log_blocks;
-            let unreadable = |errno| Damage::unreadable(block, errno);
-            let Some((len, end)) = self.read_commit(live.end, buffer).map_err(unreadable)? else {
-                let is_gap = what != Replay::Resumed
-                    && self.has_successor(live.end, buffer).map_err(unreadable)?;
+            let Some((len, end)) = self.read_commit(live.end, buffer)? else {
+                let is_gap = what != Replay::Resumed && self.has_successor(live.end, buffer)?;
                 return if is_gap {
-                    Err(Damage::new(block, "a commit in the log is lost"))
+                    Err(Error::damage(block, "a commit in the log is lost"))
                 } else {
                     Ok(())
                 };
             };
             if end.position - live.start.position > self.layout.log_blocks {
-                return Err(Damage::new(block, "the log runs into its own start"));
+                return Err(Error::damage(block, "the log runs into its own start"));
             }
             let first_sequence = header(buffer).first_sequence;
             visit(&Commit { block, first_sequence, payload: &buffer[HEADER_BYTES..len] })?;
@@ -111,8 +108,8 @@ impl Engine {
             .any(|(header, position)| header.nonce == mark.nonce && header.position == position))
     }
 
-    fn replay_commit(&self, commit: &Commit, what: Replay) -> Result<(), Damage> {
-        let flawed = |flaw| Damage::new(commit.block, flaw);
+    fn replay_commit(&self, commit: &Commit, what: Replay) -> Result<()> {
+        let flawed = |flaw| Error::damage(commit.block, flaw);
         let last = self.gathered.lock().sequence;
         // The first commits may hold transactions that the checkpoint has too.
         let known = (last + 1).get().checked_sub(commit.first_sequence.get());
@@ -127,7 +124,7 @@ impl Engine {
             if let Err(errno) = self.redo(&transaction) {
                 self.read_what_is_needed(&transaction)?;
                 let errno = if errno == Errno::ENOSPC { Errno::EUCLEAN } else { errno };
-                return Err(Damage { errno, ..flawed("its commit does not fit the checkpoint") });
+                return Err(flawed("its commit does not fit the checkpoint").returned_as(errno));
             }
         }
         Ok(())
@@ -136,7 +133,7 @@ impl Engine {
     /// Finds out whether a transaction that could not be redone met a damaged block elsewhere.
     #[cold]
     #[inline(never)]
-    fn read_what_is_needed(&self, transaction: &Transaction) -> Result<(), Damage> {
+    fn read_what_is_needed(&self, transaction: &Transaction) -> Result<()> {
         let mut loads = self.loads();
         for edit in transaction.edits() {
             while self.trees.leaf(&self.pages.shared(), edit.tree, edit.key).is_none() {
@@ -148,7 +145,7 @@ impl Engine {
         grants.try_for_each(|grant| self.map().read_bitmap(root, grant.run().group()).map(drop))
     }
 
-    fn redo(&self, transaction: &Transaction) -> Result<()> {
+    fn redo(&self, transaction: &Transaction) -> wappa::Result<()> {
         for grant in Grant::all_in(transaction.record()).take(transaction.grants) {
             if let Grant::Claim(run) = grant {
                 self.place_again(run)?;

@@ -5,9 +5,10 @@
 
 use alloc::vec::Vec;
 
-use wappa::{Context, Errno, Result};
+use wappa::{Context, Errno};
 
 use crate::engine::Engine;
+use crate::error::Result;
 use crate::numbers::TransactionNumber;
 use crate::superblock::Stale;
 use crate::transaction::{Grant, Transaction};
@@ -24,7 +25,7 @@ impl Engine {
         for grant in records.iter().flat_map(|record| Grant::all_in(record)) {
             match grant {
                 Grant::Claim(run) if self.layout.holds(run) => self.place_again(run)?,
-                Grant::Claim(_) => return Err(Errno::EUCLEAN),
+                Grant::Claim(_) => return Err(Errno::EUCLEAN.into()),
                 Grant::Release(_) => {}
             }
         }
@@ -37,7 +38,7 @@ impl Engine {
             let mut transaction = Transaction::recorded(record).ok_or(Errno::EUCLEAN)?;
             transaction.after_data();
             self.check_transaction(&transaction)?;
-            self.apply(Some(cx), &transaction)
+            Ok(self.apply(Some(cx), &transaction)?)
         })
     }
 

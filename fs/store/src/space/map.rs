@@ -8,13 +8,14 @@
 use alloc::vec::Vec;
 use core::{iter, ops::Range};
 
+use wappa::crc32c;
 use wappa::pages::Page;
-use wappa::{Result, crc32c};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_mut, transmute_ref};
 
 use super::bitmap;
-use crate::disk::{Damage, Disk};
+use crate::disk::Disk;
+use crate::error::{Error, Result};
 use crate::layout::{Layout, TABLE_ENTRIES};
 use crate::memory::{Buffer, CheckedPage, List};
 use crate::numbers::BlockNumber;
@@ -114,23 +115,22 @@ pub(crate) struct Map<'a> {
 }
 
 impl Map<'_> {
-    pub fn read(self, part: Part, entry: MapEntry) -> Result<Buffer, Damage> {
+    pub fn read(self, part: Part, entry: MapEntry) -> Result<Buffer> {
         let block = part.block(entry.copy());
-        let read =
-            if entry.copy() == 0 { Ok(Buffer::small(1)) } else { self.disk.read_block(block) };
-        let contents = read.map_err(|errno| Damage::unreadable(block, errno))?;
+        let contents =
+            if entry.copy() == 0 { Buffer::small(1) } else { self.disk.read_block(block)? };
         if entry.copy() != 0 && entry.checksum != crc32c(0, &contents) {
-            return Err(Damage::new(block, "the space map's checksum is wrong"));
+            return Err(Error::damage(block, "the space map's checksum is wrong"));
         }
         let page = contents.page();
         if entry.used() != part.used(page) || !part.is_possible(page, self.layout) {
-            return Err(Damage::new(block, "the space map's counts are wrong"));
+            return Err(Error::damage(block, "the space map's counts are wrong"));
         }
         Ok(contents)
     }
 
     /// Reads a group's bitmap, and the tables on the way to it.
-    pub fn read_bitmap(self, root: MapEntry, group: u64) -> Result<Buffer, Damage> {
+    pub fn read_bitmap(self, root: MapEntry, group: u64) -> Result<Buffer> {
         let (table, slot) = (group / TABLE_ENTRIES, group % TABLE_ENTRIES);
         let entry = entries(self.read(Part::Root, root)?.page())[table as usize];
         let entry = entries(self.read(Part::Table(table), entry)?.page())[slot as usize];
@@ -141,8 +141,8 @@ impl Map<'_> {
     pub fn for_each_group(
         self,
         root: MapEntry,
-        visit: &mut dyn FnMut(u64, MapEntry) -> Result<(), Damage>,
-        damages: &mut Vec<Damage>,
+        visit: &mut dyn FnMut(u64, MapEntry) -> Result<()>,
+        damages: &mut Vec<Error>,
     ) {
         let Ok(root) = self.read(Part::Root, root).map_err(|damage| damages.push(damage)) else {
             return;
@@ -210,13 +210,13 @@ impl Map<'_> {
     }
 }
 
-pub(crate) fn apply(bitmap: &mut Page, grant: Grant) -> Result<(), Damage> {
+pub(crate) fn apply(bitmap: &mut Page, grant: Grant) -> Result<()> {
     let (value, flaw) = match grant {
         Grant::Claim(_) => (true, "it was allocated while in use"),
         Grant::Release(_) => (false, "it was freed while free"),
     };
     let changed = bitmap::set(bitmap, grant.run().bits(), value);
-    if changed { Ok(()) } else { Err(Damage::new(grant.run().first(), flaw)) }
+    if changed { Ok(()) } else { Err(Error::damage(grant.run().first(), flaw)) }
 }
 
 /// Sorts `grants` as `write_changed` wants them.

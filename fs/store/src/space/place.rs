@@ -7,12 +7,12 @@ use core::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use wappa::pages::{Kind, Page, View};
-use wappa::{Errno, Result, log};
+use wappa::{Errno, log};
 
 use super::map::{self, Map, Part};
 use super::{Group, Need, Space, bitmap};
-use crate::disk::Damage;
 use crate::engine::Engine;
+use crate::error::{Error, Result};
 use crate::layout::{GROUP_BLOCKS, Run, TABLE_ENTRIES};
 use crate::numbers::BlockNumber;
 
@@ -114,7 +114,7 @@ impl Engine {
             cursor.block = BlockNumber::in_group(index, 0);
         }
         log::error!("the space map has no free block, though its counts do; unmount and run fsck");
-        Err(Errno::EUCLEAN)
+        Err(Errno::EUCLEAN.into())
     }
 
     /// Opens the group in which a new mount places first.
@@ -134,7 +134,7 @@ impl Engine {
         let is_free = |page: &Page| bitmap::find(page, run.bits(), true) == run.bits().end;
         match self.take_from(run.group(), |_, page| is_free(page).then(|| run.bits()))? {
             Some(_) => Ok(()),
-            None => Err(Damage::new(run.first(), "the log allocates it while it is in use").into()),
+            None => Err(Error::damage(run.first(), "the log allocates it while it is in use")),
         }
     }
 

@@ -1,9 +1,8 @@
 //! Nodes on their way to the device.
 
-use wappa::Result;
-
 use super::Node;
 use crate::disk::Disk;
+use crate::error::Result;
 use crate::layout::Run;
 use crate::memory::{self, List, Staging};
 

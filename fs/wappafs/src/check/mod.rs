@@ -21,7 +21,7 @@ use wappa_store::{Key, Store, Tree};
 use self::remedy::Remedy;
 use crate::WappaFs;
 use crate::extents::Overwrite;
-use crate::format::{FIRST_PRIVATE_KEY, Piece, SCHEMA, kind};
+use crate::format::{FIRST_PRIVATE_KEY, ItemName, Piece, SCHEMA, kind};
 
 /// How many items go by between reports of progress.
 const PROGRESS_ITEMS: u64 = 4096;
@@ -37,17 +37,7 @@ struct Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (key, flaw) = (self.key, self.flaw);
-        match key.kind() {
-            _ if key.object() == 0 => write!(f, "item {key:?} {flaw}"),
-            kind::INODE if key.index() == 0 => write!(f, "inode {} {flaw}", key.object()),
-            kind::ENTRY => write!(f, "entry {} of directory {} {flaw}", key.index(), key.object()),
-            kind::EXTENT => {
-                write!(f, "the extent up to block {} of inode {} {flaw}", key.index(), key.object())
-            }
-            kind::XATTR => write!(f, "an extended attribute of inode {} {flaw}", key.object()),
-            _ => write!(f, "item {key:?} {flaw}"),
-        }
+        write!(f, "{} {}", ItemName(self.key), self.flaw)
     }
 }
 

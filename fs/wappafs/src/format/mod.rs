@@ -12,6 +12,7 @@ pub(crate) use extent::{Backing, Piece};
 pub(crate) use inode::{Inode, MAX_LINKS};
 pub(crate) use xattr::XattrHead;
 
+use core::fmt;
 use core::ops::RangeInclusive;
 
 use siphasher::sip::SipHasher13;
@@ -73,9 +74,32 @@ impl NameHasher {
     }
 }
 
-/// Reports an item that is malformed, missing, or at odds with another.
+/// Shows a key as what its item is, such as "entry 7 of directory 2".
+pub(crate) struct ItemName(pub Key);
+
+impl fmt::Display for ItemName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let (key, object, index) = (self.0, self.0.object(), self.0.index());
+        match key.kind() {
+            _ if object == 0 => write!(f, "item {key:?}"),
+            kind::INODE if index == 0 => write!(f, "inode {object}"),
+            kind::ENTRY => write!(f, "entry {index} of directory {object}"),
+            kind::EXTENT => write!(f, "the extent up to block {index} of inode {object}"),
+            kind::XATTR => write!(f, "an extended attribute of inode {object}"),
+            _ => write!(f, "item {key:?}"),
+        }
+    }
+}
+
+/// Logs what is wrong with an item, in the words that `fsck` uses, and returns the error for that.
 #[cold]
-pub(crate) fn damaged(key: Key) -> Errno {
-    log::error!("item {key:?} is damaged or missing; unmount and run fsck");
+pub(crate) fn damaged(key: Key, flaw: &str) -> Errno {
+    log::error!("{} {flaw}; unmount and run fsck", ItemName(key));
     Errno::EUCLEAN
+}
+
+/// The same, for an item that cannot be decoded.
+#[cold]
+pub(crate) fn malformed(key: Key) -> Errno {
+    damaged(key, "is malformed")
 }
