@@ -55,7 +55,7 @@ pub trait Witness {
     fn has_group(&self, caller: Caller, gid: u32) -> bool;
 }
 
-/// A host's ear on one call, for recording it or for replaying it.
+/// A host's hook into one call, for recording it or for replaying it.
 pub trait Recorder {
     /// The file system is about to use `proposed`. Recording notes and returns it; a replay
     /// returns what was noted.
@@ -100,7 +100,7 @@ impl<'a> Context<'a> {
         Context::new(caller, Timestamp(sys::realtime_ns()))
     }
 
-    /// The same context, heard by `recorder`.
+    /// The same context, with `recorder` attached.
     pub fn recorded_by(self, recorder: &'a dyn Recorder) -> Context<'a> {
         Context { recorder: Some(recorder), ..self }
     }

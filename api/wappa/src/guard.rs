@@ -1,10 +1,12 @@
 //! Checksums for the small state that decides what is written, and where.
 //!
-//! Safe Rust makes no stray write, but a library or the hardware can. A server that can be
-//! recovered would rather die of one than pass it on, so there a guarded value is verified whenever
-//! it is used, and a mismatch is a panic. In the kernel these types are the bare values.
+//! Safe Rust makes no stray write, but a library or the hardware can. In a server that can be
+//! recovered, a crash is better than writing damaged state to the disk. So there a guarded value is
+//! verified whenever it is used, and a mismatch is a panic. In the kernel these types are the bare
+//! values.
 //!
-//! The checksum covers what [`Hash`] shows. Keep that short, and guard a large part by itself.
+//! The checksum covers what the value's [`Hash`] covers. Keep that small, and give a large part a
+//! guard of its own.
 
 use core::fmt;
 use core::hash::{Hash, Hasher};

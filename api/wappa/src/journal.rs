@@ -26,7 +26,7 @@ pub trait Journal: Send + Sync {
     fn keep(&self, sequence: u64, change: &[u8]);
 
     /// Says that the changes up to `sequence` are durable. A host that is short of room calls `sync`
-    /// to hear this.
+    /// to bring this about.
     fn durable(&self, sequence: u64);
 
     /// For a shadow: puts into the recovery's report that a completed call should have gone otherwise.

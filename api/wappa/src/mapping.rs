@@ -28,8 +28,8 @@ impl Span {
 pub enum Extent {
     /// Nothing. It reads as zeros.
     Hole,
-    /// A promise of space for data that the host has cached. Where the host has none, it reads as
-    /// zeros.
+    /// Space that is reserved for data that the host has cached. Where the host has none, it reads
+    /// as zeros.
     Delayed,
     /// Blocks at this address that read as zeros, whatever they hold. The host writes such a
     /// block whole, and then calls [`written`](crate::FileSystem::written).

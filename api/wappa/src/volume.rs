@@ -14,9 +14,9 @@ pub struct Format {
 #[derive(Clone, Copy, Default)]
 #[non_exhaustive]
 pub struct Check<'a> {
-    /// Whether to mend what is wrong. A file system that cannot fails with `EOPNOTSUPP`.
+    /// Whether to repair what is wrong. A file system that cannot fails with `EOPNOTSUPP`.
     pub repair: bool,
-    /// Hears, now and then, how much of the work is done and how much there is.
+    /// Is called now and then with how much of the work is done and how much there is.
     pub progress: Option<&'a dyn Fn(u64, u64)>,
 }
 
@@ -26,11 +26,11 @@ pub struct Check<'a> {
 pub struct Report {
     /// One line about the volume.
     pub summary: String,
-    /// One line for each of the first problems, mended or not.
+    /// One line for each of the first problems, repaired or not.
     pub problems: Vec<String>,
     /// How many problems remain, listed or not.
     pub found: u64,
-    /// How many were mended.
+    /// How many were repaired.
     pub repaired: u64,
 }
 
@@ -43,7 +43,7 @@ impl Report {
         self.list(line);
     }
 
-    /// Notes a problem that was mended, with what was lost.
+    /// Notes a problem that was repaired, with what was lost.
     pub fn mended(&mut self, line: core::fmt::Arguments) {
         self.repaired += 1;
         self.list(line);

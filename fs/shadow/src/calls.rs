@@ -1,4 +1,5 @@
-//! The trait. The syncs keep their defaults and do nothing, and the mover makes no reservations.
+//! The trait's calls. The syncs keep their defaults, which do nothing. `reserve` is left out too,
+//! since [`wappa::Streamed`] never calls it.
 
 use alloc::vec::Vec;
 use core::ops::{ControlFlow, RangeInclusive};

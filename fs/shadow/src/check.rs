@@ -35,7 +35,7 @@ impl Draft<'_> {
         let (mut runs, mut end) = (runs.to_vec(), 0);
         runs.sort_by_key(|run| run.start);
         for run in runs {
-            let is_as_expected = self.survey(&run)?.iter().all(|&block| block == expected);
+            let is_as_expected = self.block_states(&run)?.iter().all(|&block| block == expected);
             require!(is_as_expected && end <= run.start, "not all of {run:?} is {expected:?}");
             end = run.end;
         }

@@ -1,4 +1,4 @@
-//! The contents of files. Each change is a walk over a range of blocks that says, piece by piece,
+//! The contents of files. Each change is a walk over a range of blocks that says, part by part,
 //! what is to back them.
 
 use core::ops::Range;
@@ -15,17 +15,17 @@ const MAX_FILE_BLOCKS: u64 = MAX_FILE_BYTES / BLOCK_BYTES;
 
 /// The blocks of a file from `start` to `end`: an extent or a hole, or a part of one.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Piece {
+pub struct FileExtent {
     start: u64,
     end: u64,
     /// The first block on the device. A hole has none.
-    place: Option<u64>,
+    device_block: Option<u64>,
     has_data: bool,
 }
 
-impl Piece {
-    fn hole(Range { start, end }: Range<u64>) -> Piece {
-        Piece { start, end, place: None, has_data: false }
+impl FileExtent {
+    fn hole(Range { start, end }: Range<u64>) -> FileExtent {
+        FileExtent { start, end, device_block: None, has_data: false }
     }
 
     fn len(self) -> u64 {
@@ -34,28 +34,38 @@ impl Piece {
 
     /// Its blocks on the device.
     pub fn run(self) -> Run {
-        self.place.map_or(0..0, |place| place..place.saturating_add(self.len()))
+        self.device_block
+            .map_or(0..0, |device_block| device_block..device_block.saturating_add(self.len()))
     }
 
     /// Its part from `start` to `end`.
-    fn part(self, start: u64, end: u64) -> Piece {
-        Piece { start, end, place: self.place.map(|place| place + start - self.start), ..self }
+    fn part(self, start: u64, end: u64) -> FileExtent {
+        FileExtent {
+            start,
+            end,
+            device_block: self.device_block.map(|device_block| device_block + start - self.start),
+            ..self
+        }
     }
 
     /// As much of it as fits into `run`, placed there.
-    fn at(self, run: Run) -> Piece {
-        Piece { end: self.start + (run.end - run.start), place: Some(run.start), ..self }
+    fn at(self, run: Run) -> FileExtent {
+        FileExtent {
+            end: self.start + (run.end - run.start),
+            device_block: Some(run.start),
+            ..self
+        }
     }
 
-    fn is_continued_by(self, next: Piece) -> bool {
+    fn is_continued_by(self, next: FileExtent) -> bool {
         next == self.part(self.end, next.end)
     }
 
     fn mapping(self) -> Mapping {
-        let extent = match self.place {
+        let extent = match self.device_block {
             None => Extent::Hole,
-            Some(place) if self.has_data => Extent::Written(place * BLOCK_BYTES),
-            Some(place) => Extent::Unwritten(place * BLOCK_BYTES),
+            Some(device_block) if self.has_data => Extent::Written(device_block * BLOCK_BYTES),
+            Some(device_block) => Extent::Unwritten(device_block * BLOCK_BYTES),
         };
         Mapping::new(Span::new(self.start * BLOCK_BYTES, self.len() * BLOCK_BYTES), extent)
     }
@@ -75,43 +85,43 @@ impl Draft<'_> {
         self.inode_of_type(ino, FileType::Regular)
     }
 
-    pub fn decode_extent(&self, key: Key, value: &[u8]) -> Result<Piece> {
+    pub fn decode_extent(&self, key: Key, value: &[u8]) -> Result<FileExtent> {
         let (end, len, kind) = (split(key).2 + 1, field(value, 8, 4), field(value, 12, 4));
-        let is_sound = value.len() == 16 && len <= end && end <= MAX_FILE_BLOCKS && kind <= 1;
-        require!(is_sound, "the extent {key:#x} is malformed");
-        let place = Some(field(value, 0, 8));
-        let extent = Piece { start: end - len, end, place, has_data: kind == 0 };
-        self.require_unfixed(&extent.run()).map(|()| extent)
+        let is_valid = value.len() == 16 && len <= end && end <= MAX_FILE_BLOCKS && kind <= 1;
+        require!(is_valid, "the extent {key:#x} is malformed");
+        let device_block = Some(field(value, 0, 8));
+        let extent = FileExtent { start: end - len, end, device_block, has_data: kind == 0 };
+        self.require_allocatable(&extent.run()).map(|()| extent)
     }
 
     /// The whole extent that holds `block`, or else the hole from there on.
-    fn piece(&self, ino: Ino, block: u64) -> Result<Piece> {
+    fn extent_at(&self, ino: Ino, block: u64) -> Result<FileExtent> {
         let Some((key, value)) = self.first(keys_from(ino, EXTENT, block))? else {
-            return Ok(Piece::hole(block..MAX_FILE_BLOCKS));
+            return Ok(FileExtent::hole(block..MAX_FILE_BLOCKS));
         };
         let extent = self.decode_extent(key, &value)?;
-        Ok(if extent.start <= block { extent } else { Piece::hole(block..extent.start) })
+        Ok(if extent.start <= block { extent } else { FileExtent::hole(block..extent.start) })
     }
 
-    fn put_extent(&mut self, ino: Ino, piece: Piece) {
-        if let Some(place) = piece.place.filter(|_| piece.len() > 0) {
-            let len_and_kind = piece.len() | u64::from(!piece.has_data) << 32;
-            let value = [place, len_and_kind].map(u64::to_le_bytes);
-            self.put(key(ino, EXTENT, piece.end - 1), value.as_flattened());
+    fn put_extent(&mut self, ino: Ino, extent: FileExtent) {
+        if let Some(device_block) = extent.device_block.filter(|_| extent.len() > 0) {
+            let len_and_kind = extent.len() | u64::from(!extent.has_data) << 32;
+            let value = [device_block, len_and_kind].map(u64::to_le_bytes);
+            self.put(key(ino, EXTENT, extent.end - 1), value.as_flattened());
         }
     }
 
-    /// Saves the inode, with each piece in `blocks` replaced by `change`'s answer, which may be
-    /// shorter.
+    /// Saves the inode, with each extent or hole in `blocks` replaced by what `change` returns for
+    /// it, which may be shorter.
     fn remap(
         &mut self,
         inode: &mut Inode,
         mut blocks: Range<u64>,
-        change: impl Fn(&mut Self, Piece) -> Result<Piece>,
+        change: impl Fn(&mut Self, FileExtent) -> Result<FileExtent>,
     ) -> Result<()> {
         self.save(inode);
         while !blocks.is_empty() {
-            let whole = self.piece(inode.attr.ino, blocks.start)?;
+            let whole = self.extent_at(inode.attr.ino, blocks.start)?;
             let new = change(self, whole.part(blocks.start, blocks.end.min(whole.end)))?;
             if new != whole.part(new.start, new.end) {
                 self.replace(inode, whole, new)?;
@@ -124,29 +134,29 @@ impl Draft<'_> {
     }
 
     /// Puts `new` in the place of a part of `whole`, and joins it to the extents beside it.
-    fn replace(&mut self, inode: &mut Inode, whole: Piece, mut new: Piece) -> Result<()> {
+    fn replace(&mut self, inode: &mut Inode, whole: FileExtent, mut new: FileExtent) -> Result<()> {
         let (ino, old) = (inode.attr.ino, whole.part(new.start, new.end));
-        if old.place != new.place {
-            self.step.claims.extend(new.place.map(|_| new.run()));
-            self.step.releases.extend(old.place.map(|_| old.run()));
+        if old.device_block != new.device_block {
+            self.step.claims.extend(new.device_block.map(|_| new.run()));
+            self.step.releases.extend(old.device_block.map(|_| old.run()));
             let [gained, lost] =
-                [new, old].map(|it| it.place.map_or(0, |_| it.len() * BLOCK_BYTES));
+                [new, old].map(|it| it.device_block.map_or(0, |_| it.len() * BLOCK_BYTES));
             let allocated = (inode.attr.allocated + gained).checked_sub(lost);
             inode.attr.allocated =
                 allocated.ok_or_else(|| violated!("{ino:?} miscounts blocks"))?;
         }
-        if whole.place.is_some() {
+        if whole.device_block.is_some() {
             self.delete(key(ino, EXTENT, whole.end - 1))?;
             self.put_extent(ino, whole.part(whole.start, new.start));
             self.put_extent(ino, whole.part(new.end, whole.end));
         }
-        if new.place.is_some() {
-            let before = self.piece(ino, new.start.saturating_sub(1))?;
+        if new.device_block.is_some() {
+            let before = self.extent_at(ino, new.start.saturating_sub(1))?;
             if before.is_continued_by(new) {
                 self.delete(key(ino, EXTENT, before.end - 1))?;
                 new = before.part(before.start, new.end);
             }
-            let after = self.piece(ino, new.end)?;
+            let after = self.extent_at(ino, new.end)?;
             if new.is_continued_by(after) {
                 new.end = after.end;
             }
@@ -156,7 +166,7 @@ impl Draft<'_> {
     }
 
     fn punch(&mut self, inode: &mut Inode, blocks: Range<u64>) -> Result<()> {
-        self.remap(inode, blocks, |_, old| Ok(Piece::hole(old.start..old.end)))
+        self.remap(inode, blocks, |_, old| Ok(FileExtent::hole(old.start..old.end)))
     }
 
     /// Frees what lies past the size. Between the steps of that, the inode is an orphan.
@@ -177,7 +187,8 @@ impl Draft<'_> {
         // A file with no name is an orphan anyway, so there only data is a sign of one.
         let mut was_interrupted = inode.attr.nlink > 0;
         while !was_interrupted && block < MAX_FILE_BLOCKS {
-            Piece { has_data: was_interrupted, end: block, .. } = self.piece(ino, block)?;
+            FileExtent { has_data: was_interrupted, end: block, .. } =
+                self.extent_at(ino, block)?;
         }
         if was_interrupted { self.truncate(&mut inode) } else { Ok(()) }
     }
@@ -192,7 +203,7 @@ impl Draft<'_> {
             if extent.has_data && extent.start < written.end && !self.volume.copy_on_write {
                 let end = extent.end.min(inode.attr.size.div_ceil(BLOCK_BYTES));
                 self.remap(inode, extent.start..end, |_, old| {
-                    Ok(Piece { has_data: old.place.is_some(), ..old })
+                    Ok(FileExtent { has_data: old.device_block.is_some(), ..old })
                 })?;
             }
         }
@@ -212,8 +223,8 @@ impl Draft<'_> {
         };
         let blocks = touched(span)?;
         inode.attr.size = inode.attr.size.max(if keep_size { 0 } else { span.end() });
-        self.remap(inode, zeroed, |_, old| Ok(Piece { has_data: false, ..old }))?;
-        self.remap(inode, blocks, |draft, old| match old.place {
+        self.remap(inode, zeroed, |_, old| Ok(FileExtent { has_data: false, ..old }))?;
+        self.remap(inode, blocks, |draft, old| match old.device_block {
             Some(_) => Ok(old),
             None => Ok(old.at(draft.take_blocks(old.len())?)),
         })
@@ -222,7 +233,7 @@ impl Draft<'_> {
     pub fn map(&self, ino: Ino, span: Span) -> Result<Mapping> {
         self.file(ino)?;
         let first = touched(Span::new(span.offset, 1))?.start;
-        let whole = self.piece(ino, first)?;
+        let whole = self.extent_at(ino, first)?;
         Ok(whole.part(first, whole.end).mapping())
     }
 
@@ -230,9 +241,9 @@ impl Draft<'_> {
         self.file(ino)?;
         let blocks = touched(span)?;
         self.finish_truncation(ino, span.end())?;
-        let whole = self.piece(ino, blocks.start)?;
+        let whole = self.extent_at(ino, blocks.start)?;
         let old = whole.part(blocks.start, blocks.end.min(whole.end));
-        if old.place.is_some() && !self.volume.copy_on_write {
+        if old.device_block.is_some() && !self.volume.copy_on_write {
             return Ok(old.mapping());
         }
         if !self.placer.placed.contains_key(&(ino, old.start)) {
@@ -241,17 +252,20 @@ impl Draft<'_> {
                 self.take_blocks(next.map_or(old.end, |(&(_, block), _)| block) - old.start)?;
             self.placer.placed.extend((old.start..).map(|block| (ino, block)).zip(run));
         }
-        let mut mapping = Piece { has_data: false, ..self.as_placed(ino, old) }.mapping();
-        mapping.source = old.place.filter(|_| old.has_data).map(|place| place * BLOCK_BYTES);
+        let mut mapping = FileExtent { has_data: false, ..self.as_placed(ino, old) }.mapping();
+        mapping.source = old
+            .device_block
+            .filter(|_| old.has_data)
+            .map(|device_block| device_block * BLOCK_BYTES);
         Ok(mapping)
     }
 
     /// The start of `old`, where it is being written.
-    fn as_placed(&self, ino: Ino, old: Piece) -> Piece {
+    fn as_placed(&self, ino: Ino, old: FileExtent) -> FileExtent {
         let placed = |index| self.placer.placed.get(&(ino, old.start + index)).copied();
         let follows = |&index: &u64| placed(index) == placed(0).map(|first| first + index);
         let end = old.start + (0..old.len()).take_while(follows).count() as u64;
-        Piece { end, place: placed(0).or(old.place), ..old }
+        FileExtent { end, device_block: placed(0).or(old.device_block), ..old }
     }
 
     pub fn written(&mut self, ino: Ino, completion: &Completion) -> Result<()> {
@@ -260,8 +274,12 @@ impl Draft<'_> {
             inode.attr.size = inode.attr.size.max(completion.size);
             let end = blocks.end.min(inode.attr.size.div_ceil(BLOCK_BYTES));
             self.remap(inode, blocks.start..end, |draft, old| {
-                let new = Piece { has_data: true, ..draft.as_placed(ino, old) };
-                require!(new.place.is_some(), "block {} of {ino:?} was never placed", new.start);
+                let new = FileExtent { has_data: true, ..draft.as_placed(ino, old) };
+                require!(
+                    new.device_block.is_some(),
+                    "block {} of {ino:?} was never placed",
+                    new.start
+                );
                 Ok(new)
             })?;
         }

@@ -127,7 +127,7 @@ impl Disk {
     }
 
     /// The first run of blocks that are not fixed, from `block` on. It may be empty.
-    pub fn stretch(&self, block: u64) -> Run {
+    pub fn allocatable(&self, block: u64) -> Run {
         let (group, log_end) = (block - block % GROUP_BLOCKS, LOG_START + self.log_blocks);
         let end = self.blocks.min(group.saturating_add(GROUP_BLOCKS));
         match block {

@@ -1,4 +1,4 @@
-//! Inodes, from their making to their erasure.
+//! Inodes, from creation to deletion.
 
 use alloc::vec::Vec;
 
@@ -44,9 +44,9 @@ impl Inode {
         }
         [attr.atime, attr.mtime, attr.ctime, attr.btime] =
             [48, 56, 64, 72].map(|at| Timestamp(field(bytes, at, 8) as i64));
-        let is_sound =
+        let is_valid =
             bytes.len() == 80 && nlink <= MAX_LINKS && size.max(attr.allocated) <= MAX_FILE_BYTES;
-        is_sound.then_some(Inode {
+        is_valid.then_some(Inode {
             attr,
             names_bytes: field(bytes, 2, 2) as u16,
             parent: Ino(parent),

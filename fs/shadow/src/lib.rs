@@ -1,8 +1,8 @@
 //! wappafs's shadow: a second implementation, which serves the calls that have killed the first.
 //!
-//! It shares no code with wappafs, and follows `docs/internals/format.md`. It gives up speed to be plainly
-//! right: it runs one call at a time, caches nothing, and never writes to the device. Its only
-//! output is the transactions that it gives to the [`Journal`], which the next server redoes.
+//! It shares no code with wappafs, and follows `docs/internals/format.md`. It gives up speed to be
+//! easy to verify: it runs one call at a time, caches nothing, and never writes to the device. Its
+//! only output is the transactions that it gives to the [`Journal`], which the next server redoes.
 //!
 //! ```
 //! use wappa::Declaration;
@@ -13,10 +13,10 @@
 //! | Module | Job |
 //! |---|---|
 //! | `disk`, `change` | read the checkpoint and the log |
-//! | `draft`, `space` | lay the later changes over those, and gather a call's own |
+//! | `draft`, `space` | lay the later changes over those, and collect a call's own |
 //! | `inode`, `names`, `xattr`, `data` | the calls |
 //! | `check` | what must hold after each |
-//! | `replay` | the second opinion on the dead server's calls |
+//! | `replay` | repeats and compares the dead server's calls |
 
 #![no_std]
 #![forbid(unsafe_code)]

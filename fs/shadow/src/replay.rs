@@ -1,4 +1,4 @@
-//! Catching up with the backlog, and giving a second opinion on each call in it.
+//! Catching up with the backlog, and checking each call in it by making it again.
 //!
 //! A call is tried on the state that it found, with the numbers and blocks that it chose. The trial
 //! is then dropped. The recorded changes stand even if they are disputed, since applications have
@@ -87,7 +87,7 @@ impl Shadow {
                 record.context.chosen = vec![ino.0, inode.attr.generation.into()];
             }
         }
-        let (mut result, trial) = self.try_out(&record, own);
+        let (mut result, trial) = self.repeat_call(&record, own);
         if let (Ok(Reply::Attr(ours)), Ok(Reply::Attr(theirs))) = (&mut result, &record.result) {
             // wappafs also counts the blocks that are on their way.
             ours.allocated = ours.allocated.max(theirs.allocated);
@@ -107,7 +107,7 @@ impl Shadow {
         Ok((theirs != ours).then(|| format!("it claimed and released {theirs:?}, not {ours:?}")))
     }
 
-    fn try_out(&self, record: &Record, own: &Transaction) -> (Result<Reply>, Transaction) {
+    fn repeat_call(&self, record: &Record, own: &Transaction) -> (Result<Reply>, Transaction) {
         let recorded = Some(own.claims.iter().cloned().collect());
         self.state.lock().placer = Placer { recorded, ..Placer::default() };
         let (result, _) = record.context.replay(&drop, |cx| {

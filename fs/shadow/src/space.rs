@@ -70,16 +70,16 @@ pub fn count(runs: &[Run]) -> u64 {
 }
 
 impl Draft<'_> {
-    pub fn require_unfixed(&self, run: &Run) -> Result<()> {
-        let stretch = self.volume.disk.stretch(run.start);
-        let fits = stretch.start == run.start && run.end <= stretch.end;
+    pub fn require_allocatable(&self, run: &Run) -> Result<()> {
+        let allocatable = self.volume.disk.allocatable(run.start);
+        let fits = allocatable.start == run.start && run.end <= allocatable.end;
         require!(fits && !run.is_empty(), "the blocks {run:?} cannot hold data");
         Ok(())
     }
 
     /// What each block of `run` was before this call.
-    pub fn survey(&self, run: &Run) -> Result<Vec<Block>> {
-        self.require_unfixed(run)?;
+    pub fn block_states(&self, run: &Run) -> Result<Vec<Block>> {
+        self.require_allocatable(run)?;
         let (space, bitmap) =
             (&self.volume.space, self.volume.disk.bitmap(run.start / GROUP_BLOCKS)?);
         let is_set = |bit: u64| bitmap[bit as usize / 8] >> (bit % 8) & 1 == 1;
@@ -102,16 +102,17 @@ impl Draft<'_> {
             if end < run.end {
                 recorded.push_front(end..run.end);
             }
-            return self.require_unfixed(&run).map(|()| run.start..end);
+            return self.require_allocatable(&run).map(|()| run.start..end);
         }
         let most = most.min(self.room()?) as usize;
         while !self.placer.sweep.is_empty() {
             let from = self.placer.sweep.start % self.volume.disk.blocks;
-            let stretch = self.volume.disk.stretch(from);
-            let states = if stretch.is_empty() { Vec::new() } else { self.survey(&stretch)? };
+            let allocatable = self.volume.disk.allocatable(from);
+            let states =
+                if allocatable.is_empty() { Vec::new() } else { self.block_states(&allocatable)? };
             let taken = states.iter().take_while(|&&state| state != Block::Free).count();
             let free = states[taken..].iter().take(most).take_while(|&&it| it == Block::Free);
-            let start = stretch.start + taken as u64;
+            let start = allocatable.start + taken as u64;
             let run = start..start + free.count() as u64;
             self.placer.sweep.start += run.end - from;
             if !run.is_empty() {

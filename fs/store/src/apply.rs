@@ -13,18 +13,18 @@ use wappa::pages::{Exclusive, PageId, PageMut, View};
 use wappa::{Context, Errno, Result};
 
 use crate::engine::Engine;
-use crate::log::Gathered;
-use crate::transaction::{Edit, Grant};
+use crate::log::Pending;
+use crate::transaction::{Edit, SpaceChange};
 use crate::tree::{CAPACITY, Editor, Node, SLOT_BYTES};
 use crate::{Key, Need, Run, Transaction, Tree};
 
-/// The most edits that run under a shared view.
+/// A transaction with more edits than this takes the exclusive view.
 const MAX_SHARED_EDITS: usize = 8;
-/// Others may take the space that a checkpoint frees, but not for ever.
+/// Other threads may take the space that a checkpoint frees, so retrying needs a bound.
 const MAX_SPACE_RETRIES: u32 = 4;
 
 /// What must happen before a transaction can be applied.
-enum Obstacle {
+enum Blocker {
     NeedsExclusive,
     Absent(Key),
     CommitDue,
@@ -32,9 +32,9 @@ enum Obstacle {
     Failed(Errno),
 }
 
-impl From<Errno> for Obstacle {
-    fn from(errno: Errno) -> Obstacle {
-        Obstacle::Failed(errno)
+impl From<Errno> for Blocker {
+    fn from(errno: Errno) -> Blocker {
+        Blocker::Failed(errno)
     }
 }
 
@@ -43,13 +43,13 @@ type Sparse = Vec<(Tree, Key)>;
 
 /// A bound on the nodes that a change can add to one tree or make writable.
 #[derive(Clone, Copy, Default)]
-struct Footprint {
+struct NodeEstimate {
     leaves: usize,
     puts: usize,
     bytes: usize,
 }
 
-impl Footprint {
+impl NodeEstimate {
     fn nodes(self, levels: usize) -> usize {
         // A split leaves a quarter free on both sides, and an item can count towards two splits.
         let splits = self.puts.min(self.leaves + 2 * self.bytes / (CAPACITY / 4));
@@ -60,10 +60,12 @@ impl Footprint {
 
 impl Engine {
     pub fn check_transaction(&self, transaction: &Transaction) -> Result<()> {
-        let is_sound = |grant: Grant| self.layout.holds(grant.run());
+        let is_valid = |change: SpaceChange| self.layout.holds(change.run());
         if transaction.is_oversized() {
             Err(Errno::E2BIG)
-        } else if transaction.grants > 0 && !Grant::all_in(transaction.record()).all(is_sound) {
+        } else if transaction.space_changes > 0
+            && !SpaceChange::all_in(transaction.record()).all(is_valid)
+        {
             Err(Errno::EINVAL)
         } else {
             Ok(())
@@ -77,8 +79,8 @@ impl Engine {
             self.apply_slowly(cx, transaction, &mut sparse)?;
         }
         for (tree, key) in sparse {
-            // The transaction stands, and a leaf that stays sparse only wastes a little space.
-            let _ = self.tidy(tree, key);
+            // The transaction is applied, and a leaf that stays sparse only wastes a little space.
+            let _ = self.rebalance(tree, key);
         }
         Ok(())
     }
@@ -86,7 +88,7 @@ impl Engine {
     /// Tries `attempt` again after a checkpoint, if it lacks space that one would free.
     pub fn reclaiming<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         for _ in 0..MAX_SPACE_RETRIES {
-            let released = self.gathered.lock().released;
+            let released = self.pending.lock().released;
             match attempt() {
                 Err(Errno::ENOSPC) if released > 0 && self.state.needs_writing()? => {
                     self.checkpoint()?
@@ -109,13 +111,13 @@ impl Engine {
             loop {
                 match self.apply_exclusive(cx, transaction, sparse) {
                     Ok(()) => return Ok(()),
-                    Err(Obstacle::NeedsExclusive) => {}
-                    Err(Obstacle::Absent(key)) => self.load(key, &mut loads)?,
-                    Err(Obstacle::CommitDue) => self.commit()?,
-                    Err(Obstacle::CheckpointDue) => {
-                        self.checkpoint_if(|| self.ask(Engine::is_choked))?
+                    Err(Blocker::NeedsExclusive) => {}
+                    Err(Blocker::Absent(key)) => self.load(key, &mut loads)?,
+                    Err(Blocker::CommitDue) => self.commit()?,
+                    Err(Blocker::CheckpointDue) => {
+                        self.checkpoint_if(|| self.evaluate(Engine::is_throttled))?
                     }
-                    Err(Obstacle::Failed(errno)) => return Err(errno),
+                    Err(Blocker::Failed(errno)) => return Err(errno),
                 }
             }
         })
@@ -127,14 +129,14 @@ impl Engine {
         cx: Option<&Context>,
         transaction: &Transaction,
         sparse: &mut Sparse,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), Blocker> {
         let view = self.pages.shared();
         // Each edit's leaf; and the distinct leaves in order, with the most that they can grow.
         let mut targets = ArrayVec::<PageId, MAX_SHARED_EDITS>::new();
         let mut leaves = ArrayVec::<(PageId, u32), MAX_SHARED_EDITS>::new();
         for Edit { tree, key, value } in transaction.edits() {
-            let leaf = self.trees.leaf(&view, tree, key).ok_or(Obstacle::NeedsExclusive)?;
-            targets.try_push(leaf).map_err(|_| Obstacle::NeedsExclusive)?;
+            let leaf = self.trees.leaf(&view, tree, key).ok_or(Blocker::NeedsExclusive)?;
+            targets.try_push(leaf).map_err(|_| Blocker::NeedsExclusive)?;
             let index = leaves.iter().take_while(|(other, _)| *other < leaf).count();
             if leaves.get(index).is_none_or(|(other, _)| *other != leaf) {
                 leaves.insert(index, (leaf, 0));
@@ -150,18 +152,18 @@ impl Engine {
             let fits = most as usize <= node.room()
                 || growth(node, leaf, transaction, &targets) <= node.room();
             if node.epoch < epoch || !fits {
-                return Err(Obstacle::NeedsExclusive);
+                return Err(Blocker::NeedsExclusive);
             }
             latched.push(page);
         }
 
         if !transaction.record().is_empty() {
-            let mut gathered = self.gathered.lock();
-            self.admit(&gathered, cx, transaction)?;
-            if !gathered.has_room(transaction) {
-                return Err(Obstacle::NeedsExclusive);
+            let mut pending = self.pending.lock();
+            self.admit(&pending, cx, transaction)?;
+            if !pending.has_room(transaction) {
+                return Err(Blocker::NeedsExclusive);
             }
-            self.enter(&view, &mut gathered, cx, transaction);
+            self.enqueue(&view, &mut pending, cx, transaction);
         }
         for (edit, target) in transaction.edits().zip(&targets) {
             let index = leaves.iter().take_while(|(leaf, _)| leaf < target).count();
@@ -184,20 +186,20 @@ impl Engine {
         cx: Option<&Context>,
         transaction: &Transaction,
         sparse: &mut Sparse,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), Blocker> {
         let mut view = self.pages.exclusive();
         let nodes = self.worst_case(&view, transaction)?;
-        let mut gathered = self.gathered.lock();
+        let mut pending = self.pending.lock();
         let is_durable = !transaction.record().is_empty();
         if is_durable {
-            self.admit(&gathered, cx, transaction)?;
-            if cx.is_some() && self.is_choked(&view, &gathered) {
-                return Err(Obstacle::CheckpointDue);
+            self.admit(&pending, cx, transaction)?;
+            if cx.is_some() && self.is_throttled(&view, &pending) {
+                return Err(Blocker::CheckpointDue);
             }
         }
-        self.reshape(&mut view, &mut gathered, transaction, nodes, |editor, gathered| {
+        self.reshape(&mut view, &mut pending, transaction, nodes, |editor, pending| {
             if is_durable {
-                self.enter(editor.view(), gathered, cx, transaction);
+                self.enqueue(editor.view(), pending, cx, transaction);
             }
             for edit in transaction.edits() {
                 if let Some(value) = edit.value {
@@ -210,38 +212,39 @@ impl Engine {
                 }
             }
         })?;
-        if self.is_crowded(&view, &gathered) {
-            self.bell.ring();
+        if self.needs_checkpoint(&view, &pending) {
+            self.doorbell.ring();
         }
         Ok(())
     }
 
     /// How many nodes the transaction can need in each tree.
-    fn worst_case(&self, view: &View, transaction: &Transaction) -> Result<[usize; 2], Obstacle> {
-        let mut footprints = [Footprint::default(); 2];
+    fn worst_case(&self, view: &View, transaction: &Transaction) -> Result<[usize; 2], Blocker> {
+        let mut estimates = [NodeEstimate::default(); 2];
         let mut recent = [None; 2];
         for Edit { tree, key, value } in transaction.edits() {
-            let leaf = self.trees.leaf(view, tree, key).ok_or(Obstacle::Absent(key))?;
-            let footprint = &mut footprints[tree as usize];
+            let leaf = self.trees.leaf(view, tree, key).ok_or(Blocker::Absent(key))?;
+            let estimate = &mut estimates[tree as usize];
             if !recent.contains(&Some(leaf)) {
                 recent = [Some(leaf), recent[0]];
-                footprint.leaves += 1;
+                estimate.leaves += 1;
             }
             if let Some(value) = value {
-                footprint.puts += 1;
-                footprint.bytes += SLOT_BYTES + value.len();
+                estimate.puts += 1;
+                estimate.bytes += SLOT_BYTES + value.len();
             }
         }
         Ok([Tree::Durable, Tree::Scratch]
-            .map(|tree| footprints[tree as usize].nodes(self.levels(view, tree))))
+            .map(|tree| estimates[tree as usize].nodes(self.levels(view, tree))))
     }
 
     fn levels(&self, view: &View, tree: Tree) -> usize {
         self.trees.root(view, tree).level.get() as usize + 1
     }
 
+    /// Merges or removes the sparse nodes on the way to `key`.
     #[cold]
-    fn tidy(&self, tree: Tree, key: Key) -> Result<()> {
+    fn rebalance(&self, tree: Tree, key: Key) -> Result<()> {
         let mut view = self.pages.exclusive();
         let levels = self.levels(&view, tree);
         if levels == 1 || self.trees.leaf(&view, tree, key).is_none() {
@@ -250,8 +253,10 @@ impl Engine {
         // The path, a neighbour and a former root at each level, and a new root.
         let mut nodes = [0; 2];
         nodes[tree as usize] = 3 * levels + 1;
-        let (mut gathered, nothing) = (self.gathered.lock(), Transaction::new(Need::Removal));
-        self.reshape(&mut view, &mut gathered, &nothing, nodes, |editor, _| editor.tidy(tree, key))
+        let (mut pending, nothing) = (self.pending.lock(), Transaction::new(Need::Removal));
+        self.reshape(&mut view, &mut pending, &nothing, nodes, |editor, _| {
+            editor.rebalance(tree, key)
+        })
     }
 
     /// Cuts out the node on the way to `key` that cannot be loaded, with all below it.
@@ -263,32 +268,33 @@ impl Engine {
         {}
         let mut view = self.pages.exclusive();
         let nodes = [self.levels(&view, Tree::Durable), 0];
-        let (mut gathered, nothing) = (self.gathered.lock(), Transaction::new(Need::Recovery));
-        self.reshape(&mut view, &mut gathered, &nothing, nodes, |editor, _| {
+        let (mut pending, nothing) = (self.pending.lock(), Transaction::new(Need::Recovery));
+        self.reshape(&mut view, &mut pending, &nothing, nodes, |editor, _| {
             editor.replace_absent(key)
         })
     }
 
-    /// Reserves for a change that touches at most `nodes`, makes it, and returns what is left over.
+    /// Reserves pages and blocks for a change that touches at most this many nodes of each tree,
+    /// makes the change, and gives back the blocks that it did not need.
     fn reshape(
         &self,
         view: &mut Exclusive,
-        gathered: &mut Gathered,
+        pending: &mut Pending,
         transaction: &Transaction,
         [durable, scratch]: [usize; 2],
-        change: impl FnOnce(&mut Editor, &mut Gathered),
+        change: impl FnOnce(&mut Editor, &mut Pending),
     ) -> Result<()> {
-        gathered.make_room(view, transaction, durable)?;
+        pending.make_room(view, transaction, durable)?;
         view.reserve(durable + scratch)?;
         let reserved =
             self.space.lock().reserve(durable as u64, durable as u64, transaction.need)?;
-        let writable = |view: &View| u64::from(self.trees.anchor(view).writable.get());
+        let writable = |view: &View| u64::from(self.trees.header(view).writable.get());
         let before = writable(view);
 
         let mut editor = Editor::new(view, *self.trees);
-        change(&mut editor, gathered);
+        change(&mut editor, pending);
         for block in editor.released {
-            gathered.add_grant(view, Grant::Release(Run::at(block, 1)));
+            pending.add_space_change(view, SpaceChange::Release(Run::at(block, 1)));
         }
 
         self.space.lock().unreserve(reserved + before - writable(view));
@@ -296,36 +302,37 @@ impl Engine {
         Ok(())
     }
 
+    /// Checks that the store may write, and that the next commit has room for the transaction.
     #[inline]
     fn admit(
         &self,
-        gathered: &Gathered,
+        pending: &Pending,
         cx: Option<&Context>,
         transaction: &Transaction,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), Blocker> {
         if cx.is_some() {
             self.state.check_writable()?;
         }
-        if gathered.record_bytes_with(transaction) > self.layout.max_payload_bytes() {
-            return Err(Obstacle::CommitDue);
+        if pending.record_bytes_with(transaction) > self.layout.max_payload_bytes() {
+            return Err(Blocker::CommitDue);
         }
         Ok(())
     }
 
-    /// The point of no return.
+    /// Gives the transaction its number and queues its record. From here on it cannot fail.
     #[inline]
-    fn enter(
+    fn enqueue(
         &self,
         view: &View,
-        gathered: &mut Gathered,
+        pending: &mut Pending,
         cx: Option<&Context>,
         transaction: &Transaction,
     ) {
-        let was_filling = self.commit_is_filling(gathered);
-        gathered.add(view, cx, self.journal.as_ref(), transaction);
-        if !gathered.watched || self.commit_is_filling(gathered) != was_filling {
-            gathered.watched = true;
-            self.bell.ring();
+        let was_filling = self.commit_is_filling(pending);
+        pending.add(view, cx, self.journal.as_ref(), transaction);
+        if !pending.worker_notified || self.commit_is_filling(pending) != was_filling {
+            pending.worker_notified = true;
+            self.doorbell.ring();
         }
     }
 }
@@ -337,7 +344,7 @@ fn growth(node: &Node, leaf: PageId, transaction: &Transaction, targets: &[PageI
     edits.filter_map(|(edit, _)| Some(node.growth(edit.key, edit.value?.len()))).sum()
 }
 
-/// Returns whether that has left the leaf sparse or empty.
+/// Deletes an item, and returns whether that has left the leaf sparse or empty.
 fn delete(leaf: &mut Node, key: Key) -> bool {
     let Ok(index) = leaf.search(key) else { return false };
     let was_sparse = leaf.is_sparse();

@@ -1,4 +1,4 @@
-//! Checking a whole store: every node, and the space map against who uses what.
+//! Checking a whole store: every node, and the space map against the blocks in use.
 
 use alloc::vec::Vec;
 
@@ -9,8 +9,8 @@ use crate::engine::Engine;
 use crate::layout::{BLOCK_BYTES, Layout};
 use crate::numbers::BlockNumber;
 use crate::space::map::{self, Part};
-use crate::survey::{Blocks, Sight};
-use crate::transaction::Grant;
+use crate::transaction::SpaceChange;
+use crate::walk::{BlockSet, WalkEvent};
 use crate::{Key, Run};
 
 /// A check under way.
@@ -19,7 +19,7 @@ pub struct Audit<'a> {
     pub report: &'a mut Report,
     layout: Layout,
     /// The blocks that someone was seen to use.
-    seen: Blocks,
+    seen: BlockSet,
 }
 
 impl Audit<'_> {
@@ -64,30 +64,31 @@ impl Engine {
         report: &mut Report,
         visit: &mut dyn FnMut(&mut Audit, Key, &[u8]),
     ) -> Result<()> {
-        let mut audit = Audit { report, layout: *self.layout, seen: Blocks::default() };
-        self.survey(&mut |sight| match sight {
-            Sight::Node(step) => {
+        let mut audit = Audit { report, layout: *self.layout, seen: BlockSet::default() };
+        self.walk(&mut |event| match event {
+            WalkEvent::Node(step) => {
                 let block = step.child.block;
                 if step.child.is_on_disk() && !audit.seen.add(Run::at(block, 1)) {
                     audit.report.problem(format_args!("the node in block {block} shares it"));
                 }
             }
-            Sight::Item(key, value) => visit(&mut audit, key, value),
-            Sight::Damage(_, damage) => audit.report.problem(format_args!("{damage}")),
+            WalkEvent::Item(key, value) => visit(&mut audit, key, value),
+            WalkEvent::Damage(_, damage) => audit.report.problem(format_args!("{damage}")),
         })?;
         self.audit_space(&mut audit)
     }
 
     fn audit_space(&self, audit: &mut Audit) -> Result<()> {
-        let grants = self.grants_so_far();
+        let space_changes = self.pending_space_changes();
         let entry = self.superblock.lock().map;
         let mut damages = Vec::new();
         let mut compare = |group, entry: map::MapEntry| {
-            let own = &grants[grants.partition_point(|grant| grant.run().group() < group)..];
-            let own = &own[..own.partition_point(|grant| grant.run().group() == group)];
+            let own = &space_changes
+                [space_changes.partition_point(|change| change.run().group() < group)..];
+            let own = &own[..own.partition_point(|change| change.run().group() == group)];
             if !entry.is_blank() || !own.is_empty() || audit.seen.group(group).is_some() {
                 let mut recorded = self.map().read(Part::Bitmap(group), entry)?;
-                own.iter().try_for_each(|&grant| map::apply(recorded.page_mut(), grant))?;
+                own.iter().try_for_each(|&change| map::apply(recorded.page_mut(), change))?;
                 audit.compare(group, recorded.page());
             }
             Ok(())
@@ -97,11 +98,11 @@ impl Engine {
         Ok(())
     }
 
-    /// The grants since the checkpoint, sorted.
-    fn grants_so_far(&self) -> Vec<Grant> {
+    /// The space changes since the checkpoint, sorted.
+    fn pending_space_changes(&self) -> Vec<SpaceChange> {
         let view = self.pages.shared();
-        let mut grants = self.gathered.lock().copy_grants(&view);
-        map::sort(&mut grants);
-        grants.iter().collect()
+        let mut space_changes = self.pending.lock().copy_space_changes(&view);
+        map::sort(&mut space_changes);
+        space_changes.iter().collect()
     }
 }

@@ -1,5 +1,5 @@
-//! The background worker: commits and checkpoints when enough has gathered or enough time has
-//! passed. Once everything is settled it sleeps until the next transaction.
+//! The background worker, which commits and takes checkpoints when enough changes are pending or
+//! enough time has passed. When nothing is left to write, it sleeps until the next transaction.
 
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
@@ -8,13 +8,14 @@ use wappa::Instant;
 
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::log::Gathered;
+use crate::log::Pending;
 
 /// The longest that a checkpoint is put off, unless commits are put off for longer.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(30);
 
-/// How long the worker starts nothing after it has heard of a handover, which may never come.
-const LULL: Duration = Duration::from_millis(500);
+/// How long the worker stays idle after a handover is announced, so that the handover need not wait
+/// for its I/O. The pause is bounded because the handover may never come.
+const HANDOVER_PAUSE: Duration = Duration::from_millis(500);
 
 /// Since when the worker has been waiting to do each of its jobs.
 #[derive(Default)]
@@ -24,13 +25,18 @@ pub(crate) struct Timers {
 }
 
 impl Engine {
-    pub fn commit_is_filling(&self, gathered: &Gathered) -> bool {
-        gathered.record_bytes() >= self.layout.max_payload_bytes() / 2
+    /// Whether enough records are pending for a commit to start early.
+    pub fn commit_is_filling(&self, pending: &Pending) -> bool {
+        pending.record_bytes() >= self.layout.max_payload_bytes() / 2
     }
 
-    /// Returns how long to sleep.
+    /// Does what is due, and returns how long the worker may sleep.
     pub fn background_step(&self, timers: &mut Timers) -> Option<Duration> {
-        if let Some(rest) = self.lull.lock().and_then(|since| LULL.checked_sub(since.elapsed())) {
+        if let Some(rest) = self
+            .handover_announced
+            .lock()
+            .and_then(|since| HANDOVER_PAUSE.checked_sub(since.elapsed()))
+        {
             return Some(rest);
         }
         self.evict_deferred();
@@ -39,9 +45,9 @@ impl Engine {
         let working = self.do_what_is_due(timers, interval).is_ok();
         let view = self.pages.shared();
         self.count_evictable(&view);
-        let mut gathered = self.gathered.lock();
-        gathered.watched = working && !self.is_settled(&view, &gathered);
-        if !gathered.watched {
+        let mut pending = self.pending.lock();
+        pending.worker_notified = working && !self.is_settled(&view, &pending);
+        if !pending.worker_notified {
             *timers = Timers::default();
             return None;
         }
@@ -57,16 +63,16 @@ impl Engine {
             timers.commit = None;
         }
         let commit = {
-            let gathered = self.gathered.lock();
-            self.commit_is_filling(&gathered) || commit_is_late && gathered.record_bytes() > 0
+            let pending = self.pending.lock();
+            self.commit_is_filling(&pending) || commit_is_late && pending.record_bytes() > 0
         };
         if commit {
             self.commit()?;
         }
         self.checkpoint_if(|| {
             let due = self.log_is_filling()
-                || self.ask(Engine::is_crowded)
-                || commit_is_late && checkpoint_is_late && !self.ask(Engine::is_settled);
+                || self.evaluate(Engine::needs_checkpoint)
+                || commit_is_late && checkpoint_is_late && !self.evaluate(Engine::is_settled);
             if due {
                 timers.checkpoint = None;
             }

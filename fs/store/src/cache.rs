@@ -18,10 +18,10 @@ const MIN_CACHED_NODES: usize = 64;
 /// Bounds the memory and the time that recovery needs, however large the cache was.
 const MAX_DIRTY_NODES: usize = 16384;
 const EVICTION_BATCH: usize = 32;
-/// After this many loads, a call stops eviction until it is done.
+/// After this many loads, a call suspends eviction until it returns, so that it makes progress.
 const LOADS_BEFORE_PINNING: u32 = 16;
 
-/// In nodes.
+/// The cache's limits, counted in nodes.
 #[derive(Clone, Copy, Hash)]
 pub(crate) struct Limits {
     pub cached: usize,
@@ -95,7 +95,7 @@ impl Engine {
         Loads { pins: &self.pins, count: 0, pinning: false }
     }
 
-    /// Shows the item to `visit`, if there is one.
+    /// Calls `visit` with the item's value, if there is such an item.
     pub fn get(&self, tree: Tree, key: Key, visit: &mut dyn FnMut(&[u8])) -> Result<()> {
         let mut loads = self.loads();
         loop {
@@ -136,7 +136,7 @@ impl Engine {
                     return Ok(());
                 }
             }
-            match self.trees.trace(&view, tree, next, |_| ()).bounds.high {
+            match self.trees.descend(&view, tree, next, |_| ()).bounds.high {
                 Some(high) if high <= last => next = high,
                 _ => return Ok(()),
             }
@@ -151,7 +151,7 @@ impl Engine {
         if loads.count >= LOADS_BEFORE_PINNING {
             loads.pin();
         }
-        let absent = self.trees.trace(&self.pages.shared(), Tree::Durable, key, |_| ());
+        let absent = self.trees.descend(&self.pages.shared(), Tree::Durable, key, |_| ());
         if absent.child.resident().is_some() {
             return Ok(());
         }
@@ -159,7 +159,7 @@ impl Engine {
 
         let mut view = self.pages.exclusive();
         // Meanwhile the node may have been loaded, changed and even had its block reused.
-        let now = self.trees.trace(&view, Tree::Durable, key, |_| ());
+        let now = self.trees.descend(&view, Tree::Durable, key, |_| ());
         let Some((parent, index)) = now.parent.filter(|_| now.child == absent.child) else {
             return Ok(());
         };
@@ -169,7 +169,7 @@ impl Engine {
         view.page_mut(page).copy_from_slice(&contents);
         let child = Child { page: page.get().into(), ..now.child };
         Node::of_mut(view.page_mut(parent)).set_child(index, child);
-        self.trees.anchor_mut(&mut view).clean += 1;
+        self.trees.header_mut(&mut view).clean += 1;
         self.bound_cache(&mut view);
         drop(view);
         self.disk.pool.put_back(contents);
@@ -185,10 +185,10 @@ impl Engine {
     }
 
     pub fn bound_cache(&self, view: &mut Exclusive) {
-        let anchor = self.trees.anchor(view);
-        let excess = anchor.cached().saturating_sub(self.limits.cached);
+        let header = self.trees.header(view);
+        let excess = header.cached().saturating_sub(self.limits.cached);
         // With few clean nodes among many dirty ones, a sweep costs more than it frees.
-        if excess > 0 && anchor.clean.get() as usize > self.limits.cached / 16 {
+        if excess > 0 && header.clean.get() as usize > self.limits.cached / 16 {
             self.evict(view, excess + EVICTION_BATCH.min(self.limits.cached / 16));
         }
         self.count_evictable(view);
@@ -203,7 +203,7 @@ impl Engine {
             self.count_evictable(&view);
         } else if nodes > 0 {
             deferred.fetch_add(nodes.min(evictable.load(Relaxed).into()) as u32, Relaxed);
-            self.bell.ring();
+            self.doorbell.ring();
         }
         evictable.load(Relaxed).saturating_sub(deferred.load(Relaxed)).into()
     }
@@ -216,9 +216,9 @@ impl Engine {
         }
     }
 
-    /// The root stays.
+    /// Notes how many nodes could be evicted: all the clean ones but the root.
     pub fn count_evictable(&self, view: &View) {
-        let clean = self.trees.anchor(view).clean.get();
+        let clean = self.trees.header(view).clean.get();
         self.reclaim.evictable.store(clean.saturating_sub(1), Relaxed);
     }
 

@@ -22,18 +22,19 @@ use crate::Tree;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::layout::Run;
-use crate::log::Gathered;
+use crate::log::Pending;
 use crate::memory::List;
 use crate::numbers::BlockNumber;
 use crate::space::{Stream, map};
-use crate::superblock::Sealed;
-use crate::transaction::Grant;
+use crate::superblock::SuperblockBuffer;
+use crate::transaction::SpaceChange;
 use crate::tree::{Child, Node, NodeBatch};
 
 /// How many nodes are written at once.
 const BATCH_NODES: usize = 64;
-/// A checkpoint starts in the background at half this many grants, and is waited for at this many.
-const MAX_GRANTS: usize = 32 << 10;
+/// A checkpoint starts in the background at half this many space changes. At this many,
+/// transactions wait for one.
+const MAX_SPACE_CHANGES: usize = 32 << 10;
 
 /// A frozen node, and where it was written.
 #[derive(Clone, Copy, Hash)]
@@ -59,7 +60,7 @@ impl Engine {
         self.checkpoint_if(|| true)
     }
 
-    /// `wanted` is asked once any checkpoint under way has ended.
+    /// Waits for any checkpoint that is under way, and then takes one if `wanted` returns true.
     pub fn checkpoint_if(&self, wanted: impl FnOnce() -> bool) -> Result<()> {
         let mut superblock = self.superblock.lock();
         if !self.state.needs_writing()? || !wanted() {
@@ -70,20 +71,23 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn write_checkpoint(&self, superblock: &mut Sealed) -> Result<()> {
-        // Each step records its result in the next superblock, which takes effect in step 4.
+    fn write_checkpoint(&self, superblock: &mut SuperblockBuffer) -> Result<()> {
+        // Each step records its result in the next superblock, which takes effect when it is
+        // written.
         let mut next = superblock.clone();
         next.change(|next| {
             next.generation = next.generation + 1;
-            // Read before the freeze, so that the checkpoint has every transaction before this mark.
+            // Read before the freeze, so that the checkpoint has every transaction before this
+            // mark.
             next.log = self.live.lock().end;
         });
-        let (nodes, mut grants) = self.freeze(&mut next);
-        self.write_tree(nodes, &mut next, &mut grants)?;
+        let (nodes, mut space_changes) = self.freeze(&mut next);
+        self.write_tree(nodes, &mut next, &mut space_changes)?;
 
-        map::sort(&mut grants);
+        map::sort(&mut space_changes);
         let basis = self.space.lock().basis;
-        let (map_entry, map_root) = self.map().write_changed(superblock.map, &grants, basis)?;
+        let (map_entry, map_root) =
+            self.map().write_changed(superblock.map, &space_changes, basis)?;
         next.change(|next| next.map = map_entry);
 
         self.disk.flush()?;
@@ -92,29 +96,31 @@ impl Engine {
         superblock.write(&self.disk)?;
         self.report_durable(superblock.sequence);
 
-        let releases = grants.iter().filter(|grant| matches!(grant, Grant::Release(_)));
-        let freed: u64 = releases.map(|grant| u64::from(grant.run().len)).sum();
+        let releases =
+            space_changes.iter().filter(|change| matches!(change, SpaceChange::Release(_)));
+        let freed: u64 = releases.map(|change| u64::from(change.run().len)).sum();
         let mut view = self.pages.exclusive();
-        let mut gathered = self.gathered.lock();
-        gathered.released -= freed;
-        self.space.lock().settle(&mut view, map_root, &grants);
+        let mut pending = self.pending.lock();
+        pending.released -= freed;
+        self.space.lock().finish_checkpoint(&mut view, map_root, &space_changes);
         self.live.lock().start = superblock.log;
         self.checkpoints.fetch_add(1, Relaxed);
         Ok(())
     }
 
-    /// Starts a new epoch. Returns the frozen nodes, and the grants since the last checkpoint.
-    fn freeze(&self, next: &mut Sealed) -> (List<Frozen>, List<Grant>) {
+    /// Starts a new epoch. Returns the frozen nodes, and the space changes since the last
+    /// checkpoint.
+    fn freeze(&self, next: &mut SuperblockBuffer) -> (List<Frozen>, List<SpaceChange>) {
         let mut view = self.pages.exclusive();
-        let mut gathered = self.gathered.lock();
-        let (grants, sequence) = (gathered.take_grants(&view), gathered.sequence);
-        let anchor = self.trees.anchor_mut(&mut view);
-        anchor.epoch += 1;
-        anchor.frozen = core::mem::take(&mut anchor.writable);
-        let (root, count) = (anchor.roots[Tree::Durable as usize], anchor.frozen.get() as usize);
+        let mut pending = self.pending.lock();
+        let (space_changes, sequence) = (pending.take_space_changes(&view), pending.sequence);
+        let header = self.trees.header_mut(&mut view);
+        header.epoch += 1;
+        header.frozen = core::mem::take(&mut header.writable);
+        let (root, count) = (header.roots[Tree::Durable as usize], header.frozen.get() as usize);
         let mut nodes = List::default();
         nodes.extend(root.child.unwritten().map(Frozen::new));
-        drop(gathered);
+        drop(pending);
         drop(view);
 
         // If the root is frozen, it has no block yet. `write_tree` then gives it one.
@@ -123,31 +129,33 @@ impl Engine {
             next.set_root(root.child);
         });
         self.add_frozen_descendants(&mut nodes);
-        assert_eq!(nodes.len(), count, "every frozen node hangs from the frozen root");
-        (nodes, grants)
+        assert_eq!(nodes.len(), count, "every frozen node is below the frozen root");
+        (nodes, space_changes)
     }
 
-    /// Writes the frozen nodes. `next` gets the new root, and `grants` the claims of their blocks.
+    /// Writes the frozen nodes. `next` gets the new root, and `space_changes` the claims of their
+    /// blocks.
     #[inline(never)]
     fn write_tree(
         &self,
         mut nodes: List<Frozen>,
-        next: &mut Sealed,
-        grants: &mut List<Grant>,
+        next: &mut SuperblockBuffer,
+        space_changes: &mut List<SpaceChange>,
     ) -> Result<()> {
         let Some(root) = nodes.len().checked_sub(1) else { return Ok(()) };
         let mut batch = NodeBatch::with_capacity(nodes.len().min(BATCH_NODES));
         // Children come first, and in the order in which their parents need them.
         let mut next_child = 0;
         for first in (0..nodes.len()).step_by(BATCH_NODES) {
-            let first_claim = grants.len();
+            let first_claim = space_changes.len();
             let mut missing = (nodes.len() - first).min(BATCH_NODES) as u64;
             while missing > 0 {
                 let run = self.place(Stream::Nodes, missing, None)?;
                 missing -= u64::from(run.len);
-                grants.push(Grant::Claim(run));
+                space_changes.push(SpaceChange::Claim(run));
             }
-            let runs = || (first_claim..grants.len()).map(|index| grants.get(index).run());
+            let runs =
+                || (first_claim..space_changes.len()).map(|index| space_changes.get(index).run());
             let generation = next.generation;
             for (index, block) in (first..).zip(runs().flat_map(Run::blocks)) {
                 let checksum = batch.add(|packed| {
@@ -168,7 +176,7 @@ impl Engine {
             batch.write(&self.disk, runs(), *self.seed)?;
         }
         next.change(|next| next.set_root(nodes.get(root).on_disk()));
-        self.thaw(nodes)
+        self.mark_clean(nodes)
     }
 
     /// Extends a list that holds the frozen root to all frozen nodes. They end up level by level
@@ -190,13 +198,13 @@ impl Engine {
         nodes.reverse();
     }
 
-    /// Makes the written nodes clean. Those that were copied or dropped meanwhile are let go.
+    /// Makes the written nodes clean. Those that were copied or dropped meanwhile are freed.
     #[inline(never)]
-    fn thaw(&self, mut nodes: List<Frozen>) -> Result<()> {
+    fn mark_clean(&self, mut nodes: List<Frozen>) -> Result<()> {
         nodes.sort_by_key(|node| node.page);
         let mut view = self.pages.exclusive();
         let mut branches = Vec::new();
-        let mut thawed = |child: Child, level: usize, branches: &mut Vec<PageId>| {
+        let mut cleaned = |child: Child, level: usize, branches: &mut Vec<PageId>| {
             let page = child.unwritten()?;
             if level > 0 {
                 branches.push(page);
@@ -205,58 +213,61 @@ impl Engine {
             nodes.change(index, |node| node.still_in_tree = true);
             Some(Child { page: child.page, ..nodes.get(index).on_disk() })
         };
-        let root = &mut self.trees.anchor_mut(&mut view).roots[Tree::Durable as usize];
+        let root = &mut self.trees.header_mut(&mut view).roots[Tree::Durable as usize];
         root.child =
-            thawed(root.child, root.level.get() as usize, &mut branches).unwrap_or(root.child);
+            cleaned(root.child, root.level.get() as usize, &mut branches).unwrap_or(root.child);
         while let Some(page) = branches.pop() {
             let branch = Node::of_mut(view.page_mut(page));
             for slot in 0..branch.children() {
-                if let Some(child) = thawed(branch.child(slot), branch.level() - 1, &mut branches) {
+                if let Some(child) = cleaned(branch.child(slot), branch.level() - 1, &mut branches)
+                {
                     branch.set_child(slot, child);
                 }
             }
         }
 
         let gone = || nodes.iter().filter(|node| !node.still_in_tree);
-        let anchor = self.trees.anchor_mut(&mut view);
-        anchor.clean += core::mem::take(&mut anchor.frozen) - gone().count() as u32;
+        let header = self.trees.header_mut(&mut view);
+        header.clean += core::mem::take(&mut header.frozen) - gone().count() as u32;
         gone().for_each(|node| view.free(node.page));
-        let mut gathered = self.gathered.lock();
+        let mut pending = self.pending.lock();
         // The pages that were just freed are enough for this.
-        gathered.make_room_for_grants(&mut view, gone().count())?;
-        gone().for_each(|node| gathered.add_grant(&view, Grant::Release(Run::at(node.block, 1))));
+        pending.make_room_for_space_changes(&mut view, gone().count())?;
+        gone().for_each(|node| {
+            pending.add_space_change(&view, SpaceChange::Release(Run::at(node.block, 1)))
+        });
         Ok(())
     }
 
     /// Whether a checkpoint should start.
-    pub fn is_crowded(&self, view: &View, gathered: &Gathered) -> bool {
-        self.trees.anchor(view).writable.get() as usize >= self.limits.dirty_soft
-            || gathered.grants() >= MAX_GRANTS / 2
+    pub fn needs_checkpoint(&self, view: &View, pending: &Pending) -> bool {
+        self.trees.header(view).writable.get() as usize >= self.limits.dirty_soft
+            || pending.space_changes() >= MAX_SPACE_CHANGES / 2
     }
 
-    /// Whether transactions must wait for one.
-    pub fn is_choked(&self, view: &View, gathered: &Gathered) -> bool {
-        let anchor = self.trees.anchor(view);
-        (anchor.writable + anchor.frozen).get() as usize >= self.limits.dirty_hard
-            || gathered.grants() >= MAX_GRANTS
+    /// Whether transactions must wait for a checkpoint.
+    pub fn is_throttled(&self, view: &View, pending: &Pending) -> bool {
+        let header = self.trees.header(view);
+        (header.writable + header.frozen).get() as usize >= self.limits.dirty_hard
+            || pending.space_changes() >= MAX_SPACE_CHANGES
     }
 
     /// Whether a checkpoint would change nothing.
-    pub fn is_settled(&self, view: &View, gathered: &Gathered) -> bool {
-        self.trees.anchor(view).writable == 0
-            && gathered.grants() + gathered.record_bytes() == 0
+    pub fn is_settled(&self, view: &View, pending: &Pending) -> bool {
+        self.trees.header(view).writable == 0
+            && pending.space_changes() + pending.record_bytes() == 0
             && self.live.lock().blocks() == 0
     }
 
-    /// Asks one of the three questions above.
-    pub fn ask(&self, question: fn(&Engine, &View, &Gathered) -> bool) -> bool {
+    /// Evaluates one of the three conditions above, under the locks that it needs.
+    pub fn evaluate(&self, condition: fn(&Engine, &View, &Pending) -> bool) -> bool {
         let view = self.pages.shared();
-        question(self, &view, &self.gathered.lock())
+        condition(self, &view, &self.pending.lock())
     }
 
     /// Leaves the log empty, so that the volume needs no recovery.
     pub fn settle(&self) -> Result<()> {
         self.commit()?;
-        self.checkpoint_if(|| !self.ask(Engine::is_settled))
+        self.checkpoint_if(|| !self.evaluate(Engine::is_settled))
     }
 }

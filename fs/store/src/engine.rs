@@ -5,15 +5,15 @@
 //!
 //! Locks, in the order in which they are taken:
 //!
-//! | Lock             | Guards                          | Held across I/O                |
-//! |------------------|---------------------------------|--------------------------------|
-//! | `group`          | who leads a commit              | no                             |
-//! | `writer`         | writing the log                 | yes; only committers wait      |
-//! | `superblock`     | taking a checkpoint             | yes; only checkpointers wait   |
-//! | a view           | the shape of the trees          | no                             |
-//! | leaves' latches  | their items; by page number     | no                             |
-//! | `gathered`       | the order of transactions       | no                             |
-//! | `space`, `live`  | free space; the log's extent    | no                             |
+//! | Lock                | Protects                          | Held across I/O              |
+//! |---------------------|-----------------------------------|------------------------------|
+//! | `group`             | who leads a commit                | no                           |
+//! | `writer`            | writing the log                   | yes; only committers wait    |
+//! | `superblock`        | taking a checkpoint               | yes; only checkpointers wait |
+//! | a view of the pages | the shape of the trees            | no                           |
+//! | leaves' latches     | their items; taken by page number | no                           |
+//! | `pending`           | the order of transactions         | no                           |
+//! | `space`, `live`     | free space; the log's live part   | no                           |
 
 use alloc::sync::Arc;
 use core::hash::{Hash, Hasher};
@@ -26,10 +26,10 @@ use crate::cache::{Limits, Reclaim};
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::layout::Layout;
-use crate::log::{Gathered, GroupCommit, Live};
+use crate::log::{GroupCommit, Live, Pending};
 use crate::memory::{self, Staging};
 use crate::space::Space;
-use crate::superblock::Sealed;
+use crate::superblock::SuperblockBuffer;
 use crate::tree::Trees;
 
 const DEFAULT_COMMIT_INTERVAL_MS: u64 = 5000;
@@ -50,15 +50,15 @@ pub(crate) struct Engine {
     pub group: GroupCommit,
     /// The right to write the log, and the blocks in which a commit is built.
     pub writer: GuardedMutex<Staging>,
-    pub superblock: Mutex<Sealed>,
+    pub superblock: Mutex<SuperblockBuffer>,
     pub checkpoints: AtomicU64,
-    pub gathered: OwnLine<GuardedMutex<Gathered>>,
-    pub space: OwnLine<GuardedMutex<Space>>,
+    pub pending: CacheAligned<GuardedMutex<Pending>>,
+    pub space: CacheAligned<GuardedMutex<Space>>,
     pub live: GuardedMutex<Live>,
-    pub bell: Bell,
+    pub doorbell: Bell,
     pub commit_interval_ms: AtomicU64,
     /// When a handover was last announced.
-    pub lull: Mutex<Option<Instant>>,
+    pub handover_announced: Mutex<Option<Instant>>,
 }
 
 impl Engine {
@@ -66,12 +66,12 @@ impl Engine {
     pub fn new(
         mount: &Mount,
         disk: Disk,
-        superblock: Sealed,
+        superblock: SuperblockBuffer,
         trees: Trees,
         space: Space,
     ) -> Arc<Engine> {
-        let mut gathered = Gathered::default();
-        gathered.go_on_after(superblock.sequence);
+        let mut pending = Pending::default();
+        pending.continue_after(superblock.sequence);
         Arc::new(Engine {
             disk,
             layout: Guarded::new(superblock.layout()),
@@ -86,13 +86,13 @@ impl Engine {
             group: Default::default(),
             writer: Default::default(),
             checkpoints: 0.into(),
-            gathered: OwnLine(GuardedMutex::new(gathered)),
-            space: OwnLine(GuardedMutex::new(space)),
+            pending: CacheAligned(GuardedMutex::new(pending)),
+            space: CacheAligned(GuardedMutex::new(space)),
             live: GuardedMutex::new(Live { start: superblock.log, end: superblock.log }),
             superblock: Mutex::new(superblock),
-            bell: Default::default(),
+            doorbell: Default::default(),
             commit_interval_ms: DEFAULT_COMMIT_INTERVAL_MS.into(),
-            lull: Default::default(),
+            handover_announced: Default::default(),
         })
     }
 
@@ -103,7 +103,8 @@ impl Engine {
     }
 }
 
-/// The host's journal, if it has one. Zeros would pass for none.
+/// The host's journal, if it has one. It is guarded because a stray write of zeros would otherwise
+/// turn it into `None` unnoticed.
 pub(crate) struct HostJournal(Option<Arc<dyn Journal>>);
 
 impl HostJournal {
@@ -123,11 +124,11 @@ impl Hash for HostJournal {
     }
 }
 
-/// Keeps a lock that every writer takes from slowing the readers of its neighbours.
+/// Gives a busy lock its own cache line, so that it does not slow the readers of nearby fields.
 #[repr(align(64))]
-pub(crate) struct OwnLine<T>(pub T);
+pub(crate) struct CacheAligned<T>(pub T);
 
-impl<T> core::ops::Deref for OwnLine<T> {
+impl<T> core::ops::Deref for CacheAligned<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -135,14 +136,15 @@ impl<T> core::ops::Deref for OwnLine<T> {
     }
 }
 
-// Rising, and so far apart that a stray write does not make one of another.
+// The states are in rising order, and differ in so many bits that a stray write is unlikely to turn
+// one into another.
 const READ_ONLY: u32 = 0x1d6b_52c7;
 const WRITABLE: u32 = 0x4ea1_9738;
 const FAILED: u32 = 0x83dc_e95a;
 const SHUT_DOWN: u32 = 0xf417_2ca5;
 
 /// Whether the store may write. It starts read-only. Once it has failed it never writes again,
-/// since a device that has lost one write makes every later one a lie.
+/// since later writes could depend on one that the device has lost.
 pub(crate) struct State(AtomicU32);
 
 impl Default for State {

@@ -72,7 +72,7 @@ impl Error {
         }
     }
 
-    /// Logs that `what` has failed of this error, and that the store writes no more.
+    /// Logs that `what` has failed with this error, and that the store writes no more.
     #[cold]
     pub fn log_as_fatal(self, what: &str) -> Error {
         let outcome = "the volume is read-only until it is mounted again";

@@ -1,11 +1,11 @@
 //! Enlarging a volume that is not mounted.
 //!
 //! Only the number of blocks in the superblock changes. The tables of the space map already reach
-//! to the largest volume, and call all that lies past the end unused and never written. So the new
-//! blocks are free whatever they hold, and the log, which may be dirty, means what it meant.
+//! to the largest volume, and mark all that lies past the end as never written. So the new
+//! blocks are free whatever they hold, and the log, which may be dirty, stays valid.
 //!
-//! Both superblocks name the same checkpoint and log throughout. Whichever a power cut leaves the
-//! newer, the volume is whole.
+//! Both superblocks name the same checkpoint and log throughout. So the volume is consistent
+//! whichever of them is the newer after a power cut.
 
 use alloc::format;
 
@@ -33,7 +33,7 @@ pub(crate) fn grow(mount: &Mount, schema: &Schema, how: &Grow) -> Result<Grown, 
     if new > disk.blocks() && !mount.read_only {
         return refuse("the device is smaller than that; enlarge it first".into());
     }
-    // What would not mount is repaired first, while its end is still known.
+    // Refuse a volume that would not mount. It must be repaired while its old size is still known.
     let engine = Engine::recover(mount, disk, found.superblock)?;
     if mount.read_only || new == old {
         return Ok(grown);

@@ -11,10 +11,10 @@ use wappa::{Errno, Failure, Instant, Mount, Result, State};
 use zerocopy::IntoBytes;
 
 use crate::engine::Engine;
-use crate::log::{Gathered, Live, Mark};
+use crate::log::{Live, Mark, Pending};
 use crate::memory::{Buffer, CheckedPage};
-use crate::space::{Books, Space, map::Basis};
-use crate::superblock::{Schema, Sealed, Stale};
+use crate::space::{SavedSpace, Space, map::Basis};
+use crate::superblock::{Schema, Stale, SuperblockBuffer};
 use crate::tree::Trees;
 
 #[derive(Serialize, Deserialize)]
@@ -24,8 +24,8 @@ pub(crate) struct Saved {
     pub stale: Option<Stale>,
     writable: bool,
     trees: Trees,
-    gathered: Gathered,
-    books: Books,
+    pending: Pending,
+    saved_space: SavedSpace,
     #[serde(with = "serde_bytes")]
     map_root: Vec<u8>,
     live_log: [[u8; size_of::<Mark>()]; 2],
@@ -42,16 +42,16 @@ impl State for Saved {
 impl Engine {
     /// Does the long work now, so that the handover need not wait for it.
     pub fn prepare_handover(&self) -> Result<()> {
-        let lull = || *self.lull.lock() = Some(Instant::now());
-        lull();
-        let is_filling = self.commit_is_filling(&self.gathered.lock());
+        let announce = || *self.handover_announced.lock() = Some(Instant::now());
+        announce();
+        let is_filling = self.commit_is_filling(&self.pending.lock());
         if is_filling {
             self.commit()?
         } else {
             drop(self.writer.lock())
         }
-        self.checkpoint_if(|| self.log_is_filling() || self.ask(Engine::is_crowded))?;
-        lull();
+        self.checkpoint_if(|| self.log_is_filling() || self.evaluate(Engine::needs_checkpoint))?;
+        announce();
         Ok(())
     }
 
@@ -59,14 +59,14 @@ impl Engine {
     pub fn save(&self, stale: Option<Stale>) -> Result<Saved, Failure> {
         let failed = |errno| Failure::new(errno, "the volume has failed; unmount it");
         let (writable, live) = (self.state.needs_writing().map_err(failed)?, *self.live.lock());
-        let (books, map_root) = self.space.lock().save();
+        let (saved_space, map_root) = self.space.lock().save();
         Ok(Saved {
             superblock: self.superblock.lock().as_bytes().to_vec(),
             stale,
             writable,
             trees: *self.trees,
-            gathered: self.gathered.lock().clone(),
-            books,
+            pending: self.pending.lock().clone(),
+            saved_space,
             map_root,
             live_log: [live.start, live.end].map(|mark| zerocopy::transmute!(mark)),
             commit_interval_ms: self.commit_interval_ms.load(Relaxed),
@@ -78,16 +78,17 @@ impl Engine {
     #[inline(never)]
     pub fn restore(mount: &Mount, schema: &Schema, saved: Saved) -> Result<Arc<Engine>, Failure> {
         let disk = crate::open::disk(mount)?;
-        let superblock = Sealed::handed_over(block_of(&saved.superblock)?, schema, disk.blocks())?;
+        let superblock =
+            SuperblockBuffer::handed_over(block_of(&saved.superblock)?, schema, disk.blocks())?;
         if saved.writable {
             superblock.check_writable(schema)?;
         }
         let mut space = Space::new(superblock.layout(), block_of(&saved.map_root)?, Basis::OldMap);
-        space.restore(saved.books);
+        space.restore(saved.saved_space);
         let engine = Engine::new(mount, disk, superblock, saved.trees, space);
         let [start, end] = saved.live_log.map(|mark| zerocopy::transmute!(mark));
         *engine.live.lock() = Live { start, end };
-        *engine.gathered.lock() = saved.gathered;
+        *engine.pending.lock() = saved.pending;
         engine.commit_interval_ms.store(saved.commit_interval_ms, Relaxed);
         engine.totals().iter().zip(saved.counters).for_each(|(total, it)| total.store(it, Relaxed));
         engine.state.set_writable(saved.writable)?;

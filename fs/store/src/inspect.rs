@@ -6,7 +6,7 @@ use wappa::{Fact, Failure, Mount, Result};
 
 use crate::engine::Engine;
 use crate::log::Replay;
-use crate::survey::Sight;
+use crate::walk::WalkEvent;
 use crate::{Schema, open, superblock};
 
 pub(crate) fn inspect(
@@ -29,15 +29,15 @@ impl Engine {
     fn describe_tree(&self) -> Result<Fact> {
         let (mut nodes, mut damages) = (Vec::new(), Vec::new());
         let (mut items, mut value_bytes) = (0, 0);
-        self.survey(&mut |sight| match sight {
-            Sight::Node(step) => {
+        self.walk(&mut |event| match event {
+            WalkEvent::Node(step) => {
                 nodes.resize(nodes.len().max(step.level + 1), 0);
                 nodes[step.level] += 1;
             }
-            Sight::Item(_, value) => {
+            WalkEvent::Item(_, value) => {
                 (items, value_bytes) = (items + 1, value_bytes + value.len() as u64)
             }
-            Sight::Damage(_, damage) => damages.push(Fact::text(damage.to_string())),
+            WalkEvent::Damage(_, damage) => damages.push(Fact::text(damage.to_string())),
         })?;
         Ok(Fact::Record(vec![
             ("nodes_by_level", Fact::List(nodes.into_iter().map(Fact::Number).collect())),

@@ -9,7 +9,7 @@
 //! Transactions are atomic and ordered, but not isolated: a reader may see one half applied.
 //! Whoever reads an item in order to change it must hold a lock of their own.
 //!
-//! `docs/internals/format.md` has the bytes, and `docs/architecture.md` the reasons.
+//! `docs/internals/format.md` has the bytes, and `docs/internals/store.md` the design.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -37,9 +37,9 @@ mod salvage;
 mod space;
 mod store;
 mod superblock;
-mod survey;
 mod transaction;
 mod tree;
+mod walk;
 
 pub use audit::Audit;
 pub use key::Key;

@@ -1,4 +1,4 @@
-//! Bringing an engine up: on a new volume, or on the last checkpoint and its log.
+//! Starting an engine: on a new volume, or on the last checkpoint and its log.
 
 use alloc::{format, sync::Arc};
 
@@ -13,7 +13,7 @@ use crate::log::Replay;
 use crate::memory::Buffer;
 use crate::space::map::{Basis, Map, MapEntry, Part};
 use crate::space::{Need, Space};
-use crate::superblock::{Schema, Sealed, Stale, Superblock};
+use crate::superblock::{Schema, Stale, Superblock, SuperblockBuffer};
 use crate::tree::{Child, MAX_ROOT_LEVEL, Root, Step, Trees};
 
 /// Reaches past the signatures of other file systems, which would confuse `blkid`.
@@ -66,15 +66,20 @@ impl Engine {
         let mut uuid = random();
         // Marks it as a random UUID (RFC 9562, version 4).
         (uuid[6], uuid[8]) = (uuid[6] & 0x0f | 0x40, uuid[8] & 0x3f | 0x80);
-        let superblock =
-            Sealed::new(schema, Layout::for_device(disk.blocks()), uuid, random(), label)?;
+        let superblock = SuperblockBuffer::new(
+            schema,
+            Layout::for_device(disk.blocks()),
+            uuid,
+            random(),
+            label,
+        )?;
 
         let zeros = Buffer::zeroed(WIPED_BLOCKS)?;
         disk.write(SUPERBLOCKS[0], &zeros)?;
         disk.write(SUPERBLOCKS[1], &zeros[..BLOCK_BYTES])?;
         disk.flush()?;
 
-        let trees = Trees::plant(&mut mount.pages.exclusive(), None)?;
+        let trees = Trees::create(&mut mount.pages.exclusive(), None)?;
         let engine = Engine::assemble(mount, disk, superblock, trees, Basis::Nothing)?;
         engine.live.lock().end.nonce = cx.random().into();
         engine.state.set_writable(true)?;
@@ -82,7 +87,11 @@ impl Engine {
     }
 
     /// The store as it was last durable, read-only. Nothing is written.
-    pub fn recover(mount: &Mount, disk: Disk, superblock: Sealed) -> Result<Arc<Engine>, Failure> {
+    pub fn recover(
+        mount: &Mount,
+        disk: Disk,
+        superblock: SuperblockBuffer,
+    ) -> Result<Arc<Engine>, Failure> {
         let engine = Engine::at_checkpoint(mount, disk, superblock)?;
         let is_resumed = mount.start == Start::Resuming && mount.journal.is_some();
         engine
@@ -91,14 +100,14 @@ impl Engine {
         Ok(engine)
     }
 
-    /// The same, without the log.
+    /// The store as of its last checkpoint, read-only. The log is not replayed.
     pub fn at_checkpoint(
         mount: &Mount,
         disk: Disk,
-        superblock: Sealed,
+        superblock: SuperblockBuffer,
     ) -> Result<Arc<Engine>, Failure> {
         let (root, contents) = read_root(&disk, &superblock).map_err(unmountable)?;
-        let trees = Trees::plant(&mut mount.pages.exclusive(), Some((root, contents.page())))?;
+        let trees = Trees::create(&mut mount.pages.exclusive(), Some((root, contents.page())))?;
         Engine::assemble(mount, disk, superblock, trees, Basis::OldMap)
     }
 
@@ -108,12 +117,12 @@ impl Engine {
             return Ok(());
         }
         // A server that was killed may have left what we read in the device's cache. It must be
-        // durable, in both superblocks, before we reuse a block on the strength of it.
+        // durable, in both superblocks, before we reuse a block that it shows as free.
         self.disk.flush()?;
         if let Some(Stale { block, .. }) = stale {
             self.superblock.lock().write_copy(&self.disk, block)?;
         }
-        // A new nonce disowns whatever lies in the log beyond its end. No commit may carry it
+        // A new nonce invalidates whatever lies in the log beyond its end. No commit may carry it
         // before the superblock does.
         let nonce = cx.random();
         let _no_commits = self.writer.lock();
@@ -126,7 +135,7 @@ impl Engine {
     pub fn assemble(
         mount: &Mount,
         disk: Disk,
-        superblock: Sealed,
+        superblock: SuperblockBuffer,
         trees: Trees,
         basis: Basis,
     ) -> Result<Arc<Engine>, Failure> {
@@ -134,7 +143,7 @@ impl Engine {
         let entry = if basis == Basis::OldMap { superblock.map } else { MapEntry::default() };
         let map_root = Map { disk: &disk, layout }.read(Part::Root, entry).map_err(unmountable)?;
         let mut space = Space::new(layout, map_root.into(), basis);
-        let writable = trees.anchor(&mount.pages.shared()).writable.get().into();
+        let writable = trees.header(&mount.pages.shared()).writable.get().into();
         space.reserve(writable, writable, Need::Recovery)?;
         Ok(Engine::new(mount, disk, superblock, trees, space))
     }

@@ -1,8 +1,8 @@
-//! Making a sound store of whatever can be read from a damaged one.
+//! Building a consistent store from whatever can be read from a damaged one.
 //!
-//! Damaged nodes are cut out. The leaves that hung below a damaged branch are found again by their
+//! Damaged nodes are cut out. The leaves that were below a damaged branch are found again by their
 //! own checksums, among the blocks that the space map has in use. The log is replayed as far as it
-//! goes, and the space map is made anew from what the items say.
+//! goes, and the space map is rebuilt from the items.
 //!
 //! All that happens in memory, and ends in one checkpoint which overwrites nothing that was read.
 //! So an interrupted salvage finds the same when it is run again.
@@ -20,9 +20,9 @@ use crate::numbers::BlockNumber;
 use crate::space::map::{Basis, Part};
 use crate::space::{MapEntry, Need};
 use crate::superblock::{self, Schema, Stale};
-use crate::survey::{self, Blocks, Sight};
-use crate::transaction::Grant;
+use crate::transaction::SpaceChange;
 use crate::tree::{Bounds, Node, Trees};
+use crate::walk::{self, BlockSet, WalkEvent};
 use crate::{Key, Run, Transaction, Tree, open};
 
 /// How many blocks the search for leaves reads at once.
@@ -36,7 +36,7 @@ struct Salvage<'a> {
     report: &'a mut Report,
     run_of: RunOf<'a>,
     /// The blocks that the new space map starts from.
-    used: Blocks,
+    used: BlockSet,
 }
 
 pub(crate) fn salvage(
@@ -59,10 +59,10 @@ pub(crate) fn salvage(
         lost.push(Bounds::ALL);
     }
     let root = contents.as_ref().ok().map(|(root, contents)| (*root, contents.page()));
-    let trees = Trees::plant(&mut mount.pages.exclusive(), root)?;
+    let trees = Trees::create(&mut mount.pages.exclusive(), root)?;
     let engine = Engine::assemble(mount, disk, superblock, trees, Basis::Nothing)?;
 
-    let mut salvage = Salvage { engine, report, run_of, used: Blocks::default() };
+    let mut salvage = Salvage { engine, report, run_of, used: BlockSet::default() };
     let data = salvage.cut_out_damage(&mut lost)?;
     if !lost.is_empty() {
         salvage.search(&lost, &data)?;
@@ -77,17 +77,17 @@ pub(crate) fn salvage(
 
 impl Salvage<'_> {
     /// Adds to `lost` the keys that may still be found, and returns the blocks that are data.
-    fn cut_out_damage(&mut self, lost: &mut Vec<Bounds>) -> Result<Blocks> {
-        let (mut damaged, mut data) = (Vec::new(), Blocks::default());
+    fn cut_out_damage(&mut self, lost: &mut Vec<Bounds>) -> Result<BlockSet> {
+        let (mut damaged, mut data) = (Vec::new(), BlockSet::default());
         let mut nodes = Vec::new();
-        self.engine.survey(&mut |sight| match sight {
-            Sight::Node(step) => nodes.push(step.child.block),
-            Sight::Item(key, value) => {
+        self.engine.walk(&mut |event| match event {
+            WalkEvent::Node(step) => nodes.push(step.child.block),
+            WalkEvent::Item(key, value) => {
                 (self.run_of)(key, value)
                     .filter(|&run| self.engine.layout.holds(run))
                     .map(|run| data.add(run));
             }
-            Sight::Damage(step, damage) => {
+            WalkEvent::Damage(step, damage) => {
                 nodes.pop();
                 damaged.push((*step, damage));
             }
@@ -112,7 +112,7 @@ impl Salvage<'_> {
     }
 
     /// Puts back the items of the leaves that belong in `lost`.
-    fn search(&mut self, lost: &[Bounds], data: &Blocks) -> Result<()> {
+    fn search(&mut self, lost: &[Bounds], data: &BlockSet) -> Result<()> {
         let (engine, mut candidates) = (self.engine.clone(), Vec::new());
         let (entry, generation) = {
             let superblock = engine.superblock.lock();
@@ -125,7 +125,7 @@ impl Salvage<'_> {
                 {
                     bitmap.iter_mut().zip(known).for_each(|(byte, known)| *byte &= !known);
                 }
-                candidates.extend(survey::runs(group, bitmap.page(), SEARCH_BLOCKS));
+                candidates.extend(walk::runs(group, bitmap.page(), SEARCH_BLOCKS));
             }
             Ok(())
         };
@@ -172,13 +172,16 @@ impl Salvage<'_> {
     /// Adds the items' blocks to `used`, and drops the items whose blocks cannot be theirs.
     fn account_for_items(&mut self) -> Result<()> {
         let mut impossible = Vec::new();
-        self.engine.survey(&mut |sight| {
-            if let Sight::Item(key, value) = sight
-                && let Some(run) = (self.run_of)(key, value)
-                && !(self.engine.layout.holds(run) && self.used.add(run))
-            {
-                impossible.push(key);
+        self.engine.walk(&mut |event| match event {
+            WalkEvent::Item(key, value) => {
+                if let Some(run) = (self.run_of)(key, value)
+                    && !(self.engine.layout.holds(run) && self.used.add(run))
+                {
+                    impossible.push(key);
+                }
             }
+            WalkEvent::Damage(_, error) => error.log(),
+            WalkEvent::Node(_) => {}
         })?;
         for key in impossible {
             self.report
@@ -193,20 +196,20 @@ impl Salvage<'_> {
     fn claim_all(&self) -> Result<()> {
         let engine = &self.engine;
         for run in self.used.runs() {
-            engine.place_again(run)?;
+            engine.place_exactly(run)?;
             let mut view = engine.pages.exclusive();
-            let mut gathered = engine.gathered.lock();
-            gathered.make_room_for_grants(&mut view, 1)?;
-            gathered.add_grant(&view, Grant::Claim(run));
+            let mut pending = engine.pending.lock();
+            pending.make_room_for_space_changes(&mut view, 1)?;
+            pending.add_space_change(&view, SpaceChange::Claim(run));
         }
-        if engine.space.lock().is_overbooked() { Err(Errno::ENOSPC.into()) } else { Ok(()) }
+        if engine.space.lock().is_overcommitted() { Err(Errno::ENOSPC.into()) } else { Ok(()) }
     }
 
-    /// Applies a change without giving it a number, which the log may yet have a use for.
+    /// Applies a change without giving it a number, since the log may still need that number.
     fn apply(&self, transaction: &Transaction) -> Result<()> {
-        let sequence = self.engine.gathered.lock().sequence;
+        let sequence = self.engine.pending.lock().sequence;
         self.engine.apply(None, transaction)?;
-        self.engine.gathered.lock().go_on_after(sequence);
+        self.engine.pending.lock().continue_after(sequence);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The store's public face.
+//! The store's public API.
 
 use alloc::{format, sync::Arc, vec::Vec};
 use core::ops::{ControlFlow, Range, RangeInclusive};
@@ -50,7 +50,7 @@ impl Store {
         let disk = open::disk(mount)?;
         let found = superblock::find(&disk, schema)?;
         let store =
-            Store::around(Engine::recover(mount, disk, found.superblock)?, schema, found.stale);
+            Store::new(Engine::recover(mount, disk, found.superblock)?, schema, found.stale);
         match mount.journal.as_ref().map(|journal| journal.resume(store.sequence())).transpose()? {
             Some(backlog) if mount.start == Start::Resuming && !mount.read_only => {
                 let resumed = store.engine.resume(cx, &backlog.changes, store.stale.lock().take());
@@ -75,7 +75,7 @@ impl Store {
     ) -> Result<Store, Failure> {
         let saved: Saved = takeover.get()?;
         let stale = saved.stale;
-        Store::around(Engine::restore(mount, schema, saved)?, schema, stale).with_worker(mount)
+        Store::new(Engine::restore(mount, schema, saved)?, schema, stale).with_worker(mount)
     }
 
     /// Serves [`FileSystem::prepare_handover`](wappa::FileSystem::prepare_handover).
@@ -89,7 +89,7 @@ impl Store {
         handover.put(&self.engine.save(*self.stale.lock())?)
     }
 
-    fn around(engine: Arc<Engine>, schema: &Schema, stale: Option<Stale>) -> Store {
+    fn new(engine: Arc<Engine>, schema: &Schema, stale: Option<Stale>) -> Store {
         let Superblock { uuid, secret, .. } = **engine.superblock.lock();
         let (uuid, secret) = (Guarded::new(uuid), Guarded::new(secret));
         let (schema, stale) = (Guarded::new(*schema), GuardedMutex::new(stale));
@@ -100,13 +100,14 @@ impl Store {
         if mount.background {
             let (engine, mut timers) = (self.engine.clone(), Timers::default());
             let step = move || engine.background_step(&mut timers);
-            self._worker = Some(Worker::spawn("wappa-store", &self.engine.bell, step)?);
+            self._worker = Some(Worker::spawn("wappa-store", &self.engine.doorbell, step)?);
         }
         Ok(self)
     }
 
-    /// Makes a sound store of whatever can be read from the mount's device, and reports what is
-    /// lost. `run_of` says which claimed blocks an item holds. It can be interrupted and run again.
+    /// Makes a consistent store from whatever can be read from the mount's device, and reports what
+    /// is lost. `run_of` says which claimed blocks an item holds. It can be interrupted and run
+    /// again.
     pub fn salvage(
         cx: &Context,
         mount: &Mount,
@@ -154,7 +155,7 @@ impl Store {
     pub fn set_commit_interval(&self, interval: Duration) {
         let milliseconds = interval.as_millis().clamp(1, u32::MAX.into()) as u64;
         self.engine.commit_interval_ms.store(milliseconds, Relaxed);
-        self.engine.bell.ring();
+        self.engine.doorbell.ring();
     }
 
     /// What `read` makes of an item's value, if there is such an item. It must not use the store.
@@ -206,24 +207,24 @@ impl Store {
     /// Stops writing for good.
     pub fn shut_down(&self) {
         self.engine.state.shut_down();
-        // Whatever was being written has ended once these have been free.
+        // Waits for any commit or checkpoint that is under way.
         drop(self.engine.writer.lock());
         drop(self.engine.superblock.lock());
     }
 
-    /// Promises from one to `wanted` blocks for data, and returns how many.
+    /// Reserves from one to `wanted` blocks for data, and returns how many.
     pub fn reserve(&self, wanted: u64) -> Result<u64> {
         self.check_writable()?;
         let reserve = |least| self.engine.space.lock().reserve(least, wanted, Need::Growth);
         reserve(1).or_else(|_| self.engine.reclaiming(|| reserve(1)))
     }
 
-    /// Gives up promised blocks.
+    /// Gives up reserved blocks.
     pub fn unreserve(&self, blocks: u64) {
         self.engine.space.lock().unreserve(blocks);
     }
 
-    /// Turns from one to `wanted` promised blocks into a run, which starts at `goal` if that is
+    /// Turns from one to `wanted` reserved blocks into a run, which starts at `goal` if that is
     /// easy. A crash frees the run unless a transaction has [claimed](Transaction::claim) it.
     pub fn place(&self, wanted: u64, goal: Option<u64>) -> Result<Run> {
         self.check_writable()?;
@@ -231,7 +232,7 @@ impl Store {
     }
 
     /// Undoes `place`, for blocks that were not claimed and that no write is on its way to. They are
-    /// promised again.
+    /// reserved again.
     pub fn unplace(&self, run: Run) {
         self.engine.unplace(run);
     }
@@ -254,8 +255,8 @@ impl Store {
 
     /// How full the store is.
     pub fn usage(&self) -> Usage {
-        let gathered = self.engine.gathered.lock();
-        self.engine.space.lock().usage(gathered.released)
+        let pending = self.engine.pending.lock();
+        self.engine.space.lock().usage(pending.released)
     }
 
     /// The volume's identity.
@@ -275,7 +276,7 @@ impl Store {
 
     /// The number of the last transaction. Right after `open`, that is the last that survived.
     pub fn sequence(&self) -> u64 {
-        self.engine.gathered.lock().sequence.get()
+        self.engine.pending.lock().sequence.get()
     }
 
     /// Serves [`FileSystem::shrink`](wappa::FileSystem::shrink).
@@ -286,7 +287,7 @@ impl Store {
     /// Serves [`FileSystem::counters`](wappa::FileSystem::counters).
     pub fn counters(&self, report: &mut dyn FnMut(&str, u64)) {
         let engine = &self.engine;
-        let anchor = engine.trees.anchor(&engine.pages.shared());
+        let header = engine.trees.header(&engine.pages.shared());
         report("failed", engine.state.needs_writing().is_err().into());
         report("transactions", self.sequence());
         let names = [
@@ -300,8 +301,8 @@ impl Store {
             .iter()
             .zip(engine.totals())
             .for_each(|(name, total)| report(name, total.load(Relaxed)));
-        report("cached_nodes", anchor.cached() as u64);
-        report("dirty_nodes", (anchor.writable + anchor.frozen).get().into());
+        report("cached_nodes", header.cached() as u64);
+        report("dirty_nodes", (header.writable + header.frozen).get().into());
     }
 
     /// Checks a store that nothing else is using. `visit` sees every durable item that can be read,

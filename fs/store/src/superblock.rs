@@ -1,7 +1,7 @@
 //! The superblock, which names the last checkpoint and the start of the log.
 //!
 //! It fills one sector, so a write of it cannot tear. A checkpoint writes both copies, one after
-//! the other, and only then lets go of what the previous checkpoint used. So whichever copy
+//! the other, and only then frees what the previous checkpoint used. So whichever copy
 //! survives describes blocks that are intact.
 
 use alloc::format;
@@ -88,11 +88,11 @@ fn refuse<T>(errno: Errno, message: core::fmt::Arguments) -> Result<T, Failure> 
     Err(Failure::new(errno, format!("{message}")))
 }
 
-/// A superblock in the block that it is written as.
+/// A superblock in the block that it is written from. Its checksum is always up to date.
 #[derive(Clone)]
-pub(crate) struct Sealed(CheckedPage);
+pub(crate) struct SuperblockBuffer(CheckedPage);
 
-impl core::ops::Deref for Sealed {
+impl core::ops::Deref for SuperblockBuffer {
     type Target = Superblock;
 
     fn deref(&self) -> &Superblock {
@@ -101,20 +101,20 @@ impl core::ops::Deref for Sealed {
     }
 }
 
-impl Sealed {
+impl SuperblockBuffer {
     pub fn new(
         schema: &Schema,
         layout: Layout,
         uuid: [u8; 16],
         secret: [u8; 16],
         label: &[u8],
-    ) -> Result<Sealed, Failure> {
-        let mut sealed = Sealed(CheckedPage::default());
-        let limit = sealed.label.len();
+    ) -> Result<SuperblockBuffer, Failure> {
+        let mut superblock = SuperblockBuffer(CheckedPage::default());
+        let limit = superblock.label.len();
         if label.len() > limit || label.contains(&0) {
             return refuse(Errno::EINVAL, format_args!("use a label of at most {limit} bytes"));
         }
-        sealed.change(|new| {
+        superblock.change(|new| {
             (new.magic, new.version) = (MAGIC, VERSION.into());
             new.schema_name = padded(schema.name.as_bytes());
             new.schema_version = schema.version.into();
@@ -122,17 +122,17 @@ impl Sealed {
                 (layout.blocks.into(), U32::new(layout.log_blocks as u32));
             (new.uuid, new.secret, new.label) = (uuid, secret, padded(label));
         });
-        Ok(sealed)
+        Ok(superblock)
     }
 
-    /// The one that an earlier version of the code had open, if this one can read the volume.
+    /// The superblock from a handover, provided that this version of the code can read the volume.
     pub fn handed_over(
         block: CheckedPage,
         schema: &Schema,
         blocks: u64,
-    ) -> Result<Sealed, Failure> {
-        let sealed = Sealed(block);
-        sealed.check_readable(schema, blocks).map(|()| sealed)
+    ) -> Result<SuperblockBuffer, Failure> {
+        let superblock = SuperblockBuffer(block);
+        superblock.check_readable(schema, blocks).map(|()| superblock)
     }
 
     pub fn change(&mut self, change: impl FnOnce(&mut Superblock)) {
@@ -154,9 +154,9 @@ impl Sealed {
     }
 }
 
-/// The copy of the superblock to go by.
+/// The current copy of the superblock.
 pub(crate) struct Found {
-    pub superblock: Sealed,
+    pub superblock: SuperblockBuffer,
     pub stale: Option<Stale>,
 }
 
@@ -172,7 +172,7 @@ pub(crate) fn find(disk: &Disk, schema: &Schema) -> Result<Found, Failure> {
     choose(disk, schema, false)
 }
 
-/// The same, but it also accepts a volume whose first superblock is gone without a trace.
+/// Like [`find`], but it also accepts a volume whose first superblock was overwritten completely.
 pub(crate) fn find_any(disk: &Disk, schema: &Schema) -> Result<Found, Failure> {
     choose(disk, schema, true)
 }
@@ -180,8 +180,9 @@ pub(crate) fn find_any(disk: &Disk, schema: &Schema) -> Result<Found, Failure> {
 fn choose(disk: &Disk, schema: &Schema, even_if_wiped: bool) -> Result<Found, Failure> {
     let name = schema.name;
     let read = |block: BlockNumber| {
-        (block.get() < disk.blocks())
-            .then(|| disk.read_block(block).map_err(Error::log).map(|copy| Sealed(copy.into())))
+        (block.get() < disk.blocks()).then(|| {
+            disk.read_block(block).map_err(Error::log).map(|copy| SuperblockBuffer(copy.into()))
+        })
     };
     let copies = SUPERBLOCKS.map(read);
     let any_is_intact = copies.iter().flatten().flatten().any(|copy| copy.is_intact());

@@ -1,4 +1,4 @@
-//! Transactions, which are built in the very form that the log stores.
+//! Transactions, which are built in the same form that the log stores.
 
 use alloc::vec::Vec;
 
@@ -9,8 +9,8 @@ const DELETE: u8 = 2;
 const CLAIM: u8 = 3;
 const RELEASE: u8 = 4;
 
-/// The encoded size of a [`Grant`].
-pub(crate) const GRANT_BYTES: usize = 13;
+/// The encoded size of a [`SpaceChange`].
+pub(crate) const SPACE_CHANGE_BYTES: usize = 13;
 
 /// Which of the store's two trees an item is in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,9 +25,9 @@ pub enum Tree {
 /// Changes that are applied in order, and survive a crash all together or not at all.
 pub struct Transaction {
     pub(crate) need: Need,
-    /// The changes to each tree. The grants go with the durable ones.
+    /// The changes to each tree. The space changes go with the durable ones.
     encoded: [Vec<u8>; 2],
-    pub(crate) grants: usize,
+    pub(crate) space_changes: usize,
     pub(crate) after_data: bool,
     oversized: bool,
 }
@@ -41,7 +41,7 @@ impl Transaction {
     /// Starts a transaction, which is refused on a full volume according to `need`.
     pub fn new(need: Need) -> Transaction {
         let encoded = [Vec::new(), Vec::new()];
-        Transaction { need, encoded, grants: 0, after_data: false, oversized: false }
+        Transaction { need, encoded, space_changes: 0, after_data: false, oversized: false }
     }
 
     /// Makes room for changes that take about this much, which saves growing to it in steps.
@@ -74,12 +74,12 @@ impl Transaction {
 
     /// Keeps for good the blocks that [`Store::place`](crate::Store::place) gave.
     pub fn claim(&mut self, run: Run) {
-        self.grant(Grant::Claim(run));
+        self.space_change(SpaceChange::Claim(run));
     }
 
     /// Frees claimed blocks. They are reused only after a checkpoint has made that durable.
     pub fn release(&mut self, run: Run) {
-        self.grant(Grant::Release(run));
+        self.space_change(SpaceChange::Release(run));
     }
 
     /// Says that the transaction exposes data written to the device, which must become durable
@@ -91,11 +91,12 @@ impl Transaction {
     /// The transaction that the log recorded as `record`, unless that is malformed.
     pub(crate) fn recorded(record: &[u8]) -> Option<Transaction> {
         let mut changes = Changes(record);
-        let grants = changes.by_ref().filter(|change| matches!(change, Change::Grant(_))).count();
+        let space_changes =
+            changes.by_ref().filter(|change| matches!(change, Change::Space(_))).count();
         let encoded = [record.to_vec(), Vec::new()];
         changes.0.is_empty().then(|| Transaction {
             encoded,
-            grants,
+            space_changes,
             ..Transaction::new(Need::Recovery)
         })
     }
@@ -133,9 +134,9 @@ impl Transaction {
         bytes
     }
 
-    fn grant(&mut self, grant: Grant) {
-        self.grants += 1;
-        self.buffer(Tree::Durable).extend_from_slice(&grant.encode());
+    fn space_change(&mut self, space_change: SpaceChange) {
+        self.space_changes += 1;
+        self.buffer(Tree::Durable).extend_from_slice(&space_change.encode());
     }
 }
 
@@ -149,29 +150,29 @@ pub(crate) struct Edit<'a> {
 
 /// A change to who owns blocks. Claims are ordered first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Grant {
+pub(crate) enum SpaceChange {
     Claim(Run),
     Release(Run),
 }
 
-impl Grant {
+impl SpaceChange {
     pub fn run(self) -> Run {
-        let (Grant::Claim(run) | Grant::Release(run)) = self;
+        let (SpaceChange::Claim(run) | SpaceChange::Release(run)) = self;
         run
     }
 
-    pub fn encode(self) -> [u8; GRANT_BYTES] {
-        let mut bytes =
-            [if matches!(self, Grant::Claim(_)) { CLAIM } else { RELEASE }; GRANT_BYTES];
+    pub fn encode(self) -> [u8; SPACE_CHANGE_BYTES] {
+        let mut bytes = [if matches!(self, SpaceChange::Claim(_)) { CLAIM } else { RELEASE };
+            SPACE_CHANGE_BYTES];
         bytes[1..9].copy_from_slice(&self.run().start.to_le_bytes());
         bytes[9..].copy_from_slice(&self.run().len.to_le_bytes());
         bytes
     }
 
-    /// The grants among encoded changes.
-    pub fn all_in(encoded: &[u8]) -> impl Iterator<Item = Grant> {
+    /// The space changes among encoded changes.
+    pub fn all_in(encoded: &[u8]) -> impl Iterator<Item = SpaceChange> {
         Changes(encoded).filter_map(|change| match change {
-            Change::Grant(grant) => Some(grant),
+            Change::Space(space_change) => Some(space_change),
             Change::Item(..) => None,
         })
     }
@@ -179,7 +180,7 @@ impl Grant {
 
 enum Change<'a> {
     Item(Key, Option<&'a [u8]>),
-    Grant(Grant),
+    Space(SpaceChange),
 }
 
 /// Decodes changes. It stops before a malformed one, which then remains in the slice.
@@ -206,7 +207,11 @@ impl<'a> Iterator for Changes<'a> {
             CLAIM | RELEASE => {
                 let start = u64::from_le_bytes(take(&mut rest)?);
                 let run = Run::new(start, u32::from_le_bytes(take(&mut rest)?));
-                Change::Grant(if tag == CLAIM { Grant::Claim(run) } else { Grant::Release(run) })
+                Change::Space(if tag == CLAIM {
+                    SpaceChange::Claim(run)
+                } else {
+                    SpaceChange::Release(run)
+                })
             }
             _ => return None,
         };
@@ -239,7 +244,7 @@ impl<'a> Iterator for Edits<'a> {
                 Some(Change::Item(key, value)) => {
                     return Some(Edit { tree: self.tree, key, value });
                 }
-                Some(Change::Grant(_)) => {}
+                Some(Change::Space(_)) => {}
                 None if self.scratch.is_empty() => return None,
                 None => {
                     self.changes = Changes(core::mem::take(&mut self.scratch));

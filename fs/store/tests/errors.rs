@@ -36,6 +36,8 @@ fn mount(disk: &Arc<SimDisk>) -> Result<Mount, Failure> {
     // It fails if another test has set the same logger.
     let _ = log::set_logger(&ThreadLogger);
     log::set_max_level(LevelFilter::Error);
+    // Servers run with these checks on, so they must hold on the paths that fail too.
+    wappa::host::verify_memory(true);
     let mut mount = Mount::new(vec![disk.clone()])?;
     mount.background = false;
     Ok(mount)

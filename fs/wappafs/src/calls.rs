@@ -69,7 +69,7 @@ impl FileSystem for WappaFs {
     }
 
     fn forget(&self, cx: &Context, ino: Ino) {
-        self.let_go(cx, ino);
+        self.release_inode(cx, ino);
     }
 
     fn getattr(&self, _: &Context, ino: Ino) -> Result<Attr> {

@@ -17,9 +17,9 @@ use wappa_store::{Need, Transaction, Tree};
 
 use crate::WappaFs;
 use crate::extents::Overwrite;
-use crate::format::{BLOCK_BYTES, Backing, MAX_FILE_BYTES, Piece};
+use crate::format::{BLOCK_BYTES, Backing, FileExtent, MAX_FILE_BYTES};
+use crate::position::Position;
 use crate::preallocated::Conversion;
-use crate::spot::Spot;
 
 /// The blocks that `span` touches, and at least one.
 pub(crate) fn touched(span: Span) -> Range<u64> {
@@ -43,7 +43,7 @@ fn mapping(blocks: Range<u64>, extent: Extent) -> Mapping {
     Mapping::new(Span::new(blocks.start * BLOCK_BYTES, len), extent)
 }
 
-impl Piece {
+impl FileExtent {
     fn address(self) -> u64 {
         self.run.start * BLOCK_BYTES
     }
@@ -60,12 +60,12 @@ impl Piece {
     }
 }
 
-impl Spot {
-    /// The mapping of all of the extent there, if that holds data. A host that keeps this need not
-    /// ask about the rest.
+impl Position {
+    /// The mapping of the whole durable extent at this position, if it holds data. A host that
+    /// keeps this mapping need not ask about the rest of the extent.
     fn whole_extent(&self) -> Option<Mapping> {
-        let piece = self.durable.at.filter(|piece| piece.backing == Backing::Written)?;
-        Some(mapping(piece.first..piece.end(), piece.for_reading()))
+        let extent = self.durable.at.filter(|extent| extent.backing == Backing::Written)?;
+        Some(mapping(extent.first..extent.end(), extent.for_reading()))
     }
 }
 
@@ -73,16 +73,16 @@ impl WappaFs {
     pub(crate) fn map_span(&self, ino: Ino, span: Span) -> Result<Mapping> {
         let blocks = touched(span);
         let _lock = self.locks.read(ino);
-        if self.is_left_over(ino, blocks.start)? {
+        if self.is_excess(ino, blocks.start)? {
             return Ok(mapping(blocks, Extent::Hole));
         }
-        let spot = self.spot(ino, blocks.start, Overwrite::InPlace)?;
-        if let Some(whole) = spot.whole_extent() {
+        let position = self.position(ino, blocks.start, Overwrite::InPlace)?;
+        if let Some(whole) = position.whole_extent() {
             return Ok(whole);
         }
-        Ok(match spot.target() {
-            Some(piece) => mapping(piece.first..piece.end(), piece.for_reading()),
-            None => mapping(blocks.start..spot.end(blocks.end), Extent::Hole),
+        Ok(match position.target() {
+            Some(extent) => mapping(extent.first..extent.end(), extent.for_reading()),
+            None => mapping(blocks.start..position.end(blocks.end), Extent::Hole),
         })
     }
 
@@ -90,37 +90,43 @@ impl WappaFs {
         self.store.check_writable()?;
         let blocks = writable(span)?;
         let _lock = self.locks.write(ino);
-        self.clear_left_overs(cx, ino, blocks.end)?;
-        let spot = self.spot(ino, blocks.start, *self.overwrite)?;
-        if let Some(whole) = spot.whole_extent().filter(|_| *self.overwrite == Overwrite::InPlace) {
+        self.clear_excess(cx, ino, blocks.end)?;
+        let position = self.position(ino, blocks.start, *self.overwrite)?;
+        if let Some(whole) =
+            position.whole_extent().filter(|_| *self.overwrite == Overwrite::InPlace)
+        {
             return Ok(whole);
         }
-        let (target, present) = (spot.target(), spot.source().or(spot.target()));
-        let extent = present.map_or(Extent::Delayed, Piece::for_reading);
+        let (target, present) = (position.target(), position.source().or(position.target()));
+        let backing = present.map_or(Extent::Delayed, FileExtent::for_reading);
         // Placed blocks may be filled, and so used up, before the copy-on-write that this is for.
-        let is_promised =
-            |piece: Piece| matches!(piece.backing, Backing::Reserved | Backing::PlacedAndReserved);
-        let is_provided_for =
-            target.is_some_and(|piece| *self.overwrite == Overwrite::InPlace || is_promised(piece));
+        let is_reserved = |extent: FileExtent| {
+            matches!(extent.backing, Backing::Reserved | Backing::PlacedAndReserved)
+        };
+        let is_provided_for = target
+            .is_some_and(|extent| *self.overwrite == Overwrite::InPlace || is_reserved(extent));
         if is_provided_for {
-            return Ok(mapping(blocks.start..spot.end(u64::MAX), extent));
+            return Ok(mapping(blocks.start..position.end(u64::MAX), backing));
         }
-        let mut mapping =
-            mapping(blocks.start..blocks.start + self.promise(cx, &spot, blocks.end)?, extent);
-        mapping.fresh = spot.scratch.at.is_none();
+        let mut mapping = mapping(
+            blocks.start..blocks.start + self.reserve_at(cx, &position, blocks.end)?,
+            backing,
+        );
+        mapping.fresh = position.scratch.at.is_none();
         Ok(mapping)
     }
 
-    /// What has been placed stays, since writeback may hold a mapping of it.
+    /// Drops the reservations in `span`. Placed blocks stay, since writeback may hold a mapping of
+    /// them.
     pub(crate) fn unreserve_span(&self, cx: &Context, ino: Ino, span: Span) -> Result<()> {
         let Range { start: mut block, end } = covered(span);
         let _lock = self.locks.write(ino);
         while block < end {
-            let spot = self.spot(ino, block, *self.overwrite)?;
-            if spot.target().is_some_and(|piece| piece.backing == Backing::Reserved) {
-                self.drop_pending(cx, ino, block..spot.end(end))?;
+            let position = self.position(ino, block, *self.overwrite)?;
+            if position.target().is_some_and(|extent| extent.backing == Backing::Reserved) {
+                self.drop_pending(cx, ino, block..position.end(end))?;
             }
-            block = spot.end(end);
+            block = position.end(end);
         }
         Ok(())
     }
@@ -129,25 +135,28 @@ impl WappaFs {
         self.store.check_writable()?;
         let blocks = writable(span)?;
         let _lock = self.locks.write(ino);
-        self.clear_left_overs(cx, ino, blocks.end)?;
-        let spot = self.spot(ino, blocks.start, *self.overwrite)?;
-        if let Some(whole) = spot.whole_extent().filter(|_| *self.overwrite == Overwrite::InPlace) {
+        self.clear_excess(cx, ino, blocks.end)?;
+        let position = self.position(ino, blocks.start, *self.overwrite)?;
+        if let Some(whole) =
+            position.whole_extent().filter(|_| *self.overwrite == Overwrite::InPlace)
+        {
             return Ok(whole);
         }
-        let mut piece = self.place(cx, &spot, blocks.end, *self.overwrite)?;
-        if let Some(extent) = spot.durable.at.filter(|_| piece.backing == Backing::Unwritten) {
-            piece = piece.within(0..self.lease(cx, ino, extent, blocks.clone())?);
+        let mut extent = self.place(cx, &position, blocks.end, *self.overwrite)?;
+        if let Some(whole) = position.durable.at.filter(|_| extent.backing == Backing::Unwritten) {
+            extent = extent.within(0..self.lease(cx, ino, whole, blocks.clone())?);
         }
-        let mut mapping = mapping(piece.first..piece.end(), piece.for_writing());
-        let beneath = spot
+        let mut mapping = mapping(extent.first..extent.end(), extent.for_writing());
+        let beneath = position
             .durable
             .at
-            .filter(|old| old.backing == Backing::Written && piece.backing.is_placed());
+            .filter(|old| old.backing == Backing::Written && extent.backing.is_placed());
         mapping.source = beneath.map(|old| old.within(blocks).address());
         Ok(mapping)
     }
 
-    /// A failed write leaves its blocks placed or leased: another may be on its way to the same ones.
+    /// Serves `written`. A failed write leaves its blocks placed or leased, since another write to
+    /// the same blocks may be in flight.
     pub(crate) fn complete(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
         if completion.failed {
             return Ok(());
@@ -162,18 +171,18 @@ impl WappaFs {
             let (before, mut exposes) = ((inode.attr.size, inode.attr.allocated), false);
             let mut reserved = 0;
             if block < end {
-                let mut spot = self.spot(ino, block, *self.overwrite)?;
-                block = spot.end(end);
-                let was_filled = |piece: &Piece| {
-                    self.overwrite.can_use(*piece) && piece.backing != Backing::Written
+                let mut position = self.position(ino, block, *self.overwrite)?;
+                block = position.end(end);
+                let was_filled = |extent: &FileExtent| {
+                    self.overwrite.can_use(*extent) && extent.backing != Backing::Written
                 };
-                if let Some(piece) = spot.target().filter(was_filled) {
-                    let new = Piece { backing: Backing::Written, ..piece.within(0..end) };
-                    if piece.backing == Backing::Unwritten {
+                if let Some(extent) = position.target().filter(was_filled) {
+                    let new = FileExtent { backing: Backing::Written, ..extent.within(0..end) };
+                    if extent.backing == Backing::Unwritten {
                         Conversion { end: block, reserved } =
-                            self.convert(&mut transaction, &mut inode, &mut spot, new, size)?;
+                            self.convert(&mut transaction, &mut inode, &mut position, new, size)?;
                     } else {
-                        spot.put_durable(&mut transaction, &mut inode, new);
+                        position.put_durable(&mut transaction, &mut inode, new);
                     }
                     exposes = true;
                 }

@@ -10,23 +10,23 @@ use crate::format::{Entry, Inode, damaged, keys_from, kind, malformed};
 
 /// Where a name is in a directory, or would go.
 #[derive(Clone, Copy)]
-pub(crate) enum Place {
+pub(crate) enum EntrySlot {
     Taken(Key, Entry),
     Vacant(Key),
     /// The name is absent, and its bucket is full.
-    Crowded,
+    BucketFull,
 }
 
-impl Place {
+impl EntrySlot {
     pub fn taken(self) -> Result<(Key, Entry)> {
-        if let Place::Taken(key, entry) = self { Ok((key, entry)) } else { Err(Errno::ENOENT) }
+        if let EntrySlot::Taken(key, entry) = self { Ok((key, entry)) } else { Err(Errno::ENOENT) }
     }
 
     pub fn vacant(self) -> Result<Key> {
         match self {
-            Place::Taken(..) => Err(Errno::EEXIST),
-            Place::Vacant(key) => Ok(key),
-            Place::Crowded => Err(Errno::ENOSPC),
+            EntrySlot::Taken(..) => Err(Errno::EEXIST),
+            EntrySlot::Vacant(key) => Ok(key),
+            EntrySlot::BucketFull => Err(Errno::ENOSPC),
         }
     }
 }
@@ -42,14 +42,14 @@ impl WappaFs {
         }
     }
 
-    pub(crate) fn find(&self, dir: Ino, name: Name) -> Result<Place> {
+    pub(crate) fn find(&self, dir: Ino, name: Name) -> Result<EntrySlot> {
         let bucket = Entry::bucket(&self.hasher, dir, name);
         let (mut vacant, last) = (*bucket.start(), *bucket.end());
         let taken =
             self.store.scan(Tree::Durable, bucket, |key, value| match Entry::decode(value) {
                 None => Break(Err(key)),
                 Some((entry, found)) if found == name.as_bytes() => {
-                    Break(Ok(Place::Taken(key, entry)))
+                    Break(Ok(EntrySlot::Taken(key, entry)))
                 }
                 Some(_) => {
                     if key == vacant {
@@ -58,7 +58,7 @@ impl WappaFs {
                     Continue(())
                 }
             })?;
-        let absent = if vacant <= last { Place::Vacant(vacant) } else { Place::Crowded };
+        let absent = if vacant <= last { EntrySlot::Vacant(vacant) } else { EntrySlot::BucketFull };
         taken.unwrap_or(Ok(absent)).map_err(malformed)
     }
 

@@ -15,7 +15,7 @@ use crate::numbers::Numbers;
 struct Saved {
     overwrite: Overwrite,
     next_number: (u64, u32),
-    owes_sweep: bool,
+    needs_sweep: bool,
     has_resumed: bool,
 }
 
@@ -29,7 +29,7 @@ impl State for Saved {
 /// take over at any other time.
 #[derive(Serialize, Deserialize)]
 struct Unfinished {
-    may_have_left_overs: bool,
+    may_have_excess: bool,
 }
 
 impl State for Unfinished {
@@ -43,12 +43,12 @@ impl WappaFs {
         handover.put(&Saved {
             overwrite: *self.overwrite,
             next_number: self.numbers.next(),
-            owes_sweep: *self.owes_sweep.lock(),
+            needs_sweep: *self.needs_sweep.lock(),
             has_resumed: *self.has_resumed,
         })?;
-        let may_have_left_overs = self.may_have_left_overs.load(Relaxed);
-        if may_have_left_overs || self.has_leases()? {
-            handover.put(&Unfinished { may_have_left_overs })?;
+        let may_have_excess = self.may_have_excess.load(Relaxed);
+        if may_have_excess || self.has_leases()? {
+            handover.put(&Unfinished { may_have_excess })?;
         }
         self.store.hand_over(handover)
     }
@@ -60,10 +60,9 @@ impl WappaFs {
         let numbers = Numbers::from(saved.next_number);
         let fs = WappaFs::new(mount, store, numbers, saved.overwrite, start)?;
         if takeover.has::<Unfinished>() {
-            fs.may_have_left_overs
-                .store(takeover.get::<Unfinished>()?.may_have_left_overs, Relaxed);
+            fs.may_have_excess.store(takeover.get::<Unfinished>()?.may_have_excess, Relaxed);
         }
-        *fs.owes_sweep.lock() = saved.owes_sweep;
+        *fs.needs_sweep.lock() = saved.needs_sweep;
         Ok(fs)
     }
 }

@@ -1,4 +1,4 @@
-//! Reading and changing inodes, and the chunked values that hang from them.
+//! Reading and changing inodes, and the chunked values that belong to them.
 
 use alloc::vec::Vec;
 use core::ops::ControlFlow;
@@ -40,7 +40,7 @@ impl WappaFs {
         }
     }
 
-    /// The attributes as the host sees them, with the pending blocks. The inode is locked.
+    /// The attributes as the host sees them, with the pending blocks. The caller holds the lock.
     pub(crate) fn attributes(&self, inode: &Inode) -> Result<Attr> {
         let mut attr = inode.attr;
         if inode.file_type() == FileType::Regular {
@@ -57,7 +57,7 @@ impl WappaFs {
     ) -> Result<Attr> {
         let _lock = self.locks.write(ino);
         if changes.size.is_some() {
-            self.clear_left_overs(cx, ino, u64::MAX)?;
+            self.clear_excess(cx, ino, u64::MAX)?;
         }
         let mut inode =
             if changes.size.is_some() { self.regular_file(ino) } else { self.inode(ino) }?;

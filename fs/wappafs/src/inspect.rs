@@ -8,7 +8,7 @@ use wappa_store::{Store, Tree};
 
 use crate::WappaFs;
 use crate::extents::Overwrite;
-use crate::format::{Backing, Inode, Piece, SCHEMA, keys_from, kind};
+use crate::format::{Backing, FileExtent, Inode, SCHEMA, keys_from, kind};
 
 pub(crate) fn inspect(cx: &Context, mount: &Mount, ino: Option<Ino>) -> Result<Fact, Failure> {
     let Some(ino) = ino else { return Store::inspect(mount, &SCHEMA) };
@@ -73,16 +73,16 @@ impl WappaFs {
     fn describe_extents(&self, ino: Ino) -> Result<Fact> {
         let mut extents = Vec::new();
         self.store.scan::<()>(Tree::Durable, keys_from(ino.0, kind::EXTENT, 0), |key, value| {
-            extents.push(Piece::decode(Tree::Durable, key, value).map_or(
+            extents.push(FileExtent::decode(Tree::Durable, key, value).map_or(
                 Fact::text("malformed"),
-                |piece| {
+                |extent| {
                     Fact::Record(vec![
-                        ("file_block", Fact::Number(piece.first)),
-                        ("device_block", Fact::Number(piece.run.start)),
-                        ("blocks", Fact::Number(piece.blocks())),
+                        ("file_block", Fact::Number(extent.first)),
+                        ("device_block", Fact::Number(extent.run.start)),
+                        ("blocks", Fact::Number(extent.blocks())),
                         (
                             "state",
-                            Fact::text(if piece.backing == Backing::Written {
+                            Fact::text(if extent.backing == Backing::Written {
                                 "written"
                             } else {
                                 "unwritten"

@@ -25,10 +25,10 @@ mod locks;
 mod names;
 mod numbers;
 mod orphans;
+mod position;
 mod preallocated;
 mod private;
 mod resize;
-mod spot;
 mod volume;
 mod xattrs;
 

@@ -6,7 +6,7 @@ use wappa::{Attr, Context, Errno, FileType, Ino, Name, NewInode, Rename, RenameM
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::WappaFs;
-use crate::directory::Place;
+use crate::directory::EntrySlot;
 use crate::format::{Entry, Inode, MAX_LINKS, MAX_TARGET_BYTES, damaged, kind, orphan_key};
 use crate::inodes::put_chunks;
 
@@ -72,8 +72,9 @@ impl WappaFs {
     pub(crate) fn add_name(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
         let key = self.find(dir, name)?.vacant()?;
         let _locks = self.locks.write_all([dir, ino]);
-        // A first name ends its time as an orphan.
-        self.clear_left_overs(cx, ino, u64::MAX)?;
+        // A first name takes the inode off the orphan list, so its truncation must be finished
+        // first.
+        self.clear_excess(cx, ino, u64::MAX)?;
         let mut inode = self.inode(ino)?;
         if inode.attr.mode.is_dir() {
             return Err(Errno::EPERM);
@@ -111,7 +112,7 @@ impl WappaFs {
     pub(crate) fn move_name(&self, cx: &Context, rename: &Rename) -> Result<()> {
         let (from_key, moved) = self.find(rename.from_dir, rename.from)?.taken()?;
         let (to_key, other) = match (self.find(rename.to_dir, rename.to)?, rename.mode) {
-            (Place::Taken(key, entry), RenameMode::Replace | RenameMode::Exchange) => {
+            (EntrySlot::Taken(key, entry), RenameMode::Replace | RenameMode::Exchange) => {
                 (key, Some(entry))
             }
             (_, RenameMode::Exchange) => return Err(Errno::ENOENT),

@@ -1,14 +1,14 @@
 //! Inode numbers.
 //!
-//! They are given out in order, so files that are made together lie together in the tree. Each lane
-//! takes a batch that it has checked to be unused, so that threads do not meet in one leaf. At 32
-//! bits the search starts over, and goes beyond them only if it meets no gap for long.
+//! They are given out in order, so files that are made together lie together in the tree. Threads
+//! are spread over shards, and each shard takes a batch of numbers that it has checked to be
+//! unused, so that threads do not contend for one leaf. The search wraps around at 32 bits, and
+//! goes beyond that only if it finds no gap for a long stretch.
 
 use alloc::boxed::Box;
 use core::ops::{ControlFlow, Range};
 
 use wappa::guard::GuardedMutex;
-use wappa::sync::lane;
 use wappa::{Context, Errno, Ino, Result};
 use wappa_store::{Key, Need, Store, Transaction, Tree};
 
@@ -16,7 +16,7 @@ use crate::WappaFs;
 use crate::format::{MAX_INO, NEXT_INO_KEY};
 
 const FIRST_INO: u64 = Ino::ROOT.0 + 1;
-const LANES: usize = 8;
+const SHARDS: usize = 8;
 const BATCH: u64 = 512;
 const LAP_END: u64 = 1 << 32;
 /// How many used numbers in a row are stepped over before the low ones count as exhausted.
@@ -24,7 +24,7 @@ const MAX_PROBES: u32 = 1 << 16;
 
 #[derive(Default)]
 #[repr(align(64))]
-struct Lane(GuardedMutex<Batch>);
+struct Shard(GuardedMutex<Batch>);
 
 #[derive(Default, Hash)]
 struct Batch {
@@ -37,12 +37,12 @@ struct Search {
     next: u64,
     /// Random at each mount, and different in each lap.
     generation: u32,
-    /// What each lane was last given.
-    given: [Range<u64>; LANES],
+    /// What each shard was last given.
+    given: [Range<u64>; SHARDS],
 }
 
 pub(crate) struct Numbers {
-    lanes: Box<[Lane]>,
+    shards: Box<[Shard]>,
     search: GuardedMutex<Search>,
 }
 
@@ -59,7 +59,7 @@ impl Numbers {
         Numbers::from((next, cx.random() as u32))
     }
 
-    /// Where the search goes on, and its generation. What the lanes hold is left unused.
+    /// Where the search goes on, and its generation. What the shards hold is left unused.
     pub fn next(&self) -> (u64, u32) {
         let search = self.search.lock();
         (search.next, search.generation)
@@ -70,7 +70,7 @@ impl From<(u64, u32)> for Numbers {
     fn from((next, generation): (u64, u32)) -> Numbers {
         let search = Search { next, generation, given: Default::default() };
         Numbers {
-            lanes: (0..LANES).map(|_| Lane::default()).collect(),
+            shards: (0..SHARDS).map(|_| Shard::default()).collect(),
             search: GuardedMutex::new(search),
         }
     }
@@ -79,26 +79,26 @@ impl From<(u64, u32)> for Numbers {
 impl WappaFs {
     /// An unused inode number, and a generation for it.
     pub(crate) fn new_number(&self, cx: &Context) -> Result<(Ino, u32)> {
-        let lane = lane() % LANES;
+        let shard = wappa::sync::lane() % SHARDS;
         let (proposed, generation) = {
-            let mut batch = self.numbers.lanes[lane].0.lock();
+            let mut batch = self.numbers.shards[shard].0.lock();
             if batch.numbers.is_empty() {
-                *batch = self.find_batch(cx, lane)?;
+                *batch = self.find_batch(cx, shard)?;
             }
             (batch.numbers.next().ok_or(Errno::ENOSPC)?, batch.generation)
         };
         let ino = cx.fresh(proposed);
         if ino != proposed {
             // A replay has chosen, and any batch may hold its choice.
-            self.numbers.lanes.iter().for_each(|lane| *lane.0.lock() = Batch::default());
+            self.numbers.shards.iter().for_each(|shard| *shard.0.lock() = Batch::default());
         }
         Ok((Ino(ino), cx.fresh(generation.into()) as u32))
     }
 
     #[cold]
-    fn find_batch(&self, cx: &Context, lane: usize) -> Result<Batch> {
+    fn find_batch(&self, cx: &Context, shard: usize) -> Result<Batch> {
         let search = &mut *self.numbers.search.lock();
-        search.given[lane] = 0..0;
+        search.given[shard] = 0..0;
         let mut probes = 0;
         let numbers = loop {
             if probes == MAX_PROBES {
@@ -114,8 +114,8 @@ impl WappaFs {
             let keys = Key::new(first, 0, 0)..=Key::new(end - 1, u8::MAX, Key::MAX_INDEX);
             let used =
                 self.store.scan(Tree::Durable, keys, |key, _| ControlFlow::Break(key.object()))?;
-            let promised = search.given.iter().filter(|given| given.end > first);
-            end = promised.map(|given| given.start.max(first)).chain(used).fold(end, u64::min);
+            let in_batches = search.given.iter().filter(|given| given.end > first);
+            end = in_batches.map(|given| given.start.max(first)).chain(used).fold(end, u64::min);
             search.next = end.max(first + 1);
             if first < end {
                 break first..end;
@@ -126,7 +126,7 @@ impl WappaFs {
         let mut transaction = Transaction::new(Need::Upkeep);
         transaction.put(Tree::Durable, NEXT_INO_KEY, &numbers.end.to_le_bytes());
         self.store.apply(cx, &transaction)?;
-        search.given[lane] = numbers.clone();
+        search.given[shard] = numbers.clone();
         Ok(Batch { numbers, generation: search.generation })
     }
 }

@@ -4,8 +4,8 @@
 //! until its last item or excess extent is gone. That work goes in bounded steps, and the next mount
 //! finishes whatever a crash interrupted.
 //!
-//! A truncation that an error interrupts has taken effect all the same. The extents that it has
-//! *left over* past the size are hidden, and are freed before the file can reach them again.
+//! A truncation that an error interrupts has taken effect all the same. The *excess* extents that
+//! it leaves past the size are hidden, and are freed before the file can reach them again.
 
 use core::ops::ControlFlow::{Break, Continue};
 use core::sync::atomic::Ordering::Relaxed;
@@ -29,17 +29,17 @@ enum Left {
 }
 
 impl WappaFs {
-    /// Lets go of an inode that nobody refers to any more.
-    pub(crate) fn let_go(&self, cx: &Context, ino: Ino) {
-        let let_go = || {
+    /// Frees what an inode holds once nobody refers to it, and the inode itself if it has no links.
+    pub(crate) fn release_inode(&self, cx: &Context, ino: Ino) {
+        let release = || {
             self.drop_leases(cx, ino, 0..u64::MAX)?;
             self.drop_pending(cx, ino, 0..u64::MAX)?;
-            if self.store.check_writable().is_err() || self.erase(cx, ino)? {
+            if self.store.check_writable().is_err() || self.delete_inode(cx, ino)? {
                 return Ok(());
             }
             if self.is_orphan(ino)? { self.finish_truncation(cx, ino) } else { Ok(()) }
         };
-        if let Err(errno) = let_go() {
+        if let Err(errno) = release() {
             self.postpone(ino, errno);
         }
     }
@@ -50,7 +50,7 @@ impl WappaFs {
         let (mut next, mut is_done) = (Ino(0), true);
         while let Ok(Some(ino)) = self.first_orphan(next).inspect_err(|_| is_done = false) {
             let finish = || {
-                if delete && self.erase(cx, ino)? {
+                if delete && self.delete_inode(cx, ino)? {
                     Ok(())
                 } else {
                     self.finish_truncation(cx, ino)
@@ -62,7 +62,7 @@ impl WappaFs {
             }
             next = Ino(ino.0 + 1);
         }
-        self.may_have_left_overs.store(!is_done, Relaxed);
+        self.may_have_excess.store(!is_done, Relaxed);
     }
 
     pub(crate) fn first_orphan(&self, from: Ino) -> Result<Option<Ino>> {
@@ -75,34 +75,31 @@ impl WappaFs {
 
     #[cold]
     pub(crate) fn postpone(&self, ino: Ino, errno: Errno) {
-        self.may_have_left_overs.store(true, Relaxed);
+        self.may_have_excess.store(true, Relaxed);
         log::warn!("cannot free the space of inode {} yet ({errno}); it is tried again", ino.0);
     }
 
-    /// Whether an extent at `block` would be a left-over. The file's lock is held.
+    /// Whether an extent at `block` would be an excess one. The caller holds the inode's lock.
     #[inline]
-    pub(crate) fn is_left_over(&self, ino: Ino, block: u64) -> Result<bool> {
-        Ok(self.may_have_left_overs.load(Relaxed) && self.half_truncated(ino, block)?.is_some())
+    pub(crate) fn is_excess(&self, ino: Ino, block: u64) -> Result<bool> {
+        Ok(self.may_have_excess.load(Relaxed) && self.half_truncated(ino, block)?.is_some())
     }
 
-    /// Frees the file's left-overs, unless all lie from `end` on. Its lock is held for writing.
+    /// Frees the file's excess extents, unless all lie from `end` on. The caller holds the inode's
+    /// lock for writing.
     #[inline]
-    pub(crate) fn clear_left_overs(&self, cx: &Context, ino: Ino, end: u64) -> Result<()> {
-        if self.may_have_left_overs.load(Relaxed) {
-            self.cut_left_overs(cx, ino, end)
-        } else {
-            Ok(())
-        }
+    pub(crate) fn clear_excess(&self, cx: &Context, ino: Ino, end: u64) -> Result<()> {
+        if self.may_have_excess.load(Relaxed) { self.cut_excess(cx, ino, end) } else { Ok(()) }
     }
 
     fn finish_truncation(&self, cx: &Context, ino: Ino) -> Result<()> {
         let _lock = self.locks.write(ino);
-        self.cut_left_overs(cx, ino, u64::MAX)
+        self.cut_excess(cx, ino, u64::MAX)
     }
 
     #[cold]
     #[inline(never)]
-    fn cut_left_overs(&self, cx: &Context, ino: Ino, end: u64) -> Result<()> {
+    fn cut_excess(&self, cx: &Context, ino: Ino, end: u64) -> Result<()> {
         let inode = self.half_truncated(ino, end.saturating_sub(1))?;
         inode.map_or(Ok(()), |mut inode| self.cut_rest(cx, &mut inode))
     }
@@ -119,8 +116,8 @@ impl WappaFs {
         let mut is_unfinished = inode.attr.nlink > 0;
         // A file with no name is an orphan anyway, and what it has preallocated must stay.
         if block >= end && !is_unfinished {
-            self.walk(Tree::Durable, ino, end, &mut |piece| {
-                is_unfinished = piece.backing == Backing::Written;
+            self.walk(Tree::Durable, ino, end, &mut |extent| {
+                is_unfinished = extent.backing == Backing::Written;
                 !is_unfinished
             })?;
         }
@@ -133,10 +130,10 @@ impl WappaFs {
 
     /// Deletes the inode if it has no links, and returns whether it did. Nobody can reach such an
     /// inode, so this takes no lock.
-    fn erase(&self, cx: &Context, ino: Ino) -> Result<bool> {
+    fn delete_inode(&self, cx: &Context, ino: Ino) -> Result<bool> {
         loop {
             let mut transaction = Transaction::new(Need::Removal);
-            let left = self.plan_erasure(&mut transaction, ino)?;
+            let left = self.plan_deletion(&mut transaction, ino)?;
             if left == Left::Everything {
                 return Ok(false);
             }
@@ -148,7 +145,7 @@ impl WappaFs {
     }
 
     /// Puts one step of a deletion into the transaction.
-    fn plan_erasure(&self, transaction: &mut Transaction, ino: Ino) -> Result<Left> {
+    fn plan_deletion(&self, transaction: &mut Transaction, ino: Ino) -> Result<Left> {
         let (mut is_dead, mut items) = (false, 0);
         let keys = Inode::key(ino)..=Key::new(ino.0, u8::MAX, Key::MAX_INDEX);
         let stopped = self.store.scan(Tree::Durable, keys, |key, value| {
@@ -160,10 +157,10 @@ impl WappaFs {
                 return Break(Ok(Left::Something));
             }
             if key.kind() == kind::EXTENT {
-                let Some(piece) = self.piece(Tree::Durable, key, value) else {
+                let Some(extent) = self.decode_extent(Tree::Durable, key, value) else {
                     return Break(Err(key));
                 };
-                transaction.release(piece.run);
+                transaction.release(extent.run);
             }
             transaction.delete(Tree::Durable, key);
             items += 1;

@@ -9,7 +9,8 @@
 //! | is full | covers as much of the extent as no other lease does, and zeroes that on the device | converts all of it, up to the size |
 //!
 //! Every write on its way to an unwritten extent has a lease, so zeroing overwrites none of them.
-//! Leases are pieces in the scratch tree, under a number that no inode has. The file's lock is held.
+//! Leases are extents in the scratch tree, under a number that no inode has. The caller holds the
+//! inode's lock.
 
 use alloc::vec;
 use core::ops::{ControlFlow::Break, Range};
@@ -19,10 +20,10 @@ use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::WappaFs;
 use crate::extents::Overwrite;
-use crate::format::{BLOCK_BYTES, Backing, Inode, MAX_INO, Piece};
-use crate::spot::{Around, Spot, cut};
+use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, MAX_INO};
+use crate::position::{Neighbours, Position, cut};
 
-/// How much is zeroed at a time: the most memory that is sure to be had in the kernel.
+/// How much is zeroed at a time: the largest allocation that cannot fail in the kernel.
 const ZEROING_BLOCKS: u64 = 32;
 
 /// The number under which a file's leases lie.
@@ -39,13 +40,13 @@ pub(crate) struct Conversion {
 
 impl WappaFs {
     /// Makes sure that a write to the start of `blocks`, in `extent`, can be completed. Returns
-    /// the block at which that promise ends.
+    /// the block at which that guarantee ends.
     #[inline(never)]
     pub(crate) fn lease(
         &self,
         cx: &Context,
         ino: Ino,
-        extent: Piece,
+        extent: FileExtent,
         blocks: Range<u64>,
     ) -> Result<u64> {
         let mut around = self.leases_around(ino, blocks.start)?;
@@ -54,13 +55,13 @@ impl WappaFs {
         }
         let unleased_end = around.after.map_or(u64::MAX, |next| next.first).min(extent.end());
         let reserved = self.reserve_if_possible(blocks.end.min(unleased_end) - blocks.start)?;
-        let mut lease = Piece::promise(blocks.start, reserved);
+        let mut lease = FileExtent::reservation(blocks.start, reserved);
         if reserved == 0 {
             let file = self.inode(ino)?.attr;
             // No data may lie past the size, so zeros there would be of no use.
             let end = unleased_end.min(blocks.end.max(file.size.div_ceil(BLOCK_BYTES)));
             let first = self.unleased_start(ino, extent.first..blocks.start)?;
-            lease = Piece { backing: Backing::Zeroed, ..extent.within(first..end) };
+            lease = FileExtent { backing: Backing::Zeroed, ..extent.within(first..end) };
             self.write_zeros(cx, &file, lease)?;
             around = self.leases_around(ino, first)?;
         }
@@ -70,24 +71,25 @@ impl WappaFs {
         Ok(lease.end())
     }
 
-    /// Turns the start of `written`, at the spot, into data, for a file that is to have `size` bytes.
+    /// Turns the start of `written`, at the position, into data, for a file that is to have `size`
+    /// bytes.
     #[inline(never)]
     pub(crate) fn convert(
         &self,
         transaction: &mut Transaction,
         inode: &mut Inode,
-        spot: &mut Spot,
-        written: Piece,
+        position: &mut Position,
+        written: FileExtent,
         size: u64,
     ) -> Result<Conversion> {
-        let (ino, mut blocks) = (spot.ino, written.first..written.end());
+        let (ino, mut blocks) = (position.ino, written.first..written.end());
         let (around, mut reserved) = (self.leases_around(ino, blocks.start)?, 0);
-        let extent = spot.durable.at.unwrap_or(written);
+        let extent = position.durable.at.unwrap_or(written);
         match around.at {
             Some(lease) if lease.backing == Backing::Zeroed => {
                 let end = lease.end().min(extent.end()).min(size.div_ceil(BLOCK_BYTES));
                 blocks = lease.first.max(extent.first)..end;
-                *spot = self.spot(ino, blocks.start, Overwrite::InPlace)?;
+                *position = self.position(ino, blocks.start, Overwrite::InPlace)?;
             }
             Some(lease) => {
                 blocks.end = blocks.end.min(lease.end());
@@ -99,13 +101,13 @@ impl WappaFs {
         if let Some(lease) = around.at {
             cut(transaction, leases_of(ino), lease, blocks.clone());
         }
-        let new = Piece { backing: Backing::Written, ..extent.within(blocks) };
-        spot.put_durable(transaction, inode, new);
+        let new = FileExtent { backing: Backing::Written, ..extent.within(blocks) };
+        position.put_durable(transaction, inode, new);
         Ok(Conversion { end: new.end(), reserved })
     }
 
     /// Ends the leases in `blocks`, to which no write is on its way. This comes before any change of
-    /// the extents there, since a lease that outlived its extent would vouch for other blocks.
+    /// the extents there, since a lease that outlived its extent would apply to other blocks.
     pub(crate) fn drop_leases(&self, cx: &Context, ino: Ino, blocks: Range<u64>) -> Result<()> {
         loop {
             let mut transaction = Transaction::new(Need::Removal);
@@ -126,9 +128,9 @@ impl WappaFs {
         Ok(self.store.scan(Tree::Scratch, keys, |_, _| Break(()))?.is_some())
     }
 
-    fn leases_around(&self, ino: Ino, block: u64) -> Result<Around> {
-        let mut around = Around::default();
-        self.look_around(Tree::Scratch, leases_of(ino), block, &mut around).map(|()| around)
+    fn leases_around(&self, ino: Ino, block: u64) -> Result<Neighbours> {
+        let mut around = Neighbours::default();
+        self.find_neighbours(Tree::Scratch, leases_of(ino), block, &mut around).map(|()| around)
     }
 
     /// Where the last lease in `blocks` ends, or else where they start.
@@ -153,10 +155,10 @@ impl WappaFs {
     }
 
     #[cold]
-    fn write_zeros(&self, cx: &Context, file: &Attr, piece: Piece) -> Result<()> {
-        let mut buffer = vec![0; (piece.blocks().min(ZEROING_BLOCKS) * BLOCK_BYTES) as usize];
-        for first in (piece.first..piece.end()).step_by(ZEROING_BLOCKS as usize) {
-            let part = piece.within(first..first + ZEROING_BLOCKS);
+    fn write_zeros(&self, cx: &Context, file: &Attr, extent: FileExtent) -> Result<()> {
+        let mut buffer = vec![0; (extent.blocks().min(ZEROING_BLOCKS) * BLOCK_BYTES) as usize];
+        for first in (extent.first..extent.end()).step_by(ZEROING_BLOCKS as usize) {
+            let part = extent.within(first..first + ZEROING_BLOCKS);
             let zeros = &mut buffer[..(part.blocks() * BLOCK_BYTES) as usize];
             cx.encode_zeros(file, first * BLOCK_BYTES, zeros);
             self.store.check_writable()?;

@@ -1,4 +1,4 @@
-//! The layers' private storage, which rides on the transactions of the calls that they wrap.
+//! The layers' private storage, whose changes join the transactions of the calls that they wrap.
 
 use core::ops::{ControlFlow, RangeInclusive};
 

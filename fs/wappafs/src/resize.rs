@@ -8,7 +8,7 @@ use wappa_store::{Need, Transaction, Tree};
 use crate::WappaFs;
 use crate::data::{covered, touched};
 use crate::extents::Overwrite;
-use crate::format::{BLOCK_BYTES, Backing, Inode, MAX_FILE_BYTES, Piece, damaged, orphan_key};
+use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, MAX_FILE_BYTES, damaged, orphan_key};
 
 impl WappaFs {
     /// Stores an inode whose size was `old_size`, and frees what lies past the new one.
@@ -68,7 +68,7 @@ impl WappaFs {
     ) -> Result<()> {
         self.store.check_writable()?;
         let _lock = self.locks.write(ino);
-        self.clear_left_overs(cx, ino, span.end().div_ceil(BLOCK_BYTES))?;
+        self.clear_excess(cx, ino, span.end().div_ceil(BLOCK_BYTES))?;
         let mut inode = self.regular_file(ino)?;
         let (keep_size, zeroed) = match how {
             _ if span.len == 0 => return Err(Errno::EINVAL),
@@ -116,7 +116,8 @@ impl WappaFs {
         }
     }
 
-    /// Places what has no blocks in `blocks`, and makes unwritten the pieces that `converts` picks.
+    /// Places what has no blocks in `blocks`, and makes unwritten the extents that `converts`
+    /// picks.
     #[inline(never)]
     fn fill(
         &self,
@@ -127,30 +128,30 @@ impl WappaFs {
     ) -> Result<()> {
         let ino = inode.attr.ino;
         while !blocks.is_empty() {
-            let mut spot = self.spot(ino, blocks.start, Overwrite::InPlace)?;
+            let mut position = self.position(ino, blocks.start, Overwrite::InPlace)?;
             // A copy-on-write would not use preallocated blocks, so it must keep its own.
-            if spot.scratch.at.is_some() && *self.overwrite == Overwrite::Elsewhere {
-                blocks.start = spot.end(blocks.end);
+            if position.scratch.at.is_some() && *self.overwrite == Overwrite::Elsewhere {
+                blocks.start = position.end(blocks.end);
                 continue;
             }
-            let piece =
-                self.place(cx, &spot, blocks.end, Overwrite::InPlace)?.within(blocks.clone());
-            if piece.backing.is_placed() {
-                spot = self.spot(ino, blocks.start, Overwrite::InPlace)?;
+            let extent =
+                self.place(cx, &position, blocks.end, Overwrite::InPlace)?.within(blocks.clone());
+            if extent.backing.is_placed() {
+                position = self.position(ino, blocks.start, Overwrite::InPlace)?;
             }
-            if converts(piece.backing) {
-                let splits = spot.durable.at.is_some_and(|whole| whole.run != piece.run);
+            if converts(extent.backing) {
+                let splits = position.durable.at.is_some_and(|whole| whole.run != extent.run);
                 let mut transaction =
                     Transaction::new(if splits { Need::Rearrangement } else { Need::Upkeep });
-                spot.put_durable(
+                position.put_durable(
                     &mut transaction,
                     inode,
-                    Piece { backing: Backing::Unwritten, ..piece },
+                    FileExtent { backing: Backing::Unwritten, ..extent },
                 );
                 inode.put(&mut transaction);
                 self.apply(cx, &mut transaction)?;
             }
-            blocks.start = piece.end();
+            blocks.start = extent.end();
         }
         Ok(())
     }
@@ -165,9 +166,9 @@ impl WappaFs {
     ) -> Result<bool> {
         let ino = inode.attr.ino;
         let (removed, is_all) = self.cut_some(transaction, Tree::Durable, ino, blocks)?;
-        for piece in removed {
-            transaction.release(piece.run);
-            let rest = inode.attr.allocated.checked_sub(piece.blocks() * BLOCK_BYTES);
+        for extent in removed {
+            transaction.release(extent.run);
+            let rest = inode.attr.allocated.checked_sub(extent.blocks() * BLOCK_BYTES);
             inode.attr.allocated =
                 rest.ok_or_else(|| damaged(Inode::key(ino), "miscounts its blocks"))?;
         }

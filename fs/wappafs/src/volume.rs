@@ -11,6 +11,7 @@ use wappa::{
 };
 use wappa_store::{Need, Store, Transaction};
 
+use crate::data::covered;
 use crate::extents::Overwrite;
 use crate::format::{BLOCK_BYTES, Inode, MAX_FILE_BYTES, NameHasher, SCHEMA};
 use crate::locks::InodeLocks;
@@ -29,10 +30,10 @@ pub struct WappaFs {
     pub(crate) numbers: Numbers,
     pub(crate) overwrite: Guarded<Overwrite>,
     /// Whether the orphans of an earlier mount still wait for this one to become writable.
-    pub(crate) owes_sweep: GuardedMutex<bool>,
+    pub(crate) needs_sweep: GuardedMutex<bool>,
     pub(crate) has_resumed: Guarded<bool>,
-    /// Whether a truncation may be unfinished. It spares the data path a look among the orphans.
-    pub(crate) may_have_left_overs: Flag,
+    /// Whether a truncation may be unfinished. If not, the data path need not look for orphans.
+    pub(crate) may_have_excess: Flag,
 }
 
 fn commit_interval(options: &Options) -> Result<Option<Duration>, Failure> {
@@ -89,7 +90,7 @@ impl WappaFs {
                 format!("the root directory is damaged ({errno}); {advice}"),
             )
         })?;
-        fs.may_have_left_overs.store(fs.first_orphan(Ino(0)) != Ok(None), Relaxed);
+        fs.may_have_excess.store(fs.first_orphan(Ino(0)) != Ok(None), Relaxed);
         fs.configure(cx, mount.read_only, &mount.options)?;
         Ok(fs)
     }
@@ -114,9 +115,9 @@ impl WappaFs {
         start: Start,
     ) -> Result<WappaFs, Failure> {
         let (hasher, locks) = (NameHasher::new(&store.secret()), InodeLocks::new());
-        let (overwrite, owes_sweep) = (Guarded::new(overwrite), GuardedMutex::new(true));
+        let (overwrite, needs_sweep) = (Guarded::new(overwrite), GuardedMutex::new(true));
         let has_resumed = Guarded::new(start == Start::Resuming);
-        let (device, may_have_left_overs) = (mount.device()?.clone(), Flag::new(false));
+        let (device, may_have_excess) = (mount.device()?.clone(), Flag::new(false));
         Ok(WappaFs {
             store,
             device,
@@ -124,9 +125,9 @@ impl WappaFs {
             locks,
             numbers,
             overwrite,
-            owes_sweep,
+            needs_sweep,
             has_resumed,
-            may_have_left_overs,
+            may_have_excess,
         })
     }
 
@@ -148,7 +149,7 @@ impl WappaFs {
         if let Some(interval) = interval {
             self.store.set_commit_interval(interval);
         }
-        if !read_only && mem::take(&mut *self.owes_sweep.lock()) {
+        if !read_only && mem::take(&mut *self.needs_sweep.lock()) {
             self.sweep_orphans(cx, !*self.has_resumed);
         }
         Ok(())
@@ -190,8 +191,7 @@ impl WappaFs {
         if span.len < BLOCK_BYTES {
             return Err(Errno::EINVAL);
         }
-        let blocks = span.offset.div_ceil(BLOCK_BYTES)..span.end() / BLOCK_BYTES;
-        Ok(self.store.trim(blocks, min_bytes.div_ceil(BLOCK_BYTES))? * BLOCK_BYTES)
+        Ok(self.store.trim(covered(span), min_bytes.div_ceil(BLOCK_BYTES))? * BLOCK_BYTES)
     }
 
     /// Serves `FS_IOC_GETFSLABEL`.

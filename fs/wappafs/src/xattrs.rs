@@ -25,7 +25,7 @@ fn next_slot(key: Key) -> Key {
 /// Puts a record at `key`, and returns how many chunks that took.
 fn put_record(transaction: &mut Transaction, key: Key, name: &[u8], value: &[u8]) -> Result<usize> {
     let head = XattrHead { name, value_bytes: value.len() };
-    if !head.is_sound() {
+    if !head.is_valid() {
         return Err(if value.len() > Xattr::MAX_VALUE_BYTES {
             Errno::E2BIG
         } else {
@@ -110,7 +110,7 @@ impl WappaFs {
         self.apply(cx, &mut transaction)
     }
 
-    /// Gives a new inode the attributes that it is born with.
+    /// Gives a new inode the attributes that it is created with.
     #[inline(never)]
     pub(crate) fn put_first_xattrs(
         &self,

@@ -1,4 +1,5 @@
-//! The pages' checksums, which lie beside their frames and so pass to a successor with them.
+//! The pages' checksums, or *seals*, which lie beside their frames and so pass to a successor
+//! with them.
 //!
 //! A page is verified when a request first reads it, and whenever it is about to change, since its
 //! new seal would hide a stray write for good. It is then *open*, and has no seal until its latch
@@ -67,7 +68,7 @@ impl View {
     #[inline]
     pub(super) fn verify(&self, id: PageId) {
         let seal = self.seal(id);
-        let is_intact = seal == Seal::OPEN || seal == self.due_seal(id);
+        let is_intact = seal == Seal::OPEN || seal == self.expected_seal(id);
         assert!(is_intact, "a stray write has changed page {}", id.get());
     }
 
@@ -112,7 +113,7 @@ impl View {
     }
 
     fn reseal(&self, id: PageId) {
-        self.table.seal(id.get()).store(self.due_seal(id).0, Relaxed);
+        self.table.seal(id.get()).store(self.expected_seal(id).0, Relaxed);
         remember(id);
     }
 
@@ -121,7 +122,7 @@ impl View {
         Seal(self.table.seal(id.get()).load(Relaxed))
     }
 
-    fn due_seal(&self, id: PageId) -> Seal {
+    fn expected_seal(&self, id: PageId) -> Seal {
         let tag = u64::from(id.get()) << 8 | u64::from(self.table.frame(id.get()).kind);
         // SAFETY: a page in use is backed, and the caller keeps writers away.
         Seal::of_page(unsafe { self.table.memory(id.get()).as_ref() }, tag)
@@ -134,7 +135,7 @@ mod tests {
     use super::*;
 
     /// A page that this request has changed, through either view, and then a stray write.
-    fn spoilt(is_latched: bool) -> (Pages, PageId) {
+    fn corrupted(is_latched: bool) -> (Pages, PageId) {
         crate::host::verify_memory(true);
         begin_request();
         let pages = Pages::new().unwrap();
@@ -167,14 +168,14 @@ mod tests {
 
     #[test]
     fn a_request_verifies_a_page_only_once() {
-        let (pages, id) = spoilt(true);
+        let (pages, id) = corrupted(true);
         assert_eq!(pages.shared().read(id)[0], 8);
     }
 
     #[test]
     #[should_panic(expected = "stray write")]
     fn the_next_request_verifies_it_again() {
-        let (pages, id) = spoilt(true);
+        let (pages, id) = corrupted(true);
         begin_request();
         pages.shared().read(id);
     }
@@ -182,28 +183,28 @@ mod tests {
     #[test]
     #[should_panic(expected = "stray write")]
     fn what_goes_to_the_device_is_always_verified() {
-        let (pages, id) = spoilt(false);
+        let (pages, id) = corrupted(false);
         pages.shared().read_afresh(id);
     }
 
     #[test]
     #[should_panic(expected = "stray write")]
     fn a_latched_change_does_not_cover_up_a_stray_write() {
-        let (pages, id) = spoilt(false);
+        let (pages, id) = corrupted(false);
         pages.shared().write(id);
     }
 
     #[test]
     #[should_panic(expected = "stray write")]
     fn nor_does_an_exclusive_one() {
-        let (pages, id) = spoilt(true);
+        let (pages, id) = corrupted(true);
         pages.exclusive().page_mut(id);
     }
 
     #[test]
     #[should_panic(expected = "stray write")]
     fn seals_pass_to_a_successor() {
-        let ((pages, id), successor) = (spoilt(false), Pages::new().unwrap());
+        let ((pages, id), successor) = (corrupted(false), Pages::new().unwrap());
         let (ledger, memory) = pages.describe().unwrap();
         // SAFETY: `pages` is not used again.
         unsafe { successor.adopt(ledger, memory) }.unwrap();

@@ -1,7 +1,7 @@
 //! The streamed calls for a file system that only maps.
 
-mod claims;
 mod mover;
+mod range_locks;
 
 use alloc::boxed::Box;
 

@@ -1,6 +1,6 @@
 //! The mover: carries bytes between a caller and the devices, where a file system's mappings say.
 //!
-//! A read or write claims the blocks that it touches, and a change of size or a `fallocate` the
+//! A read or write locks the blocks that it touches, and a change of size or a `fallocate` the
 //! whole file. So a mapping stays true while it is used, and no two calls patch one block.
 //!
 //! The *tail* is the part of the last block past the end of the file. A shrinking truncate leaves
@@ -11,7 +11,7 @@ use alloc::{boxed::Box, format, sync::Arc, vec, vec::Vec};
 use core::ops::Range;
 
 use super::Transform;
-use super::claims::{Claim, Claims, Purpose};
+use super::range_locks::{Purpose, RangeGuard, RangeLocks};
 use crate::block::BlockDevice;
 use crate::guard::Guarded;
 use crate::{
@@ -20,7 +20,8 @@ use crate::{
 };
 
 const WHOLE_FILE: Range<u64> = 0..u64::MAX;
-/// How much is copied at a time for a transform: the most that is sure to be had in the kernel.
+/// How much is copied at a time for a transform: the largest allocation that cannot fail in the
+/// kernel.
 const COPY_BYTES: usize = 128 << 10;
 
 pub(super) struct Mover {
@@ -29,7 +30,7 @@ pub(super) struct Mover {
     /// The largest among the devices. It divides `block_bytes`.
     sector_bytes: Guarded<u64>,
     max_file_bytes: Guarded<u64>,
-    claims: Claims,
+    range_locks: RangeLocks,
     pub transform: Option<Box<dyn Transform>>,
 }
 
@@ -53,7 +54,7 @@ impl Mover {
             block_bytes: Guarded::new(block.into()),
             sector_bytes: Guarded::new(sector.into()),
             max_file_bytes: Guarded::new(config.max_file_bytes.min(i64::MAX as u64)),
-            claims: Claims::new(),
+            range_locks: RangeLocks::new(),
             transform: None,
         }))
     }
@@ -84,7 +85,7 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn place(&self) -> Result<(&dyn BlockDevice, u64)> {
+    fn address(&self) -> Result<(&dyn BlockDevice, u64)> {
         let (Extent::Written(address) | Extent::Unwritten(address)) = self.extent else {
             return Err(Errno::EIO);
         };
@@ -99,14 +100,14 @@ impl Run<'_> {
 impl<'a> File<'a> {
     pub fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         let wanted = Span::new(offset, buffer.len() as u64);
-        let _claim = self.claim(offset..wanted.end(), Purpose::Read);
+        let _guard = self.lock(offset..wanted.end(), Purpose::Read);
         let len = self.size()?.saturating_sub(offset).min(wanted.len) as usize;
         self.fetch(offset, &mut buffer[..len])?;
         Ok(len)
     }
 
     pub fn seek(&self, mut offset: u64, target: Seek) -> Result<u64> {
-        let _claim = self.claim(WHOLE_FILE, Purpose::Read);
+        let _guard = self.lock(WHOLE_FILE, Purpose::Read);
         let size = self.size()?;
         if offset >= size {
             return Err(Errno::ENXIO);
@@ -127,13 +128,13 @@ impl<'a> File<'a> {
         }
         let end = self.within_limit(Span::new(offset, data.len() as u64).end())?;
         let mut first = self.floor(offset);
-        let (_claim, size) = loop {
-            let claim = self.claim(first..end, Purpose::Change);
+        let (_guard, size) = loop {
+            let guard = self.lock(first..end, Purpose::Change);
             let size = self.size()?;
             // Growing touches the last block if that has a tail, or may be inline.
             let last = self.floor(size.saturating_sub(1));
             if last >= first || size == 0 || (last > 0 && self.floor(size) == size) {
-                break (claim, size);
+                break (guard, size);
             }
             first = last;
         };
@@ -148,7 +149,7 @@ impl<'a> File<'a> {
             return self.fs.setattr(&self.last_cx, self.ino, changes);
         };
         self.within_limit(new_size)?;
-        let _claim = self.claim(WHOLE_FILE, Purpose::Change);
+        let _guard = self.lock(WHOLE_FILE, Purpose::Change);
         let size = self.size()?;
         if new_size > size {
             self.clear_tail(size)?;
@@ -157,7 +158,7 @@ impl<'a> File<'a> {
     }
 
     pub fn fallocate(&self, span: Span, how: Fallocate) -> Result<()> {
-        let _claim = self.claim(WHOLE_FILE, Purpose::Change);
+        let _guard = self.lock(WHOLE_FILE, Purpose::Change);
         let size = self.size()?;
         let grows = matches!(
             how,
@@ -263,7 +264,7 @@ impl<'a> File<'a> {
     /// Places and writes the start of `span`. The bytes of `parts` begin at `origin` in the file.
     fn store_run(&self, span: Span, mut origin: u64, parts: [&[u8]; 3]) -> Result<Run<'a>> {
         let run = self.cut(self.fs.allocate(&self.cx, self.ino, span)?, span)?;
-        let (device, address) = run.place()?;
+        let (device, address) = run.address()?;
         let (mut writes, mut count) = ([(0, &[][..]); 3], 0);
         for part in parts {
             let from = span.offset.max(origin);
@@ -342,7 +343,7 @@ impl<'a> File<'a> {
 
     /// Reads from the device, copying only the partial sectors at the ends.
     fn read_run(&self, run: &Run, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
-        let (device, mut address) = run.place()?;
+        let (device, mut address) = run.address()?;
         let sector_bytes = *self.mover.sector_bytes as usize;
         while !buffer.is_empty() {
             let skip = (address % *self.mover.sector_bytes) as usize;
@@ -381,8 +382,12 @@ impl<'a> File<'a> {
         })
     }
 
-    fn claim(&self, bytes: Range<u64>, purpose: Purpose) -> Claim<'a> {
-        self.mover.claims.take(self.ino, self.floor(bytes.start)..self.ceil(bytes.end), purpose)
+    fn lock(&self, bytes: Range<u64>, purpose: Purpose) -> RangeGuard<'a> {
+        self.mover.range_locks.take(
+            self.ino,
+            self.floor(bytes.start)..self.ceil(bytes.end),
+            purpose,
+        )
     }
 
     fn size(&self) -> Result<u64> {

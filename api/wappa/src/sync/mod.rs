@@ -28,7 +28,7 @@ pub type WriteGuard<'a, T> = lock_api::RwLockWriteGuard<'a, RawRwLock, T>;
 /// over cache lines, and may change at any moment.
 #[inline]
 pub fn lane() -> usize {
-    crate::sys::lane()
+    crate::sys::cpu_slot()
 }
 
 /// Polls briefly before the caller sleeps, since most locks are held for under a microsecond.

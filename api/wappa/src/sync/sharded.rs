@@ -1,6 +1,6 @@
 //! A read-write lock whose readers share no cache line.
 //!
-//! A reader locks its own lane's shard; a writer locks every shard, in order.
+//! A reader locks the shard of its own CPU or thread; a writer locks every shard, in order.
 
 use alloc::boxed::Box;
 
@@ -33,7 +33,7 @@ pub(crate) struct Writer<'a> {
 
 impl ShardedLock {
     pub fn new() -> ShardedLock {
-        let count = crate::sys::lanes().next_power_of_two().min(MAX_SHARDS);
+        let count = crate::sys::cpu_slots().next_power_of_two().min(MAX_SHARDS);
         ShardedLock { shards: (0..count).map(|_| Shard::default()).collect() }
     }
 

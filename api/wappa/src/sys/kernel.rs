@@ -111,11 +111,11 @@ pub(crate) fn random() -> u64 {
 }
 
 #[inline]
-pub(crate) fn lane() -> usize {
+pub(crate) fn cpu_slot() -> usize {
     wappa_cpu() as usize
 }
 
-pub(crate) fn lanes() -> usize {
+pub(crate) fn cpu_slots() -> usize {
     wappa_cpus() as usize
 }
 

@@ -1,4 +1,4 @@
-//! Nothing takes over from a kernel, so its memory has no checksums.
+//! The kernel host has no recovery for a failed check to start, so its memory has no checksums.
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Seal;

@@ -1,4 +1,4 @@
-//! Holds all of a process's workers between their steps.
+//! Pauses all of a process's workers between their steps.
 
 use core::time::Duration;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -30,7 +30,7 @@ pub(super) fn end_step() {
 }
 
 /// Whether no worker runs, or is going to before [`resume_workers`].
-pub(super) fn all_are_held() -> bool {
+pub(super) fn all_are_paused() -> bool {
     matches!(*workers(), Workers { stepping: 0, paused: true })
 }
 

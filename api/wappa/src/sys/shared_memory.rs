@@ -1,4 +1,4 @@
-//! A process's page table. It lies in memory files, which a successor maps in its turn.
+//! A process's page table. It lies in memory files, which a successor can map too.
 
 use alloc::vec::Vec;
 use core::ptr::{self, NonNull};

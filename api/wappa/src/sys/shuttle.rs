@@ -60,10 +60,10 @@ impl Thread {
     }
 }
 
-pub(crate) fn lane() -> usize {
+pub(crate) fn cpu_slot() -> usize {
     shuttle::current::me().into()
 }
 
-pub(crate) fn lanes() -> usize {
+pub(crate) fn cpu_slots() -> usize {
     2
 }

@@ -52,8 +52,8 @@ impl Thread {
     }
 
     pub fn join(self) {
-        // A takeover that fails drops workers which have never been let in.
-        if !pause::all_are_held()
+        // A takeover that fails drops workers which were paused before their first step.
+        if !pause::all_are_paused()
             && let Err(panic) = self.0.join()
             && !std::thread::panicking()
         {
@@ -63,14 +63,14 @@ impl Thread {
 }
 
 #[inline]
-pub(crate) fn lane() -> usize {
+pub(crate) fn cpu_slot() -> usize {
     static THREADS: AtomicUsize = AtomicUsize::new(0);
-    std::thread_local!(static LANE: usize = THREADS.fetch_add(1, Relaxed));
-    LANE.with(|lane| *lane)
+    std::thread_local!(static SLOT: usize = THREADS.fetch_add(1, Relaxed));
+    SLOT.with(|cpu_slot| *cpu_slot)
 }
 
-/// Lanes belong to threads here, so there are more of them than processors.
-pub(crate) fn lanes() -> usize {
+/// Slots belong to threads here, so there are more of them than processors.
+pub(crate) fn cpu_slots() -> usize {
     let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
     4 * processors as usize
 }

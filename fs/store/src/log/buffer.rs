@@ -4,7 +4,7 @@ use wappa::guard::Guarded;
 use wappa::pages::View;
 use zerocopy::IntoBytes;
 
-use super::{Gathered, HEADER_BYTES, Header, Mark};
+use super::{HEADER_BYTES, Header, Mark, Pending};
 use crate::disk::Disk;
 use crate::error::Result;
 use crate::layout::{BLOCK_BYTES, Layout, Run};
@@ -35,20 +35,20 @@ impl Placement {
 }
 
 impl<'a> CommitBuffer<'a> {
-    /// Takes all the records that wait in `gathered`.
-    pub fn fill(staging: &'a mut Staging, view: &View, gathered: &mut Gathered) -> Self {
-        let len = HEADER_BYTES + gathered.records.len();
+    /// Takes all the records that wait in `pending`.
+    pub fn fill(staging: &'a mut Staging, view: &View, pending: &mut Pending) -> Self {
+        let len = HEADER_BYTES + pending.records.len();
         staging.grow_to(len.div_ceil(BLOCK_BYTES));
         for slice in staging.slices_mut(HEADER_BYTES..len) {
-            gathered.records.pop(view, slice);
+            pending.records.pop(view, slice);
         }
-        let previous = core::mem::replace(&mut gathered.taken_sequence, gathered.sequence);
+        let previous = core::mem::replace(&mut pending.taken_sequence, pending.sequence);
         CommitBuffer {
             staging,
             len,
             first_sequence: previous + 1,
-            last_sequence: Guarded::new(gathered.sequence),
-            after_data: core::mem::take(&mut gathered.after_data),
+            last_sequence: Guarded::new(pending.sequence),
+            after_data: core::mem::take(&mut pending.after_data),
         }
     }
 
@@ -82,15 +82,15 @@ impl<'a> CommitBuffer<'a> {
 
     /// Writes the sealed commit, without a flush.
     pub fn write(&mut self, disk: &Disk, layout: Layout, at: &Placement) -> Result<()> {
-        let pieces = layout.log_pieces(at.start.position.get(), self.blocks());
-        let mut runs = pieces.map(|(block, bytes)| Run::at(block, bytes.len() / BLOCK_BYTES));
+        let ranges = layout.log_ranges(at.start.position.get(), self.blocks());
+        let mut runs = ranges.map(|(block, bytes)| Run::at(block, bytes.len() / BLOCK_BYTES));
         // Most commits for an `fsync` are one block, which needs no list of writes.
         match self.blocks() {
             1 => runs.try_for_each(|run| disk.write(run.first(), self.staging.block(0)))?,
             _ => disk.scatter(runs, self.staging)?,
         }
-        // Recovery would reject a damaged commit. The host must not hear that such a one is durable,
-        // because it would then drop its own copy of the transactions.
+        // Recovery would reject a damaged commit. The host must not hear that such a one is
+        // durable, because it would then drop its own copy of the transactions.
         memory::verify("a commit", || {
             let end = at.end();
             self.staging.block(0).starts_with(end.chain.as_bytes())

@@ -4,8 +4,9 @@ use super::buffer::CommitBuffer;
 use crate::engine::Engine;
 use crate::error::Result;
 
-/// With a journal, applications wait while a successor reads the log. So it is kept about this short.
-const QUICK_BLOCKS: u64 = 192;
+/// With a journal, applications wait while a successor reads the log. So it is kept about this
+/// short.
+const MAX_JOURNALED_LOG_BLOCKS: u64 = 192;
 
 impl Engine {
     /// Makes durable every transaction, and every write to the device, that came before this call.
@@ -22,8 +23,8 @@ impl Engine {
         let number = self.group.begin();
         let mut commit = {
             let view = self.pages.shared();
-            let mut gathered = self.gathered.lock();
-            CommitBuffer::fill(&mut staging, &view, &mut gathered)
+            let mut pending = self.pending.lock();
+            CommitBuffer::fill(&mut staging, &view, &mut pending)
         };
         self.write_commit(&mut commit).map_err(|error| self.state.fail("a commit", error))?;
         self.report_durable(commit.last_sequence());
@@ -47,13 +48,14 @@ impl Engine {
 
         self.live.lock().end = placement.end();
         if self.log_is_filling() {
-            self.bell.ring();
+            self.doorbell.ring();
         }
         Ok(())
     }
 
     pub fn log_is_filling(&self) -> bool {
-        let most = if self.journal.as_ref().is_some() { QUICK_BLOCKS } else { u64::MAX };
+        let most =
+            if self.journal.as_ref().is_some() { MAX_JOURNALED_LOG_BLOCKS } else { u64::MAX };
         self.live.lock().blocks() >= most.min(self.layout.log_blocks / 2)
     }
 }

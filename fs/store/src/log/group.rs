@@ -9,8 +9,9 @@ use wappa::sync::{Condvar, Mutex, MutexGuard};
 use crate::error::Result;
 use crate::memory;
 
-/// Where callers wait for a commit. If they queued for the log's lock instead, a caller who has been
-/// served could be stuck behind the next leader, and have nothing to add to the commit after that.
+/// Where callers wait for a commit. If they queued for the log's lock instead, a caller who has
+/// been served could be stuck behind the next leader, and have nothing to add to the commit after
+/// that.
 pub(crate) struct GroupCommit {
     /// How many commits have begun.
     pub started: AtomicU64,

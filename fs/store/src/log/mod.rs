@@ -1,6 +1,6 @@
 //! The redo log: a ring of blocks that holds the transactions since the last checkpoint.
 //!
-//! Transactions gather in memory, and a *commit* writes all that have gathered. It starts on a new
+//! Transactions wait in memory, and a *commit* writes all that are pending. It starts on a new
 //! block, so a torn write cannot harm an earlier commit. Its checksum covers it whole and continues
 //! from its predecessor's, and its header repeats its position and a nonce that each mount draws
 //! anew. So recovery accepts exactly a prefix of this mount's commits: never a torn one, one that
@@ -11,13 +11,13 @@
 
 mod buffer;
 mod commit;
-mod gather;
 mod group;
+mod pending;
 mod replay;
 mod resume;
 
-pub(crate) use gather::Gathered;
 pub(crate) use group::GroupCommit;
+pub(crate) use pending::Pending;
 pub(crate) use replay::Replay;
 
 use core::ops::Range;
@@ -37,7 +37,7 @@ const HEADER_BYTES: usize = size_of::<Header>();
 #[repr(C)]
 pub(crate) struct Mark {
     pub nonce: U64,
-    /// In blocks. It counts on through the laps.
+    /// In blocks. It does not wrap around with the ring.
     pub position: U64,
     /// The checksum of the commit before.
     pub chain: U32,
@@ -91,16 +91,16 @@ impl Layout {
         (HEADER_BYTES + self.max_payload_bytes()).div_ceil(BLOCK_BYTES)
     }
 
-    /// The one or two pieces of the ring that `blocks` from `position` fall in: the first block of
+    /// The one or two parts of the ring that `blocks` from `position` fall in: the first block of
     /// each, and which of the bytes go there.
-    fn log_pieces(
+    fn log_ranges(
         self,
         position: u64,
         blocks: usize,
     ) -> impl Iterator<Item = (BlockNumber, Range<usize>)> {
         let offset = position % self.log_blocks;
         let cut = blocks.min((self.log_blocks - offset) as usize) * BLOCK_BYTES;
-        let pieces = [(LOG_START + offset, 0..cut), (LOG_START, cut..blocks * BLOCK_BYTES)];
-        pieces.into_iter().filter(|(_, bytes)| !bytes.is_empty())
+        let ranges = [(LOG_START + offset, 0..cut), (LOG_START, cut..blocks * BLOCK_BYTES)];
+        ranges.into_iter().filter(|(_, bytes)| !bytes.is_empty())
     }
 }

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::layout::{BLOCK_BYTES, LOG_START};
 use crate::memory::Buffer;
 use crate::numbers::{BlockNumber, TransactionNumber};
-use crate::transaction::{Grant, Transaction};
+use crate::transaction::{SpaceChange, Transaction};
 
 /// What a replay takes from the log.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,7 +18,7 @@ pub(crate) enum Replay {
     /// The same, but without looking past the end for signs of a lost commit. The host's journal
     /// knows how many transactions there must be.
     Resumed,
-    /// Not the grants, since the space map is about to be made anew.
+    /// Only the items, and no space changes, since the space map is about to be rebuilt.
     ItemsOnly,
 }
 
@@ -77,8 +77,8 @@ impl Engine {
     }
 
     fn read_ring(&self, position: u64, buffer: &mut [u8]) -> Result<()> {
-        let mut pieces = self.layout.log_pieces(position, buffer.len() / BLOCK_BYTES);
-        pieces.try_for_each(|(block, bytes)| self.disk.read(block, &mut buffer[bytes]))
+        let mut ranges = self.layout.log_ranges(position, buffer.len() / BLOCK_BYTES);
+        ranges.try_for_each(|(block, bytes)| self.disk.read(block, &mut buffer[bytes]))
     }
 
     /// The length of the commit at `mark` and the mark after it, unless the log ends there.
@@ -110,16 +110,16 @@ impl Engine {
 
     fn replay_commit(&self, commit: &Commit, what: Replay) -> Result<()> {
         let flawed = |flaw| Error::damage(commit.block, flaw);
-        let last = self.gathered.lock().sequence;
+        let last = self.pending.lock().sequence;
         // The first commits may hold transactions that the checkpoint has too.
         let known = (last + 1).get().checked_sub(commit.first_sequence.get());
         let known = known.ok_or(flawed("transactions are missing before this commit"))?;
         for record in commit.records().skip(known as usize) {
-            let sound = |transaction: &Transaction| self.check_transaction(transaction).is_ok();
-            let transaction = record.and_then(Transaction::recorded).filter(sound);
+            let is_valid = |transaction: &Transaction| self.check_transaction(transaction).is_ok();
+            let transaction = record.and_then(Transaction::recorded).filter(is_valid);
             let mut transaction = transaction.ok_or(flawed("a commit in the log is malformed"))?;
             if what == Replay::ItemsOnly {
-                transaction.grants = 0;
+                transaction.space_changes = 0;
             }
             if let Err(errno) = self.redo(&transaction) {
                 self.read_what_is_needed(&transaction)?;
@@ -141,14 +141,16 @@ impl Engine {
             }
         }
         let root = self.superblock.lock().map;
-        let mut grants = Grant::all_in(transaction.record()).take(transaction.grants);
-        grants.try_for_each(|grant| self.map().read_bitmap(root, grant.run().group()).map(drop))
+        let mut space_changes =
+            SpaceChange::all_in(transaction.record()).take(transaction.space_changes);
+        space_changes
+            .try_for_each(|change| self.map().read_bitmap(root, change.run().group()).map(drop))
     }
 
     fn redo(&self, transaction: &Transaction) -> wappa::Result<()> {
-        for grant in Grant::all_in(transaction.record()).take(transaction.grants) {
-            if let Grant::Claim(run) = grant {
-                self.place_again(run)?;
+        for change in SpaceChange::all_in(transaction.record()).take(transaction.space_changes) {
+            if let SpaceChange::Claim(run) = change {
+                self.place_exactly(run)?;
             }
         }
         self.apply(None, transaction)

@@ -1,4 +1,4 @@
-//! Going on where a dead server stopped, with the transactions that its host has kept.
+//! Continuing where a dead server stopped, with the transactions that its host has kept.
 //!
 //! Applications wait meanwhile, so nothing is flushed that need not be. The device has not lost
 //! power, and the log can simply be continued.
@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::numbers::TransactionNumber;
 use crate::superblock::Stale;
-use crate::transaction::{Grant, Transaction};
+use crate::transaction::{SpaceChange, Transaction};
 
 impl Engine {
     /// Makes a recovered store writable, and applies `records` as new transactions.
@@ -22,15 +22,15 @@ impl Engine {
             self.superblock.lock().write_copy(&self.disk, block)?;
         }
         // A checkpoint may come at any moment, and must not take blocks that hold data already.
-        for grant in records.iter().flat_map(|record| Grant::all_in(record)) {
-            match grant {
-                Grant::Claim(run) if self.layout.holds(run) => self.place_again(run)?,
-                Grant::Claim(_) => return Err(Errno::EUCLEAN.into()),
-                Grant::Release(_) => {}
+        for change in records.iter().flat_map(|record| SpaceChange::all_in(record)) {
+            match change {
+                SpaceChange::Claim(run) if self.layout.holds(run) => self.place_exactly(run)?,
+                SpaceChange::Claim(_) => return Err(Errno::EUCLEAN.into()),
+                SpaceChange::Release(_) => {}
             }
         }
         // Both that data and the last commit may still be in the device's cache.
-        self.gathered.lock().after_data = true;
+        self.pending.lock().after_data = true;
         self.state.set_writable(true)?;
         // The first write would read this. Done here, it is in the recovery's report for a replay.
         self.open_first_group()?;
@@ -42,7 +42,7 @@ impl Engine {
         })
     }
 
-    /// Tells the host that it need keep no transaction up to `sequence`.
+    /// Tells the host that it may drop the transactions up to `sequence`.
     pub fn report_durable(&self, sequence: TransactionNumber) {
         if let Some(journal) = self.journal.as_ref() {
             journal.durable(sequence.get());

@@ -10,7 +10,8 @@
 //!   that decides what is written must wait for I/O in one of these, and not in a local variable.
 //!
 //! [`Buffer`] and [`Staging`] have no checksum of their own. The commits and nodes that are written
-//! from them have one already, which `log::CommitBuffer` and `tree::NodeBatch` verify after the write.
+//! from them have one already, which `log::CommitBuffer` and `tree::NodeBatch` verify after the
+//! write.
 
 mod buffer;
 mod list;

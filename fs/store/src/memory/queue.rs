@@ -66,10 +66,10 @@ impl Queue {
     pub fn pop(&mut self, view: &View, mut out: &mut [u8]) {
         while !out.is_empty() {
             let stored = &view.read_afresh(*self.pages[0])[self.start..];
-            let (piece, rest) = out.split_at_mut(out.len().min(stored.len()));
-            piece.copy_from_slice(&stored[..piece.len()]);
-            self.len -= piece.len();
-            self.start = (self.start + piece.len()) % PAGE_BYTES;
+            let (part, rest) = out.split_at_mut(out.len().min(stored.len()));
+            part.copy_from_slice(&stored[..part.len()]);
+            self.len -= part.len();
+            self.start = (self.start + part.len()) % PAGE_BYTES;
             if self.start == 0 {
                 self.pages.rotate_left(1);
             }

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::layout::{Layout, TABLE_ENTRIES};
 use crate::memory::{Buffer, CheckedPage, List};
 use crate::numbers::BlockNumber;
-use crate::transaction::Grant;
+use crate::transaction::SpaceChange;
 
 const COPY_SHIFT: u32 = 30;
 
@@ -56,11 +56,11 @@ fn entries_mut(table: &mut Page) -> &mut [MapEntry; TABLE_ENTRIES as usize] {
     transmute_mut!(table)
 }
 
-/// What a checkpoint applies its grants to.
+/// What a checkpoint applies its space changes to.
 #[derive(Clone, Copy, PartialEq, Hash)]
 pub(crate) enum Basis {
     OldMap,
-    /// For a new volume or a salvaged one, whose grants claim all that is in use.
+    /// For a new volume or a salvaged one, whose space changes claim all that is in use.
     Nothing,
 }
 
@@ -161,28 +161,29 @@ impl Map<'_> {
         }
     }
 
-    /// Writes the map that `grants` make, and leaves the one at `entry` intact. They are sorted by
+    /// Writes the map that `changes` make, and leaves the one at `entry` intact. They are sorted by
     /// group, and claims come first in each. Returns the new entry and root table.
     pub fn write_changed(
         self,
         entry: MapEntry,
-        grants: &List<Grant>,
+        changes: &List<SpaceChange>,
         basis: Basis,
     ) -> Result<(MapEntry, CheckedPage)> {
-        let group_of = |grant: &Grant| grant.run().group();
-        let table_of = |grant: &Grant| group_of(grant) / TABLE_ENTRIES;
+        let group_of = |change: &SpaceChange| change.run().group();
+        let table_of = |change: &SpaceChange| group_of(change) / TABLE_ENTRIES;
         let [old_root, mut root] = self.start(Part::Root, entry, basis)?;
-        let mut grants = grants.iter().peekable();
-        while let Some(index) = grants.peek().map(table_of) {
+        let mut changes = changes.iter().peekable();
+        while let Some(index) = changes.peek().map(table_of) {
             let entry = entries(&old_root)[index as usize];
             let [old_table, mut table] = self.start(Part::Table(index), entry, basis)?;
-            while let Some(group) = grants.peek().filter(|it| table_of(it) == index).map(group_of) {
+            while let Some(group) = changes.peek().filter(|it| table_of(it) == index).map(group_of)
+            {
                 let (part, slot) = (Part::Bitmap(group), (group % TABLE_ENTRIES) as usize);
                 let entry = entries(&old_table)[slot];
                 let old = if basis == Basis::OldMap { entry } else { MapEntry::default() };
                 let mut bitmap = CheckedPage::from(self.read(part, old)?);
-                let mut own = iter::from_fn(|| grants.next_if(|it| group_of(it) == group));
-                bitmap.change(|new| own.try_for_each(|grant| apply(new, grant)))?;
+                let mut own = iter::from_fn(|| changes.next_if(|it| group_of(it) == group));
+                bitmap.change(|new| own.try_for_each(|change| apply(new, change)))?;
                 let entry = self.write(part, entry, &bitmap)?;
                 table.change(|table| entries_mut(table)[slot] = entry);
             }
@@ -210,16 +211,16 @@ impl Map<'_> {
     }
 }
 
-pub(crate) fn apply(bitmap: &mut Page, grant: Grant) -> Result<()> {
-    let (value, flaw) = match grant {
-        Grant::Claim(_) => (true, "it was allocated while in use"),
-        Grant::Release(_) => (false, "it was freed while free"),
+pub(crate) fn apply(bitmap: &mut Page, change: SpaceChange) -> Result<()> {
+    let (value, flaw) = match change {
+        SpaceChange::Claim(_) => (true, "it was allocated while in use"),
+        SpaceChange::Release(_) => (false, "it was freed while free"),
     };
-    let changed = bitmap::set(bitmap, grant.run().bits(), value);
-    if changed { Ok(()) } else { Err(Error::damage(grant.run().first(), flaw)) }
+    let changed = bitmap::set(bitmap, change.run().bits(), value);
+    if changed { Ok(()) } else { Err(Error::damage(change.run().first(), flaw)) }
 }
 
-/// Sorts `grants` as `write_changed` wants them.
-pub(crate) fn sort(grants: &mut List<Grant>) {
-    grants.sort_by_key(|&grant| (grant.run().group(), grant));
+/// Sorts `changes` as `write_changed` wants them.
+pub(crate) fn sort(changes: &mut List<SpaceChange>) {
+    changes.sort_by_key(|&change| (change.run().group(), change));
 }

@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Reserving is only counting, and no more is ever reserved than is free, so placing cannot run
-//! out. Each writable or frozen node holds a reservation, so a checkpoint cannot either.
+//! out. Each writable or frozen node holds a reservation, so a checkpoint cannot run out either.
 //!
 //! Claims and releases are merely noted, and reach the [map](map) at the next checkpoint. Placing
 //! searches *open* groups, whose bitmaps in memory also have the placed and newly claimed blocks.
@@ -27,16 +27,18 @@ use wappa::{Errno, Result};
 
 use crate::layout::{Layout, Run};
 use crate::memory::{CheckedPage, List};
-use crate::transaction::Grant;
+use crate::transaction::SpaceChange;
 
 /// How many groups stay open when they need not.
 const IDLE_GROUPS: usize = 16;
 /// Recovery may shape the tree a little differently, and so may need a few more nodes.
 const RECOVERY_BLOCKS: u64 = 64;
-/// What upkeep leaves for removals, which need room for their nodes before they free any.
+/// How many blocks upkeep leaves for removals, which need room for their nodes before they free
+/// any.
 const UPKEEP_BLOCKS: u64 = 320;
-/// A released run of this length draws new data back, which keeps a volume's data near its start.
-const ATTRACTIVE_BLOCKS: u32 = 256;
+/// Freeing a run of this length moves the data cursor back to it, which keeps a volume's data near
+/// its start.
+const REWIND_BLOCKS: u32 = 256;
 
 /// Why a transaction needs space. The last blocks of a volume are held back for the later ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +46,7 @@ const ATTRACTIVE_BLOCKS: u32 = 256;
 pub enum Need {
     /// To store something new.
     Growth,
-    /// To change what is there, or to finish what was promised.
+    /// To change what is there, or to finish work for which space was reserved.
     Upkeep,
     /// To remove something.
     Removal,
@@ -52,7 +54,7 @@ pub enum Need {
     #[doc(hidden)]
     Recovery,
     /// To change what is there into a form that takes more room. It ranks between growth and upkeep,
-    /// so that no number of these can use up what promised work needs.
+    /// so that no number of these can use up the space that upkeep needs.
     Rearrangement,
 }
 
@@ -73,7 +75,7 @@ struct Group {
     index: u64,
     bitmap: PageId,
     /// The blocks that are taken in `bitmap` but not in the map.
-    unsettled: u64,
+    not_in_map: u64,
 }
 
 #[derive(Hash)]
@@ -83,7 +85,7 @@ pub(crate) struct Space {
     root: CheckedPage,
     /// What the next checkpoint makes its map from.
     pub basis: map::Basis,
-    /// Counts checkpoints, so that a reader of the map can tell that it moved on.
+    /// Counts checkpoints, so that a reader of the map can tell that it has changed.
     version: u64,
     /// Sorted by index.
     open: Vec<Group>,
@@ -92,9 +94,9 @@ pub(crate) struct Space {
     reserved: u64,
 }
 
-/// What a [`Space`] knows beyond the map.
+/// The part of a [`Space`] that is not in the map, for a handover.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Books {
+pub(crate) struct SavedSpace {
     open: Vec<Group>,
     cursors: [place::Cursor; 2],
     free: u64,
@@ -109,19 +111,19 @@ impl Space {
         Space { layout, root, basis, version: 0, open, cursors, free, reserved: 0 }
     }
 
-    /// Also returns the root table.
-    pub fn save(&self) -> (Books, Vec<u8>) {
+    /// Returns the state for a handover, and the root table.
+    pub fn save(&self) -> (SavedSpace, Vec<u8>) {
         let Space { cursors, free, reserved, .. } = *self;
-        (Books { open: self.open.clone(), cursors, free, reserved }, self.root.to_vec())
+        (SavedSpace { open: self.open.clone(), cursors, free, reserved }, self.root.to_vec())
     }
 
-    pub fn restore(&mut self, books: Books) {
-        Books {
+    pub fn restore(&mut self, saved_space: SavedSpace) {
+        SavedSpace {
             open: self.open,
             cursors: self.cursors,
             free: self.free,
             reserved: self.reserved,
-        } = books;
+        } = saved_space;
     }
 
     /// `released` blocks count as free, since a checkpoint is forced when they are needed.
@@ -141,7 +143,7 @@ impl Space {
         Ok(wanted.min(available))
     }
 
-    pub fn is_overbooked(&self) -> bool {
+    pub fn is_overcommitted(&self) -> bool {
         self.reserved > self.free
     }
 
@@ -154,26 +156,31 @@ impl Space {
         let Some(group) = self.group(run.group()) else { panic!("{run:?} was never placed") };
         let changed = bitmap::set(&mut view.write(group.bitmap), run.bits(), false);
         assert!(changed, "{run:?} was never placed");
-        group.unsettled -= u64::from(run.len);
+        group.not_in_map -= u64::from(run.len);
         self.free += u64::from(run.len);
         self.reserved += u64::from(run.len);
     }
 
     /// Takes over the map of a checkpoint that is now durable, and frees what it released.
-    pub fn settle(&mut self, view: &mut Exclusive, root: CheckedPage, grants: &List<Grant>) {
+    pub fn finish_checkpoint(
+        &mut self,
+        view: &mut Exclusive,
+        root: CheckedPage,
+        space_changes: &List<SpaceChange>,
+    ) {
         (self.root, self.basis) = (root, map::Basis::OldMap);
         self.version += 1;
-        for grant in grants.iter() {
-            match (grant, self.group(grant.run().group())) {
-                (Grant::Claim(run), Some(group)) => group.unsettled -= u64::from(run.len),
-                (Grant::Claim(run), None) => panic!("{run:?} was never placed"),
-                (Grant::Release(run), group) => {
+        for change in space_changes.iter() {
+            match (change, self.group(change.run().group())) {
+                (SpaceChange::Claim(run), Some(group)) => group.not_in_map -= u64::from(run.len),
+                (SpaceChange::Claim(run), None) => panic!("{run:?} was never placed"),
+                (SpaceChange::Release(run), group) => {
                     if let Some(group) = group {
                         bitmap::set(view.page_mut(group.bitmap), run.bits(), false);
                     }
                     self.free += u64::from(run.len);
                     self.cursors[Stream::Nodes as usize].rewind(run.first());
-                    if run.len >= ATTRACTIVE_BLOCKS {
+                    if run.len >= REWIND_BLOCKS {
                         self.cursors[Stream::Data as usize].rewind(run.first());
                     }
                 }
@@ -202,8 +209,8 @@ impl Space {
     fn close_idle(&mut self, view: &mut Exclusive) {
         let mut idle = 0;
         self.open.retain(|group| {
-            idle += usize::from(group.unsettled == 0);
-            let keep = group.unsettled > 0 || idle <= IDLE_GROUPS;
+            idle += usize::from(group.not_in_map == 0);
+            let keep = group.not_in_map > 0 || idle <= IDLE_GROUPS;
             if !keep {
                 view.free(group.bitmap);
             }

@@ -16,10 +16,10 @@ use crate::error::{Error, Result};
 use crate::layout::{GROUP_BLOCKS, Run, TABLE_ENTRIES};
 use crate::numbers::BlockNumber;
 
-/// Shorter runs are passed over for a while, by a request that they would not satisfy.
-const DECENT_BLOCKS: usize = 64;
-/// For how many groups.
-const PATIENCE_GROUPS: u32 = 4;
+/// A request for data skips free runs that are shorter than this and would not satisfy it.
+const MIN_RUN_BLOCKS: usize = 64;
+/// After this many groups without such a run, it takes any free block.
+const MAX_SKIPPED_GROUPS: u32 = 4;
 /// Space can be freed behind a search, so one lap without success proves nothing.
 const MAX_LAPS: u32 = 16;
 
@@ -33,7 +33,7 @@ pub(crate) enum Stream {
 #[derive(Clone, Copy, Default, Hash, Serialize, Deserialize)]
 pub(super) struct Cursor {
     block: BlockNumber,
-    /// How many groups in a row have lacked a decent run.
+    /// How many groups in a row had no free run that was long enough.
     misses: u32,
 }
 
@@ -58,7 +58,7 @@ impl Space {
         let Some(bits) = choose(&page).filter(|bits| !bits.is_empty()) else { return Some(None) };
         let run = Run::at(BlockNumber::in_group(index, bits.start), bits.len());
         bitmap::set(&mut page, bits, true);
-        group.unsettled += u64::from(run.len);
+        group.not_in_map += u64::from(run.len);
         self.free -= u64::from(run.len);
         Some(Some(run))
     }
@@ -84,13 +84,13 @@ impl Engine {
             }
             let cursor = own_cursor.get_or_insert(space.cursors[stream as usize]);
             let (mut index, bit) = (cursor.block.group(), cursor.block.bit());
-            let patient = cursor.misses < PATIENCE_GROUPS && matches!(stream, Stream::Data);
-            let enough = if patient { most.min(DECENT_BLOCKS) } else { 1 };
+            let skips_short = cursor.misses < MAX_SKIPPED_GROUPS && matches!(stream, Stream::Data);
+            let enough = if skips_short { most.min(MIN_RUN_BLOCKS) } else { 1 };
             let next_fit = |page: &Page| bitmap::find_clear(page, bit, enough, most);
             match space.take(&view, index, next_fit) {
                 Some(Some(run)) => {
-                    let decent = run.len as usize >= DECENT_BLOCKS;
-                    let misses = if patient || decent { 0 } else { cursor.misses };
+                    let is_long = run.len as usize >= MIN_RUN_BLOCKS;
+                    let misses = if skips_short || is_long { 0 } else { cursor.misses };
                     space.cursors[stream as usize] =
                         Cursor { block: BlockNumber::new(run.end() - 1), misses };
                     space.unreserve(run.len.into());
@@ -130,7 +130,7 @@ impl Engine {
     }
 
     /// Takes exactly `run`, which a transaction in the log claims.
-    pub fn place_again(&self, run: Run) -> Result<()> {
+    pub fn place_exactly(&self, run: Run) -> Result<()> {
         let is_free = |page: &Page| bitmap::find(page, run.bits(), true) == run.bits().end;
         match self.take_from(run.group(), |_, page| is_free(page).then(|| run.bits()))? {
             Some(_) => Ok(()),
@@ -232,7 +232,7 @@ impl Engine {
             bitmap::set(view.page_mut(page), bits, true);
         }
         let position = space.open.partition_point(|group| group.index < index);
-        space.open.insert(position, Group { index, bitmap: page, unsettled: 0 });
+        space.open.insert(position, Group { index, bitmap: page, not_in_map: 0 });
         Ok(index)
     }
 

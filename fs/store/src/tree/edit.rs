@@ -9,7 +9,9 @@ use arrayvec::ArrayVec;
 use wappa::pages::{Exclusive, PageId, View};
 use zerocopy::{IntoBytes, little_endian::U32};
 
-use super::{Anchor, CAPACITY, Child, MAX_ROOT_LEVEL, Node, Root, SCRATCH_EPOCH, Trees, page_kind};
+use super::{
+    CAPACITY, Child, MAX_ROOT_LEVEL, Node, Root, SCRATCH_EPOCH, TreeHeader, Trees, page_kind,
+};
 use crate::numbers::BlockNumber;
 use crate::{Key, Tree};
 
@@ -34,7 +36,7 @@ impl<'a, 'v> Editor<'a, 'v> {
     }
 
     pub fn put(&mut self, tree: Tree, key: Key, value: &[u8]) {
-        let mut path = self.own_path(tree, key);
+        let mut path = self.writable_path(tree, key);
         let Some((mut page, _)) = path.pop() else { return };
         let mut split = self.put_in(page, key, value);
         while let Some((separator, right)) = split {
@@ -45,14 +47,14 @@ impl<'a, 'v> Editor<'a, 'v> {
 
     /// The leaf for `key`, made writable.
     pub fn leaf(&mut self, tree: Tree, key: Key) -> Option<&mut Node> {
-        let (page, _) = self.own_path(tree, key).pop()?;
+        let (page, _) = self.writable_path(tree, key).pop()?;
         Some(self.node(page))
     }
 
     /// Removes the empty nodes on the way to `key`, and merges the sparse ones with a neighbour
     /// that is in memory.
-    pub fn tidy(&mut self, tree: Tree, key: Key) {
-        let path = self.own_path(tree, key);
+    pub fn rebalance(&mut self, tree: Tree, key: Key) {
+        let path = self.writable_path(tree, key);
         for pair in path.windows(2).rev() {
             let &[(parent, _), (page, index)] = pair else { continue };
             if self.node(page).len() == 0 {
@@ -60,8 +62,8 @@ impl<'a, 'v> Editor<'a, 'v> {
                 self.remove_child(parent, index);
             } else if !self.node(page).is_sparse() {
                 break;
-            } else if index == 0 || !self.absorb(parent, page, index, index - 1) {
-                self.absorb(parent, page, index, index + 1);
+            } else if index == 0 || !self.merge_neighbour(parent, page, index, index - 1) {
+                self.merge_neighbour(parent, page, index, index + 1);
             }
         }
         self.lower_root();
@@ -71,7 +73,7 @@ impl<'a, 'v> Editor<'a, 'v> {
     pub fn replace_absent(&mut self, key: Key) {
         self.tree = Tree::Durable;
         let Root { child, level } = *self.root();
-        let mut page = self.own(child);
+        let mut page = self.make_writable(child);
         self.root().child = Child::dirty(page);
         for below in (0..level.get() as usize).rev() {
             if self.node(page).len() == 0 {
@@ -79,20 +81,23 @@ impl<'a, 'v> Editor<'a, 'v> {
             }
             let index = self.node(page).route(key);
             let child = self.node(page).child(index);
-            let owned =
-                if child.resident().is_some() { self.own(child) } else { self.new_node(below) };
-            self.node(page).set_child(index, Child::dirty(owned));
-            page = owned;
+            let writable = if child.resident().is_some() {
+                self.make_writable(child)
+            } else {
+                self.new_node(below)
+            };
+            self.node(page).set_child(index, Child::dirty(writable));
+            page = writable;
         }
     }
 
-    fn anchor(&mut self) -> &mut Anchor {
-        self.trees.anchor_mut(self.view)
+    fn header(&mut self) -> &mut TreeHeader {
+        self.trees.header_mut(self.view)
     }
 
     fn root(&mut self) -> &mut Root {
         let tree = self.tree;
-        &mut self.anchor().roots[tree as usize]
+        &mut self.header().roots[tree as usize]
     }
 
     fn node(&mut self, page: PageId) -> &mut Node {
@@ -100,30 +105,30 @@ impl<'a, 'v> Editor<'a, 'v> {
     }
 
     fn epoch(&mut self) -> u64 {
-        if self.tree == Tree::Durable { self.anchor().epoch.get() } else { SCRATCH_EPOCH }
+        if self.tree == Tree::Durable { self.header().epoch.get() } else { SCRATCH_EPOCH }
     }
 
-    fn own_path(&mut self, tree: Tree, key: Key) -> Path {
+    fn writable_path(&mut self, tree: Tree, key: Key) -> Path {
         self.tree = tree;
         let Root { child, level } = *self.root();
-        let mut page = self.own(child);
+        let mut page = self.make_writable(child);
         self.root().child = Child::dirty(page);
         let mut path = Path::from_iter([(page, 0)]);
         for _ in 0..level.get() {
             let index = self.node(page).route(key);
             let child = self.node(page).child(index);
-            let owned = self.own(child);
-            if child != Child::dirty(owned) {
-                self.node(page).set_child(index, Child::dirty(owned));
+            let writable = self.make_writable(child);
+            if child != Child::dirty(writable) {
+                self.node(page).set_child(index, Child::dirty(writable));
             }
-            path.push((owned, index));
-            page = owned;
+            path.push((writable, index));
+            page = writable;
         }
         path
     }
 
     /// Makes a node writable, and returns where it is then.
-    fn own(&mut self, child: Child) -> PageId {
+    fn make_writable(&mut self, child: Child) -> PageId {
         let Some(mut page) = child.resident() else { unreachable!("the path was loaded") };
         let epoch = self.epoch();
         if self.node(page).epoch == epoch {
@@ -136,9 +141,9 @@ impl<'a, 'v> Editor<'a, 'v> {
             to.copy_from_slice(from);
         } else {
             self.released.push(child.block);
-            self.anchor().clean -= 1;
+            self.header().clean -= 1;
         }
-        self.anchor().writable += 1;
+        self.header().writable += 1;
         self.node(page).epoch = epoch.into();
         page
     }
@@ -147,20 +152,20 @@ impl<'a, 'v> Editor<'a, 'v> {
         let (page, epoch) = (self.view.alloc(page_kind(level)), self.epoch());
         self.node(page).reset(level, epoch);
         let durable = self.tree == Tree::Durable;
-        self.anchor().writable += u32::from(durable);
+        self.header().writable += u32::from(durable);
         page
     }
 
-    /// Lets go of a resident node. A frozen one is left to the checkpoint that is writing it.
+    /// Frees a resident node. A frozen one is left to the checkpoint that is writing it.
     fn drop_node(&mut self, child: Child) {
         let (Some(page), epoch) = (child.resident(), self.epoch()) else { return };
         if child.is_on_disk() {
             self.released.push(child.block);
-            self.anchor().clean -= 1;
+            self.header().clean -= 1;
         } else if self.node(page).epoch != epoch {
             return;
         } else if self.tree == Tree::Durable {
-            self.anchor().writable -= 1;
+            self.header().writable -= 1;
         }
         self.view.free(page);
     }
@@ -222,7 +227,13 @@ impl<'a, 'v> Editor<'a, 'v> {
 
     /// Moves a neighbour's items into `page`, if it has that neighbour in memory and they leave
     /// room to spare. The neighbour is only read, so its state does not matter.
-    fn absorb(&mut self, parent: PageId, page: PageId, index: usize, neighbour: usize) -> bool {
+    fn merge_neighbour(
+        &mut self,
+        parent: PageId,
+        page: PageId,
+        index: usize,
+        neighbour: usize,
+    ) -> bool {
         let branch = self.node(parent);
         if neighbour >= branch.len() {
             return false;

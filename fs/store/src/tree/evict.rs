@@ -13,8 +13,8 @@ const MAX_LAPS: usize = 3;
 impl Trees {
     /// Evicts about `wanted` nodes, or all that can go. It allocates nothing.
     pub fn evict(self, view: &mut Exclusive, wanted: usize) {
-        let anchor = self.anchor(view);
-        let (mut hand, mut evicted, mut laps) = (Key::from_bits(anchor.hand.get()), 0, 0);
+        let header = self.header(view);
+        let (mut hand, mut evicted, mut laps) = (Key::from_bits(header.hand.get()), 0, 0);
         while evicted < wanted && laps < MAX_LAPS {
             let Some((step, page)) = self.lowest_branch(view, hand) else { break };
             let mut next = step.bounds.high;
@@ -36,9 +36,9 @@ impl Trees {
             laps += usize::from(next.is_none());
             hand = next.unwrap_or(Key::MIN);
         }
-        let anchor = self.anchor_mut(view);
-        anchor.hand = hand.bits().into();
-        anchor.clean -= evicted as u32;
+        let header = self.header_mut(view);
+        header.hand = hand.bits().into();
+        header.clean -= evicted as u32;
     }
 
     /// The first branch at or after `hand` that has no resident branch below it there.

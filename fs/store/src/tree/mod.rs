@@ -10,7 +10,7 @@
 //! | absent   | a block         |              | load it                          |
 //! | clean    | block and page  | older        | release the block                |
 //! | frozen   | a page          | older        | copy it: a checkpoint writes it  |
-//! | writable | a page          | the present  | just do                          |
+//! | writable | a page          | the present  | change it in place               |
 //!
 //! The parent of a writable node is writable, and that of a frozen one is not clean. A root is
 //! never absent. The scratch tree's nodes are writable for ever.
@@ -66,30 +66,30 @@ pub(crate) struct Root {
     pub level: U32,
 }
 
-/// What the trees hang from. The counts are of the durable tree's nodes.
+/// The trees' roots and shared state. The counts are of the durable tree's nodes.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(crate) struct Anchor {
+pub(crate) struct TreeHeader {
     pub roots: [Root; 2],
     pub epoch: U64,
     pub clean: U32,
     pub frozen: U32,
     pub writable: U32,
-    /// Where eviction goes on.
+    /// The hand of the eviction clock: the key at which the next sweep starts.
     hand: U128,
     unused: [u8; 52],
 }
 
-impl Anchor {
+impl TreeHeader {
     #[inline]
-    pub fn of(page: &Page) -> &Anchor {
-        let anchors: &[Anchor; 32] = zerocopy::transmute_ref!(page);
-        &anchors[0]
+    pub fn of(page: &Page) -> &TreeHeader {
+        let headers: &[TreeHeader; 32] = zerocopy::transmute_ref!(page);
+        &headers[0]
     }
 
-    pub fn of_mut(page: &mut Page) -> &mut Anchor {
-        let anchors: &mut [Anchor; 32] = zerocopy::transmute_mut!(page);
-        &mut anchors[0]
+    pub fn of_mut(page: &mut Page) -> &mut TreeHeader {
+        let headers: &mut [TreeHeader; 32] = zerocopy::transmute_mut!(page);
+        &mut headers[0]
     }
 
     pub fn cached(&self) -> usize {
@@ -121,7 +121,7 @@ impl Step {
     }
 }
 
-/// Both trees, by the page of their anchor.
+/// Both trees, by the page of their [`TreeHeader`].
 #[derive(Clone, Copy, Hash, Serialize, Deserialize)]
 pub(crate) struct Trees(pub PageId);
 
@@ -131,47 +131,47 @@ pub(crate) fn page_kind(level: usize) -> Kind {
 
 impl Trees {
     /// Makes an empty scratch tree, and a durable tree from `root` or else an empty one.
-    pub fn plant(view: &mut Exclusive, root: Option<(Root, &Page)>) -> Result<Trees> {
+    pub fn create(view: &mut Exclusive, root: Option<(Root, &Page)>) -> Result<Trees> {
         view.reserve(3)?;
-        let mut anchor = Anchor::new_zeroed();
-        anchor.epoch = 1.into();
+        let mut header = TreeHeader::new_zeroed();
+        header.epoch = 1.into();
         let mut empty = |epoch| {
             let page = view.alloc(Kind::Latched);
             Node::of_mut(view.page_mut(page)).reset(0, epoch);
             Root { child: Child::dirty(page), level: U32::ZERO }
         };
-        anchor.roots[Tree::Scratch as usize] = empty(SCRATCH_EPOCH);
-        anchor.roots[Tree::Durable as usize] = if let Some((mut root, contents)) = root {
+        header.roots[Tree::Scratch as usize] = empty(SCRATCH_EPOCH);
+        header.roots[Tree::Durable as usize] = if let Some((mut root, contents)) = root {
             let page = view.alloc(page_kind(root.level.get() as usize));
             view.page_mut(page).copy_from_slice(contents);
             root.child.page = page.get().into();
-            anchor.clean += 1;
+            header.clean += 1;
             root
         } else {
-            anchor.writable += 1;
-            empty(anchor.epoch.get())
+            header.writable += 1;
+            empty(header.epoch.get())
         };
         let page = view.alloc(Kind::Stable);
-        *Anchor::of_mut(view.page_mut(page)) = anchor;
+        *TreeHeader::of_mut(view.page_mut(page)) = header;
         Ok(Trees(page))
     }
 
-    pub fn anchor(self, view: &View) -> Anchor {
-        *Anchor::of(&view.read(self.0))
+    pub fn header(self, view: &View) -> TreeHeader {
+        *TreeHeader::of(&view.read(self.0))
     }
 
-    pub fn anchor_mut<'a>(self, view: &'a mut Exclusive) -> &'a mut Anchor {
-        Anchor::of_mut(view.page_mut(self.0))
+    pub fn header_mut<'a>(self, view: &'a mut Exclusive) -> &'a mut TreeHeader {
+        TreeHeader::of_mut(view.page_mut(self.0))
     }
 
     #[inline(always)]
     pub fn epoch(self, view: &View) -> u64 {
-        Anchor::of(&view.read(self.0)).epoch.get()
+        TreeHeader::of(&view.read(self.0)).epoch.get()
     }
 
     #[inline(always)]
     pub fn root(self, view: &View, tree: Tree) -> Root {
-        Anchor::of(&view.read(self.0)).roots[tree as usize]
+        TreeHeader::of(&view.read(self.0)).roots[tree as usize]
     }
 
     /// The leaf for `key`, unless a node on the way is absent.
@@ -186,8 +186,9 @@ impl Trees {
         child.resident()
     }
 
-    /// Goes towards `key`, showing each node to `visit`. It ends at the leaf or at an absent node.
-    pub fn trace(self, view: &View, tree: Tree, key: Key, mut visit: impl FnMut(&Step)) -> Step {
+    /// Goes towards `key`, calling `visit` with each node. It ends at the leaf or at an absent
+    /// node.
+    pub fn descend(self, view: &View, tree: Tree, key: Key, mut visit: impl FnMut(&Step)) -> Step {
         let mut step = Step::first(self.root(view, tree));
         loop {
             visit(&step);

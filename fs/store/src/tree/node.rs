@@ -28,8 +28,8 @@ const MAX_SLOTS: usize = CAPACITY / SLOT_BYTES;
 // `split_into` relies on this to leave room for any item on either side.
 const _: () = assert!(SLOT_BYTES + Transaction::MAX_VALUE_BYTES <= CAPACITY / 4);
 
-/// What lets a node on disk be recognised without its parent. The checksum starts from a secret
-/// of the volume, so a file's contents cannot pass for a node.
+/// The checksum and generation that let a node on disk be recognised without its parent. The
+/// checksum starts from a secret of the volume, so a file's contents cannot pass for a node.
 #[derive(Clone, Copy)]
 pub(crate) struct Seal {
     pub checksum: u32,
@@ -305,8 +305,8 @@ impl Node {
         if !keys.all(|key| bounds.contains(key) && previous.replace(key) < Some(key)) {
             return Err("its keys are out of order");
         }
-        let is_sound = |child: Child| child.page == 0 && layout.holds(Run::at(child.block, 1));
-        if level > 0 && !(0..self.len()).all(|index| is_sound(self.child(index))) {
+        let is_valid = |child: Child| child.page == 0 && layout.holds(Run::at(child.block, 1));
+        if level > 0 && !(0..self.len()).all(|index| is_valid(self.child(index))) {
             return Err("a child lies outside the volume");
         }
         Ok(())

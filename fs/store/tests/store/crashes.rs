@@ -33,8 +33,8 @@ fn a_power_cut_at_any_write_leaves_a_prefix_with_all_that_was_synced() {
     for position in 0..=recording.events().len() {
         let cut = SimDisk::holding(recording.power_cut(position, position as u64));
         let store = open_read_only(&cut).unwrap();
-        let promised = synced.iter().rfind(|(at, _)| *at <= position).unwrap().1;
-        assert!(store.sequence() >= promised, "position {position}");
+        let acknowledged = synced.iter().rfind(|(at, _)| *at <= position).unwrap().1;
+        assert!(store.sequence() >= acknowledged, "position {position}");
         let found = digest(&contents(&store, Tree::Durable).unwrap());
         assert_eq!(found, states[store.sequence() as usize], "position {position}");
         assert_sound(&store);

@@ -8,8 +8,8 @@ use wappa_store::{Audit, Key, Tree};
 
 use super::{Finding, Remedy, links::Links};
 use crate::format::{
-    BLOCK_BYTES, Backing, CHUNK_BYTES, Entry, FIRST_PRIVATE_KEY, Inode, MAX_INO, NEXT_INO_KEY,
-    NameHasher, Piece, XattrHead, kind, orphan_key,
+    BLOCK_BYTES, Backing, CHUNK_BYTES, Entry, FIRST_PRIVATE_KEY, FileExtent, Inode, MAX_INO,
+    NEXT_INO_KEY, NameHasher, XattrHead, kind, orphan_key,
 };
 use crate::inodes::chunk_key;
 
@@ -46,7 +46,7 @@ pub(super) struct Items<'a> {
     orphans: Vec<(Ino, bool)>,
     current: Option<Current>,
     /// The last object that was found to lack its inode.
-    headless: u64,
+    missing_inode: u64,
     /// The first key of the last bucket, and the names in it.
     bucket: (Option<Key>, Vec<Vec<u8>>),
     links: Links,
@@ -56,7 +56,7 @@ pub(super) struct Items<'a> {
 impl<'a> Items<'a> {
     pub fn new(hasher: &'a NameHasher) -> Items<'a> {
         let (orphans, bucket, links, findings) = Default::default();
-        Items { hasher, orphans, current: None, headless: 0, bucket, links, findings }
+        Items { hasher, orphans, current: None, missing_inode: 0, bucket, links, findings }
     }
 
     pub fn visit(&mut self, audit: &mut Audit, key: Key, value: &[u8]) {
@@ -66,9 +66,10 @@ impl<'a> Items<'a> {
         if key >= FIRST_PRIVATE_KEY {
             return;
         }
-        let piece = Piece::decode(Tree::Durable, key, value).filter(|_| key.kind() == kind::EXTENT);
-        if let Some(piece) = piece {
-            audit.uses(key, piece.run);
+        let extent =
+            FileExtent::decode(Tree::Durable, key, value).filter(|_| key.kind() == kind::EXTENT);
+        if let Some(extent) = extent {
+            audit.uses(key, extent.run);
         }
         let verdict = match (key.object(), key.kind()) {
             _ if key == NEXT_INO_KEY => require(value.len() == size_of::<u64>(), "is malformed"),
@@ -79,8 +80,8 @@ impl<'a> Items<'a> {
             (1..=MAX_INO, kind::INODE) if key.index() == 0 => {
                 self.begin_inode(Ino(key.object()), value)
             }
-            (1..=MAX_INO, _) if self.current.is_none() => self.without_inode(key, piece.is_some()),
-            (1..=MAX_INO, _) => self.part_of_inode(key, value, piece),
+            (1..=MAX_INO, _) if self.current.is_none() => self.without_inode(key, extent.is_some()),
+            (1..=MAX_INO, _) => self.part_of_inode(key, value, extent),
             _ => Err("belongs to nothing"),
         };
         if let Err(flaw) = verdict {
@@ -145,7 +146,7 @@ impl<'a> Items<'a> {
         }
     }
 
-    /// Data and entries are worth a new inode.
+    /// Handles an item whose inode is missing. The inode is recreated if it had data or entries.
     fn without_inode(&mut self, key: Key, is_extent: bool) -> Verdict {
         let ino = Ino(key.object());
         let file_type = match key.kind() {
@@ -153,27 +154,27 @@ impl<'a> Items<'a> {
             _ if is_extent && ino != Ino::ROOT => FileType::Regular,
             _ => return Err("belongs to no inode"),
         };
-        if core::mem::replace(&mut self.headless, ino.0) != ino.0 {
+        if core::mem::replace(&mut self.missing_inode, ino.0) != ino.0 {
             self.find(
                 Inode::key(ino),
                 "is missing, but its contents are not",
-                Remedy::Revive(file_type),
+                Remedy::Recreate(file_type),
             );
         }
         Ok(())
     }
 
-    fn part_of_inode(&mut self, key: Key, value: &[u8], piece: Option<Piece>) -> Verdict {
+    fn part_of_inode(&mut self, key: Key, value: &[u8], extent: Option<FileExtent>) -> Verdict {
         let Some(current) = &mut self.current else { return Ok(()) };
         let attr = current.inode.attr;
         match (key.kind(), attr.mode.file_type()) {
             (kind::EXTENT, FileType::Regular) => {
-                let piece = piece.ok_or("is malformed")?;
-                require(piece.first >= current.extents_end, "overlaps the one before it")?;
-                current.blocks += piece.blocks();
-                current.extents_end = piece.end();
-                if piece.backing == Backing::Written {
-                    current.data_end = piece.end();
+                let extent = extent.ok_or("is malformed")?;
+                require(extent.first >= current.extents_end, "overlaps the one before it")?;
+                current.blocks += extent.blocks();
+                current.extents_end = extent.end();
+                if extent.backing == Backing::Written {
+                    current.data_end = extent.end();
                 }
                 Ok(())
             }

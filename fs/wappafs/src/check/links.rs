@@ -1,5 +1,5 @@
 //! Checks inodes against the entries that name them: types, link counts, parents, and that every
-//! directory hangs from the root.
+//! directory can be reached from the root.
 
 use alloc::vec::Vec;
 
@@ -84,9 +84,11 @@ impl Links {
     pub fn check(mut self) -> Vec<Finding> {
         match self.position(Ino::ROOT) {
             Some(root) => (self.inodes[root].names, self.inodes[root].reach) = (1, Reach::Settled),
-            None => {
-                self.find(Inode::key(Ino::ROOT), "is missing", Remedy::Revive(FileType::Directory))
-            }
+            None => self.find(
+                Inode::key(Ino::ROOT),
+                "is missing",
+                Remedy::Recreate(FileType::Directory),
+            ),
         }
         (0..self.entries.len()).for_each(|index| self.count_name(index));
         let mut nameless = Vec::new();
@@ -111,7 +113,7 @@ impl Links {
                 self.find(entry.key(), "closes a loop of directories", Remedy::Drop);
             }
         }
-        nameless.into_iter().for_each(|key| self.find(key, "has no name", Remedy::Rescue));
+        nameless.into_iter().for_each(|key| self.find(key, "has no name", Remedy::Reconnect));
         self.findings
     }
 

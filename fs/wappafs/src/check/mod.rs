@@ -5,8 +5,8 @@
 //! notes for each file.
 //!
 //! Each [`Finding`] comes with its remedy. A repair has the store salvage itself, and then checks
-//! and applies remedies by turns until nothing is found. Each remedy is an ordinary transaction, so
-//! a repair can be interrupted anywhere.
+//! and applies remedies alternately until nothing is found. Each remedy is an ordinary transaction,
+//! so a repair can be interrupted anywhere.
 
 mod items;
 mod links;
@@ -21,11 +21,11 @@ use wappa_store::{Key, Store, Tree};
 use self::remedy::Remedy;
 use crate::WappaFs;
 use crate::extents::Overwrite;
-use crate::format::{FIRST_PRIVATE_KEY, ItemName, Piece, SCHEMA, kind};
+use crate::format::{FIRST_PRIVATE_KEY, FileExtent, ItemName, SCHEMA, kind};
 
 /// How many items go by between reports of progress.
 const PROGRESS_ITEMS: u64 = 4096;
-/// A remedy can bring the next problem to light, but the chains are short.
+/// A remedy can reveal another problem, but the chains are short.
 const MAX_ROUNDS: u32 = 16;
 
 /// Something that is wrong with an item.
@@ -63,7 +63,7 @@ pub(crate) fn check(cx: &Context, mount: &Mount, how: &Check) -> Result<Report, 
     }
     let mut report = Report::default();
     repair(cx, mount, how, &mut report)?;
-    // The verdict is that of a fresh check, and not the repair's opinion of itself.
+    // The result comes from a fresh check, so that it does not depend on the repair being right.
     let after = check_only(cx, mount, how)?;
     report.problems.extend(after.problems);
     (report.found, report.summary) = (after.found, after.summary);
@@ -89,7 +89,7 @@ fn repair(cx: &Context, mount: &Mount, how: &Check, report: &mut Report) -> Resu
     let mount = offline(mount, false);
     let run_of = |key: Key, value: &[u8]| {
         let is_extent = key.kind() == kind::EXTENT && key < FIRST_PRIVATE_KEY;
-        Some(Piece::decode(Tree::Durable, key, value).filter(|_| is_extent)?.run)
+        Some(FileExtent::decode(Tree::Durable, key, value).filter(|_| is_extent)?.run)
     };
     Store::salvage(cx, &mount, &SCHEMA, report, run_of)?;
     report.mended(format_args!("the record of free space was made anew"));
@@ -103,11 +103,11 @@ fn repair(cx: &Context, mount: &Mount, how: &Check, report: &mut Report) -> Resu
             break;
         }
         for finding in findings {
-            let outcome = fs.mend(cx, &finding).map_err(|errno| {
+            let outcome = fs.apply_remedy(cx, &finding).map_err(|errno| {
                 Failure::new(
                     errno,
                     format!(
-                        "{finding}, and cannot be mended ({errno}); copy the files off with -o ro"
+                        "{finding}, and cannot be repaired ({errno}); copy the files off with -o ro"
                     ),
                 )
             })?;

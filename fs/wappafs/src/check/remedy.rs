@@ -7,7 +7,7 @@ use wappa_store::{Key, Need, Transaction, Tree};
 
 use super::Finding;
 use crate::WappaFs;
-use crate::directory::Place;
+use crate::directory::EntrySlot;
 use crate::format::{BLOCK_BYTES, Entry, Inode, XattrHead, kind, orphan_key};
 
 const LOST_AND_FOUND: &str = "lost+found";
@@ -19,11 +19,11 @@ pub(super) enum Remedy {
     /// Removes the item.
     Drop,
     /// Makes the missing inode anew, for root alone.
-    Revive(FileType),
+    Recreate(FileType),
     /// Lists the inode for deletion.
     Orphan,
     /// Gives the inode a name in `lost+found`.
-    Rescue,
+    Reconnect,
     Recount {
         blocks: u64,
         xattr_list_bytes: u16,
@@ -41,7 +41,7 @@ fn variants(name: &str) -> impl Iterator<Item = String> {
 
 impl WappaFs {
     /// Applies a finding's remedy, and says what became of the item.
-    pub(super) fn mend(&self, cx: &Context, finding: &Finding) -> Result<String> {
+    pub(super) fn apply_remedy(&self, cx: &Context, finding: &Finding) -> Result<String> {
         let (mut transaction, ino) = (Transaction::new(Need::Removal), Ino(finding.key.object()));
         let mut change = |change: &dyn Fn(&mut Inode)| match self.inode(ino) {
             Ok(mut inode) => {
@@ -61,12 +61,12 @@ impl WappaFs {
             Remedy::Relink(links) => change(&|inode| inode.attr.nlink = links)?,
             Remedy::Reparent(parent) => change(&|inode| inode.parent = parent)?,
             Remedy::Drop => self.drop_item(&mut transaction, finding.key)?,
-            Remedy::Rescue => self.rescue(cx, &mut transaction, ino)?,
+            Remedy::Reconnect => self.reconnect(cx, &mut transaction, ino)?,
             Remedy::Orphan => {
                 transaction.put(Tree::Durable, orphan_key(ino), &[]);
                 "the next mount deletes it".into()
             }
-            Remedy::Revive(file_type) => {
+            Remedy::Recreate(file_type) => {
                 let mode = Mode::new(
                     file_type,
                     if file_type == FileType::Directory { 0o700 } else { 0o600 },
@@ -86,7 +86,7 @@ impl WappaFs {
                 kind::ENTRY => Entry::decode(value)?.1,
                 kind::XATTR if XattrHead::is_at(key) => XattrHead::decode(value)?.name,
                 kind::EXTENT => {
-                    transaction.release(self.piece(Tree::Durable, key, value)?.run);
+                    transaction.release(self.decode_extent(Tree::Durable, key, value)?.run);
                     return None;
                 }
                 _ => return None,
@@ -97,12 +97,12 @@ impl WappaFs {
         Ok(format!("{} is lost", name.flatten().as_deref().unwrap_or("it")))
     }
 
-    fn rescue(&self, cx: &Context, transaction: &mut Transaction, ino: Ino) -> Result<String> {
+    fn reconnect(&self, cx: &Context, transaction: &mut Transaction, ino: Ino) -> Result<String> {
         let (dir, dir_name) = self.lost_and_found(cx)?;
         let mut inode = self.inode(ino)?;
         for name in variants(&format!("#{}", ino.0)) {
             let checked = Name::new(name.as_bytes())?;
-            if let Place::Vacant(key) = self.find(dir, checked)? {
+            if let EntrySlot::Vacant(key) = self.find(dir, checked)? {
                 inode.parent = dir;
                 inode.put(transaction);
                 inode.entry().put(transaction, key, checked);
@@ -119,8 +119,8 @@ impl WappaFs {
         for name in variants(LOST_AND_FOUND) {
             let checked = Name::new(name.as_bytes())?;
             match self.find(Ino::ROOT, checked)? {
-                Place::Taken(_, entry) if entry.is_dir() => return Ok((entry.ino, name)),
-                Place::Vacant(key) => {
+                EntrySlot::Taken(_, entry) if entry.is_dir() => return Ok((entry.ino, name)),
+                EntrySlot::Vacant(key) => {
                     let (mut transaction, new) = (
                         Transaction::new(Need::Removal),
                         NewInode::new(Mode::new(FileType::Directory, 0o700), 0, 0),

@@ -1,6 +1,6 @@
-//! The extent item, which describes one piece of a file.
+//! The extent item, which describes a run of blocks of a file.
 //!
-//! Its index is the piece's last block, so the first item at or after a block is the one that can
+//! Its index is the extent's last block, so the first item at or after a block is the one that can
 //! hold it.
 
 use core::ops::Range;
@@ -20,7 +20,7 @@ struct Item {
     backing: U32,
 }
 
-/// What stands behind a piece. All but the first two are only ever in the scratch tree: a crash
+/// What backs an extent. All but the first two are only ever in the scratch tree: a crash
 /// forgets them, which is right, since their data is not on the device yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Backing {
@@ -28,11 +28,11 @@ pub(crate) enum Backing {
     Written = 0,
     /// Blocks that read as zeros.
     Unwritten = 1,
-    /// A promise of blocks.
+    /// Reserved space, for which no blocks are chosen yet.
     Reserved = 2,
     /// Blocks that data is on its way to.
     Placed = 3,
-    /// The same, with a promise for the copy-on-write that is to follow.
+    /// Placed blocks, with a reservation for the copy-on-write that is to follow.
     PlacedAndReserved = 4,
     /// Only for a lease: unwritten blocks that hold zeros, or data on its way to the file.
     Zeroed = 5,
@@ -60,32 +60,33 @@ impl Backing {
     }
 }
 
+/// Consecutive blocks of a file that are backed alike. One in the scratch tree is called *pending*.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Piece {
+pub(crate) struct FileExtent {
     /// The first block in the file.
     pub first: u64,
-    /// The blocks on the device. For a promise, only the length counts.
+    /// The blocks on the device. For a reservation, only the length counts.
     pub run: Run,
     pub backing: Backing,
 }
 
-impl Piece {
-    /// The longest promise. Runs on the device are shorter anyway.
+impl FileExtent {
+    /// The longest reservation. Runs on the device are shorter anyway.
     pub const MAX_BLOCKS: u64 = 1 << 30;
 
-    pub fn promise(first: u64, blocks: u64) -> Piece {
-        Piece { first, run: Run::new(0, blocks as u32), backing: Backing::Reserved }
+    pub fn reservation(first: u64, blocks: u64) -> FileExtent {
+        FileExtent { first, run: Run::new(0, blocks as u32), backing: Backing::Reserved }
     }
 
-    /// It remains to check that the volume holds the run.
+    /// The caller must still check that the run lies within the volume.
     #[inline]
-    pub fn decode(tree: Tree, key: Key, value: &[u8]) -> Option<Piece> {
+    pub fn decode(tree: Tree, key: Key, value: &[u8]) -> Option<FileExtent> {
         let item = Item::ref_from_bytes(value).ok()?;
         let backing = *Backing::ALL.get(item.backing.get() as usize)?;
         let run = Run::new(item.start.get(), item.len.get());
         let first = (key.index() + 1).checked_sub(run.len.into())?;
-        let is_sound = backing.tree() == tree && run.len > 0 && key.index() < MAX_FILE_BLOCKS;
-        is_sound.then_some(Piece { first, run, backing })
+        let is_valid = backing.tree() == tree && run.len > 0 && key.index() < MAX_FILE_BLOCKS;
+        is_valid.then_some(FileExtent { first, run, backing })
     }
 
     pub fn put(self, transaction: &mut Transaction, ino: Ino) {
@@ -108,7 +109,7 @@ impl Piece {
     }
 
     /// The part that lies in `blocks` of the file. It may be empty.
-    pub fn within(self, blocks: Range<u64>) -> Piece {
+    pub fn within(self, blocks: Range<u64>) -> FileExtent {
         let first = blocks.start.clamp(self.first, self.end());
         let len = (blocks.end.clamp(first, self.end()) - first) as u32;
         let start = if self.backing == Backing::Reserved {
@@ -116,18 +117,18 @@ impl Piece {
         } else {
             self.run.start + (first - self.first)
         };
-        Piece { first, run: Run::new(start, len), ..self }
+        FileExtent { first, run: Run::new(start, len), ..self }
     }
 
-    /// This piece and the next as one, if they can be.
-    pub fn joined(self, next: Piece) -> Option<Piece> {
+    /// This extent and the next as one, if they can be.
+    pub fn joined(self, next: FileExtent) -> Option<FileExtent> {
         let follows = self.backing == Backing::Reserved || self.run.end() == next.run.start;
         let blocks = self.blocks() + next.blocks();
         (self.backing == next.backing
             && self.end() == next.first
             && follows
             && blocks <= Self::MAX_BLOCKS)
-            .then(|| Piece { run: Run::new(self.run.start, blocks as u32), ..self })
+            .then(|| FileExtent { run: Run::new(self.run.start, blocks as u32), ..self })
     }
 
     fn key(self, ino: Ino) -> Key {

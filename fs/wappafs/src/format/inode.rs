@@ -61,7 +61,7 @@ impl Inode {
         let extra = item.parent_or_rdev.get();
         let mut parent = Ino(extra);
         let (size, blocks, nlink) = (item.size.get(), item.blocks.get(), item.nlink.get());
-        let is_sound = match attr.mode.file_type() {
+        let is_valid = match attr.mode.file_type() {
             FileType::Regular => size <= MAX_FILE_BYTES && blocks <= MAX_FILE_BLOCKS,
             FileType::Symlink => (1..=MAX_TARGET_BYTES).contains(&size) && blocks == 0,
             FileType::Directory => {
@@ -72,7 +72,7 @@ impl Inode {
                 (size, blocks) == (0, 0)
             }
         };
-        if !is_sound || nlink > MAX_LINKS {
+        if !is_valid || nlink > MAX_LINKS {
             return None;
         }
         (attr.nlink, attr.size, attr.allocated) = (nlink, size, blocks * BLOCK_BYTES);

@@ -8,7 +8,7 @@ mod inode;
 mod xattr;
 
 pub(crate) use entry::Entry;
-pub(crate) use extent::{Backing, Piece};
+pub(crate) use extent::{Backing, FileExtent};
 pub(crate) use inode::{Inode, MAX_LINKS};
 pub(crate) use xattr::XattrHead;
 
@@ -38,7 +38,7 @@ pub(crate) mod kind {
     /// An inode with no name, or with extents past its end. The index is its number.
     pub const ORPHAN: u8 = 1;
     pub const INODE: u8 = 16;
-    /// In the scratch tree only: how many blocks the file's pieces there add up to.
+    /// In the scratch tree only: how many blocks the file's extents there add up to.
     pub const PENDING: u8 = 17;
     pub const XATTR: u8 = 32;
     /// A chunk of a symbolic link's target.

@@ -43,10 +43,10 @@ impl<'a> XattrHead<'a> {
         let (&[a, b, c, d, name_bytes], rest) = chunk.split_first_chunk::<LENGTHS_BYTES>()?;
         let value_bytes = u32::from_le_bytes([a, b, c, d]) as usize;
         let head = XattrHead { name: rest.get(..name_bytes.into())?, value_bytes };
-        (head.is_sound() && chunk.len() == head.record_bytes().min(CHUNK_BYTES)).then_some(head)
+        (head.is_valid() && chunk.len() == head.record_bytes().min(CHUNK_BYTES)).then_some(head)
     }
 
-    pub fn is_sound(self) -> bool {
+    pub fn is_valid(self) -> bool {
         (1..=Xattr::MAX_NAME_BYTES).contains(&self.name.len())
             && !self.name.contains(&0)
             && self.value_bytes <= Xattr::MAX_VALUE_BYTES

@@ -101,7 +101,7 @@ fn zeroing_spares_the_writes_in_flight() {
     let fs = &*wappafs::FILE_SYSTEM.init(&CX, &host(&disk, false)).unwrap();
     let ino = preallocate(fs, &disk, BLOCKS, false);
     fill(fs, 200);
-    let (mut flights, mut rng) = (Vec::new(), Rng::with_seed(2));
+    let (mut in_flight, mut rng) = (Vec::new(), Rng::with_seed(2));
     let complete = |span: Span| fs.written(&CX, ino, &Completion::new(span, span.end())).unwrap();
     for block in scattered(BLOCKS) {
         let span = Span::new(block * BLOCK, BLOCK);
@@ -111,12 +111,12 @@ fn zeroing_spares_the_writes_in_flight() {
             panic!("{mapping:?}")
         };
         disk.write(address + span.offset - mapping.span.offset, &data(block)).unwrap();
-        flights.extend(matches!(mapping.extent, Extent::Unwritten(_)).then_some(span));
-        if flights.len() > 500 {
-            complete(flights.swap_remove(rng.usize(..flights.len())));
+        in_flight.extend(matches!(mapping.extent, Extent::Unwritten(_)).then_some(span));
+        if in_flight.len() > 500 {
+            complete(in_flight.swap_remove(rng.usize(..in_flight.len())));
         }
     }
-    flights.into_iter().for_each(complete);
+    in_flight.into_iter().for_each(complete);
     assert_survives(fs, &disk, ino);
 }
 

@@ -1,4 +1,4 @@
-//! Going over the whole durable tree, for a store that nothing else is using.
+//! Walking the whole durable tree, for a store that nothing else is using.
 
 use alloc::{boxed::Box, collections::BTreeMap, vec::Vec};
 
@@ -14,41 +14,41 @@ use crate::space::bitmap;
 use crate::tree::{Node, Step};
 use crate::{Key, Run, Tree};
 
-/// What a survey comes across. A node comes before all that is below it.
-pub(crate) enum Sight<'a> {
+/// What a walk finds. A node comes before all that is below it.
+pub(crate) enum WalkEvent<'a> {
     Node(&'a Step),
     Item(Key, &'a [u8]),
-    /// The node that was sighted last cannot be loaded.
+    /// The node of the last event cannot be loaded.
     Damage(&'a Step, Error),
 }
 
 impl Engine {
     /// `visit` must not change the tree.
-    pub fn survey(&self, visit: &mut dyn FnMut(Sight)) -> Result<()> {
+    pub fn walk(&self, visit: &mut dyn FnMut(WalkEvent)) -> Result<()> {
         let mut leaf = Buffer::zeroed(1)?;
-        // The way to the present key, and the lower bound of the last node sighted at each level.
-        let (mut path, mut sighted) = (Vec::new(), Vec::new());
+        // The way to the present key, and the lower bound of the last node visited at each level.
+        let (mut path, mut visited) = (Vec::new(), Vec::new());
         let (mut next, mut loads) = (Some(Key::MIN), self.loads());
         while let Some(key) = next {
             let view = self.pages.shared();
-            let last = self.trees.trace(&view, Tree::Durable, key, |step| path.push(*step));
+            let last = self.trees.descend(&view, Tree::Durable, key, |step| path.push(*step));
             let found = last.child.resident().map(|page| leaf.copy_from_slice(&*view.read(page)));
             drop(view);
             for step in path.drain(..) {
-                sighted.resize(sighted.len().max(step.level + 1), None);
-                if sighted[step.level].replace(step.bounds.low) != Some(step.bounds.low) {
-                    visit(Sight::Node(&step));
+                visited.resize(visited.len().max(step.level + 1), None);
+                if visited[step.level].replace(step.bounds.low) != Some(step.bounds.low) {
+                    visit(WalkEvent::Node(&step));
                 }
             }
             if found.is_some() {
                 let node = Node::of(leaf.page());
                 (0..node.len())
-                    .for_each(|slot| visit(Sight::Item(node.key(slot), node.value(slot))));
+                    .for_each(|slot| visit(WalkEvent::Item(node.key(slot), node.value(slot))));
             } else {
                 match self.load(key, &mut loads) {
                     Ok(()) => continue,
                     Err(damage) if damage.errno == Errno::ENOMEM => return Err(damage.errno),
-                    Err(damage) => visit(Sight::Damage(&last, damage)),
+                    Err(damage) => visit(WalkEvent::Damage(&last, damage)),
                 }
             }
             (next, loads) = (last.bounds.high, self.loads());
@@ -58,13 +58,13 @@ impl Engine {
 }
 
 /// A set of allocatable blocks.
-#[derive(Clone, Default)]
-pub(crate) struct Blocks {
+#[derive(Default)]
+pub(crate) struct BlockSet {
     groups: BTreeMap<u64, Box<Page>>,
     pub count: u64,
 }
 
-impl Blocks {
+impl BlockSet {
     /// Adds `run`, unless some of it is there already.
     pub fn add(&mut self, run: Run) -> bool {
         let bitmap = self.groups.entry(run.group()).or_insert_with(|| Box::new([0; BLOCK_BYTES]));

@@ -1,5 +1,5 @@
-//! What transactions leave behind in memory: records for the next commit, and grants for the next
-//! checkpoint. The lock around it is what puts transactions in order.
+//! What transactions leave in memory: records for the next commit, and space changes for the next
+//! checkpoint. The lock around this state is what puts transactions in order.
 
 use alloc::vec::Vec;
 
@@ -10,25 +10,25 @@ use wappa::{Context, Journal, Result};
 use super::LENGTH_BYTES;
 use crate::memory::{List, Queue};
 use crate::numbers::TransactionNumber;
-use crate::transaction::{GRANT_BYTES, Grant, Transaction};
+use crate::transaction::{SPACE_CHANGE_BYTES, SpaceChange, Transaction};
 
 #[derive(Clone, Default, Hash, Serialize, Deserialize)]
-pub(crate) struct Gathered {
+pub(crate) struct Pending {
     pub(super) records: Queue,
     /// The last transaction.
     pub sequence: TransactionNumber,
-    /// The last one that has left `records`.
+    /// The last transaction that a commit has taken from `records`.
     pub(super) taken_sequence: TransactionNumber,
-    /// Whether one in `records` exposes data.
+    /// Whether a transaction in `records` exposes data.
     pub(super) after_data: bool,
-    grants: Queue,
+    space_changes: Queue,
     /// The blocks that are released, but not yet free.
     pub released: u64,
     /// Whether the background worker knows that there is work.
-    pub watched: bool,
+    pub worker_notified: bool,
 }
 
-impl Gathered {
+impl Pending {
     pub fn record_bytes(&self) -> usize {
         self.records.len()
     }
@@ -37,13 +37,13 @@ impl Gathered {
         self.records.len() + LENGTH_BYTES + transaction.record().len()
     }
 
-    pub fn grants(&self) -> usize {
-        self.grants.len() / GRANT_BYTES
+    pub fn space_changes(&self) -> usize {
+        self.space_changes.len() / SPACE_CHANGE_BYTES
     }
 
     pub fn has_room(&self, transaction: &Transaction) -> bool {
         self.records.room() >= LENGTH_BYTES + transaction.record().len()
-            && self.grants.room() >= transaction.grants * GRANT_BYTES
+            && self.space_changes.room() >= transaction.space_changes * SPACE_CHANGE_BYTES
     }
 
     /// Makes room for a transaction, and for the release of `nodes`.
@@ -54,11 +54,15 @@ impl Gathered {
         nodes: usize,
     ) -> Result<()> {
         self.records.make_room(view, LENGTH_BYTES + transaction.record().len())?;
-        self.make_room_for_grants(view, transaction.grants + nodes)
+        self.make_room_for_space_changes(view, transaction.space_changes + nodes)
     }
 
-    pub fn make_room_for_grants(&mut self, view: &mut Exclusive, count: usize) -> Result<()> {
-        self.grants.make_room(view, count * GRANT_BYTES)
+    pub fn make_room_for_space_changes(
+        &mut self,
+        view: &mut Exclusive,
+        count: usize,
+    ) -> Result<()> {
+        self.space_changes.make_room(view, count * SPACE_CHANGE_BYTES)
     }
 
     /// Gives a transaction the next sequence number. With no context, it is being replayed and is
@@ -80,38 +84,43 @@ impl Gathered {
             self.records.push(view, &(record.len() as u32).to_le_bytes(), record);
             self.after_data |= transaction.after_data;
         } else {
-            self.go_on_after(self.sequence);
+            self.continue_after(self.sequence);
         }
-        if transaction.grants > 0 {
-            Grant::all_in(record).for_each(|grant| self.add_grant(view, grant));
+        if transaction.space_changes > 0 {
+            SpaceChange::all_in(record).for_each(|change| self.add_space_change(view, change));
         }
     }
 
-    pub fn add_grant(&mut self, view: &View, grant: Grant) {
-        if let Grant::Release(run) = grant {
+    pub fn add_space_change(&mut self, view: &View, change: SpaceChange) {
+        if let SpaceChange::Release(run) = change {
             self.released += u64::from(run.len);
         }
-        self.grants.push(view, &grant.encode(), &[]);
+        self.space_changes.push(view, &change.encode(), &[]);
     }
 
-    pub fn take_grants(&mut self, view: &View) -> List<Grant> {
-        let (mut grants, mut encoded) = (List::default(), Vec::new());
-        while self.grants() > 0 {
-            encoded.resize(self.grants().min(PAGE_BYTES / GRANT_BYTES) * GRANT_BYTES, 0);
-            self.grants.pop(view, &mut encoded);
-            grants.extend(Grant::all_in(&encoded));
+    pub fn take_space_changes(&mut self, view: &View) -> List<SpaceChange> {
+        let (mut space_changes, mut encoded) = (List::default(), Vec::new());
+        while self.space_changes() > 0 {
+            encoded.resize(
+                self.space_changes().min(PAGE_BYTES / SPACE_CHANGE_BYTES) * SPACE_CHANGE_BYTES,
+                0,
+            );
+            self.space_changes.pop(view, &mut encoded);
+            space_changes.extend(SpaceChange::all_in(&encoded));
         }
-        grants
+        space_changes
     }
 
-    pub fn copy_grants(&mut self, view: &View) -> List<Grant> {
-        let grants = self.take_grants(view);
-        grants.iter().for_each(|grant| self.grants.push(view, &grant.encode(), &[]));
-        grants
+    pub fn copy_space_changes(&mut self, view: &View) -> List<SpaceChange> {
+        let space_changes = self.take_space_changes(view);
+        space_changes
+            .iter()
+            .for_each(|change| self.space_changes.push(view, &change.encode(), &[]));
+        space_changes
     }
 
     /// Numbers the next transaction as the one after `sequence`. No record is waiting.
-    pub fn go_on_after(&mut self, sequence: TransactionNumber) {
+    pub fn continue_after(&mut self, sequence: TransactionNumber) {
         (self.sequence, self.taken_sequence) = (sequence, sequence);
     }
 }

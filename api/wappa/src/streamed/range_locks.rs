@@ -53,20 +53,20 @@ struct Shard {
     released: Condvar,
 }
 
-pub(super) struct Claims(Box<[Shard]>);
+pub(super) struct RangeLocks(Box<[Shard]>);
 
-/// A held range. A thread holds one at a time, so claims cannot deadlock.
-pub(super) struct Claim<'a> {
+/// A held range. A thread holds one at a time, so these locks cannot deadlock.
+pub(super) struct RangeGuard<'a> {
     shard: &'a Shard,
     ticket: u64,
 }
 
-impl Claims {
-    pub fn new() -> Claims {
-        Claims((0..SHARDS).map(|_| Shard::default()).collect())
+impl RangeLocks {
+    pub fn new() -> RangeLocks {
+        RangeLocks((0..SHARDS).map(|_| Shard::default()).collect())
     }
 
-    pub fn take(&self, ino: Ino, bytes: Range<u64>, purpose: Purpose) -> Claim<'_> {
+    pub fn take(&self, ino: Ino, bytes: Range<u64>, purpose: Purpose) -> RangeGuard<'_> {
         let shard = &self.0[(ino.0 % SHARDS) as usize];
         let mut queue = shard.queue.lock();
         queue.tickets += 1;
@@ -77,11 +77,11 @@ impl Claims {
             shard.released.wait(&mut queue);
             queue.waiting -= 1;
         }
-        Claim { shard, ticket }
+        RangeGuard { shard, ticket }
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for RangeGuard<'_> {
     fn drop(&mut self) {
         let mut queue = self.shard.queue.lock();
         queue.requests.retain(|request| request.ticket != self.ticket);

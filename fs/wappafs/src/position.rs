@@ -1,28 +1,28 @@
 //! What a file has at one block, in both trees, and how to put something else there.
 //!
-//! A pending piece lies over a hole or, for a copy-on-write, over an extent.
+//! A pending extent lies over a hole or, for a copy-on-write, over a durable extent.
 
 use core::ops::Range;
 
 use wappa::Ino;
 use wappa_store::{Key, Transaction, Tree};
 
-use crate::format::{BLOCK_BYTES, Backing, Inode, Piece, kind};
+use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, kind};
 
-/// One tree's pieces around a block.
+/// One tree's extents around a block.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Around {
+pub(crate) struct Neighbours {
     /// The one that ends just before the block.
-    pub before: Option<Piece>,
+    pub before: Option<FileExtent>,
     /// The one that holds it.
-    pub at: Option<Piece>,
+    pub at: Option<FileExtent>,
     /// The first one after those.
-    pub after: Option<Piece>,
+    pub after: Option<FileExtent>,
 }
 
-impl Around {
+impl Neighbours {
     /// Puts `new`, which starts at the block and ends no later than what is there.
-    pub fn put(&self, transaction: &mut Transaction, ino: Ino, mut new: Piece) {
+    pub fn put(&self, transaction: &mut Transaction, ino: Ino, mut new: FileExtent) {
         if let Some(old) = self.at {
             cut(transaction, ino, old, new.first..new.end());
         }
@@ -30,48 +30,49 @@ impl Around {
             before.delete(transaction, ino);
             new = joined;
         }
-        // A piece's key is its end, so a piece joined to the one after replaces it.
+        // An extent's key is its end, so an extent joined to the one after replaces it.
         self.after.and_then(|after| new.joined(after)).unwrap_or(new).put(transaction, ino);
     }
 }
 
-pub(crate) struct Spot {
+/// One block of a file, with the extents around it in both trees.
+pub(crate) struct Position {
     pub ino: Ino,
     pub block: u64,
-    pub durable: Around,
-    pub scratch: Around,
+    pub durable: Neighbours,
+    pub scratch: Neighbours,
     /// How many blocks the whole file has pending.
     pub pending_blocks: u64,
 }
 
-impl Spot {
+impl Position {
     /// The first later block at which either tree has something else, or else `limit`.
     pub fn end(&self, limit: u64) -> u64 {
-        let change = |around: &Around| match (around.at, around.after) {
-            (Some(piece), _) => piece.end(),
-            (None, after) => after.map_or(u64::MAX, |piece| piece.first),
+        let change = |around: &Neighbours| match (around.at, around.after) {
+            (Some(extent), _) => extent.end(),
+            (None, after) => after.map_or(u64::MAX, |extent| extent.first),
         };
         limit.min(change(&self.durable)).min(change(&self.scratch))
     }
 
-    /// What a write would go to, from the block to the spot's end.
-    pub fn target(&self) -> Option<Piece> {
+    /// What a write would go to, from the block to the position's end.
+    pub fn target(&self) -> Option<FileExtent> {
         Some(self.scratch.at.or(self.durable.at)?.within(self.block..self.end(u64::MAX)))
     }
 
-    /// The extent there, if a write would go elsewhere.
-    pub fn source(&self) -> Option<Piece> {
+    /// The durable extent there, if a write would go elsewhere.
+    pub fn source(&self) -> Option<FileExtent> {
         Some(self.scratch.at.and(self.durable.at)?.within(self.block..self.end(u64::MAX)))
     }
 
-    /// The block on the device that would continue the piece before.
+    /// The block on the device that would continue the extent before.
     pub fn goal(&self) -> Option<u64> {
-        let placed = self.scratch.before.filter(|piece| piece.backing.is_placed());
+        let placed = self.scratch.before.filter(|extent| extent.backing.is_placed());
         Some(placed.or(self.durable.before)?.run.end())
     }
 
-    /// Puts a pending piece from the block to the spot's end at most.
-    pub fn put_pending(&self, transaction: &mut Transaction, new: Piece) {
+    /// Puts a pending extent from the block to the position's end at most.
+    pub fn put_pending(&self, transaction: &mut Transaction, new: FileExtent) {
         self.scratch.put(transaction, self.ino, new);
         if self.scratch.at.is_none() {
             put_pending_blocks(transaction, self.ino, self.pending_blocks + new.blocks());
@@ -80,7 +81,7 @@ impl Spot {
 
     /// Makes a part of the target durable, as `new`. Placed blocks become the file's own, and what
     /// lay beneath them is released.
-    pub fn put_durable(&self, transaction: &mut Transaction, inode: &mut Inode, new: Piece) {
+    pub fn put_durable(&self, transaction: &mut Transaction, inode: &mut Inode, new: FileExtent) {
         self.durable.put(transaction, self.ino, new);
         let (Some(placed), blocks) = (self.scratch.at, new.first..new.end()) else { return };
         transaction.claim(new.run);
@@ -89,7 +90,11 @@ impl Spot {
             None => inode.attr.allocated += new.blocks() * BLOCK_BYTES,
         }
         if placed.backing == Backing::PlacedAndReserved {
-            self.scratch.put(transaction, self.ino, Piece::promise(new.first, new.blocks()));
+            self.scratch.put(
+                transaction,
+                self.ino,
+                FileExtent::reservation(new.first, new.blocks()),
+            );
         } else {
             cut(transaction, self.ino, placed, blocks);
             put_pending_blocks(transaction, self.ino, self.pending_blocks - new.blocks());
@@ -97,22 +102,22 @@ impl Spot {
     }
 }
 
-/// Removes `blocks` from a piece that they overlap, and returns what was removed.
+/// Removes `blocks` from an extent that they overlap, and returns what was removed.
 pub(crate) fn cut(
     transaction: &mut Transaction,
     ino: Ino,
-    piece: Piece,
+    extent: FileExtent,
     blocks: Range<u64>,
-) -> Piece {
-    match piece.within(blocks.end..u64::MAX) {
+) -> FileExtent {
+    match extent.within(blocks.end..u64::MAX) {
         tail if tail.blocks() > 0 => tail.put(transaction, ino),
-        _ => piece.delete(transaction, ino),
+        _ => extent.delete(transaction, ino),
     }
-    let head = piece.within(0..blocks.start);
+    let head = extent.within(0..blocks.start);
     if head.blocks() > 0 {
         head.put(transaction, ino);
     }
-    piece.within(blocks)
+    extent.within(blocks)
 }
 
 pub(crate) fn pending_key(ino: Ino) -> Key {
