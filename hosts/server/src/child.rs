@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
@@ -12,6 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
+use wappa_os::process::fd_path;
 
 use crate::link::{Link, Order, Received, Report};
 
@@ -36,8 +37,7 @@ impl Program {
 
     pub fn spawn(&self) -> Result<Child> {
         let (ours, theirs) = UnixStream::pair()?;
-        let pinned = self.file.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()));
-        let mut command = Command::new(pinned.map_or(self.path.clone(), PathBuf::from));
+        let mut command = Command::new(self.file.as_ref().map_or(self.path.clone(), fd_path));
         command.arg0(&self.path).arg("serve");
         command.args(self.name.iter().flat_map(|name| ["--fs".as_ref(), name.as_os_str()]));
         command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());

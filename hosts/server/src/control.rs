@@ -19,10 +19,11 @@ use anyhow::{Context, Result, anyhow, bail};
 use rustix::event::epoll;
 use rustix::net::sockopt::socket_peercred;
 use serde::{Deserialize, Serialize};
+use wappa_os::process::own_context;
+use wappa_os::{mount_table, report};
 
 use crate::link::{DIED, readable};
 use crate::supervisor::Supervisor;
-use crate::{mount_table, report};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Running out of descriptors fails every `accept` at once.
@@ -158,7 +159,7 @@ impl AsFd for Listener {
 
 impl Listener {
     pub fn bind(device: &str) -> io::Result<Listener> {
-        let name = format!("{}{:016x}", name_prefix(device), crate::job::own_context().random());
+        let name = format!("{}{:016x}", name_prefix(device), own_context().random());
         let socket = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
         socket.set_nonblocking(true)?;
         let watcher = epoll::create(epoll::CreateFlags::CLOEXEC)?;

@@ -1,294 +1,55 @@
-//! The block service over an image file or a block device, through the kernel's page cache.
+//! A server's block device, which tells the supervisor of slow I/O and failed flushes through the op log.
 
 use std::fs::File;
-use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 
-use anyhow::Context;
-use rustix::fs::FallocateFlags;
-use rustix::io::ReadWriteFlags;
-use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
-use wappa::block::{BlockDevice, Geometry};
-use wappa::guard::{Flag, Guarded, GuardedMutex};
-use wappa::{Errno, Result, Span};
 use wappa_oplog::{OpLog, faults};
+use wappa_os::{ImageDevice, Monitor};
 
-use crate::{Image, apart};
+use crate::apart;
 
-const FILE_SECTOR_BYTES: u32 = 512;
-const BLKDISCARD: Opcode = opcode::none(0x12, 119);
+pub type ServerDevice = ImageDevice<Supervised>;
 
-pub struct ImageDevice {
-    image: Image,
-    geometry: Geometry,
-    /// The image's descriptor and its size, to check the two above by.
-    identity: Guarded<(RawFd, u64)>,
-    /// Whether a flush has failed. Linux reports a lost write once and then forgets it, so no later
-    /// flush can vouch for the image. Holding this also keeps a flush from succeeding beside the one
-    /// that receives the report.
-    failed: GuardedMutex<bool>,
-    /// The image, opened again. Linux reports a lost write once to each open, and `flush` must hear
-    /// of one that `write_out` has heard of.
-    second: OnceLock<io::Result<File>>,
-    /// And again, for a flush that may outlast this server, and must not take the next one's report.
-    third: Option<File>,
-    /// Whether it still belongs to another server.
-    fenced: Flag,
-    /// Where the supervisor learns of a slow device, and of a flush that has failed.
-    log: Option<Arc<OpLog>>,
+pub struct Supervised {
+    log: Arc<OpLog>,
+    /// The image, opened again for background flushes. Linux reports a lost write once to each open
+    /// file, so a flush that outlives this server must not use the one that the successor inherits.
+    background: Option<File>,
 }
 
-impl ImageDevice {
-    /// The whole of `image`.
-    pub fn new(image: Image) -> anyhow::Result<ImageDevice> {
-        let bytes = image.bytes().context("cannot measure the image")?;
-        Self::with_size(image, bytes)
+pub fn supervised(device: ImageDevice, log: Arc<OpLog>) -> ServerDevice {
+    let background = device.image().reopen().ok();
+    device.monitored_by(Supervised { log, background })
+}
+
+impl Monitor for Supervised {
+    fn wait<T>(&self, io: impl FnOnce() -> T) -> T {
+        self.log.on_device(io)
     }
 
-    /// The first `bytes` of `image`, which must be that long by the time it is used.
-    pub fn with_size(image: Image, bytes: u64) -> anyhow::Result<ImageDevice> {
-        let mut sector_bytes = FILE_SECTOR_BYTES;
-        if image.is_device() {
-            sector_bytes = rustix::fs::ioctl_blksszget(image.file())?;
-        }
-        let geometry = Geometry::new(bytes, sector_bytes);
-        Ok(ImageDevice {
-            identity: Guarded::new((image.file().as_raw_fd(), geometry.bytes)),
-            image,
-            geometry,
-            failed: GuardedMutex::new(false),
-            second: OnceLock::new(),
-            third: None,
-            fenced: Flag::new(false),
-            log: None,
-        })
-    }
-
-    pub fn watched_through(self, log: Arc<OpLog>) -> ImageDevice {
-        ImageDevice { log: Some(log), third: self.image.reopen().ok(), ..self }
-    }
-
-    pub fn set_fenced(&self, fenced: bool) {
-        self.fenced.store(fenced, Relaxed);
-    }
-
-    pub fn has_failed(&self) -> bool {
-        *self.failed.lock()
-    }
-
-    pub fn image(&self) -> &Image {
-        &self.image
-    }
-
-    fn verify(&self) {
-        let identity = (self.image.file().as_raw_fd(), self.geometry.bytes);
-        assert!(identity == *self.identity, "a stray write has changed the device");
-    }
-
-    /// Returns how many of the bytes are in the image. The others pad its last sector.
-    fn check(&self, offset: u64, len: u64) -> Result<u64> {
-        self.verify();
-        let end = offset.checked_add(len).filter(|end| *end <= self.geometry.padded_bytes());
-        Ok(end.ok_or(Errno::EIO)?.min(self.geometry.bytes).saturating_sub(offset))
-    }
-
-    fn check_change(&self, offset: u64, len: u64) -> Result<u64> {
-        if self.fenced.load(Relaxed) { Err(Errno::EROFS) } else { self.check(offset, len) }
-    }
-
-    /// Returns `data` without the padding of the last sector, which can only hold zeros.
-    fn check_write<'a>(&self, offset: u64, data: &'a [u8]) -> Result<&'a [u8]> {
-        let (data, padding) = data.split_at(self.check_change(offset, data.len() as u64)? as usize);
-        if padding.iter().all(|byte| *byte == 0) { Ok(data) } else { Err(Errno::EIO) }
-    }
-
-    /// Logs what went wrong. Applications hear only that the device failed or is full.
-    fn blame(&self, action: &str, error: &io::Error) -> Errno {
-        let is_stray = matches!(error.raw_os_error(), Some(libc::EFAULT));
-        assert!(!is_stray, "a stray write has changed the address of a buffer");
-        log::error!("cannot {action} {}: {error}", self.image.path().display());
-        match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::ENOSPC,
-            _ => Errno::EIO,
-        }
-    }
-
-    fn waiting<T>(&self, io: impl FnOnce() -> T) -> T {
-        match &self.log {
-            Some(log) => log.on_device(io),
-            None => io(),
-        }
-    }
-
-    fn durably(&self, action: impl FnOnce() -> io::Result<()>) -> Result<()> {
-        let mut failed = self.failed.lock();
-        if *failed {
-            return Err(Errno::EIO);
-        }
-        self.verify();
+    fn write(&self, io: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let written = self.wait(io);
         faults::point();
-        self.waiting(action).map_err(|error| {
-            *failed = true;
-            self.log.iter().for_each(|log| log.doom());
-            self.blame("flush", &error)
-        })
-    }
-}
-
-fn sync_range(file: &File, span: Span, how: u32) -> io::Result<()> {
-    let (file, offset, len) = (file.as_raw_fd(), span.offset as i64, span.len as i64);
-    // SAFETY: the call takes no pointer, and the descriptor is open.
-    match unsafe { libc::sync_file_range(file, offset, len, how) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-/// Whether a write to the image has been lost since `file` was opened. This writes nothing.
-pub fn has_lost_a_write(file: &File) -> bool {
-    let lost = |error: io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::ENOSPC));
-    sync_range(file, Span::new(0, 1), libc::SYNC_FILE_RANGE_WAIT_BEFORE).is_err_and(lost)
-}
-
-impl BlockDevice for ImageDevice {
-    fn geometry(&self) -> Geometry {
-        self.geometry
+        written
     }
 
-    fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let len = self.check(offset, buffer.len() as u64)?;
-        let (buffer, padding) = buffer.split_at_mut(len as usize);
-        padding.fill(0);
-        let read = self.waiting(|| self.image.file().read_exact_at(buffer, offset));
-        read.map_err(|error| self.blame("read", &error))
-    }
-
-    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
-        let data = self.check_write(offset, data)?;
-        let written = self.waiting(|| self.image.file().write_all_at(data, offset));
+    fn sync(&self, io: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         faults::point();
-        written.map_err(|error| self.blame("write", &error))
+        self.wait(io).inspect_err(|_| self.log.doom())
     }
 
-    fn flush(&self) -> Result<()> {
-        let flush = || self.image.file().sync_data();
-        // No application waits for a background flush, so a recovery should not either.
-        let is_awaited = self.log.as_ref().is_some_and(|log| log.flights.has_own());
-        match self.third.as_ref().filter(|_| !is_awaited) {
-            Some(file) => self.durably(|| {
-                apart::run(file.as_fd(), || file.sync_data()).or_else(|error| {
-                    if error.kind() == io::ErrorKind::WouldBlock { flush() } else { Err(error) }
-                })
-            }),
-            None => self.durably(flush),
+    /// No application waits for a background flush, so a recovery should not have to either. Such a
+    /// flush therefore runs on a thread that may outlive this server, if a thread can be started.
+    fn flush(&self, image: &File) -> io::Result<()> {
+        let is_awaited = self.log.flights.has_own();
+        let Some(file) = self.background.as_ref().filter(|_| !is_awaited) else {
+            return image.sync_data();
+        };
+        match apart::run(file.as_fd(), || file.sync_data()) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => image.sync_data(),
+            flushed => flushed,
         }
-    }
-
-    fn write_through(&self, offset: u64, data: &[u8]) -> Result<()> {
-        let data = self.check_write(offset, data)?;
-        self.durably(|| {
-            let (file, slices) = (self.image.file(), [IoSlice::new(data)]);
-            let done = match rustix::io::pwritev2(file, &slices, offset, ReadWriteFlags::DSYNC) {
-                Ok(done) if done == data.len() => return Ok(()),
-                Ok(done) => done,
-                Err(rustix::io::Errno::INTR | rustix::io::Errno::OPNOTSUPP) => 0,
-                Err(error) => return Err(error.into()),
-            };
-            file.write_all_at(&data[done..], offset + done as u64)?;
-            file.sync_data()
-        })
-    }
-
-    fn write_out(&self, span: Span) -> Result<()> {
-        let second = self
-            .second
-            .get_or_init(|| File::open(format!("/proc/self/fd/{}", self.image.file().as_raw_fd())));
-        let file = second.as_ref().map_err(|error| self.blame("reopen", error))?;
-        let how = libc::SYNC_FILE_RANGE_WAIT_BEFORE
-            | libc::SYNC_FILE_RANGE_WRITE
-            | libc::SYNC_FILE_RANGE_WAIT_AFTER;
-        self.waiting(|| sync_range(file, span, how)).map_err(|error| self.blame("write", &error))
-    }
-
-    fn discard(&self, span: Span) -> Result<()> {
-        self.check_change(span.offset, span.len)?;
-        let file = self.image.file();
-        let outcome = self.waiting(|| {
-            if self.image.is_device() {
-                // SAFETY: `BLKDISCARD` reads an offset and a length, of 64 bits each.
-                unsafe { ioctl(file, Setter::<BLKDISCARD, _>::new([span.offset, span.len])) }
-            } else {
-                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                rustix::fs::fallocate(file, punch, span.offset, span.len)
-            }
-        });
-        match outcome {
-            Ok(()) => Ok(()),
-            // A device that a mount has claimed refuses while it has the span cached.
-            Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::BUSY) => Err(Errno::EOPNOTSUPP),
-            Err(error) => Err(self.blame("discard a part of", &error.into())),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Use;
-
-    fn device(usage: Use) -> ImageDevice {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        file.as_file().set_len(8192 + 100).unwrap();
-        ImageDevice::new(Image::open(file.path(), usage).unwrap()).unwrap()
-    }
-
-    #[test]
-    fn what_is_written_is_read_until_it_is_discarded() {
-        let (device, mut block) = (device(Use::Write), [0; 4096]);
-        device.write_through(4096, &[7; 4096]).unwrap();
-        device.read(4096, &mut block).unwrap();
-        assert_eq!(block, [7; 4096]);
-        device.discard(Span::new(4096, 4096)).unwrap();
-        device.read(4096, &mut block).unwrap();
-        assert_eq!(block, [0; 4096]);
-    }
-
-    #[test]
-    fn an_image_never_grows() {
-        let device = device(Use::Write);
-        assert_eq!(device.write(8192, &[0; 1024]), Err(Errno::EIO));
-        assert_eq!(device.write(8192, &[7; 512]), Err(Errno::EIO));
-        device.write(8192, &[0; 512]).unwrap();
-        assert_eq!(device.image().bytes().unwrap(), 8192 + 100);
-    }
-
-    #[test]
-    fn the_last_partial_sector_is_read_and_padded() {
-        let (device, mut sector) = (Arc::new(device(Use::Write)), [9; 512]);
-        device.image().file().write_all_at(&[7; 100], 8192).unwrap();
-        assert_eq!(device.geometry().bytes, 8192 + 100);
-        device.read(8192, &mut sector).unwrap();
-        assert_eq!(sector[..], [&[7; 100][..], &[0; 412]].concat());
-
-        let cache = wappa::block::BufferCache::new(device, 4096, 0).unwrap();
-        assert_eq!(*cache.read(2).unwrap(), [&[7; 100][..], &[0; 3996]].concat());
-        assert_eq!(cache.modify(2).err(), Some(Errno::EINVAL));
-        assert_eq!(cache.read(3).err(), Some(Errno::EINVAL));
-    }
-
-    #[test]
-    fn an_image_opened_for_reading_cannot_be_written() {
-        assert_eq!(device(Use::Read).write(0, &[0; 512]), Err(Errno::EIO));
-    }
-
-    #[test]
-    fn a_failed_flush_stays_failed() {
-        let device = device(Use::Write);
-        assert_eq!(device.durably(|| Err(io::Error::other("lost"))), Err(Errno::EIO));
-        assert_eq!(device.flush(), Err(Errno::EIO));
-        assert_eq!(device.write_through(0, &[0; 512]), Err(Errno::EIO));
     }
 }

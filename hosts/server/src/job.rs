@@ -3,12 +3,16 @@
 use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
-use wappa::{Caller, Context, Declaration};
+use wappa::Declaration;
+use wappa_os::logging::{self, Destination};
+use wappa_os::report;
+use wappa_volume::fsck::{self, FsckArgs, FsckStatus};
+use wappa_volume::grow::{self, GrowArgs};
+use wappa_volume::inspect::{self, InspectArgs};
+use wappa_volume::mkfs::{self, MkfsArgs};
+use wappa_volume::replay::{self, ReplayArgs};
 
-use crate::{
-    FsckArgs, FsckStatus, GrowArgs, InspectArgs, MkfsArgs, MountArgs, ReplayArgs, fsck, grow,
-    inspect, logging, mkfs, mount, replay, report, server,
-};
+use crate::{MountArgs, is_detached, mount, server};
 
 /// Formats, checks or serves one file system.
 #[derive(Debug, PartialEq, clap::Parser)]
@@ -40,7 +44,8 @@ impl Job {
     /// A mount in the background runs the current program again with the same arguments, and
     /// expects it to arrive here. That runs it once more, as `serve --fs NAME`.
     pub fn run(&self, declaration: &Declaration) -> ExitCode {
-        logging::start(declaration.name());
+        let log = if is_detached() { Destination::SystemLog } else { Destination::StandardError };
+        logging::start(declaration.name(), log);
         let outcome = match self {
             Job::Mkfs(args) => mkfs::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Fsck(args) => fsck::run(declaration, args).map(ExitCode::from),
@@ -103,12 +108,6 @@ impl Job {
         arguments.extend(operands.into_iter().map(OsString::from));
         arguments
     }
-}
-
-/// The context of a call that this process makes for itself.
-pub(crate) fn own_context() -> Context<'static> {
-    let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
-    Context::current(Caller::new(uid.as_raw(), gid.as_raw(), std::process::id()))
 }
 
 #[cfg(test)]

@@ -13,14 +13,14 @@ use wappa::{DataPath, Declaration, FileSystem, Mount, Start, Takeover, host};
 use wappa_direct::Door;
 use wappa_fuse::{Connection, Notifier, Session};
 use wappa_oplog::{CallLogger, OpLog, faults};
+use wappa_os::process::own_context;
+use wappa_os::trace_file::TraceFile;
+use wappa_os::{Image, ImageDevice, logging};
 
-use crate::Image;
-use crate::device::ImageDevice;
-use crate::job::own_context;
+use crate::device::{self, ServerDevice};
 use crate::journal::Journal;
 use crate::link::{Brief, Estate, Link, Mounted, Order, Received, Report, Succession};
 use crate::server::{Duty, Server, next_order};
-use crate::trace_file::TraceFile;
 
 /// Follows the first orders. Returns the server, with the number of the order that it has yet to
 /// answer.
@@ -53,7 +53,7 @@ struct Parts<'a> {
     link: Arc<Link>,
     /// As the host's data mover has it. The file system's is made from this.
     mount: Mount,
-    device: Option<Arc<ImageDevice>>,
+    device: Option<Arc<ServerDevice>>,
     notifier: Arc<Notifier>,
     log: Arc<OpLog>,
     is_recoverable: bool,
@@ -68,7 +68,7 @@ impl<'a> Parts<'a> {
         brief: Brief,
         mut files: impl Iterator<Item = OwnedFd>,
     ) -> Result<Self> {
-        crate::logging::set_source(&brief.source);
+        logging::set_source(&brief.source);
         host::verify_memory(brief.is_recoverable && !faults::asks_for("trusting"));
         let log = Arc::new(OpLog::adopt(files.next().context("the op log is missing")?)?);
         let trace = if brief.is_recorded { files.next() } else { None };
@@ -79,7 +79,7 @@ impl<'a> Parts<'a> {
         let door = door.transpose()?;
         let open = |file| ImageDevice::new(Image::inherit(File::from(file), brief.read_only)?);
         let device = files.next().map(open).transpose()?;
-        let device = device.map(|device| Arc::new(device.watched_through(log.clone())));
+        let device = device.map(|device| Arc::new(device::supervised(device, log.clone())));
         let notifier = Arc::new(Notifier::isolated_by(crate::apart::keep_only));
         let mut mount = Mount::new(device.iter().map(|device| device.clone() as _).collect())?;
         (mount.source, mount.options) = (brief.source.into_vec(), brief.options);
@@ -243,7 +243,7 @@ fn bare_context() -> ContextRecord<'static> {
     ContextRecord::record(&own_context(), |_| ()).1
 }
 
-fn refusing_writes(device: &ImageDevice) -> Result<Arc<dyn BlockDevice>> {
+fn refusing_writes(device: &ServerDevice) -> Result<Arc<dyn BlockDevice>> {
     let copy = ImageDevice::new(Image::inherit(device.image().file().try_clone()?, true)?)?;
     copy.set_fenced(true);
     Ok(Arc::new(copy))

@@ -15,18 +15,19 @@ use wappa::Declaration;
 use wappa_direct::Lobby;
 use wappa_fuse::{MountRequest, Unmount};
 use wappa_oplog::OpLog;
+use wappa_os::loop_device::LoopDevice;
+use wappa_os::trace_file::NewTrace;
+use wappa_os::{Image, Use, logging, mount_table, report};
 
 use crate::child::{Child, Program};
 use crate::control::Listener;
 use crate::link::{Brief, Link, Mounted, Order};
-use crate::loop_device::LoopDevice;
 use crate::options::Standby;
 use crate::recovery::Recovery;
 use crate::signals::Signals;
 use crate::supervisor::{Identity, Supervisor};
-use crate::trace_file::NewTrace;
 use crate::vigil::Vigil;
-use crate::{Image, MountOptions, Use, detach, mount_table, oom, report, reports, server};
+use crate::{MountOptions, detach, oom, reports, server};
 
 /// The arguments of `mount`.
 #[derive(Debug, PartialEq, clap::Args)]
@@ -97,7 +98,7 @@ fn supervise(
 ) -> Result<ExitCode> {
     let (signals, dir) = (Signals::catch()?, mount_point(&args.dir)?);
     let mut supervisor = start(declaration, args, &dir, first)?;
-    crate::logging::set_source(&supervisor.brief.source);
+    logging::set_source(&supervisor.brief.source);
     let listener = attend(&mut supervisor).inspect_err(|_| abandon(&dir));
     let mut listener = listener?;
     log::info!("mounted at {}", dir.display());
@@ -198,7 +199,7 @@ fn start(
     let claim = claim.filter(|_| request.block_device.is_none());
     let (fuse, settings) = wappa_fuse::mount(&request, &identity.config)?;
     drop(placeholder);
-    image.iter().for_each(crate::image::admit_udev);
+    image.iter().for_each(wappa_os::share_lock_with_udev);
     let number = mount_table::holding(dir).inspect_err(|_| abandon(dir))?.0.device;
     brief.is_recoverable = identity.is_recoverable && settings.can_resend();
     if identity.is_recoverable && !brief.is_recoverable {

@@ -9,8 +9,7 @@ use anyhow::{Result, anyhow};
 use rustix::fs::{major, minor};
 use rustix::mount::MountFlags;
 use wappa::Options;
-
-use crate::{report, size};
+use wappa_os::{report, size};
 
 const ATIME: MountFlags =
     MountFlags::NOATIME.union(MountFlags::RELATIME).union(MountFlags::STRICTATIME);

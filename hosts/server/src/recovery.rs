@@ -16,12 +16,13 @@ use std::{iter, mem, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use wappa_oplog::Flight;
+use wappa_os::{has_lost_a_write, report, trace_file};
 
 use crate::child::{Child, End};
 use crate::link::{Order, Received, Report, Succession, monotonic_ns};
 use crate::supervisor::Supervisor;
 use crate::vigil::Vigil;
-use crate::{device, oom, reports, trace_file};
+use crate::{oom, reports};
 
 /// Recovery is given up when one request has seen so many deaths, or when so many servers in a row
 /// have got nothing done.
@@ -92,7 +93,7 @@ impl Recovery {
     pub fn status(&self) -> String {
         let Recovery { count, shadow_count, last_pause_us, .. } = self;
         let standby = self.standby.iter().map(|it| format!("standby_pid={}\n", it.pid()));
-        let path = self.last_report.iter().map(|it| crate::report::one_line(&it.to_string_lossy()));
+        let path = self.last_report.iter().map(|it| report::one_line(&it.to_string_lossy()));
         let counts = format!(
             "recoveries={count}\nshadow_recoveries={shadow_count}\nlast_recovery_us={last_pause_us}\n"
         );
@@ -265,7 +266,7 @@ impl Supervisor {
         let was_fruitful = ended != self.recovery.requests_ended || has_excuse();
         self.recovery.fruitless = if was_fruitful { 0 } else { self.recovery.fruitless + 1 };
         let failures = deaths.max(self.recovery.fruitless).max(case.deaths / 3);
-        if self.log.is_doomed() || self.witness.as_ref().is_some_and(device::has_lost_a_write) {
+        if self.log.is_doomed() || self.witness.as_ref().is_some_and(has_lost_a_write) {
             bail!("the volume had failed or been shut down when its server died ({cause})");
         } else if failures >= MAX_DEATHS {
             bail!("{MAX_DEATHS} servers in a row have died ({cause})");

@@ -10,9 +10,7 @@ use anyhow::{Result, ensure};
 use linux_raw_sys::general::STATX_MNT_ID_UNIQUE;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use wappa::op::trace::Entry;
-
-use crate::replay::Reader;
-use crate::trace_file;
+use wappa_os::{TraceReader, trace_file};
 
 /// Older reports than so many are removed.
 const KEPT: usize = 32;
@@ -79,9 +77,9 @@ pub(crate) fn failure_note(mount_id: &str, cause: &str) -> String {
 pub fn find_failure(dir: &Path) -> Option<(String, PathBuf)> {
     let (start, mut buffer) = (failure_note(&mount_id(dir), ""), Vec::new());
     newest_first(&usual()?).find_map(|path| {
-        let mut reader = Reader::open(&path).ok()?;
+        let mut reader = TraceReader::open(&path).ok()?;
         loop {
-            if let Entry::Note(note) = reader.next(&mut buffer).ok()??
+            if let Entry::Note(note) = reader.next_entry(&mut buffer).ok()??
                 && let Some(cause) = note.strip_prefix(&start)
             {
                 return Some((cause.to_owned(), path));

@@ -15,12 +15,13 @@ use wappa::{Declaration, Handover, SyncLevel};
 use wappa_direct::Door;
 use wappa_fuse::{Session, Unmount};
 use wappa_oplog::faults;
+use wappa_os::trace_file::TraceFile;
+use wappa_os::{logging, mount_table};
 
-use crate::device::ImageDevice;
+use crate::device::ServerDevice;
 use crate::link::{Estate, Link, Order, Received, Report, monotonic_ns, readable};
 use crate::signals::Signals;
-use crate::trace_file::TraceFile;
-use crate::{apart, launch, logging, mount_table};
+use crate::{apart, launch};
 
 /// How long a shadow waits for the new requests that it has taken meanwhile. The rest are sent again.
 const SHADOW_DRAIN: Duration = Duration::from_millis(100);
@@ -101,7 +102,7 @@ pub(crate) struct Server {
     pub session: Arc<Session>,
     pub door: Option<Arc<Door>>,
     pub link: Arc<Link>,
-    pub device: Option<Arc<ImageDevice>>,
+    pub device: Option<Arc<ServerDevice>>,
     pub pages: Arc<Pages>,
     pub mount_number: String,
     pub duty: Option<Duty>,
@@ -200,7 +201,7 @@ impl Server {
     fn describe(&self, timeout: Duration) -> Result<(Estate, Vec<OwnedFd>)> {
         let (paused_at_ns, mut handover) = (monotonic_ns(), Handover::default());
         self.session.hand_over(timeout, &mut handover)?;
-        let has_failed = self.device.as_deref().is_some_and(ImageDevice::has_failed);
+        let has_failed = self.device.as_deref().is_some_and(ServerDevice::has_failed);
         ensure!(!has_failed, "the device has failed; unmount it");
         let (ledger, files) = self.pages.describe()?;
         Ok((Estate { state: handover.finish()?.into(), ledger, paused_at_ns }, files.into()))

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::{fs, mem};
 
 use wappa_oplog::{Flight, OpLog};
+use wappa_os::process::status_field;
 
 /// The deadline is so many looks, so that time in which the machine was suspended does not count.
 const LOOKS: u32 = 4;
@@ -83,14 +84,14 @@ impl Vigil {
         let stands_still = |it: &(Flight, u32)| it.1 >= LOOKS && log.flights.list().contains(&it.0);
         let is_late = (self.ignored > LOOKS && self.ended == log.flights.ended())
             || self.flights.iter().any(stands_still);
-        let is_debugged = || state(pid, "TracerPid").is_some_and(|tracer| tracer != "0");
+        let is_debugged = || status_field(pid, "TracerPid").is_some_and(|tracer| tracer != "0");
         (is_late && !is_debugged() && !waits_for_device(log, pid))
             .then(|| format!("it hung for {:?}", self.deadline))
     }
 }
 
 fn waits_for_device(log: &OpLog, pid: u32) -> bool {
-    let is_stopped = || state(pid, "State").is_some_and(|it| it.starts_with('T'));
+    let is_stopped = || status_field(pid, "State").is_some_and(|it| it.starts_with('T'));
     log.is_on_device() && !is_stopped() && !only_waits_for_itself(pid)
 }
 
@@ -110,9 +111,4 @@ fn only_waits_for_itself(pid: u32) -> bool {
     fs::read_dir(format!("/proc/{pid}/task")).is_ok_and(|mut threads| {
         threads.all(|thread| thread.ok().and_then(call).is_some_and(|it| NO_IO.contains(&it)))
     })
-}
-
-fn state(pid: u32, name: &str) -> Option<String> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(":\t")?.to_owned()))
 }

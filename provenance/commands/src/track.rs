@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use wappa_lab::Lab;
+use wappa_os::mount_table::Entry;
 use wappa_prov::tracker::{Control, TrackerRequest, ask_tracker};
-use wappa_server::mount_table::Entry;
 
 const PROGRAM: &str = "wappa-track";
 

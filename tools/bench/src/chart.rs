@@ -121,7 +121,7 @@ fn bar(svg: &mut String, ratio: f64, y: usize, colour: &str) -> fmt::Result {
 }
 
 fn escaped(text: &str) -> String {
-    wappa_server::report::one_line(text).replace('&', "&amp;").replace('<', "&lt;")
+    wappa_os::report::one_line(text).replace('&', "&amp;").replace('<', "&lt;")
 }
 
 #[cfg(test)]

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Advice, Mode, OFlags, major, minor};
-use wappa_server::loop_device::LoopDevice;
-use wappa_server::{Image, Use, report};
+use wappa_os::loop_device::LoopDevice;
+use wappa_os::{Image, Use, report};
 
 use crate::options::Medium;
 use crate::program;

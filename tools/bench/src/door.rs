@@ -8,8 +8,8 @@ use std::{panic, thread};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
+use wappa_os::mount_table;
 use wappa_server::control::Server;
-use wappa_server::mount_table;
 
 use crate::results::{Requests, Staffing};
 

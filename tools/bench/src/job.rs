@@ -8,7 +8,7 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use wappa_server::report;
+use wappa_os::report;
 
 use crate::device::Device;
 use crate::options::{Options, Plan};

@@ -30,7 +30,7 @@ use std::path::{self, Path};
 
 use anyhow::{Context, Result};
 use wappa_lab::{Kernel, Lab, Payload};
-use wappa_server::report;
+use wappa_os::report;
 
 use crate::job::Job;
 pub use crate::options::Options;

@@ -8,7 +8,7 @@ use std::process::{Child, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
-use wappa_server::report;
+use wappa_os::report;
 
 use crate::program;
 

@@ -15,9 +15,10 @@ use rustix::mount::{
     fsconfig_set_fd, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
 };
 use wappa_lab::packaged_module;
-use wappa_server::loop_device::LoopDevice;
-use wappa_server::trace_file::NewTrace;
-use wappa_server::{Image, MountArgs, MountOptions, Use, mount_point, mount_table};
+use wappa_os::loop_device::LoopDevice;
+use wappa_os::trace_file::NewTrace;
+use wappa_os::{Image, Use, mount_table};
+use wappa_server::{MountArgs, MountOptions, mount_point};
 
 use crate::file_systems::Choice;
 use crate::modules;

@@ -5,12 +5,8 @@ mod bench;
 mod crashtest;
 mod doctor;
 mod file_systems;
-mod fsck;
-mod grow;
-mod inspect;
 mod kernel;
 mod metrics;
-mod mkfs;
 mod modules;
 mod mount;
 mod mount_helper;
@@ -31,26 +27,34 @@ mod umount;
 mod upgrade;
 mod upgrade_all;
 mod vm;
+mod volume;
 
 use std::env;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use wappa_server::{Job, report};
+use wappa_os::report;
+use wappa_server::{Job, parse_arguments};
+use wappa_volume::{fsck::FsckArgs, grow::GrowArgs, inspect::InspectArgs, mkfs::MkfsArgs};
 
 /// Safe-Rust file systems and CPU schedulers, for a stock Linux kernel.
 #[derive(clap::Parser)]
 #[command(name = "wappa", version)]
 enum Command {
     /// Format an image file or a device.
-    Mkfs(mkfs::Args),
+    Mkfs(volume::Args<MkfsArgs>),
     /// Check an unmounted volume.
-    Fsck(fsck::Args),
+    Fsck {
+        #[command(flatten)]
+        args: volume::Args<FsckArgs>,
+        #[command(flatten)]
+        _flags: volume::FsckFlags,
+    },
     /// Enlarge an unmounted volume.
-    Grow(grow::Args),
+    Grow(volume::Args<GrowArgs>),
     /// Describe an unmounted volume, or one of its inodes.
-    Inspect(inspect::Args),
+    Inspect(volume::Args<InspectArgs>),
     /// Mount a volume, and return once it is mounted.
     Mount(mount::Args),
     /// Unmount, and return once all is durable and the image is released.
@@ -102,39 +106,41 @@ fn main() -> ExitCode {
     if let Some(status) = mount_helper::run_if_called() {
         return status;
     }
-    let outcome = match report::parse_arguments(arguments()) {
-        Err(status) => Ok(status),
-        Ok(Command::Mkfs(args)) => Ok(mkfs::run(args)),
-        Ok(Command::Fsck(args)) => Ok(fsck::run(args)),
-        Ok(Command::Grow(args)) => Ok(grow::run(args)),
-        Ok(Command::Inspect(args)) => Ok(inspect::run(args)),
-        Ok(Command::Mount(args)) => mount::run(args),
-        Ok(Command::Umount(args)) => umount::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Run(args)) => Ok(run::run(&args)),
-        Ok(Command::Status(args)) => status::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Metrics(args)) => metrics::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Doctor(args)) => doctor::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Top(args)) => top::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Upgrade(args)) => upgrade::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Replay(args)) => replay::run(args),
-        Ok(Command::Prov(command)) => {
-            wappa_prov_commands::run(&command).map(|()| ExitCode::SUCCESS)
-        }
-        Ok(Command::Sched(command)) => sched::run(&command),
-        Ok(Command::Serve(choice)) => Ok(choice.run(&Job::Serve { fs: None })),
-        Ok(Command::Probe(args)) => probe::run(&args),
-        Ok(Command::Package(args)) => package::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::New(args)) => project::new::run(args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Build(args)) => project::build::run(args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Test(args)) => project::test::run(&args).map(|()| ExitCode::SUCCESS),
-        Ok(Command::Vm(args)) => Ok(vm::run(args)),
-        Ok(Command::Crashtest(args)) => crashtest::run(&args),
-        Ok(Command::Bench(args)) => bench::run(&args).map(|()| ExitCode::SUCCESS),
-    };
-    outcome.unwrap_or_else(|error| {
+    parse_arguments(arguments()).map_or_else(Ok, dispatch).unwrap_or_else(|error| {
         report::error(&error);
         ExitCode::FAILURE
     })
+}
+
+/// The subcommands that choose their own exit status return it. The others succeed or give an error.
+fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Mkfs(args) => return Ok(args.run(Job::Mkfs)),
+        Command::Fsck { args, .. } => return Ok(args.run(Job::Fsck)),
+        Command::Grow(args) => return Ok(args.run(Job::Grow)),
+        Command::Inspect(args) => return Ok(args.run(Job::Inspect)),
+        Command::Serve(choice) => return Ok(choice.run(&Job::Serve { fs: None })),
+        Command::Mount(args) => return mount::run(args),
+        Command::Run(args) => return Ok(run::run(&args)),
+        Command::Replay(args) => return replay::run(args),
+        Command::Sched(command) => return sched::run(&command),
+        Command::Probe(args) => return probe::run(&args),
+        Command::Vm(args) => return Ok(vm::run(args)),
+        Command::Crashtest(args) => return crashtest::run(&args),
+        Command::Umount(args) => umount::run(&args)?,
+        Command::Status(args) => status::run(&args)?,
+        Command::Metrics(args) => metrics::run(&args)?,
+        Command::Doctor(args) => doctor::run(&args)?,
+        Command::Top(args) => top::run(&args)?,
+        Command::Upgrade(args) => upgrade::run(&args)?,
+        Command::Prov(command) => wappa_prov_commands::run(&command)?,
+        Command::Package(args) => package::run(&args)?,
+        Command::New(args) => project::new::run(args)?,
+        Command::Build(args) => project::build::run(args)?,
+        Command::Test(args) => project::test::run(&args)?,
+        Command::Bench(args) => bench::run(&args)?,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 /// The command line, in which `mkfs.NAME` stands for `wappa mkfs --fs NAME`, and likewise `fsck`.

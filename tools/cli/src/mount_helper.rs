@@ -13,7 +13,8 @@ use std::process::{Command, ExitCode, Stdio};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, ValueEnum};
 use wappa::Options;
-use wappa_server::{MountOptions, report, split_options};
+use wappa_os::report;
+use wappa_server::{MountOptions, split_options};
 
 use crate::file_systems::Choice;
 use crate::mount::Host;

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use wappa_server::report;
+use wappa_os::report;
 
 const MAGIC: &[u8] = b"WAPPA\0ST";
 const SECOND_COPY_AT: u64 = 1024 * 4096;

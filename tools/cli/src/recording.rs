@@ -7,9 +7,9 @@ use anyhow::{Context as _, Result, anyhow, ensure};
 use rustix::io::Errno;
 use rustix::ioctl::{Updater, ioctl};
 use wappa::{Caller, Context, Mount};
+use wappa_os::mount_table::Entry;
+use wappa_os::{Image, Use, report};
 use wappa_provenance::protocol::{BUFFER_BYTES, COMMAND, Request};
-use wappa_server::mount_table::Entry;
-use wappa_server::{Image, Use, report};
 
 use crate::file_systems::Choice;
 use crate::status::Host;

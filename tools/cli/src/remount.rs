@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use wappa_server::{MountOptions, report};
+use wappa_os::report;
+use wappa_server::MountOptions;
 
 use crate::mount;
 use crate::status::{self, Host};

@@ -6,9 +6,11 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use wappa_lab::Lab;
+use wappa_os::report;
 use wappa_sched::Declaration;
 use wappa_sched_replay::Recording;
-use wappa_server::{Job, ReplayArgs, report};
+use wappa_server::Job;
+use wappa_volume::replay::ReplayArgs;
 
 use crate::file_systems::Choice;
 

@@ -12,7 +12,7 @@ use std::{env, io};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use wappa_lab::Lab;
-use wappa_server::report;
+use wappa_os::report;
 
 const LIBRARY: &str = "libwappa_preload.so";
 

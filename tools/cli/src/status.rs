@@ -9,8 +9,9 @@ use anyhow::{Result, bail};
 use rustix::io::Errno;
 use rustix::thread::{Gid, Uid, set_thread_res_gid, set_thread_res_uid};
 use serde_json::{Map, Value, json};
+use wappa_os::{loop_device, mount_table, report};
 use wappa_server::control::Server;
-use wappa_server::{loop_device, mount_table, report, reports};
+use wappa_server::reports;
 
 use crate::activity::{self, Activity, Reading};
 use crate::file_systems::Choice;

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use wappa_server::report;
+use wappa_os::report;
 
 use crate::activity::{Activity, Reading};
 use crate::status;

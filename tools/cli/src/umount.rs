@@ -14,9 +14,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use wappa_fuse::Unmount;
+use wappa_os::mount_table::{self, Entry};
+use wappa_os::{loop_device, report};
 use wappa_server::control::Server;
-use wappa_server::mount_table::{self, Entry};
-use wappa_server::{loop_device, report};
 
 use crate::kernel;
 use crate::status::{self, has_lost_its_server};

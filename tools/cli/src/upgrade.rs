@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::ioctl::{Opcode, Updater, ioctl, opcode};
 use serde::Serialize;
+use wappa_os::mount_table::{self, Entry};
+use wappa_os::report;
 use wappa_server::control::{Upgrade, Upgraded};
-use wappa_server::mount_table::{self, Entry};
-use wappa_server::report;
 
 use crate::file_systems::Choice;
 use crate::status::{self, Host, field};

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use anyhow::{Result, anyhow, ensure};
 use serde_json::{Value, json};
 use wappa_lab::packaged_module;
-use wappa_server::mount_table::{self, Entry};
-use wappa_server::report;
+use wappa_os::mount_table::{self, Entry};
+use wappa_os::report;
 
 use crate::file_systems::Choice;
 use crate::kernel;

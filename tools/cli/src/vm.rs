@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, FromArgMatches};
 use wappa_lab::{Kernel, Kind, Lab, Payload, Project, VmOptions};
-use wappa_server::report;
+use wappa_os::report;
 
 use crate::file_systems::BUILT_IN;
 use crate::{run, sched};

@@ -12,7 +12,7 @@ use clap::Parser;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use wappa::{Declaration, Mount, Options, net::TcpListener};
-use wappa_server::{Image, Use, report};
+use wappa_os::{Image, Use, logging, report};
 
 use crate::{Server, key_file};
 
@@ -45,7 +45,7 @@ struct Args {
 /// Exports the file system among `declarations` that `--fs` names, or else the first.
 pub fn main(declarations: &[&Declaration]) -> ExitCode {
     let args = Args::parse();
-    wappa_server::start_logging("netfs-export");
+    logging::start("netfs-export", logging::Destination::StandardError);
     let outcome = choose(declarations, &args).and_then(|declaration| serve(declaration, &args));
     outcome.inspect_err(report::error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

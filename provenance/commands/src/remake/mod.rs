@@ -14,8 +14,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
+use wappa_os::report;
 use wappa_prov::Record;
-use wappa_server::report;
 
 use self::plan::Plan;
 use super::text;

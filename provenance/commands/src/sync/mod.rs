@@ -18,8 +18,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
+use wappa_os::report;
 use wappa_prov::{Change, Record};
-use wappa_server::report;
 
 use self::mirror::{Depth, Mirror};
 use self::state::StateFile;

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use serde::Serialize;
-use wappa_server::report;
+use wappa_os::report;
 
 use self::machine::{Machine, exists, has_helper, has_module, has_program, may_use};
 

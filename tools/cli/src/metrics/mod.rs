@@ -12,8 +12,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Serialize;
+use wappa_os::{loop_device, mount_table};
 use wappa_server::control::Server;
-use wappa_server::{loop_device, mount_table, reports};
+use wappa_server::reports;
 
 use self::calls::Calls;
 use crate::activity::{self, Reading};

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use wappa_lab::{Headers, Kernel, Kind, Lab, Project};
-use wappa_server::report;
+use wappa_os::report;
 
 #[derive(clap::Args)]
 pub struct Args {

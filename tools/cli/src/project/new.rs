@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::builder::NonEmptyStringValueParser;
 use wappa_lab::{Dependency, Kind, Lab};
-use wappa_server::report;
+use wappa_os::report;
 
 #[derive(clap::Args)]
 pub struct Args {

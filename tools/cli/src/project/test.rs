@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use wappa_lab::{Facts, Kernel, Kind, Lab, Payload, Project, VmOptions};
-use wappa_server::report;
+use wappa_os::report;
 
 use crate::mount::Host;
 use crate::{run, sched};

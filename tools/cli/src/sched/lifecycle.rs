@@ -9,8 +9,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
+use wappa_os::report;
 use wappa_sched::host::trace;
-use wappa_server::report;
 
 use super::host::{Control, PolicyModule, SCHED_EXT_DIR};
 use super::status::Status;

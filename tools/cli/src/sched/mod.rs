@@ -12,7 +12,7 @@ use std::process::{self, ExitCode};
 
 use anyhow::{Context, Result};
 use wappa_lab::Lab;
-use wappa_server::report;
+use wappa_os::report;
 
 pub use self::status::Status;
 

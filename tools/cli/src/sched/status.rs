@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Write};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
-use wappa_server::report;
+use wappa_os::report;
 
 use super::host::{PolicyModule, SCHED_EXT_DIR};
 

@@ -8,8 +8,8 @@ use std::os::unix::io::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use rustix::process::{Pid, Signal, kill_process};
+use wappa_os::mount_table;
 use wappa_server::control::Server;
-use wappa_server::mount_table;
 
 use self::Step::*;
 use crate::support::{Scratch, example};

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use wappa_fuse::Unmount;
-use wappa_server::mount_table;
+use wappa_os::mount_table;
 
 pub const WAPPA: &str = env!("CARGO_BIN_EXE_wappa");
 const TIMEOUT: Duration = Duration::from_secs(120);

@@ -13,12 +13,12 @@ use wappa::{
     Context, Declaration, DeviceNumber, Errno, Features, FileSystem, FileType, Ino, InodeFlags,
     Mode, Mount, Name, NewInode, OpenFlags, SetAttr, Timestamp, XattrMode,
 };
+use wappa_os::process::own_context;
+use wappa_os::report;
 
 use super::survey::{ENTRY_BYTES, Survey};
 use super::walk::{self, Entry, Identity, Visitor};
-use crate::job::own_context;
 use crate::meter::Meter;
-use crate::report;
 
 const CHUNK_BYTES: usize = 1 << 20;
 

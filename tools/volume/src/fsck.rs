@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use wappa::{Check, Declaration, Errno, Mount, Report};
+use wappa_os::process::own_context;
+use wappa_os::{Image, ImageDevice, Use, report};
 
-use crate::device::ImageDevice;
-use crate::job::own_context;
+use crate::contents;
 use crate::meter::Meter;
-use crate::{Image, Use, contents, report};
 
 /// The arguments of `fsck`.
 #[derive(Debug, PartialEq, clap::Args)]
@@ -45,7 +45,8 @@ impl From<FsckStatus> for ExitCode {
     }
 }
 
-pub(crate) fn run(declaration: &Declaration, args: &FsckArgs) -> Result<FsckStatus> {
+/// Checks the volume, repairs it if asked to, and prints what was found.
+pub fn run(declaration: &Declaration, args: &FsckArgs) -> Result<FsckStatus> {
     let shown = args.image.display();
     ensure!(declaration.needs_device(), "{} has no disk to check", declaration.name());
     let image = Image::open(&args.image, if args.repair { Use::Write } else { Use::Read })?;

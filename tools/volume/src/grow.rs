@@ -8,10 +8,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use wappa::{Declaration, Grow, Mount};
-
-use crate::device::ImageDevice;
-use crate::job::own_context;
-use crate::{Image, Use, report, size};
+use wappa_os::process::own_context;
+use wappa_os::{Image, ImageDevice, Use, report, size};
 
 /// The arguments of `grow`.
 #[derive(Debug, PartialEq, clap::Args)]
@@ -24,7 +22,8 @@ pub struct GrowArgs {
     pub size: Option<u64>,
 }
 
-pub(crate) fn run(declaration: &Declaration, args: &GrowArgs) -> Result<()> {
+/// Enlarges the volume, and its image if that is a file.
+pub fn run(declaration: &Declaration, args: &GrowArgs) -> Result<()> {
     let shown = args.image.display();
     ensure!(declaration.needs_device(), "{} has no disk to grow", declaration.name());
     let image = Image::open(&args.image, Use::Write)?;

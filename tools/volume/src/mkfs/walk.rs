@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{io, ops::Range};
@@ -180,7 +180,6 @@ impl Entry<'_> {
         if self.path.as_os_str().len() < libc::PATH_MAX as usize {
             return self.path.to_owned();
         }
-        let parent = PathBuf::from(format!("/proc/self/fd/{}", self.parent.as_raw_fd()));
-        parent.join(OsStr::from_bytes(self.name.to_bytes()))
+        wappa_os::process::fd_path(self.parent).join(OsStr::from_bytes(self.name.to_bytes()))
     }
 }

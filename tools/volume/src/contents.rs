@@ -10,8 +10,7 @@ use std::path::Path;
 
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
-
-use crate::Image;
+use wappa_os::Image;
 
 /// Volumes of every kind put their marks within this distance of a device's ends.
 const MARKED_BYTES: u64 = 8 << 20;

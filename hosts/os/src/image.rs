@@ -5,7 +5,6 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Seek, SeekFrom};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,8 +15,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Advice, OFlags, major, minor};
 use wappa::block::BlockDevice;
 
-use crate::device::ImageDevice;
-use crate::{ancestors, loop_device, mount_table};
+use crate::{ImageDevice, loop_device, mount_table, process};
 
 /// A server that was just killed holds its image for a moment.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -85,8 +83,8 @@ impl Image {
     }
 
     /// The image that a supervisor has opened and passed on.
-    pub(crate) fn inherit(file: File, read_only: bool) -> io::Result<Image> {
-        let path = fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+    pub fn inherit(file: File, read_only: bool) -> io::Result<Image> {
+        let path = fs::read_link(process::fd_path(&file))?;
         let is_device = file.metadata()?.file_type().is_block_device();
         let usage = if read_only { Use::Read } else { Use::Write };
         Ok(Image { path, file, usage, claim: None, is_device })
@@ -117,13 +115,14 @@ impl Image {
         Ok(Arc::new(ImageDevice::new(self)?))
     }
 
-    pub(crate) fn bytes(&self) -> io::Result<u64> {
+    /// Its present size.
+    pub fn bytes(&self) -> io::Result<u64> {
         (&self.file).seek(SeekFrom::End(0))
     }
 
     /// Opens the same file again, without the lock.
-    pub(crate) fn reopen(&self) -> io::Result<File> {
-        let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+    pub fn reopen(&self) -> io::Result<File> {
+        let path = process::fd_path(&self.file);
         File::options().read(true).write(self.usage == Use::Write).open(path)
     }
 
@@ -134,7 +133,7 @@ impl Image {
             // `udevadm lock` and systemd-makefs lock a disk for the program that they run. The claim
             // below still keeps out mounts and other tools.
             Err(TryLockError::WouldBlock)
-                if self.is_device && ancestors::have_locked(&self.file.metadata()?) => {}
+                if self.is_device && process::is_locked_by_ancestor(&self.file.metadata()?) => {}
             Err(TryLockError::WouldBlock) => return Ok(false),
             Err(TryLockError::Error(error)) => return Err(error.into()),
         }
@@ -191,7 +190,7 @@ impl Image {
 
 /// Udev puts off a disk's events, and so its links, for as long as that has an exclusive lock. A mount
 /// therefore makes its lock shared, and its claim keeps the other tools out.
-pub(crate) fn admit_udev(image: &File) {
+pub fn share_lock_with_udev(image: &File) {
     let is_device = image.metadata().is_ok_and(|it| it.file_type().is_block_device());
     if is_device && let Err(error) = image.try_lock_shared() {
         log::warn!("udev will pass over the device while it is mounted: {error}");

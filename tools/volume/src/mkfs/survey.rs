@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use rustix::fs::FileType;
+use wappa_os::Image;
 
 use super::walk::{self, Entry, Identity, Visitor};
-use crate::Image;
 
 /// What a name is taken to cost beyond its data, in space and in time.
 pub const ENTRY_BYTES: u64 = 4096;

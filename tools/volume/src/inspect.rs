@@ -7,10 +7,8 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 use wappa::{Declaration, Fact, Ino, Mount};
-
-use crate::device::ImageDevice;
-use crate::job::own_context;
-use crate::{Image, Use, report};
+use wappa_os::process::own_context;
+use wappa_os::{Image, ImageDevice, Use, report};
 
 /// The arguments of `inspect`.
 #[derive(Debug, PartialEq, clap::Args)]
@@ -27,7 +25,8 @@ pub struct InspectArgs {
     pub json: bool,
 }
 
-pub(crate) fn run(declaration: &Declaration, args: &InspectArgs) -> Result<()> {
+/// Prints what the file system says of the volume or of one inode.
+pub fn run(declaration: &Declaration, args: &InspectArgs) -> Result<()> {
     ensure!(declaration.needs_device(), "{} has no disk to inspect", declaration.name());
     let device = ImageDevice::new(Image::open(&args.image, Use::Read)?)?;
     let mut mount = Mount::new(vec![Arc::new(device)])?;

@@ -11,16 +11,17 @@ mod walk;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use wappa::{Declaration, Format, Mount, Options};
+use wappa_os::process::{self, own_context};
+use wappa_os::{Image, ImageDevice, Use, report, size};
 
 use self::{blank::Blank, survey::Survey};
-use crate::device::ImageDevice;
-use crate::job::own_context;
-use crate::{Image, Use, ancestors, contents, report, size};
+use crate::contents;
 
 const DEFAULT_BYTES: u64 = 4 << 30;
 
@@ -51,7 +52,8 @@ pub struct MkfsArgs {
     pub force: bool,
 }
 
-pub(crate) fn run(declaration: &Declaration, args: &MkfsArgs) -> Result<()> {
+/// Formats the image, and fills the volume if asked to.
+pub fn run(declaration: &Declaration, args: &MkfsArgs) -> Result<()> {
     let name = declaration.name();
     ensure!(
         declaration.needs_device(),
@@ -60,7 +62,8 @@ pub(crate) fn run(declaration: &Declaration, args: &MkfsArgs) -> Result<()> {
     let shown = args.image.display();
     // systemd asks blkid whether the device is empty, and blkid does not know our volumes. So this is
     // run at every boot, and its failure would stop the mount.
-    if ancestors::is_run_by_makefs() && contents::is_ours(&args.image) {
+    let is_run_by_makefs = process::name(parent_id()).is_some_and(|it| it == "systemd-makefs");
+    if is_run_by_makefs && contents::is_ours(&args.image) {
         return Ok(report::print([format!("{shown}: holds {} already", contents::OURS)])?);
     }
     let created = create_if_missing(&args.image)?;

@@ -39,7 +39,7 @@ pub fn all() -> Result<Vec<Entry>> {
 pub fn holding(path: &Path) -> Result<(Entry, PathBuf)> {
     let find = || {
         let place = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let canonical = fs::read_link(format!("/proc/self/fd/{}", place.as_raw_fd()))?;
+        let canonical = fs::read_link(crate::process::fd_path(&place))?;
         let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", place.as_raw_fd()))?;
         let id = facts.lines().find_map(|line| line.strip_prefix("mnt_id:")).map(str::trim);
         let entry = all()?.into_iter().find(|entry| Some(entry.id.as_str()) == id);

@@ -11,9 +11,9 @@ use std::sync::OnceLock;
 
 use wappa::block::{BlockDevice, Geometry};
 use wappa::{Errno, Result, Span, sync::Mutex};
+use wappa_os::ImageDevice;
 
 use crate::contents;
-use crate::device::ImageDevice;
 
 const HEAD_BYTES: u64 = 128 << 10;
 

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read, Write};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anyhow::anyhow;
 use wappa::op::trace::{Entry, FRAME_BYTES, MAGIC, Sink};
 
-pub(crate) struct TraceFile {
+/// The [`Sink`] through which a server appends entries.
+pub struct TraceFile {
     file: File,
     is_open: AtomicBool,
 }
@@ -51,20 +51,20 @@ impl Drop for NewTrace {
 }
 
 /// Makes an empty trace that only its owner can read, since it holds all the names that it meets.
-pub(crate) fn create(path: &Path) -> io::Result<File> {
+pub fn create(path: &Path) -> io::Result<File> {
     let mut file = File::options().append(true).create_new(true).mode(0o600).open(path)?;
     file.write_all(MAGIC).map(|()| file)
 }
 
 /// Appends a line for people, if that can be done.
-pub(crate) fn note(mut file: &File, text: &str) {
+pub fn note(mut file: &File, text: &str) {
     let _ = file.write_all(&Entry::Note(text).framed().unwrap_or_default());
 }
 
 /// A death in the middle of an entry would make all that follows unreadable.
-pub(crate) fn cut_torn_entry(file: &File) {
+pub fn cut_torn_entry(file: &File) {
     let cut = || -> io::Result<()> {
-        let mut reader = BufReader::new(File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?);
+        let mut reader = BufReader::new(File::open(crate::process::fd_path(file))?);
         let (len, mut whole, mut frame) = (file.metadata()?.len(), 0, [0; FRAME_BYTES]);
         let mut end = MAGIC.len() as u64;
         reader.seek_relative(end as i64)?;
@@ -82,10 +82,12 @@ pub(crate) fn cut_torn_entry(file: &File) {
 }
 
 impl TraceFile {
+    /// Appends to `file`, which [`create`] has made.
     pub fn new(file: impl Into<File>) -> Arc<TraceFile> {
         Arc::new(TraceFile { file: file.into(), is_open: true.into() })
     }
 
+    /// Ends the recording.
     pub fn close(&self) {
         self.is_open.store(false, Relaxed);
     }

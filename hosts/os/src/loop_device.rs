@@ -35,7 +35,7 @@ impl LoopDevice {
 
     /// Attaches `image` only because a `fuseblk` mount must name a block device. Such a device does
     /// not count as using the image: the server's lock says whether that is so.
-    pub(crate) fn placeholder(image: &File) -> Result<LoopDevice> {
+    pub fn placeholder(image: &File) -> Result<LoopDevice> {
         Self::named(image, PLACEHOLDER)
     }
 

@@ -10,7 +10,7 @@ use std::{env, panic, process, thread};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use crate::{detach, report};
+use crate::report;
 
 /// Both syslog daemons and the journal listen here.
 const SYSTEM_LOG: &str = "/dev/log";
@@ -19,6 +19,15 @@ const DAEMON_FACILITY: u8 = 3 << 3;
 /// What tells this mount's lines from others' in the system log.
 static SOURCE: OnceLock<String> = OnceLock::new();
 
+/// Where log messages go.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Destination {
+    /// For a program in the foreground. By default it logs only warnings and errors.
+    StandardError,
+    /// For a program in the background.
+    SystemLog,
+}
+
 struct Logger {
     name: &'static str,
     to_system_log: bool,
@@ -26,8 +35,8 @@ struct Logger {
 
 /// Starts logging under a file system's name, and makes any panic end the process. The other
 /// threads would go on serving state that the panicking one left half changed.
-pub fn start(name: &'static str) {
-    let logger = Logger { name, to_system_log: detach::is_detached() };
+pub fn start(name: &'static str, destination: Destination) {
+    let logger = Logger { name, to_system_log: destination == Destination::SystemLog };
     let usual = if logger.to_system_log { LevelFilter::Info } else { LevelFilter::Warn };
     if log::set_logger(Box::leak(Box::new(logger))).is_ok() {
         let asked = env::var("WAPPA_LOG").ok().and_then(|level| level.parse().ok());

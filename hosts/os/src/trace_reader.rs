@@ -7,26 +7,28 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use wappa::op::trace::{Entry, FRAME_BYTES, MAGIC};
 
-pub struct Reader {
+/// Reads the entries of a trace or a report in order.
+pub struct TraceReader {
     file: BufReader<File>,
     offset: u64,
     /// Whether it has ended in the middle of an entry.
     pub is_torn: bool,
 }
 
-impl Reader {
-    pub fn open(path: &Path) -> Result<Reader> {
+impl TraceReader {
+    /// Opens a trace, and checks that this release can read it.
+    pub fn open(path: &Path) -> Result<TraceReader> {
         let shown = path.display();
         let file = File::open(path).with_context(|| format!("cannot open {shown}"))?;
         let (mut file, mut magic) = (BufReader::new(file), [0; MAGIC.len()]);
         let is_trace = file.read_exact(&mut magic).is_ok() && magic[..11] == MAGIC[..11];
         ensure!(is_trace, "{shown} is not a trace; make one with `wappa mount --record`");
         ensure!(magic == *MAGIC, "{shown} is of a later release; replay it with that one");
-        Ok(Reader { file, offset: MAGIC.len() as u64, is_torn: false })
+        Ok(TraceReader { file, offset: MAGIC.len() as u64, is_torn: false })
     }
 
     /// The next entry, whose bytes go into `buffer`.
-    pub fn next<'a>(&mut self, buffer: &'a mut Vec<u8>) -> Result<Option<Entry<'a>>> {
+    pub fn next_entry<'a>(&mut self, buffer: &'a mut Vec<u8>) -> Result<Option<Entry<'a>>> {
         let at = self.offset;
         let has_frame = self.take(FRAME_BYTES as u64, buffer)?;
         let Some(&frame) = buffer.first_chunk().filter(|_| has_frame) else {

@@ -2,7 +2,6 @@
 
 mod call;
 mod copy;
-mod reader;
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
@@ -17,11 +16,10 @@ use wappa::block::Geometry;
 use wappa::op::ContextRecord;
 use wappa::op::trace::{Entry, Setting};
 use wappa::{Backlog, Declaration, Failure, FileSystem, Journal, Mount, Start};
+use wappa_os::{TraceReader, logging, report};
 
 use self::call::{Call, brief, shown};
 use self::copy::{Copy, Index};
-pub(crate) use self::reader::Reader;
-use crate::{logging, report};
 
 /// Set in the process that gdb runs.
 const UNDER_GDB: &str = "WAPPA_UNDER_GDB";
@@ -55,9 +53,9 @@ impl ReplayArgs {
     }
 
     fn with_setting<T>(&self, then: impl FnOnce(Setting) -> Result<T>) -> Result<T> {
-        let (mut reader, mut buffer) = (Reader::open(&self.trace)?, Vec::new());
+        let (mut reader, mut buffer) = (TraceReader::open(&self.trace)?, Vec::new());
         loop {
-            match reader.next(&mut buffer)? {
+            match reader.next_entry(&mut buffer)? {
                 Some(Entry::Setting(setting)) => return then(setting),
                 Some(_) => {}
                 None => bail!("no file system got to start in this trace; read it with --list"),
@@ -66,7 +64,8 @@ impl ReplayArgs {
     }
 }
 
-pub(crate) fn run(declaration: &Declaration, args: &ReplayArgs) -> Result<ExitCode> {
+/// Replays or lists the trace. The status is a failure if a call's result differs.
+pub fn run(declaration: &Declaration, args: &ReplayArgs) -> Result<ExitCode> {
     if args.gdb && env::var_os(UNDER_GDB).is_none() {
         let mut gdb = Command::new("gdb");
         gdb.args(["--quiet", "--args"]).arg(env::current_exe()?).args(env::args_os().skip(1));
@@ -128,12 +127,12 @@ fn for_each_call(
     args: &ReplayArgs,
     visit: &mut dyn FnMut(u64, &Call) -> Result<bool>,
 ) -> Result<bool> {
-    let (mut reader, mut number) = (Reader::open(&args.trace)?, 0);
+    let (mut reader, mut number) = (TraceReader::open(&args.trace)?, 0);
     let (mut buffer, mut begun) = (Vec::new(), Vec::new());
     // The numbers of the call whose beginning is in `begun`.
     let mut chosen = None::<Vec<u64>>;
     loop {
-        let entry = reader.next(&mut buffer)?;
+        let entry = reader.next_entry(&mut buffer)?;
         let result = match &entry {
             Some(Entry::Read(..)) => continue,
             Some(Entry::Chosen(drawn)) => {
@@ -189,9 +188,9 @@ fn start(declaration: &Declaration, setting: &Setting, args: &ReplayArgs) -> Res
 fn copy(geometry: Geometry, args: &ReplayArgs) -> Result<Copy> {
     ensure!(geometry.sector_bytes.is_power_of_two(), "the trace names an impossible device");
     let (mut reader, mut buffer, mut index) =
-        (Reader::open(&args.trace)?, Vec::new(), Index::default());
+        (TraceReader::open(&args.trace)?, Vec::new(), Index::default());
     // Damage shows when the calls get that far.
-    while let Ok(Some(entry)) = reader.next(&mut buffer) {
+    while let Ok(Some(entry)) = reader.next_entry(&mut buffer) {
         if let Entry::Read(offset, bytes) = entry {
             index.add(offset, bytes.len(), reader.offset() - bytes.len() as u64);
         }

@@ -1,46 +1,13 @@
-//! How the tools speak: every error is one line on standard error.
+//! Parsing a command line, so that a mistake in it is reported in one line like any other error.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::error::ErrorKind;
-
-use crate::FsckStatus;
+use wappa_os::report::say;
+use wappa_volume::fsck::FsckStatus;
 
 const USAGE_STATUS: u8 = 2;
-
-/// Prints an error with its causes.
-pub fn error(error: &anyhow::Error) {
-    say(&format!("{error:#}"));
-}
-
-pub(crate) fn say(text: &str) {
-    // With standard error gone there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "wappa: {}", one_line(text));
-}
-
-/// Spells out the control characters in `text`, such as a newline in a path.
-pub fn one_line(text: &str) -> String {
-    let mut line = String::new();
-    for character in text.chars() {
-        if character.is_control() {
-            line.extend(character.escape_default());
-        } else {
-            line.push(character);
-        }
-    }
-    line
-}
-
-/// Prints lines on standard output. A reader that has left is no error.
-pub fn print(lines: impl IntoIterator<Item = impl AsRef<str>>) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    match lines.into_iter().try_for_each(|line| writeln!(out, "{}", one_line(line.as_ref()))) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        outcome => outcome,
-    }
-}
 
 /// Parses a command line that has subcommands. If it is wrong, or asks for help, this prints the
 /// answer and returns the status to exit with.

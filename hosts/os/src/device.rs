@@ -1,0 +1,305 @@
+//! The block service over an image file or a block device, through the kernel's page cache.
+
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Context;
+use rustix::fs::FallocateFlags;
+use rustix::io::ReadWriteFlags;
+use rustix::ioctl::{Opcode, Setter, ioctl, opcode};
+use wappa::block::{BlockDevice, Geometry};
+use wappa::guard::{Flag, Guarded, GuardedMutex};
+use wappa::{Errno, Result, Span};
+
+use crate::{Image, process};
+
+const FILE_SECTOR_BYTES: u32 = 512;
+const BLKDISCARD: Opcode = opcode::none(0x12, 119);
+
+/// Lets a server see the device's I/O. Each method must run the I/O that it is given, and by default
+/// does nothing else.
+pub trait Monitor: Send + Sync + 'static {
+    /// Runs I/O that may block for as long as the device likes.
+    fn wait<T>(&self, io: impl FnOnce() -> T) -> T {
+        io()
+    }
+
+    /// Runs a write to the page cache.
+    fn write(&self, io: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        io()
+    }
+
+    /// Runs I/O that makes data durable. If it fails, the device has failed for good.
+    fn sync(&self, io: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        io()
+    }
+
+    /// Flushes the whole image. This is called inside [`sync`](Self::sync).
+    fn flush(&self, image: &File) -> io::Result<()> {
+        image.sync_data()
+    }
+}
+
+impl Monitor for () {}
+
+/// A [`BlockDevice`] that reads and writes an [`Image`].
+pub struct ImageDevice<M = ()> {
+    image: Image,
+    geometry: Geometry,
+    /// The image's descriptor and its size, to check the two above by.
+    identity: Guarded<(RawFd, u64)>,
+    /// Whether a flush has failed. Linux reports a lost write once and then forgets it, so no later
+    /// flush can vouch for the image. Holding this also keeps a flush from succeeding beside the one
+    /// that receives the report.
+    failed: GuardedMutex<bool>,
+    /// The image, opened again. Linux reports a lost write once to each open, and `flush` must hear
+    /// of one that `write_out` has heard of.
+    second: OnceLock<io::Result<File>>,
+    /// Whether it still belongs to another server.
+    fenced: Flag,
+    monitor: M,
+}
+
+impl ImageDevice {
+    /// The whole of `image`.
+    pub fn new(image: Image) -> anyhow::Result<ImageDevice> {
+        let bytes = image.bytes().context("cannot measure the image")?;
+        Self::with_size(image, bytes)
+    }
+
+    /// The first `bytes` of `image`, which must be that long by the time it is used.
+    pub fn with_size(image: Image, bytes: u64) -> anyhow::Result<ImageDevice> {
+        let mut sector_bytes = FILE_SECTOR_BYTES;
+        if image.is_device() {
+            sector_bytes = rustix::fs::ioctl_blksszget(image.file())?;
+        }
+        let geometry = Geometry::new(bytes, sector_bytes);
+        Ok(ImageDevice {
+            identity: Guarded::new((image.file().as_raw_fd(), geometry.bytes)),
+            image,
+            geometry,
+            failed: GuardedMutex::new(false),
+            second: OnceLock::new(),
+            fenced: Flag::new(false),
+            monitor: (),
+        })
+    }
+
+    /// The same device, with all its I/O passing through `monitor`.
+    pub fn monitored_by<M: Monitor>(self, monitor: M) -> ImageDevice<M> {
+        let ImageDevice { image, geometry, identity, failed, second, fenced, monitor: () } = self;
+        ImageDevice { image, geometry, identity, failed, second, fenced, monitor }
+    }
+}
+
+impl<M: Monitor> ImageDevice<M> {
+    /// While a device is fenced, every change to it fails with `EROFS`.
+    pub fn set_fenced(&self, fenced: bool) {
+        self.fenced.store(fenced, Relaxed);
+    }
+
+    /// Whether a flush has failed.
+    pub fn has_failed(&self) -> bool {
+        *self.failed.lock()
+    }
+
+    /// The image under the device.
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
+    fn verify(&self) {
+        let identity = (self.image.file().as_raw_fd(), self.geometry.bytes);
+        assert!(identity == *self.identity, "a stray write has changed the device");
+    }
+
+    /// Returns how many of the bytes are in the image. The others pad its last sector.
+    fn check(&self, offset: u64, len: u64) -> Result<u64> {
+        self.verify();
+        let end = offset.checked_add(len).filter(|end| *end <= self.geometry.padded_bytes());
+        Ok(end.ok_or(Errno::EIO)?.min(self.geometry.bytes).saturating_sub(offset))
+    }
+
+    fn check_change(&self, offset: u64, len: u64) -> Result<u64> {
+        if self.fenced.load(Relaxed) { Err(Errno::EROFS) } else { self.check(offset, len) }
+    }
+
+    /// Returns `data` without the padding of the last sector, which can only hold zeros.
+    fn check_write<'a>(&self, offset: u64, data: &'a [u8]) -> Result<&'a [u8]> {
+        let (data, padding) = data.split_at(self.check_change(offset, data.len() as u64)? as usize);
+        if padding.iter().all(|byte| *byte == 0) { Ok(data) } else { Err(Errno::EIO) }
+    }
+
+    /// Logs what went wrong. Applications hear only that the device failed or is full.
+    fn blame(&self, action: &str, error: &io::Error) -> Errno {
+        let is_stray = matches!(error.raw_os_error(), Some(libc::EFAULT));
+        assert!(!is_stray, "a stray write has changed the address of a buffer");
+        log::error!("cannot {action} {}: {error}", self.image.path().display());
+        match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::ENOSPC,
+            _ => Errno::EIO,
+        }
+    }
+
+    fn durably(&self, action: impl FnOnce() -> io::Result<()>) -> Result<()> {
+        let mut failed = self.failed.lock();
+        if *failed {
+            return Err(Errno::EIO);
+        }
+        self.verify();
+        self.monitor.sync(action).map_err(|error| {
+            *failed = true;
+            self.blame("flush", &error)
+        })
+    }
+}
+
+fn sync_range(file: &File, span: Span, how: u32) -> io::Result<()> {
+    let (file, offset, len) = (file.as_raw_fd(), span.offset as i64, span.len as i64);
+    // SAFETY: the call takes no pointer, and the descriptor is open.
+    match unsafe { libc::sync_file_range(file, offset, len, how) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Whether a write to the image has been lost since `file` was opened. This writes nothing.
+pub fn has_lost_a_write(file: &File) -> bool {
+    let lost = |error: io::Error| matches!(error.raw_os_error(), Some(libc::EIO | libc::ENOSPC));
+    sync_range(file, Span::new(0, 1), libc::SYNC_FILE_RANGE_WAIT_BEFORE).is_err_and(lost)
+}
+
+impl<M: Monitor> BlockDevice for ImageDevice<M> {
+    fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let len = self.check(offset, buffer.len() as u64)?;
+        let (buffer, padding) = buffer.split_at_mut(len as usize);
+        padding.fill(0);
+        let read = self.monitor.wait(|| self.image.file().read_exact_at(buffer, offset));
+        read.map_err(|error| self.blame("read", &error))
+    }
+
+    fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        let data = self.check_write(offset, data)?;
+        let written = self.monitor.write(|| self.image.file().write_all_at(data, offset));
+        written.map_err(|error| self.blame("write", &error))
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.durably(|| self.monitor.flush(self.image.file()))
+    }
+
+    fn write_through(&self, offset: u64, data: &[u8]) -> Result<()> {
+        let data = self.check_write(offset, data)?;
+        self.durably(|| {
+            let (file, slices) = (self.image.file(), [IoSlice::new(data)]);
+            let done = match rustix::io::pwritev2(file, &slices, offset, ReadWriteFlags::DSYNC) {
+                Ok(done) if done == data.len() => return Ok(()),
+                Ok(done) => done,
+                Err(rustix::io::Errno::INTR | rustix::io::Errno::OPNOTSUPP) => 0,
+                Err(error) => return Err(error.into()),
+            };
+            file.write_all_at(&data[done..], offset + done as u64)?;
+            file.sync_data()
+        })
+    }
+
+    fn write_out(&self, span: Span) -> Result<()> {
+        let second = self.second.get_or_init(|| File::open(process::fd_path(self.image.file())));
+        let file = second.as_ref().map_err(|error| self.blame("reopen", error))?;
+        let how = libc::SYNC_FILE_RANGE_WAIT_BEFORE
+            | libc::SYNC_FILE_RANGE_WRITE
+            | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+        self.monitor
+            .wait(|| sync_range(file, span, how))
+            .map_err(|error| self.blame("write", &error))
+    }
+
+    fn discard(&self, span: Span) -> Result<()> {
+        self.check_change(span.offset, span.len)?;
+        let file = self.image.file();
+        let outcome = self.monitor.wait(|| {
+            if self.image.is_device() {
+                // SAFETY: `BLKDISCARD` reads an offset and a length, of 64 bits each.
+                unsafe { ioctl(file, Setter::<BLKDISCARD, _>::new([span.offset, span.len])) }
+            } else {
+                let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                rustix::fs::fallocate(file, punch, span.offset, span.len)
+            }
+        });
+        match outcome {
+            Ok(()) => Ok(()),
+            // A device that a mount has claimed refuses while it has the span cached.
+            Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::BUSY) => Err(Errno::EOPNOTSUPP),
+            Err(error) => Err(self.blame("discard a part of", &error.into())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::Use;
+
+    fn device(usage: Use) -> ImageDevice {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        file.as_file().set_len(8192 + 100).unwrap();
+        ImageDevice::new(Image::open(file.path(), usage).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn what_is_written_is_read_until_it_is_discarded() {
+        let (device, mut block) = (device(Use::Write), [0; 4096]);
+        device.write_through(4096, &[7; 4096]).unwrap();
+        device.read(4096, &mut block).unwrap();
+        assert_eq!(block, [7; 4096]);
+        device.discard(Span::new(4096, 4096)).unwrap();
+        device.read(4096, &mut block).unwrap();
+        assert_eq!(block, [0; 4096]);
+    }
+
+    #[test]
+    fn an_image_never_grows() {
+        let device = device(Use::Write);
+        assert_eq!(device.write(8192, &[0; 1024]), Err(Errno::EIO));
+        assert_eq!(device.write(8192, &[7; 512]), Err(Errno::EIO));
+        device.write(8192, &[0; 512]).unwrap();
+        assert_eq!(device.image().bytes().unwrap(), 8192 + 100);
+    }
+
+    #[test]
+    fn the_last_partial_sector_is_read_and_padded() {
+        let (device, mut sector) = (Arc::new(device(Use::Write)), [9; 512]);
+        device.image().file().write_all_at(&[7; 100], 8192).unwrap();
+        assert_eq!(device.geometry().bytes, 8192 + 100);
+        device.read(8192, &mut sector).unwrap();
+        assert_eq!(sector[..], [&[7; 100][..], &[0; 412]].concat());
+
+        let cache = wappa::block::BufferCache::new(device, 4096, 0).unwrap();
+        assert_eq!(*cache.read(2).unwrap(), [&[7; 100][..], &[0; 3996]].concat());
+        assert_eq!(cache.modify(2).err(), Some(Errno::EINVAL));
+        assert_eq!(cache.read(3).err(), Some(Errno::EINVAL));
+    }
+
+    #[test]
+    fn an_image_opened_for_reading_cannot_be_written() {
+        assert_eq!(device(Use::Read).write(0, &[0; 512]), Err(Errno::EIO));
+    }
+
+    #[test]
+    fn a_failed_flush_stays_failed() {
+        let device = device(Use::Write);
+        assert_eq!(device.durably(|| Err(io::Error::other("lost"))), Err(Errno::EIO));
+        assert_eq!(device.flush(), Err(Errno::EIO));
+        assert_eq!(device.write_through(0, &[0; 512]), Err(Errno::EIO));
+    }
+}

@@ -1,0 +1,14 @@
+//! The jobs on an unmounted volume.
+//!
+//! Each module has a job's command-line arguments, and a function `run` that does the job for one
+//! file system's [`wappa::Declaration`]. Every server program has these jobs as subcommands, because
+//! only that program contains the file system's code. They use no host.
+
+mod contents;
+mod meter;
+
+pub mod fsck;
+pub mod grow;
+pub mod inspect;
+pub mod mkfs;
+pub mod replay;
