@@ -49,6 +49,7 @@ mod layer;
 mod mapping;
 mod mount;
 mod record_mark;
+mod size;
 mod streamed;
 mod sys;
 mod time;
@@ -75,6 +76,7 @@ pub mod host {
     pub use crate::record_mark::{
         RECORD_FORMAT, RECORD_KEYS, RECORD_OFF_KEY, check_recorder, lacks_recorder,
     };
+    pub use crate::size::{SizeError, parse_size};
     pub use crate::sys::PageMemory;
     #[cfg(not(any(target_os = "none", feature = "shuttle")))]
     pub use crate::sys::pause::{pause_workers, resume_workers};

@@ -45,7 +45,7 @@ impl Options {
         value.parse().map(Some).map_err(|_| Failure::new(Errno::EINVAL, message()))
     }
 
-    /// The same, as a size such as `4096`, `64k` or `4GiB`. Every unit is a power of 1024.
+    /// The same, as a size such as `4096`, `64k` or `1.5TiB`. Every unit is a power of 1024.
     pub fn bytes(&self, name: &str) -> Result<Option<u64>, Failure> {
         Ok(self.parse(name, "a size such as 512M or 4G")?.map(|Size(bytes)| bytes))
     }
@@ -57,17 +57,7 @@ impl FromStr for Size {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Size, ()> {
-        let digits = text.bytes().take_while(u8::is_ascii_digit).count();
-        let (number, unit) = text.split_at(digits);
-        let shift = match unit.trim_start().to_ascii_lowercase().as_str() {
-            "" | "b" => 0,
-            "k" | "kb" | "kib" => 10,
-            "m" | "mb" | "mib" => 20,
-            "g" | "gb" | "gib" => 30,
-            "t" | "tb" | "tib" => 40,
-            _ => return Err(()),
-        };
-        number.parse::<u64>().map_err(drop)?.checked_mul(1 << shift).map(Size).ok_or(())
+        crate::size::parse_size(text).map(Size).map_err(drop)
     }
 }
 

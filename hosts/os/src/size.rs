@@ -1,32 +1,16 @@
-//! Sizes as people write them. Every unit is a power of 1024, however it is spelt.
+//! Sizes of files and devices, as users write and read them.
+
+use wappa::host::{SizeError, parse_size};
 
 const UNITS: [&str; 6] = ["K", "M", "G", "T", "P", "E"];
 
-/// Reads a number of bytes such as `4096`, `4G`, `4g`, `4GiB`, `4 GB` or `1.5T`.
-pub fn parse(text: &str) -> Result<u64, String> {
-    let text = text.trim();
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let misspelt = || "write a size like 512M, 4G or a number of bytes".to_owned();
-    let shift = unit_shift(unit.trim_start()).ok_or_else(misspelt)?;
-    if whole.is_empty() || fraction.contains('.') || (shift == 0 && number.contains('.')) {
-        return Err(misspelt());
+/// Reads a size that fits in a file offset, which is signed. The error is advice for the user.
+pub fn parse(text: &str) -> Result<u64, &'static str> {
+    match parse_size(text) {
+        Ok(bytes) if i64::try_from(bytes).is_ok() => Ok(bytes),
+        Ok(_) | Err(SizeError::TooLarge) => Err("a size must be under 8 EiB"),
+        Err(SizeError::Malformed) => Err("write a size like 512M, 4G or a number of bytes"),
     }
-    let bytes = || {
-        let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(1 << shift)?;
-        i64::try_from(scaled / 10u128.checked_pow(fraction.len().try_into().ok()?)?).ok()
-    };
-    bytes().map(i64::cast_unsigned).ok_or_else(|| "a size must be under 8 EiB".to_owned())
-}
-
-fn unit_shift(unit: &str) -> Option<usize> {
-    let unit = unit.to_ascii_uppercase();
-    if matches!(unit.as_str(), "" | "B") {
-        return Some(0);
-    }
-    let letter = unit.strip_suffix("IB").or(unit.strip_suffix('B')).unwrap_or(&unit);
-    UNITS.iter().position(|known| *known == letter).map(|index| 10 * (index + 1))
 }
 
 /// Writes a size in the largest unit that it fills.
@@ -43,19 +27,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_spelling_means_the_same() {
-        for text in ["4G", "4g", "4GiB", "4 GB", "4gib", "4294967296", "4096M", " 4.0 G "] {
-            assert_eq!(parse(text), Ok(4 << 30), "{text}");
-        }
-        assert_eq!(parse("1.5k"), Ok(1536));
-    }
-
-    #[test]
-    fn anything_else_is_refused() {
-        for text in ["", "G", "4X", "4GG", "-4G", "4 G B", "1.5", "1.2.3G", "4iB", "４G", "8E"] {
-            assert!(parse(text).is_err(), "{text}");
-        }
-        assert!(parse(&"9".repeat(50)).is_err());
+    fn a_size_must_fit_in_a_file_offset() {
+        assert_eq!(parse("7.5E"), Ok(15 << 59));
+        assert_eq!(["8E", "16E"].map(parse), [Err("a size must be under 8 EiB"); 2]);
     }
 
     #[test]

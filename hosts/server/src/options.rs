@@ -106,7 +106,7 @@ impl MountOptions {
                 }
                 ("allow_other", "") => allow_other = true,
                 ("file_handles", "") => file_handles = true,
-                ("cache", value) => cache_bytes = Some(size::parse(value).map_err(|it| bad(&it))?),
+                ("cache", value) => cache_bytes = Some(size::parse(value).map_err(bad)?),
                 ("standby", "on") => standby = Some(Standby::On),
                 ("standby", "off") => standby = Some(Standby::Off),
                 ("standby", "shadow") => standby = Some(Standby::Shadow),

@@ -189,26 +189,18 @@ fn judge(report: &Report) -> Result<u8> {
     bail!(problem)
 }
 
-/// Reads a whole number and one of `units`, each given with its worth.
-fn parse_quantity(text: &str, units: &[(&[&str], u32)]) -> Option<u32> {
-    let digits = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
-    let (number, unit) = text.split_at(digits);
-    let unit = unit.trim().to_ascii_lowercase();
-    let (_, worth) = units.iter().find(|(names, _)| names.contains(&unit.as_str()))?;
-    number.parse::<u32>().ok()?.checked_mul(*worth)
-}
-
+/// A bare number is in MiB.
 fn parse_memory(text: &str) -> Result<u32, &'static str> {
-    parse_quantity(text, &[(&["", "m", "mb", "mib"], 1), (&["g", "gb", "gib"], 1024)])
-        .filter(|&mib| mib >= 256)
-        .ok_or("give a size of at least 256M, such as 512M or 4G")
+    let with_unit = || u32::try_from(wappa::host::parse_size(text).ok()? >> 20).ok();
+    let mib = text.trim().parse().ok().or_else(with_unit);
+    mib.filter(|&mib| mib >= 256).ok_or("give a size of at least 256M, such as 512M or 4G")
 }
 
+/// A bare number is in seconds. The case does not matter, so `10M` is minutes and not months.
 fn parse_timeout(text: &str) -> Result<Duration, &'static str> {
-    parse_quantity(text, &[(&["", "s"], 1), (&["m", "min"], 60), (&["h"], 3600)])
-        .filter(|&seconds| seconds > 0)
-        .map(|seconds| Duration::from_secs(seconds.into()))
-        .ok_or("give a time such as 90s, 10m or 2h")
+    let with_unit = || humantime::parse_duration(&text.to_ascii_lowercase()).ok();
+    let timeout = text.trim().parse().ok().map(Duration::from_secs).or_else(with_unit);
+    timeout.filter(|it| !it.is_zero()).ok_or("give a time such as 90s, 10m or 2h")
 }
 
 #[cfg(test)]
@@ -220,7 +212,8 @@ mod tests {
         for text in ["4096", "4096M", "4g", "4GiB", "4 GB"] {
             assert_eq!(parse_memory(text), Ok(4096), "{text}");
         }
-        for text in ["", "G", "4", "-1G", "1.5G", "4X", "99999999G"] {
+        assert_eq!(parse_memory("1.5G"), Ok(1536));
+        for text in ["", "G", "4", "-1G", "4X", "99999999G"] {
             assert!(parse_memory(text).is_err(), "{text}");
         }
     }
@@ -228,7 +221,9 @@ mod tests {
     #[test]
     fn a_timeout_is_in_seconds_unless_it_says_otherwise() {
         assert_eq!(parse_timeout("90"), Ok(Duration::from_secs(90)));
-        assert_eq!(parse_timeout("10m"), Ok(Duration::from_secs(600)));
+        for text in ["10m", "10M", "10 min", "600s"] {
+            assert_eq!(parse_timeout(text), Ok(Duration::from_secs(600)), "{text}");
+        }
         assert!(parse_timeout("0").is_err() && parse_timeout("soon").is_err());
     }
 }
