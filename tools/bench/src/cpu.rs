@@ -1,6 +1,5 @@
 //! The CPU time of this process and all that descend from it, which includes a mount's servers.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,6 +7,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
+use procfs::process::all_processes;
 
 /// Keeps a server in the family when it detaches itself.
 pub fn adopt_orphans() -> Result<()> {
@@ -37,41 +37,21 @@ fn own() -> Result<Duration> {
     Ok(process + Duration::from_micros(children_us.try_into()?))
 }
 
-/// Of those that nobody has waited for yet.
+/// The time of the descendants that nobody has waited for yet.
 fn descendants() -> Result<Duration> {
-    let pids = fs::read_dir("/proc")?.filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
-    let all: Vec<_> = pids.filter_map(|pid| Process::read(Pid::from_raw(pid))).collect();
-    let (mut parents, mut sum) = (vec![Pid::this()], Duration::ZERO);
+    let all: Vec<_> = all_processes()?.filter_map(|it| it.ok()?.stat().ok()).collect();
+    let tick = Duration::from_secs(1) / procfs::ticks_per_second().try_into()?;
+    let (mut parents, mut sum) = (vec![Pid::this().as_raw()], Duration::ZERO);
     while let Some(parent) = parents.pop() {
-        for child in all.iter().filter(|process| process.parent == parent) {
-            let time = clock_getcpuclockid(child.pid).and_then(ClockId::now);
-            sum += time.map_or(Duration::ZERO, Duration::from) + child.waited_for;
+        for child in all.iter().filter(|process| process.ppid == parent) {
+            // `/proc` counts only whole ticks, so a process's own time comes from its clock.
+            let own = clock_getcpuclockid(Pid::from_raw(child.pid)).and_then(ClockId::now);
+            let reaped_children = tick * (child.cutime + child.cstime).try_into()?;
+            sum += own.map_or(Duration::ZERO, Duration::from) + reaped_children;
             parents.push(child.pid);
         }
     }
     Ok(sum)
-}
-
-struct Process {
-    pid: Pid,
-    parent: Pid,
-    /// The time of the children that it has waited for.
-    waited_for: Duration,
-}
-
-impl Process {
-    fn read(pid: Pid) -> Option<Process> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        // The name may hold anything. Fields are numbered as in proc_pid_stat(5).
-        let after_name = stat.rsplit_once(')')?.1;
-        let field =
-            |number: usize| after_name.split_whitespace().nth(number - 3)?.parse::<i32>().ok();
-        let ticks = f64::from(field(16)?) + f64::from(field(17)?);
-        let seconds = ticks / rustix::param::clock_ticks_per_second() as f64;
-        let waited_for = Duration::try_from_secs_f64(seconds).ok()?;
-        Some(Process { pid, parent: Pid::from_raw(field(4)?), waited_for })
-    }
 }
 
 #[cfg(test)]

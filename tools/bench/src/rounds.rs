@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use anyhow::{Context, Result, ensure};
+use procfs::{CpuInfo, Current};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 
@@ -119,7 +120,6 @@ pub fn catch_interruption() -> Result<Arc<AtomicBool>> {
 }
 
 fn cpu_model() -> String {
-    let facts = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let model = facts.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    model.map_or("unknown", |(_, name)| name).to_owned()
+    let info = CpuInfo::current().ok();
+    info.as_ref().and_then(|info| info.model_name(0)).unwrap_or("unknown").to_owned()
 }

@@ -12,6 +12,7 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, ValueEnum};
+use procfs::process::Process;
 use wappa::Options;
 use wappa_os::report;
 use wappa_server::{MountOptions, split_options};
@@ -169,10 +170,10 @@ fn set_apart(program: &Path) -> Command {
         command.arg("--property=OOMPolicy=continue").arg(program);
         command
     };
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let groups = Process::myself().and_then(|it| it.cgroups());
     let wants_scope = rustix::process::geteuid().is_root()
         && Path::new("/run/systemd/system").exists()
-        && !groups.lines().any(|group| group.ends_with(".mount"));
+        && !groups.is_ok_and(|all| all.into_iter().any(|it| it.pathname.ends_with(".mount")));
     let works = || in_scope("true".as_ref()).stderr(Stdio::null()).status();
     if wants_scope && works().is_ok_and(|status| status.success()) {
         in_scope(program)

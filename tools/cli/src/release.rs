@@ -1,7 +1,5 @@
 //! How a mount stands to the release of this program.
 
-use std::fs;
-
 use serde::Serialize;
 use wappa_lab::packaged_module;
 
@@ -28,7 +26,7 @@ pub fn is_in_foreground(host: &Host) -> bool {
 }
 
 fn is_wappa(pid: &str) -> bool {
-    fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"wappa\n")
+    pid.parse().ok().and_then(wappa_os::process::name).is_some_and(|name| name == "wappa")
 }
 
 /// The releases that are installed, but that a mount does not run yet.

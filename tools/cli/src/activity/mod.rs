@@ -5,8 +5,6 @@
 mod reading;
 mod text;
 
-use std::fs;
-
 use serde::Serialize;
 
 use self::reading::Histogram;
@@ -84,7 +82,7 @@ impl Activity {
         };
         let client = |pid| Client {
             pid,
-            command: command(pid),
+            command: u32::try_from(pid).ok().and_then(wappa_os::process::name),
             worker: later.get(&format!("client_{pid}_worker")),
             work: work(&format!("client_{pid}")),
         };
@@ -125,11 +123,6 @@ impl Percentiles {
         };
         Some(Percentiles { p50: at(500)?, p99: at(990)?, p999: at(999)?, max: at(1000)? })
     }
-}
-
-fn command(pid: u64) -> Option<String> {
-    let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
-    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into_owned())
 }
 
 #[cfg(test)]

@@ -5,8 +5,8 @@ use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use rustix::fs::Access;
+use rustix::thread::{CapabilitySet, capabilities};
 
-const CAP_SYS_ADMIN: u32 = 21;
 /// An ordinary user's path lacks these.
 const ADMINISTRATORS_DIRS: &str = "/usr/sbin:/sbin";
 
@@ -29,10 +29,7 @@ impl Machine {
 }
 
 pub fn may_administer() -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let bits = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    let bits = bits.and_then(|bits| u64::from_str_radix(bits.trim(), 16).ok());
-    bits.is_some_and(|bits| bits >> CAP_SYS_ADMIN & 1 == 1)
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
 }
 
 pub fn exists(path: &str) -> bool {
