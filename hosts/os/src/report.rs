@@ -1,16 +1,17 @@
 //! How the tools speak: every error is one line on standard error.
 
+use std::fmt::Display;
 use std::io::{self, Write};
 
 /// Prints an error with its causes.
 pub fn error(error: &anyhow::Error) {
-    say(&format!("{error:#}"));
+    say(format!("{error:#}"));
 }
 
 /// Prints a notice on standard error.
-pub fn say(text: &str) {
+pub fn say(text: impl Display) {
     // With standard error gone there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "wappa: {}", one_line(text));
+    let _ = writeln!(io::stderr(), "wappa: {}", one_line(&text.to_string()));
 }
 
 /// Spells out the control characters in `text`, such as a newline in a path.

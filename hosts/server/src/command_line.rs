@@ -23,8 +23,8 @@ pub fn parse_arguments<T: clap::Parser>(arguments: Vec<OsString>) -> Result<T, E
         let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
         let cause = cause.lines().map(str::trim).collect::<Vec<_>>().join(" ");
         match T::command().find_subcommand(subcommand) {
-            Some(_) => say(&format!("{cause}; see `wappa {subcommand} --help`")),
-            None => say(&format!("{cause}; see `wappa --help`")),
+            Some(_) => say(format!("{cause}; see `wappa {subcommand} --help`")),
+            None => say(format!("{cause}; see `wappa --help`")),
         }
         if subcommand == "fsck" { FsckStatus::Usage.into() } else { USAGE_STATUS.into() }
     })

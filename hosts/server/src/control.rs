@@ -104,6 +104,11 @@ impl Server {
         &self.status
     }
 
+    /// The value of `key` in that status.
+    pub fn field(&self, key: &str) -> Option<&str> {
+        self.status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='))
+    }
+
     /// Asks for an upgrade, and waits for its outcome.
     pub fn upgrade(mut self, upgrade: &Upgrade) -> Result<Upgraded> {
         let mut line = serde_json::to_string(upgrade)? + "\n";

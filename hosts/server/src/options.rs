@@ -164,7 +164,7 @@ impl MountOptions {
         };
         if !self.read_only() && device.and_then(|it| flag(it.rdev())).is_some_and(|it| it == b"1\n")
         {
-            report::say(&format!("{} is write-protected, mounting it read-only", source.display()));
+            report::say(format!("{} is write-protected, mounting it read-only", source.display()));
             self.flags |= MountFlags::RDONLY;
         }
     }

@@ -30,8 +30,8 @@ impl Status {
     }
 
     fn number(&self, key: &str) -> Result<u64> {
-        let value = |line: &str| line.strip_prefix(key)?.strip_prefix('=')?.parse().ok();
-        self.0.status().lines().find_map(value).with_context(|| format!("the status has no {key}"))
+        let number = self.0.field(key).and_then(|value| value.parse().ok());
+        number.with_context(|| format!("the status has no {key}"))
     }
 
     fn counter(&self, name: &str) -> Result<u64> {

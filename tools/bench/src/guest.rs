@@ -5,9 +5,9 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 use wappa_lab::{Lab, Payload, VmOptions};
+use wappa_os::report;
 
 use crate::options::{Clock, Plan};
-use crate::program;
 use crate::results::{Report, Run};
 use crate::workloads::Sources;
 
@@ -48,7 +48,7 @@ pub fn measure(plan: &Plan, sources: Option<&Sources>, payload: &Payload) -> Res
         machine.memory_mib = MEMORY_MIB;
         machine.shares.push(outbox_path.clone());
 
-        program::progress(match clock {
+        report::say(match clock {
             Clock::Icount => "booting the guest to count instructions",
             Clock::Wall => "booting the guest to take wall-clock times",
         });

@@ -47,7 +47,7 @@ pub fn run(options: &Options, payload: impl FnOnce(Kernel) -> Result<Payload>) -
     }
     let plan = Plan::new(options)?;
     if cfg!(debug_assertions) && options.booted_for.is_none() {
-        program::progress("this is a debug build; for figures, use `cargo build --release`");
+        report::say("this is a debug build; for figures, use `cargo build --release`");
     }
     if let Some(dir) = &options.out {
         fs::create_dir_all(dir).with_context(|| format!("cannot make {}", dir.display()))?;

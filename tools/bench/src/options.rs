@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use wappa_lab::Kernel;
+use wappa_os::report;
 
 use crate::program;
 use crate::subject::{self, Subject};
@@ -192,7 +193,7 @@ impl<'a> Plan<'a> {
                 script.needs.programs.iter().find(|it| program::find(it).is_err())
             {
                 if self.options.job.is_none() {
-                    program::progress(format_args!(
+                    report::say(format_args!(
                         "leaving out what needs {missing}, which is not installed"
                     ));
                 }

@@ -1,8 +1,6 @@
-//! Running other programs, and speaking to the user meanwhile.
+//! Finding and running other programs.
 
 use std::env;
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
@@ -35,9 +33,4 @@ pub fn run(command: &mut Command) -> Result<String> {
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{program} failed ({}): {}", output.status, complaint.trim());
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
-}
-
-pub fn progress(message: impl Display) {
-    // The work is worth finishing even when nobody listens.
-    let _ = writeln!(io::stderr(), "wappa: {message}");
 }

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use procfs::{CpuInfo, Current};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
+use wappa_os::report;
 
 use crate::device::Device;
 use crate::options::{Clock, Host, Medium, Plan};
@@ -27,12 +28,12 @@ pub fn measure(plan: &Plan, sources: Option<&Sources>) -> Result<Run> {
     let rounds = if options.profile { 1 } else { options.rounds };
     let mut timed = Vec::new();
     for round in 0..rounds {
-        program::progress(format_args!("round {} of {rounds}", round + 1));
+        report::say(format_args!("round {} of {rounds}", round + 1));
         timed.extend(one_round(plan, &device, sources, round, &interrupted)?);
     }
     let mut counted = Vec::new();
     if !device.counts_traffic() && clock == Clock::Wall && !options.profile {
-        program::progress("a last round counts the flushes and writes");
+        report::say("a last round counts the flushes and writes");
         counted = one_round(plan, &device.behind_loop()?, sources, rounds, &interrupted)?;
     }
     let counted = if device.counts_traffic() { &timed } else { &counted };

@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use wappa::{Caller, Context, FileSystem, FileType, Format, Ino, Mode, Mount, Name, NewInode};
 use wappa::{Rename, SyncLevel};
+use wappa_os::report;
 use wappa_testkit::SimDisk;
 
-use crate::program;
 use crate::results::{Row, Sample};
 use crate::subject::{Kind, Subject};
 use crate::workloads::{Unit, Workload, side_by_side};
@@ -36,7 +36,7 @@ static CREWS: [(Subject, u64); 2] = [(variant("1 thread"), 1), (variant("2 threa
 pub fn measure(rounds: u32) -> Result<Vec<Row>> {
     let mut samples = Vec::new();
     for round in 0..rounds as usize {
-        program::progress(format_args!("round {} of {rounds}", round + 1));
+        report::say(format_args!("round {} of {rounds}", round + 1));
         for turn in [round % 2, 1 - round % 2] {
             let ((size, files), (crew, threads)) = (&SIZES[turn], &CREWS[turn]);
             samples.push(time(&SPREAD, size, files / FILES_PER_DIRECTORY, FILES_PER_DIRECTORY, 1)?);

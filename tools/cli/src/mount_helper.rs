@@ -148,10 +148,10 @@ impl Request {
 fn loads_module(choice: &Choice, args: &Args, is_asked_for: bool) -> bool {
     let Err(error) = kernel::load(choice) else { return true };
     if is_asked_for || choice.module_name().ok().and_then(modules::installed).is_some() {
-        let notice = anyhow!("mounting {} through FUSE: {error:#}", args.dir.display());
-        report::error(&notice);
+        let notice = format!("mounting {} through FUSE: {error:#}", args.dir.display());
+        report::say(&notice);
         // Early in a boot, nobody may keep standard error. The kernel refuses a long line.
-        let line = format!("<4>wappa: {:.240}\n", report::one_line(&notice.to_string()));
+        let line = format!("<4>wappa: {:.240}\n", report::one_line(&notice));
         let log = fs::File::options().write(true).open("/dev/kmsg");
         let _ = log.and_then(|mut log| log.write_all(line.as_bytes()));
     }

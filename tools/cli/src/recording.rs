@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, ensure};
 use rustix::io::Errno;
 use rustix::ioctl::{Updater, ioctl};
 use wappa::{Caller, Context, Mount};
@@ -47,7 +47,7 @@ pub fn around<T>(
     let switched_off = had_layer.then(|| switch(mount, false));
     let outcome = upgrade(host);
     let warn = |effect, error: anyhow::Error| {
-        report::error(&anyhow!("the next mount of {} {effect}: {error:#}", mount.dir.display()));
+        report::say(format!("the next mount of {} {effect}: {error:#}", mount.dir.display()));
     };
     let has_layer_now = || Host::of(mount).ok().flatten().is_some_and(|host| has_layer(&host));
     match (switched_off, outcome.is_ok()) {

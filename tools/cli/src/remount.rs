@@ -37,7 +37,7 @@ pub fn run(dir: &Path, wanted: Option<mount::Host>, options: &MountOptions) -> R
             "the server of {shown} was started read-only; unmount it, and mount it anew"
         );
         if !own.is_empty() || options.first_for_server().is_some_and(|name| name != "host") {
-            report::error(&anyhow::anyhow!("a server keeps its options; only the flags change"));
+            report::say("a server keeps its options; only the flags change");
         }
         own.clear();
     }

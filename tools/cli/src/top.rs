@@ -36,8 +36,7 @@ pub fn run(args: &Args) -> Result<()> {
         let dir = mount.dir.display();
         let reading = Reading::of(host.description())
             .with_context(|| format!("{dir} has no workers; mount it with --host direct"))?;
-        let field = |key| status::field(host.description(), key).unwrap_or_default();
-        anyhow::Ok((format!("{dir}: {}, {}", field("fs"), field("state")), reading))
+        anyhow::Ok((format!("{dir}: {}, {}", host.get("fs"), host.get("state")), reading))
     };
     let (_, mut earlier) = read()?;
     for _ in 0..args.count.unwrap_or(u64::MAX) {

@@ -72,12 +72,9 @@ fn is_locked(image: &File) -> bool {
 fn leave_server(mount: &Entry, server: Server) -> Result<()> {
     let dir = &mount.dir;
     let last = !is_mounted_twice(mount)?;
-    let is_stuck = status::field(server.status(), "state").is_some_and(|it| it == "stuck");
+    let is_stuck = server.field("state") == Some("stuck");
     // The kernel knows nothing of those.
-    if last
-        && !is_stuck
-        && status::field(server.status(), "counter.direct_open_files").is_some_and(|it| it != "0")
-    {
+    if last && !is_stuck && server.field("counter.direct_open_files").is_some_and(|it| it != "0") {
         return Err(refusal(dir, &Errno::BUSY.into()));
     }
     // This is for a server that goes on or is killed. One that ends syncs and reports by itself.
@@ -92,7 +89,7 @@ fn leave_server(mount: &Entry, server: Server) -> Result<()> {
         clear(mount)?;
         let news = format!("{} is unmounted, and its server was ended{cause}", dir.display());
         ensure!(synced.is_ok(), "{news} before it could sync, so recent changes may be lost");
-        report::error(&anyhow!("{news} after a last sync"));
+        report::say(format!("{news} after a last sync"));
         return Ok(());
     }
     wappa_fuse::unmount(dir, Unmount::IfIdle).map_err(|error| refusal(dir, &error))?;
@@ -100,8 +97,8 @@ fn leave_server(mount: &Entry, server: Server) -> Result<()> {
         return synced.with_context(|| format!("{} is unmounted, but not synced", dir.display()));
     }
     // By now another mount may have the same device number.
-    let pid = |server: &Server| status::field(server.status(), "supervisor_pid");
-    await_release(dir, || Ok(Server::of(mount)?.is_none_or(|again| pid(&again) != pid(&server))))?;
+    let is_another = |now: Server| now.field("supervisor_pid") != server.field("supervisor_pid");
+    await_release(dir, || Ok(Server::of(mount)?.is_none_or(is_another)))?;
     server.wait().with_context(|| format!("{} is unmounted", dir.display()))
 }
 

@@ -86,7 +86,7 @@ fn tell(mount: &Entry, outcome: &Outcome, pending: Option<&Pending>) -> Result<(
         Outcome::Current => format!("at {VERSION} already"),
         Outcome::Skipped(why) => format!("skipped, since {why}"),
         Outcome::Failed(error) => {
-            report::error(&anyhow!("{dir} is not upgraded: {error:#}"));
+            report::say(format!("{dir} is not upgraded: {error:#}"));
             return Ok(());
         }
     };

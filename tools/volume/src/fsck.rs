@@ -71,7 +71,7 @@ pub fn run(declaration: &Declaration, args: &FsckArgs) -> Result<FsckStatus> {
     match outcome {
         Ok(found) => conclude(args, &found),
         Err(failure) if failure.errno() == Errno::EUCLEAN => {
-            report::error(&anyhow!("{shown}: {failure}"));
+            report::say(format!("{shown}: {failure}"));
             Ok(FsckStatus::Damaged)
         }
         Err(failure) => Err(anyhow!("cannot check {shown}: {failure}")),

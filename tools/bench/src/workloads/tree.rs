@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use wappa_os::report;
 
 use super::{Contents, Needs, Script, Sizes, Unit, Workload};
 use crate::program;
@@ -26,7 +27,7 @@ pub struct Sources(pub PathBuf);
 impl Sources {
     /// Takes the scale's part of the tree in `tarball`.
     pub fn prepare(dir: &Path, tarball: &Path, sizes: &Sizes) -> Result<Sources> {
-        program::progress("preparing the source tree");
+        report::say("preparing the source tree");
         let tree = dir.join("tree");
         fs::create_dir(&tree)?;
         let mut tar = program::command("tar")?;

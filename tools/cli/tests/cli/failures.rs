@@ -4,13 +4,9 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::thread;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 
 use crate::support::{Scratch, WAPPA, eventually, example, finish};
-
-fn pid(scratch: &Scratch, key: &str) -> Pid {
-    Pid::from_raw(scratch.status()[key].as_i64().unwrap() as i32).unwrap()
-}
 
 /// What `wappa_mount_up` says of `mnt`, which must be the same when all mounts are asked for.
 fn is_up(scratch: &Scratch) -> bool {
@@ -51,7 +47,7 @@ fn without_its_supervisor_a_mount_saves_its_files_and_gives_errors() {
     for host in ["fuse", "direct"] {
         let scratch = Scratch::formatted();
         scratch.wappa(&format!("mount img mnt -o commit=3600 --host {host}")).succeeds();
-        let supervisor = pid(&scratch, "supervisor_pid");
+        let supervisor = scratch.pid("supervisor_pid");
         let mut file = File::create(scratch.path("mnt/open")).unwrap();
         file.write_all(b"cached").unwrap();
         kill_process(supervisor, Signal::KILL).unwrap();
@@ -93,7 +89,7 @@ fn the_panic_of_a_server_with_no_standby_is_kept() {
 
     // That report is not taken for the next mount's.
     scratch.wappa("mount none mnt --fs memfs").succeeds();
-    kill_process(pid(&scratch, "supervisor_pid"), Signal::KILL).unwrap();
+    kill_process(scratch.pid("supervisor_pid"), Signal::KILL).unwrap();
     eventually(|| rustix::fs::statfs(scratch.path("mnt")).is_err());
     scratch.wappa("status mnt").refuses("its server is gone; clear");
 }

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::{FlockOperation, RenameFlags, fcntl_lock, flock};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 
 use crate::support::{Scratch, WAPPA, eventually};
 
@@ -13,10 +13,6 @@ fn mounted(environment: &str, arguments: &str) -> Scratch {
     let scratch = Scratch::formatted();
     scratch.shell(&format!("{environment} {WAPPA} mount img mnt {arguments}"));
     scratch
-}
-
-fn pid(scratch: &Scratch, key: &str) -> Pid {
-    Pid::from_raw(scratch.status()[key].as_i64().unwrap() as i32).unwrap()
 }
 
 fn finish(scratch: &Scratch) {
@@ -127,7 +123,7 @@ fn a_death_while_the_kernel_writes_back_is_recovered() {
 fn a_dead_standby_an_upgrade_and_a_replaced_program_change_nothing() {
     let scratch = Scratch::formatted();
     scratch.shell(&format!("cp {WAPPA} own; ./own mount img mnt; rm own; mkdir mnt/first"));
-    kill_process(pid(&scratch, "standby_pid"), Signal::KILL).unwrap();
+    kill_process(scratch.pid("standby_pid"), Signal::KILL).unwrap();
     scratch.signal_server(Signal::KILL);
     scratch.shell("mkdir mnt/second");
     assert_eq!(
@@ -148,7 +144,7 @@ fn a_dead_standby_an_upgrade_and_a_replaced_program_change_nothing() {
 fn a_standby_that_hangs_or_cannot_start_only_delays() {
     let scratch = mounted("", "-o deadline=0.2,commit=3600");
     scratch.shell("mkdir mnt/first");
-    kill_process(pid(&scratch, "standby_pid"), Signal::STOP).unwrap();
+    kill_process(scratch.pid("standby_pid"), Signal::STOP).unwrap();
     scratch.signal_server(Signal::KILL);
     let status = scratch.status();
     let [supervisor, standby, server] =
@@ -173,7 +169,7 @@ fn a_long_request_is_no_hang() {
 fn a_death_during_an_unmount_loses_nothing() {
     let scratch = mounted("WAPPA_FAULTS=during", "-o commit=3600");
     scratch.shell("mkdir mnt/recent");
-    kill_process(pid(&scratch, "supervisor_pid"), Signal::TERM).unwrap();
+    kill_process(scratch.pid("supervisor_pid"), Signal::TERM).unwrap();
     scratch.shell("flock img true");
     assert!(!scratch.is_mounted());
     scratch.wappa("mount img mnt").succeeds();

@@ -110,7 +110,7 @@ fn files(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
 /// Starting a program would close a copy of each open file, and so write its data back.
 fn crash(mount: &mount_table::Entry) {
     let server = Server::of(mount).unwrap().unwrap();
-    let pid = server.status().lines().find_map(|line| line.strip_prefix("server_pid=")).unwrap();
+    let pid = server.field("server_pid").unwrap();
     kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
 }
 

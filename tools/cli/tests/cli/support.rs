@@ -122,8 +122,13 @@ impl Scratch {
         serde_json::from_str(&self.wappa("status mnt --json").succeeds()).unwrap()
     }
 
+    /// The process that the status names under `key`.
+    pub fn pid(&self, key: &str) -> Pid {
+        Pid::from_raw(self.status()[key].as_i64().unwrap() as i32).unwrap()
+    }
+
     pub fn server(&self) -> Pid {
-        Pid::from_raw(self.status()["server_pid"].as_i64().unwrap() as i32).unwrap()
+        self.pid("server_pid")
     }
 
     pub fn signal_server(&self, signal: Signal) {

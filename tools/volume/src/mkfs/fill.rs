@@ -69,7 +69,7 @@ pub fn fill(declaration: &Declaration, mount: &Mount, top: &Path, survey: &Surve
     let Filler { dropped_xattrs, dropped_flags, .. } = { filler };
     let losses = [("extended attributes or ACLs", dropped_xattrs), ("chattr flags", dropped_flags)];
     for (what, count) in losses.into_iter().filter(|&(_, count)| count > 0) {
-        report::say(&format!("{} keeps no {what}; left out {count}", declaration.name()));
+        report::say(format!("{} keeps no {what}; left out {count}", declaration.name()));
     }
     Ok(())
 }
