@@ -6,6 +6,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use wappa::{Declaration, Layered};
+use wappa_lab::Lab;
 use wappa_provenance::Provenance;
 use wappa_server::Job;
 use wappa_shadow::Shadow;
@@ -28,6 +29,11 @@ pub static BUILT_IN: &[BuiltIn] = &[
     BuiltIn { declaration: &WAPPAFS_PROV, crate_dir: "provenance/wappafs-prov" },
     BuiltIn { declaration: &memfs::FILE_SYSTEM, crate_dir: "examples/memfs" },
 ];
+
+/// The crates of all the built-in file systems.
+pub fn crate_dirs(lab: &Lab) -> Vec<PathBuf> {
+    BUILT_IN.iter().map(|it| lab.source_dir().join(it.crate_dir)).collect()
+}
 
 #[derive(clap::Args)]
 pub struct Choice {

@@ -9,9 +9,8 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use wappa_lab::Lab;
 
-use crate::file_systems::BUILT_IN;
 use crate::release::VERSION;
-use crate::{mount_helper, sched};
+use crate::{file_systems, mount_helper, sched};
 
 const COMPLETIONS: [(Shell, &str); 3] = [
     (Shell::Bash, "bash-completion/completions/wappa"),
@@ -38,10 +37,8 @@ pub fn run(args: &Args) -> Result<()> {
         Part::Manuals { share } => write_manuals(share),
         Part::Dkms { hosts, hosted } => {
             let lab = Lab::new()?;
-            let top = lab.source_dir();
-            let file_systems: Vec<_> = BUILT_IN.iter().map(|it| top.join(it.crate_dir)).collect();
-            let policies = sched::BUILT_IN.map(|name| top.join("sched").join(name));
-            lab.dkms_trees(&file_systems, &policies, hosts, hosted)
+            let policies = sched::BUILT_IN.map(|name| sched::crate_dir(&lab, name));
+            lab.dkms_trees(&file_systems::crate_dirs(&lab), &policies, hosts, hosted)
         }
     }
 }

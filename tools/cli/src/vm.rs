@@ -10,7 +10,7 @@ use clap::{ArgMatches, Command, FromArgMatches};
 use wappa_lab::{Kernel, Kind, Lab, Payload, Project, VmOptions};
 use wappa_os::report;
 
-use crate::file_systems::BUILT_IN;
+use crate::file_systems::{BUILT_IN, crate_dirs};
 use crate::{run, sched};
 
 /// As with `env` and `timeout`, this status says that the fault is not the command's.
@@ -47,7 +47,7 @@ fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
         None => {
             let policies = sched::BUILT_IN.iter().filter(|_| options.kernel.has_sched_ext());
             let policies: Vec<_> = policies.map(|name| sched::crate_dir(&lab, name)).collect();
-            let file_systems = [built_in_file_systems(&lab), fs].concat();
+            let file_systems = [crate_dirs(&lab), fs].concat();
             assemble(&lab, options.kernel, &file_systems, &[policies, sched].concat())?
         }
         // The built-in modules would take minutes at first, and slow down every run after that.
@@ -72,11 +72,7 @@ fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
 
 /// Builds what a guest needs for the built-in file systems.
 pub fn payload(lab: &Lab, kernel: Kernel) -> Result<Payload> {
-    assemble(lab, kernel, &built_in_file_systems(lab), &[])
-}
-
-fn built_in_file_systems(lab: &Lab) -> Vec<PathBuf> {
-    BUILT_IN.iter().map(|it| lab.source_dir().join(it.crate_dir)).collect()
+    assemble(lab, kernel, &crate_dirs(lab), &[])
 }
 
 /// Builds the modules of these crates, and the programs that go with them.

@@ -27,7 +27,7 @@ use anyhow::{Context, Result};
 
 use self::source::Source;
 
-pub use build::{Headers, MAX_FRAME_BYTES, packaged_module};
+pub use build::{Headers, packaged_module};
 pub use project::{Facts, Kind, Project};
 pub use template::Dependency;
 pub use vm::{DiskCache, Payload, VmOptions};

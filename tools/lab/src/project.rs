@@ -80,10 +80,7 @@ impl Project {
 
     /// Compiles it for the kernel and applies the builder's rules, which takes no guest.
     pub fn check(&self, lab: &Lab) -> Result<()> {
-        match self.kind {
-            Kind::Fs => lab.check_file_system(&self.dir),
-            Kind::Sched => lab.check_policy(&self.dir),
-        }
+        lab.check(self.kind, &self.dir)
     }
 
     /// Builds the host's module and its own into `target/wappa/RELEASE`, and returns their paths.

@@ -43,11 +43,6 @@ pub(crate) struct BootFiles {
 }
 
 impl Lab {
-    /// The kernel's release, as `uname -r` prints it in the guest. Makes the root if need be.
-    pub fn kernel_release(&self, kernel: Kernel) -> Result<String> {
-        Ok(self.boot_files(kernel)?.release)
-    }
-
     /// The `.tar.xz` in Debian's linux-source package. Guests see it at the same path.
     pub fn linux_source(&self) -> Result<PathBuf> {
         self.tarball("linux-source")

@@ -27,7 +27,7 @@ impl Headers {
     /// The kernel's release, as `uname -r` prints it.
     pub(crate) fn release(&self, lab: &Lab) -> Result<String> {
         match self {
-            Self::Guest(kernel) => lab.kernel_release(*kernel),
+            Self::Guest(kernel) => Ok(lab.boot_files(*kernel)?.release),
             Self::At(dir) => {
                 let line = generated(dir, "utsrelease.h")?;
                 let release = line.split('"').nth(1).filter(|it| !it.contains('/'));

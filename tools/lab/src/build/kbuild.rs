@@ -71,8 +71,7 @@ pub struct Kbuild<'a> {
 }
 
 impl<'a> Kbuild<'a> {
-    pub fn open(lab: &'a Lab, headers: impl Into<Headers>) -> Result<Self> {
-        let headers = headers.into();
+    pub fn open(lab: &'a Lab, headers: Headers) -> Result<Self> {
         let release = headers.release(lab)?;
         let dir = lab.build_dir().join("modules").join(headers.id(&release)?);
         Ok(Self { lab, headers, release, _lock: files::lock(&dir)?, dir })

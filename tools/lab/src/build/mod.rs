@@ -32,14 +32,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-pub use self::checks::MAX_FRAME_BYTES;
 pub use self::dkms::packaged_module;
 pub use self::headers::Headers;
 use self::hosted::HostedCrate;
-use self::kbuild::{Kbuild, Sources};
+use self::kbuild::Sources;
 use self::module::KernelHost;
 use self::wrapper::{Host, Program};
-use crate::{Kernel, Lab, tool};
+use crate::{Kind, Lab, tool};
 
 const HOST_SOURCES: &str = "hosts/kernel/module";
 
@@ -73,18 +72,19 @@ const CRASHTEST: Program = Program {
     opt_level: 3,
 };
 
-impl Lab {
-    /// Builds `wappa.ko`, which every file system's module needs, and returns its path.
-    pub fn host_module(&self, kernel: Kernel) -> Result<PathBuf> {
-        let sources = (KERNEL.sources)(&self.source)?;
-        Kbuild::open(self, kernel)?.make(KERNEL.module, KERNEL.module, &sources)
+fn kernel_host(kind: Kind) -> KernelHost {
+    match kind {
+        Kind::Fs => KERNEL,
+        Kind::Sched => policy::KERNEL,
     }
+}
 
+impl Lab {
     /// Builds the file system whose crate is in `crate_dir`. Returns the paths of the `wappa.ko`
     /// that it needs, and of its module.
     ///
     /// The crate must export `pub static FILE_SYSTEM: wappa::Declaration`. The build fails on
-    /// `unsafe`, on a stack frame over [`MAX_FRAME_BYTES`] and on a writable static outside Wappa's
+    /// `unsafe`, on a large stack frame and on a writable static outside Wappa's
     /// services.
     pub fn file_system_modules(
         &self,
@@ -116,15 +116,14 @@ impl Lab {
         built.with_context(|| format!("cannot build {file}"))
     }
 
-    /// Runs clippy, with warnings denied, on a file system and the kernel host as the kernel gets
-    /// them.
-    pub fn kernel_clippy(&self, crate_dir: &Path) -> Result<()> {
-        rust_object::clippy(self, &HostedCrate::at(crate_dir)?, &KERNEL.rust)
+    /// Runs clippy, with warnings denied, on a crate and its host as they are compiled for the kernel.
+    pub fn clippy(&self, kind: Kind, crate_dir: &Path) -> Result<()> {
+        rust_object::clippy(self, &HostedCrate::at(crate_dir)?, &kernel_host(kind).rust)
     }
 
-    /// Compiles a file system for the kernel and checks the result, which takes no kernel's headers.
-    pub(crate) fn check_file_system(&self, crate_dir: &Path) -> Result<()> {
-        rust_object::build(self, &HostedCrate::at(crate_dir)?, &KERNEL.rust).map(drop)
+    /// Compiles a crate for the kernel and checks the result. This needs no kernel headers.
+    pub(crate) fn check(&self, kind: Kind, crate_dir: &Path) -> Result<()> {
+        rust_object::build(self, &HostedCrate::at(crate_dir)?, &kernel_host(kind).rust).map(drop)
     }
 
     pub(crate) fn program(&self, crate_dir: &Path, program: &Program) -> Result<PathBuf> {

@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
+use super::Headers;
 use super::hosted::HostedCrate;
 use super::kbuild::Sources;
 use super::module::KernelHost;
 use super::wrapper::{Host, Program};
-use super::{Headers, rust_object};
 use crate::{Lab, files};
 
 const fn policy_host(package: &'static str, dir: &'static str) -> Host {
@@ -45,16 +45,6 @@ impl Lab {
     /// path.
     pub fn policy_replay_program(&self, crate_dir: &Path) -> Result<PathBuf> {
         self.program(crate_dir, &REPLAY)
-    }
-
-    /// Runs clippy, with warnings denied, on a policy and its host as the kernel gets them.
-    pub fn policy_clippy(&self, crate_dir: &Path) -> Result<()> {
-        rust_object::clippy(self, &HostedCrate::at(crate_dir)?, &KERNEL.rust)
-    }
-
-    /// Compiles a policy for the kernel and checks the result, which takes no kernel's headers.
-    pub(crate) fn check_policy(&self, crate_dir: &Path) -> Result<()> {
-        rust_object::build(self, &HostedCrate::at(crate_dir)?, &KERNEL.rust).map(drop)
     }
 }
 
