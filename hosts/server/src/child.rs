@@ -14,14 +14,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use wappa_os::process::fd_path;
 
-use crate::link::{Link, Order, Received, Report};
+use crate::link::{Link, Order, Received, Reply};
 
 /// A server program.
 pub struct Program {
     path: PathBuf,
     /// Which of its file systems, if it has several.
     name: Option<OsString>,
-    /// What has been run, whatever has become of the path since.
+    /// The executable that was started, which stays valid if the path is replaced or removed.
     file: Option<File>,
 }
 
@@ -30,7 +30,7 @@ impl Program {
         Program { path: path.into(), name, file: None }
     }
 
-    /// The very code that `child` runs.
+    /// Makes later spawns run the executable that `child` runs.
     pub fn pinned_to(self, child: &Child) -> Program {
         Program { file: File::open(format!("/proc/{}/exe", child.pid())).ok(), ..self }
     }
@@ -52,21 +52,21 @@ impl Program {
 /// How a server has ended.
 #[derive(Clone)]
 pub enum End {
-    /// By its own account.
+    /// It exited by itself, and reported this outcome.
     Left(Result<(), String>),
-    /// With no successor, for this reason.
+    /// It died, and recovery failed for this reason.
     Lost(String),
-    /// Of this cause, in the middle of its work.
+    /// It died of this cause. A recovery may follow.
     Died(String),
 }
 
-/// Dropping it kills the process.
+/// A running server and the link to it. Dropping this kills the process.
 pub struct Child {
     link: Link,
-    /// A server in the foreground is a thread.
+    /// `None` for a server in the foreground, which is a thread.
     process: RefCell<Option<process::Child>>,
     orders: Cell<u64>,
-    /// Since when it serves.
+    /// When it began to serve.
     serving: Cell<Option<Instant>>,
     has_given_status: Cell<bool>,
     end: RefCell<Option<End>>,
@@ -90,7 +90,7 @@ impl Child {
         self.serving.get().is_some()
     }
 
-    /// Whether it was seen to be well, after it had begun to serve.
+    /// Whether it has answered a status request, which shows that it started well.
     pub fn has_given_status(&self) -> bool {
         self.has_given_status.get()
     }
@@ -99,24 +99,24 @@ impl Child {
         self.serving.get().is_some_and(|since| since.elapsed() >= time)
     }
 
-    /// Gives an order that has no answer. If the server is gone, that shows soon enough.
-    pub fn tell(&self, order: &Order) {
+    /// Sends an order that has no answer. If the server is gone, the next `receive` fails.
+    pub fn notify(&self, order: &Order) {
         let _ = self.link.send(0, order, &[]);
     }
 
     pub fn order(&self, order: &Order, files: &[BorrowedFd]) {
         self.orders.set(self.orders.get() + 1);
-        // If this fails, the server's last words say more.
+        // If this fails, the next `receive` tells why.
         let _ = self.link.send(self.orders.get(), order, files);
     }
 
     /// The next answer to the last order, unless none comes in time.
-    pub fn answer(&self, timeout: Option<Duration>) -> Result<Option<Received<Report>>> {
+    pub fn answer(&self, timeout: Option<Duration>) -> Result<Option<Received<Reply>>> {
         let started = Instant::now();
         loop {
-            match self.hear(timeout.map(|timeout| timeout.saturating_sub(started.elapsed())))? {
+            match self.receive(timeout.map(|timeout| timeout.saturating_sub(started.elapsed())))? {
                 Some(late) if late.number != self.orders.get() => {}
-                Some(Received { message: Report::Refused(why), .. }) => bail!("{why}"),
+                Some(Received { message: Reply::Refused(why), .. }) => bail!("{why}"),
                 answer => return Ok(answer),
             }
         }
@@ -127,44 +127,46 @@ impl Child {
         order: &Order,
         files: &[BorrowedFd],
         timeout: Option<Duration>,
-    ) -> Result<Received<Report>> {
+    ) -> Result<Received<Reply>> {
         self.order(order, files);
         self.answer(timeout)?.context("it did not answer in time")
     }
 
-    /// The next report. It fails once the server has ended.
-    pub fn hear(&self, timeout: Option<Duration>) -> Result<Option<Received<Report>>> {
+    /// The next message from the server. This fails once the server has ended.
+    pub fn receive(&self, timeout: Option<Duration>) -> Result<Option<Received<Reply>>> {
         if self.end.borrow().is_none() {
-            let heard = self.link.receive(timeout);
-            match heard.as_ref().map(|it| it.as_ref().map(|it| &it.message)) {
-                Ok(Some(Report::Ended(complaint))) => {
-                    self.pronounce(End::Left(complaint.clone().map_or(Ok(()), Err)));
+            let received = self.link.receive(timeout);
+            match received.as_ref().map(|it| it.as_ref().map(|it| &it.message)) {
+                Ok(Some(Reply::Ended(error))) => {
+                    self.set_end(End::Left(error.clone().map_or(Ok(()), Err)));
                 }
-                Ok(Some(Report::Panicked(account))) => self.kill(account.clone()),
-                Ok(report) => {
-                    match report {
-                        Some(Report::Serving { .. }) => self.serving.set(Some(Instant::now())),
-                        Some(Report::Status(Some(_))) => self.has_given_status.set(true),
+                Ok(Some(Reply::Panicked(message))) => self.kill(message.clone()),
+                Ok(reply) => {
+                    match reply {
+                        Some(Reply::Serving { .. }) => self.serving.set(Some(Instant::now())),
+                        Some(Reply::Status(Some(_))) => self.has_given_status.set(true),
                         _ => {}
                     }
-                    return heard;
+                    return received;
                 }
                 Err(error) => {
                     let status = self.reap().map(|status| format!(" ({status})"));
-                    self.pronounce(End::Died(format!("{error:#}{}", status.unwrap_or_default())));
+                    self.set_end(End::Died(format!("{error:#}{}", status.unwrap_or_default())));
                 }
             }
         }
         Err(self.outcome().and_then(Result::err).unwrap_or_else(|| anyhow!("the mount has ended")))
     }
 
-    /// Returns when all the process's I/O has ended.
+    /// Kills the server, and returns when all its I/O has ended.
     pub fn kill(&self, cause: String) {
         self.reap();
-        self.pronounce(End::Died(cause));
+        self.set_end(End::Died(cause));
     }
 
-    /// A server that has served may leave a thread [behind](crate::apart) until its successor does.
+    /// Kills the process and returns its status. A server that has served may have an
+    /// [isolated](crate::isolated) thread that cannot end until a successor serves. So this waits only
+    /// for the link to close, and reads the status from `/proc`.
     fn reap(&self) -> Option<ExitStatus> {
         let mut process = self.process.borrow_mut();
         let process = process.as_mut()?;
@@ -177,7 +179,7 @@ impl Child {
         stat.split_whitespace().next_back()?.parse().ok().map(ExitStatus::from_raw)
     }
 
-    pub fn pronounce(&self, end: End) {
+    pub fn set_end(&self, end: End) {
         self.end.replace(Some(end));
     }
 
@@ -210,7 +212,7 @@ impl Drop for Child {
         if let Some(mut process) = self.process.take()
             && matches!(process.try_wait(), Ok(None))
         {
-            // Without a thread it stays a zombie, until the mount ends.
+            // If no thread can be started, the process stays a zombie until the mount ends.
             let _ = thread::Builder::new().spawn(move || process.wait());
         }
     }

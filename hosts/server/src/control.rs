@@ -1,11 +1,13 @@
 //! How the tools reach the supervisor of a mount.
 //!
-//! It listens on the abstract Unix socket `wappa/MAJOR:MINOR/RANDOM`, which is found through
-//! `/proc/net/unix`. Nobody can take such a name first, and a tool believes only a peer that runs
-//! as the mount's owner. The supervisor greets each connection with its status, as lines of
-//! `key=value` and an empty one. It listens only to root and the owner, who may then ask for an
-//! upgrade, in a line of JSON that it answers with another, or announce an unmount. When it has let go of the image it sends
-//! them a last line: `ok`, or what went wrong.
+//! The supervisor listens on the abstract Unix socket `wappa/MAJOR:MINOR/RANDOM`, which a tool finds in
+//! `/proc/net/unix`. The random part keeps others from taking the name first, and a tool trusts only a
+//! peer that runs as the mount's owner.
+//!
+//! The supervisor sends each new connection its status, as lines of `key=value` and an empty line. Root
+//! and the owner may then announce an unmount, or ask for an upgrade in a line of JSON, which is
+//! answered with another. When the supervisor has released the image, it sends them a last line: `ok`,
+//! or what went wrong.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -83,7 +85,7 @@ impl Server {
         Ok(None)
     }
 
-    /// A server whose mount has ended hangs up instead.
+    /// Reads the status. Returns `None` if the mount has ended, in which case the supervisor hangs up.
     fn greeted(stream: UnixStream) -> io::Result<Option<Server>> {
         stream.set_read_timeout(Some(GREETING_TIMEOUT))?;
         let (mut stream, mut status) = (BufReader::new(stream), String::new());
@@ -112,7 +114,7 @@ impl Server {
     /// Asks for an upgrade, and waits for its outcome.
     pub fn upgrade(mut self, upgrade: &Upgrade) -> Result<Upgraded> {
         let mut line = serde_json::to_string(upgrade)? + "\n";
-        // If the supervisor has hung up, so much shows in the answer.
+        // If the supervisor has hung up, the missing answer shows it.
         let _ = self.stream.get_ref().write_all(mem::take(&mut line).as_bytes());
         let _ = self.stream.read_line(&mut line);
         let answer = serde_json::from_str::<Result<Upgraded, String>>(&line);
@@ -147,7 +149,7 @@ pub(crate) struct Listener {
     socket: UnixListener,
     /// The tools that may ask for something, or be waiting for the last line.
     trusted: Vec<Tool>,
-    /// Watches all of the above.
+    /// An epoll instance for the socket and the connections.
     watcher: OwnedFd,
 }
 
@@ -172,7 +174,7 @@ impl Listener {
         Ok(Listener { socket, trusted: Vec::new(), watcher })
     }
 
-    pub fn attend(&mut self, supervisor: &mut Supervisor) {
+    pub fn serve_tools(&mut self, supervisor: &mut Supervisor) {
         self.trusted.retain_mut(|tool| {
             let is_quiet =
                 readable([tool.stream.as_fd()], Some(Duration::ZERO)).is_ok_and(|it| it == [false]);
@@ -218,7 +220,7 @@ fn watch(watcher: &OwnedFd, source: impl AsFd) -> io::Result<()> {
     Ok(epoll::add(watcher, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
 }
 
-/// Fails if the tool has hung up, or has not sent its request in one piece.
+/// Answers one request. Fails if the tool has hung up, or has sent only a part of the request.
 fn answer(tool: &mut Tool, supervisor: &mut Supervisor) -> Result<()> {
     let (mut stream, mut line) = (&tool.stream, String::new());
     BufReader::new(stream.take(MAX_REQUEST_BYTES)).read_line(&mut line)?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use wappa_oplog::{OpLog, faults};
 use wappa_os::{ImageDevice, Monitor};
 
-use crate::apart;
+use crate::isolated;
 
 pub type ServerDevice = ImageDevice<Supervised>;
 
@@ -47,7 +47,7 @@ impl Monitor for Supervised {
         let Some(file) = self.background.as_ref().filter(|_| !is_awaited) else {
             return image.sync_data();
         };
-        match apart::run(file.as_fd(), || file.sync_data()) {
+        match isolated::run(file.as_fd(), || file.sync_data()) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => image.sync_data(),
             flushed => flushed,
         }

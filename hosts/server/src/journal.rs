@@ -12,7 +12,7 @@ pub struct Journal {
     log: Arc<OpLog>,
     is_for_shadow: bool,
     reporter: Option<Tracer>,
-    /// What there was when the file system asked.
+    /// The contents of the op log when the file system called `resume`.
     history: Mutex<Option<History>>,
 }
 
@@ -25,7 +25,7 @@ impl Journal {
         Journal { log, is_for_shadow, reporter, history: None.into() }
     }
 
-    /// Whether the file system has taken part, and so can be recovered.
+    /// Whether the file system uses the journal, without which it cannot be recovered.
     pub fn is_used(&self) -> bool {
         self.history.lock().is_some()
     }
@@ -69,11 +69,11 @@ impl wappa::Journal for Journal {
 }
 
 /// Writes the dead server's calls into a report.
-pub fn recount(history: &History, report: &Tracer) {
+pub fn report_calls(history: &History, report: &Tracer) {
     let mut batch = Vec::new();
     for call in history.calls() {
         let Ok(Record { context, op, result, .. }) = Record::decode(&call.record) else { continue };
-        // The log has no call that only set blocks aside, but a replay needs it.
+        // The op log omits `allocate`, which only reserves blocks, but a replay needs that call.
         if let Op::Written { ino, completion } = op {
             let mut bare = ContextRecord::default();
             (bare.caller, bare.now) = (context.caller, context.now);

@@ -1,4 +1,4 @@
-//! The three ways in which a server comes to serve: a new mount, an upgrade and a recovery.
+//! The three ways in which a server starts: a new mount, an upgrade and a recovery.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -19,27 +19,27 @@ use wappa_os::{Image, ImageDevice, logging};
 
 use crate::device::{self, ServerDevice};
 use crate::journal::Journal;
-use crate::link::{Brief, Estate, Link, Mounted, Order, Received, Report, Succession};
-use crate::server::{Duty, Server, next_order};
+use crate::link::{MountSpec, PausedState, Link, Mounted, Order, Received, Reply, RecoveryPlan};
+use crate::server::{Unfinished, Server, next_order};
 
 /// Follows the first orders. Returns the server, with the number of the order that it has yet to
 /// answer.
 pub fn launch(declaration: &Declaration, link: Arc<Link>) -> Result<(Server, u64)> {
     let Received { number, message, files } = next_order(&link)?;
     let mut files = files.into_iter();
-    let (brief, mounted) = match message {
-        Order::Start(brief) => return Parts::new(declaration, link, brief, files)?.start(number),
-        Order::StandBy(brief, mounted) => (brief, mounted),
+    let (spec, mounted) = match message {
+        Order::Start(spec) => return Parts::new(declaration, link, spec, files)?.start(number),
+        Order::StandBy(spec, mounted) => (spec, mounted),
         _ => bail!("the first order is out of place"),
     };
     let fuse = files.next().context("the FUSE device is missing")?;
-    let mut parts = Parts::new(declaration, link, brief, files)?;
+    let mut parts = Parts::new(declaration, link, spec, files)?;
     parts.mount.start = Start::Resuming;
-    parts.link.send(number, &Report::Done, &[])?;
+    parts.link.send(number, &Reply::Done, &[])?;
 
     let Received { number, message, mut files } = next_order(&parts.link)?;
     match message {
-        Order::TakeOver(estate) => parts.take_over(number, estate, files, fuse, mounted),
+        Order::TakeOver(paused) => parts.take_over(number, paused, files, fuse, mounted),
         Order::Recover(succession) => {
             Ok((parts.recover(succession, files.pop(), fuse, mounted)?, number))
         }
@@ -51,44 +51,44 @@ pub fn launch(declaration: &Declaration, link: Arc<Link>) -> Result<(Server, u64
 struct Parts<'a> {
     declaration: &'a Declaration,
     link: Arc<Link>,
-    /// As the host's data mover has it. The file system's is made from this.
+    /// The mount as the host's data path sees it. `mount_with` derives the file system's from this.
     mount: Mount,
     device: Option<Arc<ServerDevice>>,
     notifier: Arc<Notifier>,
     log: Arc<OpLog>,
     is_recoverable: bool,
     tracers: Vec<Tracer>,
-    door: Option<Arc<Door>>,
+    direct: Option<Arc<Door>>,
 }
 
 impl<'a> Parts<'a> {
     fn new(
         declaration: &'a Declaration,
         link: Arc<Link>,
-        brief: Brief,
+        spec: MountSpec,
         mut files: impl Iterator<Item = OwnedFd>,
     ) -> Result<Self> {
-        logging::set_source(&brief.source);
-        host::verify_memory(brief.is_recoverable && !faults::asks_for("trusting"));
+        logging::set_source(&spec.source);
+        host::verify_memory(spec.is_recoverable && !faults::asks_for("trusting"));
         let log = Arc::new(OpLog::adopt(files.next().context("the op log is missing")?)?);
-        let trace = if brief.is_recorded { files.next() } else { None };
-        let door = brief.door.map(|setup| {
-            let files = files.next().zip(files.next()).context("the lobby is missing")?;
+        let trace = if spec.is_recorded { files.next() } else { None };
+        let direct = spec.direct.map(|setup| {
+            let files = files.next().zip(files.next()).context("the direct host's listener is missing")?;
             anyhow::Ok(Door::new(setup, files.into(), &log)?)
         });
-        let door = door.transpose()?;
-        let open = |file| ImageDevice::new(Image::inherit(File::from(file), brief.read_only)?);
+        let direct = direct.transpose()?;
+        let open = |file| ImageDevice::new(Image::inherit(File::from(file), spec.read_only)?);
         let device = files.next().map(open).transpose()?;
         let device = device.map(|device| Arc::new(device::supervised(device, log.clone())));
-        let notifier = Arc::new(Notifier::isolated_by(crate::apart::keep_only));
+        let notifier = Arc::new(Notifier::isolated_by(crate::isolated::keep_only));
         let mut mount = Mount::new(device.iter().map(|device| device.clone() as _).collect())?;
-        (mount.source, mount.options) = (brief.source.into_vec(), brief.options);
-        (mount.read_only, mount.invalidate) = (brief.read_only, notifier.clone());
-        mount.cache_bytes = brief.cache_bytes.unwrap_or(mount.cache_bytes);
-        mount.key = brief.key.into_vec();
+        (mount.source, mount.options) = (spec.source.into_vec(), spec.options);
+        (mount.read_only, mount.invalidate) = (spec.read_only, notifier.clone());
+        mount.cache_bytes = spec.cache_bytes.unwrap_or(mount.cache_bytes);
+        mount.key = spec.key.into_vec();
         let tracers = Vec::from_iter(trace.map(|file| Tracer::new(TraceFile::new(file), &mount)));
-        let is_recoverable = brief.is_recoverable;
-        Ok(Parts { declaration, link, mount, device, notifier, log, is_recoverable, tracers, door })
+        let is_recoverable = spec.is_recoverable;
+        Ok(Parts { declaration, link, mount, device, notifier, log, is_recoverable, tracers, direct })
     }
 
     fn start(mut self, number: u64) -> Result<(Server, u64)> {
@@ -105,7 +105,7 @@ impl<'a> Parts<'a> {
         }
         let fs = self.stack(fs)?;
         self.report_ready(number, &*fs)?;
-        // After a failure the device may be someone else's, so `fs` ends as in a crash.
+        // After a failure the device may be someone else's, so `fs` is dropped without an unmount.
         let Received { number, message: Order::Serve(mounted), mut files } =
             next_order(&self.link)?
         else {
@@ -117,11 +117,12 @@ impl<'a> Parts<'a> {
         Ok((self.assemble(session, mounted), number))
     }
 
-    /// Until the last order it is fenced off, and its death changes nothing.
+    /// Takes over in an upgrade. Until `Accept` the device is fenced, so this server's death changes
+    /// nothing.
     fn take_over(
         self,
         number: u64,
-        estate: Estate,
+        paused: PausedState,
         pages: Vec<OwnedFd>,
         fuse: OwnedFd,
         mounted: Mounted,
@@ -129,7 +130,7 @@ impl<'a> Parts<'a> {
         self.device.iter().for_each(|device| device.set_fenced(true));
         host::pause_workers(Duration::ZERO);
         let pages = pages.try_into().map_err(|_| anyhow!("pages are missing"))?;
-        let takeover = Takeover::new(&estate.state)?;
+        let takeover = Takeover::new(&paused.state)?;
         let connection =
             Connection::take_over(fuse, mounted.settings, self.log.clone(), &takeover)?;
         let mount = self.mount_with(&Arc::new(Journal::new(self.log.clone())));
@@ -144,17 +145,17 @@ impl<'a> Parts<'a> {
         };
         // SAFETY: the predecessor has been paused since it described them, and once the supervisor
         // has accepted a successor it never lets the predecessor resume.
-        unsafe { server.pages.adopt(estate.ledger, pages) }?;
-        tracers.iter().for_each(|tracer| tracer.describe(declaration, bare_context(), &mount));
+        unsafe { server.pages.adopt(paused.ledger, pages) }?;
+        tracers.iter().for_each(|tracer| tracer.describe(declaration, empty_context(), &mount));
         server.device.iter().for_each(|device| device.set_fenced(false));
         host::resume_workers();
         Ok((server, number))
     }
 
-    /// The predecessor is gone, with all its I/O.
+    /// Takes over from a dead server, all of whose I/O has ended.
     fn recover(
         mut self,
-        Succession { is_shadow, tells_calls, forgets }: Succession,
+        RecoveryPlan { is_shadow, reports_calls, forgets }: RecoveryPlan,
         report: Option<OwnedFd>,
         fuse: OwnedFd,
         mounted: Mounted,
@@ -162,7 +163,7 @@ impl<'a> Parts<'a> {
         let report = report.map(TraceFile::new);
         let reporter = report.clone().map(|file| Tracer::new(file, &self.mount));
         let journal = Arc::new(Journal::inherited(self.log.clone(), is_shadow, reporter.clone()));
-        let reporter = reporter.filter(|_| tells_calls);
+        let reporter = reporter.filter(|_| reports_calls);
         self.tracers.extend(reporter.clone());
         let (cx, mut mount) = (own_context(), self.mount_with(&journal));
         let fs = if is_shadow {
@@ -178,14 +179,14 @@ impl<'a> Parts<'a> {
 
         let history = journal.history().context("the file system has not resumed")?;
         if let Some(reporter) = reporter {
-            reporter.describe(self.declaration, bare_context(), &mount);
-            crate::journal::recount(&history, &reporter);
+            reporter.describe(self.declaration, empty_context(), &mount);
+            crate::journal::report_calls(&history, &reporter);
         }
         let connection = Connection::new(fuse, mounted.settings, self.log.clone());
         let mut session = self.session(connection, self.stack(fs)?)?;
         session.succeed(history.answers, is_shadow);
         let mut server = self.assemble(session, mounted);
-        server.duty = Some(Duty { is_shadow, forgets, report });
+        server.unfinished = Some(Unfinished { is_shadow, forgets, report });
         faults::recovering("resent");
         Ok(server)
     }
@@ -205,13 +206,13 @@ impl<'a> Parts<'a> {
         let fs = self.tracers.iter().cloned().fold(fs, host::observed);
         let is_mapped = fs.config().data_path == DataPath::Mapped;
         let fs = wappa::streamed(fs, &self.mount)?;
-        let Some(door) = &self.door else { return Ok(fs) };
+        let Some(direct) = &self.direct else { return Ok(fs) };
         let device = self.device.as_ref().filter(|_| is_mapped);
-        Ok(door.stack(fs, device.map(|it| it.image().file().try_clone()).transpose()?))
+        Ok(direct.stack(fs, device.map(|it| it.image().file().try_clone()).transpose()?))
     }
 
     fn report_ready(&self, number: u64, fs: &dyn FileSystem) -> Result<()> {
-        let ready = Report::Ready {
+        let ready = Reply::Ready {
             name: self.declaration.name().into(),
             version: self.declaration.version().into(),
             config: fs.config(),
@@ -228,18 +229,19 @@ impl<'a> Parts<'a> {
     fn assemble(self, session: Session, mounted: Mounted) -> Server {
         Server {
             session: session.serving(self.declaration, mounted.number.clone()).into(),
-            door: self.door,
+            direct: self.direct,
             link: self.link,
             device: self.device,
             pages: self.mount.pages,
             mount_number: mounted.number,
-            duty: None,
+            unfinished: None,
         }
     }
 }
 
-/// For a file system that went on from another's state, and so has drawn nothing that matters.
-fn bare_context() -> ContextRecord<'static> {
+/// The context to record for a file system that continues from another's state. A replay needs none of
+/// the times and random numbers that it has used.
+fn empty_context() -> ContextRecord<'static> {
     ContextRecord::record(&own_context(), |_| ()).1
 }
 

@@ -9,14 +9,16 @@
 //! That program has the subcommands of [`Job`], and is what `wappa --fs PATH`
 //! runs. For the file systems built into it, `wappa` calls [`Job::run`] instead.
 //!
-//! A mount is three processes of such programs: a `supervisor` that stays, a `server` that runs the
-//! file system until an upgrade or a `recovery` replaces it, and a standby. They talk over a `link`.
+//! A mount is three processes of such a program. The supervisor (`supervisor.rs`) lasts as long as the
+//! mount. The server (`server.rs`) runs the file system until an upgrade or a recovery (`recovery.rs`)
+//! replaces it. The standby is a second server that waits to take over. The supervisor talks to each
+//! server over a socket (`link.rs`), and to the `wappa` command over another ([`control`]).
 
-mod apart;
 mod child;
 mod command_line;
 mod detach;
 mod device;
+mod isolated;
 mod job;
 mod journal;
 mod launch;
@@ -27,8 +29,10 @@ mod options;
 mod recovery;
 mod server;
 mod signals;
+#[cfg(debug_assertions)]
+mod stress;
 mod supervisor;
-mod vigil;
+mod watchdog;
 
 pub mod control;
 pub mod reports;

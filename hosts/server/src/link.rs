@@ -27,27 +27,27 @@ use wappa_fuse::Settings;
 const INTERFACE: u32 = 1;
 pub const DIED: &str = "it has died";
 const MAX_DESCRIPTORS: usize = 8;
-/// Whoever has begun a message has all of it at hand, and whoever is sent one is waiting for it.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The limit for transferring one message. The sender has all of it ready, and the receiver is waiting.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What a server must know of the mount.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Brief {
+pub struct MountSpec {
     pub source: ByteBuf,
     pub options: Options,
     /// See [`wappa::Mount::key`].
     pub key: ByteBuf,
     pub read_only: bool,
     pub cache_bytes: Option<u64>,
-    /// Whether a death is followed by a recovery. At the start, only whether it may be.
+    /// Whether a death is followed by a recovery. In `Start` this says only that the options allow one.
     pub is_recoverable: bool,
     /// Whether there is a trace.
     pub is_recorded: bool,
-    /// For the direct host.
-    pub door: Option<wappa_direct::Setup>,
+    /// The settings of the direct host, if the mount uses it.
+    pub direct: Option<wappa_direct::Setup>,
 }
 
-/// What the kernel has made of it.
+/// What is known once the kernel has mounted the volume.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Mounted {
     pub settings: Settings,
@@ -55,55 +55,60 @@ pub struct Mounted {
     pub number: String,
 }
 
-/// A paused server's state. Its descriptors are the file system's pages.
+/// A paused server's state. The descriptors that come with it hold the file system's pages.
 #[derive(Serialize, Deserialize)]
-pub struct Estate {
+pub struct PausedState {
     pub state: ByteBuf,
     pub ledger: Ledger,
-    /// By the monotonic clock.
+    /// When the pause began, by the monotonic clock.
     pub paused_at_ns: u64,
 }
 
 /// What a dead server's successor is to do.
 #[derive(Serialize, Deserialize)]
-pub struct Succession {
+pub struct RecoveryPlan {
     /// Whether to run the shadow, and only until the old requests are served.
     pub is_shadow: bool,
     /// Whether to put the calls into the report.
-    pub tells_calls: bool,
+    pub reports_calls: bool,
     /// The inodes that the dead server was forgetting.
     pub forgets: Vec<u64>,
 }
 
-/// From a supervisor. Those that are not answered say so.
+/// A message from the supervisor. The server answers it unless its description says otherwise.
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// Start the file system. With the op log, and then those that exist of the trace, the lobby's
-    /// two and the image.
-    Start(Brief),
-    /// With the FUSE device.
+    /// Start the file system. The descriptors are the op log and then, where they exist, the trace, the
+    /// direct listener's two and the image.
+    Start(MountSpec),
+    /// Begin to serve. The descriptor is the FUSE device.
     Serve(Mounted),
-    /// Get ready to take over. With the FUSE device, and then as for `Start`.
-    StandBy(Brief, Mounted),
-    TakeOver(Estate),
+    /// Get ready to take over. The descriptors are the FUSE device and then those of `Start`.
+    StandBy(MountSpec, Mounted),
+    /// Load the state of a paused server, but change nothing yet.
+    TakeOver(PausedState),
+    /// The upgrade is final, so begin to serve.
     Accept,
-    /// With the report, if there is one. `Serving` answers, and `Done` when the old requests are.
-    Recover(Succession),
+    /// Take over from a dead server. The descriptor is the report, if there is one. The server answers
+    /// `Serving` at once, and `Done` when it has served the interrupted requests.
+    Recover(RecoveryPlan),
 
     Status,
+    /// Do what shortens the pause of an upgrade, while still serving.
     Prepare,
+    /// Pause within this time, and send the state.
     HandOver(Duration),
     /// The upgrade is off. No answer.
     Resume,
     /// A successor serves. No answer.
     Retire,
-    /// Unmount. No answer, but [`Report::Ended`] follows.
+    /// Unmount. No answer, but [`Reply::Ended`] follows.
     Leave,
 }
 
-/// From a server.
+/// A message from a server.
 #[derive(Serialize, Deserialize)]
-pub enum Report {
+pub enum Reply {
     Done,
     Refused(String),
     /// For `Start` and `TakeOver`.
@@ -120,14 +125,15 @@ pub enum Report {
     },
     /// Lines of `key=value`, or nothing once the mount has ended.
     Status(Option<String>),
-    HandedOver(Estate),
-    /// Unasked: the server is about to exit, with this complaint or none.
+    HandedOver(PausedState),
+    /// Sent without an order: the server is about to exit, with this error or none.
     Ended(Option<String>),
-    /// Unasked, likewise.
+    /// Sent without an order: the server has panicked, with this message.
     Panicked(String),
 }
 
-/// A report has the number of the order that it answers, since it may come too late.
+/// A message and its descriptors. A reply has the number of the order that it answers, so that a late
+/// one can be ignored.
 pub struct Received<T> {
     pub number: u64,
     pub message: T,
@@ -163,8 +169,8 @@ impl Link {
     }
 
     fn new(socket: UnixStream) -> Result<Link> {
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TRANSFER_TIMEOUT))?;
+        socket.set_write_timeout(Some(TRANSFER_TIMEOUT))?;
         Ok(Link { socket, sending: Mutex::default() })
     }
 
@@ -205,13 +211,13 @@ impl Link {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let (mut passed, mut len) = (RecvAncillaryBuffer::new(&mut space), [0; 4]);
         let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
-        let heard = rustix::net::recvmsg(
+        let received = rustix::net::recvmsg(
             &self.socket,
             &mut [IoSliceMut::new(&mut len)],
             &mut passed,
             flags,
         );
-        if !heard.is_ok_and(|heard| heard.bytes == len.len()) {
+        if !received.is_ok_and(|received| received.bytes == len.len()) {
             bail!(DIED);
         }
         let mut files = Vec::new();

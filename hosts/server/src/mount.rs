@@ -21,12 +21,12 @@ use wappa_os::{Image, Use, logging, mount_table, report};
 
 use crate::child::{Child, Program};
 use crate::control::Listener;
-use crate::link::{Brief, Link, Mounted, Order};
+use crate::link::{MountSpec, Link, Mounted, Order};
 use crate::options::Standby;
 use crate::recovery::Recovery;
 use crate::signals::Signals;
 use crate::supervisor::{Identity, Supervisor};
-use crate::vigil::Vigil;
+use crate::watchdog::Watchdog;
 use crate::{MountOptions, detach, oom, reports, server};
 
 /// The arguments of `mount`.
@@ -71,8 +71,8 @@ pub(crate) fn run(declaration: &Declaration, args: &MountArgs) -> Result<ExitCod
     if !args.foreground && !detach::is_detached() {
         return detach::spawn();
     }
-    // Writing back dirty pages needs the server, so its own allocations must not wait for that.
-    // Only root may say so, and servers inherit it.
+    // Writing back dirty pages needs the server, so its own allocations must not wait for writeback.
+    // Only root can set this flag, and servers inherit it.
     let _ = rustix::process::configure_io_flusher_behavior(true);
     if !args.foreground {
         return supervise(declaration, args, || {
@@ -98,8 +98,8 @@ fn supervise(
 ) -> Result<ExitCode> {
     let (signals, dir) = (Signals::catch()?, mount_point(&args.dir)?);
     let mut supervisor = start(declaration, args, &dir, first)?;
-    logging::set_source(&supervisor.brief.source);
-    let listener = attend(&mut supervisor).inspect_err(|_| abandon(&dir));
+    logging::set_source(&supervisor.spec.source);
+    let listener = start_serving(&mut supervisor).inspect_err(|_| abandon(&dir));
     let mut listener = listener?;
     log::info!("mounted at {}", dir.display());
     let outcome = supervisor.run(&mut listener, &signals);
@@ -129,7 +129,7 @@ fn start(
     declaration.check_options(&options.own)?;
     let key = wappa::host::read_key(&options.own)?;
     if !key.is_empty() {
-        // A core dump would hold it. Servers inherit the limit.
+        // A core dump would hold the key. Servers inherit the limit.
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
     }
     if declaration.is_read_only() {
@@ -146,7 +146,7 @@ fn start(
     request.check()?;
     let reports = reports::choose(options.reports.as_deref(), dir)?;
 
-    let (mut image, mut witness, mut claim, mut placeholder) = (None, None, None, None);
+    let (mut image, mut error_probe, mut claim, mut placeholder) = (None, None, None, None);
     if declaration.needs_device() {
         let usage = if options.read_only() { Use::Read } else { Use::Write };
         let mut opened = Image::open(&args.image, usage)?;
@@ -158,15 +158,15 @@ fn start(
             let device = placeholder.as_ref().map(LoopDevice::path).or(device);
             request.block_device = device.map(Path::to_owned);
         }
-        witness = opened.reopen().ok();
+        error_probe = opened.reopen().ok();
         (image, claim) = (Some(opened.file().try_clone()?), taken);
     }
 
     let log = OpLog::new().context("cannot make the op log")?;
     let trace = args.record.as_deref().map(NewTrace::create).transpose()?;
-    let lobby =
-        options.direct.clone().map(Lobby::new).transpose().context("cannot open the lobby")?;
-    let mut brief = Brief {
+    let direct_listener =
+        options.direct.clone().map(Lobby::new).transpose().context("cannot open the direct host's listener")?;
+    let mut spec = MountSpec {
         source: args.image.as_os_str().as_bytes().to_vec().into(),
         read_only: options.read_only(),
         cache_bytes: options.cache_bytes,
@@ -174,7 +174,7 @@ fn start(
         key: key.into(),
         is_recoverable: options.standby != Some(Standby::Off) && !args.foreground,
         is_recorded: trace.is_some(),
-        door: lobby.as_ref().map(Lobby::setup),
+        direct: direct_listener.as_ref().map(Lobby::setup),
     };
     let ((program, server), mut files) = (first()?, vec![log.as_fd()]);
     let mut scores = oom::Scores::new();
@@ -182,8 +182,8 @@ fn start(
         scores.protect_supervisor();
     }
     files.extend(trace.iter().map(|trace| trace.file().as_fd()));
-    files.extend(lobby.iter().flat_map(Lobby::files).chain(image.iter().map(AsFd::as_fd)));
-    let ready = server.ask(&Order::Start(brief.clone()), &files, None).and_then(Identity::try_from);
+    files.extend(direct_listener.iter().flat_map(Lobby::files).chain(image.iter().map(AsFd::as_fd)));
+    let ready = server.ask(&Order::Start(spec.clone()), &files, None).and_then(Identity::try_from);
     let identity = ready.with_context(|| format!("cannot mount {}", args.image.display()))?;
     let lacks = match options.standby {
         Some(Standby::On | Standby::Shadow) if !identity.is_recoverable => Some("standby"),
@@ -195,39 +195,39 @@ fn start(
         bail!("{}{place} has no {what}; leave that option out", declaration.name());
     }
 
-    // A mount that names the device makes the claim its own.
+    // A mount that names the block device claims it itself, so ours must be released.
     let claim = claim.filter(|_| request.block_device.is_none());
     let (fuse, settings) = wappa_fuse::mount(&request, &identity.config)?;
     drop(placeholder);
     image.iter().for_each(wappa_os::share_lock_with_udev);
     let number = mount_table::holding(dir).inspect_err(|_| abandon(dir))?.0.device;
-    brief.is_recoverable = identity.is_recoverable && settings.can_resend();
-    if identity.is_recoverable && !brief.is_recoverable {
+    spec.is_recoverable = identity.is_recoverable && settings.can_resend();
+    if identity.is_recoverable && !spec.is_recoverable {
         log::warn!("a crash of the server will end the mount; recovery needs Linux 6.9");
     }
-    if brief.is_recoverable && !brief.read_only {
-        // Through a mapping of its own, since the OOM killer counts what a process keeps mapped.
-        let passing = log.as_fd().try_clone_to_owned().and_then(OpLog::adopt);
-        passing.iter().for_each(|log| log.ring.warm_up());
+    if spec.is_recoverable && !spec.read_only {
+        // Use a temporary mapping, since the OOM killer counts what a process keeps mapped.
+        let mapping = log.as_fd().try_clone_to_owned().and_then(OpLog::adopt);
+        mapping.iter().for_each(|log| log.ring.warm_up());
     }
-    let vigil = Vigil::new(options.deadline, brief.is_recoverable);
+    let watchdog = Watchdog::new(options.deadline, spec.is_recoverable);
     Ok(Supervisor {
-        brief,
+        spec,
         mounted: Mounted { settings, number },
         mount_id: reports::mount_id(dir),
         fuse,
         image,
         _claim: claim,
-        witness,
+        error_probe,
         log,
-        lobby,
+        direct_listener,
         trace: trace.map(NewTrace::keep).transpose()?,
         server,
         program,
         identity,
         history: Default::default(),
-        recovery: Recovery::new(vigil, scores, reports, options.standby == Some(Standby::Shadow)),
-        is_leaving: false,
+        recovery: Recovery::new(watchdog, scores, reports, options.standby == Some(Standby::Shadow)),
+        is_signalled: false,
         is_being_unmounted: false,
     })
 }
@@ -239,11 +239,11 @@ fn placeholder_for(image: &Image) -> Option<LoopDevice> {
     attach().inspect_err(|error| log::info!("sync(2) will not reach the server: {error:#}")).ok()
 }
 
-fn attend(supervisor: &mut Supervisor) -> Result<Listener> {
+fn start_serving(supervisor: &mut Supervisor) -> Result<Listener> {
     supervisor.rank_servers();
     supervisor.keep_standby();
-    let Supervisor { mounted, fuse, server, lobby, .. } = supervisor;
-    lobby.iter_mut().try_for_each(|lobby| lobby.open(mounted.number.clone()))?;
+    let Supervisor { mounted, fuse, server, direct_listener, .. } = supervisor;
+    direct_listener.iter_mut().try_for_each(|direct_listener| direct_listener.open(mounted.number.clone()))?;
     let listener = Listener::bind(&mounted.number).context("cannot open the control socket")?;
     server.ask(&Order::Serve(mounted.clone()), &[fuse.as_fd()], None)?;
     if detach::is_detached() {
@@ -252,7 +252,7 @@ fn attend(supervisor: &mut Supervisor) -> Result<Listener> {
     Ok(listener)
 }
 
-/// Takes down a mount that nobody has been told of.
+/// Removes a mount that failed before `wappa mount` returned.
 fn abandon(dir: &Path) {
     if let Err(error) = wappa_fuse::unmount(dir, Unmount::Abort) {
         log::debug!("cannot take {} down again: {error}", dir.display());

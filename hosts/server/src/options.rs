@@ -41,7 +41,7 @@ pub fn split_options(lists: &[String]) -> impl Iterator<Item = &str> {
     })
 }
 
-/// What follows a server that dies.
+/// What replaces a server that dies.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Standby {
     On,
@@ -67,13 +67,13 @@ pub struct MountOptions {
     pub cache_bytes: Option<u64>,
     /// `standby=on|off|shadow`.
     pub(crate) standby: Option<Standby>,
-    /// `deadline=SECONDS`: how long a server may hang before it is, or zero for no limit.
+    /// `deadline=SECONDS`: how long a server may hang before it is killed, or zero for no limit.
     pub(crate) deadline: Option<Duration>,
     /// `reports=DIR`: where recoveries are reported.
     pub(crate) reports: Option<PathBuf>,
     /// `host=direct`, with that host's own options.
     pub(crate) direct: Option<wappa_direct::Options>,
-    /// The rest, which is for the file system to judge.
+    /// The other options, which belong to the file system.
     pub own: Options,
 }
 

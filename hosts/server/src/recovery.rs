@@ -19,24 +19,24 @@ use wappa_oplog::Flight;
 use wappa_os::{has_lost_a_write, report, trace_file};
 
 use crate::child::{Child, End};
-use crate::link::{Order, Received, Report, Succession, monotonic_ns};
+use crate::link::{Order, Received, Reply, RecoveryPlan, monotonic_ns};
 use crate::supervisor::Supervisor;
-use crate::vigil::Vigil;
+use crate::watchdog::Watchdog;
 use crate::{oom, reports};
 
-/// Recovery is given up when one request has seen so many deaths, or when so many servers in a row
-/// have got nothing done.
+/// Recovery is given up after this many deaths with one request in flight, or after this many in a row
+/// without progress.
 const MAX_DEATHS: u32 = 10;
-/// A server that has lived so long with nothing to do did not die of its inheritance.
-const INFANCY: Duration = Duration::from_secs(1);
+/// A server that has been idle for this long did not die of the state that it took over.
+const STARTUP_PERIOD: Duration = Duration::from_secs(1);
 /// The memory or the descriptors for a new process may be short for a while.
-const SPAWN_PATIENCE: Duration = Duration::from_secs(30);
+const SPAWN_TIMEOUT: Duration = Duration::from_secs(30);
 const SPAWN_RETRY: Duration = Duration::from_millis(50);
 /// While the OOM killer is at work, each further attempt waits twice as long: a minute in all.
 const FIRST_OOM_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Recovery {
-    pub vigil: Vigil,
+    pub watchdog: Watchdog,
     pub scores: oom::Scores,
     /// Whether the server's present hang is in the log.
     has_logged_hang: bool,
@@ -44,10 +44,10 @@ pub struct Recovery {
     pub standby: Option<Child>,
     reports: Option<PathBuf>,
     prefers_shadow: bool,
-    /// How many deaths each request has seen.
-    suspects: HashMap<u64, u32>,
-    /// How many servers in a row have got nothing done.
-    fruitless: u32,
+    /// For each request, how many servers have died with it in flight.
+    deaths_by_request: HashMap<u64, u32>,
+    /// How many servers in a row have died without finishing a request.
+    deaths_without_progress: u32,
     requests_ended: u64,
     count: u64,
     shadow_count: u64,
@@ -57,7 +57,7 @@ pub struct Recovery {
 
 /// One recovery, from a death until the requests that it interrupted have been served.
 #[derive(Default)]
-struct Case {
+struct Incident {
     began_ns: u64,
     report: Option<File>,
     deaths: u32,
@@ -67,20 +67,20 @@ struct Case {
 
 impl Recovery {
     pub fn new(
-        vigil: Vigil,
+        watchdog: Watchdog,
         scores: oom::Scores,
         reports: Option<PathBuf>,
         prefers_shadow: bool,
     ) -> Recovery {
         Recovery {
-            vigil,
+            watchdog,
             scores,
             has_logged_hang: false,
             standby: None,
             reports,
             prefers_shadow,
-            suspects: HashMap::new(),
-            fruitless: 0,
+            deaths_by_request: HashMap::new(),
+            deaths_without_progress: 0,
             requests_ended: 0,
             count: 0,
             shadow_count: 0,
@@ -103,45 +103,45 @@ impl Recovery {
             .collect()
     }
 
-    fn open_case(&mut self) -> Case {
+    fn open_incident(&mut self) -> Incident {
         let began_ns = monotonic_ns();
         let create = |dir: &PathBuf| {
-            let complain = |error: &_| log::warn!("cannot report to {}: {error}", dir.display());
-            reports::create(dir).inspect_err(complain).ok()
+            let warn = |error: &_| log::warn!("cannot report to {}: {error}", dir.display());
+            reports::create(dir).inspect_err(warn).ok()
         };
         let report;
         (self.last_report, report) = self.reports.as_ref().and_then(create).unzip();
-        Case { began_ns, report, ..Case::default() }
+        Incident { began_ns, report, ..Incident::default() }
     }
 }
 
-impl Case {
+impl Incident {
     fn note(&self, text: &str) {
         self.report.iter().for_each(|report| trace_file::note(report, text));
     }
 
-    /// Returns the most deaths that any of these requests has seen.
-    fn accuse(&mut self, suspects: &mut HashMap<u64, u32>, flights: &[Flight]) -> u32 {
-        let before = mem::take(suspects);
-        for Flight { request, opcode, ino, forgetting, .. } in flights {
+    /// Counts a death against each request that was in flight, and returns the highest count.
+    fn count_death(&mut self, deaths_by_request: &mut HashMap<u64, u32>, in_flight: &[Flight]) -> u32 {
+        let before = mem::take(deaths_by_request);
+        for Flight { request, opcode, ino, forgetting, .. } in in_flight {
             let name = wappa_fuse::opcode_name(*opcode);
             self.note(&format!("in flight: {name} on inode {ino}"));
-            suspects.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
+            deaths_by_request.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
             if *forgetting != 0 && !self.forgets.contains(forgetting) {
                 self.forgets.push(*forgetting);
-                suspects.insert(wappa_fuse::forget_id(*forgetting), 1);
+                deaths_by_request.insert(wappa_fuse::forget_id(*forgetting), 1);
             }
         }
-        suspects.values().copied().max().unwrap_or(0)
+        deaths_by_request.values().copied().max().unwrap_or(0)
     }
 }
 
 impl Supervisor {
-    /// Sees to it that a successor is ready. Without one, a recovery only takes longer.
+    /// Starts a standby if there is none. If that fails, a recovery only takes longer.
     pub fn keep_standby(&mut self) {
-        if self.brief.is_recoverable && self.recovery.standby.is_none() {
-            let complain = |error: &_| log::warn!("cannot start a standby server: {error:#}");
-            self.recovery.standby = self.new_standby().inspect_err(complain).ok();
+        if self.spec.is_recoverable && self.recovery.standby.is_none() {
+            let warn = |error: &_| log::warn!("cannot start a standby server: {error:#}");
+            self.recovery.standby = self.new_standby().inspect_err(warn).ok();
         }
     }
 
@@ -151,11 +151,11 @@ impl Supervisor {
 
     /// Makes sure that the standby is there and alive.
     fn await_standby(&mut self) -> Result<()> {
-        self.recovery.standby.take_if(|standby| standby.hear(Some(Duration::ZERO)).is_err());
+        self.recovery.standby.take_if(|standby| standby.receive(Some(Duration::ZERO)).is_err());
         let started = Instant::now();
         while self.recovery.standby.is_none() {
             match self.new_standby() {
-                Err(_) if started.elapsed() < SPAWN_PATIENCE => thread::sleep(SPAWN_RETRY),
+                Err(_) if started.elapsed() < SPAWN_TIMEOUT => thread::sleep(SPAWN_RETRY),
                 outcome => self.recovery.standby = Some(outcome.context("no server starts")?),
             }
         }
@@ -164,12 +164,12 @@ impl Supervisor {
 
     /// Reports a server that hangs, or kills it.
     pub fn watch(&mut self) {
-        let (vigil, pid) = (&mut self.recovery.vigil, self.server.pid());
-        vigil.look(&self.log, &self.fuse, pid);
-        let hang = vigil.hang(&self.log, pid);
+        let (watchdog, pid) = (&mut self.recovery.watchdog, self.server.pid());
+        watchdog.check(&self.log, &self.fuse, pid);
+        let hang = watchdog.hang(&self.log, pid);
         let is_known = mem::replace(&mut self.recovery.has_logged_hang, hang.is_some());
         match hang {
-            Some(cause) if vigil.kills || self.is_leaving || self.is_being_unmounted => {
+            Some(cause) if watchdog.kills || self.is_signalled || self.is_being_unmounted => {
                 self.server.kill(cause);
             }
             Some(cause) if !is_known => {
@@ -182,31 +182,31 @@ impl Supervisor {
     /// Gives the server and the standby their places in the OOM killer's order.
     pub fn rank_servers(&self) {
         for server in iter::once(&self.server).chain(&self.recovery.standby) {
-            self.recovery.scores.rank(server.pid(), self.brief.is_recoverable);
+            self.recovery.scores.rank(server.pid(), self.spec.is_recoverable);
         }
     }
 
     /// Reports a death that no recovery follows. The system log may not exist.
     pub fn report_death(&mut self, cause: &str) {
-        let mut case = self.recovery.open_case();
-        case.note(&format!("server {}: {cause}", self.server.pid()));
-        case.accuse(&mut HashMap::new(), &self.log.flights.list());
-        case.note(&reports::failure_note(&self.mount_id, cause));
+        let mut incident = self.recovery.open_incident();
+        incident.note(&format!("server {}: {cause}", self.server.pid()));
+        incident.count_death(&mut HashMap::new(), &self.log.flights.list());
+        incident.note(&reports::failure_note(&self.mount_id, cause));
         self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
     }
 
     /// Replaces the server if it has died. If that cannot be done, it has ended for good.
-    pub fn revive(&mut self) {
-        let Some(End::Died(cause)) = self.server.end().filter(|_| self.brief.is_recoverable) else {
+    pub fn recover_if_dead(&mut self) {
+        let Some(End::Died(cause)) = self.server.end().filter(|_| self.spec.is_recoverable) else {
             return;
         };
-        let mut case = self.recovery.open_case();
-        match self.recover(&mut case, cause) {
+        let mut incident = self.recovery.open_incident();
+        match self.recover(&mut incident, cause) {
             Ok(()) if self.server.end().is_some() => {}
             Ok(()) => {
                 self.recovery.count += 1;
-                if self.is_leaving {
-                    self.server.tell(&Order::Leave);
+                if self.is_signalled {
+                    self.server.notify(&Order::Leave);
                 }
                 if self.recovery.scores.has_killer_run() {
                     self.rank_servers();
@@ -215,10 +215,10 @@ impl Supervisor {
             }
             Err(error) => {
                 let cause = format!("recovery has failed: {error:#}");
-                case.note(&reports::failure_note(&self.mount_id, &cause));
+                incident.note(&reports::failure_note(&self.mount_id, &cause));
                 let see =
                     self.recovery.last_report.iter().map(|it| format!("; see {}", it.display()));
-                self.server.pronounce(End::Lost(format!(
+                self.server.set_end(End::Lost(format!(
                     "cannot recover, since {error:#}; the volume is as it was at its last commit{}",
                     see.collect::<String>()
                 )));
@@ -227,46 +227,46 @@ impl Supervisor {
         self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
     }
 
-    fn recover(&mut self, case: &mut Case, mut cause: String) -> Result<()> {
+    fn recover(&mut self, incident: &mut Incident, mut cause: String) -> Result<()> {
         let mut has_used_shadow = false;
         loop {
-            let wants_shadow = self.examine(case, &cause)? && self.identity.has_shadow;
+            let wants_shadow = self.record_death(incident, &cause)? && self.identity.has_shadow;
             let mut outcome = Ok(());
             if wants_shadow {
                 self.recovery.shadow_count += u64::from(!mem::replace(&mut has_used_shadow, true));
-                case.note("the shadow takes over");
+                incident.note("the shadow takes over");
                 self.await_standby()?;
-                outcome = self.succeed(case, true).context("the shadow failed");
+                outcome = self.promote_standby(incident, true).context("the shadow failed");
             }
             self.await_standby()?;
-            match outcome.and_then(|()| self.succeed(case, false)) {
+            match outcome.and_then(|()| self.promote_standby(incident, false)) {
                 Ok(()) => return Ok(()),
                 Err(error) => cause = format!("{error:#}"),
             }
         }
     }
 
-    /// Takes note of a death, and returns whether it is time for the shadow.
-    fn examine(&mut self, case: &mut Case, cause: &str) -> Result<bool> {
+    /// Logs and counts a death. Returns whether to run the shadow, or fails if recovery is given up.
+    fn record_death(&mut self, incident: &mut Incident, cause: &str) -> Result<bool> {
         self.server.kill(cause.into());
-        let obituary = format!("server {}: {cause}", self.server.pid());
-        log::error!("{obituary}");
-        self.trace.iter().chain(&case.report).for_each(trace_file::cut_torn_entry);
-        case.note(&obituary);
-        self.trace.iter().for_each(|trace| trace_file::note(trace, &obituary));
-        let deaths = case.accuse(&mut self.recovery.suspects, &self.log.clear_wreck());
+        let message = format!("server {}: {cause}", self.server.pid());
+        log::error!("{message}");
+        self.trace.iter().chain(&incident.report).for_each(trace_file::cut_torn_entry);
+        incident.note(&message);
+        self.trace.iter().for_each(|trace| trace_file::note(trace, &message));
+        let deaths = incident.count_death(&mut self.recovery.deaths_by_request, &self.log.clear_wreck());
 
         let ended = mem::replace(&mut self.recovery.requests_ended, self.log.flights.ended());
-        // With a request in flight, that one's count of deaths tells.
-        let has_excuse = || {
-            let was_idle = self.server.has_served_for(INFANCY) && self.log.ring.is_empty();
+        // If a request was in flight, its own count of deaths decides when to give up.
+        let has_started_well = || {
+            let was_idle = self.server.has_served_for(STARTUP_PERIOD) && self.log.ring.is_empty();
             deaths > 0 || was_idle || self.server.has_given_status()
         };
-        case.deaths += 1;
-        let was_fruitful = ended != self.recovery.requests_ended || has_excuse();
-        self.recovery.fruitless = if was_fruitful { 0 } else { self.recovery.fruitless + 1 };
-        let failures = deaths.max(self.recovery.fruitless).max(case.deaths / 3);
-        if self.log.is_doomed() || self.witness.as_ref().is_some_and(has_lost_a_write) {
+        incident.deaths += 1;
+        let made_progress = ended != self.recovery.requests_ended || has_started_well();
+        self.recovery.deaths_without_progress = if made_progress { 0 } else { self.recovery.deaths_without_progress + 1 };
+        let failures = deaths.max(self.recovery.deaths_without_progress).max(incident.deaths / 3);
+        if self.log.is_doomed() || self.error_probe.as_ref().is_some_and(has_lost_a_write) {
             bail!("the volume had failed or been shut down when its server died ({cause})");
         } else if failures >= MAX_DEATHS {
             bail!("{MAX_DEATHS} servers in a row have died ({cause})");
@@ -279,21 +279,21 @@ impl Supervisor {
     }
 
     /// Has the standby take over, and waits until it has served the old requests.
-    fn succeed(&mut self, case: &mut Case, is_shadow: bool) -> Result<()> {
+    fn promote_standby(&mut self, incident: &mut Incident, is_shadow: bool) -> Result<()> {
         self.server = self.recovery.standby.take().context("there is no standby")?;
-        self.recovery.vigil.begin_anew();
-        let (tells_calls, forgets) = (!is_shadow && !case.has_calls, case.forgets.clone());
-        let order = Order::Recover(Succession { is_shadow, tells_calls, forgets });
-        self.server.order(&order, &Vec::from_iter(case.report.as_ref().map(AsFd::as_fd)));
+        self.recovery.watchdog.restart();
+        let (reports_calls, forgets) = (!is_shadow && !incident.has_calls, incident.forgets.clone());
+        let order = Order::Recover(RecoveryPlan { is_shadow, reports_calls, forgets });
+        self.server.order(&order, &Vec::from_iter(incident.report.as_ref().map(AsFd::as_fd)));
         if is_shadow {
             self.keep_standby();
         }
-        while let Some(report) = self.await_answer()? {
-            let Report::Serving { since_ns } = report else { break };
-            self.recovery.last_pause_us = since_ns.saturating_sub(case.began_ns) / 1000;
-            case.has_calls |= tells_calls;
+        while let Some(reply) = self.await_answer()? {
+            let Reply::Serving { since_ns } = reply else { break };
+            self.recovery.last_pause_us = since_ns.saturating_sub(incident.began_ns) / 1000;
+            incident.has_calls |= reports_calls;
         }
-        case.forgets.clear();
+        incident.forgets.clear();
         if is_shadow {
             self.server.kill("its work is done".into());
             self.log.clear_wreck();
@@ -302,15 +302,15 @@ impl Supervisor {
     }
 
     /// The server's next answer, or `None` if the mount has ended.
-    fn await_answer(&mut self) -> Result<Option<Report>> {
+    fn await_answer(&mut self) -> Result<Option<Reply>> {
         let started = Instant::now();
         loop {
-            let rest = self.recovery.vigil.rest();
-            match (self.server.answer(Some(rest)), self.server.end()) {
+            let until_next_check = self.recovery.watchdog.until_next_check();
+            match (self.server.answer(Some(until_next_check)), self.server.end()) {
                 (Ok(Some(Received { message, .. })), _) => return Ok(Some(message)),
                 (Ok(None), _) if self.server.has_served() => self.watch(),
                 (Ok(None), _) => {
-                    if self.recovery.vigil.is_slow_to_start(started, &self.log) {
+                    if self.recovery.watchdog.is_slow_to_start(started, &self.log) {
                         self.server.kill("it hung while starting".into());
                     }
                 }

@@ -12,7 +12,7 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use wappa::op::trace::Entry;
 use wappa_os::{TraceReader, trace_file};
 
-/// Older reports than so many are removed.
+/// How many reports are kept. Older ones are removed.
 const KEPT: usize = 32;
 const PREFIX: &str = "recovery-";
 const SUFFIX: &str = ".trace";
@@ -45,7 +45,7 @@ pub(crate) fn create(dir: &Path) -> io::Result<(PathBuf, File)> {
     trace_file::create(&path).map(|file| (path, file))
 }
 
-/// Removes the oldest, as far as it can.
+/// Removes all but the newest reports, and ignores errors.
 pub(crate) fn prune(dir: &Path) {
     newest_first(dir).skip(KEPT).for_each(|path| drop(fs::remove_file(path)));
 }
@@ -59,8 +59,8 @@ fn newest_first(dir: &Path) -> impl Iterator<Item = PathBuf> {
     names.into_iter().rev().map(|name| dir.join(name))
 }
 
-/// Tells the mount on `dir` from all others, past and future, without asking its server. Before
-/// Linux 6.8 a later mount may get the same.
+/// A unique id of the mount on `dir`, found without asking its server. Before Linux 6.8 a later mount
+/// may get the same id.
 pub(crate) fn mount_id(dir: &Path) -> String {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let wanted = StatxFlags::from_bits_retain(STATX_MNT_ID_UNIQUE);

@@ -11,17 +11,16 @@ use std::{env, io, process, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use wappa::pages::Pages;
-use wappa::{Declaration, Handover, SyncLevel};
+use wappa::{Declaration, Handover};
 use wappa_direct::Door;
 use wappa_fuse::{Session, Unmount};
-use wappa_oplog::faults;
 use wappa_os::trace_file::TraceFile;
 use wappa_os::{logging, mount_table};
 
 use crate::device::ServerDevice;
-use crate::link::{Estate, Link, Order, Received, Report, monotonic_ns, readable};
+use crate::link::{PausedState, Link, Order, Received, Reply, monotonic_ns, readable};
 use crate::signals::Signals;
-use crate::{apart, launch};
+use crate::{isolated, launch};
 
 /// How long a shadow waits for the new requests that it has taken meanwhile. The rest are sent again.
 const SHADOW_DRAIN: Duration = Duration::from_millis(100);
@@ -38,8 +37,8 @@ pub(crate) fn main(declaration: &Declaration) -> Result<()> {
         // SAFETY: this installs no handler. The runtime's own would swallow a signal that was sent.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
-    let last_words = link.clone();
-    logging::on_panic(move |panic| drop(last_words.send(0, &Report::Panicked(panic), &[])));
+    let panic_link = link.clone();
+    logging::on_panic(move |panic| drop(panic_link.send(0, &Reply::Panicked(panic), &[])));
     run(declaration, link, Some(Signals::catch()?))
 }
 
@@ -50,31 +49,30 @@ pub(crate) fn run(
     signals: Option<Signals>,
 ) -> Result<()> {
     let outcome = serve(declaration, link.clone(), signals);
-    link.send(0, &Report::Ended(outcome.err().map(|error| format!("{error:#}"))), &[])
+    link.send(0, &Reply::Ended(outcome.err().map(|error| format!("{error:#}"))), &[])
 }
 
 fn serve(declaration: &Declaration, link: Arc<Link>, signals: Option<Signals>) -> Result<()> {
     let (server, number) = launch::launch(declaration, link)?;
     let server = Arc::new(server);
-    if let Some(door) = &server.door {
-        door.attach(&server.session).context("cannot take the direct clients")?;
+    if let Some(direct) = &server.direct {
+        direct.attach(&server.session).context("cannot take the direct clients")?;
     }
-    // Without its supervisor it goes on all the same, to save what it has.
-    let _ = server.link.send(number, &Report::Serving { since_ns: monotonic_ns() }, &[]);
+    // If the supervisor is gone, the server still goes on, in order to save what it has.
+    let _ = server.link.send(number, &Reply::Serving { since_ns: monotonic_ns() }, &[]);
     let spawn = |name: &str, run: Box<dyn FnOnce(&Server) + Send>| {
         let server = server.clone();
         thread::Builder::new().name(name.into()).spawn(move || run(&server))
     };
-    if server.duty.is_some() {
-        server.door.iter().for_each(|door| door.resume(&server.session));
+    if server.unfinished.is_some() {
+        server.direct.iter().for_each(|direct| direct.resume(&server.session));
         spawn("recovery", Box::new(move |server| server.catch_up(number)))?;
     } else {
-        server.open_door();
+        server.start_direct_workers();
     }
-    if faults::asks_for("commit") || faults::asks_for("checkpoint") {
-        spawn("syncing", Box::new(Server::sync_all_the_time))?;
-    }
-    spawn("orders", Box::new(move |server| server.obey(signals.as_ref())))?;
+    #[cfg(debug_assertions)]
+    crate::stress::start(&server)?;
+    spawn("orders", Box::new(move |server| server.follow_orders(signals.as_ref())))?;
     server.session.serve().map_err(|errno| {
         anyhow!("the final sync failed ({errno}), so recent changes may be lost; run `wappa fsck`")
     })
@@ -84,15 +82,15 @@ pub(crate) fn next_order(link: &Link) -> Result<Received<Order>> {
     link.receive(None)?.context("no order came")
 }
 
-/// A standby is run through a descriptor, and would be listed under that one's number.
+/// A standby is executed through a descriptor, so `ps` would show that descriptor's number as its name.
 fn take_program_name() {
     let path = PathBuf::from(env::args_os().next().unwrap_or_default());
     let name = path.file_name().and_then(|name| CString::new(name.as_bytes()).ok());
     name.iter().for_each(|name| _ = rustix::thread::set_name(name));
 }
 
-/// What is left to do for a server that has died.
-pub(crate) struct Duty {
+/// The work that this server must finish for one that has died.
+pub(crate) struct Unfinished {
     pub is_shadow: bool,
     pub forgets: Vec<u64>,
     pub report: Option<Arc<TraceFile>>,
@@ -100,49 +98,41 @@ pub(crate) struct Duty {
 
 pub(crate) struct Server {
     pub session: Arc<Session>,
-    pub door: Option<Arc<Door>>,
+    pub direct: Option<Arc<Door>>,
     pub link: Arc<Link>,
     pub device: Option<Arc<ServerDevice>>,
     pub pages: Arc<Pages>,
     pub mount_number: String,
-    pub duty: Option<Duty>,
+    pub unfinished: Option<Unfinished>,
 }
 
 impl Server {
     fn catch_up(&self, number: u64) {
-        let Some(Duty { is_shadow, forgets, report }) = &self.duty else { return };
+        let Some(Unfinished { is_shadow, forgets, report }) = &self.unfinished else { return };
         self.session.catch_up(forgets, || {
-            self.door.iter().for_each(|door| door.catch_up(&self.session, *is_shadow));
+            self.direct.iter().for_each(|direct| direct.catch_up(&self.session, *is_shadow));
             if *is_shadow {
                 self.session.withdraw(SHADOW_DRAIN);
             } else {
-                self.open_door();
+                self.start_direct_workers();
             }
             report.iter().for_each(|report| report.close());
-            let _ = self.link.send(number, &Report::Done, &[]);
+            let _ = self.link.send(number, &Reply::Done, &[]);
         });
         self.session.tidy_up();
     }
 
-    /// Its clients would wait for ever, so this server had better make way for another.
-    fn open_door(&self) {
-        if let Some(Err(error)) = self.door.as_ref().map(|door| door.run(&self.session)) {
+    /// Panics on failure, so that another server takes over. Direct clients would otherwise wait for
+    /// ever.
+    fn start_direct_workers(&self) {
+        if let Some(Err(error)) = self.direct.as_ref().map(|direct| direct.run(&self.session)) {
             panic!("cannot start the direct workers: {error}");
-        }
-    }
-
-    fn sync_all_the_time(&self) {
-        let is_shadow = self.duty.as_ref().is_some_and(|duty| duty.is_shadow);
-        let level =
-            if faults::asks_for("commit") { SyncLevel::Durable } else { SyncLevel::Settled };
-        while !is_shadow && self.session.sync(level).is_ok() {
-            thread::sleep(Duration::from_micros(100));
         }
     }
 
     /// With its supervisor gone, a server saves what it has and ends. The mount stays and gives
     /// errors, since programs would otherwise write to the directory beneath it.
-    fn obey(&self, signals: Option<&Signals>) {
+    fn follow_orders(&self, signals: Option<&Signals>) {
         let step = || {
             let watched = [self.link.as_fd(), signals.map_or(self.link.as_fd(), Signals::as_fd)];
             match (readable(watched, None)?, signals) {
@@ -151,7 +141,7 @@ impl Server {
             }
         };
         while step().is_ok() {}
-        // In the foreground, the supervisor speaks for itself.
+        // In the foreground, the supervisor prints the error itself.
         if signals.is_some() {
             log::error!("the supervisor is gone, so the mount has failed; run `wappa umount`");
         }
@@ -160,11 +150,11 @@ impl Server {
     }
 
     fn follow(&self, order: Received<Order>) -> Result<()> {
-        let report = match order.message {
-            Order::Status => Report::Status(self.status()),
+        let reply = match order.message {
+            Order::Status => Reply::Status(self.status()),
             Order::Prepare => match self.session.prepare_handover() {
-                Ok(()) => Report::Done,
-                Err(failure) => Report::Refused(failure.to_string()),
+                Ok(()) => Reply::Done,
+                Err(failure) => Reply::Refused(failure.to_string()),
             },
             Order::HandOver(timeout) => return self.hand_over(order.number, timeout),
             Order::Leave => {
@@ -173,21 +163,21 @@ impl Server {
             }
             // This follows a handover that failed here already.
             Order::Resume => return Ok(()),
-            _ => Report::Refused("the order is out of place".into()),
+            _ => Reply::Refused("the order is out of place".into()),
         };
-        self.link.send(order.number, &report, &[])
+        self.link.send(order.number, &reply, &[])
     }
 
     fn hand_over(&self, number: u64, timeout: Duration) -> Result<()> {
-        let sent = self.describe(timeout).and_then(|(estate, files)| {
+        let sent = self.describe(timeout).and_then(|(paused, files)| {
             let files: Vec<BorrowedFd> = files.iter().map(AsFd::as_fd).collect();
-            self.link.send(number, &Report::HandedOver(estate), &files)
+            self.link.send(number, &Reply::HandedOver(paused), &files)
         });
         if let Err(error) = sent {
             self.session.resume();
-            return self.link.send(number, &Report::Refused(format!("{error:#}")), &[]);
+            return self.link.send(number, &Reply::Refused(format!("{error:#}")), &[]);
         }
-        // Unless it is told otherwise, a successor may be serving, so none of this may run again.
+        // After any order but `Resume` a successor may be serving, so this server must never run again.
         if let Ok(Order::Resume) = next_order(&self.link).map(|order| order.message) {
             self.session.resume();
             return Ok(());
@@ -198,20 +188,20 @@ impl Server {
         process::exit(0)
     }
 
-    fn describe(&self, timeout: Duration) -> Result<(Estate, Vec<OwnedFd>)> {
+    fn describe(&self, timeout: Duration) -> Result<(PausedState, Vec<OwnedFd>)> {
         let (paused_at_ns, mut handover) = (monotonic_ns(), Handover::default());
         self.session.hand_over(timeout, &mut handover)?;
         let has_failed = self.device.as_deref().is_some_and(ServerDevice::has_failed);
         ensure!(!has_failed, "the device has failed; unmount it");
         let (ledger, files) = self.pages.describe()?;
-        Ok((Estate { state: handover.finish()?.into(), ledger, paused_at_ns }, files.into()))
+        Ok((PausedState { state: handover.finish()?.into(), ledger, paused_at_ns }, files.into()))
     }
 
     fn status(&self) -> Option<String> {
         let state = if self.session.is_shut_down() { "shutdown" } else { "running" };
         let mut text = format!("state={state}\n{}", self.session.latencies());
         let mut add = |name: &str, value| text += &format!("counter.{name}={value}\n");
-        self.door.iter().for_each(|door| door.counters(&mut add));
+        self.direct.iter().for_each(|direct| direct.counters(&mut add));
         self.session.counters(&mut add).then_some(text)
     }
 
@@ -223,12 +213,12 @@ impl Server {
             |it: &mount_table::Entry| it.device == self.mount_number && session.is_connected();
         for mount in mount_table::all().unwrap_or_default().into_iter().rev().filter(is_ours) {
             let on_top = mount_table::holding(&mount.dir).is_ok_and(|(top, _)| top == mount);
-            if !on_top || apart::unmount(&mount.dir, Unmount::IfIdle).is_ok() {
+            if !on_top || isolated::unmount(&mount.dir, Unmount::IfIdle).is_ok() {
                 continue;
             }
             let dir = mount.dir.display();
             log::warn!("{dir} is in use; saving what was written and detaching it");
-            if let Err(error) = apart::unmount(&mount.dir, Unmount::Detach) {
+            if let Err(error) = isolated::unmount(&mount.dir, Unmount::Detach) {
                 log::error!("cannot unmount {dir} cleanly: {error}");
             }
         }

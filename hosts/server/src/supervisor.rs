@@ -15,14 +15,14 @@ use wappa_oplog::OpLog;
 
 use crate::child::{self, Child, End, Program};
 use crate::control::{Listener, Upgrade, Upgraded};
-use crate::link::{Brief, Mounted, Order, Received, Report, monotonic_ns, readable};
+use crate::link::{MountSpec, Mounted, Order, Received, Reply, monotonic_ns, readable};
 use crate::recovery::Recovery;
 use crate::signals::Signals;
 
-/// How long a server may take over anything but the pause.
-pub const PATIENCE: Duration = Duration::from_secs(8);
-/// How long one that is known to hang may take over its status.
-const STUCK_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a server may take to answer, in addition to the pause of an upgrade.
+pub const REPLY_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long to wait for the status of a server that is known to hang.
+const STUCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What a server says of itself.
 pub struct Identity {
@@ -33,11 +33,11 @@ pub struct Identity {
     pub has_shadow: bool,
 }
 
-impl TryFrom<Received<Report>> for Identity {
+impl TryFrom<Received<Reply>> for Identity {
     type Error = anyhow::Error;
 
-    fn try_from(answer: Received<Report>) -> Result<Identity> {
-        let Report::Ready { name, version, config, is_recoverable, has_shadow } = answer.message
+    fn try_from(answer: Received<Reply>) -> Result<Identity> {
+        let Reply::Ready { name, version, config, is_recoverable, has_shadow } = answer.message
         else {
             bail!("it talks nonsense")
         };
@@ -46,28 +46,28 @@ impl TryFrom<Received<Report>> for Identity {
 }
 
 pub struct Supervisor {
-    pub brief: Brief,
+    pub spec: MountSpec,
     pub mounted: Mounted,
     /// See [`crate::reports::mount_id`].
     pub mount_id: String,
     pub fuse: OwnedFd,
-    /// It holds the lock.
+    /// The open image, which holds the lock.
     pub image: Option<File>,
     /// The kernel's claim on a device, unless the mount has it.
     pub _claim: Option<File>,
-    /// The image again, since Linux reports a lost write once to each open.
-    pub witness: Option<File>,
+    /// The image, opened again to detect lost writes. Linux reports one once to each open file.
+    pub error_probe: Option<File>,
     pub log: OpLog,
-    pub lobby: Option<Lobby>,
+    pub direct_listener: Option<Lobby>,
     pub trace: Option<File>,
     pub server: Child,
-    /// What it runs, unless it is a thread.
+    /// The server's program, unless the server is a thread.
     pub program: Option<Program>,
     pub identity: Identity,
     pub history: History,
     pub recovery: Recovery,
     /// Whether a signal has asked for an unmount.
-    pub is_leaving: bool,
+    pub is_signalled: bool,
     /// Whether `wappa umount` is at work.
     pub is_being_unmounted: bool,
 }
@@ -84,24 +84,24 @@ impl Supervisor {
     /// Returns once the server has ended, no process has the image, and the mount is dead or gone.
     pub fn run(mut self, listener: &mut Listener, signals: &Signals) -> Result<()> {
         let outcome = loop {
-            self.revive();
+            self.recover_if_dead();
             if let Some(outcome) = self.server.outcome() {
                 break outcome;
             }
             let watched = [self.server.as_fd(), signals.as_fd(), listener.as_fd()];
             let reaping = (!self.history.retired.is_empty()).then_some(Duration::from_millis(100));
-            let timeout = reaping.into_iter().chain([self.recovery.vigil.rest()]).min();
-            let [reported, signalled, called] = readable(watched, timeout)?;
+            let timeout = reaping.into_iter().chain([self.recovery.watchdog.until_next_check()]).min();
+            let [replied, signalled, called] = readable(watched, timeout)?;
             self.history.retired.retain_mut(|process| matches!(process.try_wait(), Ok(None)));
-            if reported {
-                // This is the end, or an answer that nobody waits for any more.
-                let _ = self.server.hear(None);
+            if replied {
+                // Either the server has ended, or this is a late answer.
+                let _ = self.server.receive(None);
             } else if signalled {
                 signals.take()?;
-                self.is_leaving = true;
-                self.server.tell(&Order::Leave);
+                self.is_signalled = true;
+                self.server.notify(&Order::Leave);
             } else if called {
-                listener.attend(&mut self);
+                listener.serve_tools(&mut self);
             }
             if self.server.end().is_none() {
                 self.watch();
@@ -121,14 +121,14 @@ impl Supervisor {
     /// Lines of `key=value`, or nothing once the mount has ended.
     pub fn status(&mut self) -> Option<String> {
         let (hang, servers) = loop {
-            self.revive();
+            self.recover_if_dead();
             if self.server.end().is_some() {
                 return None;
             }
-            let hang = self.recovery.vigil.hang(&self.log, self.server.pid());
-            let patience = if hang.is_some() { STUCK_PATIENCE } else { PATIENCE };
-            match self.server.ask(&Order::Status, &[], Some(patience)) {
-                Ok(Received { message: Report::Status(text), .. }) => break (hang, text?),
+            let hang = self.recovery.watchdog.hang(&self.log, self.server.pid());
+            let timeout = if hang.is_some() { STUCK_TIMEOUT } else { REPLY_TIMEOUT };
+            match self.server.ask(&Order::Status, &[], Some(timeout)) {
+                Ok(Received { message: Reply::Status(text), .. }) => break (hang, text?),
                 _ if self.server.end().is_some() => {}
                 _ => break (hang, "state=stuck\n".to_owned()),
             }
@@ -142,13 +142,13 @@ impl Supervisor {
         };
         let (Identity { name, version, .. }, History { upgrades, last_pause_us, .. }) =
             (&self.identity, &self.history);
-        let host = if self.lobby.is_some() { "direct" } else { "fuse" };
+        let host = if self.direct_listener.is_some() { "direct" } else { "fuse" };
         Some(format!(
             "fs={name}\nversion={version}\nhost={host}\nhost_version={}\naccess={}\n\
              server_pid={}\nsupervisor_pid={}\n\
              upgrades={upgrades}\nlast_pause_us={last_pause_us}\n{}state={state}\n{servers}",
             env!("CARGO_PKG_VERSION"),
-            if self.brief.read_only { "ro" } else { "rw" },
+            if self.spec.read_only { "ro" } else { "rw" },
             self.server.pid(),
             process::id(),
             self.recovery.status(),
@@ -160,30 +160,30 @@ impl Supervisor {
             !self.server.is_thread(),
             "the mount is in the foreground; mount it without --foreground"
         );
-        self.revive();
+        self.recover_if_dead();
         let program = Program::new(&upgrade.program, upgrade.name.clone());
         let successor = program.spawn().and_then(|successor| self.stand_by(successor));
         let successor = successor.context("the new version does not start")?;
         let program = program.pinned_to(&successor);
-        self.server.ask(&Order::Prepare, &[], Some(PATIENCE + upgrade.timeout))?;
+        self.server.ask(&Order::Prepare, &[], Some(REPLY_TIMEOUT + upgrade.timeout))?;
 
         let taken_over = self.hand_over(&successor, upgrade.timeout);
         let (identity, started_ns) =
-            taken_over.inspect_err(|_| self.server.tell(&Order::Resume))?;
+            taken_over.inspect_err(|_| self.server.notify(&Order::Resume))?;
         let predecessor = mem::replace(&mut self.server, successor);
-        let accepted = self.server.ask(&Order::Accept, &[], Some(PATIENCE + upgrade.timeout));
+        let accepted = self.server.ask(&Order::Accept, &[], Some(REPLY_TIMEOUT + upgrade.timeout));
         if let (Err(error), None) = (&accepted, self.server.end()) {
             self.server.kill(format!("{error:#}"));
         }
-        predecessor.tell(&Order::Retire);
+        predecessor.notify(&Order::Retire);
         self.history.retired.extend(predecessor.release());
         (self.identity, self.program, self.recovery.standby) = (identity, Some(program), None);
-        self.recovery.vigil.begin_anew();
-        self.revive();
+        self.recovery.watchdog.restart();
+        self.recover_if_dead();
         self.keep_standby();
 
         let since_ns = match accepted.map(|answer| answer.message) {
-            Ok(Report::Serving { since_ns }) => since_ns,
+            Ok(Reply::Serving { since_ns }) => since_ns,
             Ok(_) => bail!("the new version talks nonsense"),
             Err(_) if self.server.end().is_none() => monotonic_ns(),
             Err(error) => return Err(error.context("the mount is lost")),
@@ -197,23 +197,24 @@ impl Supervisor {
 
     /// Gives a new server all that it needs in order to take over.
     pub fn stand_by(&self, server: Child) -> Result<Child> {
-        self.recovery.scores.rank(server.pid(), self.brief.is_recoverable);
+        self.recovery.scores.rank(server.pid(), self.spec.is_recoverable);
         let mut files = vec![self.fuse.as_fd(), self.log.as_fd()];
         files.extend(self.trace.iter().map(File::as_fd));
         files.extend(
-            self.lobby.iter().flat_map(Lobby::files).chain(self.image.iter().map(File::as_fd)),
+            self.direct_listener.iter().flat_map(Lobby::files).chain(self.image.iter().map(File::as_fd)),
         );
-        let order = Order::StandBy(self.brief.clone(), self.mounted.clone());
-        server.ask(&order, &files, Some(PATIENCE)).map(|_| server)
+        let order = Order::StandBy(self.spec.clone(), self.mounted.clone());
+        server.ask(&order, &files, Some(REPLY_TIMEOUT)).map(|_| server)
     }
 
-    /// Does all that can still be undone, and returns when the pause began.
+    /// Runs the part of an upgrade that can still be undone. Returns the successor's identity and when
+    /// the pause began.
     fn hand_over(&self, successor: &Child, timeout: Duration) -> Result<(Identity, u64)> {
-        let answer = self.server.ask(&Order::HandOver(timeout), &[], Some(PATIENCE + timeout))?;
-        let Report::HandedOver(estate) = answer.message else { bail!("the server talks nonsense") };
+        let answer = self.server.ask(&Order::HandOver(timeout), &[], Some(REPLY_TIMEOUT + timeout))?;
+        let Reply::HandedOver(paused) = answer.message else { bail!("the server talks nonsense") };
         let (started_ns, files): (_, Vec<BorrowedFd>) =
-            (estate.paused_at_ns, answer.files.iter().map(AsFd::as_fd).collect());
-        let ready = successor.ask(&Order::TakeOver(estate), &files, Some(timeout));
+            (paused.paused_at_ns, answer.files.iter().map(AsFd::as_fd).collect());
+        let ready = successor.ask(&Order::TakeOver(paused), &files, Some(timeout));
         let identity = Identity::try_from(ready.context("the new version did not take over")?)?;
         // That feature is between layers, so an upgrade may change it.
         let [old, new] = [self.identity.config, identity.config].map(|mut config| {

@@ -50,15 +50,16 @@ impl Monitor for () {}
 pub struct ImageDevice<M = ()> {
     image: Image,
     geometry: Geometry,
-    /// The image's descriptor and its size, to check the two above by.
+    /// Guarded copies of the image's descriptor and size, which reveal a stray write to the fields
+    /// above.
     identity: Guarded<(RawFd, u64)>,
     /// Whether a flush has failed. Linux reports a lost write once and then forgets it, so no later
     /// flush can vouch for the image. Holding this also keeps a flush from succeeding beside the one
     /// that receives the report.
     failed: GuardedMutex<bool>,
-    /// The image, opened again. Linux reports a lost write once to each open, and `flush` must hear
-    /// of one that `write_out` has heard of.
-    second: OnceLock<io::Result<File>>,
+    /// The image, opened again for `write_out`. Linux reports a lost write once to each open file, and
+    /// `flush` must still get the error that `write_out` got.
+    reopened: OnceLock<io::Result<File>>,
     /// Whether it still belongs to another server.
     fenced: Flag,
     monitor: M,
@@ -83,7 +84,7 @@ impl ImageDevice {
             image,
             geometry,
             failed: GuardedMutex::new(false),
-            second: OnceLock::new(),
+            reopened: OnceLock::new(),
             fenced: Flag::new(false),
             monitor: (),
         })
@@ -91,8 +92,8 @@ impl ImageDevice {
 
     /// The same device, with all its I/O passing through `monitor`.
     pub fn monitored_by<M: Monitor>(self, monitor: M) -> ImageDevice<M> {
-        let ImageDevice { image, geometry, identity, failed, second, fenced, monitor: () } = self;
-        ImageDevice { image, geometry, identity, failed, second, fenced, monitor }
+        let ImageDevice { image, geometry, identity, failed, reopened, fenced, monitor: () } = self;
+        ImageDevice { image, geometry, identity, failed, reopened, fenced, monitor }
     }
 }
 
@@ -134,8 +135,8 @@ impl<M: Monitor> ImageDevice<M> {
         if padding.iter().all(|byte| *byte == 0) { Ok(data) } else { Err(Errno::EIO) }
     }
 
-    /// Logs what went wrong. Applications hear only that the device failed or is full.
-    fn blame(&self, action: &str, error: &io::Error) -> Errno {
+    /// Logs the error. Applications are told only that the device has failed or is full.
+    fn log_error(&self, action: &str, error: &io::Error) -> Errno {
         let is_stray = matches!(error.raw_os_error(), Some(libc::EFAULT));
         assert!(!is_stray, "a stray write has changed the address of a buffer");
         log::error!("cannot {action} {}: {error}", self.image.path().display());
@@ -153,7 +154,7 @@ impl<M: Monitor> ImageDevice<M> {
         self.verify();
         self.monitor.sync(action).map_err(|error| {
             *failed = true;
-            self.blame("flush", &error)
+            self.log_error("flush", &error)
         })
     }
 }
@@ -183,13 +184,13 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
         let (buffer, padding) = buffer.split_at_mut(len as usize);
         padding.fill(0);
         let read = self.monitor.wait(|| self.image.file().read_exact_at(buffer, offset));
-        read.map_err(|error| self.blame("read", &error))
+        read.map_err(|error| self.log_error("read", &error))
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         let data = self.check_write(offset, data)?;
         let written = self.monitor.write(|| self.image.file().write_all_at(data, offset));
-        written.map_err(|error| self.blame("write", &error))
+        written.map_err(|error| self.log_error("write", &error))
     }
 
     fn flush(&self) -> Result<()> {
@@ -212,14 +213,14 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
     }
 
     fn write_out(&self, span: Span) -> Result<()> {
-        let second = self.second.get_or_init(|| File::open(process::fd_path(self.image.file())));
-        let file = second.as_ref().map_err(|error| self.blame("reopen", error))?;
+        let reopened = self.reopened.get_or_init(|| File::open(process::fd_path(self.image.file())));
+        let file = reopened.as_ref().map_err(|error| self.log_error("reopen", error))?;
         let how = libc::SYNC_FILE_RANGE_WAIT_BEFORE
             | libc::SYNC_FILE_RANGE_WRITE
             | libc::SYNC_FILE_RANGE_WAIT_AFTER;
         self.monitor
             .wait(|| sync_range(file, span, how))
-            .map_err(|error| self.blame("write", &error))
+            .map_err(|error| self.log_error("write", &error))
     }
 
     fn discard(&self, span: Span) -> Result<()> {
@@ -238,7 +239,7 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
             Ok(()) => Ok(()),
             // A device that a mount has claimed refuses while it has the span cached.
             Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::BUSY) => Err(Errno::EOPNOTSUPP),
-            Err(error) => Err(self.blame("discard a part of", &error.into())),
+            Err(error) => Err(self.log_error("discard a part of", &error.into())),
         }
     }
 }

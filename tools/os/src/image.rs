@@ -1,4 +1,4 @@
-//! Taking an image file or a block device for one's own use.
+//! Opening and locking an image file or a block device.
 //!
 //! Every Wappa tool holds a `flock` on what it uses, which is shared if it only reads a file. Other
 //! users show in two more ways: the kernel's claim on a block device, and a loop device on a file.
@@ -18,9 +18,9 @@ use wappa::block::BlockDevice;
 use crate::{ImageDevice, loop_device, mount_table, process};
 
 /// A server that was just killed holds its image for a moment.
-const PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 /// Udev holds a disk while its rules run, which takes seconds during a boot.
-const UDEV_PATIENCE: Duration = Duration::from_secs(60);
+const UDEV_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY: Duration = Duration::from_millis(10);
 
 /// What an image is opened for.
@@ -68,7 +68,7 @@ impl Image {
         let started = Instant::now();
         while !image.try_take().with_context(|| format!("cannot lock {shown}"))? {
             let waited = started.elapsed();
-            if waited > PATIENCE && (waited > UDEV_PATIENCE || !image.is_only_probed()) {
+            if waited > LOCK_TIMEOUT && (waited > UDEV_TIMEOUT || !image.is_only_probed()) {
                 return Err(image.in_use(path));
             }
             thread::sleep(RETRY);
@@ -105,12 +105,13 @@ impl Image {
         self.is_device
     }
 
-    /// Takes out a block device's claim, which must be dropped just before the device is mounted.
+    /// Removes and returns a block device's claim, which must be dropped just before the device is
+    /// mounted.
     pub fn take_claim(&mut self) -> Option<File> {
         self.claim.take()
     }
 
-    /// The block service over it, for a host of another kind. The lock lasts as long as that does.
+    /// A block device over the image, with no monitor. The lock lasts as long as the device does.
     pub fn into_device(self) -> Result<Arc<dyn BlockDevice>> {
         Ok(Arc::new(ImageDevice::new(self)?))
     }
@@ -148,7 +149,7 @@ impl Image {
                 _ if attached.is_placeholder || (is_shared && attached.is_read_only) => false,
                 Ok(_) => false,
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy => true,
-                Err(_) => mount_table::all()?.iter().any(|it| lies_on(it, &attached.device)),
+                Err(_) => mount_table::all()?.iter().any(|it| is_on_device(it, &attached.device)),
             };
             if in_use {
                 self.claim = None;
@@ -176,13 +177,13 @@ impl Image {
     }
 
     fn mounted_at(&self) -> Option<PathBuf> {
-        let facts = self.file.metadata().ok()?;
-        let attached = loop_device::attachments(&facts).into_iter().map(|it| it.device);
-        let own = format!("{}:{}", major(facts.rdev()), minor(facts.rdev()));
+        let metadata = self.file.metadata().ok()?;
+        let attached = loop_device::attachments(&metadata).into_iter().map(|it| it.device);
+        let own = format!("{}:{}", major(metadata.rdev()), minor(metadata.rdev()));
         let devices: Vec<_> = attached.chain(self.is_device.then_some(own)).collect();
         let mut mounts = mount_table::all().ok()?.into_iter();
         let mount = mounts.find(|mount| {
-            mount.source == self.path || devices.iter().any(|device| lies_on(mount, device))
+            mount.source == self.path || devices.iter().any(|device| is_on_device(mount, device))
         });
         Some(mount?.dir)
     }
@@ -202,7 +203,7 @@ fn claim(device: &Path) -> io::Result<File> {
 }
 
 /// Whether `mount` is of the block device `MAJOR:MINOR` or of one of its partitions.
-fn lies_on(mount: &mount_table::Entry, device: &str) -> bool {
+fn is_on_device(mount: &mount_table::Entry, device: &str) -> bool {
     let disk = || fs::read_to_string(format!("/sys/dev/block/{}/../dev", mount.device));
     mount.device == device || disk().is_ok_and(|disk| disk.trim() == device)
 }

@@ -16,7 +16,7 @@ use crate::report;
 const SYSTEM_LOG: &str = "/dev/log";
 const DAEMON_FACILITY: u8 = 3 << 3;
 
-/// What tells this mount's lines from others' in the system log.
+/// The prefix that identifies this mount's lines in the system log.
 static SOURCE: OnceLock<String> = OnceLock::new();
 
 /// Where log messages go.
@@ -37,16 +37,16 @@ struct Logger {
 /// threads would go on serving state that the panicking one left half changed.
 pub fn start(name: &'static str, destination: Destination) {
     let logger = Logger { name, to_system_log: destination == Destination::SystemLog };
-    let usual = if logger.to_system_log { LevelFilter::Info } else { LevelFilter::Warn };
+    let default = if logger.to_system_log { LevelFilter::Info } else { LevelFilter::Warn };
     if log::set_logger(Box::leak(Box::new(logger))).is_ok() {
         let asked = env::var("WAPPA_LOG").ok().and_then(|level| level.parse().ok());
-        log::set_max_level(asked.unwrap_or(usual));
+        log::set_max_level(asked.unwrap_or(default));
     }
     panic::set_hook(Box::new(|panic| {
         let thread = thread::current();
         let name = thread.name().unwrap_or("a thread");
-        let account = format!("{name} {panic}\n{}", Backtrace::force_capture());
-        account.lines().for_each(|line| log::error!("{line}"));
+        let message = format!("{name} {panic}\n{}", Backtrace::force_capture());
+        message.lines().for_each(|line| log::error!("{line}"));
         process::abort();
     }));
 }
@@ -56,12 +56,12 @@ pub fn set_source(source: &[u8]) {
     SOURCE.get_or_init(|| report::one_line(&String::from_utf8_lossy(source)) + ": ");
 }
 
-/// Has `tell` hear of a panic, before the process ends.
-pub fn on_panic(tell: impl Fn(String) + Send + Sync + 'static) {
+/// Calls `handler` with a panic's message, before the process ends.
+pub fn on_panic(handler: impl Fn(String) + Send + Sync + 'static) {
     let abort = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         let place = panic.location().map(ToString::to_string).unwrap_or_default();
-        tell(format!("it panicked at {place}: {}", panic.payload_as_str().unwrap_or_default()));
+        handler(format!("it panicked at {place}: {}", panic.payload_as_str().unwrap_or_default()));
         abort(panic);
     }));
 }

@@ -101,7 +101,7 @@ pub fn backing_file(device: &str) -> Option<PathBuf> {
     Some(std::ffi::OsString::from_vec(path).into())
 }
 
-/// A loop device that stands on an image.
+/// A loop device that is attached to an image.
 pub(crate) struct Attachment {
     pub node: PathBuf,
     /// `MAJOR:MINOR`.
@@ -110,7 +110,7 @@ pub(crate) struct Attachment {
     pub is_read_only: bool,
 }
 
-/// The loop devices that stand on `image`, under any of its names.
+/// The loop devices that are attached to `image`, under any of its names.
 pub(crate) fn attachments(image: &fs::Metadata) -> Vec<Attachment> {
     let examine = |entry: io::Result<fs::DirEntry>| {
         let entry = entry.ok().filter(|entry| entry.path().join("loop").exists())?;

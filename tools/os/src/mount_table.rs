@@ -38,10 +38,10 @@ pub fn all() -> Result<Vec<Entry>> {
 /// the file system nothing, so it works when a server is dead, stuck or someone else's.
 pub fn holding(path: &Path) -> Result<(Entry, PathBuf)> {
     let find = || {
-        let place = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-        let canonical = fs::read_link(crate::process::fd_path(&place))?;
-        let facts = fs::read_to_string(format!("/proc/self/fdinfo/{}", place.as_raw_fd()))?;
-        let id = facts.lines().find_map(|line| line.strip_prefix("mnt_id:")).map(str::trim);
+        let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let canonical = fs::read_link(crate::process::fd_path(&file))?;
+        let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
+        let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:")).map(str::trim);
         let entry = all()?.into_iter().find(|entry| Some(entry.id.as_str()) == id);
         anyhow::Ok((entry.context("its mount is not in the mount table")?, canonical))
     };

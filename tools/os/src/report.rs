@@ -1,4 +1,4 @@
-//! How the tools speak: every error is one line on standard error.
+//! Printing for the tools. Every error is one line on standard error.
 
 use std::fmt::Display;
 use std::io::{self, Write};

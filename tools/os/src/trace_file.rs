@@ -37,7 +37,7 @@ impl NewTrace {
         &self.file
     }
 
-    /// Says that the mount has been made.
+    /// Keeps the file, once the mount has succeeded.
     pub fn keep(mut self) -> io::Result<File> {
         self.path = None;
         self.file.try_clone()
@@ -56,12 +56,12 @@ pub fn create(path: &Path) -> io::Result<File> {
     file.write_all(MAGIC).map(|()| file)
 }
 
-/// Appends a line for people, if that can be done.
+/// Appends a note for human readers, and ignores errors.
 pub fn note(mut file: &File, text: &str) {
     let _ = file.write_all(&Entry::Note(text).framed().unwrap_or_default());
 }
 
-/// A death in the middle of an entry would make all that follows unreadable.
+/// Truncates the entry that a dead server was writing, which would make all later ones unreadable.
 pub fn cut_torn_entry(file: &File) {
     let cut = || -> io::Result<()> {
         let mut reader = BufReader::new(File::open(crate::process::fd_path(file))?);

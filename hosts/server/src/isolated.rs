@@ -1,8 +1,8 @@
-//! Threads that a death may leave behind.
+//! Threads with a descriptor table of their own, which may outlive a server that is killed.
 //!
-//! The kernel does not let go of a thread that waits for it to write a file back or to unmount, not
-//! even to kill it, and that wait needs a server. Nor does it cut a flush short. So such a thread
-//! must not keep the link open, whose closing tells the supervisor that the rest of the process is gone.
+//! Not even SIGKILL ends a thread that waits for writeback or for an unmount, and both need a server in
+//! order to finish. Nor does it interrupt a flush. The supervisor learns that a server is gone when the
+//! link closes, so such a thread must not hold the link open.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
@@ -26,14 +26,14 @@ pub fn keep_only(kept: BorrowedFd) {
     }
 }
 
-/// Runs `wait`, which uses no descriptor but `kept`, on such a thread.
+/// Runs `wait` on an isolated thread. It must use no descriptor but `kept`.
 pub fn run(kept: BorrowedFd, wait: impl FnOnce() -> io::Result<()> + Send) -> io::Result<()> {
     thread::scope(|scope| {
-        let apart = thread::Builder::new().spawn_scoped(scope, || {
+        let isolated = thread::Builder::new().spawn_scoped(scope, || {
             keep_only(kept);
             wait()
         });
-        apart?.join().map_err(|_| io::Error::other("the thread panicked"))?
+        isolated?.join().map_err(|_| io::Error::other("the thread panicked"))?
     })
 }
 
