@@ -19,8 +19,8 @@ use wappa_os::{Image, ImageDevice, logging};
 
 use crate::device::{self, ServerDevice};
 use crate::journal::Journal;
-use crate::link::{MountSpec, PausedState, Link, Mounted, Order, Received, Reply, RecoveryPlan};
-use crate::server::{Unfinished, Server, next_order};
+use crate::link::{Link, MountSpec, Mounted, Order, PausedState, Received, RecoveryPlan, Reply};
+use crate::server::{Server, Unfinished, next_order};
 
 /// Follows the first orders. Returns the server, with the number of the order that it has yet to
 /// answer.
@@ -73,7 +73,8 @@ impl<'a> Parts<'a> {
         let log = Arc::new(OpLog::adopt(files.next().context("the op log is missing")?)?);
         let trace = if spec.is_recorded { files.next() } else { None };
         let direct = spec.direct.map(|setup| {
-            let files = files.next().zip(files.next()).context("the direct host's listener is missing")?;
+            let files =
+                files.next().zip(files.next()).context("the direct host's listener is missing")?;
             anyhow::Ok(Door::new(setup, files.into(), &log)?)
         });
         let direct = direct.transpose()?;
@@ -88,7 +89,17 @@ impl<'a> Parts<'a> {
         mount.key = spec.key.into_vec();
         let tracers = Vec::from_iter(trace.map(|file| Tracer::new(TraceFile::new(file), &mount)));
         let is_recoverable = spec.is_recoverable;
-        Ok(Parts { declaration, link, mount, device, notifier, log, is_recoverable, tracers, direct })
+        Ok(Parts {
+            declaration,
+            link,
+            mount,
+            device,
+            notifier,
+            log,
+            is_recoverable,
+            tracers,
+            direct,
+        })
     }
 
     fn start(mut self, number: u64) -> Result<(Server, u64)> {

@@ -21,7 +21,7 @@ use wappa_os::{Image, Use, logging, mount_table, report};
 
 use crate::child::{Child, Program};
 use crate::control::Listener;
-use crate::link::{MountSpec, Link, Mounted, Order};
+use crate::link::{Link, MountSpec, Mounted, Order};
 use crate::options::Standby;
 use crate::recovery::Recovery;
 use crate::signals::Signals;
@@ -164,8 +164,12 @@ fn start(
 
     let log = OpLog::new().context("cannot make the op log")?;
     let trace = args.record.as_deref().map(NewTrace::create).transpose()?;
-    let direct_listener =
-        options.direct.clone().map(Lobby::new).transpose().context("cannot open the direct host's listener")?;
+    let direct_listener = options
+        .direct
+        .clone()
+        .map(Lobby::new)
+        .transpose()
+        .context("cannot open the direct host's listener")?;
     let mut spec = MountSpec {
         source: args.image.as_os_str().as_bytes().to_vec().into(),
         read_only: options.read_only(),
@@ -182,7 +186,8 @@ fn start(
         scores.protect_supervisor();
     }
     files.extend(trace.iter().map(|trace| trace.file().as_fd()));
-    files.extend(direct_listener.iter().flat_map(Lobby::files).chain(image.iter().map(AsFd::as_fd)));
+    files
+        .extend(direct_listener.iter().flat_map(Lobby::files).chain(image.iter().map(AsFd::as_fd)));
     let ready = server.ask(&Order::Start(spec.clone()), &files, None).and_then(Identity::try_from);
     let identity = ready.with_context(|| format!("cannot mount {}", args.image.display()))?;
     let lacks = match options.standby {
@@ -226,7 +231,12 @@ fn start(
         program,
         identity,
         history: Default::default(),
-        recovery: Recovery::new(watchdog, scores, reports, options.standby == Some(Standby::Shadow)),
+        recovery: Recovery::new(
+            watchdog,
+            scores,
+            reports,
+            options.standby == Some(Standby::Shadow),
+        ),
         is_signalled: false,
         is_being_unmounted: false,
     })
@@ -243,7 +253,9 @@ fn start_serving(supervisor: &mut Supervisor) -> Result<Listener> {
     supervisor.rank_servers();
     supervisor.keep_standby();
     let Supervisor { mounted, fuse, server, direct_listener, .. } = supervisor;
-    direct_listener.iter_mut().try_for_each(|direct_listener| direct_listener.open(mounted.number.clone()))?;
+    direct_listener
+        .iter_mut()
+        .try_for_each(|direct_listener| direct_listener.open(mounted.number.clone()))?;
     let listener = Listener::bind(&mounted.number).context("cannot open the control socket")?;
     server.ask(&Order::Serve(mounted.clone()), &[fuse.as_fd()], None)?;
     if detach::is_detached() {

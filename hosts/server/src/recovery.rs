@@ -19,7 +19,7 @@ use wappa_oplog::Flight;
 use wappa_os::{has_lost_a_write, report, trace_file};
 
 use crate::child::{Child, End};
-use crate::link::{Order, Received, Reply, RecoveryPlan, monotonic_ns};
+use crate::link::{Order, Received, RecoveryPlan, Reply, monotonic_ns};
 use crate::supervisor::Supervisor;
 use crate::watchdog::Watchdog;
 use crate::{oom, reports};
@@ -121,7 +121,11 @@ impl Incident {
     }
 
     /// Counts a death against each request that was in flight, and returns the highest count.
-    fn count_death(&mut self, deaths_by_request: &mut HashMap<u64, u32>, in_flight: &[Flight]) -> u32 {
+    fn count_death(
+        &mut self,
+        deaths_by_request: &mut HashMap<u64, u32>,
+        in_flight: &[Flight],
+    ) -> u32 {
         let before = mem::take(deaths_by_request);
         for Flight { request, opcode, ino, forgetting, .. } in in_flight {
             let name = wappa_fuse::opcode_name(*opcode);
@@ -254,7 +258,8 @@ impl Supervisor {
         self.trace.iter().chain(&incident.report).for_each(trace_file::cut_torn_entry);
         incident.note(&message);
         self.trace.iter().for_each(|trace| trace_file::note(trace, &message));
-        let deaths = incident.count_death(&mut self.recovery.deaths_by_request, &self.log.clear_wreck());
+        let deaths =
+            incident.count_death(&mut self.recovery.deaths_by_request, &self.log.clear_wreck());
 
         let ended = mem::replace(&mut self.recovery.requests_ended, self.log.flights.ended());
         // If a request was in flight, its own count of deaths decides when to give up.
@@ -264,7 +269,8 @@ impl Supervisor {
         };
         incident.deaths += 1;
         let made_progress = ended != self.recovery.requests_ended || has_started_well();
-        self.recovery.deaths_without_progress = if made_progress { 0 } else { self.recovery.deaths_without_progress + 1 };
+        self.recovery.deaths_without_progress =
+            if made_progress { 0 } else { self.recovery.deaths_without_progress + 1 };
         let failures = deaths.max(self.recovery.deaths_without_progress).max(incident.deaths / 3);
         if self.log.is_doomed() || self.error_probe.as_ref().is_some_and(has_lost_a_write) {
             bail!("the volume had failed or been shut down when its server died ({cause})");
@@ -282,7 +288,8 @@ impl Supervisor {
     fn promote_standby(&mut self, incident: &mut Incident, is_shadow: bool) -> Result<()> {
         self.server = self.recovery.standby.take().context("there is no standby")?;
         self.recovery.watchdog.restart();
-        let (reports_calls, forgets) = (!is_shadow && !incident.has_calls, incident.forgets.clone());
+        let (reports_calls, forgets) =
+            (!is_shadow && !incident.has_calls, incident.forgets.clone());
         let order = Order::Recover(RecoveryPlan { is_shadow, reports_calls, forgets });
         self.server.order(&order, &Vec::from_iter(incident.report.as_ref().map(AsFd::as_fd)));
         if is_shadow {

@@ -18,7 +18,7 @@ use wappa_os::trace_file::TraceFile;
 use wappa_os::{logging, mount_table};
 
 use crate::device::ServerDevice;
-use crate::link::{PausedState, Link, Order, Received, Reply, monotonic_ns, readable};
+use crate::link::{Link, Order, PausedState, Received, Reply, monotonic_ns, readable};
 use crate::signals::Signals;
 use crate::{isolated, launch};
 

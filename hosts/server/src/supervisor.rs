@@ -90,7 +90,8 @@ impl Supervisor {
             }
             let watched = [self.server.as_fd(), signals.as_fd(), listener.as_fd()];
             let reaping = (!self.history.retired.is_empty()).then_some(Duration::from_millis(100));
-            let timeout = reaping.into_iter().chain([self.recovery.watchdog.until_next_check()]).min();
+            let timeout =
+                reaping.into_iter().chain([self.recovery.watchdog.until_next_check()]).min();
             let [replied, signalled, called] = readable(watched, timeout)?;
             self.history.retired.retain_mut(|process| matches!(process.try_wait(), Ok(None)));
             if replied {
@@ -201,7 +202,10 @@ impl Supervisor {
         let mut files = vec![self.fuse.as_fd(), self.log.as_fd()];
         files.extend(self.trace.iter().map(File::as_fd));
         files.extend(
-            self.direct_listener.iter().flat_map(Lobby::files).chain(self.image.iter().map(File::as_fd)),
+            self.direct_listener
+                .iter()
+                .flat_map(Lobby::files)
+                .chain(self.image.iter().map(File::as_fd)),
         );
         let order = Order::StandBy(self.spec.clone(), self.mounted.clone());
         server.ask(&order, &files, Some(REPLY_TIMEOUT)).map(|_| server)
@@ -210,7 +214,8 @@ impl Supervisor {
     /// Runs the part of an upgrade that can still be undone. Returns the successor's identity and when
     /// the pause began.
     fn hand_over(&self, successor: &Child, timeout: Duration) -> Result<(Identity, u64)> {
-        let answer = self.server.ask(&Order::HandOver(timeout), &[], Some(REPLY_TIMEOUT + timeout))?;
+        let answer =
+            self.server.ask(&Order::HandOver(timeout), &[], Some(REPLY_TIMEOUT + timeout))?;
         let Reply::HandedOver(paused) = answer.message else { bail!("the server talks nonsense") };
         let (started_ns, files): (_, Vec<BorrowedFd>) =
             (paused.paused_at_ns, answer.files.iter().map(AsFd::as_fd).collect());

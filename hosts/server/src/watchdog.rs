@@ -67,8 +67,7 @@ impl Watchdog {
         }
         let (in_flight, ended) =
             (log.flights.list(), mem::replace(&mut self.ended, log.flights.ended()));
-        let earlier =
-            |call: &Flight| self.in_flight.iter().find(|it| it.0.request == call.request);
+        let earlier = |call: &Flight| self.in_flight.iter().find(|it| it.0.request == call.request);
         // Any request may be waiting for a long one that makes progress, and some kinds wait for many
         // short ones.
         let has_long_work = in_flight.iter().any(|it| earlier(it).is_some_and(|old| old.0 != *it));
@@ -79,13 +78,15 @@ impl Watchdog {
         };
         self.in_flight = in_flight.iter().map(|it| (*it, age(it))).collect();
         let is_idle = ended == self.ended && self.in_flight.is_empty();
-        self.idle_checks = if is_idle && wappa_fuse::has_requests(fuse) { self.idle_checks + 1 } else { 0 };
+        self.idle_checks =
+            if is_idle && wappa_fuse::has_requests(fuse) { self.idle_checks + 1 } else { 0 };
     }
 
     /// A description of the hang, if the server is past the deadline and has made no progress since the
     /// last check.
     pub fn hang(&self, log: &OpLog, pid: u32) -> Option<String> {
-        let is_stalled = |it: &(Flight, u32)| it.1 >= CHECKS_PER_DEADLINE && log.flights.list().contains(&it.0);
+        let is_stalled =
+            |it: &(Flight, u32)| it.1 >= CHECKS_PER_DEADLINE && log.flights.list().contains(&it.0);
         let is_late = (self.idle_checks > CHECKS_PER_DEADLINE && self.ended == log.flights.ended())
             || self.in_flight.iter().any(is_stalled);
         let is_debugged = || status_field(pid, "TracerPid").is_some_and(|tracer| tracer != "0");

@@ -9,12 +9,12 @@ use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
 use procfs::process::all_processes;
 
-/// Keeps a server in the family when it detaches itself.
+/// Keeps a server among this process's descendants when it detaches itself.
 pub fn adopt_orphans() -> Result<()> {
     Ok(rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?)
 }
 
-/// A reading of the family's time. Looking through the processes is itself left out.
+/// Measures that CPU time, without the time that it takes to list the processes.
 pub struct Stopwatch(Duration);
 
 impl Stopwatch {
@@ -29,7 +29,7 @@ impl Stopwatch {
     }
 }
 
-/// With that of the children that were waited for.
+/// The time of this process, and of the children that it has waited for.
 fn own() -> Result<Duration> {
     let children = getrusage(UsageWho::RUSAGE_CHILDREN)?;
     let children_us = (children.user_time() + children.system_time()).num_microseconds();

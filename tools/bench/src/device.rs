@@ -111,7 +111,7 @@ impl Device {
     fn given(path: &Path, bytes: u64) -> Result<Self> {
         let shown = path.display();
         ensure!(
-            fs::metadata(path).is_ok_and(|facts| facts.file_type().is_block_device()),
+            fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_block_device()),
             "{shown} is not a block device; check the name with `lsblk`"
         );
         // Nobody can mount it while the question is open.

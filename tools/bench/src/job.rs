@@ -1,6 +1,6 @@
 //! The parts of a run with `--host direct` that are processes of their own.
 //!
-//! Each turn is one, so that Wappa's subjects have the preloaded library and their peers do not.
+//! Each trial is a process, so that Wappa's subjects have the preloaded library and their peers do not.
 
 use std::env;
 use std::path::PathBuf;
@@ -14,19 +14,19 @@ use crate::device::Device;
 use crate::options::{Options, Plan};
 use crate::results::Sample;
 use crate::subject::{Kind, Subject};
-use crate::turn::Turn;
-use crate::workloads::{Contents, Errand, Sources};
+use crate::trial::Trial;
+use crate::workloads::{ClientTask, Contents, Sources};
 use crate::{cpu, program, rounds};
 
 #[derive(Serialize, Deserialize)]
 pub enum Job {
     /// It prints its samples.
-    Turn {
+    Trial {
         subject: &'static Subject,
         device: PathBuf,
         sources: Option<PathBuf>,
     },
-    Client(Errand),
+    Client(ClientTask),
 }
 
 impl Job {
@@ -36,20 +36,20 @@ impl Job {
 
     pub fn run(self, options: &Options) -> Result<()> {
         let (subject, device, sources) = match self {
-            Job::Turn { subject, device, sources } => (subject, device, sources.map(Sources)),
-            Job::Client(errand) => return errand.run(),
+            Job::Trial { subject, device, sources } => (subject, device, sources.map(Sources)),
+            Job::Client(task) => return task.run(),
         };
         cpu::adopt_orphans()?;
         let (plan, device) = (Plan::new(options)?, Device::open(&device, None)?);
         let (contents, interrupted) = (Contents::fresh(), rounds::catch_interruption()?);
         let samples =
-            Turn::take(&plan, subject, &device, &contents, sources.as_ref(), &interrupted);
+            Trial::run(&plan, subject, &device, &contents, sources.as_ref(), &interrupted);
         Ok(report::print([serde_json::to_string(&samples.context(subject.name)?)?])?)
     }
 }
 
-/// Runs this program again, with the same arguments, for one turn.
-pub fn take_turn(
+/// Runs this program again, with the same arguments, for one trial.
+pub fn run_trial(
     subject: &'static Subject,
     device: &Device,
     sources: Option<&Sources>,
@@ -59,8 +59,8 @@ pub fn take_turn(
         command.args(["run", "--"]).arg(env::current_exe()?);
     }
     let (device, sources) = (device.path().into(), sources.map(|Sources(dir)| dir.clone()));
-    command.args(env::args_os().skip(1)).arg(Job::Turn { subject, device, sources }.argument()?);
+    command.args(env::args_os().skip(1)).arg(Job::Trial { subject, device, sources }.argument()?);
     let output = command.stdin(Stdio::null()).stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "the turn of {} failed ({})", subject.name, output.status);
-    serde_json::from_slice(&output.stdout).context("cannot read a turn's samples")
+    ensure!(output.status.success(), "the trial of {} failed ({})", subject.name, output.status);
+    serde_json::from_slice(&output.stdout).context("cannot read a trial's samples")
 }

@@ -1,8 +1,9 @@
-//! `wappa bench`: file systems take turns on one device, and run workloads that check their results.
+//! `wappa bench`: runs workloads that check their results on several file systems, one after the other
+//! on one device.
 //!
 //! A *subject* is a file system with a way to format and mount it. In a *round* each subject has one
-//! *turn*: new volumes on which the workloads run. A *run* is several rounds on one machine, and
-//! a *report* holds one run, or two when the lab is booted once for each clock.
+//! *trial*, in which the workloads run on new volumes. A *run* is several rounds on one machine. A
+//! *report* holds one run, or two when the lab is booted once for each clock.
 //!
 //! `docs/reference/performance.md` has the method and its reasons, and `docs/reference/direct-performance.md` what the
 //! direct host adds.
@@ -10,7 +11,7 @@
 mod chart;
 mod cpu;
 mod device;
-mod door;
+mod direct;
 mod guest;
 mod job;
 mod options;
@@ -20,7 +21,7 @@ mod results;
 mod rounds;
 mod subject;
 mod table;
-mod turn;
+mod trial;
 mod unmounted;
 mod volume;
 mod workloads;

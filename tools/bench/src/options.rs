@@ -36,7 +36,7 @@ pub struct Options {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     pub(crate) only: Vec<String>,
 
-    /// How many turns each subject gets.
+    /// How many times each subject is measured.
     #[arg(long, value_name = "N", default_value_t = 5)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub(crate) rounds: u32,
@@ -88,7 +88,7 @@ pub struct Options {
 
 impl Options {
     /// The mount options that give `subject` its workers, for so many clients.
-    pub(crate) fn staffing(&self, subject: &Subject, clients: u64) -> Vec<String> {
+    pub(crate) fn worker_options(&self, subject: &Subject, clients: u64) -> Vec<String> {
         let workers = subject.workers_for(clients).or(self.workers);
         let cpus: Vec<_> = self.pin.iter().map(u32::to_string).collect();
         let pin = (!cpus.is_empty()).then(|| format!("pin={}", cpus.join(":")));
@@ -158,9 +158,9 @@ impl<'a> Plan<'a> {
         if options.host == Host::Direct {
             ensure!(!options.profile, "--profile cannot follow --host direct; run it under perf");
         } else {
-            let is_unstaffed = options.workers.is_none() && options.pin.is_empty();
+            let has_no_worker_options = options.workers.is_none() && options.pin.is_empty();
             ensure!(
-                is_unstaffed,
+                has_no_worker_options,
                 "only the direct host has --workers and --pin; add --host direct"
             );
         }

@@ -20,7 +20,7 @@ pub struct Sample {
     pub timeline: Option<Timeline>,
     pub cpu_seconds: Option<f64>,
     pub requests: Option<Requests>,
-    pub staffing: Option<Staffing>,
+    pub staffing: Option<WorkerCounts>,
 }
 
 impl Sample {
@@ -63,7 +63,7 @@ impl Timeline {
     }
 
     fn median(timelines: &[&Timeline]) -> Option<Self> {
-        let at = |step| Some(landmarks(timelines.iter().map(|it| it.0[step]).collect())?[1]);
+        let at = |step| Some(min_median_max(timelines.iter().map(|it| it.0[step]).collect())?[1]);
         (0..timelines.first()?.0.len()).map(at).collect::<Option<_>>().map(Self)
     }
 }
@@ -83,7 +83,7 @@ impl Traffic {
     }
 }
 
-/// What reached a direct mount's server, by each of its doors.
+/// The requests that reached a direct mount's server, for each transport.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Requests {
     pub direct: u64,
@@ -102,12 +102,12 @@ impl Requests {
     }
 }
 
-/// A direct mount's workers.
+/// The numbers of a direct mount's workers. The JSON key is `staffing`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Staffing {
+pub struct WorkerCounts {
     /// While the clock ran.
     pub mean: f64,
-    /// From mounting until the mount had come to rest.
+    /// How many were added, from mounting until the mount was idle again.
     pub added: u64,
     pub parked: u64,
 }
@@ -165,7 +165,7 @@ pub struct Row {
     pub requests: Option<Requests>,
     /// Likewise, for the manager's workloads.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub staffing: Option<Staffing>,
+    pub staffing: Option<WorkerCounts>,
 }
 
 impl Row {
@@ -184,10 +184,13 @@ impl Row {
                 let samples: Vec<_> = timed.iter().filter(belongs).collect();
                 let rates: Vec<_> =
                     samples.iter().map(|it| it.amount as f64 / it.seconds).collect();
-                let Some([lowest, median, highest]) = landmarks(rates.clone()) else { continue };
+                let Some([lowest, median, highest]) = min_median_max(rates.clone()) else {
+                    continue;
+                };
                 let middle = |field: fn(Traffic) -> u64| {
                     let traffic = counted.iter().filter(belongs).filter_map(|it| it.traffic);
-                    landmarks(traffic.map(|it| field(it) as f64).collect()).map(|it| it[1] as u64)
+                    min_median_max(traffic.map(|it| field(it) as f64).collect())
+                        .map(|it| it[1] as u64)
                 };
                 let traffic = middle(|it| it.flushes).zip(middle(|it| it.written_bytes));
                 let timelines: Vec<_> = samples.iter().flat_map(|it| &it.timeline).collect();
@@ -197,7 +200,7 @@ impl Row {
                 let typical = (0..rates.len()).min_by(|a, b| distance(a).total_cmp(&distance(b)));
                 let typical = samples[typical.unwrap_or(0)];
                 rows.push(Row {
-                    cpu_ns: landmarks(cpu_ns.collect()).map(|it| it[1]),
+                    cpu_ns: min_median_max(cpu_ns.collect()).map(|it| it[1]),
                     requests: typical.requests,
                     staffing: typical.staffing,
                     timeline: Timeline::median(&timelines),
@@ -219,7 +222,7 @@ impl Row {
 }
 
 /// The lowest value, the median and the highest.
-fn landmarks(mut values: Vec<f64>) -> Option<[f64; 3]> {
+fn min_median_max(mut values: Vec<f64>) -> Option<[f64; 3]> {
     values.sort_by(f64::total_cmp);
     let last = values.len().checked_sub(1)?;
     Some([values[0], values[last / 2].midpoint(values[last.div_ceil(2)]), values[last]])
@@ -232,9 +235,9 @@ mod tests {
 
     #[test]
     fn an_even_count_has_its_median_in_between() {
-        assert_eq!(landmarks(vec![9.0, 1.0, 2.0]), Some([1.0, 2.0, 9.0]));
-        assert_eq!(landmarks(vec![9.0, 1.0, 2.0, 4.0]), Some([1.0, 3.0, 9.0]));
-        assert_eq!(landmarks(Vec::new()), None);
+        assert_eq!(min_median_max(vec![9.0, 1.0, 2.0]), Some([1.0, 2.0, 9.0]));
+        assert_eq!(min_median_max(vec![9.0, 1.0, 2.0, 4.0]), Some([1.0, 3.0, 9.0]));
+        assert_eq!(min_median_max(Vec::new()), None);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::device::Device;
 use crate::options::{Clock, Host, Medium, Plan};
 use crate::results::{Row, Run, Sample};
 use crate::subject::Kind;
-use crate::turn::Turn;
+use crate::trial::Trial;
 use crate::workloads::{Contents, Sources};
 use crate::{job, program};
 
@@ -102,8 +102,8 @@ fn one_round(
     for subject in order {
         ensure!(!interrupted.load(Ordering::Relaxed), "interrupted");
         samples.extend(match plan.options.host {
-            Host::Direct => job::take_turn(subject, device, sources)?,
-            _ => Turn::take(plan, subject, device, &Contents::fresh(), sources, interrupted)
+            Host::Direct => job::run_trial(subject, device, sources)?,
+            _ => Trial::run(plan, subject, device, &Contents::fresh(), sources, interrupted)
                 .context(subject.name)?,
         });
     }

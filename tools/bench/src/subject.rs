@@ -65,7 +65,7 @@ impl Subject {
         }
     }
 
-    /// For the manager's rivals, which deal so many clients out to a fixed number of workers.
+    /// The fixed number of workers for this many clients, if the subject runs without the load manager.
     pub fn workers_for(&self, clients: u64) -> Option<u64> {
         match self.name {
             DEDICATED => Some(clients),

@@ -11,15 +11,15 @@ use wappa_testkit::SimDisk;
 
 use crate::results::{Row, Sample};
 use crate::subject::{Kind, Subject};
-use crate::workloads::{Unit, Workload, side_by_side};
+use crate::workloads::{Unit, Workload, in_parallel};
 
 const DISK_BYTES: u64 = 64 << 30;
 const FILES_PER_DIRECTORY: u64 = 1000;
 const CYCLES: u64 = 200_000;
 /// A cycle creates a file, looks up an old one, renames the new one and deletes it.
 const OPERATIONS_PER_CYCLE: u64 = 4;
-/// So many cycles go by in one directory before the next has its turn.
-const CYCLES_PER_VISIT: u64 = 100;
+/// How many cycles run in one directory before another is chosen.
+const CYCLES_PER_DIRECTORY: u64 = 100;
 
 static SPREAD: Workload = Workload::durable("directories-of-1000", Unit::Operation);
 static TOGETHER: Workload = Workload::durable("one-directory", Unit::Operation);
@@ -31,20 +31,20 @@ const fn variant(name: &'static str) -> Subject {
 
 static SIZES: [(Subject, u64); 2] =
     [(variant("100,000 files"), 100_000), (variant("1,000,000 files"), 1_000_000)];
-static CREWS: [(Subject, u64); 2] = [(variant("1 thread"), 1), (variant("2 threads"), 2)];
+static THREAD_COUNTS: [(Subject, u64); 2] = [(variant("1 thread"), 1), (variant("2 threads"), 2)];
 
 pub fn measure(rounds: u32) -> Result<Vec<Row>> {
     let mut samples = Vec::new();
     for round in 0..rounds as usize {
         report::say(format_args!("round {} of {rounds}", round + 1));
-        for turn in [round % 2, 1 - round % 2] {
-            let ((size, files), (crew, threads)) = (&SIZES[turn], &CREWS[turn]);
+        for index in [round % 2, 1 - round % 2] {
+            let ((size, files), (threading, threads)) = (&SIZES[index], &THREAD_COUNTS[index]);
             samples.push(time(&SPREAD, size, files / FILES_PER_DIRECTORY, FILES_PER_DIRECTORY, 1)?);
             samples.push(time(&TOGETHER, size, 1, *files, 1)?);
-            samples.push(time(&THREADS, crew, *threads, FILES_PER_DIRECTORY, *threads)?);
+            samples.push(time(&THREADS, threading, *threads, FILES_PER_DIRECTORY, *threads)?);
         }
     }
-    let subjects: Vec<_> = SIZES.iter().chain(&CREWS).map(|(subject, _)| subject).collect();
+    let subjects: Vec<_> = SIZES.iter().chain(&THREAD_COUNTS).map(|(subject, _)| subject).collect();
     Ok(Row::summarise(&[&SPREAD, &TOGETHER, &THREADS], &subjects, &samples, &[]))
 }
 
@@ -86,7 +86,7 @@ fn time(
     fs.sync(&cx, SyncLevel::Settled)?;
 
     let started = Instant::now();
-    side_by_side(&mut shares, |dirs| Ok(cycles(fs, dirs, files_each, &file)?))?;
+    in_parallel(&mut shares, |dirs| Ok(cycles(fs, dirs, files_each, &file)?))?;
     fs.sync(&cx, SyncLevel::Settled)?;
     let (amount, seconds) =
         (threads * CYCLES * OPERATIONS_PER_CYCLE, started.elapsed().as_secs_f64());
@@ -101,7 +101,7 @@ fn cycles(
 ) -> wappa::Result<()> {
     let (mut random, mut dir) = (fastrand::Rng::with_seed(0), Ino::ROOT);
     for cycle in 0..CYCLES {
-        if cycle % CYCLES_PER_VISIT == 0 {
+        if cycle % CYCLES_PER_DIRECTORY == 0 {
             dir = dirs[random.usize(..dirs.len())];
         }
         let numbers =

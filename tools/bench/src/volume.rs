@@ -1,4 +1,4 @@
-//! A subject's volume for one turn: mounting it, making it finish its work, and unmounting it.
+//! A subject's volume for one trial: mounting it, making it finish its work, and unmounting it.
 
 use std::ffi::{CString, c_int};
 use std::fs::{self, File};
@@ -14,7 +14,7 @@ use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::device::Device;
-use crate::door::Door;
+use crate::direct::DirectMount;
 use crate::options::Host;
 use crate::program;
 use crate::subject::{Kind, ORDERED, Subject};
@@ -22,7 +22,7 @@ use crate::subject::{Kind, ORDERED, Subject};
 const FIFREEZE: Opcode = opcode::read_write::<c_int>(b'X', 119);
 const FITHAW: Opcode = opcode::read_write::<c_int>(b'X', 120);
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(2);
 
 /// One mount, with what it takes to end it.
@@ -41,8 +41,8 @@ pub struct Volume<'a> {
     scratch: PathBuf,
     mounts: Vec<Mount>,
     /// For the next direct mount.
-    pub door_options: Vec<String>,
-    /// Of the last direct mount. This process has adopted it.
+    pub direct_options: Vec<String>,
+    /// The supervisor of the last direct mount, which this process has adopted.
     supervisor: Option<Pid>,
 }
 
@@ -57,7 +57,7 @@ impl<'a> Volume<'a> {
             host,
             scratch,
             mounts: Vec::new(),
-            door_options: Vec::new(),
+            direct_options: Vec::new(),
             supervisor: None,
         };
         fs::create_dir(volume.top())?;
@@ -71,12 +71,12 @@ impl<'a> Volume<'a> {
     }
 
     /// None unless this is one of Wappa's subjects on the direct host.
-    pub fn door(&self) -> Option<Door> {
+    pub fn direct(&self) -> Option<DirectMount> {
         let is_direct = self.host == Host::Direct && matches!(self.subject.kind, Kind::Wappafs(..));
-        is_direct.then(|| Door(self.top()))
+        is_direct.then(|| DirectMount(self.top()))
     }
 
-    /// Waits for the supervisor of a direct mount that has ended, which hands its CPU time over.
+    /// Waits for the supervisor of a direct mount that has ended, so that its CPU time is counted.
     pub fn reap(&mut self) -> Result<()> {
         if let Some(supervisor) = self.supervisor.take_if(|_| self.mounts.is_empty()) {
             waitpid(Some(supervisor), WaitOptions::empty())
@@ -110,7 +110,7 @@ impl<'a> Volume<'a> {
         }
     }
 
-    /// Makes the volume a new one.
+    /// Formats the volume again, and mounts it.
     pub fn renew(&mut self) -> Result<()> {
         self.unmount()?;
         self.subject.format(self.device)?;
@@ -149,7 +149,7 @@ impl<'a> Volume<'a> {
     fn await_release(&self) -> Result<()> {
         let started = Instant::now();
         while !self.device.is_free() {
-            ensure!(started.elapsed() < PATIENCE, "another mount namespace still has the volume");
+            ensure!(started.elapsed() < TIMEOUT, "another mount namespace still has the volume");
             thread::sleep(RETRY);
         }
         Ok(())
@@ -179,16 +179,16 @@ impl<'a> Volume<'a> {
 
     fn mount_server(&mut self, name: &str, options: &str) -> Result<()> {
         self.reap()?;
-        let (door, mut command) = (self.door(), program::wappa()?);
-        let all = self.door_options.iter().map(String::as_str).chain([options]);
+        let (direct, mut command) = (self.direct(), program::wappa()?);
+        let all = self.direct_options.iter().map(String::as_str).chain([options]);
         let options = all.filter(|it| !it.is_empty()).collect::<Vec<_>>().join(",");
         command.env("XDG_STATE_HOME", self.state()).args(["mount", "--fs", name, "-o", &options]);
-        command.args(door.as_ref().map(|_| "--host=direct"));
+        command.args(direct.as_ref().map(|_| "--host=direct"));
         program::run(command.arg(self.device.path()).arg(self.top()))?;
         self.mounts.push(Mount::Wappa(self.top()));
-        let Some(door) = door else { return Ok(()) };
-        self.supervisor = door.supervisor()?;
-        door.enter()
+        let Some(direct) = direct else { return Ok(()) };
+        self.supervisor = direct.supervisor()?;
+        direct.await_client()
     }
 
     fn mount_in_kernel(&mut self, fs_type: &str, options: &str, dir: PathBuf) -> Result<()> {
@@ -205,8 +205,8 @@ impl<'a> Volume<'a> {
         let bare = fs::metadata(&top)?.dev();
         let server = command.stdin(Stdio::null()).stdout(Stdio::null()).spawn();
         let mut server = server.with_context(|| format!("cannot run {name}"))?;
-        while !fs::metadata(&top).is_ok_and(|facts| facts.dev() != bare) {
-            if server.try_wait()?.is_some() || started.elapsed() > PATIENCE {
+        while !fs::metadata(&top).is_ok_and(|metadata| metadata.dev() != bare) {
+            if server.try_wait()?.is_some() || started.elapsed() > TIMEOUT {
                 server.kill()?;
                 bail!("{name} did not mount ({}); leave it out with --only", server.wait()?);
             }
@@ -219,7 +219,7 @@ impl<'a> Volume<'a> {
 
 impl Drop for Volume<'_> {
     fn drop(&mut self) {
-        // Whoever wants to hear of a failure has called `unmount`.
+        // Errors are ignored here. A caller that cares about them has called `unmount`.
         while self.unmount().is_err() {}
         let _ = fs::remove_dir_all(self.state());
         for dir in [self.top(), self.lower(), self.scratch.clone()] {

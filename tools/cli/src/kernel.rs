@@ -1,7 +1,7 @@
 //! Mounting on the kernel host.
 //!
-//! It goes through `fsopen`, which gives back the file system's own account of a refusal. An image
-//! file gets a loop device that holds its lock and goes away with the mount.
+//! The mount goes through `fsopen`, which returns the file system's own error message. An image file
+//! gets a loop device that holds its lock and goes away with the mount.
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
@@ -113,7 +113,7 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
         .and_then(grant)
         .and_then(|()| attach(&context, source, &dir, &options))
         .map_err(|errno| {
-            anyhow!("cannot mount {}: {}", args.image.display(), why(&context, errno))
+            anyhow!("cannot mount {}: {}", args.image.display(), error_message(&context, errno))
         })?;
     Ok(trace.map(NewTrace::keep).transpose().map(drop)?)
 }
@@ -145,7 +145,7 @@ fn attach(
 }
 
 /// The first error in the context's log, where each message starts with its level.
-fn why(context: &OwnedFd, errno: Errno) -> String {
+fn error_message(context: &OwnedFd, errno: Errno) -> String {
     let mut buffer = [0; 4096];
     while let Ok(len @ 1..) = rustix::io::read(context, &mut buffer) {
         if let Some(message) = buffer[..len].strip_prefix(b"e ") {

@@ -52,7 +52,8 @@ pub fn waiting_release(host: &str) -> Option<String> {
     first_line(kmod("modinfo").args(["--field=version", host])).filter(|it| *it != loaded)
 }
 
-/// Makes way for the installed host, unless the loaded one is in use or bears a user's own module.
+/// Unloads the host if another release is installed, unless it is in use or a user's own module depends
+/// on it.
 pub fn unload_outdated(host: &str) {
     if waiting_release(host).is_some() {
         let holders = fs::read_dir(format!("/sys/module/{host}/holders")).into_iter().flatten();

@@ -57,7 +57,7 @@ pub struct Args {
     #[arg(short = 'N', hide = true)]
     namespace: Option<OsString>,
     #[arg(short = 'n', short_alias = 'v', hide = true, action = clap::ArgAction::Count)]
-    _customary: u8,
+    _ignored: u8,
     #[arg(short = 't', hide = true)]
     _subtype: Option<OsString>,
 }
@@ -108,7 +108,7 @@ fn run(args: &Args, choice: &Choice) -> Result<bool> {
         Some(_) => false,
     };
     let program = env::current_exe()?;
-    let mut mount = if is_for_kernel { Command::new(program) } else { set_apart(&program) };
+    let mut mount = if is_for_kernel { Command::new(program) } else { in_own_scope(&program) };
     mount.args(["mount", if is_for_kernel { "--host=kernel" } else { "--host=fuse" }, "--fs"]);
     mount.arg(&choice.fs).arg(format!("--options={}", options.join(",")));
     let status = mount.arg("--").args([&args.source, &args.dir]).status();
@@ -158,10 +158,10 @@ fn loads_module(choice: &Choice, args: &Args, is_asked_for: bool) -> bool {
     false
 }
 
-/// A command that runs `program` where it outlives the caller's service or session. At shutdown
-/// nothing stops such a scope, so the server is there until its mount's turn comes. A mount unit's
-/// own control group has those properties already.
-fn set_apart(program: &Path) -> Command {
+/// A command that runs `program` in a systemd scope, where it outlives the caller's service or session.
+/// Nothing stops such a scope at shutdown, so the server lasts until its volume is unmounted. A mount
+/// unit's own control group has those properties already.
+fn in_own_scope(program: &Path) -> Command {
     let in_scope = |program: &Path| {
         let mut command = Command::new("systemd-run");
         command.args(["--scope", "--quiet", "--collect", "--expand-environment=no"]);

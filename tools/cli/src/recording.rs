@@ -1,4 +1,5 @@
-//! A volume remembers that it records provenance, until an upgrade takes the layer away.
+//! Keeping provenance recording on across mounts. A volume has a flag that asks for the layer, until an
+//! upgrade removes the layer.
 
 use std::fs::File;
 use std::path::Path;
@@ -67,7 +68,7 @@ fn has_layer(host: &Host) -> bool {
 }
 
 fn switch(mount: &Entry, is_on: bool) -> Result<()> {
-    ensure!(upgrade::is_in_view(mount), "another mount covers it");
+    ensure!(upgrade::is_visible(mount), "another mount covers it");
     let (top, mut buffer) = (File::open(&mount.dir)?, Box::new([0; BUFFER_BYTES]));
     postcard::to_slice(&Request::Remember(is_on), &mut buffer[..])?;
     // SAFETY: the layer's command reads and writes a buffer of this size.

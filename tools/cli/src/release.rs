@@ -1,4 +1,4 @@
-//! How a mount stands to the release of this program.
+//! Comparing what a mount runs with the release of this program.
 
 use serde::Serialize;
 use wappa_lab::packaged_module;

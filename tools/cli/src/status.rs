@@ -88,7 +88,7 @@ pub fn has_lost_its_server(mount: &mount_table::Entry) -> bool {
 }
 
 /// Whether it is a FUSE mount of a built-in file system.
-pub fn bears_our_name(mount: &mount_table::Entry) -> bool {
+pub fn has_built_in_type(mount: &mount_table::Entry) -> bool {
     let subtype = mount.fs_type.split_once('.');
     subtype.is_some_and(|(_, name)| Choice { fs: name.into() }.built_in().is_some())
 }

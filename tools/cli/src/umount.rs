@@ -22,9 +22,9 @@ use crate::kernel;
 use crate::status::{self, has_lost_its_server};
 
 /// How long to wait for others to let go, such as a mount namespace that is on its way out.
-const PATIENCE: Duration = Duration::from_secs(10);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a server that hangs gets to save what it has.
-const LAST_SYNC_PATIENCE: Duration = Duration::from_secs(5);
+const LAST_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(10);
 
 #[derive(clap::Args)]
@@ -39,13 +39,13 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(mount.dir == dir, "nothing is mounted on {shown}; `findmnt` lists the mounts");
     wappa_prov_commands::await_tracker(&mount);
     if kernel::status_file(&mount).exists() {
-        return leave_kernel(&mount);
+        return unmount_kernel(&mount);
     }
     match Server::of(&mount)? {
-        Some(server) => leave_server(&mount, server),
+        Some(server) => unmount_server(&mount, server),
         None if has_lost_its_server(&mount) => clear(&mount),
         // A server whose supervisor has just died is still saving what it has.
-        None if status::bears_our_name(&mount) => {
+        None if status::has_built_in_type(&mount) => {
             let has_ended = wait_until(|| Ok(has_lost_its_server(&mount)))?;
             ensure!(has_ended, "the supervisor of {shown} is out of reach; use `umount`");
             clear(&mount)
@@ -60,7 +60,7 @@ fn clear(mount: &Entry) -> Result<()> {
     let image = Some(source).filter(|it| it.is_absolute() && it.is_file());
     let image = image.and_then(|path| File::open(path).ok());
     wappa_fuse::unmount(&mount.dir, Unmount::Detach)
-        .map_err(|error| refusal(&mount.dir, &error))?;
+        .map_err(|error| unmount_error(&mount.dir, &error))?;
     // A lock that outlasts this wait is another mount's.
     wait_until(|| Ok(!image.as_ref().is_some_and(is_locked))).map(drop)
 }
@@ -69,30 +69,31 @@ fn is_locked(image: &File) -> bool {
     matches!(image.try_lock_shared(), Err(TryLockError::WouldBlock))
 }
 
-fn leave_server(mount: &Entry, server: Server) -> Result<()> {
+fn unmount_server(mount: &Entry, server: Server) -> Result<()> {
     let dir = &mount.dir;
     let last = !is_mounted_twice(mount)?;
     let is_stuck = server.field("state") == Some("stuck");
-    // The kernel knows nothing of those.
+    // The kernel does not know of files that are open through the direct host, and would not refuse.
     if last && !is_stuck && server.field("counter.direct_open_files").is_some_and(|it| it != "0") {
-        return Err(refusal(dir, &Errno::BUSY.into()));
+        return Err(unmount_error(dir, &Errno::BUSY.into()));
     }
-    // This is for a server that goes on or is killed. One that ends syncs and reports by itself.
+    // The sync matters if the server stays or is killed. A server that exits syncs and reports by
+    // itself.
     let ((done, syncing), top) = (mpsc::channel(), dir.clone());
     thread::Builder::new().spawn(move || done.send(sync(&top)))?;
-    let early = is_stuck.then(|| syncing.recv_timeout(LAST_SYNC_PATIENCE).ok()).flatten();
+    let early = is_stuck.then(|| syncing.recv_timeout(LAST_SYNC_TIMEOUT).ok()).flatten();
     let mut announcer = Server::of(mount)?;
     announcer.iter_mut().for_each(Server::announce_unmount);
     let synced = early.map_or_else(|| syncing.recv(), Ok)?;
     if Server::of(mount)?.is_none() && has_lost_its_server(mount) {
         let cause = server.wait().err().map(|cause| format!(" ({cause})")).unwrap_or_default();
         clear(mount)?;
-        let news = format!("{} is unmounted, and its server was ended{cause}", dir.display());
-        ensure!(synced.is_ok(), "{news} before it could sync, so recent changes may be lost");
-        report::say(format!("{news} after a last sync"));
+        let message = format!("{} is unmounted, and its server was ended{cause}", dir.display());
+        ensure!(synced.is_ok(), "{message} before it could sync, so recent changes may be lost");
+        report::say(format!("{message} after a last sync"));
         return Ok(());
     }
-    wappa_fuse::unmount(dir, Unmount::IfIdle).map_err(|error| refusal(dir, &error))?;
+    wappa_fuse::unmount(dir, Unmount::IfIdle).map_err(|error| unmount_error(dir, &error))?;
     if !last {
         return synced.with_context(|| format!("{} is unmounted, but not synced", dir.display()));
     }
@@ -102,13 +103,13 @@ fn leave_server(mount: &Entry, server: Server) -> Result<()> {
     server.wait().with_context(|| format!("{} is unmounted", dir.display()))
 }
 
-fn leave_kernel(mount: &Entry) -> Result<()> {
+fn unmount_kernel(mount: &Entry) -> Result<()> {
     let dir = &mount.dir;
     let last = !is_mounted_twice(mount)?;
     let image = loop_device::backing_file(&mount.device).and_then(|path| File::open(path).ok());
     let synced = sync(dir);
     rustix::mount::unmount(dir, UnmountFlags::NOFOLLOW)
-        .map_err(|errno| refusal(dir, &errno.into()))?;
+        .map_err(|errno| unmount_error(dir, &errno.into()))?;
     if last {
         // The lock goes when the loop device does. One that the user set up holds none.
         await_release(dir, || {
@@ -156,7 +157,7 @@ fn await_release(dir: &Path, released: impl Fn() -> Result<bool>) -> Result<()> 
 fn wait_until(condition: impl Fn() -> Result<bool>) -> Result<bool> {
     let started = Instant::now();
     while !condition()? {
-        if started.elapsed() >= PATIENCE {
+        if started.elapsed() >= RELEASE_TIMEOUT {
             return Ok(false);
         }
         thread::sleep(RETRY);
@@ -164,7 +165,7 @@ fn wait_until(condition: impl Fn() -> Result<bool>) -> Result<bool> {
     Ok(true)
 }
 
-fn refusal(dir: &Path, error: &io::Error) -> anyhow::Error {
+fn unmount_error(dir: &Path, error: &io::Error) -> anyhow::Error {
     let shown = dir.display();
     match error.kind() {
         io::ErrorKind::ResourceBusy => {

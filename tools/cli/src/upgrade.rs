@@ -37,7 +37,7 @@ pub struct Args {
 
 /// `struct wappa_upgrade` in the kernel host.
 #[repr(C)]
-struct Order {
+struct UpgradeRequest {
     module: [u8; 64],
     timeout_ms: u64,
     started_ns: u64,
@@ -45,33 +45,34 @@ struct Order {
     message: [u8; 512],
 }
 
-const UPGRADE: Opcode = opcode::read_write::<Order>(0xb9, 0x57);
+const UPGRADE: Opcode = opcode::read_write::<UpgradeRequest>(0xb9, 0x57);
 
 /// An upgrade that is done.
 #[derive(Serialize)]
-pub struct Account {
+pub struct Summary {
     #[serde(flatten)]
-    to: Code,
-    from: Code,
+    to: Version,
+    from: Version,
     started_ns: u64,
     pause_us: u64,
 }
 
 #[derive(Serialize)]
-struct Code {
+struct Version {
     fs: String,
     version: String,
 }
 
-impl Code {
-    fn behind(host: &Host) -> Code {
-        Code { fs: host.get("fs"), version: host.get("version") }
+impl Version {
+    fn of(host: &Host) -> Version {
+        Version { fs: host.get("fs"), version: host.get("version") }
     }
 }
 
-impl fmt::Display for Account {
+impl fmt::Display for Summary {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let [from, to] = [&self.from, &self.to].map(|code| format!("{} {}", code.fs, code.version));
+        let [from, to] =
+            [&self.from, &self.to].map(|version| format!("{} {}", version.fs, version.version));
         write!(out, "upgraded from {from} to {to}, with a pause of {} us", self.pause_us)
     }
 }
@@ -83,22 +84,22 @@ pub fn run(args: &Args) -> Result<()> {
     let (mount, host) = status::find(dir)?;
     let choice = Choice { fs: to.clone() };
     let upgrade = |host| upgrade(&mount, host, &choice, args.timeout_ms);
-    let account = recording::around(&mount, host, &choice, upgrade)
+    let summary = recording::around(&mount, host, &choice, upgrade)
         .with_context(|| format!("{} is not upgraded", mount.dir.display()))?;
     let line =
-        if args.json { serde_json::to_value(account)?.to_string() } else { account.to_string() };
+        if args.json { serde_json::to_value(summary)?.to_string() } else { summary.to_string() };
     Ok(report::print([line])?)
 }
 
-pub fn upgrade(mount: &Entry, host: Host, choice: &Choice, timeout_ms: u64) -> Result<Account> {
+pub fn upgrade(mount: &Entry, host: Host, choice: &Choice, timeout_ms: u64) -> Result<Summary> {
     wappa_prov_commands::await_tracker(mount);
-    let from = Code::behind(&host);
+    let from = Version::of(&host);
     let Upgraded { started_ns, pause_us } = match host {
         Host::Kernel(description) => in_kernel(mount, choice, &description, timeout_ms)?,
         Host::Server(server) => server.upgrade(&request(choice, timeout_ms)?)?,
     };
     let host = Host::of(mount)?.context("the mount has ended meanwhile")?;
-    Ok(Account { to: Code::behind(&host), from, started_ns, pause_us })
+    Ok(Summary { to: Version::of(&host), from, started_ns, pause_us })
 }
 
 fn request(choice: &Choice, timeout_ms: u64) -> Result<Upgrade> {
@@ -119,30 +120,30 @@ fn in_kernel(
         rustix::process::geteuid().is_root(),
         "only root can upgrade the kernel host; use sudo"
     );
-    ensure!(is_in_view(mount), "another mount covers it; unmount that first");
+    ensure!(is_visible(mount), "another mount covers it; unmount that first");
     let top = File::open(&mount.dir)?;
     let (module, was_loaded) = load(&choice.for_kernel()?)?;
-    let mut order =
-        Order { module: [0; _], timeout_ms, started_ns: 0, pause_ns: 0, message: [0; _] };
-    order.module.iter_mut().zip(module.bytes()).for_each(|(to, from)| *to = from);
+    let mut request =
+        UpgradeRequest { module: [0; _], timeout_ms, started_ns: 0, pause_ns: 0, message: [0; _] };
+    request.module.iter_mut().zip(module.bytes()).for_each(|(to, from)| *to = from);
     // SAFETY: this is a mount of the kernel host, whose command reads and writes one such order.
-    let outcome = unsafe { ioctl(&top, Updater::<UPGRADE, Order>::new(&mut order)) };
+    let outcome = unsafe { ioctl(&top, Updater::<UPGRADE, UpgradeRequest>::new(&mut request)) };
     if let Err(errno) = outcome {
         if !was_loaded {
             modules::unload_if_unused(&module);
         }
-        let message = String::from_utf8_lossy(&order.message);
+        let message = String::from_utf8_lossy(&request.message);
         return Err(match message.trim_end_matches('\0') {
             "" => errno.into(),
             why => anyhow!("{why}"),
         });
     }
     field(description, "module").inspect(|old| modules::unload_if_unused(old));
-    Ok(Upgraded { started_ns: order.started_ns, pause_us: order.pause_ns / 1000 })
+    Ok(Upgraded { started_ns: request.started_ns, pause_us: request.pause_ns / 1000 })
 }
 
 /// Whether its directory leads to this mount, and not to one that lies over it.
-pub fn is_in_view(mount: &Entry) -> bool {
+pub fn is_visible(mount: &Entry) -> bool {
     mount_table::holding(&mount.dir).is_ok_and(|(top, _)| top.device == mount.device)
 }
 

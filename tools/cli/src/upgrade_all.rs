@@ -11,11 +11,11 @@ use wappa_os::report;
 use crate::file_systems::Choice;
 use crate::kernel;
 use crate::release::{self, Pending, VERSION};
-use crate::status::{Host, bears_our_name};
-use crate::upgrade::{self, Account};
+use crate::status::{Host, has_built_in_type};
+use crate::upgrade::{self, Summary};
 
 enum Outcome {
-    Upgraded(Account),
+    Upgraded(Summary),
     Current,
     Skipped(String),
     Failed(anyhow::Error),
@@ -25,8 +25,8 @@ pub fn run(timeout_ms: u64, as_json: bool) -> Result<()> {
     let (mut reports, mut failures) = (Vec::new(), 0);
     for mount in volumes()? {
         let outcome = match Host::of(&mount) {
-            Ok(Some(host)) => advance(&mount, host, timeout_ms),
-            Ok(None) if bears_our_name(&mount) => Outcome::Failed(anyhow!(
+            Ok(Some(host)) => upgrade_one(&mount, host, timeout_ms),
+            Ok(None) if has_built_in_type(&mount) => Outcome::Failed(anyhow!(
                 "its server is gone, or in another network namespace; see `wappa status`"
             )),
             Ok(None) => continue,
@@ -38,7 +38,7 @@ pub fn run(timeout_ms: u64, as_json: bool) -> Result<()> {
         let pending = host.as_ref().map(Pending::of);
         failures += usize::from(has_failed);
         if !as_json {
-            tell(&mount, &outcome, pending.as_ref())?;
+            print_outcome(&mount, &outcome, pending.as_ref())?;
         }
         reports.push(to_json(&mount, &outcome, pending.as_ref()));
     }
@@ -56,12 +56,12 @@ fn volumes() -> Result<Vec<Entry>> {
     let (mut mounts, mut seen) = (mount_table::all()?, HashSet::new());
     let is_in_kernel = |mount: &Entry| kernel::status_file(mount).exists();
     mounts.retain(|mount| mount.fuse_owner.is_some() || is_in_kernel(mount));
-    mounts.sort_by_cached_key(|mount| is_in_kernel(mount) && !upgrade::is_in_view(mount));
+    mounts.sort_by_cached_key(|mount| is_in_kernel(mount) && !upgrade::is_visible(mount));
     mounts.retain(|mount| seen.insert(mount.device.clone()));
     Ok(mounts)
 }
 
-fn advance(mount: &Entry, host: Host, timeout_ms: u64) -> Outcome {
+fn upgrade_one(mount: &Entry, host: Host, timeout_ms: u64) -> Outcome {
     let (name, user) = (host.get("fs"), rustix::process::geteuid());
     if !release::is_ours(&host) {
         Outcome::Skipped(format!("this {name} is not from a Wappa release; use --to"))
@@ -79,10 +79,10 @@ fn advance(mount: &Entry, host: Host, timeout_ms: u64) -> Outcome {
     }
 }
 
-fn tell(mount: &Entry, outcome: &Outcome, pending: Option<&Pending>) -> Result<()> {
+fn print_outcome(mount: &Entry, outcome: &Outcome, pending: Option<&Pending>) -> Result<()> {
     let dir = mount.dir.display();
     let what = match outcome {
-        Outcome::Upgraded(account) => account.to_string(),
+        Outcome::Upgraded(summary) => summary.to_string(),
         Outcome::Current => format!("at {VERSION} already"),
         Outcome::Skipped(why) => format!("skipped, since {why}"),
         Outcome::Failed(error) => {
@@ -96,7 +96,7 @@ fn tell(mount: &Entry, outcome: &Outcome, pending: Option<&Pending>) -> Result<(
 
 fn to_json(mount: &Entry, outcome: &Outcome, pending: Option<&Pending>) -> Value {
     let (name, mut report) = match outcome {
-        Outcome::Upgraded(account) => ("upgraded", json!(account)),
+        Outcome::Upgraded(summary) => ("upgraded", json!(summary)),
         Outcome::Current => ("current", json!({})),
         Outcome::Skipped(why) => ("skipped", json!({ "reason": why })),
         Outcome::Failed(error) => ("failed", json!({ "reason": format!("{error:#}") })),

@@ -213,7 +213,8 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
     }
 
     fn write_out(&self, span: Span) -> Result<()> {
-        let reopened = self.reopened.get_or_init(|| File::open(process::fd_path(self.image.file())));
+        let reopened =
+            self.reopened.get_or_init(|| File::open(process::fd_path(self.image.file())));
         let file = reopened.as_ref().map_err(|error| self.log_error("reopen", error))?;
         let how = libc::SYNC_FILE_RANGE_WAIT_BEFORE
             | libc::SYNC_FILE_RANGE_WRITE

@@ -19,7 +19,7 @@ pub struct FsckArgs {
     /// The image file or the block device.
     pub image: PathBuf,
 
-    /// Mend what is wrong. Without this, nothing is written.
+    /// Repair what is wrong. Without this, nothing is written.
     #[arg(long, short_alias = 'y')]
     pub repair: bool,
 }
@@ -29,7 +29,7 @@ pub struct FsckArgs {
 pub enum FsckStatus {
     /// Nothing is wrong.
     Clean = 0,
-    /// Everything that was wrong is mended.
+    /// Everything that was wrong is repaired.
     Repaired = 1,
     /// Problems remain.
     Damaged = 4,
@@ -82,10 +82,10 @@ fn conclude(args: &FsckArgs, found: &Report) -> Result<FsckStatus> {
     let problems = |count| format!("{count} problem{}", if count == 1 { "" } else { "s" });
     let (status, verdict) = match (found.found, found.repaired) {
         (0, 0) => (FsckStatus::Clean, "clean".to_owned()),
-        (0, mended) => (FsckStatus::Repaired, format!("{} repaired", problems(mended))),
+        (0, repaired) => (FsckStatus::Repaired, format!("{} repaired", problems(repaired))),
         (left, 0) => (FsckStatus::Damaged, format!("{} found", problems(left))),
-        (left, mended) => {
-            (FsckStatus::Damaged, format!("{} repaired, {left} left", problems(mended)))
+        (left, repaired) => {
+            (FsckStatus::Damaged, format!("{} repaired, {left} left", problems(repaired)))
         }
     };
     report::print(&found.problems)?;

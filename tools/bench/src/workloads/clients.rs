@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{CWD, OFlags};
 use serde::{Deserialize, Serialize};
 
+use super::client_group::{self, ClientGroup, ClientTask};
 use super::contents::{BLOCK_BYTES, Check};
-use super::crowd::{self, Crowd, Errand};
 use super::files::{self, Reader};
 use super::{Contents, Needs, Script, Sizes, Unit, Workload};
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 /// The names, in one line.
 pub const PATTERN: &str = "{read,write}-{private,shared}-{cached,cold}-x{1,2,4,6,8,10}";
@@ -51,30 +51,30 @@ pub fn script() -> Script {
     Script::new(workloads, every_case).needing(Needs::DIRECT_HOST)
 }
 
-fn every_case(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
+fn every_case(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
     for case in CASES.iter() {
-        if turn.includes(&case.workload) {
-            case.run(turn, sizes, contents)?;
+        if trial.includes(&case.workload) {
+            case.run(trial, sizes, contents)?;
         }
     }
     Ok(())
 }
 
 impl Case {
-    fn run(&'static self, turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
+    fn run(&'static self, trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
         let sharers = if self.shared { self.clients } else { 1 };
         let blocks = sizes.transfer_bytes / BLOCK / self.clients;
         let file_bytes = blocks * sharers * BLOCK;
         let names = files::names("file", self.clients / sharers)?;
         for (number, name) in (0..).zip(&names) {
-            files::write(&files::create(turn.dir()?, name)?, contents, number, 0..file_bytes)?;
+            files::write(&files::create(trial.dir()?, name)?, contents, number, 0..file_bytes)?;
         }
-        turn.remount_for(self.clients, "")?;
+        trial.remount_for(self.clients, "")?;
 
         // Writers give each file the contents of another number.
         let renumbered = if self.writes { self.clients } else { 0 };
-        let errand = |client: u64| {
-            Errand::Transfer(Transfer {
+        let task = |client: u64| {
+            ClientTask::Transfer(Transfer {
                 seed: contents.seed(),
                 name: names[(client / sharers) as usize].clone(),
                 number: client / sharers,
@@ -85,15 +85,15 @@ impl Case {
                 cached_passes: (!self.cold).then_some(sizes.passes),
             })
         };
-        let crowd = Crowd::gather(turn.path(), (0..self.clients).map(errand))?;
-        turn.count(&self.workload, |_| crowd.release())?;
+        let group = ClientGroup::prepare(trial.path(), (0..self.clients).map(task))?;
+        trial.count(&self.workload, |_| group.run())?;
 
-        turn.remount()?;
+        trial.remount()?;
         for (number, name) in (renumbered..).zip(&names) {
-            let file = files::open(turn.dir()?, name, OFlags::RDONLY)?;
+            let file = files::open(trial.dir()?, name, OFlags::RDONLY)?;
             let checked = Reader::new(contents).whole(&file, number, file_bytes, Check::Everything);
             checked.with_context(|| format!("after {}", self.workload.name))?;
-            files::unlink(turn.dir()?, name)?;
+            files::unlink(trial.dir()?, name)?;
         }
         Ok(())
     }
@@ -120,7 +120,7 @@ impl Transfer {
         let access = if self.new_number.is_some() { OFlags::RDWR } else { OFlags::RDONLY };
         let (file, mut reader) = (files::open(CWD, &self.name, access)?, Reader::new(&contents));
         let mut read = |offset| {
-            let len = reader.part(&file, self.number, offset, BLOCK_BYTES, Check::Spots)?;
+            let len = reader.part(&file, self.number, offset, BLOCK_BYTES, Check::Sampled)?;
             ensure!(len == BLOCK_BYTES, "the read at {offset} gave only {len} bytes");
             Ok(())
         };
@@ -131,7 +131,7 @@ impl Transfer {
         }
         fastrand::Rng::with_seed(self.number + self.first_block).shuffle(&mut offsets);
 
-        crowd::await_start()?;
+        client_group::await_start()?;
         let passes = self.cached_passes.unwrap_or(1);
         for &offset in (0..passes).flat_map(|_| &offsets) {
             match self.new_number {

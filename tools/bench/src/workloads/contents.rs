@@ -1,7 +1,8 @@
 //! What files hold.
 //!
-//! Every file is a stretch of one cycle of noise, starting at a place of its own. So the bytes for
-//! any offset are a borrowed slice, and neither writing nor checking has to generate them.
+//! Every file is a part of one repeating sequence of random bytes, and starts at its own position in
+//! it. So the bytes for any offset are a borrowed slice, and neither writing nor checking has to
+//! generate them.
 
 use anyhow::{Result, ensure};
 
@@ -18,7 +19,7 @@ const FILE_STRIDE_BYTES: u64 = 64 * 257;
 #[derive(Clone, Copy)]
 pub enum Check {
     /// A word in every block, which is cheap enough for a timed phase.
-    Spots,
+    Sampled,
     Everything,
 }
 
@@ -35,7 +36,7 @@ impl Contents {
         Self { seed, noise: noise.repeat(1 + MAX_CALL_BYTES.div_ceil(noise.len())) }
     }
 
-    /// What an earlier turn left on the device must not pass for this one's data.
+    /// Contents with a new seed, so that what an earlier trial left on the device cannot pass a check.
     pub fn fresh() -> Self {
         Self::new(fastrand::u64(..))
     }
@@ -53,7 +54,7 @@ impl Contents {
         let expected = self.at(file, offset, read.len());
         let same = match check {
             Check::Everything => read == expected,
-            Check::Spots => (read.chunks(BLOCK_BYTES).zip(expected.chunks(BLOCK_BYTES)))
+            Check::Sampled => (read.chunks(BLOCK_BYTES).zip(expected.chunks(BLOCK_BYTES)))
                 .all(|(read, expected)| read.first_chunk::<8>() == expected.first_chunk()),
         };
         ensure!(same, "file {file} has wrong data in the {} bytes at {offset}", read.len());
@@ -76,7 +77,7 @@ mod tests {
     #[test]
     fn data_from_elsewhere_fails_even_the_cheap_check() {
         let (contents, stale) = (Contents::new(1), Contents::new(2));
-        let check = |read| contents.check(7, 0, read, Check::Spots).is_ok();
+        let check = |read| contents.check(7, 0, read, Check::Sampled).is_ok();
         assert!(check(contents.at(7, 0, 8192)));
         for read in [contents.at(8, 0, 8192), contents.at(7, 4096, 8192), stale.at(7, 0, 8192)] {
             assert!(!check(read));

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Contents, Script, Sizes, Unit, Workload, files};
 use crate::program;
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const MEDIAN: Workload = Workload::plain("crash-p50", Unit::Latency);
 const TAIL: Workload = Workload::plain("crash-p99", Unit::Latency);
@@ -24,11 +24,11 @@ const FILE_BYTES: usize = 1000;
 const FILES: u64 = 20_000;
 const LONGEST_LIFE_MS: u64 = 400;
 
-fn killed(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
-    if !turn.is_recoverable() {
+fn killed(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
+    if !trial.is_recoverable() {
         return Ok(());
     }
-    let (dir, over, names) = (turn.dir()?, AtomicBool::new(false), files::names("file", FILES)?);
+    let (dir, over, names) = (trial.dir()?, AtomicBool::new(false), files::names("file", FILES)?);
     // When each call ended.
     let work = || -> Result<Vec<Instant>> {
         let mut ends = Vec::new();
@@ -47,7 +47,7 @@ fn killed(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
     };
     let (ends, deaths) = thread::scope(|scope| {
         let working = scope.spawn(work);
-        let deaths: Result<Vec<_>> = (0..sizes.crashes).map(|number| kill(turn, number)).collect();
+        let deaths: Result<Vec<_>> = (0..sizes.crashes).map(|number| kill(trial, number)).collect();
         over.store(true, Relaxed);
         anyhow::Ok((working.join().ok().context("a thread panicked")??, deaths?))
     })?;
@@ -61,15 +61,16 @@ fn killed(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
     pauses.sort_unstable();
     for (workload, percent) in [(&MEDIAN, 50), (&TAIL, 99)] {
         let pause = pauses.get((pauses.len() * percent).div_ceil(100).saturating_sub(1));
-        turn.note_latency(workload, pause.context("nothing ran beside the crashes")?.as_secs_f64());
+        trial
+            .note_latency(workload, pause.context("nothing ran beside the crashes")?.as_secs_f64());
     }
     Ok(())
 }
 
-/// Returns when the server was killed, and when its successor had answered for itself.
-fn kill(turn: &Turn, number: u64) -> Result<(Instant, Instant)> {
+/// Returns when the server was killed, and when its successor first gave its status.
+fn kill(trial: &Trial, number: u64) -> Result<(Instant, Instant)> {
     let server = || -> Result<Pid> {
-        let status = program::run(program::wappa()?.args(["status", "--json"]).arg(turn.path()))?;
+        let status = program::run(program::wappa()?.args(["status", "--json"]).arg(trial.path()))?;
         let pid = serde_json::from_str::<serde_json::Value>(&status)?["server_pid"].as_i64();
         pid.and_then(|pid| Pid::from_raw(pid.try_into().ok()?)).context("there is no server")
     };

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::{Contents, Needs, Script, Sizes, Unit, Workload};
 use crate::program;
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const REDIS_SET: Workload = Workload::durable("redis-set", Unit::Operation);
 const REDIS_GET: Workload = Workload::plain("redis-get", Unit::Operation);
@@ -22,7 +22,7 @@ pub const REDIS: Script = Script::new(&[&REDIS_SET, &REDIS_GET], redis)
 pub const ROCKSDB: Script = Script::new(&[&ROCKSDB_FILL, &ROCKSDB_READ], rocksdb)
     .needing(Needs::programs(&["db_bench"], &["rocksdb-tools"]));
 
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 const RETRY: Duration = Duration::from_millis(20);
 
 /// A server that listens only on a socket of its own.
@@ -42,7 +42,7 @@ impl Redis {
         let (mut redis, started) = (Redis { server, socket, _home: home }, Instant::now());
         while !redis.ask("ping").is_ok_and(|answer| answer == "PONG") {
             let is_alive = redis.server.try_wait()?.is_none();
-            ensure!(is_alive && started.elapsed() < PATIENCE, "redis-server did not start");
+            ensure!(is_alive && started.elapsed() < TIMEOUT, "redis-server did not start");
             thread::sleep(RETRY);
         }
         Ok(redis)
@@ -73,31 +73,31 @@ impl Drop for Redis {
     }
 }
 
-fn redis(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
-    let (redis, mut keys) = (Redis::start(turn.path())?, String::new());
-    turn.time(&REDIS_SET, sizes.requests, |_| {
+fn redis(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
+    let (redis, mut keys) = (Redis::start(trial.path())?, String::new());
+    trial.time(&REDIS_SET, sizes.requests, |_| {
         redis.benchmark("set", sizes.requests)?;
         keys = redis.ask("dbsize")?;
         redis.stop()
     })?;
-    turn.remount()?;
-    let redis = Redis::start(turn.path())?;
+    trial.remount()?;
+    let redis = Redis::start(trial.path())?;
     ensure!(keys != "0" && redis.ask("dbsize")? == keys, "Redis has lost some of its {keys} keys");
-    turn.time(&REDIS_GET, sizes.requests, |_| redis.benchmark("get", sizes.requests))?;
+    trial.time(&REDIS_GET, sizes.requests, |_| redis.benchmark("get", sizes.requests))?;
     redis.stop()
 }
 
-fn rocksdb(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
-    let (dir, keys) = (turn.path().to_owned(), 2 * sizes.requests);
+fn rocksdb(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
+    let (dir, keys) = (trial.path().to_owned(), 2 * sizes.requests);
     let db_bench = |options: &[&str]| {
         let mut command = program::command("db_bench")?;
         // The buffer fills a few times, so that tables are written and compacted.
         command.args([format!("--num={keys}"), format!("--write_buffer_size={}", keys * 25)]);
         program::run(command.args(["--db=.", "--seed=1"]).args(options).current_dir(&dir))
     };
-    turn.time(&ROCKSDB_FILL, keys, |_| db_bench(&["--benchmarks=fillrandom"]).map(drop))?;
-    turn.remount()?;
-    turn.time(&ROCKSDB_READ, keys, |_| {
+    trial.time(&ROCKSDB_FILL, keys, |_| db_bench(&["--benchmarks=fillrandom"]).map(drop))?;
+    trial.remount()?;
+    trial.time(&ROCKSDB_READ, keys, |_| {
         let report = db_bench(&["--benchmarks=readrandom", "--use_existing_db"])?;
         let found = report.rsplit_once(&format!(" of {keys} found")).map(|(before, _)| before);
         let found = found.and_then(|text| text.rsplit_once('(')?.1.parse::<u64>().ok());

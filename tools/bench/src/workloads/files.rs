@@ -64,7 +64,7 @@ pub fn write(mut file: &File, contents: &Contents, number: u64, range: Range<u64
 }
 
 /// Does `work` on each item, in a thread of its own if there are several.
-pub fn side_by_side<T: Send>(
+pub fn in_parallel<T: Send>(
     items: &mut [T],
     work: impl Fn(&mut T) -> Result<()> + Sync,
 ) -> Result<()> {

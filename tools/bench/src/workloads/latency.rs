@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{Contents, Needs, Script, Sizes, Unit, Workload, files};
 use crate::program;
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const fn percentiles(median: &'static str, tail: &'static str) -> [Workload; 2] {
     [Workload::plain(median, Unit::Latency), Workload::plain(tail, Unit::Latency)]
@@ -23,14 +23,14 @@ pub fn script() -> Script {
     Script::new(workloads.leak(), latency).needing(Needs::programs(&["fio"], &[]))
 }
 
-fn latency(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
+fn latency(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
     let requests = sizes.direct_reads;
-    files::write(&files::create(turn.dir()?, c"file")?, contents, 0, 0..sizes.large_file_bytes)?;
+    files::write(&files::create(trial.dir()?, c"file")?, contents, 0, 0..sizes.large_file_bytes)?;
     for (direction, bytes, pair) in &CASES {
-        if !pair.iter().any(|workload| turn.includes(workload)) {
+        if !pair.iter().any(|workload| trial.includes(workload)) {
             continue;
         }
-        turn.remount()?;
+        trial.remount()?;
         let mut fio = program::command("fio")?;
         fio.args(["--name=job", "--filename=file", "--direct=1", "--ioengine=psync", "--thread"]);
         fio.args([
@@ -39,13 +39,13 @@ fn latency(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
             "--output-format=json",
         ]);
         fio.args([format!("--rw=rand{direction}"), format!("--bs={bytes}")]);
-        fio.arg(format!("--number_ios={requests}")).current_dir(turn.path());
+        fio.arg(format!("--number_ios={requests}")).current_dir(trial.path());
         let report: Value = serde_json::from_str(&program::run(&mut fio)?)?;
         let done = &report["jobs"][0][direction];
         ensure!(done["total_ios"] == requests, "fio made {} requests", done["total_ios"]);
         for (workload, percentile) in pair.iter().zip(["50.000000", "99.000000"]) {
             let nanoseconds = done["clat_ns"]["percentile"][percentile].as_f64();
-            turn.note_latency(workload, nanoseconds.context("fio gave no percentiles")? / 1e9);
+            trial.note_latency(workload, nanoseconds.context("fio gave no percentiles")? / 1e9);
         }
     }
     Ok(())

@@ -12,9 +12,9 @@ use fastrand::Rng;
 use rustix::fs::{Mode, OFlags};
 
 use super::contents::Check;
-use super::files::{self, Reader, side_by_side};
+use super::files::{self, Reader, in_parallel};
 use super::{Contents, Script, Sizes, Unit, Workload};
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const VARMAIL: Workload = Workload::durable("varmail", Unit::Operation);
 const FILESERVER: Workload = Workload::durable("fileserver", Unit::Operation);
@@ -39,10 +39,10 @@ struct Mix {
     cycles: u64,
     /// Filebench counts each open, read, write, sync, close, stat and deletion.
     operations_per_cycle: u64,
-    cycle: fn(&mut Clerk, BorrowedFd) -> Result<()>,
+    cycle: fn(&mut Worker, BorrowedFd) -> Result<()>,
 }
 
-fn mail_spool(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
+fn mail_spool(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
     let mix = Mix {
         workload: &VARMAIL,
         threads: 16,
@@ -51,20 +51,20 @@ fn mail_spool(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()>
         file_bytes: MESSAGE_BYTES,
         cycles: sizes.cycles,
         operations_per_cycle: 13,
-        cycle: |clerk, dir| {
-            let [replaced, extended, read] = clerk.pick();
-            clerk.replace(dir, replaced)?.sync_all()?;
-            let file = clerk.read(dir, extended, OFlags::RDWR | OFlags::APPEND, Check::Spots)?;
-            clerk.append(&file, extended, MESSAGE_BYTES)?;
+        cycle: |worker, dir| {
+            let [replaced, extended, read] = worker.pick();
+            worker.replace(dir, replaced)?.sync_all()?;
+            let file = worker.read(dir, extended, OFlags::RDWR | OFlags::APPEND, Check::Sampled)?;
+            worker.append(&file, extended, MESSAGE_BYTES)?;
             file.sync_all()?;
             drop(file);
-            clerk.read(dir, read, OFlags::RDONLY, Check::Spots).map(drop)
+            worker.read(dir, read, OFlags::RDONLY, Check::Sampled).map(drop)
         },
     };
-    mix.run(turn, contents)
+    mix.run(trial, contents)
 }
 
-fn file_server(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
+fn file_server(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
     let mix = Mix {
         workload: &FILESERVER,
         threads: 50,
@@ -73,24 +73,24 @@ fn file_server(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()
         file_bytes: 1..=2 * sizes.served_file_bytes,
         cycles: 4 * sizes.cycles,
         operations_per_cycle: 11,
-        cycle: |clerk, dir| {
-            let [replaced, extended, read, examined] = clerk.pick();
-            clerk.replace(dir, replaced)?;
-            let name = &clerk.own[extended].name;
+        cycle: |worker, dir| {
+            let [replaced, extended, read, examined] = worker.pick();
+            worker.replace(dir, replaced)?;
+            let name = &worker.own[extended].name;
             let file = files::open(dir, name, OFlags::WRONLY | OFlags::APPEND)?;
-            clerk.append(&file, extended, MESSAGE_BYTES)?;
+            worker.append(&file, extended, MESSAGE_BYTES)?;
             drop(file);
-            clerk.read(dir, read, OFlags::RDONLY, Check::Spots)?;
-            let Known { name, bytes, .. } = &clerk.own[examined];
+            worker.read(dir, read, OFlags::RDONLY, Check::Sampled)?;
+            let KnownFile { name, bytes, .. } = &worker.own[examined];
             let size = files::stat(dir, name)?.st_size;
             ensure!(size.cast_unsigned() == *bytes, "{name:?} has {size} bytes, not {bytes}");
             Ok(())
         },
     };
-    mix.run(turn, contents)
+    mix.run(trial, contents)
 }
 
-fn web_server(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
+fn web_server(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
     let mix = Mix {
         workload: &WEBSERVER,
         threads: 100,
@@ -99,19 +99,19 @@ fn web_server(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()>
         file_bytes: PAGE_BYTES..=PAGE_BYTES,
         cycles: 2 * sizes.cycles,
         operations_per_cycle: 3 * PAGES_PER_VISIT + 3,
-        cycle: |clerk, dir| {
+        cycle: |worker, dir| {
             for _ in 0..PAGES_PER_VISIT {
-                let number = clerk.random.u64(..PAGES);
+                let number = worker.random.u64(..PAGES);
                 let name = path(number, PAGES / FILES_PER_DIRECTORY)?;
                 let page = files::open(dir, &name, OFlags::RDONLY)?;
-                clerk.reader.whole(&page, number, PAGE_BYTES, Check::Spots)?;
+                worker.reader.whole(&page, number, PAGE_BYTES, Check::Sampled)?;
             }
             let log = files::open(dir, c"log", OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND)?;
-            files::write(&log, clerk.contents, 0, 0..PAGE_BYTES)
+            files::write(&log, worker.contents, 0, 0..PAGE_BYTES)
         },
     };
-    mix.run(turn, contents)?;
-    let logged = files::open(turn.dir()?, c"log", OFlags::RDONLY)?.metadata()?.len();
+    mix.run(trial, contents)?;
+    let logged = files::open(trial.dir()?, c"log", OFlags::RDONLY)?.metadata()?.len();
     let visits = mix.cycles / mix.threads * mix.threads;
     ensure!(logged == visits * PAGE_BYTES, "the log of {visits} visits has {logged} bytes");
     Ok(())
@@ -122,58 +122,58 @@ fn path(number: u64, directories: u64) -> Result<CString> {
 }
 
 impl Mix {
-    fn run(&self, turn: &mut Turn, contents: &Contents) -> Result<()> {
+    fn run(&self, trial: &mut Trial, contents: &Contents) -> Result<()> {
         let name = self.workload.name;
-        let mut clerks = self.populate(&turn.dir()?, contents)?;
+        let mut workers = self.populate(&trial.dir()?, contents)?;
         // Reading everything once settles the access times, as on a server that is in use.
-        check(turn, &mut clerks).with_context(|| format!("before {name}"))?;
-        turn.sync()?;
+        check(trial, &mut workers).with_context(|| format!("before {name}"))?;
+        trial.sync()?;
 
         let cycles = self.cycles / self.threads;
-        turn.time(self.workload, cycles * self.threads * self.operations_per_cycle, |dir| {
-            side_by_side(&mut clerks, |clerk| {
-                (0..cycles).try_for_each(|_| (self.cycle)(clerk, dir))
+        trial.time(self.workload, cycles * self.threads * self.operations_per_cycle, |dir| {
+            in_parallel(&mut workers, |worker| {
+                (0..cycles).try_for_each(|_| (self.cycle)(worker, dir))
             })
         })?;
-        turn.remount()?;
-        check(turn, &mut clerks).with_context(|| format!("after {name}"))
+        trial.remount()?;
+        check(trial, &mut workers).with_context(|| format!("after {name}"))
     }
 
-    fn populate<'a>(&'a self, dir: &File, contents: &'a Contents) -> Result<Vec<Clerk<'a>>> {
-        let hire = |seed| Clerk {
+    fn populate<'a>(&'a self, dir: &File, contents: &'a Contents) -> Result<Vec<Worker<'a>>> {
+        let new_worker = |seed| Worker {
             mix: self,
             own: Vec::new(),
             random: Rng::with_seed(seed),
             contents,
             reader: Reader::new(contents),
         };
-        let mut clerks: Vec<_> = (0..self.threads).map(hire).collect();
+        let mut workers: Vec<_> = (0..self.threads).map(new_worker).collect();
         for number in 0..self.directories {
             rustix::fs::mkdirat(dir, number.to_string(), Mode::RWXU)?;
         }
         for number in 0..self.files {
-            let (clerk, name) =
-                (&mut clerks[(number % self.threads) as usize], path(number, self.directories)?);
+            let (worker, name) =
+                (&mut workers[(number % self.threads) as usize], path(number, self.directories)?);
             let file = files::create(dir, &name)?;
-            clerk.own.push(Known { name, number, bytes: 0 });
-            clerk.append(&file, clerk.own.len() - 1, self.file_bytes.clone())?;
+            worker.own.push(KnownFile { name, number, bytes: 0 });
+            worker.append(&file, worker.own.len() - 1, self.file_bytes.clone())?;
         }
-        Ok(clerks)
+        Ok(workers)
     }
 }
 
-fn check(turn: &Turn, clerks: &mut [Clerk]) -> Result<()> {
-    let dir = turn.dir()?;
-    for clerk in clerks {
-        for index in 0..clerk.own.len() {
-            clerk.read(dir.as_fd(), index, OFlags::RDONLY, Check::Everything)?;
+fn check(trial: &Trial, workers: &mut [Worker]) -> Result<()> {
+    let dir = trial.dir()?;
+    for worker in workers {
+        for index in 0..worker.own.len() {
+            worker.read(dir.as_fd(), index, OFlags::RDONLY, Check::Everything)?;
         }
     }
     Ok(())
 }
 
 /// A file, and what it holds.
-struct Known {
+struct KnownFile {
     name: CString,
     /// Chooses its contents, and changes when it is replaced.
     number: u64,
@@ -181,15 +181,15 @@ struct Known {
 }
 
 /// One thread's share of the work.
-struct Clerk<'a> {
+struct Worker<'a> {
     mix: &'a Mix,
-    own: Vec<Known>,
+    own: Vec<KnownFile>,
     random: Rng,
     contents: &'a Contents,
     reader: Reader<'a>,
 }
 
-impl Clerk<'_> {
+impl Worker<'_> {
     fn pick<const N: usize>(&mut self) -> [usize; N] {
         [(); N].map(|()| self.random.usize(..self.own.len()))
     }

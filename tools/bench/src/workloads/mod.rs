@@ -7,10 +7,10 @@
 //! cheap checks, and afterwards it checks everything that it wrote.
 
 mod ageing;
+mod client_group;
 mod clients;
 mod contents;
 mod crash;
-mod crowd;
 mod data;
 mod databases;
 mod files;
@@ -31,8 +31,8 @@ use anyhow::Result;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 pub use self::sizes::{Scale, Sizes};
-pub use self::{contents::Contents, crowd::Errand, files::side_by_side, tree::Sources};
-use crate::turn::Turn;
+pub use self::{client_group::ClientTask, contents::Contents, files::in_parallel, tree::Sources};
+use crate::trial::Trial;
 
 pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
     vec![
@@ -72,7 +72,7 @@ pub fn overview() -> String {
     names.chain([transfers::PATTERN, clients::PATTERN]).collect::<Vec<_>>().join(", ")
 }
 
-type Steps = fn(&mut Turn, &Sizes, &Contents) -> Result<()>;
+type Steps = fn(&mut Trial, &Sizes, &Contents) -> Result<()>;
 
 pub struct Script {
     pub workloads: &'static [&'static Workload],

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{FileType, OFlags, renameat};
 
 use super::contents::Check;
-use super::files::{self, Reader, side_by_side};
+use super::files::{self, Reader, in_parallel};
 use super::{Contents, Script, Sizes, Unit, Workload};
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const CREATE: Workload = Workload::durable("create", Unit::Operation);
 const STAT: Workload = Workload::plain("stat", Unit::Operation);
@@ -21,65 +21,65 @@ const CREATE_THREADS: Workload = Workload::durable("create-threads", Unit::Opera
 
 pub const EMPTY_FILES: Script =
     Script::new(&[&CREATE, &STAT, &LIST, &RENAME, &UNLINK], empty_files);
-pub const SMALL_FILES: Script = Script::new(&[&CREATE_16K], |turn, sizes, contents| {
-    small_files(turn, &CREATE_16K, 1, sizes, contents)
+pub const SMALL_FILES: Script = Script::new(&[&CREATE_16K], |trial, sizes, contents| {
+    small_files(trial, &CREATE_16K, 1, sizes, contents)
 });
 pub const SMALL_FILES_ON_THREADS: Script =
-    Script::new(&[&CREATE_THREADS], |turn, sizes, contents| {
-        small_files(turn, &CREATE_THREADS, CREATORS, sizes, contents)
+    Script::new(&[&CREATE_THREADS], |trial, sizes, contents| {
+        small_files(trial, &CREATE_THREADS, CREATORS, sizes, contents)
     });
 
 const CREATORS: usize = 32;
 const SMALL_FILE_BYTES: u64 = 16 << 10;
 
-fn empty_files(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
+fn empty_files(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
     let (count, passes) = (sizes.empty_files, sizes.passes);
     let (old, new) = (files::names("old", count)?, files::names("new", count)?);
 
-    turn.time(&CREATE, count, |dir| {
+    trial.time(&CREATE, count, |dir| {
         old.iter().try_for_each(|name| files::create(dir, name).map(drop))
     })?;
 
     // This check, like the later ones, leaves the caches warm on either host.
-    check_holds(turn, &old).context("after create")?;
-    turn.time(&STAT, count * passes, |dir| (0..passes).try_for_each(|_| stat_all(dir, &old)))?;
+    check_holds(trial, &old).context("after create")?;
+    trial.time(&STAT, count * passes, |dir| (0..passes).try_for_each(|_| stat_all(dir, &old)))?;
 
-    let path = turn.path().to_owned();
-    turn.time(&LIST, count * passes, |_| {
+    let path = trial.path().to_owned();
+    trial.time(&LIST, count * passes, |_| {
         let mut listed = 0;
         (0..passes).try_for_each(|_| files::list(&path, |_| listed += 1))?;
         ensure!(listed == count * passes, "{listed} names are listed, not {}", count * passes);
         Ok(())
     })?;
 
-    turn.time(&RENAME, count, |dir| {
+    trial.time(&RENAME, count, |dir| {
         Ok(old.iter().zip(&new).try_for_each(|(old, new)| renameat(dir, &**old, dir, &**new))?)
     })?;
-    check_holds(turn, &new).context("after rename")?;
+    check_holds(trial, &new).context("after rename")?;
 
-    turn.time(&UNLINK, count, |dir| new.iter().try_for_each(|name| files::unlink(dir, name)))?;
-    turn.remount()?;
-    check_holds(turn, &[]).context("after unlink")
+    trial.time(&UNLINK, count, |dir| new.iter().try_for_each(|name| files::unlink(dir, name)))?;
+    trial.remount()?;
+    check_holds(trial, &[]).context("after unlink")
 }
 
 fn small_files(
-    turn: &mut Turn,
+    trial: &mut Trial,
     workload: &'static Workload,
     threads: usize,
     sizes: &Sizes,
     contents: &Contents,
 ) -> Result<()> {
     let names = files::names("file", sizes.small_files)?;
-    turn.time(workload, sizes.small_files, |dir| {
-        side_by_side(&mut Vec::from_iter(0..threads), |&mut first| {
+    trial.time(workload, sizes.small_files, |dir| {
+        in_parallel(&mut Vec::from_iter(0..threads), |&mut first| {
             (0..).zip(&names).skip(first).step_by(threads).try_for_each(|(number, name)| {
                 files::write(&files::create(dir, name)?, contents, number, 0..SMALL_FILE_BYTES)
             })
         })
     })?;
 
-    turn.remount()?;
-    let (dir, mut reader) = (turn.dir()?, Reader::new(contents));
+    trial.remount()?;
+    let (dir, mut reader) = (trial.dir()?, Reader::new(contents));
     for (number, name) in (0..).zip(&names) {
         let file = files::open(&dir, name, OFlags::RDONLY)?;
         let checked = reader.whole(&file, number, SMALL_FILE_BYTES, Check::Everything);
@@ -89,9 +89,9 @@ fn small_files(
 }
 
 /// Checks that the directory holds these empty files and nothing else.
-fn check_holds(turn: &Turn, names: &[CString]) -> Result<()> {
-    let (dir, mut listed) = (turn.dir()?, Vec::new());
-    files::list(turn.path(), |name| listed.push(name.to_owned()))?;
+fn check_holds(trial: &Trial, names: &[CString]) -> Result<()> {
+    let (dir, mut listed) = (trial.dir()?, Vec::new());
+    files::list(trial.path(), |name| listed.push(name.to_owned()))?;
     listed.sort_unstable();
     ensure!(listed == names, "the {} names listed are not the {} made", listed.len(), names.len());
     stat_all(&dir, names)
@@ -99,9 +99,9 @@ fn check_holds(turn: &Turn, names: &[CString]) -> Result<()> {
 
 fn stat_all(dir: impl AsFd, names: &[CString]) -> Result<()> {
     for name in names {
-        let facts = files::stat(&dir, name)?;
-        let is_file = FileType::from_raw_mode(facts.st_mode).is_file();
-        ensure!(is_file && facts.st_size == 0, "{name:?} is not an empty file");
+        let metadata = files::stat(&dir, name)?;
+        let is_file = FileType::from_raw_mode(metadata.st_mode).is_file();
+        ensure!(is_file && metadata.st_size == 0, "{name:?} is not an empty file");
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use rustix::fs::OFlags;
 use rustix::process::{Resource, Rlimit, getppid, getrlimit, setrlimit};
 
 use super::{Contents, Needs, Script, Sizes, Unit, Workload, files};
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const GETPPID: Workload = Workload::plain("getppid", Unit::Operation);
 const SPAWN: Workload = Workload::plain("spawn", Unit::Operation);
@@ -21,26 +21,26 @@ pub const OVERHEADS: Script =
 
 const OPEN_FILES: u64 = 10_000;
 
-fn overheads(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
+fn overheads(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
     let (calls, spawns) = (sizes.empty_files * 20, sizes.empty_files / 100);
-    turn.time(&GETPPID, calls, |_| {
+    trial.time(&GETPPID, calls, |_| {
         (0..calls).for_each(|_| _ = black_box(getppid()));
         Ok(())
     })?;
-    turn.time(&SPAWN, spawns, |_| (0..spawns).try_for_each(|_| spawn()))?;
+    trial.time(&SPAWN, spawns, |_| (0..spawns).try_for_each(|_| spawn()))?;
 
-    let (dir, names) = (turn.dir()?, files::names("file", OPEN_FILES)?);
+    let (dir, names) = (trial.dir()?, files::names("file", OPEN_FILES)?);
     names.iter().try_for_each(|name| files::create(&dir, name).map(drop))?;
-    turn.time(&OPEN_CLOSE, calls, |dir| {
+    trial.time(&OPEN_CLOSE, calls, |dir| {
         (0..calls).try_for_each(|_| files::open(dir, &names[0], OFlags::RDONLY).map(drop))
     })?;
 
-    if turn.includes(&FIRST_SPAWN) {
+    if trial.includes(&FIRST_SPAWN) {
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
         let open = names.iter().map(|name| files::open(&dir, name, OFlags::RDONLY));
         let _open = open.collect::<Result<Vec<_>>>()?;
-        turn.time(&FIRST_SPAWN, 1, |_| spawn())?;
+        trial.time(&FIRST_SPAWN, 1, |_| spawn())?;
     }
     Ok(())
 }

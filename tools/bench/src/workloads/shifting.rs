@@ -10,11 +10,11 @@ use rustix::fs::{CWD, OFlags};
 use serde::{Deserialize, Serialize};
 use wappa_balance::simulation::{FILES, Load};
 
+use super::client_group::{self, ClientGroup, ClientTask};
 use super::contents::{BLOCK_BYTES, Check};
-use super::crowd::{self, Crowd, Errand};
 use super::files::{self, Reader};
 use super::{Contents, Needs, Script, Sizes, Unit, Workload};
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 struct Case {
     workload: Workload,
@@ -57,18 +57,18 @@ pub fn script() -> Script {
     Script::new(workloads, loads).needing(Needs::DIRECT_HOST)
 }
 
-fn loads(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
-    let cases: Vec<_> = CASES.iter().filter(|case| turn.includes(&case.workload)).collect();
+fn loads(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
+    let cases: Vec<_> = CASES.iter().filter(|case| trial.includes(&case.workload)).collect();
     let most_clients = cases.iter().map(|case| case.clients).max().unwrap_or(0);
     for (number, name) in (0..).zip(files::names("file", most_clients * FILES as u64)?) {
-        files::write(&files::create(turn.dir()?, &name)?, contents, number, 0..FILE_BYTES)?;
+        files::write(&files::create(trial.dir()?, &name)?, contents, number, 0..FILE_BYTES)?;
     }
     let (seed, duration) = (contents.seed(), Duration::from_secs(sizes.load_seconds));
     for &Case { ref workload, clients, .. } in cases {
-        turn.remount_for(clients, NO_LEASES)?;
-        let errand = |client| Errand::Reads(Reads { workload, seed, client, duration });
-        let crowd = Crowd::gather(turn.path(), (0..clients).map(errand))?;
-        turn.watching_workers(|turn| turn.count(workload, |_| crowd.release()))?;
+        trial.remount_for(clients, NO_LEASES)?;
+        let task = |client| ClientTask::Reads(Reads { workload, seed, client, duration });
+        let group = ClientGroup::prepare(trial.path(), (0..clients).map(task))?;
+        trial.watching_workers(|trial| trial.count(workload, |_| group.run()))?;
     }
     Ok(())
 }
@@ -108,7 +108,7 @@ impl Reads {
             own.push(Opened { number, cached, cold });
         }
 
-        crowd::await_start()?;
+        client_group::await_start()?;
         let (started, mut random) = (Instant::now(), fastrand::Rng::with_seed(self.client));
         let mut requests = 0;
         while let progress @ ..1.0 = started.elapsed().div_duration_f64(self.duration) {
@@ -116,7 +116,7 @@ impl Reads {
             let (opened, len) = (&own[random.usize(..load.hot_files)], load.request_kib << 10);
             let file = if load.cold { &opened.cold } else { &opened.cached };
             let offset = random.u64(..=FILE_BYTES - len) / BLOCK_BYTES as u64 * BLOCK_BYTES as u64;
-            let got = reader.part(file, opened.number, offset, len as usize, Check::Spots)?;
+            let got = reader.part(file, opened.number, offset, len as usize, Check::Sampled)?;
             ensure!(got as u64 == len, "the read at {offset} gave only {got} bytes");
             think(Duration::from_nanos(random.u64(load.think_ns / 2..=load.think_ns * 3 / 2)));
             requests += 1;
@@ -125,7 +125,7 @@ impl Reads {
     }
 }
 
-/// No sleep is so short.
+/// Spins, because a sleep cannot be this short.
 fn think(time: Duration) {
     let until = (!time.is_zero()).then(|| Instant::now() + time);
     while until.is_some_and(|until| Instant::now() < until) {

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::OFlags;
 
 use super::contents::Check;
-use super::files::{self, Reader, side_by_side};
+use super::files::{self, Reader, in_parallel};
 use super::{Contents, Script, Sizes, Unit, Workload};
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 /// The names, in one line.
 pub const PATTERN: &str = "{seq,rand}-{read,write}-{4k,32k,128k,1024k}-{cached,cold}[-many]";
@@ -59,31 +59,31 @@ struct Share<'a> {
     reader: Reader<'a>,
 }
 
-fn transfers(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
+fn transfers(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
     for (many, threads) in [(false, 1), (true, sizes.many_threads)] {
-        let wanted = |case: &&Case| case.many == many && turn.includes(&case.workload);
+        let wanted = |case: &&Case| case.many == many && trial.includes(&case.workload);
         let cases: Vec<_> = CASES.iter().filter(wanted).collect();
         if cases.is_empty() {
             continue;
         }
         let (bytes, mut shares) = ((sizes.transfer_bytes / threads) >> 20 << 20, Vec::new());
         for (number, name) in (0..).zip(files::names(&format!("of-{threads}"), threads)?) {
-            files::write(&files::create(turn.dir()?, &name)?, contents, number, 0..bytes)?;
+            files::write(&files::create(trial.dir()?, &name)?, contents, number, 0..bytes)?;
             shares.push(Share { name, number, bytes, reader: Reader::for_large_calls(contents) });
         }
-        check(turn, &mut shares)?;
+        check(trial, &mut shares)?;
         for case in cases {
-            case.run(turn, &mut shares, contents)?;
+            case.run(trial, &mut shares, contents)?;
         }
     }
     Ok(())
 }
 
 /// Reads everything from the device, which also leaves it cached.
-fn check(turn: &mut Turn, shares: &mut [Share]) -> Result<()> {
-    turn.remount()?;
+fn check(trial: &mut Trial, shares: &mut [Share]) -> Result<()> {
+    trial.remount()?;
     shares.iter_mut().try_for_each(|share| {
-        let file = files::open(turn.dir()?, &share.name, OFlags::RDONLY)?;
+        let file = files::open(trial.dir()?, &share.name, OFlags::RDONLY)?;
         share.reader.whole(&file, share.number, share.bytes, Check::Everything)
     })
 }
@@ -91,7 +91,7 @@ fn check(turn: &mut Turn, shares: &mut [Share]) -> Result<()> {
 impl Case {
     fn run(
         &'static self,
-        turn: &mut Turn,
+        trial: &mut Trial,
         shares: &mut [Share],
         contents: &Contents,
     ) -> Result<()> {
@@ -101,16 +101,16 @@ impl Case {
             fastrand::Rng::with_seed(0).shuffle(&mut offsets);
         }
         if self.cold {
-            turn.remount()?;
+            trial.remount()?;
         }
-        let dir = turn.dir()?;
+        let dir = trial.dir()?;
         let open = |share: &Share| files::open(&dir, &share.name, OFlags::RDWR).map(Some);
         let mut opened = shares.iter().map(open).collect::<Result<Vec<_>>>()?;
         drop(dir);
 
         let mut threads_work: Vec<_> = shares.iter_mut().zip(&mut opened).collect();
-        turn.time(&self.workload, threads * bytes, |_| {
-            side_by_side(&mut threads_work, |(share, opened)| {
+        trial.time(&self.workload, threads * bytes, |_| {
+            in_parallel(&mut threads_work, |(share, opened)| {
                 let file = opened.as_ref().context("the file is closed")?;
                 share.number += if self.writes { threads } else { 0 };
                 offsets.iter().try_for_each(|&offset| self.call(file, share, offset, contents))?;
@@ -124,7 +124,7 @@ impl Case {
         })?;
         drop(opened);
         if self.writes {
-            check(turn, shares).with_context(|| format!("after {}", self.workload.name))?;
+            check(trial, shares).with_context(|| format!("after {}", self.workload.name))?;
         }
         Ok(())
     }
@@ -135,7 +135,7 @@ impl Case {
                 file.write_all_at(contents.at(share.number, offset, self.call_bytes), offset)?
             );
         }
-        let len = share.reader.part(file, share.number, offset, self.call_bytes, Check::Spots)?;
+        let len = share.reader.part(file, share.number, offset, self.call_bytes, Check::Sampled)?;
         ensure!(len == self.call_bytes, "the read at {offset} gave only {len} bytes");
         Ok(())
     }

@@ -9,7 +9,7 @@ use wappa_os::report;
 
 use super::{Contents, Needs, Script, Sizes, Unit, Workload};
 use crate::program;
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const UNTAR: Workload = Workload::durable("untar", Unit::Byte);
 const GREP: Workload = Workload::plain("grep", Unit::Byte);
@@ -66,43 +66,43 @@ fn grep(dir: &Path) -> Result<String> {
     Ok(run_in(dir, "grep", "--recursive EXPORT_SYMBOL tree")?.lines().count().to_string())
 }
 
-fn unpacked(turn: &mut Turn, _: &Sizes, _: &Contents) -> Result<()> {
-    let (sources, dir) = (turn.sources()?, turn.path().to_owned());
+fn unpacked(trial: &mut Trial, _: &Sizes, _: &Contents) -> Result<()> {
+    let (sources, dir) = (trial.sources()?, trial.path().to_owned());
     let (archive, bytes) = (sources.0.join("tree.tar"), sources.bytes()?);
     let tar = |action, file: &Path| {
         program::run(command_in(&dir, "tar", action)?.arg("--file").arg(file)).map(drop)
     };
-    turn.time(&UNTAR, bytes, |_| tar("--extract", &archive))?;
-    turn.remount()?;
+    trial.time(&UNTAR, bytes, |_| tar("--extract", &archive))?;
+    trial.remount()?;
     tar("--compare", &archive).context("after untar")?;
-    turn.sync()?;
+    trial.sync()?;
 
     let expected = fs::read_to_string(sources.0.join("found"))?;
-    turn.time(&GREP, bytes, |_| {
+    trial.time(&GREP, bytes, |_| {
         let found = grep(&dir)?;
         ensure!(found == expected, "{found} lines were found, not {expected}");
         Ok(())
     })?;
 
-    if turn.includes(&TAR) {
+    if trial.includes(&TAR) {
         let again = Path::new("again.tar");
-        turn.remount()?;
-        turn.time(&TAR, bytes, |_| tar("--create tree", again))?;
-        turn.remount()?;
+        trial.remount()?;
+        trial.time(&TAR, bytes, |_| tar("--create tree", again))?;
+        trial.remount()?;
         ensure!(fs::metadata(dir.join(again))?.len() == bytes, "tar made a different archive");
         tar("--compare", again).context("after tar")?;
     }
     Ok(())
 }
 
-fn cloned(turn: &mut Turn, _: &Sizes, _: &Contents) -> Result<()> {
-    let (sources, dir) = (turn.sources()?, turn.path().to_owned());
-    turn.time(&GIT_CLONE, sources.bytes()?, |_| {
+fn cloned(trial: &mut Trial, _: &Sizes, _: &Contents) -> Result<()> {
+    let (sources, dir) = (trial.sources()?, trial.path().to_owned());
+    trial.time(&GIT_CLONE, sources.bytes()?, |_| {
         let mut git = command_in(&dir, "git", "clone --quiet --no-hardlinks")?;
         program::run(git.arg(sources.0.join("tree.git")).arg(".")).map(drop)
     })?;
     // With no index, git has to read every file.
-    turn.remount()?;
+    trial.remount()?;
     fs::remove_file(dir.join(".git/index"))?;
     run_in(&dir, "git", "reset --quiet --refresh")?;
     run_in(&dir, "git", "diff --exit-code --stat HEAD").map(drop).context("after git-clone")

@@ -13,11 +13,11 @@ use anyhow::{Context, Result};
 use rustix::fs::OFlags;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::files::{self, side_by_side};
+use super::files::{self, in_parallel};
 use super::{Contents, Script, Sizes, Unit, Workload};
 use crate::program;
 use crate::results::Timeline;
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const UPGRADE_CREATE: Workload = Workload::plain("upgrade-create", Unit::Latency);
 const UPGRADE_FSYNC: Workload = Workload::plain("upgrade-fsync", Unit::Latency);
@@ -29,8 +29,8 @@ const UPGRADES: usize = 5;
 const WRITERS: usize = 10;
 const WRITE_BYTES: usize = 64 << 10;
 
-/// From when to when, by the monotonic clock.
-type Stretch = (Duration, Duration);
+/// A start and an end, by the monotonic clock.
+type Interval = (Duration, Duration);
 
 fn now() -> Duration {
     clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
@@ -51,19 +51,19 @@ impl Application {
     }
 }
 
-fn under_load(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()> {
-    if turn.upgradable().is_none() {
+fn under_load(trial: &mut Trial, sizes: &Sizes, contents: &Contents) -> Result<()> {
+    if trial.upgradable().is_none() {
         return Ok(());
     }
-    let dir = turn.dir()?;
-    for name in files::names("idle", turn.files().unwrap_or(sizes.idle_files))? {
+    let dir = trial.dir()?;
+    for name in files::names("idle", trial.files().unwrap_or(sizes.idle_files))? {
         files::create(&dir, &name)?;
     }
-    turn.sync()?;
+    trial.sync()?;
     let application = |name, file| Application { name, file, ends: Vec::new() };
 
     let creator = vec![application(c"busy".into(), None)];
-    measure(turn, &UPGRADE_CREATE, creator, |it, dir| {
+    measure(trial, &UPGRADE_CREATE, creator, |it, dir| {
         it.timing(|it| files::create(dir, &it.name))?;
         it.timing(|it| files::unlink(dir, &it.name))
     })?;
@@ -73,7 +73,7 @@ fn under_load(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()>
         let file = files::open(&dir, &name, OFlags::WRONLY | OFlags::CREATE)?;
         writers.push(application(name, Some(file)));
     }
-    measure(turn, &UPGRADE_FSYNC, writers, |it, _| {
+    measure(trial, &UPGRADE_FSYNC, writers, |it, _| {
         it.timing(|it| {
             let file = it.file.as_ref().context("there is no file")?;
             file.write_all_at(contents.at(0, 0, WRITE_BYTES), 0)?;
@@ -83,15 +83,15 @@ fn under_load(turn: &mut Turn, sizes: &Sizes, contents: &Contents) -> Result<()>
 }
 
 fn measure(
-    turn: &mut Turn,
+    trial: &mut Trial,
     workload: &'static Workload,
     mut applications: Vec<Application>,
     work: impl Fn(&mut Application, BorrowedFd) -> Result<()> + Sync,
 ) -> Result<()> {
-    if !turn.includes(workload) {
+    if !trial.includes(workload) {
         return Ok(());
     }
-    let (dir, over) = (turn.dir()?, AtomicBool::new(false));
+    let (dir, over) = (trial.dir()?, AtomicBool::new(false));
     let keep_working = |application: &mut Application| {
         while !over.load(Relaxed) {
             work(application, dir.as_fd())?;
@@ -99,8 +99,8 @@ fn measure(
         Ok(())
     };
     let pauses = thread::scope(|scope| {
-        let working = scope.spawn(|| side_by_side(&mut applications, keep_working));
-        let pauses: Result<Vec<_>> = (0..UPGRADES).map(|_| upgrade(turn)).collect();
+        let working = scope.spawn(|| in_parallel(&mut applications, keep_working));
+        let pauses: Result<Vec<_>> = (0..UPGRADES).map(|_| upgrade(trial)).collect();
         thread::sleep(Timeline::AFTER);
         over.store(true, Relaxed);
         working.join().ok().context("a thread panicked")?.and(pauses)
@@ -112,20 +112,20 @@ fn measure(
         // What the applications lose is the longest time around the pause in which no call ends.
         let touches = |pair: &&[Duration]| pair[0] <= end && pair[1] >= start;
         let silence = ends.windows(2).filter(touches).map(|pair| pair[1] - pair[0]).max();
-        turn.note_latency(
+        trial.note_latency(
             workload,
             silence.context("nothing ran beside the upgrade")?.as_secs_f64(),
         );
-        turn.note_timeline(Timeline::around(start, &ends));
+        trial.note_timeline(Timeline::around(start, &ends));
     }
     Ok(())
 }
 
-fn upgrade(turn: &Turn) -> Result<Stretch> {
+fn upgrade(trial: &Trial) -> Result<Interval> {
     let upgrade_to = |name| {
-        program::run(program::wappa()?.args(["upgrade", "--json", "--to", name]).arg(turn.path()))
+        program::run(program::wappa()?.args(["upgrade", "--json", "--to", name]).arg(trial.path()))
     };
-    let subject = turn.upgradable().context("the subject cannot be upgraded")?;
+    let subject = trial.upgradable().context("the subject cannot be upgraded")?;
     if subject != BASE {
         thread::sleep(Timeline::AFTER);
         upgrade_to(BASE)?;

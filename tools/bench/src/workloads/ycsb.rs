@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::{Contents, Needs, Script, Sizes, Unit, Workload};
 use crate::program;
-use crate::turn::Turn;
+use crate::trial::Trial;
 
 const DRIVER: &str = include_str!("ycsb.c");
 const PREFIX: &str = "ycsb-";
@@ -24,13 +24,13 @@ const F: Workload = Workload::durable("ycsb-f", Unit::Operation);
 pub const LEVELDB: Script = Script::new(&[&LOAD, &A, &B, &C, &D, &E, &F], leveldb)
     .needing(Needs { programs: &["cc", "/usr/include/leveldb/c.h"], ..Needs::DIRECT_HOST });
 
-fn leveldb(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
+fn leveldb(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
     let home = tempfile::tempdir()?;
     fs::write(home.path().join("ycsb.c"), DRIVER)?;
     let flags = "-O2 -Wall -Wextra -Werror -o ycsb ycsb.c -lleveldb -lm".split(' ');
     program::run(program::command("cc")?.args(flags).current_dir(&home))?;
 
-    let (dir, records) = (turn.path().join("db"), sizes.requests / 5);
+    let (dir, records) = (trial.path().join("db"), sizes.requests / 5);
     let drive = |phase: &str, operations: u64| {
         let mut driver = std::process::Command::new(home.path().join("ycsb"));
         driver.arg(&dir).args([phase, &records.to_string(), &operations.to_string()]);
@@ -38,11 +38,11 @@ fn leveldb(turn: &mut Turn, sizes: &Sizes, _: &Contents) -> Result<()> {
     };
     // The mixes that add records come last. A scan of E's reads fifty on average.
     let (many, few) = (records * 2, records / 5);
-    turn.time(&LOAD, records, |_| drive("load", records))?;
+    trial.time(&LOAD, records, |_| drive("load", records))?;
     for (mix, operations) in [(&A, many), (&B, many), (&C, many), (&F, many), (&D, many), (&E, few)]
     {
-        if turn.includes(mix) {
-            turn.time(mix, operations, |_| drive(&mix.name[PREFIX.len()..], operations))?;
+        if trial.includes(mix) {
+            trial.time(mix, operations, |_| drive(&mix.name[PREFIX.len()..], operations))?;
         }
     }
     drive("check", records)

@@ -1,4 +1,4 @@
-//! What the direct door of a mount is doing, from two readings of its counters.
+//! What the direct host of a mount is doing, from two readings of its counters.
 //!
 //! The serialised types are what `wappa status --json` and `wappa top --json` print.
 

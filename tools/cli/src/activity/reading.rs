@@ -1,4 +1,4 @@
-//! The direct door's counters at one moment.
+//! The direct host's counters at one moment.
 
 use std::collections::BTreeMap;
 use std::time::Instant;

@@ -1,4 +1,4 @@
-//! Activity, for people.
+//! Activity, as tables of text.
 
 use super::{Activity, Percentiles, Work};
 

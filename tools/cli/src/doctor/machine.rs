@@ -1,4 +1,4 @@
-//! What can be found out about this machine by looking.
+//! Facts about this machine that can be read without changing anything.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

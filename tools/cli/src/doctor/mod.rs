@@ -47,7 +47,7 @@ impl Verdict {
         self
     }
 
-    fn likes(mut self, is_met: bool, otherwise: &str) -> Verdict {
+    fn recommends(mut self, is_met: bool, otherwise: &str) -> Verdict {
         self.notes.extend((!is_met).then(|| otherwise.into()));
         self
     }
@@ -69,7 +69,7 @@ impl Verdict {
             .needs(has_module(name), format!("this kernel has no {name}.ko; {advice}"))
             .needs(machine.is_root, "it is for root; use sudo")
             .needs(!machine.is_root || machine::may_administer(), NEEDS_ADMIN)
-            .likes(!machine::demands_signatures() || crate::modules::is_loaded(name), signing)
+            .recommends(!machine::demands_signatures() || crate::modules::is_loaded(name), signing)
     }
 
     fn lines(&self) -> impl Iterator<Item = String> {
@@ -100,14 +100,17 @@ fn fuse(machine: &Machine) -> Verdict {
         .needs(exists("/proc/self/mountinfo"), "/proc is not mounted; mount it")
         .needs(has_device, "there is no /dev/fuse; run `modprobe fuse`, or give the container it")
         .needs(!has_device || may_use("/dev/fuse"), "you may not open /dev/fuse; give it mode 0666")
-        .likes(exists("/dev/log"), "there is no /dev/log, so only --foreground mounts have a log");
+        .recommends(
+            exists("/dev/log"),
+            "there is no /dev/log, so only --foreground mounts have a log",
+        );
     if !machine.is_root {
         return verdict.needs_program("fusermount3", "fuse3");
     }
     let no_loops = "there are no loop devices, so sync(2) does not reach an image file's server";
     verdict
         .needs(machine::may_administer(), NEEDS_ADMIN)
-        .likes(may_use("/dev/loop-control"), no_loops)
+        .recommends(may_use("/dev/loop-control"), no_loops)
 }
 
 fn recovery(machine: &Machine, fuse: &Verdict) -> Verdict {
@@ -125,7 +128,7 @@ fn direct(machine: &Machine, fuse: &Verdict) -> Verdict {
 
 fn kernel(machine: &Machine) -> Verdict {
     let verdict = Verdict::on("kernel").needs_linux(machine, 6, 12).needs_module(machine, "wappa");
-    verdict.likes(exists("/dev/loop-control"), "there are no loop devices, so no image files")
+    verdict.recommends(exists("/dev/loop-control"), "there are no loop devices, so no image files")
 }
 
 fn schedulers(machine: &Machine) -> Verdict {
@@ -148,5 +151,8 @@ fn lab(machine: &Machine) -> Verdict {
         .needs_program("mmdebstrap", "mmdebstrap")
         .needs(machine.is_root || may_chroot, "it cannot make its chroot; install uidmap")
         .needs(!machine.is_root || machine::may_administer(), NEEDS_ADMIN)
-        .likes(may_use("/dev/kvm"), "you cannot use /dev/kvm, so guests are emulated, and slow")
+        .recommends(
+            may_use("/dev/kvm"),
+            "you cannot use /dev/kvm, so guests are emulated, and slow",
+        )
 }

@@ -9,7 +9,7 @@ const BOUNDED_BUCKETS: usize = 11;
 
 #[derive(Serialize)]
 pub struct Calls {
-    /// The way in: `fuse`, `direct` or `kernel`.
+    /// The transport: `fuse`, `direct` or `kernel`. The name is that of the JSON key and of the label.
     pub door: &'static str,
     pub call: String,
     pub calls: u64,
@@ -37,7 +37,7 @@ impl Calls {
             .then(|| Calls::new(door, call, calls, sum_ns, &counts))
     }
 
-    /// The direct door does not tell its requests apart, and has finer buckets.
+    /// The direct host does not tell its requests apart, and has finer buckets.
     pub fn direct(reading: &Reading) -> Calls {
         let counts: Vec<_> = reading.latencies_since(None).into_iter().collect();
         let calls = counts.iter().map(|&(_, count)| count).fold(0, u64::saturating_add);

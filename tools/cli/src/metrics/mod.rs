@@ -106,7 +106,8 @@ fn describe(entry: &mount_table::Entry) -> Option<String> {
         return fs::read_to_string(kernel::status_file(entry)).ok();
     }
     // Another program's FUSE mount may hang, so it is asked nothing.
-    let is_ours = || status::bears_our_name(entry) || reports::find_failure(&entry.dir).is_some();
+    let is_ours =
+        || status::has_built_in_type(entry) || reports::find_failure(&entry.dir).is_some();
     match Server::of(entry) {
         Ok(Some(server)) => Some(server.status().to_owned()),
         Ok(None) => (is_ours() && status::has_lost_its_server(entry))
@@ -136,8 +137,8 @@ impl Mount {
         calls.sort_by(|a, b| (a.door, &a.call).cmp(&(b.door, &b.call)));
         let source = loop_device::backing_file(&entry.device);
         Mount {
-            dir: spelt_out(&entry.dir),
-            source: spelt_out(source.as_ref().unwrap_or(&entry.source)),
+            dir: escaped(&entry.dir),
+            source: escaped(source.as_ref().unwrap_or(&entry.source)),
             fs: text("fs"),
             version: text("version"),
             host: status::field(description, "host").unwrap_or("kernel".into()),
@@ -159,7 +160,7 @@ fn in_kernel(entry: &mount_table::Entry) -> impl Iterator<Item = Calls> {
 }
 
 /// With `\xNN` for each byte that is not UTF-8, so that two mounts do not get one name.
-fn spelt_out(path: &Path) -> String {
+fn escaped(path: &Path) -> String {
     path.as_os_str().as_bytes().utf8_chunks().fold(String::new(), |mut text, chunk| {
         let _ = write!(text, "{}{}", chunk.valid(), chunk.invalid().escape_ascii());
         text

@@ -21,7 +21,7 @@ const TRY_POLICY: &str = include_str!("try-policy.sh");
 const EXPLORATION: [&str; 2] = ["--depth=1", "--long=10"];
 
 /// For each trial on a host, which takes seconds unless the code hangs.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -103,7 +103,7 @@ impl Trial {
             run::library()?;
         }
         let mut timeout = Command::new("timeout");
-        timeout.args(["--verbose", "--kill-after=10", &PATIENCE.as_secs().to_string()]);
+        timeout.args(["--verbose", "--kill-after=10", &TRIAL_TIMEOUT.as_secs().to_string()]);
         succeeds(timeout.args(command))
     }
 
@@ -115,7 +115,7 @@ impl Trial {
     fn in_guest(&self, command: Vec<OsString>, helpers: Vec<PathBuf>) -> Result<bool> {
         let modules = self.project.build_modules(&self.lab, &self.kernel.into())?.into();
         let mut machine = VmOptions::new(command);
-        (machine.kernel, machine.timeout) = (self.kernel, Some(PATIENCE));
+        (machine.kernel, machine.timeout) = (self.kernel, Some(TRIAL_TIMEOUT));
         machine.take_turns = self.project.kind == Kind::Sched;
         machine.shares.push(self.project.dir.clone());
         let payload = Payload { wappa: Some(env::current_exe()?), helpers, modules };

@@ -1,4 +1,4 @@
-//! Reaching `wappa_sched.ko`, whose `control.c` lists the commands.
+//! The control interface of `wappa_sched.ko`, whose `control.c` lists the commands.
 
 use std::fs::File;
 use std::io::{Read, Write};

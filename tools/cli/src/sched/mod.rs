@@ -51,13 +51,13 @@ pub fn run(command: &Command) -> Result<ExitCode> {
         Command::Upgrade(args) => lifecycle::upgrade(args)?,
         Command::Stop => lifecycle::stop()?,
         Command::Status { json } => Status::read()?.print(*json)?,
-        Command::Run { command } => return become_under_policy(command),
+        Command::Run { command } => return exec_under_policy(command),
     }
     Ok(ExitCode::SUCCESS)
 }
 
 /// Returns only if the program cannot be run, with the status that a shell gives for that.
-fn become_under_policy(command: &[OsString]) -> Result<ExitCode> {
+fn exec_under_policy(command: &[OsString]) -> Result<ExitCode> {
     let (program, arguments) = command.split_first().context("name a program to run")?;
     Status::read()?.require_running()?;
     // SAFETY: the parameters are valid, and the call touches no other memory.

@@ -157,8 +157,8 @@ fn the_file_system_keeps_the_locks_and_the_host_does_the_waiting() {
     });
 
     lock(&other, libc::F_SETLKW).unwrap();
-    let witness = open();
-    assert_eq!(lock(&witness, libc::F_OFD_GETLK), Ok(libc::F_WRLCK));
+    let observer = open();
+    assert_eq!(lock(&observer, libc::F_OFD_GETLK), Ok(libc::F_WRLCK));
     drop(open());
-    assert_eq!(lock(&witness, libc::F_OFD_GETLK), Ok(libc::F_UNLCK));
+    assert_eq!(lock(&observer, libc::F_OFD_GETLK), Ok(libc::F_UNLCK));
 }

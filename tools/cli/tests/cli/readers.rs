@@ -27,14 +27,14 @@ fn a_file_system_that_cannot_write_is_read_only_with_no_option() {
     let scratch = Scratch::new();
     // Not even root can open the image for writing there.
     scratch.shell(
-        "mkdir shelf direct; mount -t tmpfs none shelf; printf %512s text >shelf/img
-        mount -o remount,ro shelf",
+        "mkdir media direct; mount -t tmpfs none media; printf %512s text >media/img
+        mount -o remount,ro media",
     );
     for (dir, words) in [("mnt", "--host fuse"), ("direct", "--host direct -o rw")] {
-        let line = format!("mount shelf/img {dir} --fs {} {words}", example("archive").display());
+        let line = format!("mount media/img {dir} --fs {} {words}", example("archive").display());
         scratch.wappa(&line).succeeds();
         scratch
-            .shell(&format!("cmp shelf/img {dir}/file; grep \"$PWD/{dir} .* ro,\" /proc/mounts"));
+            .shell(&format!("cmp media/img {dir}/file; grep \"$PWD/{dir} .* ro,\" /proc/mounts"));
         let opened = File::options().append(true).open(scratch.path(dir).join("file"));
         assert_eq!(opened.unwrap_err().kind(), ErrorKind::ReadOnlyFilesystem);
     }

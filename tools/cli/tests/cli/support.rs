@@ -25,7 +25,7 @@ pub struct Scratch {
     dir: tempfile::TempDir,
     /// Dropping this tells the watchdog that the test is over.
     _running: mpsc::Sender<()>,
-    _turn: MutexGuard<'static, ()>,
+    _exclusive: MutexGuard<'static, ()>,
 }
 
 pub struct Outcome {
@@ -53,7 +53,7 @@ impl Outcome {
 impl Scratch {
     pub fn new() -> Scratch {
         assert!(rustix::process::geteuid().is_root(), "these tests mount, and need root");
-        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let _exclusive = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let dir = tempfile::tempdir().unwrap();
         fs::set_permissions(&dir, fs::Permissions::from_mode(0o755)).unwrap();
         fs::create_dir(dir.path().join("mnt")).unwrap();
@@ -63,7 +63,7 @@ impl Scratch {
                 abort_mounts(&top);
             }
         });
-        Scratch { dir, _running, _turn }
+        Scratch { dir, _running, _exclusive }
     }
 
     /// With an empty wappafs in `img`.

@@ -50,7 +50,7 @@ impl View<'_> {
     }
 
     /// Extents and the holes between them.
-    fn pieces(&self, ino: Ino) -> usize {
+    fn extents(&self, ino: Ino) -> usize {
         let size = self.0.getattr(self.1, ino).map_or(0, |attr| attr.size);
         let next = |&at: &u64| Some(self.0.map(self.1, ino, Span::new(at, size)).ok()?.span.end());
         std::iter::successors(Some(0), next).take_while(|&at| at < size).count()
@@ -127,7 +127,7 @@ pub const BUGS: &[Bug] = bugs! {
     Panic: "mkdir a; touch a/{1..140}; rm a/{1..20}",
         |it| Op::Unlink { dir, .. } if it.entries(dir) == 127;
     Panic: "for n in {0..119}; do echo $n | dd of=a bs=8K seek=$n conv=notrunc status=none; done; sync a",
-        |it| Op::Allocate { ino, .. } if it.pieces(ino) == 221;
+        |it| Op::Allocate { ino, .. } if it.extents(ino) == 221;
     Hang: "for n in {0..119}; do echo $n | dd of=a bs=8K seek=$n conv=notrunc status=none; done; truncate -s 9000 a",
-        |it| Op::Setattr { ino, changes } if changes.size == Some(9000) && it.pieces(ino) > 200;
+        |it| Op::Setattr { ino, changes } if changes.size == Some(9000) && it.extents(ino) > 200;
 };

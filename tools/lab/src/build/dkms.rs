@@ -83,11 +83,11 @@ impl Lab {
         let mut aliases = String::new();
         for (family, crate_dirs) in [(FILE_SYSTEMS, file_systems), (POLICIES, policies)] {
             let name = family.trees[0];
-            let tree = self.plant(&family, hosts, name)?;
+            let tree = self.start_tree(&family, hosts, name)?;
             family.describe(&tree, name, &[family.host.module.to_owned()])?;
 
             let name = format!("{}-{VERSION}", family.trees[1]);
-            let (tree, mut modules) = (self.plant(&family, hosted, &name)?, Vec::new());
+            let (tree, mut modules) = (self.start_tree(&family, hosted, &name)?, Vec::new());
             for crate_dir in crate_dirs {
                 let krate = HostedCrate::at(crate_dir)?;
                 let module = packaged_module(&krate.name, VERSION);
@@ -107,7 +107,7 @@ impl Lab {
     }
 
     /// Begins the tree `name` with the host's sources, and returns its path.
-    fn plant(&self, family: &Family, root: &Path, name: &str) -> Result<PathBuf> {
+    fn start_tree(&self, family: &Family, root: &Path, name: &str) -> Result<PathBuf> {
         let tree = root.join(format!("usr/src/{name}-{VERSION}"));
         let dir = tree.join(family.host.module);
         copy_files(&self.source.join(family.host.rust.dir).join("module"), &dir)?;

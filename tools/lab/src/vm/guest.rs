@@ -146,8 +146,8 @@ fn guest_path(host: &Path) -> PathBuf {
 fn line(start: &str, words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Vec<u8> {
     let mut line = start.as_bytes().to_vec();
     for word in words {
-        let pieces: Vec<_> = word.as_ref().as_bytes().split(|&byte| byte == b'\'').collect();
-        line.extend([b" '", &pieces.join(&br"'\''"[..])[..], b"'"].concat());
+        let parts: Vec<_> = word.as_ref().as_bytes().split(|&byte| byte == b'\'').collect();
+        line.extend([b" '", &parts.join(&br"'\''"[..])[..], b"'"].concat());
     }
     line.push(b'\n');
     line

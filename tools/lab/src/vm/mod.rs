@@ -133,7 +133,7 @@ pub struct Payload {
 }
 
 /// Ten times what a boot takes under emulation.
-const BOOT_PATIENCE: Duration = Duration::from_secs(75);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(75);
 const BOOT_ATTEMPTS: u32 = 3;
 
 impl Lab {
@@ -155,7 +155,7 @@ impl Lab {
         let time_left = || options.timeout.map(|it| it.saturating_sub(began.elapsed()));
         let (mut running, mut boot_log) = (machine.start()?, Vec::new());
         for attempt in 1..=BOOT_ATTEMPTS {
-            let patience = time_left().map_or(BOOT_PATIENCE, |it| it.min(BOOT_PATIENCE));
+            let patience = time_left().map_or(BOOT_TIMEOUT, |it| it.min(BOOT_TIMEOUT));
             let boot = boot::watch(&running.control, &running.console, &mut boot_log, patience)?;
             if boot == Boot::Over || attempt == BOOT_ATTEMPTS || time_left() == Some(Duration::ZERO)
             {
@@ -166,11 +166,11 @@ impl Lab {
             (running, boot_log) = (machine.start()?, Vec::new());
         }
         drop(machine);
-        judge(&session::attend(running, &boot_log, time_left())?)
+        check_outcome(&session::run_to_end(running, &boot_log, time_left())?)
     }
 }
 
-fn judge(report: &Report) -> Result<u8> {
+fn check_outcome(report: &Report) -> Result<u8> {
     let show = |lines: &[&str]| lines.iter().try_for_each(|line| writeln!(io::stderr(), "{line}"));
     let log: Vec<_> = report.kernel_log.lines().collect();
     if let Some(fault) = kernel_log::first_fault(&log) {

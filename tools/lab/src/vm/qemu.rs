@@ -212,8 +212,8 @@ fn add_disk(command: &mut Command, model: &str, name: &str, settings: &str, path
 
 /// Appends a path to a list of QEMU options, where a comma is written twice.
 fn ending_in_path(options: &str, path: &Path) -> OsString {
-    let pieces: Vec<_> = path.as_os_str().as_bytes().split(|&byte| byte == b',').collect();
-    OsString::from_vec([options.as_bytes(), &pieces.join(&b",,"[..])].concat())
+    let parts: Vec<_> = path.as_os_str().as_bytes().split(|&byte| byte == b',').collect();
+    OsString::from_vec([options.as_bytes(), &parts.join(&b",,"[..])].concat())
 }
 
 #[cfg(test)]

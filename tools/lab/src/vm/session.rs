@@ -1,4 +1,4 @@
-//! Attending a running guest: its three streams, its console and the control line.
+//! The connection to a running guest: its three streams, its console and the control line.
 //!
 //! The other end is `scripts/supervise.sh`. On the control line, one line at a time:
 //!
@@ -59,7 +59,7 @@ enum Event {
 }
 
 /// Serves the guest until QEMU is gone. `boot_log` is what its console has printed so far.
-pub fn attend(running: Running, boot_log: &[u8], timeout: Option<Duration>) -> Result<Report> {
+pub fn run_to_end(running: Running, boot_log: &[u8], timeout: Option<Duration>) -> Result<Report> {
     let Running { mut qemu, qemu_log, console, stdin, stdout, stderr, control } = running;
     let (sender, events) = mpsc::channel();
     thread::scope(|scope| {

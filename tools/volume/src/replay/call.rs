@@ -67,7 +67,7 @@ impl Call<'_> {
 }
 
 /// The start of a value's debug form, which may go on for megabytes.
-pub fn brief(value: &dyn Debug) -> String {
+pub fn abbreviated(value: &dyn Debug) -> String {
     let mut text = format!("{value:?}");
     if let Some((end, _)) = text.char_indices().nth(MAX_SHOWN_CHARACTERS) {
         text.replace_range(end.., "…");
@@ -79,7 +79,7 @@ pub fn brief(value: &dyn Debug) -> String {
 pub fn shown(result: &Result<Reply>) -> String {
     match result {
         Ok(Reply::Done(())) => "done".into(),
-        Ok(reply) => brief(reply),
+        Ok(reply) => abbreviated(reply),
         Err(errno) => format!("{errno:?}"),
     }
 }

@@ -13,9 +13,9 @@ use wappa::sync::Mutex;
 use wappa::{Errno, Result, Span};
 
 /// No device has smaller sectors.
-const PIECE_BYTES: usize = 512;
+const SECTOR_BYTES: usize = 512;
 
-enum Piece {
+enum Sector {
     /// At this offset in the trace.
     Recorded(u64),
     Written(Box<[u8]>),
@@ -25,29 +25,29 @@ pub struct Copy {
     geometry: Geometry,
     trace: File,
     image: Option<File>,
-    pieces: Mutex<HashMap<u64, Piece>>,
+    sectors: Mutex<HashMap<u64, Sector>>,
     has_guessed: AtomicBool,
 }
 
 /// Where the first reading of each place lies in the trace.
 #[derive(Default)]
-pub struct Index(HashMap<u64, Piece>);
+pub struct Index(HashMap<u64, Sector>);
 
 fn offsets(start: u64) -> impl Iterator<Item = u64> {
-    (start..u64::MAX).step_by(PIECE_BYTES)
+    (start..u64::MAX).step_by(SECTOR_BYTES)
 }
 
 impl Index {
     pub fn add(&mut self, offset: u64, len: usize, in_trace: u64) {
-        for (offset, in_trace) in offsets(offset).zip(offsets(in_trace)).take(len / PIECE_BYTES) {
-            self.0.entry(offset).or_insert(Piece::Recorded(in_trace));
+        for (offset, in_trace) in offsets(offset).zip(offsets(in_trace)).take(len / SECTOR_BYTES) {
+            self.0.entry(offset).or_insert(Sector::Recorded(in_trace));
         }
     }
 }
 
 impl Copy {
     pub fn new(geometry: Geometry, index: Index, trace: File, image: Option<File>) -> Copy {
-        Copy { geometry, trace, image, pieces: index.0.into(), has_guessed: false.into() }
+        Copy { geometry, trace, image, sectors: index.0.into(), has_guessed: false.into() }
     }
 
     /// Whether it has had to read something that the trace does not hold.
@@ -57,7 +57,7 @@ impl Copy {
 
     fn check(&self, offset: u64, len: usize) -> Result<()> {
         let is_inside = Span::new(offset, len as u64).end() <= self.geometry.bytes;
-        let is_aligned = (offset | len as u64).is_multiple_of(PIECE_BYTES as u64);
+        let is_aligned = (offset | len as u64).is_multiple_of(SECTOR_BYTES as u64);
         if is_inside && is_aligned { Ok(()) } else { Err(Errno::EIO) }
     }
 }
@@ -69,11 +69,11 @@ impl BlockDevice for Copy {
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.check(offset, buffer.len())?;
-        let pieces = self.pieces.lock();
-        for (offset, out) in offsets(offset).zip(buffer.chunks_mut(PIECE_BYTES)) {
-            match pieces.get(&offset) {
-                Some(Piece::Written(bytes)) => out.copy_from_slice(bytes),
-                Some(&Piece::Recorded(at)) => {
+        let sectors = self.sectors.lock();
+        for (offset, out) in offsets(offset).zip(buffer.chunks_mut(SECTOR_BYTES)) {
+            match sectors.get(&offset) {
+                Some(Sector::Written(bytes)) => out.copy_from_slice(bytes),
+                Some(&Sector::Recorded(at)) => {
                     self.trace.read_exact_at(out, at).map_err(|_| Errno::EIO)?;
                 }
                 None => {
@@ -89,8 +89,8 @@ impl BlockDevice for Copy {
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         self.check(offset, data.len())?;
-        let written = data.chunks(PIECE_BYTES).map(|bytes| Piece::Written(bytes.into()));
-        self.pieces.lock().extend(offsets(offset).zip(written));
+        let written = data.chunks(SECTOR_BYTES).map(|bytes| Sector::Written(bytes.into()));
+        self.sectors.lock().extend(offsets(offset).zip(written));
         Ok(())
     }
 

@@ -18,7 +18,7 @@ use wappa::op::trace::{Entry, Setting};
 use wappa::{Backlog, Declaration, Failure, FileSystem, Journal, Mount, Start};
 use wappa_os::{TraceReader, logging, report};
 
-use self::call::{Call, brief, shown};
+use self::call::{Call, abbreviated, shown};
 use self::copy::{Copy, Index};
 
 /// Set in the process that gdb runs.
@@ -85,13 +85,13 @@ pub fn run(declaration: &Declaration, args: &ReplayArgs) -> Result<ExitCode> {
     let differs = for_each_call(args, &mut |number, call| {
         CALL_NUMBER.store(number, Relaxed);
         if call.result.is_none() {
-            report::print([format!("call {number} never returned: {}", brief(&call.op))])?;
+            report::print([format!("call {number} never returned: {}", abbreviated(&call.op))])?;
         }
         let new = call.repeat(&*fs, has_key);
         check_offline(declaration)?;
         let (Some(new), Some(old)) = (new, &call.result) else { return Ok(false) };
         report::print([
-            format!("call {number} differs: {}", brief(&call.op)),
+            format!("call {number} differs: {}", abbreviated(&call.op)),
             format!("  recorded: {}", shown(old)),
             format!("  replayed: {}", shown(&new)),
         ])?;
@@ -117,7 +117,7 @@ fn check_offline(declaration: &Declaration) -> Result<()> {
 fn list(args: &ReplayArgs) -> Result<()> {
     let print = &mut |number, Call { op, result, .. }: &Call| {
         let result = result.as_ref().map_or("no return".into(), shown);
-        Ok(report::print([format!("{number}  {} -> {result}", brief(op))]).map(|()| false)?)
+        Ok(report::print([format!("{number}  {} -> {result}", abbreviated(op))]).map(|()| false)?)
     };
     for_each_call(args, print).map(drop)
 }

@@ -111,7 +111,7 @@ fn a_read_only_view_or_mount_allows_no_change() {
     check(&mnt);
 }
 
-/// The socket, and what the lobby has given.
+/// The socket, and the descriptors that the listener has sent.
 fn greet(direct: &Direct, alter: fn(&mut Address)) -> std::io::Result<(OwnedFd, Vec<OwnedFd>)> {
     let root = fs::File::open(direct.scratch.path("mnt"))?;
     // SAFETY: the command carries its size, and any bytes are an address.
@@ -128,18 +128,18 @@ fn greet(direct: &Direct, alter: fn(&mut Address)) -> std::io::Result<(OwnedFd, 
 fn a_client_that_breaks_every_rule_harms_nobody_else() {
     let direct = Direct::mount("", "-o workers=2");
     assert!(greet(&direct, |address| address.key[15] ^= 1).is_err());
-    let witness = direct.create("witness", b"untouched");
-    direct.scratch.shell("chmod 600 mnt/witness; mkdir -m 777 mnt/tmp");
+    let bystander = direct.create("bystander", b"untouched");
+    direct.scratch.shell("chmod 600 mnt/bystander; mkdir -m 777 mnt/tmp");
     as_user(|| {
         let (_socket, files) = greet(&direct, |_| ()).unwrap();
         let (ring, mut rng) = (Ring::map(&files[0]).unwrap(), fastrand::Rng::with_seed(1));
         assert!(rustix::fs::ftruncate(&files[0], 0).is_err());
-        let board = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&files[1]));
-        assert!(fs::OpenOptions::new().write(true).open(board).is_err());
+        let lease_table = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&files[1]));
+        assert!(fs::OpenOptions::new().write(true).open(lease_table).is_err());
         for _ in 0..60_000 {
             let (slot, handle) = (rng.usize(..SLOTS), rng.u32(..4));
             let [from, to] = [(); 2]
-                .map(|()| at(["tmp/a", "tmp/b", "tmp", "witness", "tmp/a/b"][rng.usize(..5)]));
+                .map(|()| at(["tmp/a", "tmp/b", "tmp", "bystander", "tmp/a/b"][rng.usize(..5)]));
             let (offset, len) = (rng.u64(..) >> rng.u8(..64), rng.u32(..) >> rng.u8(8..32));
             let requests = [
                 Request::Open {
@@ -177,7 +177,7 @@ fn a_client_that_breaks_every_rule_harms_nobody_else() {
                 let junk = Vec::from_iter((0..64).map(|_| rng.u8(..)));
                 rustix::io::pwrite(&files[0], &junk, rng.u64(..4096)).unwrap();
                 assert_eq!(
-                    witness.sync(true).map(|()| contents(&witness)),
+                    bystander.sync(true).map(|()| contents(&bystander)),
                     Ok(b"untouched".into())
                 );
             }
@@ -186,6 +186,6 @@ fn a_client_that_breaks_every_rule_harms_nobody_else() {
     eventually(|| direct.counter("clients") == 1);
     assert_eq!(direct.scratch.status()["recoveries"], 0);
     assert!(direct.counter("requests") > 5000 && direct.counter("open_files") == 1);
-    drop(witness);
+    drop(bystander);
     direct.finish();
 }

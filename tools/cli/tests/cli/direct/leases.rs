@@ -27,7 +27,7 @@ fn what_is_known_takes_no_request() {
 }
 
 #[test]
-fn every_change_through_either_door_recalls_the_leases() {
+fn every_change_through_either_transport_recalls_the_leases() {
     let changes = [
         ("echo -n more >>mnt/d/a", Ok((8, 0o644, 1))),
         ("truncate -s 1 mnt/d/a", Ok((1, 0o644, 1))),
@@ -159,7 +159,7 @@ fn a_deleted_file_gives_its_space_back_whoever_has_seen_it() {
 }
 
 #[test]
-fn appenders_at_both_doors_lose_nothing() {
+fn appenders_on_both_transports_lose_nothing() {
     const ROUNDS: usize = 1500;
     let direct = Direct::mount("", "");
     let (file, path) = (direct.create("log", b""), direct.scratch.path("mnt/log"));

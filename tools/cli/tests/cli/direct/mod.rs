@@ -1,4 +1,4 @@
-//! The direct door, through the client library. `tests/e2e` has it under `wappa run`.
+//! The direct host, through the client library. `tests/e2e` has it under `wappa run`.
 
 mod crashes;
 mod guards;
@@ -63,7 +63,7 @@ fn contents(file: &raw::File) -> Vec<u8> {
 }
 
 #[test]
-fn the_library_gives_the_same_results_whichever_door_serves() {
+fn the_library_gives_the_same_results_whichever_transport_serves() {
     for arguments in ["img", "none --fs memfs", "img --fs wappafs-prov", "img -o sync"] {
         let scratch = Scratch::formatted();
         let (image, rest) = arguments.split_once(' ').unwrap_or((arguments, "-o leases=off"));

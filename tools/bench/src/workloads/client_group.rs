@@ -16,50 +16,51 @@ use crate::job::Job;
 
 /// What one client does, in its working directory.
 #[derive(Serialize, Deserialize)]
-pub enum Errand {
+pub enum ClientTask {
     Transfer(clients::Transfer),
     Reads(shifting::Reads),
 }
 
-impl Errand {
+impl ClientTask {
     pub fn run(self) -> Result<()> {
         let operations = match self {
-            Errand::Transfer(transfer) => transfer.run()?,
-            Errand::Reads(reads) => reads.run()?,
+            ClientTask::Transfer(transfer) => transfer.run()?,
+            ClientTask::Reads(reads) => reads.run()?,
         };
         Ok(write!(io::stdout(), "{operations}")?)
     }
 }
 
-/// For a client that has prepared.
+/// In a client: reports that it is prepared, and waits for the start.
 pub fn await_start() -> Result<()> {
     writeln!(io::stdout())?;
     Ok(io::stdin().read_to_end(&mut Vec::new()).map(drop)?)
 }
 
-pub struct Crowd {
+pub struct ClientGroup {
     clients: Vec<Child>,
     gate: Option<PipeWriter>,
 }
 
-impl Crowd {
-    /// Returns when all have prepared. They have the preloaded library if this process has.
-    pub fn gather(dir: &Path, errands: impl IntoIterator<Item = Errand>) -> Result<Crowd> {
+impl ClientGroup {
+    /// Starts the clients, and returns when all are prepared. They have the preloaded library if this
+    /// process has.
+    pub fn prepare(dir: &Path, tasks: impl IntoIterator<Item = ClientTask>) -> Result<ClientGroup> {
         let (waiting, gate) = io::pipe()?;
-        let mut crowd = Crowd { clients: Vec::new(), gate: Some(gate) };
-        for errand in errands {
+        let mut group = ClientGroup { clients: Vec::new(), gate: Some(gate) };
+        for task in tasks {
             let mut command = Command::new(env::current_exe()?);
-            command.arg("bench").arg(Job::Client(errand).argument()?).current_dir(dir);
-            crowd.clients.push(command.stdin(waiting.try_clone()?).stdout(Stdio::piped()).spawn()?);
+            command.arg("bench").arg(Job::Client(task).argument()?).current_dir(dir);
+            group.clients.push(command.stdin(waiting.try_clone()?).stdout(Stdio::piped()).spawn()?);
         }
-        for output in crowd.clients.iter_mut().flat_map(|client| &mut client.stdout) {
+        for output in group.clients.iter_mut().flat_map(|client| &mut client.stdout) {
             output.read_exact(&mut [0]).context("a client could not prepare")?;
         }
-        Ok(crowd)
+        Ok(group)
     }
 
     /// Lets them work until all have ended, and returns the sum of their operations.
-    pub fn release(mut self) -> Result<u64> {
+    pub fn run(mut self) -> Result<u64> {
         self.gate = None;
         let finish = |client: Child| {
             let output = client.wait_with_output()?;
@@ -70,7 +71,7 @@ impl Crowd {
     }
 }
 
-impl Drop for Crowd {
+impl Drop for ClientGroup {
     fn drop(&mut self) {
         // None is left, unless something failed.
         for client in &mut self.clients {

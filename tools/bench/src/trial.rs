@@ -1,4 +1,4 @@
-//! One subject's turn, as a workload sees it: a directory, sizes, contents and a stopwatch.
+//! One subject's trial, as a workload sees it: a directory, sizes, contents and a stopwatch.
 
 use std::fs::{self, File};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::cpu::Stopwatch;
 use crate::device::Device;
-use crate::door::Door;
+use crate::direct::DirectMount;
 use crate::options::{Host, Plan};
 use crate::profile::Profile;
 use crate::results::{Sample, Timeline};
@@ -18,7 +18,7 @@ use crate::subject::{Kind, NO_STANDBY, Subject};
 use crate::volume::Volume;
 use crate::workloads::{Contents, Sources, Workload};
 
-pub struct Turn<'a> {
+pub struct Trial<'a> {
     plan: &'a Plan<'a>,
     subject: &'static Subject,
     device: &'a Device,
@@ -30,9 +30,9 @@ pub struct Turn<'a> {
     samples: Vec<Sample>,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> Trial<'a> {
     /// Runs the plan's workloads with a new volume for each script.
-    pub fn take(
+    pub fn run(
         plan: &'a Plan,
         subject: &'static Subject,
         device: &'a Device,
@@ -42,18 +42,18 @@ impl<'a> Turn<'a> {
     ) -> Result<Vec<Sample>> {
         let volume = Volume::create(subject, device, plan.options.host)?;
         let dir = volume.top().join("work");
-        let mut turn =
+        let mut trial =
             Self { plan, subject, device, interrupted, volume, sources, dir, samples: Vec::new() };
         for (index, script) in plan.scripts().enumerate() {
             if index > 0 {
-                turn.volume.renew()?;
+                trial.volume.renew()?;
             }
-            fs::create_dir(&turn.dir)?;
-            turn.remount_for(1, "")?;
-            (script.run)(&mut turn, plan.scale.sizes(), contents)?;
+            fs::create_dir(&trial.dir)?;
+            trial.remount_for(1, "")?;
+            (script.run)(&mut trial, plan.scale.sizes(), contents)?;
         }
-        turn.volume.unmount()?;
-        Ok(turn.samples)
+        trial.volume.unmount()?;
+        Ok(trial.samples)
     }
 
     /// Opens the script's directory. Like any file, it must be closed before a remount and before
@@ -113,16 +113,16 @@ impl<'a> Turn<'a> {
     /// Remounts with the workers that the subject has for so many clients. On the direct host that
     /// and `option` last until the script ends.
     pub fn remount_for(&mut self, clients: u64, option: &str) -> Result<()> {
-        self.volume.door_options = self.plan.options.staffing(self.subject, clients);
-        self.volume.door_options.push(option.to_owned());
+        self.volume.direct_options = self.plan.options.worker_options(self.subject, clients);
+        self.volume.direct_options.push(option.to_owned());
         self.remount()
     }
 
     /// Adds the number of workers to the sample that `step` takes, which must not remount.
     pub fn watching_workers(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let Some(door) = self.volume.door() else { return step(self) };
-        let staffing = door.watch(|| step(self))?;
-        self.samples.last_mut().into_iter().for_each(|sample| sample.staffing = Some(staffing));
+        let Some(direct) = self.volume.direct() else { return step(self) };
+        let counts = direct.watch(|| step(self))?;
+        self.samples.last_mut().into_iter().for_each(|sample| sample.staffing = Some(counts));
         Ok(())
     }
 
@@ -152,8 +152,8 @@ impl<'a> Turn<'a> {
         ensure!(!self.interrupted.load(Ordering::Relaxed), "interrupted");
         let wanted = self.plan.includes(workload);
         let profile = (wanted && self.plan.options.profile).then(Profile::start).transpose()?;
-        let (dir, before, door) = (self.dir()?, self.device.traffic()?, self.volume.door());
-        let requests = || door.as_ref().map(Door::requests).transpose();
+        let (dir, before, direct) = (self.dir()?, self.device.traffic()?, self.volume.direct());
+        let requests = || direct.as_ref().map(DirectMount::requests).transpose();
         let earlier_requests = requests()?;
         let cpu = (self.plan.options.host == Host::Direct).then(Stopwatch::start).transpose()?;
 

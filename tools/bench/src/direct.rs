@@ -1,4 +1,4 @@
-//! A direct mount's own account of what it does.
+//! Reading the counters of a direct mount.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,15 +11,15 @@ use rustix::process::Pid;
 use wappa_os::mount_table;
 use wappa_server::control::Server;
 
-use crate::results::{Requests, Staffing};
+use crate::results::{Requests, WorkerCounts};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Many times what the manager takes to park a worker.
-const REST: Duration = Duration::from_secs(3);
-const GLANCE: Duration = Duration::from_millis(25);
+const PARK_TIMEOUT: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-/// Of the mount on this directory.
-pub struct Door(pub PathBuf);
+/// The direct mount on this directory.
+pub struct DirectMount(pub PathBuf);
 
 struct Status(Server);
 
@@ -39,25 +39,25 @@ impl Status {
     }
 }
 
-impl Door {
+impl DirectMount {
     pub fn supervisor(&self) -> Result<Option<Pid>> {
         Ok(Pid::from_raw(Status::of(&self.0)?.number("supervisor_pid")?.try_into()?))
     }
 
     /// Waits until this process's library has found the mount, so that FUSE is not measured instead.
-    pub fn enter(&self) -> Result<()> {
+    pub fn await_client(&self) -> Result<()> {
         let started = Instant::now();
         loop {
             fs::symlink_metadata(&self.0)?;
             if Status::of(&self.0)?.counter("direct_clients")? > 0 {
                 return Ok(());
             }
-            ensure!(started.elapsed() < PATIENCE, "the preloaded library does not use the mount");
-            thread::sleep(GLANCE);
+            ensure!(started.elapsed() < TIMEOUT, "the preloaded library does not use the mount");
+            thread::sleep(POLL_INTERVAL);
         }
     }
 
-    /// Since the server started.
+    /// The requests since the server started.
     pub fn requests(&self) -> Result<Requests> {
         let status = Status::of(&self.0)?;
         let busy_ns = |line: &str| {
@@ -75,13 +75,13 @@ impl Door {
     }
 
     /// Counts the workers all through `work`, and then lets the manager park those that it added.
-    pub fn watch(&self, work: impl FnOnce() -> Result<()>) -> Result<Staffing> {
+    pub fn watch(&self, work: impl FnOnce() -> Result<()>) -> Result<WorkerCounts> {
         let (working, ended) = mpsc::channel::<()>();
         let mean = thread::scope(|scope| {
             let watcher = scope.spawn(move || {
                 let mut counts = vec![];
                 while counts.is_empty()
-                    || ended.recv_timeout(GLANCE) == Err(RecvTimeoutError::Timeout)
+                    || ended.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout)
                 {
                     counts.push(Status::of(&self.0)?.counter("direct_workers")?);
                 }
@@ -96,10 +96,10 @@ impl Door {
             let status = Status::of(&self.0)?;
             let added = status.counter("direct_workers_added")?;
             let parked = status.counter("direct_workers_parked")?;
-            if parked >= added || started.elapsed() > REST {
-                return Ok(Staffing { mean, added, parked });
+            if parked >= added || started.elapsed() > PARK_TIMEOUT {
+                return Ok(WorkerCounts { mean, added, parked });
             }
-            thread::sleep(GLANCE);
+            thread::sleep(POLL_INTERVAL);
         }
     }
 }
