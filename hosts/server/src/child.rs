@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
-use wappa_os::process::fd_path;
+use wappa_os::process::{fd_path, stat};
 
 use crate::link::{Link, Order, Received, Reply};
 
@@ -175,8 +175,7 @@ impl Child {
             return process.wait().ok();
         }
         self.link.await_end();
-        let stat = fs::read_to_string(format!("/proc/{}/stat", process.id())).ok()?;
-        stat.split_whitespace().next_back()?.parse().ok().map(ExitStatus::from_raw)
+        stat(process.id())?.exit_code.map(ExitStatus::from_raw)
     }
 
     pub fn set_end(&self, end: End) {

@@ -67,6 +67,7 @@ pub struct Server {
 impl Server {
     /// Connects to the live server of `mount`, if it has one.
     pub fn of(mount: &mount_table::Entry) -> Result<Option<Server>> {
+        // `procfs` fails on the whole list if any socket's name is not UTF-8.
         let sockets = fs::read("/proc/net/unix").context("cannot list the servers")?;
         let sockets = String::from_utf8_lossy(&sockets);
         let dir = mount.dir.display();

@@ -62,10 +62,10 @@ fn newest_first(dir: &Path) -> impl Iterator<Item = PathBuf> {
 /// A unique id of the mount on `dir`, found without asking its server. Before Linux 6.8 a later mount
 /// may get the same id.
 pub(crate) fn mount_id(dir: &Path) -> String {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let boot = procfs::sys::kernel::random::boot_id().unwrap_or_default();
     let wanted = StatxFlags::from_bits_retain(STATX_MNT_ID_UNIQUE);
     let number = statx(CWD, dir, AtFlags::STATX_DONT_SYNC, wanted).map_or(0, |it| it.stx_mnt_id);
-    format!("{}/{number}", boot.trim())
+    format!("{boot}/{number}")
 }
 
 /// The last note in the report of a mount that has failed.

@@ -4,8 +4,10 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 use std::{fs, mem};
 
+use procfs::FromRead;
+use procfs::process::Syscall;
 use wappa_oplog::{Flight, OpLog};
-use wappa_os::process::status_field;
+use wappa_os::process;
 
 /// The deadline is counted in checks, so that time in which the machine was suspended does not count.
 const CHECKS_PER_DEADLINE: u32 = 4;
@@ -89,14 +91,13 @@ impl Watchdog {
             |it: &(Flight, u32)| it.1 >= CHECKS_PER_DEADLINE && log.flights.list().contains(&it.0);
         let is_late = (self.idle_checks > CHECKS_PER_DEADLINE && self.ended == log.flights.ended())
             || self.in_flight.iter().any(is_stalled);
-        let is_debugged = || status_field(pid, "TracerPid").is_some_and(|tracer| tracer != "0");
-        (is_late && !is_debugged() && !waits_for_device(log, pid))
+        (is_late && !process::is_traced(pid) && !waits_for_device(log, pid))
             .then(|| format!("it hung for {:?}", self.deadline))
     }
 }
 
 fn waits_for_device(log: &OpLog, pid: u32) -> bool {
-    let is_stopped = || status_field(pid, "State").is_some_and(|it| it.starts_with('T'));
+    let is_stopped = || process::stat(pid).is_some_and(|it| it.state == 'T');
     log.is_on_device() && !is_stopped() && !only_waits_for_itself(pid)
 }
 
@@ -110,10 +111,12 @@ fn only_waits_for_itself(pid: u32) -> bool {
         libc::SYS_epoll_pwait2,
         libc::SYS_clock_nanosleep,
     ];
-    let call = |thread: fs::DirEntry| {
-        fs::read_to_string(thread.path().join("syscall")).ok()?.split(' ').next()?.parse().ok()
+    let does_no_io = |thread: fs::DirEntry| match Syscall::from_file(thread.path().join("syscall"))
+    {
+        Ok(Syscall::Blocked { syscall_number, .. }) => NO_IO.contains(&syscall_number),
+        _ => false,
     };
-    fs::read_dir(format!("/proc/{pid}/task")).is_ok_and(|mut threads| {
-        threads.all(|thread| thread.ok().and_then(call).is_some_and(|it| NO_IO.contains(&it)))
-    })
+    // `Process::tasks` would skip a thread that it cannot open, and that one may be doing I/O.
+    fs::read_dir(format!("/proc/{pid}/task"))
+        .is_ok_and(|mut threads| threads.all(|thread| thread.is_ok_and(does_no_io)))
 }

@@ -1,4 +1,6 @@
 //! The mounts that this process sees, from `/proc/self/mountinfo`.
+//!
+//! Paths may be any bytes. `procfs` cannot parse this file then, and does not undo its escapes.
 
 use std::ffi::OsString;
 use std::fs;
@@ -93,5 +95,11 @@ mod tests {
         assert_eq!(entry.dir, Path::new("/a b\n\\ü"));
         assert_eq!(entry.source, Path::new("/i, m"));
         assert_eq!((entry.device.as_str(), entry.fuse_owner), ("0:52", Some(7)));
+    }
+
+    #[test]
+    fn a_mount_point_need_not_be_utf8() {
+        let entry = parse(b"61 25 0:52 / /\xff rw - tmpfs none rw").unwrap();
+        assert_eq!(entry.dir.into_os_string().into_vec(), b"/\xff");
     }
 }

@@ -1,6 +1,6 @@
 //! This process and others, as `/proc` describes them.
 //!
-//! A process's name may be any bytes, so these files are never required to be UTF-8.
+//! A process's name may be any bytes. `procfs` allows for that in `stat`, but not in `status`.
 
 use std::fs::{self, Metadata};
 use std::iter;
@@ -9,6 +9,8 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 
+use procfs::ProcResult;
+use procfs::process::{Process, Stat};
 use rustix::fs::{major, minor};
 use wappa::{Caller, Context};
 
@@ -23,17 +25,26 @@ pub fn fd_path(file: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_fd().as_raw_fd()).into()
 }
 
-/// The name of a process, as `ps` shows it.
-pub fn name(pid: u32) -> Option<String> {
-    let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
-    Some(String::from_utf8_lossy(name.strip_suffix(b"\n")?).into_owned())
+/// The directory of a process in `/proc`.
+pub fn open(pid: u32) -> ProcResult<Process> {
+    Process::new(pid.cast_signed())
 }
 
-/// One field of `/proc/PID/status`, such as `State`.
-pub fn status_field(pid: u32, field: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let value = |line: &str| Some(line.strip_prefix(field)?.strip_prefix(":\t")?.to_owned());
-    String::from_utf8_lossy(&status).lines().find_map(value)
+/// The name, state, parent and exit status of a process, unless it is gone or hidden.
+pub fn stat(pid: u32) -> Option<Stat> {
+    open(pid).and_then(|process| process.stat()).ok()
+}
+
+/// The name of a process, as `ps` shows it.
+pub fn name(pid: u32) -> Option<String> {
+    Some(stat(pid)?.comm)
+}
+
+/// Whether a debugger is attached to a process.
+pub fn is_traced(pid: u32) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let mut lines = status.split(|&byte| byte == b'\n');
+    lines.find_map(|line| line.strip_prefix(b"TracerPid:\t")).is_some_and(|tracer| tracer != b"0")
 }
 
 /// Whether an ancestor of this process holds an exclusive `flock` on `file`.
@@ -44,8 +55,27 @@ pub(crate) fn is_locked_by_ancestor(file: &Metadata) -> bool {
         matches!(words[..], ["lock:", _, "FLOCK", _, "WRITE", _, on, ..] if on == inode)
     };
     let descriptors = |pid| fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten();
-    iter::successors(Some(parent_id()), |&pid| status_field(pid, "PPid")?.parse().ok())
+    iter::successors(Some(parent_id()), |&pid| stat(pid)?.ppid.try_into().ok())
         .flat_map(descriptors)
         .filter_map(|descriptor| fs::read_to_string(descriptor.ok()?.path()).ok())
         .any(|info| info.lines().any(is_the_lock))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_name_need_not_be_utf8() {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", r"printf 'a) \377' >/proc/self/comm; echo; read line"]);
+        let mut child = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+        assert_eq!(name(child.id()).unwrap(), "a) \u{fffd}");
+        assert_eq!(stat(child.id()).unwrap().ppid.cast_unsigned(), std::process::id());
+        child.wait().unwrap();
+    }
 }
