@@ -5,12 +5,10 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use wappa_os::installed;
 
-/// Finds `name` on the `PATH`, or where administrators' tools lie. An absolute path stands for itself.
 pub fn find(name: &str) -> Result<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
-    let found = dirs.map(|dir| dir.join(name)).find(|program| program.is_file());
+    let found = installed::program(name);
     found.with_context(|| format!("{name} is not installed; install it and try again"))
 }
 

@@ -1,6 +1,5 @@
 //! A run on this machine, which may be a guest.
 
-use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -9,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use procfs::{CpuInfo, Current};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
-use wappa_os::report;
+use wappa_os::{installed, report};
 
 use crate::device::Device;
 use crate::options::{Clock, Host, Medium, Plan};
@@ -71,9 +70,8 @@ pub fn check_ready(plan: &Plan) -> Result<()> {
         if let Kind::Wappafs(name, _) = subject.kind
             && plan.options.host == Host::Kernel
         {
-            let known = fs::read_to_string("/proc/filesystems")?;
             ensure!(
-                known.lines().any(|line| line.split('\t').nth(1) == Some(name))
+                installed::file_system(name)?.is_some()
                     || program::command("modprobe")
                         .and_then(|mut modprobe| program::run(modprobe.arg(name)))
                         .is_ok(),

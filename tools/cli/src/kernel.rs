@@ -17,7 +17,7 @@ use rustix::mount::{
 use wappa_lab::packaged_module;
 use wappa_os::loop_device::LoopDevice;
 use wappa_os::trace_file::NewTrace;
-use wappa_os::{Image, Use, mount_table};
+use wappa_os::{Image, Use, installed, mount_table};
 use wappa_server::{MountArgs, MountOptions, mount_point};
 
 use crate::file_systems::Choice;
@@ -163,21 +163,13 @@ pub fn load(choice: &Choice) -> Result<(String, bool)> {
     }
     if choice.is_module() {
         modules::insert(&choice.fs, HOST)?;
-    } else if needs_device(name)?.is_none() {
+    } else if installed::file_system(name)?.is_none() {
         modules::probe(&modules::resolve(name))?;
     } else if let Some(own) = modules::installed(&packaged_module(name, VERSION)) {
         // If the loaded host cannot take it, the release that is there already serves.
         let _ = modules::probe(&own);
     }
-    let needs_device = needs_device(name)?;
-    let needs_device =
-        needs_device.with_context(|| format!("the module {shown} has no file system {name}"))?;
-    Ok((name.to_owned(), choice.built_in().map_or(needs_device, |it| it.needs_device())))
-}
-
-/// `None` if the kernel has no such file system.
-fn needs_device(name: &str) -> Result<Option<bool>> {
-    let known = fs::read_to_string("/proc/filesystems").context("cannot read /proc/filesystems")?;
-    let mut known = known.lines().filter_map(|line| line.split_once('\t'));
-    Ok(known.find(|(_, listed)| *listed == name).map(|(mark, _)| mark != "nodev"))
+    let found = installed::file_system(name)?;
+    let found = found.with_context(|| format!("the module {shown} has no file system {name}"))?;
+    Ok((name.to_owned(), choice.built_in().map_or(found.needs_device, |it| it.needs_device())))
 }

@@ -1,15 +1,16 @@
 //! Loading and unloading the kernel modules of file systems and schedulers.
 
 use std::ffi::CString;
+use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 use object::{Object, ObjectSection};
 use rustix::io::Errno;
 use rustix::system::{delete_module, init_module};
 use wappa_lab::packaged_module;
+use wappa_os::installed;
 
 use crate::release::VERSION;
 
@@ -66,11 +67,7 @@ pub fn unload_outdated(host: &str) {
 
 /// One of kmod's programs, which an ordinary user's path lacks.
 fn kmod(program: &str) -> Command {
-    let mut path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
-    path.push(":/usr/sbin:/sbin");
-    let mut command = Command::new(program);
-    command.env("PATH", path);
-    command
+    Command::new(installed::program(program).unwrap_or_else(|| program.into()))
 }
 
 fn first_line(command: &mut Command) -> Option<String> {

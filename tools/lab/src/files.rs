@@ -7,6 +7,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use wappa_os::report;
 
 /// A short name for `value`. It may change with the compiler, which costs one rebuild.
 pub fn digest(value: impl Hash) -> String {
@@ -72,7 +73,7 @@ pub fn lock(dir: &Path) -> Result<File> {
     match file.try_lock() {
         Ok(()) => {}
         Err(TryLockError::WouldBlock) => {
-            crate::tool::progress(format_args!("waiting for another build in {}", dir.display()));
+            report::say(format_args!("waiting for another build in {}", dir.display()));
             file.lock().with_context(context)?;
         }
         Err(TryLockError::Error(error)) => return Err(error).with_context(context),

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use wappa_os::report;
 
 use crate::privilege::as_root;
 use crate::{Kernel, Lab, apt, files, tool};
@@ -78,7 +79,7 @@ impl Lab {
         let dir = self.image()?.join(format!("layer-{}", files::digest((&packages, LAYER))));
         files::make_once(&dir, &self.cache, |partial| {
             let names = packages.join(", ");
-            tool::progress(format_args!("downloading {names}"));
+            report::say(format_args!("downloading {names}"));
             self.run_script("layer", LAYER, partial, &packages)
                 .with_context(|| format!("cannot add {names} to the guest"))
         })?;
@@ -109,16 +110,16 @@ impl Lab {
         let image = images.join(files::digest((&packages, PACK)));
         files::make_once(&image, &self.cache, |partial| {
             if !self.tree().exists() {
-                tool::progress(format_args!(
+                report::say(format_args!(
                     "making the guest in {}; this happens once and takes a few minutes",
                     self.cache.display()
                 ));
                 self.bootstrap().context("cannot make the guest's Debian tree")?;
             }
-            tool::progress("installing the guest's packages and kernels");
+            report::say("installing the guest's packages and kernels");
             self.run_script("install", INSTALL, partial, &[&[SUITE], &packages[..]].concat())
                 .context("cannot install the guest's packages")?;
-            tool::progress("packing the guest's root");
+            report::say("packing the guest's root");
             self.run_script("pack", PACK, partial, &[]).context("cannot pack the guest's root")?;
             remove_old_images(&images)
         })?;
@@ -156,7 +157,7 @@ impl Lab {
         self.image()?;
         let dir = self.sources_dir().join(package);
         files::make_once(&dir, &self.cache, |partial| {
-            tool::progress(format_args!("downloading {package}"));
+            report::say(format_args!("downloading {package}"));
             self.run_script("fetch", FETCH, partial, &[package])
                 .with_context(|| format!("cannot download {package}"))
         })?;

@@ -1,20 +1,13 @@
 //! Running other programs, and turning their failures into one line.
 
-use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 
 use crate::files;
-
-/// Tells the user about work that takes a while.
-pub fn progress(message: impl Display) {
-    // The work is worth finishing even when nobody listens.
-    let _ = writeln!(io::stderr(), "wappa: {message}");
-}
 
 /// Explains why `command` did not start.
 pub fn not_started(command: &Command, error: io::Error) -> Error {

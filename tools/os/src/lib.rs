@@ -7,6 +7,7 @@ mod device;
 mod image;
 mod trace_reader;
 
+pub mod installed;
 pub mod logging;
 pub mod loop_device;
 pub mod mount_table;

@@ -1,14 +1,13 @@
 //! Facts about this machine that can be read without changing anything.
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
 use std::{env, fs};
 
 use rustix::fs::Access;
 use rustix::thread::{CapabilitySet, capabilities};
+use wappa_os::installed;
 
-/// An ordinary user's path lacks these.
-const ADMINISTRATORS_DIRS: &str = "/usr/sbin:/sbin";
+use crate::modules;
 
 pub struct Machine {
     pub release: String,
@@ -42,17 +41,12 @@ pub fn may_use(device: &str) -> bool {
 }
 
 pub fn has_program(name: &str) -> bool {
-    program(name).is_some()
+    installed::program(name).is_some()
 }
 
 /// Whether the module is loaded, or installed for the running kernel.
 pub fn has_module(name: &str) -> bool {
-    let resolves = |modprobe| {
-        let mut command = Command::new(modprobe);
-        command.args(["--resolve-alias", "--", name]).stdout(Stdio::null()).stderr(Stdio::null());
-        command.status().is_ok_and(|status| status.success())
-    };
-    crate::modules::is_loaded(name) || program("modprobe").is_some_and(resolves)
+    modules::is_loaded(name) || modules::installed(name).is_some()
 }
 
 /// Whether one of Wappa's own programs or libraries is there, or can be built on first use.
@@ -68,13 +62,6 @@ pub fn demands_signatures() -> bool {
     says("/sys/module/module/parameters/sig_enforce", "Y")
         || says("/sys/kernel/security/lockdown", "[integrity]")
         || says("/sys/kernel/security/lockdown", "[confidentiality]")
-}
-
-fn program(name: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::split_paths(&path).chain(env::split_paths(ADMINISTRATORS_DIRS));
-    let runs = |file: &PathBuf| file.is_file() && rustix::fs::access(file, Access::EXEC_OK).is_ok();
-    dirs.map(|dir| dir.join(name)).find(runs)
 }
 
 #[cfg(test)]

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Result, bail};
+use wappa_os::report;
 
 use super::Headers;
 use crate::{Lab, files, tool};
@@ -87,7 +88,7 @@ impl<'a> Kbuild<'a> {
             return Ok(module);
         }
 
-        tool::progress(format_args!("building {file_name} for {}", self.release));
+        report::say(format_args!("building {file_name} for {}", self.release));
         files::remove(&stamp)?;
         for (name, contents) in &sources.files {
             files::update(&dir.join(name), contents)?;

@@ -31,6 +31,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use wappa_os::report;
 
 pub use self::dkms::packaged_module;
 pub use self::headers::Headers;
@@ -38,7 +39,7 @@ use self::hosted::HostedCrate;
 use self::kbuild::Sources;
 use self::module::KernelHost;
 use self::wrapper::{Host, Program};
-use crate::{Kind, Lab, tool};
+use crate::{Kind, Lab};
 
 const HOST_SOURCES: &str = "hosts/kernel/module";
 
@@ -131,7 +132,7 @@ impl Lab {
         let wrapper = hosted.program_wrapper(self, program)?;
         let path = self.target.join("release").join(&wrapper.name);
         if !path.exists() {
-            tool::progress(format_args!("compiling the {} of {}", program.kind, hosted.name));
+            report::say(format_args!("compiling the {} of {}", program.kind, hosted.name));
         }
         cargo::compile(&mut wrapper.cargo("build", &self.target))
             .with_context(|| format!("cannot build {}", hosted.name))?;
@@ -141,7 +142,7 @@ impl Lab {
     fn build_helper(&self, package: &str, file: &str) -> Result<PathBuf> {
         let path = self.target.join("release").join(file);
         if !path.exists() {
-            tool::progress(format_args!("compiling {file}; this happens once"));
+            report::say(format_args!("compiling {file}; this happens once"));
         } else if self.is_installed {
             return Ok(path);
         }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use wappa_os::report;
 
 use super::hosted::HostedCrate;
 use super::wrapper::{Host, Wrapper};
@@ -65,7 +66,7 @@ pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
     let wrapper = hosted.module_wrapper(lab, host)?;
     let (object, stamp) = (wrapper.dir.join("module.o"), wrapper.dir.join("stamp"));
     if !object.exists() {
-        tool::progress(format_args!("compiling {name} for the kernel"));
+        report::say(format_args!("compiling {name} for the kernel"));
     }
     cargo::compile(&mut kernel_cargo(lab, &wrapper, "build")?)
         .with_context(|| format!("cannot compile {name} for the kernel"))?;

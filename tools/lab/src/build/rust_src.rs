@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use wappa_os::report;
 
 use crate::{files, tool};
 
@@ -32,7 +33,7 @@ fn outside_sysroot(project: &Path, cache: &Path) -> Result<Option<PathBuf>> {
     let dir = cache.join("rust-src");
     let fetched = dir.join(version);
     if !fetched.exists() {
-        tool::progress("fetching rust-src");
+        report::say("fetching rust-src");
         let mut rustup = Command::new("timeout");
         rustup
             .args([RUSTUP_SECONDS, "rustup", "component", "add", "rust-src"])

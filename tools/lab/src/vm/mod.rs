@@ -19,6 +19,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use wappa_os::report;
 
 use self::boot::Boot;
 use self::disk::Disk;
@@ -161,7 +162,7 @@ impl Lab {
             {
                 break;
             }
-            tool::progress(format_args!("the emulator has spoilt the boot; starting it again"));
+            report::say("the emulator has spoilt the boot; starting it again");
             running.qemu.kill().and_then(|()| running.qemu.wait())?;
             (running, boot_log) = (machine.start()?, Vec::new());
         }
