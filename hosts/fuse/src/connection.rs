@@ -11,19 +11,17 @@ use rustix::mount::MountFlags;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 use wappa::guard::Guarded;
-use wappa::posix::AtimePolicy;
 use wappa::{Config, Features};
+use wappa_core::kernel;
 use wappa_oplog::OpLog;
 use zerocopy::IntoBytes;
 
-use crate::abi::{self, InitIn, InitOut, op};
-use crate::attempt::Marks;
+use crate::abi::{self, InitIn, InitOut};
+use crate::calls::op;
 use crate::lock_waits::LockWaits;
 use crate::mounting::{self, MountRequest, Unmount};
-use crate::open_files::OpenFiles;
-use crate::references::{self, References};
 use crate::reply::Reply;
-use crate::{kernel, request};
+use crate::request;
 
 /// The most data that one request or answer carries.
 pub const MAX_DATA_BYTES: usize = 1 << 20;
@@ -38,10 +36,7 @@ pub struct Connection {
     /// Reading it never blocks. All threads share it, so that any server can answer any request.
     pub(crate) device: OwnedFd,
     pub(crate) settings: Guarded<Settings>,
-    pub(crate) references: References,
-    pub(crate) open_files: OpenFiles,
     pub(crate) lock_waits: LockWaits,
-    pub(crate) marks: Marks,
     pub(crate) log: Arc<OpLog>,
 }
 
@@ -72,24 +67,8 @@ impl Settings {
         self.capabilities & abi::FUSE_HAS_RESEND != 0
     }
 
-    pub(crate) fn syncs_directories(self) -> bool {
-        self.flags().intersects(MountFlags::SYNCHRONOUS | MountFlags::DIRSYNC)
-    }
-
     pub(crate) fn flags(self) -> MountFlags {
         MountFlags::from_bits_retain(self.mount_flags)
-    }
-
-    pub(crate) fn atime_policy(self, of_directory: bool) -> AtimePolicy {
-        if self.flags().intersects(MountFlags::RDONLY | MountFlags::NOATIME)
-            || (of_directory && self.flags().contains(MountFlags::NODIRATIME))
-        {
-            AtimePolicy::Never
-        } else if self.flags().contains(MountFlags::STRICTATIME) {
-            AtimePolicy::Always
-        } else {
-            AtimePolicy::Relative
-        }
     }
 }
 
@@ -113,16 +92,8 @@ pub fn mount(request: &MountRequest, config: &Config) -> Result<(OwnedFd, Settin
 impl Connection {
     /// The connection of a [`mount`], with its tables as they stand in `log`.
     pub fn new(device: OwnedFd, settings: Settings, log: Arc<OpLog>) -> Connection {
-        let first_other = references::SHARDS;
-        Connection {
-            device,
-            settings: Guarded::new(settings),
-            references: References::new(|shard| log.table(shard)),
-            open_files: OpenFiles::new(log.table(first_other), log.table(first_other + 1)),
-            lock_waits: LockWaits::default(),
-            marks: log.table(first_other + 2).into(),
-            log,
-        }
+        let (settings, lock_waits) = (Guarded::new(settings), LockWaits::default());
+        Connection { device, settings, lock_waits, log }
     }
 
     /// Whether requests wait to be read.
@@ -203,7 +174,7 @@ fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
         | abi::FUSE_SETXATTR_EXT
         | abi::FUSE_HAS_IOCTL_DIR
         | abi::FUSE_PARALLEL_DIROPS;
-    // The other door keeps its hands off the names of inodes that the kernel knows.
+    // Each inode that the kernel learns of is one whose names the direct transport may not change.
     let listing = if is_shared { 0 } else { abi::FUSE_DO_READDIRPLUS | abi::FUSE_READDIRPLUS_AUTO };
     // A kernel that caches writes never asks for a file's size again, which is no good where
     // attributes expire.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use wappa::StatFs;
 
-use crate::kernel;
+use wappa_core::kernel;
 
 /// Linux cuts a `write` to less than this.
 pub const MAX_WRITE_BYTES: u64 = 2 << 30;
@@ -21,7 +21,7 @@ pub struct FreeSpace {
     /// Whether the kernel may still hold writes from before space ran low, with no reservation.
     pub has_unreserved_writes: AtomicBool,
     /// The most that writes may need which were admitted since then, also with no reservation.
-    pub promised: AtomicU64,
+    pub admitted: AtomicU64,
     dirty_bytes: OnceLock<u64>,
 }
 

@@ -8,10 +8,11 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use wappa::*;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::abi::{InHeader, OutHeader, op};
+use crate::abi::{InHeader, OutHeader};
+use crate::calls::op;
 use crate::pool::Service;
 use crate::reply::Answer;
-use crate::{Connection, Session, Settings, connection::BUFFER_BYTES};
+use crate::{Connection, Served, Session, Settings, connection::BUFFER_BYTES};
 
 const REQUESTS: u64 = 300_000;
 const OPCODES: u32 = 60;
@@ -100,12 +101,23 @@ fn body(rng: &mut Rng) -> Vec<u8> {
 
 #[test]
 fn every_request_gets_one_answer() {
+    send_requests(Settings { capabilities: u64::MAX, mount_flags: 0, is_shared: false });
+}
+
+#[test]
+fn every_request_gets_one_answer_on_a_shared_mount() {
+    let capabilities = !crate::abi::FUSE_WRITEBACK_CACHE;
+    send_requests(Settings { capabilities, mount_flags: 0, is_shared: true });
+}
+
+fn send_requests(settings: Settings) {
     let (family, flags) = (AddressFamily::UNIX, SocketFlags::NONBLOCK);
     let (kernel, channel) = socketpair(family, SocketType::SEQPACKET, flags, None).unwrap();
-    let settings = Settings { capabilities: u64::MAX, mount_flags: 0, is_shared: false };
     let connection =
         Connection::new(channel, settings, Arc::new(wappa_oplog::OpLog::new().unwrap()));
-    let session = Session::new(connection, Box::new(Agreeable), Arc::default(), true).unwrap();
+    let (fs, device_number) = (Box::new(Agreeable), String::new());
+    let served = Served { fs, writes_data: true, is_recoverable: true, device_number };
+    let session = Session::new(connection, served, Arc::default()).unwrap();
     let (mut rng, mut answer) = (Rng::with_seed(1), Answer::with_capacity(BUFFER_BYTES));
     let (mut heard, mut successes) = (vec![0; BUFFER_BYTES], 0);
     for unique in 1..=REQUESTS {

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use wappa::host::{pause_workers, resume_workers};
 use wappa::{Context, Errno, Failure, FileSystem, Handover, State, Takeover};
+use wappa_core::Core;
 use wappa_oplog::OpLog;
 
+use crate::Session;
 use crate::connection::{Connection, Settings};
 use crate::lock_waits::Waiter;
-use crate::{Session, session};
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
@@ -34,7 +35,7 @@ impl Session {
     /// here until [`resume`](Self::resume).
     pub fn hand_over(&self, timeout: Duration, handover: &mut Handover) -> Result<(), Failure> {
         let started = Instant::now();
-        if !self.pool.door.close(timeout) {
+        if !self.core.gate.close(timeout) {
             return Err(Failure::new(Errno::ETIMEDOUT, "a call did not end in time"));
         }
         if !pause_workers(timeout.saturating_sub(started.elapsed())) {
@@ -47,7 +48,7 @@ impl Session {
     /// Goes on serving after a handover that came to nothing.
     pub fn resume(&self) {
         resume_workers();
-        self.pool.door.open();
+        self.core.gate.open();
     }
 
     /// Waits until the kernel has heard all that this server had to tell it. Once a successor
@@ -60,11 +61,11 @@ impl Session {
         &self,
         call: impl FnOnce(&dyn FileSystem, &Context) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
-        let gate = self.fs.try_read();
-        match gate.as_deref().and_then(Option::as_deref).filter(|_| !self.is_shut_down()) {
-            Some(fs) => call(fs, &session::own_context()),
-            None => Err(Failure::new(Errno::EIO, "the mount has been shut down; unmount it")),
-        }
+        let call = |fs: &dyn FileSystem| {
+            (!self.core.is_shut_down()).then(|| call(fs, &Core::own_context()))
+        };
+        let ended = || Err(Failure::new(Errno::EIO, "the mount has been shut down; unmount it"));
+        self.core.with_fs(call).ok().flatten().unwrap_or_else(ended)
     }
 }
 

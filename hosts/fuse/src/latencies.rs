@@ -3,9 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use crate::abi::op;
+use crate::calls::{op, opcode_name};
 
-const OPCODES: usize = op::STATX as usize + 1;
 /// Bucket `n` is for less than 1024 × 4^`n` ns, and the last for the rest. The kernel host and
 /// `wappa metrics` have the same ones.
 const BUCKETS: usize = 12;
@@ -20,7 +19,8 @@ pub struct Latencies(Box<[Histogram]>);
 
 impl Latencies {
     pub fn new() -> Latencies {
-        Latencies((0..OPCODES).map(|_| Histogram::default()).collect())
+        let highest = op::ALL.iter().map(|it| it.1).max().unwrap_or(0);
+        Latencies((0..=highest).map(|_| Histogram::default()).collect())
     }
 
     #[inline]
@@ -40,7 +40,8 @@ impl Latencies {
         let line = |(opcode, histogram): (u32, &Histogram)| {
             let buckets = histogram.buckets.each_ref().map(|count| count.load(Relaxed));
             let calls = buckets.into_iter().fold(0, u64::wrapping_add);
-            let (name, sum_ns) = (op::name(opcode).to_lowercase(), histogram.sum_ns.load(Relaxed));
+            let (name, sum_ns) =
+                (opcode_name(opcode).to_lowercase(), histogram.sum_ns.load(Relaxed));
             let buckets = buckets.map(|count| count.to_string()).join(" ");
             (calls > 0).then(|| format!("call.{name}={calls} {sum_ns} {buckets}\n"))
         };

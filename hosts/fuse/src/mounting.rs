@@ -45,7 +45,7 @@ pub struct MountRequest {
     pub labels: Vec<String>,
     /// Whether other users may enter an ordinary user's mount. Root's is always open to them.
     pub allow_other: bool,
-    /// Whether it is going to have [another door](crate::OtherDoor).
+    /// Whether it is going to have a [direct transport](wappa_core::DirectTransport) too.
     pub is_shared: bool,
     /// Whether file handles are to work even where that breaks overlayfs.
     pub wants_handles: bool,

@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 use wappa::sync::{Condvar, Mutex, MutexGuard};
 use wappa::{Ino, Invalidate, Name};
+use wappa_core::DirectTransport;
 use zerocopy::IntoBytes;
 
-use crate::abi::{InvalEntryOut, InvalInodeOut, StoreOut, op};
-use crate::{OtherDoor, reply};
+use crate::abi::{self, InvalEntryOut, InvalInodeOut, StoreOut};
+use crate::reply;
 
 /// The [`Invalidate`] to give to a file system, and then to its [`Session`](crate::Session).
 #[derive(Default)]
@@ -24,7 +25,7 @@ pub struct Notifier {
     changed: Condvar,
     isolate: Option<fn(BorrowedFd)>,
     /// Its clients have caches too.
-    pub(crate) other_door: OnceLock<Arc<dyn OtherDoor>>,
+    pub(crate) direct: OnceLock<Arc<dyn DirectTransport>>,
 }
 
 #[derive(Default)]
@@ -50,18 +51,21 @@ impl Notice {
     /// Returns when the kernel has acted on it.
     pub fn deliver(&self, channel: &OwnedFd) {
         let from_offset = |ino: &Ino, off| {
-            (op::NOTIFY_INVAL_INODE, InvalInodeOut { ino: ino.0, off, len: 0 }.as_bytes().to_vec())
+            (
+                abi::FUSE_NOTIFY_INVAL_INODE,
+                InvalInodeOut { ino: ino.0, off, len: 0 }.as_bytes().to_vec(),
+            )
         };
         let (code, body) = match self {
             Notice::Inode(ino) => from_offset(ino, 0),
             Notice::Attributes(ino) => from_offset(ino, -1),
             &Notice::Byte(Ino(nodeid), offset, byte) => {
                 let store = StoreOut { nodeid, offset, size: 1, _pad: 0 };
-                (op::NOTIFY_STORE, [store.as_bytes(), &[byte]].concat())
+                (abi::FUSE_NOTIFY_STORE, [store.as_bytes(), &[byte]].concat())
             }
             Notice::Entry(dir, name) => {
                 let entry = InvalEntryOut { parent: dir.0, namelen: name.len() as u32, _flags: 0 };
-                (op::NOTIFY_INVAL_ENTRY, [entry.as_bytes(), name, b"\0"].concat())
+                (abi::FUSE_NOTIFY_INVAL_ENTRY, [entry.as_bytes(), name, b"\0"].concat())
             }
         };
         match reply::send(channel, 0, code.cast_signed(), &body) {
@@ -149,12 +153,12 @@ impl Notifier {
 
 impl Invalidate for Notifier {
     fn inode(&self, ino: Ino) {
-        self.other_door.get().iter().for_each(|door| door.invalidate(Some(ino)));
+        self.direct.get().iter().for_each(|direct| direct.invalidate(Some(ino)));
         self.post(Notice::Inode(ino));
     }
 
     fn entry(&self, dir: Ino, name: Name) {
-        self.other_door.get().iter().for_each(|door| door.invalidate(None));
+        self.direct.get().iter().for_each(|direct| direct.invalidate(None));
         self.post(Notice::Entry(dir, name.as_bytes().to_vec()));
     }
 }

@@ -12,6 +12,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
@@ -20,9 +21,9 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 use wappa::guard::Flag;
 use wappa::sync::{Condvar, Mutex};
+use wappa_core::Gate;
 
 use crate::connection::{BUFFER_BYTES, Connection};
-use crate::door::Door;
 use crate::reply::Answer;
 
 /// Threads that wait for other requests to be served do not count.
@@ -66,8 +67,8 @@ pub trait Service: Sync {
 
 pub struct Pool {
     /// A thread is inside from before it reads a request until it has answered.
-    pub door: Door,
-    crew: Mutex<Crew>,
+    gate: Arc<Gate>,
+    threads: Mutex<Threads>,
     summons: Condvar,
     /// The threads that listen, or have been summoned to.
     listening: AtomicUsize,
@@ -85,18 +86,18 @@ pub struct Pool {
 }
 
 #[derive(Default)]
-struct Crew {
-    threads: usize,
+struct Threads {
+    count: usize,
     /// Parked, and not yet summoned.
     parked: usize,
     summoned: usize,
 }
 
 impl Pool {
-    pub fn new() -> io::Result<Pool> {
+    pub fn new(gate: Arc<Gate>) -> io::Result<Pool> {
         Ok(Pool {
-            door: Door::default(),
-            crew: Mutex::default(),
+            gate,
+            threads: Mutex::default(),
             summons: Condvar::new(),
             listening: AtomicUsize::new(0),
             someone_polls: AtomicBool::new(false),
@@ -118,9 +119,9 @@ impl Pool {
             self.summon(scope, service);
             for request in inherited {
                 scope.spawn(move || {
-                    self.door.enter();
+                    self.gate.enter();
                     service.serve(&request, &mut Answer::with_capacity(0));
-                    self.door.leave();
+                    self.gate.leave();
                 });
             }
             while !self.ended.load(SeqCst) {
@@ -140,7 +141,7 @@ impl Pool {
     }
 
     pub fn end(&self) {
-        let _crew = self.crew.lock();
+        let _threads = self.threads.lock();
         self.ended.store(true, SeqCst);
         // An eventfd refuses only when its counter is full, and then it is readable already.
         let _ = rustix::io::write(&self.end_event, &1u64.to_ne_bytes());
@@ -151,7 +152,7 @@ impl Pool {
     /// Runs `wait`, which may not return until other requests have been served.
     pub fn depend_on_others<T>(&self, wait: impl FnOnce() -> T) -> T {
         self.dependent.fetch_add(1, SeqCst);
-        let result = self.door.hold_open(wait);
+        let result = self.gate.hold_open(wait);
         self.dependent.fetch_sub(1, SeqCst);
         result
     }
@@ -159,9 +160,9 @@ impl Pool {
     /// Likewise, for a wait that may never end, and whose request another server could begin anew.
     pub fn step_outside(&self, wait: impl FnOnce()) {
         self.dependent.fetch_add(1, SeqCst);
-        self.door.leave();
+        self.gate.leave();
         wait();
-        self.door.enter();
+        self.gate.enter();
         self.dependent.fetch_sub(1, SeqCst);
     }
 
@@ -175,14 +176,14 @@ impl Pool {
     }
 
     pub fn threads(&self) -> usize {
-        self.crew.lock().threads
+        self.threads.lock().count
     }
 
     fn sleep_until_request(&self, seen: u64) {
-        let mut crew = self.crew.lock();
+        let mut threads = self.threads.lock();
         self.watchdog_sleeps.store(true, SeqCst);
         while self.received.load(SeqCst) == seen && !self.ended.load(SeqCst) {
-            self.watchdog.wait(&mut crew);
+            self.watchdog.wait(&mut threads);
         }
         self.watchdog_sleeps.store(false, SeqCst);
     }
@@ -191,35 +192,35 @@ impl Pool {
         self.listening.fetch_sub(1, SeqCst);
         self.received.fetch_add(1, SeqCst);
         if self.watchdog_sleeps.load(SeqCst) {
-            let _crew = self.crew.lock();
+            let _threads = self.threads.lock();
             self.watchdog.notify_one();
         }
     }
 
     /// Whether more threads would only take turns on the processors.
     fn is_crowded(&self) -> bool {
-        let crew = self.crew.lock();
-        crew.threads - crew.parked >= 2 * self.processors + self.dependent.load(SeqCst)
+        let threads = self.threads.lock();
+        threads.count - threads.parked >= 2 * self.processors + self.dependent.load(SeqCst)
     }
 
     /// Makes sure that a thread listens, if there can be one more.
     fn summon<'s>(&'s self, scope: &'s Scope<'s, '_>, service: &'s dyn Service) {
-        let mut crew = self.crew.lock();
-        let may_grow = crew.threads < MAX_THREADS + self.dependent.load(SeqCst);
-        if (crew.parked == 0 && !may_grow)
+        let mut threads = self.threads.lock();
+        let may_grow = threads.count < MAX_THREADS + self.dependent.load(SeqCst);
+        if (threads.parked == 0 && !may_grow)
             || self.listening.compare_exchange(0, 1, SeqCst, SeqCst).is_err()
         {
             return;
         }
-        if crew.parked > 0 {
-            crew.parked -= 1;
-            crew.summoned += 1;
-            drop(crew);
+        if threads.parked > 0 {
+            threads.parked -= 1;
+            threads.summoned += 1;
+            drop(threads);
             return self.summons.notify_one();
         }
         let builder = thread::Builder::new().name("fuse".into());
         match builder.spawn_scoped(scope, move || self.work(scope, service)) {
-            Ok(_) => crew.threads += 1,
+            Ok(_) => threads.count += 1,
             Err(error) => {
                 self.listening.fetch_sub(1, SeqCst);
                 log::debug!("cannot start another thread: {error}");
@@ -248,7 +249,7 @@ impl Pool {
                     let is_gone = matches!(error, Errno::NODEV | Errno::CONNABORTED);
                     assert!(is_gone, "cannot read a request: {error}");
                     service.disconnected();
-                    return self.door.leave();
+                    return self.gate.leave();
                 }
             };
             service.arrive(request);
@@ -262,23 +263,23 @@ impl Pool {
             }
             answer.verify();
             service.serve(request, &mut answer);
-            self.door.leave();
+            self.gate.leave();
             self.listening.fetch_add(1, SeqCst);
         }
     }
 
     /// Parks if another thread listens, and returns whether it did.
     fn park_if_spare(&self) -> bool {
-        let mut crew = self.crew.lock();
+        let mut threads = self.threads.lock();
         let leave = |listening: usize| (listening > 1).then(|| listening - 1);
         if self.listening.fetch_update(SeqCst, SeqCst, leave).is_err() {
             return false;
         }
-        crew.parked += 1;
-        while crew.summoned == 0 && !self.ended.load(SeqCst) {
-            self.summons.wait(&mut crew);
+        threads.parked += 1;
+        while threads.summoned == 0 && !self.ended.load(SeqCst) {
+            self.summons.wait(&mut threads);
         }
-        crew.summoned = crew.summoned.saturating_sub(1);
+        threads.summoned = threads.summoned.saturating_sub(1);
         true
     }
 }
@@ -315,16 +316,16 @@ impl Listener<'_> {
         Ok(None)
     }
 
-    /// Unless there is nothing to read, this leaves the thread inside the door.
+    /// Unless there is nothing to read, this leaves the thread inside the gate.
     fn try_read(&mut self) -> Result<Option<usize>, Errno> {
-        self.pool.door.enter();
+        self.pool.gate.enter();
         self.pool.reading.fetch_add(1, SeqCst);
         let read = rustix::io::read(self.channel, &mut self.buffer[..]);
         match read.inspect_err(|_| _ = self.pool.reading.fetch_sub(1, SeqCst)) {
             Ok(len) => Ok(Some(len)),
             // `ENOENT` is for a request that was interrupted while being read.
             Err(Errno::AGAIN | Errno::INTR | Errno::NOENT) => {
-                self.pool.door.leave();
+                self.pool.gate.leave();
                 Ok(None)
             }
             Err(error) => Err(error),

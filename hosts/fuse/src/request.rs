@@ -3,7 +3,7 @@
 use wappa::{Errno, Name, Result, Xattr};
 use zerocopy::FromBytes;
 
-use crate::abi::{ExtHeader, InHeader, Secctx, op};
+use crate::abi::{ExtHeader, FUSE_MAX_NR_SECCTX, InHeader, Secctx};
 
 /// The part of a request that has not been read yet.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ impl<'a> Body<'a> {
             let len = (header.size as usize).checked_sub(size_of::<ExtHeader>());
             let mut extension = Body(self.bytes(len.ok_or(Errno::EIO)?)?);
             // The lowest types stand for that number of labels.
-            let count = if header.r#type <= op::MAX_NR_SECCTX { header.r#type } else { 0 };
+            let count = if header.r#type <= FUSE_MAX_NR_SECCTX { header.r#type } else { 0 };
             for _ in 0..count {
                 let before = extension.0.len();
                 let label: Secctx = extension.take()?;

@@ -48,7 +48,7 @@ impl Sampling {
 
     /// Offers turns to the files that wait. `accept` declines for one that has been closed. Returns
     /// whether any still wait.
-    pub fn take_turns(&self, accept: impl Fn(Ino) -> bool) -> bool {
+    pub fn rotate(&self, accept: impl Fn(Ino) -> bool) -> bool {
         loop {
             let mut state = self.0.lock();
             let Some(price) = state.price() else { return !state.waiting.is_empty() };

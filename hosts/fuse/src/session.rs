@@ -1,36 +1,24 @@
 //! A file system serving a connection, until the mount ends.
 
 use std::io;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread;
 
 use rustix::mount::MountFlags;
-use wappa::guard::{Flag, Guarded};
-use wappa::sync::RwLock;
-use wappa::{
-    Caller, Config, Context, Declaration, Errno, FileSystem, Ino, Result, SyncLevel, Timestamp,
-};
+use wappa::{Caller, FileSystem, Ino, Result};
+use wappa_core::{Attempt, Core, DirectTransport, Effect, Header, Holder, Policy, Writes, kernel};
 use wappa_oplog::faults;
 
-use crate::abi::{InHeader, ReadIn, op};
-use crate::attempt::Attempt;
-use crate::callers::Callers;
-use crate::calls::Call;
-use crate::clock::{self, Clock};
+use crate::abi::{InHeader, ReadIn};
+use crate::calls::{Call, Kind, op};
 use crate::free_space::FreeSpace;
-use crate::idle_commit::IdleCommit;
-use crate::inode_locks::InodeLocks;
 use crate::latencies::Latencies;
 use crate::notifier::Notice;
-use crate::open_files::Writes;
 use crate::pool::{Cost, Pool, Service};
+use crate::recovery::Recovery;
 use crate::reply::{Answer, Reply};
 use crate::sampling::Sampling;
-use crate::succession::Succession;
-use crate::{Connection, Notifier, Turn, kernel, request};
-
-pub(crate) const ENOTCONN: Errno = Errno::new(107);
+use crate::{Connection, Notifier, request};
 
 /// From this size on, copying a request's data takes longer than waking another thread.
 const BULK_BYTES: usize = 64 << 10;
@@ -38,72 +26,68 @@ const BULK_BYTES: usize = 64 << 10;
 /// The first release that is known to pass `sync` on, to a mount that names a block device.
 const SYNCFS_SINCE: [u32; 2] = [7, 3];
 
+/// What a session serves.
+pub struct Served {
+    /// A file system on the streamed path; see [`wappa::streamed`].
+    pub fs: Box<dyn FileSystem>,
+    /// See [`Declaration::writes_data`](wappa::Declaration::writes_data).
+    pub writes_data: bool,
+    /// Whether a successor may have to complete a request.
+    pub is_recoverable: bool,
+    /// The device number that the mount has got, as `MAJOR:MINOR`.
+    pub device_number: String,
+}
+
 /// Serves one mount.
 pub struct Session {
-    /// The gate. Every call into the file system holds it shared, and the end takes it away.
-    pub(crate) fs: RwLock<Option<Box<dyn FileSystem>>>,
-    /// What `destroy` returned.
-    outcome: OnceLock<Result<()>>,
-    pub(crate) config: Guarded<Config>,
+    /// The mount's core, which a direct transport shares.
+    pub core: Arc<Core>,
     pub(crate) connection: Connection,
     pub(crate) notifier: Arc<Notifier>,
     pub(crate) pool: Pool,
-    pub(crate) inode_locks: InodeLocks,
-    pub(crate) shut_down: Flag,
-    /// Whether the gate may be shut.
-    is_ending: Flag,
-    pub(crate) succession: Succession,
-    /// Whether a successor may have to complete a request.
-    pub(crate) is_recoverable: Guarded<bool>,
-    pub(crate) callers: Callers,
-    /// The volume's, as `MAJOR:MINOR`.
-    pub(crate) device_number: String,
-    /// See [`Declaration::writes_data`].
+    pub(crate) recovery: Recovery,
     pub(crate) writes_data: bool,
-    pub(crate) clock: Clock,
     pub(crate) free_space: FreeSpace,
     pub(crate) sampling: Sampling,
-    idle_commit: Option<IdleCommit>,
     latencies: Latencies,
 }
 
 impl Session {
-    /// Joins a connection to a file system on the streamed path; see [`wappa::streamed`].
+    /// Joins a connection to a file system.
     pub fn new(
         connection: Connection,
-        fs: Box<dyn FileSystem>,
+        served: Served,
         notifier: Arc<Notifier>,
-        is_recoverable: bool,
-    ) -> io::Result<Session> {
+    ) -> io::Result<Self> {
+        let Served { fs, writes_data, is_recoverable, device_number } = served;
+        let settings = *connection.settings;
+        let hears_sync = !device_number.starts_with("0:") && kernel::is_from(SYNCFS_SINCE);
+        let policy = Policy {
+            flags: settings.flags(),
+            kernel_caches_writes: settings.caches_writes(),
+            is_shared: settings.is_shared,
+            is_recoverable,
+            commits_when_idle: !hears_sync && !settings.flags().contains(MountFlags::RDONLY),
+        };
+        let core = Arc::new(Core::new(fs, connection.log.clone(), policy, device_number)?);
         Ok(Session {
-            config: Guarded::new(fs.config()),
-            fs: RwLock::new(Some(fs)),
-            outcome: OnceLock::new(),
+            pool: Pool::new(core.gate.clone())?,
+            core,
             connection,
             notifier,
-            pool: Pool::new()?,
-            inode_locks: InodeLocks::default(),
-            shut_down: Flag::new(false),
-            is_ending: Flag::new(false),
-            succession: Succession::default(),
-            is_recoverable: Guarded::new(is_recoverable),
-            callers: Callers::default(),
-            device_number: String::new(),
-            writes_data: true,
-            clock: Clock::new()?,
+            recovery: Recovery::default(),
+            writes_data,
             free_space: FreeSpace::default(),
             sampling: Sampling::default(),
-            idle_commit: None,
             latencies: Latencies::new(),
         })
     }
 
-    /// Says what has been mounted, and the `MAJOR:MINOR` that it has got.
-    pub fn serving(self, declaration: &Declaration, device_number: String) -> Session {
-        let hears_sync = !device_number.starts_with("0:") && kernel::is_from(SYNCFS_SINCE);
-        let is_read_only = self.connection.settings.flags().contains(MountFlags::RDONLY);
-        let idle_commit = (!hears_sync && !is_read_only).then(IdleCommit::default);
-        Session { device_number, writes_data: declaration.writes_data(), idle_commit, ..self }
+    /// Gives a mount that was made [shared](crate::MountRequest::is_shared) its direct transport,
+    /// before it is served.
+    pub fn share_with(&self, direct: Arc<dyn DirectTransport>) {
+        self.notifier.direct.get_or_init(|| direct.clone());
+        self.core.share_with(direct);
     }
 
     /// Serves until the kernel unmounts or [`stop`](Self::stop) is called. By then the file system
@@ -111,19 +95,16 @@ impl Session {
     pub fn serve(&self) -> Result<()> {
         thread::scope(|scope| {
             let notify = || self.notifier.run(&self.connection.device);
+            let commit = || self.core.commit_when_idle();
             let waiters = self.connection.lock_waits.save().into_iter();
             let named = |name: &str| thread::Builder::new().name(name.into());
-            let committer = self
-                .idle_commit
-                .as_ref()
-                .map(|idle| named("commit").spawn_scoped(scope, || idle.run(|| self.commit())));
-            match committer.transpose().and_then(|_| named("notify").spawn_scoped(scope, notify)) {
+            let committer = named("commit").spawn_scoped(scope, commit);
+            match committer.and_then(|_| named("notify").spawn_scoped(scope, notify)) {
                 Ok(_) => self.pool.run(self, waiters.map(|waiter| waiter.request).collect()),
                 Err(error) => log::error!("cannot start a thread: {error}"),
             }
-            self.idle_commit.iter().for_each(IdleCommit::close);
-        });
-        self.finish()
+            self.finish()
+        })
     }
 
     /// Ends the file system whether or not it is mounted. Later requests fail.
@@ -137,7 +118,7 @@ impl Session {
     /// Has the kernel hand over what it has cached of writes to open files. `syncfs` starts that, but
     /// does not wait for it.
     pub fn collect_cached_writes(&self) {
-        self.collect(self.connection.open_files.being_written());
+        self.collect(self.core.open_files.being_written());
     }
 
     /// Whether the kernel still has the mount, here or in another mount namespace.
@@ -145,24 +126,18 @@ impl Session {
         self.connection.is_alive()
     }
 
-    /// Whether the shutdown ioctl has stopped the file system.
-    pub fn is_shut_down(&self) -> bool {
-        self.shut_down.load(Relaxed)
-    }
-
     /// Reports the counters of the host and of the file system. Returns false, and reports nothing,
     /// once the mount has ended.
     pub fn counters(&self, report: &mut dyn FnMut(&str, u64)) -> bool {
-        let gate = self.fs.try_read();
-        let fs = gate.as_deref().and_then(Option::as_deref).filter(|_| self.is_connected());
-        let Some(fs) = fs else { return false };
-        report("fuse_requests", self.pool.requests());
-        report("fuse_threads", self.pool.threads() as u64);
-        report("fuse_inodes", self.connection.references.count() as u64);
-        report("fuse_open_files", self.connection.open_files.count() as u64);
-        report("op_log_bytes", self.connection.log.ring.bytes());
-        fs.counters(report);
-        true
+        let report_all = |fs: &dyn FileSystem| {
+            report("fuse_requests", self.pool.requests());
+            report("fuse_threads", self.pool.threads() as u64);
+            report("fuse_inodes", self.core.kernel_inodes() as u64);
+            report("fuse_open_files", self.core.open_files.count() as u64);
+            report("op_log_bytes", self.connection.log.ring.bytes());
+            fs.counters(report);
+        };
+        self.is_connected() && self.core.with_fs(report_all).is_ok()
     }
 
     /// How long each kind of request has taken, as lines for a mount's status.
@@ -170,9 +145,10 @@ impl Session {
         self.latencies.describe()
     }
 
-    /// That takes further requests, so the caller must hold no inode lock.
+    /// Waits for one file's cached writes. That takes further requests, so the caller must hold no
+    /// inode lock.
     pub(crate) fn collect_cached_writes_of(&self, ino: Ino) {
-        if self.connection.open_files.has_writers(ino) {
+        if self.core.open_files.has_writers(ino) {
             self.collect(vec![ino]);
         }
     }
@@ -190,106 +166,56 @@ impl Session {
         }
     }
 
-    /// The file system logs a failure, and reports it to the next `fsync`.
-    fn commit(&self) {
-        let _ = self.inside(|| self.sync(SyncLevel::Durable));
-    }
-
-    /// Serves a request of either door, and tells `idle_commit` what it needs to know.
-    #[inline]
-    pub(crate) fn observing<T>(&self, opcode: u32, serve: impl FnOnce() -> T) -> T {
-        let Some(idle) = &self.idle_commit else { return serve() };
-        if is_change(opcode) {
-            idle.while_busy(|| {
-                let outcome = serve();
-                idle.note_change();
-                outcome
-            })
-        } else if matches!(opcode, op::FSYNC | op::FSYNCDIR) {
-            idle.while_busy(serve)
-        } else {
-            serve()
-        }
-    }
-
-    /// The kernel stamps the changes of files whose writes it caches.
-    fn time_of(&self, opcode: u32) -> Timestamp {
-        let is_stamped = self.connection.settings.caches_writes()
-            && matches!(opcode, op::WRITE | op::SETATTR | op::FALLOCATE);
-        if is_change(opcode) && !is_stamped { self.clock.stamp() } else { self.clock.now() }
-    }
-
     fn finish(&self) -> Result<()> {
-        *self.outcome.get_or_init(|| {
-            self.connection.lock_waits.close();
-            self.is_ending.store(true, SeqCst);
-            let fs = self.fs.write().take().ok_or(ENOTCONN)?;
-            let cx = own_context().witnessed_by(&self.callers);
-            self.other_door().iter().for_each(|door| door.end(&*fs, &cx));
-            for (number, file) in self.connection.open_files.all() {
-                file.release(&*fs, &cx);
-                self.connection.open_files.remove(number, file);
-            }
-            fs.destroy(&cx)
-        })
+        self.connection.lock_waits.close();
+        self.core.finish()
     }
 
-    /// Leaves a turn in `turn`, if it takes one.
-    fn call<'a>(
-        &'a self,
+    fn call(
+        &self,
         header: &InHeader,
         attempt: &Attempt,
         body: request::Body,
         answer: &mut Answer,
-        turn: &mut Option<Box<dyn Turn + 'a>>,
     ) -> Result<()> {
-        if header.opcode == op::DESTROY {
+        let (opcode, ino) = (header.opcode, Ino(header.nodeid));
+        if opcode == op::DESTROY {
             return self.finish();
         }
         if let Some(outcome) = self.held_answer(attempt, answer) {
             return outcome;
         }
-        let (caller, ino) = (Caller::new(header.uid, header.gid, header.pid), Ino(header.nodeid));
-        let cx = Context::new(caller, self.time_of(header.opcode)).witnessed_by(&self.callers);
-        self.within_gate(cx, attempt, ino, |call| {
-            *turn = self.other_door().and_then(|door| call.take_turn(door, header.opcode, body));
-            self.observing(header.opcode, || call.run(header.opcode, body, answer))
-        })?
-    }
-
-    #[inline]
-    pub(crate) fn within_gate<T>(
-        &self,
-        cx: Context,
-        attempt: &Attempt,
-        ino: Ino,
-        serve: impl FnOnce(Call) -> T,
-    ) -> Result<T> {
-        self.make_room();
-        // Waiting here for the end could deadlock with a call that waits for this request.
-        let gate = self.fs.try_read();
-        let Some(fs) = gate.as_deref().and_then(Option::as_deref) else {
-            assert!(self.is_ending.load(SeqCst), "a stray write has shut the gate");
-            return Err(ENOTCONN);
-        };
-        let cx = &if *self.is_recoverable { cx.recorded_by(attempt) } else { cx };
-        Ok(serve(Call { session: self, fs, cx, ino, attempt }))
+        let is_stamped = op::is(opcode, Kind::Changes)
+            && !(self.core.policy.kernel_caches_writes && op::is(opcode, Kind::KernelStamps));
+        let cx = self.core.context(Caller::new(header.uid, header.gid, header.pid), is_stamped);
+        let outcome = self.core.serve(attempt, cx, |request| {
+            let (fs, cx, unique) = (request.fs, request.cx, header.unique);
+            Call { session: self, request, fs, cx, ino, unique }.run(opcode, body, answer)
+        });
+        // The VFS holds its own locks until it has the answer.
+        if !self.core.policy.is_shared {
+            attempt.unlock();
+        }
+        outcome?
     }
 
     fn attempt(&self, header: &InHeader, bytes: &[u8], body: request::Body, answer: &mut Answer) {
-        wappa::host::begin_request();
-        let attempt = Attempt::begin(&self.connection, header);
+        let (id, opcode, ino) = (header.unique, header.opcode, Ino(header.nodeid));
+        let effect = match opcode {
+            op::SETLKW => Effect::Blocks,
+            _ if op::is(opcode, Kind::Changes) => Effect::Changes,
+            _ if op::is(opcode, Kind::Syncs) => Effect::Syncs,
+            _ => Effect::Reads,
+        };
+        let attempt = self.core.begin(Header { id, opcode, ino, effect, holder: Holder::Kernel });
         let reply =
-            (!is_silent(header)).then(|| Reply::new(&self.connection.device, header.unique));
-        faults::point();
-        // It lasts until the kernel has the answer, so that a successor finds the names as we left them.
-        let mut turn = None;
-        let mut call = || self.call(header, &attempt, body, answer, &mut turn);
-        let outcome = self.latencies.time(header.opcode, || match header.opcode {
-            op::SETLKW => self.connection.lock_waits.remembering(header.unique, bytes, call),
+            (!op::is(opcode, Kind::Silent)).then(|| Reply::new(&self.connection.device, id));
+        let mut call = || self.call(header, &attempt, body, answer);
+        let outcome = self.latencies.time(opcode, || match opcode {
+            op::SETLKW => self.connection.lock_waits.remembering(id, bytes, call),
             _ => call(),
         });
-        log::trace!("opcode {} on inode {}: {outcome:?}", header.opcode, header.nodeid);
+        log::trace!("opcode {opcode} on inode {}: {outcome:?}", ino.0);
         let body = answer.finish();
         let outcome = outcome.map(|()| body);
         faults::served();
@@ -320,22 +246,21 @@ impl Service for Session {
     }
 
     fn arrive(&self, bytes: &[u8]) {
-        request::parse(bytes).iter().for_each(|(header, _)| self.succession.arrive(header));
+        request::parse(bytes).iter().for_each(|(header, _)| self.recovery.arrive(header));
     }
 
     fn serve(&self, bytes: &[u8], answer: &mut Answer) {
         let Some((header, body)) = request::parse(bytes) else {
             return log::error!("the kernel sent a request with a bad header");
         };
-        self.plant_fault(&header);
         self.attempt(&header, bytes, body, answer);
-        self.succession.depart(&header);
+        self.recovery.depart(&header);
     }
 
     fn tick(&self) -> bool {
-        self.sampling.take_turns(|ino| {
+        self.sampling.rotate(|ino| {
             let sample = |writes: &mut Writes| std::mem::replace(&mut writes.is_sampled, true);
-            let is_new = self.connection.open_files.with_writes(ino, sample) == Some(false);
+            let is_new = self.core.open_files.with_writes(ino, sample) == Some(false);
             if is_new {
                 self.expire_attributes(ino);
             }
@@ -346,20 +271,4 @@ impl Service for Session {
     fn disconnected(&self) {
         self.stop();
     }
-}
-
-/// Whether a request takes no answer. The kernel never sends such a one again.
-pub(crate) fn is_silent(header: &InHeader) -> bool {
-    matches!(header.opcode, op::FORGET | op::BATCH_FORGET | op::INTERRUPT)
-}
-
-fn is_change(opcode: u32) -> bool {
-    let makes = [op::MKNOD, op::MKDIR, op::SYMLINK, op::CREATE, op::TMPFILE, op::LINK];
-    let moves = [op::UNLINK, op::RMDIR, op::RENAME, op::RENAME2];
-    let alters = [op::WRITE, op::FALLOCATE, op::SETATTR, op::SETXATTR, op::REMOVEXATTR, op::IOCTL];
-    makes.contains(&opcode) || moves.contains(&opcode) || alters.contains(&opcode)
-}
-
-pub(crate) fn own_context() -> Context<'static> {
-    Context::new(Caller::default(), clock::coarse())
 }

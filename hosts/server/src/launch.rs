@@ -10,8 +10,8 @@ use wappa::block::BlockDevice;
 use wappa::op::ContextRecord;
 use wappa::op::trace::Tracer;
 use wappa::{DataPath, Declaration, FileSystem, Mount, Start, Takeover, host};
-use wappa_direct::Door;
-use wappa_fuse::{Connection, Notifier, Session};
+use wappa_direct::Transport;
+use wappa_fuse::{Connection, Notifier, Served, Session};
 use wappa_oplog::{CallLogger, OpLog, faults};
 use wappa_os::process::own_context;
 use wappa_os::trace_file::TraceFile;
@@ -58,7 +58,7 @@ struct Parts<'a> {
     log: Arc<OpLog>,
     is_recoverable: bool,
     tracers: Vec<Tracer>,
-    direct: Option<Arc<Door>>,
+    direct: Option<Arc<Transport>>,
 }
 
 impl<'a> Parts<'a> {
@@ -75,7 +75,7 @@ impl<'a> Parts<'a> {
         let direct = spec.direct.map(|setup| {
             let files =
                 files.next().zip(files.next()).context("the direct host's listener is missing")?;
-            anyhow::Ok(Door::new(setup, files.into(), &log)?)
+            anyhow::Ok(Transport::new(setup, files.into(), &log)?)
         });
         let direct = direct.transpose()?;
         let open = |file| ImageDevice::new(Image::inherit(File::from(file), spec.read_only)?);
@@ -124,7 +124,7 @@ impl<'a> Parts<'a> {
         };
         let fuse = files.pop().context("the FUSE device is missing")?;
         let connection = Connection::new(fuse, mounted.settings, self.log.clone());
-        let session = self.session(connection, fs)?;
+        let session = self.session(connection, fs, &mounted)?;
         Ok((self.assemble(session, mounted), number))
     }
 
@@ -148,7 +148,7 @@ impl<'a> Parts<'a> {
         let fs = self.stack(self.declaration.take_over(&own_context(), &mount, &takeover)?)?;
         self.report_ready(number, &*fs)?;
         let (declaration, tracers) = (self.declaration, self.tracers.clone());
-        let session = self.session(connection, fs)?;
+        let session = self.session(connection, fs, &mounted)?;
         let server = self.assemble(session, mounted);
 
         let Received { number, message: Order::Accept, .. } = next_order(&server.link)? else {
@@ -194,8 +194,8 @@ impl<'a> Parts<'a> {
             crate::journal::report_calls(&history, &reporter);
         }
         let connection = Connection::new(fuse, mounted.settings, self.log.clone());
-        let mut session = self.session(connection, self.stack(fs)?)?;
-        session.succeed(history.answers, is_shadow);
+        let mut session = self.session(connection, self.stack(fs)?, &mounted)?;
+        session.recover(history.answers, is_shadow);
         let mut server = self.assemble(session, mounted);
         server.unfinished = Some(Unfinished { is_shadow, forgets, report });
         faults::recovering("resent");
@@ -233,13 +233,24 @@ impl<'a> Parts<'a> {
         self.link.send(number, &ready, &[])
     }
 
-    fn session(&self, connection: Connection, fs: Box<dyn FileSystem>) -> Result<Session> {
-        Ok(Session::new(connection, fs, self.notifier.clone(), self.is_recoverable)?)
+    fn session(
+        &self,
+        connection: Connection,
+        fs: Box<dyn FileSystem>,
+        mounted: &Mounted,
+    ) -> Result<Session> {
+        let served = Served {
+            fs,
+            writes_data: self.declaration.writes_data(),
+            is_recoverable: self.is_recoverable,
+            device_number: mounted.number.clone(),
+        };
+        Ok(Session::new(connection, served, self.notifier.clone())?)
     }
 
     fn assemble(self, session: Session, mounted: Mounted) -> Server {
         Server {
-            session: session.serving(self.declaration, mounted.number.clone()).into(),
+            session: session.into(),
             direct: self.direct,
             link: self.link,
             device: self.device,

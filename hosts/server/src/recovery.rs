@@ -133,7 +133,7 @@ impl Incident {
             deaths_by_request.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
             if *forgetting != 0 && !self.forgets.contains(forgetting) {
                 self.forgets.push(*forgetting);
-                deaths_by_request.insert(wappa_fuse::forget_id(*forgetting), 1);
+                deaths_by_request.insert(wappa_core::forget_id(*forgetting), 1);
             }
         }
         deaths_by_request.values().copied().max().unwrap_or(0)

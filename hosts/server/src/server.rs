@@ -12,7 +12,7 @@ use std::{env, io, process, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use wappa::pages::Pages;
 use wappa::{Declaration, Handover};
-use wappa_direct::Door;
+use wappa_direct::Transport;
 use wappa_fuse::{Session, Unmount};
 use wappa_os::trace_file::TraceFile;
 use wappa_os::{logging, mount_table};
@@ -56,7 +56,8 @@ fn serve(declaration: &Declaration, link: Arc<Link>, signals: Option<Signals>) -
     let (server, number) = launch::launch(declaration, link)?;
     let server = Arc::new(server);
     if let Some(direct) = &server.direct {
-        direct.attach(&server.session).context("cannot take the direct clients")?;
+        direct.attach(&server.session.core).context("cannot take the direct clients")?;
+        server.session.share_with(direct.clone());
     }
     // If the supervisor is gone, the server still goes on, in order to save what it has.
     let _ = server.link.send(number, &Reply::Serving { since_ns: monotonic_ns() }, &[]);
@@ -65,7 +66,7 @@ fn serve(declaration: &Declaration, link: Arc<Link>, signals: Option<Signals>) -
         thread::Builder::new().name(name.into()).spawn(move || run(&server))
     };
     if server.unfinished.is_some() {
-        server.direct.iter().for_each(|direct| direct.resume(&server.session));
+        server.direct.iter().for_each(|direct| direct.resume(&server.session.core));
         spawn("recovery", Box::new(move |server| server.catch_up(number)))?;
     } else {
         server.start_direct_workers();
@@ -98,7 +99,7 @@ pub(crate) struct Unfinished {
 
 pub(crate) struct Server {
     pub session: Arc<Session>,
-    pub direct: Option<Arc<Door>>,
+    pub direct: Option<Arc<Transport>>,
     pub link: Arc<Link>,
     pub device: Option<Arc<ServerDevice>>,
     pub pages: Arc<Pages>,
@@ -110,7 +111,7 @@ impl Server {
     fn catch_up(&self, number: u64) {
         let Some(Unfinished { is_shadow, forgets, report }) = &self.unfinished else { return };
         self.session.catch_up(forgets, || {
-            self.direct.iter().for_each(|direct| direct.catch_up(&self.session, *is_shadow));
+            self.direct.iter().for_each(|direct| direct.catch_up(&self.session.core, *is_shadow));
             if *is_shadow {
                 self.session.withdraw(SHADOW_DRAIN);
             } else {
@@ -125,7 +126,7 @@ impl Server {
     /// Panics on failure, so that another server takes over. Direct clients would otherwise wait for
     /// ever.
     fn start_direct_workers(&self) {
-        if let Some(Err(error)) = self.direct.as_ref().map(|direct| direct.run(&self.session)) {
+        if let Some(Err(error)) = self.direct.as_ref().map(|direct| direct.run(&self.session.core)) {
             panic!("cannot start the direct workers: {error}");
         }
     }
@@ -198,7 +199,7 @@ impl Server {
     }
 
     fn status(&self) -> Option<String> {
-        let state = if self.session.is_shut_down() { "shutdown" } else { "running" };
+        let state = if self.session.core.is_shut_down() { "shutdown" } else { "running" };
         let mut text = format!("state={state}\n{}", self.session.latencies());
         let mut add = |name: &str, value| text += &format!("counter.{name}={value}\n");
         self.direct.iter().for_each(|direct| direct.counters(&mut add));

@@ -19,9 +19,9 @@ pub fn start(server: &Server) -> io::Result<()> {
         return Ok(());
     }
     let level = if faults::asks_for("commit") { SyncLevel::Durable } else { SyncLevel::Settled };
-    let session = server.session.clone();
+    let core = server.session.core.clone();
     let sync = move || {
-        while session.sync(level).is_ok() {
+        while core.sync(level).is_ok() {
             thread::sleep(PAUSE);
         }
     };

@@ -10,7 +10,7 @@ use std::{mem, process};
 
 use anyhow::{Context, Result, bail, ensure};
 use wappa::{Config, Features};
-use wappa_direct::Lobby;
+use wappa_direct::Listener;
 use wappa_oplog::OpLog;
 
 use crate::child::{self, Child, End, Program};
@@ -58,7 +58,7 @@ pub struct Supervisor {
     /// The image, opened again to detect lost writes. Linux reports one once to each open file.
     pub error_probe: Option<File>,
     pub log: OpLog,
-    pub direct_listener: Option<Lobby>,
+    pub direct_listener: Option<Listener>,
     pub trace: Option<File>,
     pub server: Child,
     /// The server's program, unless the server is a thread.
@@ -204,7 +204,7 @@ impl Supervisor {
         files.extend(
             self.direct_listener
                 .iter()
-                .flat_map(Lobby::files)
+                .flat_map(Listener::files)
                 .chain(self.image.iter().map(File::as_fd)),
         );
         let order = Order::StandBy(self.spec.clone(), self.mounted.clone());

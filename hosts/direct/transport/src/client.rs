@@ -7,11 +7,10 @@ use std::{array, io};
 
 use hashbrown::HashMap;
 use wappa::sync::Mutex;
-use wappa_fuse::Visitor;
 use wappa_oplog::faults;
 use wappa_ring::{ANSWER_BYTES, Answer, MAX_WORKERS, Result, Ring, SLOTS};
 
-use crate::counters::Tally;
+use crate::counters::Usage;
 use crate::handles::Opened;
 use crate::peer::Peer;
 
@@ -26,9 +25,9 @@ pub struct Client {
     pub alarm: OwnedFd,
     /// By its own numbers for them, until it has left.
     pub handles: Mutex<Option<HashMap<u32, Arc<Opened>>>>,
-    /// How many of its requests are with the waiters.
+    /// How many of its requests are with the blocking pool.
     pub waiting: AtomicUsize,
-    pub tally: Tally,
+    pub usage: Usage,
     /// Ours to believe, unlike the one in the ring.
     home: AtomicUsize,
     claimed: [AtomicU32; SLOTS],
@@ -38,7 +37,7 @@ pub struct Client {
 #[derive(Clone, Copy)]
 pub struct Ticket {
     pub slot: usize,
-    number: u32,
+    pub number: u32,
     /// Whether an earlier server may have begun it.
     pub is_inherited: bool,
 }
@@ -60,7 +59,7 @@ impl Client {
             alarm,
             handles: Some(HashMap::new()).into(),
             waiting: 0.into(),
-            tally: Tally::default(),
+            usage: Usage::default(),
             home: 0.into(),
         })
     }
@@ -90,19 +89,6 @@ impl Client {
         (0..SLOTS).filter_map(ticket)
     }
 
-    /// With no ticket, it is the server's own work for this client, which any server may have begun.
-    #[inline]
-    pub fn visitor(&self, ticket: Option<Ticket>, opcode: u32) -> Visitor<'_> {
-        let request = ticket.map_or(0, |it| u64::from(it.number) << 3 | it.slot as u64);
-        Visitor {
-            caller: self.peer.caller,
-            groups: &self.peer.groups,
-            id: 1 << 62 | u64::from(self.number) << 35 | request,
-            opcode,
-            is_inherited: ticket.is_none_or(|it| it.is_inherited),
-        }
-    }
-
     #[inline]
     pub fn answer(&self, ticket: Ticket, answer: &Result<Answer>) {
         faults::served();
@@ -118,7 +104,7 @@ impl Client {
 #[derive(Default)]
 pub struct Clients {
     list: Mutex<Arc<[Arc<Client>]>>,
-    edition: AtomicU64,
+    generation: AtomicU64,
 }
 
 impl Clients {
@@ -131,8 +117,8 @@ impl Clients {
     }
 
     #[inline]
-    pub fn edition(&self) -> u64 {
-        self.edition.load(SeqCst)
+    pub fn generation(&self) -> u64 {
+        self.generation.load(SeqCst)
     }
 
     pub fn add(&self, client: Arc<Client>) {
@@ -146,6 +132,6 @@ impl Clients {
     fn edit(&self, edit: impl FnOnce(&[Arc<Client>]) -> Arc<[Arc<Client>]>) {
         let mut list = self.list.lock();
         *list = edit(&list);
-        self.edition.fetch_add(1, SeqCst);
+        self.generation.fetch_add(1, SeqCst);
     }
 }

@@ -35,7 +35,7 @@ impl Confinement {
         })
     }
 
-    /// Fails if the caller is more confined than this. Only the lobby's own user and group can have
+    /// Fails if the caller is more confined than this. Only the listener's own user and group can have
     /// the [proof](wappa_ring::greeting::Address::proof).
     pub fn check(&self, caller: Caller, has_proof: bool) -> io::Result<()> {
         let is_owner = (caller.uid, caller.gid) == (geteuid().as_raw(), getegid().as_raw());

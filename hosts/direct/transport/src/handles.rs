@@ -8,11 +8,11 @@ use hashbrown::HashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use wappa::sync::RwLock;
 use wappa::{Context, Errno, Features, FileSystem, Handle, Ino, OpenFlags};
-use wappa_fuse::{Session, Visit};
+use wappa_core::{Core, Request};
 use wappa_ring::greeting::handle_key;
 use wappa_ring::{Error, Result};
 
-use crate::Door;
+use crate::Transport;
 use crate::client::Client;
 use crate::watches;
 
@@ -101,7 +101,7 @@ impl Client {
         self.handles.lock().iter().flat_map(HashMap::values).filter(is_used).count()
     }
 
-    /// Whether it has the file open for writing. One that has ended may not be seen off yet.
+    /// Whether it has the file open for writing. One that has ended may not have been released yet.
     pub fn writes(&self, ino: Ino) -> bool {
         let is_writer =
             |file: &Arc<Opened>| file.ino == ino && file.flags.contains(OpenFlags::WRITE);
@@ -119,7 +119,7 @@ impl Client {
     }
 }
 
-impl Door {
+impl Transport {
     /// The client and the file that a key stands for.
     pub(crate) fn handle(&self, key: u64) -> Option<(Arc<Client>, Arc<Opened>)> {
         let client = self.clients.get((key >> 32) as u32)?;
@@ -135,8 +135,8 @@ impl Door {
         let mut handles = client.handles.lock();
         let number = file.key as u32;
         match handles.as_mut().filter(|handles| !handles.contains_key(&number)) {
-            Some(handles) if self.ledger.add(file.key, file.encode()) => {
-                self.crew.place(file.ino, client.home());
+            Some(handles) if self.handle_table.add(file.key, file.encode()) => {
+                self.pool.place(file.ino, client.home());
                 handles.insert(number, Arc::new(file));
                 Ok(())
             }
@@ -144,8 +144,8 @@ impl Door {
         }
     }
 
-    pub(crate) fn restore_handles(&self, session: &Session) {
-        for (key, entry) in self.ledger.entries() {
+    pub(crate) fn restore_handles(&self, core: &Core) {
+        for (key, entry) in self.handle_table.entries() {
             if watches::is_key_of_mark(key) {
                 self.restore_mark(entry);
                 continue;
@@ -153,8 +153,8 @@ impl Door {
             let (client, file) = (self.clients.get((key >> 32) as u32), Opened::decode(key, entry));
             let ino = file.ino;
             match client.map(|client| self.add_handle(&client, file)) {
-                Some(Ok(())) => session.pin(ino),
-                _ => self.ledger.remove(key),
+                Some(Ok(())) => core.pin(ino),
+                _ => self.handle_table.remove(key),
             }
         }
     }
@@ -162,13 +162,13 @@ impl Door {
     pub(crate) fn note_lost_write(&self, file: &Opened, errno: Errno) {
         log::error!("a cached write to inode {} is lost: {errno}", file.ino.0);
         file.lost.store(errno.code(), Relaxed);
-        self.ledger.replace(file.key, file.encode());
+        self.handle_table.replace(file.key, file.encode());
     }
 
     /// `is_open` is the file's, held exclusively.
     pub(crate) fn close(
         &self,
-        visit: &Visit,
+        request: &Request,
         client: &Client,
         file: &Opened,
         is_open: &mut bool,
@@ -176,29 +176,29 @@ impl Door {
         if !std::mem::take(is_open) {
             return Ok(());
         }
-        let (fs, cx) = (visit.fs(), &visit.aside(client.peer.caller));
+        let (fs, cx) = (request.fs, &request.side_context(client.peer.caller));
         if file.flags.contains(OpenFlags::WRITE) {
-            self.recall(fs, file.ino);
+            self.recall_cache(fs, file.ino);
         }
         let flushed =
-            match visit.config().features.contains(Features::FLUSH) && !file.is_directory() {
+            match request.core.config.features.contains(Features::FLUSH) && !file.is_directory() {
                 true => fs.flush(cx, file.ino, file.handle),
                 false => Ok(()),
             };
-        visit.letting_go(file.ino, || {
+        request.releasing(file.ino, || {
             // After a death the file system had better miss a release than hear of it twice.
-            self.ledger.remove(file.key);
+            self.handle_table.remove(file.key);
             client.handles.lock().as_mut().and_then(|handles| handles.remove(&(file.key as u32)));
-            self.crew.displace(file.ino);
+            self.pool.displace(file.ino);
             file.release(fs, cx);
-            visit.unpin(file.ino);
+            request.unpin(file.ino);
         });
         file.check().and(flushed)
     }
 
     /// Closes the handles of an inode that clients have parked, so that they do not keep it alive.
     /// Its leases have been recalled.
-    pub(crate) fn close_parked(&self, visit: &Visit, ino: Ino) {
+    pub(crate) fn close_parked(&self, request: &Request, ino: Ino) {
         for client in self.clients.all().iter() {
             let (cell, number) = (client.ring.parking(ino), client.ring.parking(ino).load(SeqCst));
             let parked = (number != 0).then(|| client.handle(number)).flatten();
@@ -206,16 +206,16 @@ impl Door {
                 && let Some(mut is_open) = file.is_open.try_write()
                 && cell.compare_exchange(number, 0, SeqCst, SeqCst).is_ok()
             {
-                let _ = self.close(visit, client, &file, &mut is_open);
+                let _ = self.close(request, client, &file, &mut is_open);
             }
         }
     }
 
     /// Closes all that a client has left.
-    pub(crate) fn close_all(&self, visit: &Visit, client: &Client) {
+    pub(crate) fn close_all(&self, request: &Request, client: &Client) {
         let handles = client.handles.lock().take().unwrap_or_default();
         for file in handles.values() {
-            let _ = self.close(visit, client, file, &mut file.is_open.write());
+            let _ = self.close(request, client, file, &mut file.is_open.write());
         }
     }
 }

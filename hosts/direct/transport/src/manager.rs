@@ -1,4 +1,4 @@
-//! The load manager's hands. Its head is `wappa_balance`.
+//! The load manager's thread. It measures the workers, and carries out what `wappa_balance` decides.
 
 use std::mem;
 use std::sync::Arc;
@@ -8,44 +8,45 @@ use std::time::{Duration, Instant};
 use hashbrown::HashSet;
 use wappa::Ino;
 use wappa_balance::{Action, Flow, Memory, Sample, WorkerLoad};
-use wappa_fuse::{Session, Visit};
+use wappa_core::{Core, Request};
 
-use crate::Door;
-use crate::relief::Watch;
+use crate::Transport;
+use crate::origin::Origin;
+use crate::stalls::LastSeen;
 
 const TICK: Duration = Duration::from_nanos(wappa_balance::TICK_NS);
 
-impl Door {
-    /// Runs until the mount ends. `hire` starts a worker's thread, and returns whether it could.
-    pub(crate) fn manage(self: &Arc<Self>, session: &Arc<Session>, hire: impl Fn(usize) -> bool) {
-        let (crew, mut memory, mut last) = (&self.crew, Memory::default(), Instant::now());
-        let (mut hired, mut most) = (crew.active(), crew.posts.len());
-        let mut watch = Watch::default();
-        while !crew.has_ended() {
-            self.relieve_for(session, &mut watch, TICK);
+impl Transport {
+    /// Runs until the mount ends. `start_worker` starts a worker's thread, and returns whether it could.
+    pub(crate) fn manage(self: &Arc<Self>, core: &Arc<Core>, start_worker: impl Fn(usize) -> bool) {
+        let (pool, mut memory, mut last) = (&self.pool, Memory::default(), Instant::now());
+        let (mut started, mut most) = (pool.active(), pool.workers.len());
+        let mut watch = LastSeen::default();
+        while !pool.has_ended() {
+            self.watch_for_stalls(core, &mut watch, TICK);
             let sample = self.sample(mem::replace(&mut last, Instant::now()).elapsed());
             if self.setup.options.workers.is_none() {
                 let actions;
                 (memory, actions) = wappa_balance::decide(memory, most, &sample);
                 for action in actions {
-                    if matches!(action, Action::AddWorker) && crew.active() == hired {
-                        if !hire(hired) {
-                            most = hired;
+                    if matches!(action, Action::AddWorker) && pool.active() == started {
+                        if !start_worker(started) {
+                            most = started;
                             break;
                         }
-                        hired += 1;
+                        started += 1;
                     }
                     self.carry_out(action);
                 }
             }
             if self.setup.options.shuffle {
-                self.move_all(|worker| (worker + 1) % crew.active());
+                self.move_all(|worker| (worker + 1) % pool.active());
             }
-            self.hand_out_chores(session);
-            let is_least = crew.active() == self.setup.options.workers.unwrap_or(1);
+            self.start_housekeeping(core);
+            let is_least = pool.active() == self.setup.options.workers.unwrap_or(1);
             if sample.flows.is_empty() && is_least {
-                let is_serving = || crew.posts.iter().any(|post| post.pulse.is_serving());
-                crew.rest_until_request(|| !is_serving() && self.write_caches.count() == 0);
+                let is_serving = || pool.workers.iter().any(|state| state.heartbeat.is_serving());
+                pool.sleep_until_request(|| !is_serving() && self.write_caches.count() == 0);
                 last = Instant::now();
             }
         }
@@ -54,9 +55,9 @@ impl Door {
     fn sample(&self, tick: Duration) -> Sample {
         let mut sample = Sample { workers: Vec::new(), flows: Vec::new() };
         let share = |ns: u64| (ns as f32 / tick.as_nanos() as f32).min(1.0);
-        for (worker, post) in self.crew.posts.iter().enumerate() {
-            let load = mem::take(&mut *post.load.lock());
-            if worker < self.crew.active() {
+        for (worker, state) in self.pool.workers.iter().enumerate() {
+            let load = mem::take(&mut *state.load.lock());
+            if worker < self.pool.active() {
                 let requests: f32 = load.flows.values().map(|flow| flow.0 as f32).sum();
                 let busy = share(load.flows.values().map(|flow| flow.1).sum());
                 sample
@@ -77,25 +78,25 @@ impl Door {
     }
 
     fn carry_out(&self, action: Action) {
-        let (crew, active) = (&self.crew, self.crew.active());
+        let (pool, active) = (&self.pool, self.pool.active());
         match action {
             Action::AddWorker => {
-                crew.added.fetch_add(1, Relaxed);
-                crew.set_active(active + 1);
+                pool.added.fetch_add(1, Relaxed);
+                pool.set_active(active + 1);
             }
             Action::MoveClient { client, to } => {
                 let Some(client) = self.clients.get(client) else { return };
                 let files: HashSet<Ino> =
                     client.handles.lock().iter().flatten().map(|it| it.1.ino).collect();
                 client.set_home(to);
-                crew.move_files(|ino, from| if files.contains(&ino) { to } else { from });
+                pool.move_files(|ino, from| if files.contains(&ino) { to } else { from });
             }
             Action::MoveFile { file, to } => {
-                crew.move_files(|ino, from| if ino.0 == file { to } else { from })
+                pool.move_files(|ino, from| if ino.0 == file { to } else { from })
             }
             Action::ParkWorker => {
-                crew.parked.fetch_add(1, Relaxed);
-                crew.set_active(active - 1);
+                pool.parked.fetch_add(1, Relaxed);
+                pool.set_active(active - 1);
                 // What was idle is in no sample.
                 self.move_all(|worker| worker % (active - 1));
             }
@@ -104,31 +105,33 @@ impl Door {
 
     fn move_all(&self, choose: impl Fn(usize) -> usize) {
         self.clients.all().iter().for_each(|client| client.set_home(choose(client.home())));
-        self.crew.move_files(|_, from| choose(from));
+        self.pool.move_files(|_, from| choose(from));
     }
 
     /// They may wait for whatever holds a worker up, which the manager must not.
-    fn hand_out_chores(self: &Arc<Self>, session: &Arc<Session>) {
+    fn start_housekeeping(self: &Arc<Self>, core: &Arc<Core>) {
         let overdue = self.write_caches.overdue();
         let is_due =
             !overdue.is_empty() || self.paths.needs_clearing() || self.watches.needs_review();
-        if is_due && !self.crew.has_chores.swap(true, Acquire) {
-            let (door, session) = (self.clone(), session.clone());
-            self.waiters.give(move |_| {
-                session.inside(|| door.visit_for_all(&session, |it| door.do_chores(it, &overdue)));
-                if door.watches.needs_review() {
-                    door.review_marks(&session);
+        if is_due && !self.pool.is_housekeeping.swap(true, Acquire) {
+            let (transport, core) = (self.clone(), core.clone());
+            self.blocking_pool.submit(move |_| {
+                core.gate.inside(|| {
+                    Origin::serve_own(&core, |it| transport.do_housekeeping(it, &overdue))
+                });
+                if transport.watches.needs_review() {
+                    transport.review_marks(&core);
                 }
-                door.crew.has_chores.store(false, Release);
+                transport.pool.is_housekeeping.store(false, Release);
             });
         }
     }
 
-    fn do_chores(&self, visit: Visit, overdue: &[Ino]) {
-        overdue.iter().for_each(|&ino| self.recall(visit.fs(), ino));
+    fn do_housekeeping(&self, request: Request, overdue: &[Ino]) {
+        overdue.iter().for_each(|&ino| self.recall_cache(request.fs, ino));
         if self.paths.needs_clearing() {
-            let _shape = self.turns.shape.write();
-            self.paths.clear(&visit);
+            request.lock_tree();
+            self.paths.clear(&request);
         }
     }
 }

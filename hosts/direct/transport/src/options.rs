@@ -13,7 +13,7 @@ pub(crate) enum Leases {
     On,
 }
 
-/// How the door is to work.
+/// How the transport is to work.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     /// A fixed number, in place of the manager's.

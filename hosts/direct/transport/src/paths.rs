@@ -1,12 +1,12 @@
-//! The directories that paths have led through. They are pinned, and forgotten all at once when the
-//! shape of the tree changes.
+//! The directories that paths have led through. They are pinned, and forgotten all at once when a
+//! directory is moved, removed or restricted.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use hashbrown::HashMap;
 use wappa::sync::RwLock;
 use wappa::{Attr, Errno, Features, Ino};
-use wappa_fuse::{Pin, Visit};
+use wappa_core::{Reference, Request};
 
 const MAX_DIRS: usize = 16 << 10;
 
@@ -19,10 +19,10 @@ pub struct Dir {
 }
 
 impl Dir {
-    pub fn examine(visit: &Visit, attr: Attr) -> Dir {
-        let mut features = visit.config().features;
+    pub fn examine(request: &Request, attr: Attr) -> Dir {
+        let mut features = request.core.config.features;
         let is_absent =
-            |name: &&[u8]| visit.fs().getxattr(visit.cx(), attr.ino, name) == Err(Errno::ENODATA);
+            |name: &&[u8]| request.fs.getxattr(request.cx, attr.ino, name) == Err(Errno::ENODATA);
         let acls: [&[u8]; 2] = [b"system.posix_acl_access", b"system.posix_acl_default"];
         if features.contains(Features::XATTRS) && acls.iter().all(is_absent) {
             features -= Features::XATTRS;
@@ -53,7 +53,13 @@ impl Paths {
     }
 
     /// Gives the pin back if it does not need it.
-    pub fn keep<'a>(&self, parent: Ino, name: &[u8], dir: Dir, pin: Pin<'a>) -> Option<Pin<'a>> {
+    pub fn keep<'a>(
+        &self,
+        parent: Ino,
+        name: &[u8],
+        dir: Dir,
+        pin: Reference<'a>,
+    ) -> Option<Reference<'a>> {
         let known = &mut *self.known.write();
         if known.count >= MAX_DIRS
             || known.by_parent.get(&parent).is_some_and(|it| it.contains_key(name))
@@ -79,14 +85,14 @@ impl Paths {
         self.is_stale() || self.known.read().count >= MAX_DIRS
     }
 
-    /// The caller holds the shape exclusively.
-    pub fn clear(&self, visit: &Visit) {
+    /// The request holds the tree lock exclusively.
+    pub fn clear(&self, request: &Request) {
         self.is_stale.store(false, SeqCst);
         let known = std::mem::take(&mut *self.known.write());
         known
             .by_parent
             .values()
             .flat_map(HashMap::values)
-            .for_each(|dir| visit.unpin(dir.attr.ino));
+            .for_each(|dir| request.unpin(dir.attr.ino));
     }
 }

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use wappa::Ino;
 use wappa::sync::{Mutex, RwLock};
-use wappa_fuse::{Session, Visit, Watcher};
+use wappa_core::{Core, Request, Watcher};
 
-use crate::Door;
+use crate::Transport;
 
 /// Far longer than the kernel takes to add a watch.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ enum Mark {
     Permanent,
 }
 
-/// The ledger keeps marks among the handles, under the client number zero.
+/// The handle table keeps marks among the handles, under the client number zero.
 fn key(ino: Ino) -> u64 {
     u64::from((ino.0 ^ ino.0 >> 32) as u32).max(1)
 }
@@ -58,13 +58,14 @@ impl Watches {
     }
 }
 
-impl Door {
-    /// The caller holds no lock on an inode or on the shape.
-    pub(crate) fn mark_watched(&self, visit: &Visit, ino: Ino, watcher: Watcher) {
+impl Transport {
+    /// The request holds no lock.
+    pub(crate) fn mark_watched(&self, request: &Request, ino: Ino, watcher: Watcher) {
         if self.set_mark(ino, watcher == Watcher::Hidden) {
-            let _shape = self.turns.shape.write();
-            self.turns.board.reshape();
-            self.recall_all(visit.fs());
+            request.lock_tree();
+            self.leases.reshape();
+            self.recall_all(request.fs);
+            request.attempt.unlock();
         }
     }
 
@@ -84,15 +85,15 @@ impl Door {
         self.watches.has_any.store(true, SeqCst);
         let entry = [ino.0, is_permanent.into(), 0];
         match old {
-            None => _ = self.ledger.add(key(ino), entry),
-            Some(_) => self.ledger.replace(key(ino), entry),
+            None => _ = self.handle_table.add(key(ino), entry),
+            Some(_) => self.handle_table.replace(key(ino), entry),
         }
         old.is_none()
     }
 
     /// Removes the marks that no watch stands behind. A watcher that has ended may have left its
     /// watches to a child.
-    pub(crate) fn review_marks(&self, session: &Session) {
+    pub(crate) fn review_marks(&self, core: &Core) {
         *self.watches.last_review.lock() = Some(Instant::now());
         let mut is_alive = HashMap::new();
         let mut due = self.watches.marks.read().clone();
@@ -106,14 +107,14 @@ impl Door {
         if due.is_empty() {
             return;
         }
-        let watched = session.watched_inodes();
-        session.inside(|| {
+        let watched = core.watched_inodes();
+        core.gate.inside(|| {
             let mut marks = self.watches.marks.write();
             due.retain(|ino, mark| marks.get(ino) == Some(mark));
             for ino in due.into_keys() {
                 match watched.get(&ino) {
                     Some(&pid) => _ = marks.insert(ino, Mark::Confirmed(pid)),
-                    None => _ = marks.remove(&ino).inspect(|_| self.ledger.remove(key(ino))),
+                    None => _ = marks.remove(&ino).inspect(|_| self.handle_table.remove(key(ino))),
                 }
             }
             self.watches.has_any.store(!marks.is_empty(), SeqCst);

@@ -13,14 +13,14 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::thread::CpuSet;
 use wappa::{Ino, OpenFlags};
-use wappa_fuse::Session;
+use wappa_core::Core;
 use wappa_queue::{Queue, Route};
 use wappa_ring::{Answer, Error, Polling, REQUEST_BYTES, Request};
 
-use crate::Door;
-use crate::calls::{Desk, Fetches, Served};
+use crate::Transport;
+use crate::calls::{Fetches, Scratch, Served};
 use crate::client::{Client, Ticket};
-use crate::crew::Post;
+use crate::worker_pool::WorkerState;
 
 /// Long enough for a program to take its answer and make its next call.
 const POLL_TIME: Duration = Duration::from_micros(60);
@@ -28,15 +28,15 @@ const POLL_TIME: Duration = Duration::from_micros(60);
 const SPINS: usize = 32;
 
 pub struct Worker {
-    door: Arc<Door>,
-    session: Arc<Session>,
+    transport: Arc<Transport>,
+    core: Arc<Core>,
     index: usize,
     clients: Arc<[Arc<Client>]>,
-    edition: Option<u64>,
-    /// Watches their alarms, the crew's nudge and the device queue.
+    generation: Option<u64>,
+    /// Watches their alarms, the pool's wake-up and the device queue.
     watcher: OwnedFd,
     polling: Polling,
-    desk: Desk,
+    scratch: Scratch,
     request: Box<[u8; REQUEST_BYTES]>,
 }
 
@@ -46,41 +46,41 @@ fn watch(watcher: &OwnedFd, source: impl std::os::fd::AsFd) -> io::Result<()> {
 }
 
 impl Worker {
-    pub fn new(door: Arc<Door>, session: Arc<Session>, index: usize) -> io::Result<Worker> {
+    pub fn new(transport: Arc<Transport>, core: Arc<Core>, index: usize) -> io::Result<Worker> {
         let watcher = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        watch(&watcher, &door.crew.nudge)?;
-        let (clients, desk, request) = (Arc::default(), Desk::default(), Box::new([0; _]));
+        watch(&watcher, &transport.pool.wakeup)?;
+        let (clients, scratch, request) = (Arc::default(), Scratch::default(), Box::new([0; _]));
         Ok(Worker {
-            door,
-            session,
+            transport,
+            core,
             index,
             clients,
-            edition: None,
+            generation: None,
             watcher,
             polling: Polling::default(),
-            desk,
+            scratch,
             request,
         })
     }
 
     pub fn run(mut self) {
-        self.settle();
-        let session = self.session.clone();
-        while !self.door.crew.has_ended() {
+        self.set_up();
+        let core = self.core.clone();
+        while !self.transport.pool.has_ended() {
             self.update_clients();
             self.complete_fetches();
-            if self.index >= self.door.crew.active() && !self.is_fetching() {
+            if self.index >= self.transport.pool.active() && !self.is_fetching() {
                 self.park();
             } else if self.is_rung() || self.poll() {
-                session.inside(|| self.sweep(false));
+                core.gate.inside(|| self.sweep(false));
             } else {
                 self.sleep();
             }
         }
     }
 
-    fn settle(&mut self) {
-        let cpus = &self.door.setup.options.pin;
+    fn set_up(&mut self) {
+        let cpus = &self.transport.setup.options.pin;
         if let Some(&cpu) = cpus.iter().cycle().nth(self.index) {
             let mut only = CpuSet::new();
             only.set(cpu);
@@ -90,25 +90,25 @@ impl Worker {
         }
         let open =
             |device| Queue::new(device).and_then(|it| watch(&self.watcher, &it).map(|()| it));
-        match self.door.mapped_device.get().map(open).transpose() {
-            Ok(queue) => self.desk.fetches = queue.map(Fetches::new),
+        match self.transport.mapped_device.get().map(open).transpose() {
+            Ok(queue) => self.scratch.fetches = queue.map(Fetches::new),
             Err(error) => log::info!("a worker has no device queue, and waits for reads: {error}"),
         }
     }
 
-    fn post(&self) -> &Post {
-        &self.door.crew.posts[self.index]
+    fn state(&self) -> &WorkerState {
+        &self.transport.pool.workers[self.index]
     }
 
     fn is_fetching(&self) -> bool {
-        self.desk.fetches.as_ref().is_some_and(Fetches::is_busy)
+        self.scratch.fetches.as_ref().is_some_and(Fetches::is_busy)
     }
 
     #[inline]
     fn update_clients(&mut self) {
-        let edition = Some(self.door.clients.edition());
-        if std::mem::replace(&mut self.edition, edition) != edition {
-            self.set_clients(self.door.clients.all());
+        let generation = Some(self.transport.clients.generation());
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            self.set_clients(self.transport.clients.all());
         }
     }
 
@@ -135,7 +135,7 @@ impl Worker {
 
     /// Returns whether to look at everything again, and not to sleep.
     fn poll(&mut self) -> bool {
-        if self.desk.fetches.as_ref().is_some_and(|it| it.queue.must_poll()) {
+        if self.scratch.fetches.as_ref().is_some_and(|it| it.queue.must_poll()) {
             rustix::thread::sched_yield();
             return true;
         }
@@ -162,11 +162,11 @@ impl Worker {
 
     fn park(&mut self) {
         self.update_clients();
-        self.session.clone().inside(|| self.sweep(true));
+        self.core.clone().gate.inside(|| self.sweep(true));
         if !self.is_fetching() {
             self.set_clients(Arc::default());
-            self.edition = None;
-            self.door.crew.rest_while(|| self.index >= self.door.crew.active());
+            self.generation = None;
+            self.transport.pool.sleep_while(|| self.index >= self.transport.pool.active());
         }
     }
 
@@ -183,17 +183,17 @@ impl Worker {
                 let slot = slots.trailing_zeros() as usize;
                 slots &= slots - 1;
                 if let Some(ticket) = client.claim(slot) {
-                    self.post().pulse.begin(client);
-                    self.door.crew.wake_manager();
+                    self.state().heartbeat.begin(client);
+                    self.transport.pool.wake_manager();
                     self.serve(client, ticket, waiting + slots.count_ones());
-                    self.post().pulse.end();
+                    self.state().heartbeat.end();
                 }
             }
         }
     }
 
     fn serve(&mut self, client: &Arc<Client>, ticket: Ticket, behind: u32) {
-        let (door, started) = (&*self.door, Instant::now());
+        let (transport, started) = (&*self.transport, Instant::now());
         let request = Request::decode(client.ring.read_request(ticket.slot, &mut self.request));
         let file = match request {
             Ok(Request::Read { handle, .. } | Request::Write { handle, .. }) => {
@@ -201,8 +201,10 @@ impl Worker {
             }
             _ => None,
         };
-        let owner =
-            file.as_ref().filter(|_| door.crew.active() > 1).and_then(|it| door.crew.owner(it.ino));
+        let owner = file
+            .as_ref()
+            .filter(|_| transport.pool.active() > 1)
+            .and_then(|it| transport.pool.owner(it.ino));
         if let Some(owner) = owner.filter(|&owner| owner != self.index) {
             return client.answer(ticket, &Ok(Answer::Redirect(owner as u8)));
         }
@@ -210,8 +212,8 @@ impl Worker {
         match request {
             Ok(Request::Sync { .. }) => self.pass_on(client, ticket, started),
             Ok(Request::Write { .. }) if is_direct => self.pass_on(client, ticket, started),
-            _ => match door.serve(&self.session, client, ticket, request, &mut self.desk) {
-                Served::Answered(outcome) => self.post().note_end(outcome.err(), started),
+            _ => match transport.serve(&self.core, client, ticket, request, &mut self.scratch) {
+                Served::Answered(outcome) => self.state().note_end(outcome.err(), started),
                 Served::WouldWait => self.pass_on(client, ticket, started),
                 Served::Queued => {}
             },
@@ -220,43 +222,45 @@ impl Worker {
     }
 
     fn pass_on(&self, client: &Arc<Client>, ticket: Ticket, started: Instant) {
-        self.door.pass_on(&self.session, self.index, client, ticket, started);
+        self.transport.pass_on(&self.core, self.index, client, ticket, started);
     }
 
     /// Returns whether any has ended.
     fn complete_fetches(&mut self) -> bool {
-        let Some(mut fetches) = self.desk.fetches.take_if(|it| it.is_busy()) else { return false };
+        let Some(mut fetches) = self.scratch.fetches.take_if(|it| it.is_busy()) else {
+            return false;
+        };
         let mut any = false;
-        self.session.inside(|| {
-            fetches.complete(&self.door, |client, ticket, started, is_answered| {
+        self.core.gate.inside(|| {
+            fetches.complete(&self.transport, |client, ticket, started, is_answered| {
                 any = true;
                 match is_answered {
-                    true => self.post().note_end(None, started),
+                    true => self.state().note_end(None, started),
                     false => self.pass_on(client, ticket, started),
                 }
             });
         });
         for route in Route::ALL.into_iter().filter(|_| any) {
-            self.post().counters.queued_reads[route as usize]
+            self.state().counters.queued_reads[route as usize]
                 .store(fetches.queue.served(route), Relaxed);
         }
-        self.desk.fetches = Some(fetches);
+        self.scratch.fetches = Some(fetches);
         any
     }
 
     #[inline]
     fn account(&self, client: &Client, file: Option<Ino>, started: Instant, behind: u32) {
         let busy_ns = started.elapsed().as_nanos() as u64;
-        client.tally.add(busy_ns);
-        self.post().counters.tally.add(busy_ns);
-        let mut load = self.post().load.lock();
+        client.usage.add(busy_ns);
+        self.state().counters.usage.add(busy_ns);
+        let mut load = self.state().load.lock();
         let flow = load.flows.entry((client.number, file)).or_default();
         *flow = (flow.0.saturating_add(1), flow.1 + busy_ns);
         load.behind += u64::from(behind);
     }
 }
 
-impl Post {
+impl WorkerState {
     #[inline]
     pub fn note_end(&self, error: Option<Error>, started: Instant) {
         self.counters.note_latency(started.elapsed().as_nanos() as u64);

@@ -2,7 +2,7 @@
 //!
 //! A write cache lies in its client's ring, which outlives both that client and the server. It
 //! extends one file. Every use of a file begins with `lookup` or `getattr`, so a layer under both
-//! doors recalls the cache there: closes it, and writes what it holds. Doing that twice is harmless.
+//! transports recalls the cache there: closes it, and writes what it holds. Doing that twice is harmless.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use wappa::sync::Mutex;
 use wappa::{
-    Attr, Context, Errno, Failure, Fallocate, FileSystem, Handle, Ino, Layer, Mount, Name,
-    NewInode, OpenFlags, Result, SetAttr, Span, SyncLevel, Timestamp,
+    Attr, Context, Errno, Failure, FileSystem, Handle, Ino, Layer, Mount, Name, NewInode,
+    OpenFlags, Result, SetAttr, SyncLevel, Timestamp,
 };
-use wappa_fuse::Visit;
+use wappa_core::Request;
 use wappa_oplog::Table;
 use wappa_ring::{CACHE_BYTES, CACHES};
 
-use crate::Door;
+use crate::Transport;
 use crate::client::Client;
 use crate::handles::Opened;
 
@@ -114,21 +114,24 @@ impl Grant {
     }
 }
 
-impl Door {
-    /// Lets a client go on writing, if it may. The caller has the file's turn, and has just used it.
+fn free_bytes(request: &Request) -> u64 {
+    let blocks = request.fs.statfs(request.cx).map_or(0, |it| it.blocks_available);
+    blocks.saturating_mul(request.core.config.block_bytes.into())
+}
+
+impl Transport {
+    /// Lets a client go on writing, if it may. The request holds the file's lock, and has just written.
     pub(crate) fn grant_cache(
         &self,
-        visit: &Visit,
+        request: &Request,
         client: &Arc<Client>,
         file: &Arc<Opened>,
         terms: Terms,
     ) -> bool {
         let (config, caches, Terms { cache, offset, time }) =
-            (visit.config(), &self.write_caches, terms);
-        let blocks = visit.fs().statfs(visit.cx()).map_or(0, |it| it.blocks_available);
-        let free = blocks.saturating_mul(config.block_bytes.into());
+            (&request.core.config, &self.write_caches, terms);
         if cache >= CACHES
-            || free < SPARE_BYTES + ((caches.count() + 1) * CACHE_BYTES) as u64
+            || free_bytes(request) < SPARE_BYTES + ((caches.count() + 1) * CACHE_BYTES) as u64
             || offset.saturating_add(CACHE_BYTES as u64) > config.max_file_bytes
         {
             return false;
@@ -163,7 +166,7 @@ impl Door {
 
     /// Returns once the file system has all that was written to the file.
     #[inline]
-    pub(crate) fn recall(&self, fs: &dyn FileSystem, ino: Ino) {
+    pub(crate) fn recall_cache(&self, fs: &dyn FileSystem, ino: Ino) {
         let find = || self.write_caches.state.lock().grants.get(&ino).cloned();
         if let Some(grant) = (self.write_caches.count() > 0).then(find).flatten() {
             self.empty(fs, &grant);
@@ -174,7 +177,22 @@ impl Door {
         self.write_caches
             .older_than(Duration::ZERO)
             .into_iter()
-            .for_each(|ino| self.recall(fs, ino));
+            .for_each(|ino| self.recall_cache(fs, ino));
+    }
+
+    /// Empties the caches before a call takes the space that they count on.
+    #[inline]
+    pub(crate) fn recall_if_space_is_low(&self, request: &Request, bytes: u64) {
+        let caches = &self.write_caches;
+        let add = || caches.unchecked_bytes.fetch_add(bytes, SeqCst).saturating_add(bytes);
+        if caches.count() == 0 || add() < UNCHECKED_BYTES {
+            return;
+        }
+        caches.unchecked_bytes.store(0, SeqCst);
+        let needed = SPARE_BYTES + (caches.count() * CACHE_BYTES) as u64;
+        if free_bytes(request).saturating_sub(bytes) < needed {
+            self.recall_all(request.fs);
+        }
     }
 
     fn empty(&self, fs: &dyn FileSystem, grant: &Grant) {
@@ -195,32 +213,16 @@ impl Door {
     }
 }
 
-/// The layer.
+/// The layer that recalls a file's write cache before the file is used.
 pub struct Recalling {
     pub base: Box<dyn FileSystem>,
-    pub door: Arc<Door>,
+    pub transport: Arc<Transport>,
 }
 
 impl Recalling {
     /// A client may have blocks of the last file with this number.
-    fn note_birth(&self, file: &Attr) {
-        self.door.turns.board.note_change(file.ino);
-    }
-
-    /// Empties the caches before a call takes the space that they count on.
-    #[inline]
-    fn make_way_for(&self, cx: &Context, bytes: u64) {
-        let caches = &self.door.write_caches;
-        let add = || caches.unchecked_bytes.fetch_add(bytes, SeqCst).saturating_add(bytes);
-        if caches.count() == 0 || add() < UNCHECKED_BYTES {
-            return;
-        }
-        caches.unchecked_bytes.store(0, SeqCst);
-        let blocks = self.base.statfs(cx).map_or(0, |it| it.blocks_available);
-        let free = blocks.saturating_mul(self.base.config().block_bytes.into());
-        if free.saturating_sub(bytes) < SPARE_BYTES + (caches.count() * CACHE_BYTES) as u64 {
-            self.door.recall_all(&*self.base);
-        }
+    fn note_new_inode(&self, file: &Attr) {
+        self.transport.leases.note_change(file.ino);
     }
 }
 
@@ -243,53 +245,43 @@ impl Layer for Recalling {
         new: &NewInode,
         flags: OpenFlags,
     ) -> Result<(Attr, Handle)> {
-        self.base.create(cx, dir, name, new, flags).inspect(|(attr, _)| self.note_birth(attr))
+        self.base.create(cx, dir, name, new, flags).inspect(|(attr, _)| self.note_new_inode(attr))
     }
 
     fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
-        self.base.mknod(cx, dir, name, new).inspect(|attr| self.note_birth(attr))
+        self.base.mknod(cx, dir, name, new).inspect(|attr| self.note_new_inode(attr))
     }
 
     fn tmpfile(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
-        self.base.tmpfile(cx, dir, new).inspect(|attr| self.note_birth(attr))
+        self.base.tmpfile(cx, dir, new).inspect(|attr| self.note_new_inode(attr))
     }
 
     fn lookup(&self, cx: &Context, dir: Ino, name: Name) -> Result<Attr> {
-        let recalls = &self.door.write_caches.recalls;
+        let recalls = &self.transport.write_caches.recalls;
         let (before, found) = (recalls.load(SeqCst), self.base.lookup(cx, dir, name)?);
-        self.door.recall(&*self.base, found.ino);
+        self.transport.recall_cache(&*self.base, found.ino);
         if recalls.load(SeqCst) == before { Ok(found) } else { self.base.lookup(cx, dir, name) }
     }
 
     fn getattr(&self, cx: &Context, ino: Ino) -> Result<Attr> {
-        self.door.recall(&*self.base, ino);
+        self.transport.recall_cache(&*self.base, ino);
         self.base.getattr(cx, ino)
     }
 
-    /// An access time is set in nobody's turn.
+    /// An access time is set without the inode's lock.
     fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
         let changed = self.base.setattr(cx, ino, changes);
-        self.door.turns.board.note_change(ino);
+        self.transport.leases.note_change(ino);
         changed
     }
 
-    fn write(&self, cx: &Context, ino: Ino, offset: u64, data: &[u8]) -> Result<()> {
-        self.make_way_for(cx, data.len() as u64);
-        self.base.write(cx, ino, offset, data)
-    }
-
-    fn fallocate(&self, cx: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
-        self.make_way_for(cx, span.len);
-        self.base.fallocate(cx, ino, span, how)
-    }
-
     fn fsync(&self, cx: &Context, ino: Ino, data_only: bool) -> Result<()> {
-        self.door.recall(&*self.base, ino);
+        self.transport.recall_cache(&*self.base, ino);
         self.base.fsync(cx, ino, data_only)
     }
 
     fn sync(&self, cx: &Context, level: SyncLevel) -> Result<()> {
-        self.door.recall_all(&*self.base);
+        self.transport.recall_all(&*self.base);
         self.base.sync(cx, level)
     }
 }

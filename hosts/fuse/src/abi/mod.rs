@@ -1,4 +1,5 @@
-//! The FUSE protocol's numbers and structures, as `linux/fuse.h` has them.
+//! The FUSE protocol's numbers and structures, as `linux/fuse.h` has them. A structure that only one
+//! handler uses stands beside that handler, and the opcodes are in the table of requests.
 //!
 //! A field whose name starts with an underscore is one that we neither read nor set. Each opcode
 //! and structure carries the protocol version from which the header has it in this form, for the
@@ -6,8 +7,8 @@
 
 #[cfg(test)]
 mod tests;
-
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+#[cfg(test)]
+pub use tests::Layout;
 
 pub const MAJOR_VERSION: u32 = 7;
 pub const MINOR_VERSION: u32 = 40;
@@ -23,28 +24,21 @@ macro_rules! constants {
     };
 }
 
-macro_rules! opcodes {
+/// Constants that the preprocessor cannot see, since the header has them in an `enum`.
+macro_rules! enumerators {
     ($($name:ident = $value:literal $(since $minor:literal)?,)*) => {
-        /// The kinds of request and notice.
-        pub mod op {
-            $(#[doc = concat!("`FUSE_", stringify!($name), "`")] pub const $name: u32 = $value;)*
-
-            /// What the protocol calls an opcode.
-            pub fn name(opcode: u32) -> &'static str {
-                let known = [$((stringify!($name), $value)),*];
-                known.iter().find(|it| it.1 == opcode).map_or("unknown", |it| it.0)
-            }
-        }
+        $(pub const $name: u32 = $value;)*
 
         #[cfg(test)]
-        const OPCODES: &[(&str, u32, u32)] = &[$((stringify!($name), $value, 0 $(+ $minor)?)),*];
+        const ENUMERATORS: &[(&str, u32, u32)] = &[$((stringify!($name), $value, 0 $(+ $minor)?)),*];
     };
 }
 
 macro_rules! structures {
     ($($name:ident = $c_name:ident $(since $minor:literal)? { $($field:ident: $type:ty),* })*) => {
         $(
-            #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+            #[derive(Clone, Copy, Default)]
+            #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable)]
             #[repr(C)]
             pub struct $name {
                 $(pub $field: $type),*
@@ -52,7 +46,7 @@ macro_rules! structures {
         )*
 
         #[cfg(test)]
-        const STRUCTURES: &[tests::Layout] = &[$(tests::Layout {
+        pub const STRUCTURES: &[crate::abi::Layout] = &[$(crate::abi::Layout {
             name: stringify!($c_name),
             since: 0 $(+ $minor)?,
             size: size_of::<$name>(),
@@ -60,6 +54,7 @@ macro_rules! structures {
         }),*];
     };
 }
+pub(crate) use structures;
 
 constants! {
     FUSE_ASYNC_READ: u64 = 1 << 0;
@@ -111,58 +106,12 @@ constants! {
     FUSE_SETXATTR_ACL_KILL_SGID: u32 = 1 << 0;
 }
 
-opcodes! {
-    LOOKUP = 1,
-    FORGET = 2,
-    GETATTR = 3,
-    SETATTR = 4,
-    READLINK = 5,
-    SYMLINK = 6,
-    MKNOD = 8,
-    MKDIR = 9,
-    UNLINK = 10,
-    RMDIR = 11,
-    RENAME = 12,
-    LINK = 13,
-    OPEN = 14,
-    READ = 15,
-    WRITE = 16,
-    STATFS = 17,
-    RELEASE = 18,
-    FSYNC = 20,
-    SETXATTR = 21,
-    GETXATTR = 22,
-    LISTXATTR = 23,
-    REMOVEXATTR = 24,
-    FLUSH = 25,
-    INIT = 26,
-    OPENDIR = 27,
-    READDIR = 28,
-    RELEASEDIR = 29,
-    FSYNCDIR = 30,
-    GETLK = 31,
-    SETLK = 32,
-    SETLKW = 33,
-    CREATE = 35,
-    INTERRUPT = 36,
-    BMAP = 37,
-    DESTROY = 38,
-    IOCTL = 39,
-    BATCH_FORGET = 42,
-    FALLOCATE = 43,
-    READDIRPLUS = 44,
-    RENAME2 = 45,
-    LSEEK = 46,
-    SYNCFS = 50 since 34,
-    TMPFILE = 51 since 37,
-    STATX = 52 since 39,
-
-    NOTIFY_INVAL_INODE = 2,
-    NOTIFY_INVAL_ENTRY = 3,
-    NOTIFY_STORE = 4,
-    NOTIFY_RESEND = 7 since 40,
-
-    MAX_NR_SECCTX = 31 since 38,
+enumerators! {
+    FUSE_NOTIFY_INVAL_INODE = 2,
+    FUSE_NOTIFY_INVAL_ENTRY = 3,
+    FUSE_NOTIFY_STORE = 4,
+    FUSE_NOTIFY_RESEND = 7 since 40,
+    FUSE_MAX_NR_SECCTX = 31 since 38,
 }
 
 structures! {
@@ -189,64 +138,14 @@ structures! {
         nodeid: u64, generation: u64, entry_valid: u64, attr_valid: u64, entry_valid_nsec: u32,
         attr_valid_nsec: u32, attr: Attr
     }
-    StatxTime = fuse_sx_time since 39 { tv_sec: i64, tv_nsec: u32, _pad: u32 }
-    Statx = fuse_statx since 39 {
-        mask: u32, blksize: u32, _attributes: u64, nlink: u32, uid: u32, gid: u32, mode: u16,
-        _pad: u16, ino: u64, size: u64, blocks: u64, _attributes_mask: u64, atime: StatxTime,
-        btime: StatxTime, ctime: StatxTime, mtime: StatxTime, rdev_major: u32, rdev_minor: u32,
-        _rest: [u64; 15]
-    }
-    StatxOut = fuse_statx_out since 39 {
-        attr_valid: u64, attr_valid_nsec: u32, _flags: u32, _spare: [u64; 2], stat: Statx
-    }
-    SetattrIn = fuse_setattr_in {
-        valid: u32, _pad: u32, _fh: u64, size: u64, _lock_owner: u64, atime: i64, mtime: i64,
-        ctime: i64, atimensec: u32, mtimensec: u32, ctimensec: u32, mode: u32, _unused: u32,
-        uid: u32, gid: u32, _rest: u32
-    }
-    StatfsOut = fuse_kstatfs {
-        blocks: u64, bfree: u64, bavail: u64, files: u64, ffree: u64, bsize: u32, namelen: u32,
-        frsize: u32, _rest: [u32; 7]
-    }
-    ForgetIn = fuse_forget_in { nlookup: u64 }
-    BatchForgetIn = fuse_batch_forget_in { count: u32, _pad: u32 }
-    ForgetOne = fuse_forget_one { nodeid: u64, nlookup: u64 }
-    MknodIn = fuse_mknod_in { mode: u32, rdev: u32, umask: u32, _pad: u32 }
-    MkdirIn = fuse_mkdir_in { mode: u32, umask: u32 }
     CreateIn = fuse_create_in { flags: u32, mode: u32, umask: u32, _open_flags: u32 }
-    LinkIn = fuse_link_in { oldnodeid: u64 }
-    RenameIn = fuse_rename_in { newdir: u64 }
-    Rename2In = fuse_rename2_in { newdir: u64, flags: u32, _pad: u32 }
     ExtHeader = fuse_ext_header since 38 { size: u32, r#type: u32 }
     Secctx = fuse_secctx since 36 { size: u32, _pad: u32 }
-    OpenIn = fuse_open_in { flags: u32, _open_flags: u32 }
     OpenOut = fuse_open_out { fh: u64, open_flags: u32, _backing_id: u32 }
     ReleaseIn = fuse_release_in { fh: u64, _flags: u32, _release_flags: u32, _lock_owner: u64 }
-    FlushIn = fuse_flush_in { fh: u64, _pad: u64, lock_owner: u64 }
     ReadIn = fuse_read_in {
         fh: u64, offset: u64, size: u32, read_flags: u32, _lock_owner: u64, flags: u32, _pad: u32
     }
-    WriteIn = fuse_write_in {
-        fh: u64, offset: u64, size: u32, write_flags: u32, _lock_owner: u64, flags: u32, _pad: u32
-    }
-    WriteOut = fuse_write_out { size: u32, _pad: u32 }
-    FsyncIn = fuse_fsync_in { _fh: u64, fsync_flags: u32, _pad: u32 }
-    FallocateIn = fuse_fallocate_in { _fh: u64, offset: u64, length: u64, mode: u32, _pad: u32 }
-    LseekIn = fuse_lseek_in { _fh: u64, offset: u64, whence: u32, _pad: u32 }
-    LseekOut = fuse_lseek_out { offset: u64 }
-    BmapIn = fuse_bmap_in { block: u64, blocksize: u32, _pad: u32 }
-    BmapOut = fuse_bmap_out { block: u64 }
-    Dirent = fuse_dirent { ino: u64, off: u64, namelen: u32, r#type: u32 }
-    SetxattrIn = fuse_setxattr_in since 34 { size: u32, flags: u32, setxattr_flags: u32, _pad: u32 }
-    GetxattrIn = fuse_getxattr_in { size: u32, _pad: u32 }
-    GetxattrOut = fuse_getxattr_out { size: u32, _pad: u32 }
-    FileLock = fuse_file_lock { start: u64, end: u64, r#type: u32, pid: u32 }
-    LkIn = fuse_lk_in { fh: u64, owner: u64, lk: FileLock, _lk_flags: u32, _pad: u32 }
-    InterruptIn = fuse_interrupt_in { unique: u64 }
-    IoctlIn = fuse_ioctl_in {
-        fh: u64, flags: u32, cmd: u32, _arg: u64, in_size: u32, out_size: u32
-    }
-    IoctlOut = fuse_ioctl_out { result: u32, _rest: [u32; 3] }
     InvalInodeOut = fuse_notify_inval_inode_out { ino: u64, off: i64, len: i64 }
     StoreOut = fuse_notify_store_out { nodeid: u64, offset: u64, size: u32, _pad: u32 }
     InvalEntryOut = fuse_notify_inval_entry_out { parent: u64, namelen: u32, _flags: u32 }

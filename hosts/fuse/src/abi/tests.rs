@@ -6,7 +6,8 @@ use std::io::Write as _;
 use std::process::Command;
 use std::{env, fs, io};
 
-use super::{CONSTANTS, OPCODES, STRUCTURES};
+use super::{CONSTANTS, ENUMERATORS, STRUCTURES};
+use crate::calls::{self, op};
 
 pub struct Layout {
     pub name: &'static str,
@@ -27,10 +28,14 @@ fn probe(header: &str) -> String {
     for (name, value) in CONSTANTS {
         check(name, format!("defined({name})"), vec![format!("{name} == {value}ULL")]);
     }
-    for (name, value, minor) in OPCODES {
+    for (name, value, minor) in op::ALL {
         check(name, since(minor), vec![format!("FUSE_{name} == {value}")]);
     }
-    for Layout { name, since: minor, size, fields } in STRUCTURES {
+    for (name, value, minor) in ENUMERATORS {
+        check(name, since(minor), vec![format!("{name} == {value}")]);
+    }
+    let structures = calls::STRUCTURES.iter().copied().flatten().chain(STRUCTURES);
+    for Layout { name, since: minor, size, fields } in structures {
         let mut claims = vec![format!("sizeof(struct {name}) == {size}")];
         for (field, offset, size) in fields.iter().filter(|field| !field.0.starts_with('_')) {
             let field = field.trim_start_matches("r#");
@@ -43,6 +48,8 @@ fn probe(header: &str) -> String {
         "#include <stddef.h>\n#include <stdio.h>\n#include <{header}>\nint main(void) {{\n{body}}}\n"
     )
 }
+
+const _: () = assert!(super::FUSE_UNIQUE_RESEND == wappa_core::RESENT);
 
 #[test]
 fn the_protocol_matches_the_kernels_header() {

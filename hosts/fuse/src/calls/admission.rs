@@ -23,7 +23,7 @@ const LARGE_BYTES: u64 = 4 << 20;
 impl Call<'_> {
     /// Whether the attributes that the kernel is about to get have to expire at once.
     pub(super) fn keeps_watching(&self, file: &Attr) -> bool {
-        if file.mode.file_type() != FileType::Regular || !self.settings().caches_writes() {
+        if file.mode.file_type() != FileType::Regular || !self.caches_writes() {
             return false;
         }
         match self.open_files().with_writes(file.ino, |it| it.is_sampled) {
@@ -64,7 +64,7 @@ impl Call<'_> {
     /// Answers a request for attributes that came through an open file, and so may precede a write.
     pub(super) fn admit_write(&self, fh: u64) -> Result<AttrOut> {
         let flags = self.open_files().get(fh).map_or(OpenFlags::READ, |file| file.flags);
-        if !flags.contains(OpenFlags::WRITE) || !self.settings().caches_writes() {
+        if !flags.contains(OpenFlags::WRITE) || !self.caches_writes() {
             return Ok(self.attr_out(&self.attr()?));
         }
         self.is_low_after(0);
@@ -123,7 +123,7 @@ impl Call<'_> {
     }
 
     fn is_mapped_by_caller(&self) -> bool {
-        let (thread, device) = (self.cx.caller().pid, &self.session.device_number);
+        let (thread, device) = (self.cx.caller().pid, &self.core().device_number);
         let mapper = self.open_files().with_writes(self.ino, |it| it.mapper).flatten();
         let is_mapped =
             mapper == Some(thread) || system_call::maps_for_writing(thread, device, self.ino);

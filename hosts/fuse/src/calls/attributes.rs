@@ -3,13 +3,34 @@
 use std::time::Duration;
 
 use rustix::fs::StatxFlags;
-use wappa::{Attr, Errno, Name, Result, SetAttr, Timestamp, posix};
+use wappa::{Attr, Name, Result, SetAttr, Timestamp};
+use wappa_core::SetAttrOptions;
 
 use super::Call;
 use super::data::as_lost_write;
-use crate::abi::{
-    self, AttrOut, EntryOut, GetattrIn, SetattrIn, StatfsOut, Statx, StatxOut, StatxTime,
-};
+use crate::abi::{self, AttrOut, EntryOut, GetattrIn, structures};
+
+structures! {
+    StatxTime = fuse_sx_time since 39 { tv_sec: i64, tv_nsec: u32, _pad: u32 }
+    Statx = fuse_statx since 39 {
+        mask: u32, blksize: u32, _attributes: u64, nlink: u32, uid: u32, gid: u32, mode: u16,
+        _pad: u16, ino: u64, size: u64, blocks: u64, _attributes_mask: u64, atime: StatxTime,
+        btime: StatxTime, ctime: StatxTime, mtime: StatxTime, rdev_major: u32, rdev_minor: u32,
+        _rest: [u64; 15]
+    }
+    StatxOut = fuse_statx_out since 39 {
+        attr_valid: u64, attr_valid_nsec: u32, _flags: u32, _spare: [u64; 2], stat: Statx
+    }
+    SetattrIn = fuse_setattr_in {
+        valid: u32, _pad: u32, _fh: u64, size: u64, _lock_owner: u64, atime: i64, mtime: i64,
+        ctime: i64, atimensec: u32, mtimensec: u32, ctimensec: u32, mode: u32, _unused: u32,
+        uid: u32, gid: u32, _rest: u32
+    }
+    StatfsOut = fuse_kstatfs {
+        blocks: u64, bfree: u64, bavail: u64, files: u64, ffree: u64, bsize: u32, namelen: u32,
+        frsize: u32, _rest: [u32; 7]
+    }
+}
 
 /// A century stands for "until invalidated".
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -59,10 +80,10 @@ fn decode(set: &SetattrIn) -> SetAttr {
 
 impl Call<'_> {
     pub(super) fn attr_out(&self, attr: &Attr) -> AttrOut {
-        let expires_at_once = self.settings().is_shared || self.keeps_watching(attr);
+        let expires_at_once = self.is_shared() || self.keeps_watching(attr);
         let (attr_valid, attr_valid_nsec) = match expires_at_once {
             true => (0, 0),
-            false => lifetime(self.session.config.attr_lifetime),
+            false => lifetime(self.core().config.attr_lifetime),
         };
         AttrOut { attr_valid, attr_valid_nsec, _pad: 0, attr: encode(attr) }
     }
@@ -71,7 +92,7 @@ impl Call<'_> {
     pub(super) fn entry_out(&self, attr: &Attr) -> EntryOut {
         let (nodeid, generation) = (attr.ino.0, attr.generation.into());
         let AttrOut { attr_valid, attr_valid_nsec, attr, .. } = self.attr_out(attr);
-        let (entry_valid, entry_valid_nsec) = lifetime(self.session.config.entry_lifetime);
+        let (entry_valid, entry_valid_nsec) = lifetime(self.core().config.entry_lifetime);
         EntryOut {
             nodeid,
             generation,
@@ -83,13 +104,13 @@ impl Call<'_> {
         }
     }
 
-    /// Says that a name stands for nothing, in a way that the kernel may cache unless another door
-    /// could make it.
+    /// Says that a name stands for nothing, in a way that the kernel may cache unless a direct
+    /// client could make it.
     pub(super) fn absent(&self) -> EntryOut {
-        if self.settings().is_shared {
+        if self.is_shared() {
             return EntryOut::default();
         }
-        let (entry_valid, entry_valid_nsec) = lifetime(self.session.config.entry_lifetime);
+        let (entry_valid, entry_valid_nsec) = lifetime(self.core().config.entry_lifetime);
         EntryOut { entry_valid, entry_valid_nsec, ..EntryOut::default() }
     }
 
@@ -129,96 +150,29 @@ impl Call<'_> {
     }
 
     pub(super) fn setattr(&self, set: &SetattrIn) -> Result<Attr> {
-        let mut changes = decode(set);
+        let changes = decode(set);
         // Where the VFS would have cleared the setuid bit for `chown(-1, -1)`, a write or a
         // `fallocate`, FUSE sends a request with nothing else in it.
-        let empty = SetAttr::default() == without_ctime(changes);
+        let is_empty = SetAttr::default() == without_ctime(changes);
         // A write-through may follow, which must not take the space of earlier cached writes.
-        if empty && self.settings().caches_writes() {
+        if is_empty && self.caches_writes() {
             self.write_back_if_low_after(0);
         }
-        let _resizing = changes.size.map(|_| self.session.inode_locks.exclusive([self.ino]));
-        let old = self.attr()?;
-        self.check_protection(&old, set, &changes)?;
-        if changes.size.is_some_and(|size| size > self.session.config.max_file_bytes) {
-            return Err(Errno::EFBIG);
-        }
-
-        if (empty || set.valid & abi::FATTR_KILL_SUIDGID != 0) && changes.permissions.is_none() {
-            changes.permissions = self.without_privileges(&old);
-        }
-        if changes.size.is_some() && !self.settings().caches_writes() {
-            changes.mtime.get_or_insert(self.cx.now());
-        }
-        changes.ctime.get_or_insert(self.cx.now());
-        // Setting the size again would free what is preallocated past it, which growing does not.
-        if self.is_resumed() && changes.size == Some(old.size) {
-            changes.size = None;
-        }
-
-        if changes.size.is_some() {
-            self.open_files().with_writes(self.ino, |writes| writes.end = 0);
-        }
-
-        // The kernel repeats a file's times after every change of its names.
-        let mut new = old;
-        changes.apply(&mut new);
-        if new == old && changes.size.is_none() {
-            return Ok(old);
-        }
+        let how = SetAttrOptions {
+            drops_privileges: is_empty || set.valid & abi::FATTR_KILL_SUIDGID != 0,
+            is_touch: set.valid & abi::FATTR_ATIME_NOW != 0,
+        };
         let is_writeback = set.valid == abi::FATTR_MTIME | abi::FATTR_CTIME | abi::FATTR_FH;
-        self.rules()
-            .setattr(&old, &changes)
-            .map_err(|it| if is_writeback { as_lost_write(it) } else { it })
-    }
-
-    fn check_protection(&self, inode: &Attr, set: &SetattrIn, changes: &SetAttr) -> Result<()> {
-        let only_times = changes.permissions.is_none()
-            && (changes.uid, changes.gid, changes.size) == (None, None, None);
-        match posix::may_alter(inode) {
-            Err(_) if only_times && set.valid & abi::FATTR_ATIME_NOW != 0 => {
-                posix::may_extend(inode)
-            }
-            // These are the times of writes that the kernel has accepted already.
-            Err(_) if only_times && changes.atime.is_none() && self.has_writers() => Ok(()),
-            verdict => verdict,
-        }
-    }
-
-    fn has_writers(&self) -> bool {
-        self.open_files().has_writers(self.ino)
-    }
-
-    /// The permissions without the setuid and setgid bits, if there are any to take away.
-    pub(super) fn without_privileges(&self, inode: &Attr) -> Option<u16> {
-        let permissions = posix::without_privileges(inode.mode, || self.caller_is_in(inode.gid));
-        (permissions != inode.mode.permissions()).then_some(permissions)
-    }
-
-    fn caller_is_in(&self, gid: u32) -> bool {
-        self.cx.caller().uid == 0 || self.cx.caller_is_in(gid)
-    }
-
-    /// Records a read. The kernel keeps no access times for FUSE, so only reads that get here count.
-    pub(crate) fn note_access(&self, of_directory: bool) {
-        let policy = self.settings().atime_policy(of_directory);
-        if policy != posix::AtimePolicy::Never
-            && self.attr().is_ok_and(|attr| policy.is_due(&attr, self.cx.now()))
-        {
-            let mut changes = SetAttr::default();
-            changes.atime = Some(self.cx.now());
-            // A full or read-only volume must still be readable.
-            let _ = self.fs.setattr(self.cx, self.ino, &changes);
-        }
+        let outcome = self.request.setattr(self.ino, changes, how);
+        if is_writeback { outcome.map_err(as_lost_write) } else { outcome }
     }
 
     pub(super) fn readlink(&self) -> Result<Vec<u8>> {
-        self.fs.readlink(self.cx, self.ino).inspect(|_| self.note_access(false))
+        self.fs.readlink(self.cx, self.ino).inspect(|_| self.request.note_access(self.ino, false))
     }
 
     pub(super) fn statfs(&self) -> Result<StatfsOut> {
-        self.references().await_forgets();
-        let (usage, block_bytes) = (self.fs.statfs(self.cx)?, self.session.config.block_bytes);
+        let (usage, block_bytes) = (self.request.statfs()?, self.core().config.block_bytes);
         Ok(StatfsOut {
             blocks: usage.blocks,
             bfree: usage.blocks_free,

@@ -1,15 +1,26 @@
 //! The contents of regular files.
 
 use rustix::fs::{FallocateFlags, OFlags};
-use wappa::{Attr, Errno, Extent, Fallocate, Ino, InodeFlags, Result, Seek, SetAttr, Span, posix};
+use wappa::{Attr, Errno, Extent, Fallocate, Result, Seek, Span};
+use wappa_core::{WriteOptions, open_flags};
 
 use super::Call;
-use crate::abi::{
-    self, BmapIn, BmapOut, FallocateIn, LseekIn, LseekOut, ReadIn, WriteIn, WriteOut,
-};
+use crate::abi::{self, ReadIn, structures};
 use crate::notifier::Notice;
 use crate::reply::Answer;
 use crate::request::Body;
+
+structures! {
+    WriteIn = fuse_write_in {
+        fh: u64, offset: u64, size: u32, write_flags: u32, _lock_owner: u64, flags: u32, _pad: u32
+    }
+    WriteOut = fuse_write_out { size: u32, _pad: u32 }
+    FallocateIn = fuse_fallocate_in { _fh: u64, offset: u64, length: u64, mode: u32, _pad: u32 }
+    LseekIn = fuse_lseek_in { _fh: u64, offset: u64, whence: u32, _pad: u32 }
+    LseekOut = fuse_lseek_out { offset: u64 }
+    BmapIn = fuse_bmap_in { block: u64, blocksize: u32, _pad: u32 }
+    BmapOut = fuse_bmap_out { block: u64 }
+}
 
 const SEEK_DATA: u32 = 3;
 const SEEK_HOLE: u32 = 4;
@@ -26,11 +37,11 @@ impl Call<'_> {
         if flags.contains(OFlags::RDWR) && read.read_flags & abi::FUSE_READ_LOCKOWNER == 0 {
             self.admit_fault(Span::new(read.offset, read.size.into()))?;
         }
-        let _moving = self.session.inode_locks.shared(self.ino);
-        out.fill(read.size as usize, |space| self.fs.read(self.cx, self.ino, read.offset, space))?;
+        out.fill(read.size as usize, |space| self.request.read(self.ino, read.offset, space))?;
+        // The kernel keeps no access times for FUSE, so only the reads that get here count.
         // A file that is open only for writing is read to complete a page.
         if !flags.intersects(OFlags::NOATIME | OFlags::WRONLY) {
-            self.note_access(false);
+            self.request.note_access(self.ino, false);
         }
         Ok(())
     }
@@ -50,57 +61,32 @@ impl Call<'_> {
     }
 
     fn store(&self, write: &WriteIn, data: &[u8]) -> Result<WriteOut> {
-        let room = self.session.config.max_file_bytes.saturating_sub(write.offset);
-        let cached = write.write_flags & abi::FUSE_WRITE_CACHE != 0;
-        let flags = OFlags::from_bits_retain(write.flags);
-        // Writeback has no way to succeed in part.
-        if room < data.len() as u64 && (cached || room == 0) {
-            return Err(Errno::EFBIG);
-        }
-        let data = &data[..room.min(data.len() as u64) as usize];
-
-        if self.settings().caches_writes() {
+        if self.caches_writes() {
             // A write can take a block at each end.
             self.is_low_after(data.len() as u64 + 2 * self.block_bytes());
         }
-
-        let _moving = self.session.inode_locks.shared(self.ino);
-        let file = self.attr()?;
-        // A cached write has been admitted already.
-        if !cached && flags.contains(OFlags::APPEND) {
-            posix::may_extend(&file)?;
-        } else if !cached {
-            posix::may_alter(&file)?;
-        }
-        let offset = self.true_offset(write, &file);
-        self.note_change(&file, write.write_flags & abi::FUSE_WRITE_KILL_SUIDGID != 0)?;
-        let cx = &self.cx.direct(!cached && flags.contains(OFlags::DIRECT));
-        let len = match self.with_freed_space(|| self.fs.write(cx, self.ino, offset, data)) {
-            Ok(()) => data.len() as u64,
-            // What has extended the file counts, as a short write.
-            Err(errno) if !cached => {
-                let end = self.attr().map_or(0, |now| now.size);
-                let len = end.saturating_sub(offset).min(data.len() as u64);
-                Some(len).filter(|&len| len > 0 && end > file.size).ok_or(errno)?
-            }
-            Err(errno) => return Err(errno),
+        let is_writeback = write.write_flags & abi::FUSE_WRITE_CACHE != 0;
+        let how = WriteOptions {
+            flags: open_flags(write.flags),
+            is_writeback,
+            drops_privileges: write.write_flags & abi::FUSE_WRITE_KILL_SUIDGID != 0,
+            // The kernel syncs after a write by itself, unless the file bypasses its cache.
+            is_synchronous: !is_writeback
+                && OFlags::from_bits_retain(write.flags).intersects(OFlags::SYNC)
+                && self.open_files().get(write.fh).is_ok_and(|it| self.bypasses_cache(it.flags)),
         };
-        // The kernel syncs after a write by itself, unless the file bypasses its cache.
-        let is_synchronous = !cached
-            && flags.intersects(OFlags::SYNC)
-            && self.open_files().get(write.fh).is_ok_and(|it| self.bypasses_cache(it.flags));
-        if is_synchronous || file.flags.contains(InodeFlags::SYNC) {
-            self.fs.fsync(self.cx, self.ino, false)?;
-        }
-        Ok(WriteOut { size: len as u32, _pad: 0 })
+        let _lock = self.request.lock_shared(self.ino);
+        let file = self.attr()?;
+        let written = self.request.write(&file, self.true_offset(write, &file), data, how)?;
+        Ok(WriteOut { size: written.len as u32, _pad: 0 })
     }
 
     /// An append must not overwrite another because the kernel has been misled about the size.
     fn true_offset(&self, write: &WriteIn, file: &Attr) -> u64 {
         let is_append = OFlags::from_bits_retain(write.flags).contains(OFlags::APPEND)
             && write.write_flags & abi::FUSE_WRITE_CACHE == 0
-            && !self.settings().caches_writes();
-        let offset = match self.attempt.earlier.map(|mark| mark.noted.0) {
+            && !self.caches_writes();
+        let offset = match self.request.note_from_last_attempt() {
             _ if !is_append => return write.offset,
             Some(noted @ 1..) => noted,
             None if write.offset < file.size && self.open_files().is_size_doubtful(self.ino) => {
@@ -108,7 +94,7 @@ impl Call<'_> {
             }
             _ => write.offset,
         };
-        self.attempt.note(Ino(offset));
+        self.request.leave_note(offset);
         if offset != write.offset {
             self.session.notifier.post(Notice::Inode(self.ino));
         }
@@ -125,53 +111,15 @@ impl Call<'_> {
             _ => return Err(Errno::EOPNOTSUPP),
         };
         let span = Span::new(request.offset, request.length);
-        if span.end() > self.session.config.max_file_bytes {
-            return Err(Errno::EFBIG);
-        }
-        if how != Fallocate::Punch && self.settings().caches_writes() {
+        if how != Fallocate::Punch && self.caches_writes() {
             self.write_back_if_low_after(span.len);
         }
-        let _resizing = self.session.inode_locks.exclusive([self.ino]);
-        let file = self.attr()?;
-        match how {
-            Fallocate::Allocate { .. } => posix::may_extend(&file)?,
-            _ => posix::may_alter(&file)?,
-        }
-        self.note_change(&file, false)?;
-        let outcome = self.with_freed_space(|| self.fs.fallocate(self.cx, self.ino, span, how));
+        let outcome = self.request.fallocate(self.ino, span, how);
         // The kernel keeps its cache after a failure, though a part of the range may be zeros.
         if outcome.is_err() && !matches!(how, Fallocate::Allocate { .. }) {
             self.session.notifier.post(Notice::Inode(self.ino));
         }
         outcome
-    }
-
-    /// Changes the attributes that go with a change of data, where the kernel leaves that to us.
-    fn note_change(&self, file: &Attr, drop_privileges: bool) -> Result<()> {
-        let mut changes = SetAttr::default();
-        if drop_privileges {
-            changes.permissions = self.without_privileges(file);
-        }
-        if !self.settings().caches_writes() {
-            let now = Some(self.cx.now());
-            changes.mtime = now.filter(|&now| now != file.mtime);
-            changes.ctime = now.filter(|&now| now != file.ctime);
-        }
-        if changes != SetAttr::default() {
-            self.fs.setattr(self.cx, self.ino, &changes)?;
-        }
-        Ok(())
-    }
-
-    /// An `unlink` returns before its `forget` has freed the space, and the next write may need it.
-    pub(super) fn with_freed_space(&self, attempt: impl Fn() -> Result<()>) -> Result<()> {
-        match attempt() {
-            Err(Errno::ENOSPC) => {
-                self.references().await_forgets();
-                attempt()
-            }
-            outcome => outcome,
-        }
     }
 
     pub(super) fn seek(&self, seek: LseekIn) -> Result<LseekOut> {
@@ -182,19 +130,18 @@ impl Call<'_> {
         };
         // Otherwise cached data would pass for a hole, and `cp` would leave it out.
         self.session.collect_cached_writes_of(self.ino);
-        let _moving = self.session.inode_locks.shared(self.ino);
-        Ok(LseekOut { offset: self.fs.seek(self.cx, self.ino, seek.offset, target)? })
+        Ok(LseekOut { offset: self.request.seek(self.ino, seek.offset, target)? })
     }
 
     /// Block zero stands for "none".
     pub(super) fn bmap(&self, bmap: BmapIn) -> Result<BmapOut> {
         let block_bytes = u64::from(bmap.blocksize).max(1);
         let offset = bmap.block.checked_mul(block_bytes).ok_or(Errno::EINVAL)?;
-        if offset >= self.session.config.max_file_bytes {
+        if offset >= self.core().config.max_file_bytes {
             return Ok(BmapOut { block: 0 });
         }
         self.session.collect_cached_writes_of(self.ino);
-        let _moving = self.session.inode_locks.shared(self.ino);
+        let _lock = self.request.lock_shared(self.ino);
         let mapping = self.fs.map(self.cx, self.ino, Span::new(offset, 1))?;
         let address = match mapping.extent {
             Extent::Written(start) if mapping.device == 0 => {

@@ -1,17 +1,17 @@
-//! The hidden directory through which the kernel opens a file that another door has open.
+//! The hidden directory through which the kernel opens a file that a direct client has open.
 //!
 //! `NUMBER` there is that file. Where its permissions no longer allow what the first open did,
 //! creating `NUMBER.new` gives it all the same: the kernel checks nothing of a file that it believes
 //! new.
 
 use wappa::{Attr, Errno, FileType, Ino, Mode, Name, OpenFlags, Result};
+use wappa_core::open_flags;
 
-use super::{Call, open_flags};
-use crate::abi::{CreateIn, EntryOut, op};
+use super::{Call, op};
+use crate::abi::{CreateIn, EntryOut};
 use crate::notifier::Notice;
 use crate::reply::Answer;
 use crate::request::Body;
-use crate::{Footprint, Visit};
 
 pub const HANDLES: Ino = Ino(u64::MAX - 1);
 const DIR: Attr = Attr::new(HANDLES, Mode::new(FileType::Directory, 0o333));
@@ -19,7 +19,7 @@ const DIR: Attr = Attr::new(HANDLES, Mode::new(FileType::Directory, 0o333));
 impl Call<'_> {
     pub(super) fn is_handles_dir(&self, name: &[u8]) -> bool {
         self.ino == Ino::ROOT
-            && self.other_door().is_some_and(|it| it.handles_dir().as_bytes() == name)
+            && self.core().direct().is_some_and(|it| it.handles_dir().as_bytes() == name)
     }
 
     pub(super) fn handles_dir(&self) -> EntryOut {
@@ -53,7 +53,8 @@ impl Call<'_> {
                     }
                     wappa::posix::may_open(attr, flags)?;
                     self.refresh_shared_cache(attr.ino);
-                    let opened = self.opened(attr.ino, self.open_once(attr.ino, flags)?, flags)?;
+                    let opened =
+                        self.opened(attr.ino, self.request.open_once(attr.ino, flags)?, flags)?;
                     self.open_files().doubt_size(attr.ino);
                     out.put(&self.passing_entry(attr))?;
                     out.put(&opened)
@@ -69,23 +70,24 @@ impl Call<'_> {
         number: &[u8],
         then: impl FnOnce(&Attr, OpenFlags) -> Result<()>,
     ) -> Result<()> {
-        let (visit, door) = (Visit(*self), self.other_door().ok_or(Errno::ENOENT)?);
+        let direct = self.core().direct().ok_or(Errno::ENOENT)?;
         let number = str::from_utf8(number).ok().and_then(|it| u64::from_str_radix(it, 16).ok());
-        let found = number.and_then(|number| door.pin_handle(&visit, number, self.cx.caller()));
+        let found = number.and_then(|number| direct.pin_handle(&self.request, number));
         let (ino, granted) = found.ok_or(Errno::ENOENT)?;
-        let turn = door.take_turn(&visit, Footprint::Changes(&[ino]));
+        self.request.lock(&[ino]);
         // A directory has one dentry, which the kernel would move here. A removed one has no other use.
         let may_be_here = |attr: &Attr| !attr.mode.is_dir() || attr.nlink == 0;
-        let outcome = self.fs.getattr(self.cx, ino).and_then(|attr| {
-            if may_be_here(&attr) { then(&attr, granted) } else { Err(Errno::EACCES) }
+        let outcome = self.request.getattr(ino).and_then(|attr| {
+            if !may_be_here(&attr) {
+                return Err(Errno::EACCES);
+            }
+            then(&attr, granted).map(|()| _ = self.request.refer_to(attr).keep())
         });
         if outcome.is_ok() {
-            self.hold(ino);
             // Otherwise this name would keep the file alive after its last real one.
             self.session.notifier.post(Notice::Entry(HANDLES, name.as_bytes().to_vec()));
         }
-        drop(turn);
-        visit.unpin(ino);
+        self.request.unpin(ino);
         outcome
     }
 

@@ -1,17 +1,22 @@
 //! The ioctls that every file system shares. The others go to the file system.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use rustix::ioctl::opcode;
-use wappa::{Errno, Features, InodeFlags, OpenFlags, Result, SetAttr, Span, host};
+use wappa::{Errno, Features, InodeFlags, OpenFlags, Result, Span, host};
+use wappa_core::callers;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Call;
-use crate::abi::{FUSE_IOCTL_DIR, IoctlIn, IoctlOut};
-use crate::callers;
+use crate::abi::{FUSE_IOCTL_DIR, structures};
 use crate::descriptor::CallersFile;
 use crate::reply::Answer;
 use crate::request::Body;
+
+structures! {
+    IoctlIn = fuse_ioctl_in {
+        fh: u64, flags: u32, cmd: u32, _arg: u64, in_size: u32, out_size: u32
+    }
+    IoctlOut = fuse_ioctl_out { result: u32, _rest: [u32; 3] }
+}
 
 const FS_IOC_GETFLAGS: u32 = opcode::read::<usize>(b'f', 1);
 const FS_IOC_SETFLAGS: u32 = opcode::write::<usize>(b'f', 2);
@@ -50,11 +55,6 @@ struct TrimRange {
     min_len: u64,
 }
 
-/// Whether a command changes what the inode allows.
-pub(super) fn restricts(command: u32) -> bool {
-    matches!(command, FS_IOC_SETFLAGS | FS_IOC_FSSETXATTR | FS_IOC_SHUTDOWN)
-}
-
 fn load<T: FromBytes>(argument: &[u8]) -> Result<T> {
     T::read_from_prefix(argument).map(|(value, _)| value).map_err(|_| Errno::EINVAL)
 }
@@ -86,9 +86,9 @@ impl Call<'_> {
                 store(&mut argument, trimmed)?;
             }
             FS_IOC_SHUTDOWN => self.shut_down()?,
-            _ if self.other_door().is_some_and(|it| it.ioctl(self.ino, cmd, &mut argument)) => {}
+            _ if self.core().direct().is_some_and(|it| it.ioctl(self.ino, cmd, &mut argument)) => {}
             // Only the file system knows what it would mean to do this twice.
-            _ if self.is_resumed() => return Err(Errno::EINTR),
+            _ if self.request.is_resumed() => return Err(Errno::EINTR),
             _ => {
                 let file = self.callers_file(fh, flags)?;
                 result = host::ioctl(self.fs, self.cx, &file, self.ino, cmd, &mut argument)?;
@@ -101,25 +101,26 @@ impl Call<'_> {
     fn callers_file(&self, fh: u64, request_flags: u32) -> Result<CallersFile<'_>> {
         let is_dir = request_flags & FUSE_IOCTL_DIR != 0;
         let flags = if is_dir { OpenFlags::READ } else { self.open_files().get(fh)?.flags };
-        let (device, thread) = (&self.session.device_number, self.cx.caller().pid);
+        let (device, thread) = (&self.core().device_number, self.cx.caller().pid);
         Ok(CallersFile { device, thread, ino: self.ino, flags })
     }
 
     fn inode_flags(&self) -> Result<InodeFlags> {
-        if self.has(Features::INODE_FLAGS) { Ok(self.attr()?.flags) } else { Err(Errno::ENOTTY) }
+        if self.request.has(Features::INODE_FLAGS) {
+            Ok(self.attr()?.flags)
+        } else {
+            Err(Errno::ENOTTY)
+        }
     }
 
     /// The kernel has checked the caller's right to this.
     fn set_inode_flags(&self, flags: InodeFlags) -> Result<()> {
         self.inode_flags()?;
-        let mut changes = SetAttr::default();
-        changes.flags = Some(flags);
-        changes.ctime = Some(self.cx.now());
         // Dropping the pages also makes the next store through a mapping fault.
         if flags.intersects(InodeFlags::IMMUTABLE | InodeFlags::APPEND) {
             self.session.collect_cached_writes_of(self.ino);
         }
-        self.fs.setattr(self.cx, self.ino, &changes)?;
+        self.request.set_flags(self.ino, flags)?;
         self.session.expire_attributes(self.ino);
         Ok(())
     }
@@ -152,12 +153,7 @@ impl Call<'_> {
     /// says whether to commit first. Committing is right for every value.
     fn shut_down(&self) -> Result<()> {
         self.require_administrator()?;
-        if let Err(errno) = self.sync() {
-            log::warn!("cannot commit before shutting down: {errno}");
-        }
-        self.session.connection.log.doom();
-        self.session.shut_down.store(true, Relaxed);
-        self.fs.shutdown(self.cx);
+        self.request.shut_down(self.ino);
         Ok(())
     }
 

@@ -4,7 +4,13 @@
 use wappa::{Errno, Lock, LockKind, Result};
 
 use super::Call;
-use crate::abi::{FileLock, InterruptIn, LkIn};
+use crate::abi::structures;
+
+structures! {
+    FileLock = fuse_file_lock { start: u64, end: u64, r#type: u32, pid: u32 }
+    LkIn = fuse_lk_in { fh: u64, owner: u64, lk: FileLock, _lk_flags: u32, _pad: u32 }
+    InterruptIn = fuse_interrupt_in { unique: u64 }
+}
 
 /// In the order of `F_RDLCK`, `F_WRLCK` and `F_UNLCK`.
 const KINDS: [LockKind; 3] = [LockKind::Read, LockKind::Write, LockKind::Unlock];
@@ -36,7 +42,7 @@ impl Call<'_> {
         self.open_files().add_lock_owner(request.fh, lock.owner)?;
         let attempt = || self.fs.setlk(self.cx, self.ino, &lock);
         if may_wait {
-            waits.wait(&self.session.pool, self.attempt.unique, attempt)?;
+            waits.wait(&self.session.pool, self.unique, attempt)?;
         } else {
             attempt()?;
         }

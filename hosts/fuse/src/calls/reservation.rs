@@ -12,13 +12,13 @@ impl Call<'_> {
     /// Counts `bytes` as used, and returns whether space is low then.
     pub(super) fn is_low_after(&self, bytes: u64) -> bool {
         let space = &self.session.free_space;
-        // Another door uses space without telling.
-        if space.has_credit_for(bytes.max(1)) && !self.settings().is_shared {
+        // The direct transport uses space without telling.
+        if space.has_credit_for(bytes.max(1)) && !self.is_shared() {
             return false;
         }
         let Ok(usage) = self.fs.statfs(self.cx) else { return space.is_low() };
         let has_run_low = space.update(&usage, self.block_bytes(), bytes);
-        if has_run_low && self.settings().caches_writes() {
+        if has_run_low && self.caches_writes() {
             for ino in self.open_files().being_written() {
                 self.session.expire_attributes(ino);
                 // A mapped page then has to be read again before the next store.
@@ -44,16 +44,16 @@ impl Call<'_> {
         if outcome == Err(Errno::ENOSPC) {
             // Reservations allow for the worst case, and a deleted file's space may be on its way.
             self.session.collect_cached_writes_of(self.ino);
-            self.references().await_forgets();
+            self.request.await_forgets();
             outcome = self.reserve(write);
         }
-        if outcome == Err(Errno::EOPNOTSUPP) { self.promise(write) } else { outcome }
+        if outcome == Err(Errno::EOPNOTSUPP) { self.admit_by_count(write) } else { outcome }
     }
 
     /// It cannot wait for cached writes, since the kernel holds a page's lock.
     pub(super) fn reserve_for_fault(&self, span: Span) -> Result<()> {
         let write = Write { place: Place::At(span.offset), len: span.len };
-        match self.with_freed_space(|| self.reserve(write)) {
+        match self.request.using_space(0, || self.reserve(write)) {
             Err(Errno::EOPNOTSUPP) if self.free_bytes()? >= span.len => Ok(()),
             Err(Errno::EOPNOTSUPP) => Err(Errno::ENOSPC),
             outcome => outcome,
@@ -62,8 +62,14 @@ impl Call<'_> {
 
     /// Reserves all or nothing. It gives `EOPNOTSUPP` if the place is unknown or the file system is
     /// streamed.
-    fn reserve(&self, Write { place, len }: Write) -> Result<()> {
-        let _alone = self.session.inode_locks.exclusive([self.ino]);
+    fn reserve(&self, write: Write) -> Result<()> {
+        self.request.lock(&[self.ino]);
+        let outcome = self.reserve_locked(write);
+        self.request.attempt.unlock();
+        outcome
+    }
+
+    fn reserve_locked(&self, Write { place, len }: Write) -> Result<()> {
         let span = match place {
             Place::At(offset) => Span::new(offset, len),
             // It lands after the appends that were admitted before, in whatever order those come.
@@ -74,7 +80,7 @@ impl Call<'_> {
             }
             Place::Unknown => return Err(Errno::EOPNOTSUPP),
         };
-        if span.end() > self.session.config.max_file_bytes {
+        if span.end() > self.core().config.max_file_bytes {
             return Err(Errno::EFBIG);
         }
         let mut fresh = Vec::new();
@@ -93,7 +99,7 @@ impl Call<'_> {
     fn reserve_pages(&self, span: Span, fresh: &mut Vec<Span>) -> Result<()> {
         let page_bytes = rustix::param::page_size() as u64;
         let mut offset = span.offset - span.offset % page_bytes;
-        let end = span.end().next_multiple_of(page_bytes).min(self.session.config.max_file_bytes);
+        let end = span.end().next_multiple_of(page_bytes).min(self.core().config.max_file_bytes);
         while offset < end && span.len > 0 {
             let mapping = match self.fs.reserve(self.cx, self.ino, Span::new(offset, end - offset))
             {
@@ -107,15 +113,15 @@ impl Call<'_> {
     }
 
     /// Stands in for a reservation, by adding up what has been admitted.
-    fn promise(&self, write: Write) -> Result<()> {
-        let (promised, most) =
-            (&self.session.free_space.promised, write.len + 2 * self.block_bytes());
-        if promised.fetch_add(most, SeqCst) + most <= self.free_bytes()? {
+    fn admit_by_count(&self, write: Write) -> Result<()> {
+        let (admitted, most) =
+            (&self.session.free_space.admitted, write.len + 2 * self.block_bytes());
+        if admitted.fetch_add(most, SeqCst) + most <= self.free_bytes()? {
             return Ok(());
         }
-        let settled = promised.load(SeqCst);
+        let settled = admitted.load(SeqCst);
         self.session.collect_cached_writes();
-        let _ = promised.fetch_update(SeqCst, SeqCst, |it| Some(it.saturating_sub(settled)));
+        let _ = admitted.fetch_update(SeqCst, SeqCst, |it| Some(it.saturating_sub(settled)));
         let file = self.attr()?;
         let start = match write.place {
             Place::At(offset) if file.allocated >= file.size => Some(offset),
@@ -126,7 +132,7 @@ impl Call<'_> {
         let needed = start.map_or(blocks(write.len), |start| {
             blocks(start + write.len).saturating_sub(blocks(file.size).max(start))
         });
-        if needed > 0 && promised.fetch_add(needed, SeqCst) + needed > self.free_bytes()? {
+        if needed > 0 && admitted.fetch_add(needed, SeqCst) + needed > self.free_bytes()? {
             return Err(Errno::ENOSPC);
         }
         Ok(())
@@ -134,9 +140,9 @@ impl Call<'_> {
 
     /// Whether a write to `span` might have to allocate.
     pub(super) fn needs_space(&self, span: Span) -> bool {
-        let _moving = self.session.inode_locks.shared(self.ino);
+        let _lock = self.request.lock_shared(self.ino);
         let mut offset = span.offset;
-        while offset < span.end() && !self.has(Features::COPY_ON_WRITE) {
+        while offset < span.end() && !self.request.has(Features::COPY_ON_WRITE) {
             let Ok(mapping) = self.fs.map(self.cx, self.ino, Span::new(offset, 1)) else {
                 let hole = self.fs.seek(self.cx, self.ino, offset, Seek::Hole);
                 return hole.is_ok_and(|hole| hole < span.end());
@@ -151,9 +157,9 @@ impl Call<'_> {
 
     /// Gives back what was reserved and not written, unless the file has a new writer already.
     pub(super) fn unreserve_all(&self) {
-        let _alone = self.session.inode_locks.exclusive([self.ino]);
+        self.request.lock(&[self.ino]);
         if !self.open_files().has_writers(self.ino) {
-            let all = Span::new(0, self.session.config.max_file_bytes);
+            let all = Span::new(0, self.core().config.max_file_bytes);
             if let Err(errno) = self.fs.unreserve(self.cx, self.ino, all) {
                 log::warn!("cannot give back the reservations of inode {}: {errno}", self.ino.0);
             }
@@ -165,6 +171,6 @@ impl Call<'_> {
     }
 
     pub(super) fn block_bytes(&self) -> u64 {
-        self.session.config.block_bytes.into()
+        self.core().config.block_bytes.into()
     }
 }

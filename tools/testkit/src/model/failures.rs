@@ -1,8 +1,12 @@
 //! Making a read, a write, a flush or an allocation fail beneath the file system, and going on.
 
+use std::sync::Arc;
+
+use wappa::host::{Observer, observed};
+use wappa::op::{Op, Reply};
 use wappa::pages::Pages;
 use wappa::sync::Mutex;
-use wappa::{Fallocate, FileType, RenameMode, Span, SyncLevel, XattrMode};
+use wappa::{Context, Fallocate, FileSystem, FileType, RenameMode, Span, SyncLevel, XattrMode};
 
 use super::shrink::guarded;
 use super::{At, Fault, Id, Label, Origin, Rig, Step, Verdict, Writing};
@@ -47,6 +51,13 @@ impl Injector {
         self.0.lock().filter(|&(_, left)| left > 0).map(|(what, _)| what)
     }
 
+    /// If a read is still to fail, makes sure that the next call has to read.
+    pub fn empty_cache(&self, fs: &dyn FileSystem) {
+        if self.pending() == Some(Failing::Disk(Io::Read)) {
+            fs.shrink(u64::MAX);
+        }
+    }
+
     pub fn has_struck(&self) -> bool {
         self.0.lock().is_some_and(|(_, left)| left == 0)
     }
@@ -80,6 +91,26 @@ impl Injector {
         };
         *self.0.lock() = Some((what, left));
         (result, left == 0)
+    }
+}
+
+/// Empties the cache again before each change, since the core's checks have just filled it.
+pub(super) struct ColdCache(Arc<Injector>);
+
+impl ColdCache {
+    pub fn over(fs: Box<dyn FileSystem>, injector: &Arc<Injector>) -> Box<dyn FileSystem> {
+        observed(fs, ColdCache(injector.clone()))
+    }
+}
+
+impl Observer for ColdCache {
+    fn wants_reads(&self) -> bool {
+        false
+    }
+
+    fn observe(&self, fs: &dyn FileSystem, cx: &Context, op: &Op) -> wappa::Result<Reply> {
+        self.0.empty_cache(fs);
+        op.apply(fs, cx)
     }
 }
 

@@ -32,6 +32,7 @@ pub(crate) mod shrink;
 mod step;
 mod survey;
 mod threads;
+mod transport;
 mod tree;
 mod volume;
 

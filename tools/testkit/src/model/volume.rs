@@ -1,6 +1,9 @@
 //! The file system under test, mounted in this process and reached only through `Op`s.
+//!
+//! The calls of a test's steps go through the hosts' core. Those that examine the result go straight
+//! to the file system, so that no fault of the core can hide itself.
 
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use fastrand::Rng;
 use wappa::block::{BlockDevice, Geometry};
@@ -11,9 +14,10 @@ use wappa::{
     Format, Handover, Mount, Options, PrivateChange, Recorder, Result, Start, Takeover, Timestamp,
 };
 
-use super::failures::Injector;
-use super::{Driving, Failing, Rig, Step, Verdict};
-use crate::{Image, Io, MemoryJournal, SimDisk};
+use super::failures::{ColdCache, Injector};
+use super::transport::Transport;
+use super::{Driving, Rig, Step, Verdict};
+use crate::{Image, MemoryJournal, SimDisk};
 
 /// What a new disk holds. No test writes this byte, since it is even.
 const BLANK: u8 = 0xee;
@@ -46,18 +50,26 @@ pub trait Answer: TryFrom<Reply, Error = Errno> {}
 
 impl<T: TryFrom<Reply, Error = Errno>> Answer for T {}
 
+/// How a call reaches the file system.
+#[derive(Clone, Copy)]
+pub enum Route<'a> {
+    /// As an application's would.
+    Core,
+    /// Past the core, with these changes of a layer's.
+    Straight(&'a [PrivateChange<'a>]),
+}
+
 pub struct Volume {
     pub rig: Rig,
     pub disk: Option<Arc<SimDisk>>,
     pub config: Config,
-    pub(super) injector: Injector,
-    fs: Box<dyn FileSystem>,
+    pub(super) injector: Arc<Injector>,
+    transport: Transport,
     pages: Arc<Pages>,
     journal: Option<Arc<MemoryJournal>>,
-    /// While `fs` is the shadow, how many more steps it serves.
+    /// While the shadow serves, how many more steps it serves.
     shadow_steps: Option<u32>,
     dice: Dice,
-    renames: std::sync::Mutex<()>,
 }
 
 impl Volume {
@@ -104,9 +116,16 @@ impl Volume {
         let fs = rig.declaration.init(&dice.context(Timestamp(2)), &mount);
         let fs = driven(rig, &journal, fs, &mount)
             .map_err(|failure| format!("mount failed: {failure}"))?;
-        let (rig, config, pages, renames) = (rig.clone(), fs.config(), mount.pages, ().into());
+        let (rig, config, pages) = (rig.clone(), fs.config(), mount.pages);
         let (injector, shadow_steps) = Default::default();
-        Ok(Volume { rig, disk, config, injector, fs, pages, journal, shadow_steps, dice, renames })
+        let transport = Transport::new(ColdCache::over(fs, &injector))?;
+        Ok(Volume { rig, disk, config, injector, transport, pages, journal, shadow_steps, dice })
+    }
+
+    fn switch_to(&mut self, (fs, pages): (Box<dyn FileSystem>, Arc<Pages>)) -> Verdict {
+        self.transport.replace(ColdCache::over(fs, &self.injector))?;
+        self.pages = pages;
+        Ok(())
     }
 
     /// The same mount, for a successor.
@@ -137,7 +156,8 @@ impl Volume {
         let disputes = journal.disputes();
         ensure!(disputes.is_empty(), "the shadow disputes {}", disputes.join("\n  and "));
         if steps > 0 {
-            ((self.fs, self.pages), self.shadow_steps) = (started, Some(steps));
+            self.switch_to(started)?;
+            self.shadow_steps = Some(steps);
         }
         Ok(())
     }
@@ -154,7 +174,7 @@ impl Volume {
             matches!(step, Fsync(..) | Sync(_) | Probe(..) | Remount | Upgrade | PowerCut(_));
         self.shadow_steps = steps.checked_sub(1).filter(|_| !may_sync);
         if self.shadow_steps.is_none() {
-            (self.fs, self.pages) = self.resume(self.rig.declaration)?;
+            self.switch_to(self.resume(self.rig.declaration)?)?;
         }
         Ok(())
     }
@@ -164,16 +184,17 @@ impl Volume {
         let (cx, mut handover) = (self.dice.context(Timestamp(2)), Handover::default());
         let mount = self.describe_again()?;
         let explain = |failure| format!("an upgrade failed: {failure}");
-        self.fs.prepare_handover(&cx).map_err(explain)?;
+        self.transport.with_fs(|fs| fs.prepare_handover(&cx)).map_err(explain)?;
         let before = self.position();
-        self.fs.hand_over(&cx, &mut handover).map_err(explain)?;
+        self.transport.with_fs(|fs| fs.hand_over(&cx, &mut handover)).map_err(explain)?;
         let state = handover.finish().map_err(explain)?;
         let take_over = |takeover| self.rig.declaration.take_over(&cx, &mount, &takeover);
         let fs =
             driven(&self.rig, &self.journal, Takeover::new(&state).and_then(take_over), &mount);
-        self.fs = fs.map_err(explain)?;
+        let fs = fs.map_err(explain)?;
+        ensure!(fs.config() == self.config, "an upgrade changed the configuration");
+        self.transport.replace(ColdCache::over(fs, &self.injector))?;
         ensure!(self.position() == before, "an upgrade wrote to the disk");
-        ensure!(self.fs.config() == self.config, "an upgrade changed the configuration");
         mount.pages.take_from(&self.pages);
         self.pages = mount.pages;
         Ok(())
@@ -210,28 +231,25 @@ impl Volume {
         self.disk.as_ref().map_or(0, |disk| disk.position())
     }
 
-    /// Keeps renames between directories one at a time.
-    pub fn lock_renames(&self) -> MutexGuard<'_, ()> {
-        self.renames.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Makes a call, and makes it again if [`Step::Fail`] has failed it.
-    pub fn call(&self, now: Timestamp, private: &[PrivateChange], op: &Op) -> Result<Reply> {
-        self.call_once(now, private, op).unwrap_or_else(|| self.call(now, private, op))
+    pub fn call(&self, now: Timestamp, route: Route, op: &Op) -> Result<Reply> {
+        self.call_once(now, route, op).unwrap_or_else(|| self.call(now, route, op))
     }
 
     /// Makes a call, by way of its encoding. `None` means that [`Step::Fail`] has failed it.
-    pub fn call_once(
-        &self,
-        now: Timestamp,
-        private: &[PrivateChange],
-        op: &Op,
-    ) -> Option<Result<Reply>> {
-        if self.injector.pending() == Some(Failing::Disk(Io::Read)) {
-            self.fs.shrink(u64::MAX);
-        }
-        let cx = self.dice.context(now).carrying(private);
-        let call = || Op::decode(&op.encode()?)?.apply(&*self.fs, &cx);
+    pub fn call_once(&self, now: Timestamp, route: Route, op: &Op) -> Option<Result<Reply>> {
+        self.transport.with_fs(|fs| self.injector.empty_cache(fs));
+        let cx = self.dice.context(now);
+        let call = || {
+            let bytes = op.encode()?;
+            let op = Op::decode(&bytes)?;
+            match route {
+                Route::Core => self.transport.call(cx, &op),
+                Route::Straight(private) => {
+                    self.transport.with_fs(|fs| op.apply(fs, &cx.carrying(private)))
+                }
+            }
+        };
         let (result, has_struck) = self.injector.during(self.disk.as_deref(), &self.pages, call);
         if let Some(trace) = &self.rig.trace {
             let remark = if has_struck { ", with the failure" } else { "" };
@@ -241,9 +259,9 @@ impl Volume {
         (!is_injected).then_some(result)
     }
 
-    /// Makes a call that dates nothing.
+    /// Makes a call that dates nothing, past the core.
     pub fn ask<T: Answer>(&self, op: &Op) -> Result<T> {
-        self.call(Timestamp(4), &[], op)?.try_into()
+        self.call(Timestamp(4), Route::Straight(&[]), op)?.try_into()
     }
 
     /// Likewise, and it must succeed.

@@ -19,13 +19,13 @@ impl Call<'_> {
         self.check_access(&pin.attr, Access::READ)?;
         self.check_unwatched(pin.attr.ino)?;
         let dir = Opened::new(key, pin.attr.ino, Handle(0), OpenFlags::empty(), false);
-        self.door.add_handle(self.client, dir).map_err(|_| Error::Declined)?;
+        self.transport.add_handle(self.client, dir).map_err(|_| Error::Declined)?;
         let attr = pin.keep();
         Ok(Answer::Opened { attr, lease: self.lease(attr.ino), may_park: false })
     }
 
     pub(super) fn locate_directory(&mut self, dir: &Opened) -> Result<Answer> {
-        self.held.following = Some(self.door.turns.shape.read());
+        self.request.lock_tree_shared();
         require(dir.is_directory() && self.fs.getattr(self.cx, dir.ino)?.nlink > 0)?;
         let (mut ino, mut path) = (dir.ino, b".".to_vec());
         while ino != Ino::ROOT {
@@ -39,13 +39,11 @@ impl Call<'_> {
     }
 
     fn name_in(&self, dir: Ino, wanted: Ino) -> Result<Vec<u8>> {
-        let _turn = self.door.turns.read(dir);
-        let (handle, mut found) = (self.fs.opendir(self.cx, dir)?, None);
-        let listed = self.visit.list(dir, handle, 0, &mut |name, ino, _, _| {
+        let mut found = None;
+        self.request.open_and_list(dir, 0, &mut |name, ino, _, _| {
             found = (ino == wanted).then(|| name.to_vec());
             if found.is_some() { Break(()) } else { Continue(()) }
-        });
-        self.fs.releasedir(self.cx, dir, handle);
-        Ok(listed.and(found.ok_or(Errno::ENOENT))?)
+        })?;
+        Ok(found.ok_or(Errno::ENOENT)?)
     }
 }

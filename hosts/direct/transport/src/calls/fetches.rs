@@ -1,6 +1,6 @@
 //! A worker's reads that are with the device.
 //!
-//! They hold no turn, so the blocks may be someone else's by the time they arrive. They therefore
+//! They hold no inode lock, so the blocks may be someone else's by the time they arrive. They therefore
 //! arrive in the queue's own memory, and go on to the client only if the file has not changed.
 
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use wappa_queue::Queue;
 use wappa_ring::Answer;
 
 use super::Call;
-use crate::Door;
+use crate::Transport;
 use crate::client::{Client, Ticket};
 use crate::handles::Opened;
 
@@ -65,7 +65,7 @@ impl Fetches {
     /// served anew.
     pub fn complete(
         &mut self,
-        door: &Door,
+        transport: &Transport,
         mut ended: impl FnMut(&Arc<Client>, Ticket, Instant, bool),
     ) {
         self.queue.complete(&mut |tag, bytes| {
@@ -75,7 +75,7 @@ impl Fetches {
                 return;
             };
             let is_same = file.is_open.try_read().is_some_and(|is_open| *is_open)
-                && door.turns.board.grant(file.ino, since).is_some();
+                && transport.leases.grant(file.ino, since).is_some();
             let bytes = bytes.ok().filter(|_| is_same);
             if let Some(bytes) = bytes {
                 client.ring.data(ticket.slot).copy_from(0, bytes);

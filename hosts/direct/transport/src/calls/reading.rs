@@ -9,7 +9,7 @@ use wappa::{Attr, Extent, OpenFlags, Span};
 use wappa_ring::{Answer, DATA_BYTES, Result};
 
 use super::fetches::Fetch;
-use super::{Call, Desk, Served, require};
+use super::{Call, Scratch, Served, require};
 use crate::handles::Opened;
 
 impl Call<'_> {
@@ -18,16 +18,16 @@ impl Call<'_> {
         file: &Arc<Opened>,
         offset: u64,
         len: u32,
-        desk: &mut Desk,
+        scratch: &mut Scratch,
     ) -> Result<Served<Answer>> {
         require(file.flags.contains(OpenFlags::READ) && len as usize <= DATA_BYTES)?;
         self.check_unwatched(file.ino)?;
-        let _turn = self.door.turns.read(file.ino);
-        require(!self.visit.kernel_writes(file.ino))?;
+        let _lock = self.request.lock_shared(file.ino);
+        require(!self.request.core.open_files.has_writers(file.ino))?;
         let attr = self.fs.getattr(self.cx, file.ino)?;
         let counts_every_read = self.note_read(file, &attr);
-        // Nothing changes during its turn.
-        self.since = self.door.turns.board.now();
+        // Nothing changes while the lock is held.
+        self.since = self.transport.leases.now();
         let lease = self.lease(file.ino).filter(|_| !counts_every_read);
         let answer = |len: usize| Answer::Read {
             len: len as u32,
@@ -40,7 +40,7 @@ impl Call<'_> {
         }
 
         let data = self.client.ring.data(self.ticket.slot);
-        if let Some(device) = self.door.mapped_device.get()
+        if let Some(device) = self.transport.mapped_device.get()
             && let Some(address) = self.locate(file, offset, &mut len)?
         {
             let bypass = file.flags.contains(OpenFlags::DIRECT);
@@ -48,7 +48,7 @@ impl Call<'_> {
                 true => Err(io::ErrorKind::WouldBlock.into()),
                 false => data.read_cached(device, address, len),
             };
-            match (cached, &mut desk.fetches) {
+            match (cached, &mut scratch.fetches) {
                 (Ok(len @ 1..), _) => return Ok(Served::Answered(answer(len))),
                 (Err(error), Some(fetches)) if error.kind() == io::ErrorKind::WouldBlock => {
                     let fetch = Fetch::new(self, file, answer(len));
@@ -58,7 +58,7 @@ impl Call<'_> {
                 _ => {}
             }
         }
-        let buffer = desk.buffer(len as u32)?;
+        let buffer = scratch.buffer(len as u32)?;
         let len = self.fs.read(self.cx, file.ino, offset, buffer)?.min(len);
         data.copy_from(0, &buffer[..len]);
         // A file system whose sizes are only a guess may have less.
@@ -71,8 +71,8 @@ impl Call<'_> {
 
     /// Whether a write needs the rest of a block that only the device has.
     pub(super) fn has_to_fetch_edges(&self, file: &Opened, span: Span, size: u64) -> bool {
-        let Some(device) = self.door.mapped_device.get() else { return false };
-        let block_bytes = u64::from(self.visit.config().block_bytes);
+        let Some(device) = self.transport.mapped_device.get() else { return false };
+        let block_bytes = u64::from(self.request.core.config.block_bytes);
         let is_cold = |block| {
             self.locate(file, block, &mut 1).ok().flatten().is_some_and(|address| {
                 let byte = &mut [0];
@@ -104,12 +104,12 @@ impl Call<'_> {
 
     /// Sets the access time if that is due, and returns whether the next read has to as well.
     fn note_read(&self, file: &Opened, attr: &Attr) -> bool {
-        let policy = self.visit.atime_policy();
+        let policy = self.request.core.policy.atime(false);
         if file.no_atime || !self.client.peer.may_write {
             return false;
         }
         if policy.is_due(attr, self.cx.now()) {
-            self.visit.note_access(file.ino, false);
+            self.request.note_access(file.ino, false);
         }
         policy == AtimePolicy::Always
     }

@@ -1,7 +1,7 @@
 //! Following a path. Symbolic links and `..` are the kernel's to follow.
 
 use wappa::{Access, Errno, Ino, Name};
-use wappa_fuse::Pin;
+use wappa_core::Reference;
 use wappa_ring::{Error, Place, Result};
 
 use super::{Call, require};
@@ -17,9 +17,7 @@ impl<'a> Call<'a> {
     /// The directory that a path leads to.
     pub(super) fn walk(&mut self, at: Place) -> Result<Reached<Dir>> {
         require(at.path.len() < PATH_BYTES && !at.path.starts_with(b"/"))?;
-        if self.held.following.is_none() {
-            self.held.following = Some(self.door.turns.shape.read());
-        }
+        self.request.lock_tree_shared();
         let root = self.root()?;
         match self.descend(root, at.base_path) {
             Ok(Ok(base)) if base.attr.ino.0 == at.base => self.descend(base, at.path),
@@ -50,22 +48,6 @@ impl<'a> Call<'a> {
         require(self.rules(dir.features).permits(&dir.attr, Access::WRITE | Access::EXECUTE)?)
     }
 
-    /// What has a name. The caller has the directory's turn.
-    #[inline]
-    pub(super) fn find(&self, dir: &Dir, name: Name) -> Result<Option<Pin<'a>>> {
-        match self.visit.find(dir.attr.ino, name) {
-            Err(Errno::ENOENT) => Ok(None),
-            found => Ok(Some(found?)),
-        }
-    }
-
-    /// Likewise, for a caller that has no turn.
-    #[inline]
-    pub(super) fn look(&self, dir: &Dir, name: Name) -> Result<Option<Pin<'a>>> {
-        let _turn = self.door.turns.read(dir.attr.ino);
-        self.find(dir, name)
-    }
-
     #[inline]
     fn search(&self, dir: Dir, name: &[u8]) -> Result<Dir> {
         let is_hidden =
@@ -75,10 +57,10 @@ impl<'a> Call<'a> {
     }
 
     fn root(&mut self) -> Result<Dir> {
-        match self.door.paths.get(Ino::ROOT, b"") {
+        match self.transport.paths.get(Ino::ROOT, b"") {
             Some(root) => Ok(root),
             None => {
-                let pin = self.visit.pin(self.fs.getattr(self.cx, Ino::ROOT)?);
+                let pin = self.request.refer_to(self.fs.getattr(self.cx, Ino::ROOT)?);
                 Ok(self.remember(Ino::ROOT, b"", pin))
             }
         }
@@ -90,9 +72,12 @@ impl<'a> Call<'a> {
             if name == b"." {
                 continue;
             }
-            dir = match self.door.paths.get(parent, name) {
+            dir = match self.transport.paths.get(parent, name) {
                 Some(known) => known,
-                None => match self.look(&dir, Name::new(name).map_err(|_| Error::Declined)?)? {
+                None => match self
+                    .request
+                    .lookup(parent, Name::new(name).map_err(|_| Error::Declined)?)?
+                {
                     Some(pin) if pin.attr.mode.is_dir() => self.remember(parent, name, pin),
                     Some(_) => return Err(Error::Declined),
                     None => return Ok(Err(parent)),
@@ -102,10 +87,13 @@ impl<'a> Call<'a> {
         Ok(Ok(dir))
     }
 
-    fn remember(&mut self, parent: Ino, name: &[u8], pin: Pin<'a>) -> Dir {
-        let dir = Dir::examine(&self.visit, pin.attr);
-        let spare =
-            if self.is_steady() { self.door.paths.keep(parent, name, dir, pin) } else { Some(pin) };
+    fn remember(&mut self, parent: Ino, name: &[u8], pin: Reference<'a>) -> Dir {
+        let dir = Dir::examine(&self.request, pin.attr);
+        let spare = if self.is_steady() {
+            self.transport.paths.keep(parent, name, dir, pin)
+        } else {
+            Some(pin)
+        };
         self.pins.extend(spare);
         dir
     }

@@ -6,7 +6,11 @@ use wappa::{Errno, Features, Ino, InodeFlags, PrivateChange, SetAttr, Timestamp,
 
 use super::Host;
 use crate::model::bytes::pattern;
-use crate::model::{Label, Verdict, survey::private_key, volume::failed};
+use crate::model::{
+    Label, Verdict,
+    survey::private_key,
+    volume::{Route, failed},
+};
 
 impl Host<'_> {
     /// Bytes that no other step writes.
@@ -21,8 +25,9 @@ impl Host<'_> {
         [changes.uid, changes.gid] = [maybe(), maybe()].map(|id| Some(id? as u32));
         [changes.atime, changes.mtime] = [maybe(), maybe()].map(|ns| Some(Timestamp(ns? as i64)));
         changes.ctime = maybe().is_none().then_some(self.model.now);
-        // The host would enforce these two, and refuse most later steps.
-        let usable = InodeFlags::all() - InodeFlags::IMMUTABLE - InodeFlags::APPEND;
+        // With these the core would refuse most later steps, or make each of them durable.
+        let protections = InodeFlags::IMMUTABLE | InodeFlags::APPEND;
+        let usable = InodeFlags::all() - protections - InodeFlags::SYNC - InodeFlags::DIRSYNC;
         changes.flags = maybe()
             .map(|bits| InodeFlags::from_bits_truncate(bits as u32) & usable)
             .filter(|_| self.volume.offers(Features::INODE_FLAGS));
@@ -105,7 +110,8 @@ impl Host<'_> {
         changes.ctime = (key % 2 == 1).then_some(now);
         let op = changes.ctime.map_or(Op::PrivateCommit, |_| Op::Setattr { ino: root, changes });
         let (key, value) = (private_key(root, key), len.map(|len| self.fresh_bytes(len.into())));
-        match self.volume.call_once(now, &[PrivateChange::new(key, value.as_deref())], &op) {
+        let private = [PrivateChange::new(key, value.as_deref())];
+        match self.volume.call_once(now, Route::Straight(&private), &op) {
             None => {}
             Some(Err(Errno::ENOSPC)) if self.volume.rig.fills && value.is_some() => {}
             Some(Err(errno)) => return Err(failed(&op, errno)),

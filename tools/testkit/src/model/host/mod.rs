@@ -1,5 +1,5 @@
-//! A correct host: it turns steps into calls, keeps its side of the contract, and compares every
-//! answer with the model.
+//! Stands in for the kernel: it turns steps into calls of the hosts' core, and compares every answer
+//! with the model.
 //!
 //! It holds a reference to each inode that it names in a call, and makes no call that Linux's VFS
 //! would have refused. Several hosts can share a volume, each below a directory of its own.
@@ -21,7 +21,7 @@ use super::bytes::EVERYTHING;
 use super::history::{History, Promise, expect_mixture, expect_names};
 use super::survey::name;
 use super::tree::Tree;
-use super::volume::{Answer, Volume, failed};
+use super::volume::{Answer, Route, Volume, failed};
 use super::{At, Id, Step, Verdict};
 
 /// What outlasts a mount.
@@ -159,7 +159,7 @@ impl Host<'_> {
     }
 
     fn call<T: Answer>(&self, op: &Op) -> wappa::Result<T> {
-        self.volume.call(self.model.now, &[], op)?.try_into()
+        self.volume.call(self.model.now, Route::Core, op)?.try_into()
     }
 
     fn must<T: Answer>(&self, op: &Op) -> Verdict<T> {
@@ -168,7 +168,10 @@ impl Host<'_> {
 
     /// `None` means that [`Step::Fail`] has failed the call.
     fn call_once<T: Answer>(&self, op: &Op) -> wappa::Result<Option<T>> {
-        self.volume.call_once(self.model.now, &[], op).map(|result| result?.try_into()).transpose()
+        self.volume
+            .call_once(self.model.now, Route::Core, op)
+            .map(|result| result?.try_into())
+            .transpose()
     }
 
     /// Makes a change that needs no space. `None` means that [`Step::Fail`] has failed it.
@@ -187,7 +190,7 @@ impl Host<'_> {
 
     /// Makes a call that must fail with `expected`.
     fn refuse(&self, op: &Op, expected: Errno) -> Verdict {
-        match self.volume.call(self.model.now, &[], op) {
+        match self.volume.call(self.model.now, Route::Core, op) {
             Err(errno) if errno == expected => Ok(()),
             Err(Errno::ENOSPC) if self.volume.rig.fills => Ok(()),
             Err(errno) => bail!("{}, not {expected:?}", failed(op, errno)),

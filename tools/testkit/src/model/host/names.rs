@@ -146,8 +146,7 @@ impl Host<'_> {
         if victim.is_some() {
             self.clean(moved, EVERYTHING)?;
         }
-        let (op, volume) = (Op::Rename(rename.clone()), self.volume);
-        let _alone = (from_dir != to_dir).then(|| volume.lock_renames());
+        let op = Op::Rename(rename.clone());
         if victim.is_some_and(|victim| !self.model.tree.meta(victim).entries.is_empty()) {
             self.refuse(&op, Errno::ENOTEMPTY)?;
         } else if self.attempt::<()>(&op)?.is_some() {

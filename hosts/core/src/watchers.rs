@@ -1,4 +1,4 @@
-//! Finding the watches of inotify and fanotify, of which the protocol tells nothing.
+//! Finding the watches of inotify and fanotify, of which FUSE tells nothing.
 //!
 //! Before the kernel adds a watch it checks the caller's permission, and on a shared mount it asks
 //! for the attributes to do so. `/proc` then shows which call the caller is in.
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use wappa::Ino;
 
-use crate::{Session, system_call};
+use crate::Core;
 
 /// With more descriptors than this, assuming a watcher is cheaper than looking for one.
 const MAX_DESCRIPTORS: u64 = 256;
@@ -25,9 +25,9 @@ pub enum Watcher {
 }
 
 impl Watcher {
-    /// For a request for attributes from this thread.
-    pub(crate) fn behind(thread: u32) -> Option<Watcher> {
-        let is_watcher = match system_call::number(thread) {
+    /// Judges a thread that has asked for attributes, by the system call that it is in, if known.
+    pub fn behind(thread: u32, system_call: Option<i64>) -> Option<Watcher> {
+        let is_watcher = match system_call {
             Some(number) => matches!(number, libc::SYS_inotify_add_watch | libc::SYS_fanotify_mark),
             // Yama hides the call, but not the descriptors.
             None => {
@@ -54,7 +54,7 @@ fn notification_groups(process: &Path) -> impl Iterator<Item = PathBuf> {
         .map(|it| process.join("fdinfo").join(it.file_name()))
 }
 
-impl Session {
+impl Core {
     /// The mount's inodes that have a watch, each with a process that has it. This reads much of
     /// `/proc`.
     pub fn watched_inodes(&self) -> HashMap<Ino, u32> {

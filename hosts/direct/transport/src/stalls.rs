@@ -1,8 +1,8 @@
-//! Relief for a worker that is held up inside a request.
+//! Workers that are held up inside a request.
 //!
 //! A worker passes on the waits that it can foresee. It cannot foresee a miss in the metadata cache,
 //! the kernel's throttling of writes, or what a streamed file system does. So the manager watches
-//! each worker's pulse, and while that stands still it passes on the requests that wait behind it.
+//! each worker's heartbeat, and while that stands still it passes on the requests that wait behind it.
 //!
 //! It only claims them, and leaves the bells alone. The worker later finds nothing there to do.
 
@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use wappa_fuse::Session;
+use wappa_core::Core;
 use wappa_ring::SLOTS;
 
-use crate::Door;
+use crate::Transport;
 use crate::client::Client;
 
 /// How often the manager looks at the bells of a worker that is held up.
@@ -22,18 +22,18 @@ const ROUND: Duration = Duration::from_micros(250);
 
 /// Only its worker writes to it.
 #[derive(Default)]
-pub struct Pulse {
+pub struct Heartbeat {
     /// Odd during a request.
     beats: AtomicU64,
     /// Whose request that is. The worker has taken this client's bell, with its other requests.
     client: AtomicU32,
 }
 
-impl Pulse {
+impl Heartbeat {
     #[inline]
     pub fn begin(&self, client: &Client) {
         self.client.store(client.number, Relaxed);
-        // A manager that is about to rest must see this, or be seen resting.
+        // A manager that is about to sleep must see this, or be seen sleeping.
         self.beats.fetch_add(1, SeqCst);
     }
 
@@ -54,42 +54,42 @@ impl Pulse {
 
 /// The request that each worker was at when the manager last looked.
 #[derive(Default)]
-pub struct Watch(Vec<Option<u64>>);
+pub struct LastSeen(Vec<Option<u64>>);
 
-impl Door {
-    /// Lets `time` pass, and meanwhile relieves each worker that has not moved since the last call.
-    pub(crate) fn relieve_for(
+impl Transport {
+    /// Lets `time` pass, and meanwhile passes on what waits behind each worker that has not moved since the last call.
+    pub(crate) fn watch_for_stalls(
         self: &Arc<Self>,
-        session: &Arc<Session>,
-        watch: &mut Watch,
+        core: &Arc<Core>,
+        watch: &mut LastSeen,
         time: Duration,
     ) {
-        let (posts, started) = (&self.crew.posts, Instant::now());
-        let requests = posts.iter().map(|post| post.pulse.request()).collect();
+        let (workers, started) = (&self.pool.workers, Instant::now());
+        let requests = workers.iter().map(|state| state.heartbeat.request()).collect();
         let before = std::mem::replace(&mut watch.0, requests);
         let is_held_up = |&worker: &usize| {
-            before[worker].is_some() && before[worker] == posts[worker].pulse.request()
+            before[worker].is_some() && before[worker] == workers[worker].heartbeat.request()
         };
         while let Some(left) = time.checked_sub(started.elapsed()) {
             let mut pause = left;
             for worker in (0..before.len()).filter(is_held_up) {
-                self.relieve(session, worker);
+                self.pass_on_waiting(core, worker);
                 pause = left.min(ROUND);
             }
             thread::sleep(pause);
         }
     }
 
-    fn relieve(self: &Arc<Self>, session: &Arc<Session>, worker: usize) {
-        let post = &self.crew.posts[worker];
+    fn pass_on_waiting(self: &Arc<Self>, core: &Arc<Core>, worker: usize) {
+        let state = &self.pool.workers[worker];
         let is_behind = |client: &&Arc<Client>| {
             client.ring.bell(worker).needs_attention()
-                || client.number == post.pulse.client.load(Relaxed)
+                || client.number == state.heartbeat.client.load(Relaxed)
         };
         for client in self.clients.all().iter().filter(is_behind) {
             for ticket in (0..SLOTS).filter_map(|slot| client.claim(slot)) {
-                [&client.tally, &post.counters.tally].iter().for_each(|tally| tally.add(0));
-                self.pass_on(session, worker, client, ticket, Instant::now());
+                [&client.usage, &state.counters.usage].iter().for_each(|usage| usage.add(0));
+                self.pass_on(core, worker, client, ticket, Instant::now());
             }
         }
     }

@@ -1,6 +1,6 @@
-//! How often the kernel has been told of each inode.
+//! How many references there are to each inode.
 //!
-//! Each answer that names an inode adds one, and `FORGET` takes some away. At zero the file system
+//! Each answer that names an inode to the kernel adds one, and `FORGET` takes some away. At zero the file system
 //! hears `forget`, during which nobody may use the inode: it is marked busy, and whoever wants a new
 //! reference waits. A lookup may also have found the inode just before it was forgotten, and so
 //! hold a result that the file system has since let go of. A clock of forgets detects that, and the
@@ -9,7 +9,8 @@
 //! The counts lie in the op log, and a crash may leave one too high but never too low. Each has the
 //! request that last raised it, whose second attempt then does not.
 //!
-//! Another door's references are *pins*. They die with the server, and that door restores them.
+//! The direct transport's references are *pins*. They die with the server, and the transport
+//! restores them from its open files.
 
 use std::collections::{HashMap, hash_map::Entry};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -17,17 +18,26 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use wappa::sync::{Condvar, Mutex, MutexGuard};
 use wappa::{Attr, Ino, Result};
 
-use crate::abi::FUSE_UNIQUE_RESEND;
+use crate::RESENT;
 
 pub const SHARDS: usize = 32;
 
 /// For each inode, its count and that request.
 type Counts = wappa_oplog::Table<2>;
 
-/// Who gets a reference.
-#[derive(Clone, Copy)]
+/// Who gets the references that a request takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Holder {
-    /// By the answer to the request with this `unique`.
+    /// The kernel, which gives them back with `FORGET`.
+    Kernel,
+    /// The direct transport.
+    Direct,
+}
+
+/// One reference, as the table counts it.
+#[derive(Clone, Copy)]
+pub enum Claim {
+    /// By the answer to the request with this id.
     Kernel(u64),
     Pin,
 }
@@ -54,25 +64,25 @@ struct Table {
 
 impl Table {
     /// In a full table the inode goes uncounted, and so is not forgotten before the unmount.
-    fn add(&mut self, ino: Ino, holder: Holder) {
-        let Holder::Kernel(unique) = holder else {
+    fn add(&mut self, ino: Ino, claim: Claim) {
+        let Claim::Kernel(id) = claim else {
             return *self.pins.entry(ino).or_default() += 1;
         };
         self.held.update(ino.0, |entry| {
             let [count, by] = entry.unwrap_or_default();
-            let is_repeated = by ^ unique == FUSE_UNIQUE_RESEND && unique > by;
-            Some([count + u64::from(!is_repeated || count == 0), unique])
+            let is_repeated = by ^ id == RESENT && id > by;
+            Some([count + u64::from(!is_repeated || count == 0), id])
         });
     }
 
     /// Returns whether those were the holder's last.
-    fn remove(&mut self, ino: Ino, holder: Holder, count: u64) -> bool {
+    fn remove(&mut self, ino: Ino, claim: Claim, count: u64) -> bool {
         let mut held = 0;
-        match (holder, self.pins.entry(ino)) {
-            (Holder::Pin, Entry::Occupied(mut pins)) if *pins.get() > 1 => *pins.get_mut() -= 1,
-            (Holder::Pin, Entry::Occupied(pins)) => held = pins.remove().into(),
-            (Holder::Pin, Entry::Vacant(_)) => {}
-            (Holder::Kernel(_), _) => {
+        match (claim, self.pins.entry(ino)) {
+            (Claim::Pin, Entry::Occupied(mut pins)) if *pins.get() > 1 => *pins.get_mut() -= 1,
+            (Claim::Pin, Entry::Occupied(pins)) => held = pins.remove().into(),
+            (Claim::Pin, Entry::Vacant(_)) => {}
+            (Claim::Kernel(_), _) => {
                 self.held.update(ino.0, |entry| {
                     [held, _] = entry?;
                     (held > count).then(|| [held - count, 0])
@@ -103,14 +113,14 @@ impl References {
     }
 
     /// Adds a reference to an inode that was just made, or that is referenced already.
-    pub fn hold(&self, ino: Ino, holder: Holder) {
-        self.when_idle(ino).add(ino, holder);
+    pub fn hold(&self, ino: Ino, claim: Claim) {
+        self.when_idle(ino).add(ino, claim);
     }
 
     /// Adds a reference to the inode that `find` finds by name.
     pub fn hold_found(
         &self,
-        holder: Holder,
+        claim: Claim,
         find: impl Fn() -> Result<Attr>,
         forget: impl Fn(Ino),
     ) -> Result<Attr> {
@@ -118,7 +128,7 @@ impl References {
         let mut found = find()?;
         loop {
             let mut table = self.when_idle(found.ino);
-            table.add(found.ino, holder);
+            table.add(found.ino, claim);
             if table.last_forget <= started {
                 return Ok(found);
             }
@@ -127,7 +137,7 @@ impl References {
             match find() {
                 Ok(again) if again.ino == found.ino => return Ok(again),
                 other => {
-                    self.take_away(found.ino, holder, 1, &forget);
+                    self.take_away(found.ino, claim, 1, &forget);
                     found = other?;
                 }
             }
@@ -138,29 +148,29 @@ impl References {
     pub fn hold_numbered(
         &self,
         ino: Ino,
-        unique: u64,
+        claim: Claim,
         examine: impl FnOnce() -> Result<Attr>,
         forget: impl Fn(Ino),
     ) -> Result<Attr> {
         let mut table = self.when_idle(ino);
         if table.has(ino) {
-            table.add(ino, Holder::Kernel(unique));
+            table.add(ino, claim);
             drop(table);
-            return examine().inspect_err(|_| self.release(ino, 1, forget));
+            return examine().inspect_err(|_| self.take_away(ino, claim, 1, forget));
         }
         let attr = self.while_busy(&mut table, ino, examine)?;
-        table.add(ino, Holder::Kernel(unique));
+        table.add(ino, claim);
         Ok(attr)
     }
 
     /// Takes `count` of the kernel's references away, and calls `forget` if no others are left.
     pub fn release(&self, ino: Ino, count: u64, forget: impl FnOnce(Ino)) {
-        self.take_away(ino, Holder::Kernel(0), count, forget);
+        self.take_away(ino, Claim::Kernel(0), count, forget);
     }
 
     /// Likewise for one pin.
     pub fn unpin(&self, ino: Ino, forget: impl FnOnce(Ino)) {
-        self.take_away(ino, Holder::Pin, 1, forget);
+        self.take_away(ino, Claim::Pin, 1, forget);
     }
 
     /// Whether the kernel refers to the inode, and how many pins it has.
@@ -169,9 +179,9 @@ impl References {
         (table.held.get(ino.0).is_some(), table.pins.get(&ino).copied().unwrap_or(0))
     }
 
-    fn take_away(&self, ino: Ino, holder: Holder, count: u64, forget: impl FnOnce(Ino)) {
+    fn take_away(&self, ino: Ino, claim: Claim, count: u64, forget: impl FnOnce(Ino)) {
         let mut table = self.shard(ino).table.lock();
-        if table.remove(ino, holder, count) && !table.has(ino) {
+        if table.remove(ino, claim, count) && !table.has(ino) {
             self.let_go(&mut table, ino, || forget(ino));
         }
     }
@@ -185,7 +195,7 @@ impl References {
     }
 
     pub fn is_held_by_others(&self, ino: Ino, id: u64) -> bool {
-        self.when_idle(ino).held.get(ino.0).is_some_and(|[_, by]| by & !FUSE_UNIQUE_RESEND != id)
+        self.when_idle(ino).held.get(ino.0).is_some_and(|[_, by]| by & !RESENT != id)
     }
 
     /// Waits for the forgets that are running, which may be freeing space.
@@ -243,7 +253,7 @@ mod tests {
 
     use wappa::{Errno, FileType, Mode};
 
-    use super::{Holder::Kernel, *};
+    use super::{Claim::Kernel, *};
 
     const FILE: Attr = Attr::new(Ino(7), Mode::new(FileType::Regular, 0));
 
@@ -270,14 +280,14 @@ mod tests {
     fn the_last_of_the_kernel_and_the_pins_forgets() {
         let (references, forgotten) = (references(), Cell::new(0));
         let forget = |_| forgotten.set(forgotten.get() + 1);
-        [Holder::Pin, Kernel(2), Holder::Pin]
+        [Claim::Pin, Kernel(2), Claim::Pin]
             .into_iter()
-            .for_each(|holder| references.hold(FILE.ino, holder));
+            .for_each(|claim| references.hold(FILE.ino, claim));
         assert_eq!(references.holders(FILE.ino), (true, 2));
         references.release(FILE.ino, 1, never);
         references.unpin(FILE.ino, never);
         references.unpin(FILE.ino, forget);
-        [Holder::Pin, Kernel(4)].into_iter().for_each(|holder| references.hold(FILE.ino, holder));
+        [Claim::Pin, Kernel(4)].into_iter().for_each(|claim| references.hold(FILE.ino, claim));
         references.unpin(FILE.ino, never);
         references.release(FILE.ino, 1, forget);
         assert_eq!((forgotten.get(), references.holders(FILE.ino)), (2, (false, 0)));
@@ -287,7 +297,7 @@ mod tests {
     fn a_second_attempt_takes_over_one_reference_of_the_first() {
         let (references, forgotten) = (references(), Cell::new(false));
         references.hold(FILE.ino, Kernel(2));
-        (0..2).for_each(|_| references.hold(FILE.ino, Kernel(2 | FUSE_UNIQUE_RESEND)));
+        (0..2).for_each(|_| references.hold(FILE.ino, Kernel(2 | RESENT)));
         references.release(FILE.ino, 1, never);
         references.release(FILE.ino, 1, |_| forgotten.set(true));
         assert!(forgotten.get());
@@ -312,7 +322,7 @@ mod tests {
     #[test]
     fn a_stale_number_is_neither_held_nor_forgotten() {
         let references = references();
-        let outcome = references.hold_numbered(Ino(9), 2, || Err(Errno::ESTALE), never);
+        let outcome = references.hold_numbered(Ino(9), Kernel(2), || Err(Errno::ESTALE), never);
         assert_eq!((outcome, references.count()), (Err(Errno::ESTALE), 0));
     }
 

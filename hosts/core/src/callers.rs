@@ -21,7 +21,7 @@ struct Known {
 
 /// Looking a thread up costs as much as a request, so the answers are kept for a tick.
 #[derive(Default)]
-pub struct Callers(Mutex<HashMap<u32, Known>>);
+pub(crate) struct Callers(Mutex<HashMap<u32, Known>>);
 
 impl Witness for Callers {
     fn process(&self, caller: Caller) -> Process {
@@ -60,13 +60,14 @@ impl Callers {
     }
 }
 
-/// Where `/proc` does not tell, root is taken to have it.
+/// Whether the caller has a capability. Where `/proc` does not tell, root is taken to have it.
 pub fn has_capability(caller: Caller, wanted: CapabilitySet) -> bool {
     let effective =
         status(caller.pid, "CapEff:").and_then(|it| u64::from_str_radix(it.trim(), 16).ok());
     effective.map_or(caller.uid == 0, |effective| effective & wanted.bits() != 0)
 }
 
+/// Whether the caller is root, with `CAP_SYS_ADMIN`.
 pub fn is_administrator(caller: Caller) -> bool {
     caller.uid == 0 && has_capability(caller, CapabilitySet::SYS_ADMIN)
 }

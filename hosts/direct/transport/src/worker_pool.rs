@@ -1,7 +1,7 @@
 //! Which workers run, and which of them has each open file.
 //!
-//! Any thread can serve any request, so this is only about caches and load, and a file moves by one
-//! store. Its clients are redirected at their next request.
+//! Any worker can serve any request, so moving a file to another worker only changes one number.
+//! That matters only to CPU caches and to the load. The file's clients are redirected at their next request.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -14,21 +14,21 @@ use wappa::Ino;
 use wappa::sync::{Condvar, Mutex, RwLock};
 
 use crate::counters::Counters;
-use crate::relief::Pulse;
+use crate::stalls::Heartbeat;
 
-pub struct Crew {
-    pub posts: Box<[Post]>,
+pub struct WorkerPool {
+    pub workers: Box<[WorkerState]>,
     /// The first so many run.
     active: AtomicUsize,
     files: RwLock<HashMap<Ino, Placed>>,
     /// Written to when the workers have something to look at besides the rings.
-    pub nudge: OwnedFd,
+    pub wakeup: OwnedFd,
     has_ended: AtomicBool,
     manager_sleeps: AtomicBool,
     /// For parked workers and the manager.
-    rest: (Mutex<()>, Condvar),
-    /// Whether a waiter has the manager's chores.
-    pub has_chores: AtomicBool,
+    sleep: (Mutex<()>, Condvar),
+    /// Whether a blocking thread has the manager's housekeeping.
+    pub is_housekeeping: AtomicBool,
     pub moves: AtomicU64,
     pub added: AtomicU64,
     pub parked: AtomicU64,
@@ -37,10 +37,10 @@ pub struct Crew {
 /// What one worker shows to others.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Post {
+pub struct WorkerState {
     pub counters: Counters,
     pub load: Mutex<Load>,
-    pub pulse: Pulse,
+    pub heartbeat: Heartbeat,
 }
 
 /// Since the manager last looked.
@@ -57,17 +57,17 @@ struct Placed {
     handles: usize,
 }
 
-impl Crew {
-    pub fn new(most: usize, active: usize) -> io::Result<Crew> {
-        Ok(Crew {
-            posts: (0..most).map(|_| Post::default()).collect(),
+impl WorkerPool {
+    pub fn new(most: usize, active: usize) -> io::Result<WorkerPool> {
+        Ok(WorkerPool {
+            workers: (0..most).map(|_| WorkerState::default()).collect(),
             active: active.into(),
             files: RwLock::default(),
-            nudge: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            wakeup: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
             has_ended: false.into(),
             manager_sleeps: false.into(),
-            rest: (Mutex::default(), Condvar::new()),
-            has_chores: false.into(),
+            sleep: (Mutex::default(), Condvar::new()),
+            is_housekeeping: false.into(),
             moves: 0.into(),
             added: 0.into(),
             parked: 0.into(),
@@ -81,7 +81,7 @@ impl Crew {
 
     pub fn set_active(&self, count: usize) {
         self.active.store(count, SeqCst);
-        self.rouse();
+        self.wake_all();
     }
 
     #[inline]
@@ -91,38 +91,38 @@ impl Crew {
 
     pub fn end(&self) {
         self.has_ended.store(true, SeqCst);
-        self.rouse();
+        self.wake_all();
     }
 
-    pub fn nudge(&self) {
+    pub fn wake_workers(&self) {
         // Its counter takes 2^64 of these.
-        let _ = rustix::io::write(&self.nudge, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 
-    fn rouse(&self) {
-        self.nudge();
-        let _rest = self.rest.0.lock();
-        self.rest.1.notify_all();
+    fn wake_all(&self) {
+        self.wake_workers();
+        let _sleep = self.sleep.0.lock();
+        self.sleep.1.notify_all();
     }
 
-    pub fn rest_while(&self, condition: impl Fn() -> bool) {
-        let mut rest = self.rest.0.lock();
+    pub fn sleep_while(&self, condition: impl Fn() -> bool) {
+        let mut sleep = self.sleep.0.lock();
         while condition() && !self.has_ended() {
-            self.rest.1.wait(&mut rest);
+            self.sleep.1.wait(&mut sleep);
         }
     }
 
     /// For the manager, which need not tick on an idle mount.
-    pub fn rest_until_request(&self, is_idle: impl Fn() -> bool) {
+    pub fn sleep_until_request(&self, is_idle: impl Fn() -> bool) {
         self.manager_sleeps.store(true, SeqCst);
-        self.rest_while(|| self.manager_sleeps.load(SeqCst) && is_idle());
+        self.sleep_while(|| self.manager_sleeps.load(SeqCst) && is_idle());
     }
 
     #[inline]
     pub fn wake_manager(&self) {
         if self.manager_sleeps.load(SeqCst) && self.manager_sleeps.swap(false, SeqCst) {
-            let _rest = self.rest.0.lock();
-            self.rest.1.notify_all();
+            let _sleep = self.sleep.0.lock();
+            self.sleep.1.notify_all();
         }
     }
 

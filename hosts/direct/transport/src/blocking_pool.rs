@@ -7,21 +7,21 @@ use std::thread;
 use std::time::Instant;
 
 use wappa::sync::{Condvar, Mutex, MutexGuard};
-use wappa_fuse::Session;
+use wappa_core::Core;
 use wappa_ring::{Error, SLOTS};
 
-use crate::Door;
-use crate::calls::{Desk, Served};
+use crate::Transport;
+use crate::calls::{Scratch, Served};
 use crate::client::{Client, Ticket};
 
 /// Enough for a group commit to be worth its name.
 const MAX_THREADS: usize = 64;
 
-type Job = Box<dyn FnOnce(&mut Desk) + Send>;
+type Job = Box<dyn FnOnce(&mut Scratch) + Send>;
 
 /// The threads last as long as the process.
 #[derive(Clone, Default)]
-pub struct Waiters(Arc<(Mutex<State>, Condvar)>);
+pub struct BlockingPool(Arc<(Mutex<State>, Condvar)>);
 
 #[derive(Default)]
 struct State {
@@ -30,13 +30,13 @@ struct State {
     idle: usize,
 }
 
-impl Waiters {
+impl BlockingPool {
     /// Starts the first thread, so that there always is one.
     pub fn start(&self) -> std::io::Result<()> {
         self.grow(&mut self.0.0.lock())
     }
 
-    pub fn give(&self, job: impl FnOnce(&mut Desk) + Send + 'static) {
+    pub fn submit(&self, job: impl FnOnce(&mut Scratch) + Send + 'static) {
         let mut state = self.0.0.lock();
         if state.jobs.len() >= state.idle && state.threads < MAX_THREADS {
             // Without another the job only waits longer.
@@ -48,17 +48,17 @@ impl Waiters {
     }
 
     fn grow(&self, state: &mut State) -> std::io::Result<()> {
-        let waiters = self.clone();
-        thread::Builder::new().name("waiter".into()).spawn(move || waiters.work())?;
+        let pool = self.clone();
+        thread::Builder::new().name("blocking".into()).spawn(move || pool.work())?;
         state.threads += 1;
         Ok(())
     }
 
     fn work(&self) {
-        let (mut state, mut desk) = (self.0.0.lock(), Desk::default());
+        let (mut state, mut scratch) = (self.0.0.lock(), Scratch::default());
         loop {
             if let Some(job) = state.jobs.pop_front() {
-                MutexGuard::unlocked(&mut state, || job(&mut desk));
+                MutexGuard::unlocked(&mut state, || job(&mut scratch));
             } else {
                 state.idle += 1;
                 self.0.1.wait(&mut state);
@@ -68,11 +68,11 @@ impl Waiters {
     }
 }
 
-impl Door {
-    /// Has a waiter serve a request, which counts as `worker`'s.
+impl Transport {
+    /// Has a blocking thread serve a request, which counts as `worker`'s.
     pub(crate) fn pass_on(
         self: &Arc<Self>,
-        session: &Arc<Session>,
+        core: &Arc<Core>,
         worker: usize,
         client: &Arc<Client>,
         ticket: Ticket,
@@ -83,14 +83,14 @@ impl Door {
             client.waiting.fetch_sub(1, Relaxed);
             return client.answer(ticket, &Err(Error::Declined));
         }
-        self.crew.posts[worker].counters.passed_on.fetch_add(1, Relaxed);
-        let (door, session, client) = (self.clone(), session.clone(), client.clone());
-        self.waiters.give(move |desk| {
-            // With no device queue on its desk, a waiter always gets to an answer.
+        self.pool.workers[worker].counters.passed_on.fetch_add(1, Relaxed);
+        let (transport, core, client) = (self.clone(), core.clone(), client.clone());
+        self.blocking_pool.submit(move |scratch| {
+            // A blocking thread has no device queue, and so always gets to an answer.
             if let Served::Answered(outcome) =
-                session.inside(|| door.serve_slot(&session, &client, ticket, desk))
+                core.gate.inside(|| transport.serve_slot(&core, &client, ticket, scratch))
             {
-                door.crew.posts[worker].note_end(outcome.err(), started);
+                transport.pool.workers[worker].note_end(outcome.err(), started);
             }
             client.waiting.fetch_sub(1, Relaxed);
         });

@@ -1,7 +1,7 @@
 //! The supervisor's part: admits clients, and keeps their rings for whichever server runs.
 //!
-//! A server sends one end of a new socket, its *feed*, through the *hatch*. There it hears of every
-//! client, and says when it has finished with one. The lobby never waits for either.
+//! A server sends one end of a new socket, its *feed*, through the *control* socket. There it hears of every
+//! client, and says when it has finished with one. The listener never waits for either.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -31,7 +31,7 @@ const SPARE_FILES: u64 = 256;
 const KEY_BYTES: usize = 17;
 const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
-/// What a server must know of the door. [`Lobby::files`] go with it.
+/// What a server must know of the transport. [`Listener::files`] go with it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Setup {
     /// Of the rings that clients have.
@@ -44,36 +44,36 @@ pub struct Setup {
 
 /// What the feed brings.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum News {
+pub(crate) enum Announcement {
     /// With its socket, its ring and its alarm.
     Client(u32, Peer),
     /// Those were all that an earlier server may have known.
-    AllTold,
+    EndOfList,
 }
 
-/// The supervisor's hold on the direct door.
-pub struct Lobby {
+/// The supervisor's hold on the direct transport.
+pub struct Listener {
     setup: Setup,
     board: OwnedFd,
     /// The servers' end. The thread ends when all have closed it.
-    hatch: OwnedFd,
+    control: OwnedFd,
     /// Until it runs.
-    desk: Option<Desk>,
+    acceptor: Option<Acceptor>,
 }
 
-struct Desk {
+struct Acceptor {
     /// What a client says who has the key and the proof.
     greeting: Vec<u8>,
     confinement: Confinement,
     listener: OwnedFd,
-    hatch: OwnedFd,
+    control: OwnedFd,
     board: OwnedFd,
     callers: VecDeque<OwnedFd>,
     clients: BTreeMap<u32, (Peer, [OwnedFd; 3])>,
     last_number: u32,
     room: usize,
     feed: Option<OwnedFd>,
-    /// The clients that the feed has yet to hear of, with `None` for [`News::AllTold`].
+    /// The clients that the feed has yet to hear of, with `None` for [`Announcement::EndOfList`].
     untold: VecDeque<Option<u32>>,
 }
 
@@ -87,9 +87,9 @@ fn is_same_secret(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && a.iter().zip(b).fold(0, |bits, (a, b)| bits | (a ^ b)) == 0
 }
 
-impl Lobby {
+impl Listener {
     /// Servers that are started later inherit a higher limit on descriptors.
-    pub fn new(options: Options) -> io::Result<Lobby> {
+    pub fn new(options: Options) -> io::Result<Listener> {
         let most_files = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })?;
         let room = most_files.unwrap_or(u64::MAX).saturating_sub(SPARE_FILES) / FILES_EACH;
@@ -106,12 +106,12 @@ impl Lobby {
         rustix::net::bind(&listener, &address.socket()?)?;
         rustix::net::listen(&listener, MAX_CLIENTS as i32)?;
 
-        let ((board, for_clients), (hatch, own_end)) = (Board::create()?, socket_pair()?);
-        let desk = Desk {
+        let ((board, for_clients), (control, own_end)) = (Board::create()?, socket_pair()?);
+        let acceptor = Acceptor {
             greeting: address.greeting(),
             confinement: Confinement::of(std::process::id())?,
             listener,
-            hatch: own_end,
+            control: own_end,
             board: for_clients,
             callers: VecDeque::new(),
             clients: BTreeMap::new(),
@@ -121,33 +121,33 @@ impl Lobby {
             untold: VecDeque::new(),
         };
         let (version, salt) = (greeting::VERSION, u64::from_le_bytes(salt));
-        Ok(Lobby {
+        Ok(Listener {
             setup: Setup { version, salt, options, address },
             board,
-            hatch,
-            desk: Some(desk),
+            control,
+            acceptor: Some(acceptor),
         })
     }
 
-    /// For [`Door::new`](crate::Door::new).
+    /// For [`Transport::new`](crate::Transport::new).
     pub fn setup(&self) -> Setup {
         self.setup.clone()
     }
 
     /// Likewise.
     pub fn files(&self) -> [BorrowedFd<'_>; 2] {
-        [self.board.as_fd(), self.hatch.as_fd()]
+        [self.board.as_fd(), self.control.as_fd()]
     }
 
     /// Starts admitting those who can see the mount whose `MAJOR:MINOR` this is.
     pub fn open(&mut self, device: String) -> io::Result<()> {
-        let Some(mut desk) = self.desk.take() else { return Ok(()) };
-        let attend = move || while desk.attend(&device).is_ok() {};
-        thread::Builder::new().name("lobby".into()).spawn(attend).map(drop)
+        let Some(mut acceptor) = self.acceptor.take() else { return Ok(()) };
+        let attend = move || while acceptor.attend(&device).is_ok() {};
+        thread::Builder::new().name("listener".into()).spawn(attend).map(drop)
     }
 }
 
-impl Desk {
+impl Acceptor {
     /// Waits for something to do, and does it. Fails once there can be no more servers.
     fn attend(&mut self, device: &str) -> io::Result<()> {
         let mut is_short = self.tell().is_err();
@@ -157,7 +157,7 @@ impl Desk {
             PollFlags::IN | PollFlags::OUT
         };
         let mut watched =
-            Vec::from([&self.hatch, &self.listener].map(|it| PollFd::new(it, PollFlags::IN)));
+            Vec::from([&self.control, &self.listener].map(|it| PollFd::new(it, PollFlags::IN)));
         watched.extend(self.callers.iter().map(|it| PollFd::new(it, PollFlags::IN)));
         watched.extend(self.feed.iter().map(|it| PollFd::new(it, on_feed)));
         let _ = poll(&mut watched, is_short.then_some(&RETRY));
@@ -192,7 +192,7 @@ impl Desk {
     }
 
     fn take_feed(&mut self) -> io::Result<()> {
-        self.feed = greeting::receive(&self.hatch, &mut [0])?.1.pop();
+        self.feed = greeting::receive(&self.control, &mut [0])?.1.pop();
         self.feed.take_if(|feed| rustix::io::ioctl_fionbio(feed, true).is_err());
         self.untold = self.clients.keys().copied().map(Some).chain([None]).collect();
         Ok(())
@@ -214,10 +214,11 @@ impl Desk {
         while let (Some(feed), Some(&next)) = (&self.feed, self.untold.front()) {
             let client = next.and_then(|number| Some((number, self.clients.get(&number)?)));
             let (news, files) = match client {
-                Some((number, (peer, files))) => {
-                    (News::Client(number, peer.clone()), files.iter().map(AsFd::as_fd).collect())
-                }
-                None => (News::AllTold, Vec::new()),
+                Some((number, (peer, files))) => (
+                    Announcement::Client(number, peer.clone()),
+                    files.iter().map(AsFd::as_fd).collect(),
+                ),
+                None => (Announcement::EndOfList, Vec::new()),
             };
             let bytes = postcard::to_allocvec(&news).map_err(|_| io::ErrorKind::OutOfMemory)?;
             match greeting::send(feed, &bytes, &files) {

@@ -10,21 +10,27 @@ use wappa::sync::Mutex;
 use wappa::{Caller, Context, Errno, FileSystem, Handle, Ino, OpenFlags, Result};
 use wappa_oplog::Table;
 
+/// One `open` that has not been released.
 #[derive(Clone, Copy)]
 pub struct OpenFile {
+    /// The file.
     pub ino: Ino,
+    /// What the file system's `open` returned.
     pub handle: Handle,
+    /// How it was opened.
     pub flags: OpenFlags,
     /// The kernel does not say who closes a file.
     pub opener: Caller,
 }
 
 impl OpenFile {
+    /// Tells the file system that it is closed.
     pub fn release(&self, fs: &dyn FileSystem, cx: &Context) {
         let flags = self.flags & (OpenFlags::READ | OpenFlags::WRITE);
         fs.release(&cx.on_behalf_of(self.opener), self.ino, self.handle, flags);
     }
 
+    /// Whether it was opened for writing.
     pub fn is_writable(&self) -> bool {
         self.flags.contains(OpenFlags::WRITE)
     }
@@ -42,6 +48,7 @@ impl OpenFile {
     }
 }
 
+/// The table of them.
 pub struct OpenFiles(Mutex<State>);
 
 struct State {
@@ -67,8 +74,9 @@ struct Users {
 pub struct Writes {
     /// No write that was admitted reaches beyond this.
     pub end: u64,
+    /// Whether space has been reserved for any of them.
     pub has_reservations: bool,
-    /// Whether the next is checked although there is room; see [`crate::sampling`].
+    /// Whether the next is checked although there is room, as a sample.
     pub is_sampled: bool,
     /// Why one has failed, until a writer has heard of it.
     pub failure: Option<Errno>,
@@ -82,7 +90,7 @@ fn locker_key(number: u64, owner: u64) -> u64 {
 }
 
 impl OpenFiles {
-    pub fn new(files: Table<4>, lockers: Table<2>) -> OpenFiles {
+    pub(crate) fn new(files: Table<4>, lockers: Table<2>) -> OpenFiles {
         let (mut lock_owners, mut users) = (HashMap::<_, Vec<_>>::new(), HashMap::new());
         for (_, [number, owner]) in lockers.iter() {
             lock_owners.entry(number).or_default().push(owner);
@@ -93,7 +101,7 @@ impl OpenFiles {
         OpenFiles(State { files, lockers, lock_owners, users }.into())
     }
 
-    pub fn insert(&self, number: u64, file: OpenFile) -> Result<()> {
+    pub(crate) fn insert(&self, number: u64, file: OpenFile) -> Result<()> {
         let state = &mut *self.0.lock();
         if !state.files.insert(number, file.encode()) {
             return Err(Errno::ENOMEM);
@@ -102,6 +110,7 @@ impl OpenFiles {
         Ok(())
     }
 
+    /// The file with this number, or `EBADF`.
     pub fn get(&self, number: u64) -> Result<OpenFile> {
         self.0.lock().files.get(number).map(OpenFile::decode).ok_or(Errno::EBADF)
     }
@@ -124,10 +133,11 @@ impl OpenFiles {
         writes
     }
 
-    pub fn all(&self) -> Vec<(u64, OpenFile)> {
+    pub(crate) fn all(&self) -> Vec<(u64, OpenFile)> {
         self.0.lock().files.iter().map(|(number, file)| (number, OpenFile::decode(file))).collect()
     }
 
+    /// Notes who has taken a byte-range lock through an open file.
     pub fn add_lock_owner(&self, number: u64, owner: u64) -> Result<()> {
         self.get(number)?;
         let state = &mut *self.0.lock();
@@ -141,6 +151,7 @@ impl OpenFiles {
         Ok(())
     }
 
+    /// Notes that an owner has closed the file, and so lost its locks.
     pub fn remove_lock_owner(&self, number: u64, owner: u64) {
         let state = &mut *self.0.lock();
         if let Some(owners) = state.lock_owners.get_mut(&number) {
@@ -149,6 +160,7 @@ impl OpenFiles {
         }
     }
 
+    /// Who may still hold locks through an open file.
     pub fn lock_owners(&self, number: u64) -> Vec<u64> {
         self.0.lock().lock_owners.get(&number).cloned().unwrap_or_default()
     }
@@ -159,6 +171,7 @@ impl OpenFiles {
         self.0.lock().users.get(&ino).is_some_and(|users| users.writers > 0)
     }
 
+    /// Whether the kernel has the file open.
     pub fn is_open(&self, ino: Ino) -> bool {
         self.0.lock().users.contains_key(&ino)
     }
@@ -169,10 +182,12 @@ impl OpenFiles {
         self.0.lock().users.entry(ino).and_modify(|users| users.is_size_doubtful = true);
     }
 
+    /// Whether [`doubt_size`](Self::doubt_size) has been called since the file was opened.
     pub fn is_size_doubtful(&self, ino: Ino) -> bool {
         self.0.lock().users.get(&ino).is_some_and(|users| users.is_size_doubtful)
     }
 
+    /// The files that have writers.
     pub fn being_written(&self) -> Vec<Ino> {
         self.0.lock().users.iter().filter(|(_, it)| it.writers > 0).map(|(&ino, _)| ino).collect()
     }
@@ -183,6 +198,7 @@ impl OpenFiles {
         state.users.get_mut(&ino).filter(|it| it.writers > 0).map(|it| look(&mut it.writes))
     }
 
+    /// How many files are open.
     pub fn count(&self) -> usize {
         self.0.lock().files.iter().count()
     }

@@ -1,4 +1,4 @@
-//! What this machine's kernel does that the protocol does not announce.
+//! What this machine's kernel does that the FUSE protocol does not announce.
 
 use std::fs;
 

@@ -7,15 +7,15 @@ use wappa_oplog::Table;
 /// Far fewer than the table could take, so that an open which has begun all but never finds it full.
 const MAX_ENTRIES: usize = 128 << 10;
 
-pub struct Ledger {
+pub struct HandleTable {
     /// Each entry begins with its key. And how many this server has added.
     table: Mutex<(Table<4>, usize)>,
     salt: u64,
 }
 
-impl Ledger {
-    pub fn new(table: Table<4>, salt: u64) -> Ledger {
-        Ledger { table: (table, 0).into(), salt: salt | 1 }
+impl HandleTable {
+    pub fn new(table: Table<4>, salt: u64) -> HandleTable {
+        HandleTable { table: (table, 0).into(), salt: salt | 1 }
     }
 
     pub fn has_room(&self) -> bool {

@@ -22,15 +22,20 @@ pub struct IdleCommit {
 }
 
 impl IdleCommit {
-    /// Hears of a change that is complete.
-    pub fn note_change(&self) {
-        self.changes.fetch_add(1, SeqCst);
-        if self.is_asleep.load(SeqCst) {
-            let _lock = self.is_closed.lock();
-            self.woken.notify_one();
-        }
+    #[inline]
+    pub fn while_changing<T>(&self, change: impl FnOnce() -> T) -> T {
+        self.while_busy(|| {
+            let outcome = change();
+            self.changes.fetch_add(1, SeqCst);
+            if self.is_asleep.load(SeqCst) {
+                let _lock = self.is_closed.lock();
+                self.woken.notify_one();
+            }
+            outcome
+        })
     }
 
+    #[inline]
     pub fn while_busy<T>(&self, work: impl FnOnce() -> T) -> T {
         self.busy.fetch_add(1, SeqCst);
         let outcome = work();

@@ -1,0 +1,32 @@
+//! The calls on the whole volume.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use wappa::{Ino, Result, StatFs, SyncLevel};
+
+use crate::Request;
+
+impl Request<'_> {
+    /// How full the volume is, once the files that have been deleted are gone.
+    pub fn statfs(&self) -> Result<StatFs> {
+        self.await_forgets();
+        self.fs.statfs(self.cx)
+    }
+
+    /// Makes everything durable.
+    pub fn sync(&self) -> Result<()> {
+        self.await_forgets();
+        self.fs.sync(self.cx, SyncLevel::Durable)
+    }
+
+    /// Commits, and then stops writing for good. `ino` is the file that the ioctl came through.
+    pub fn shut_down(&self, ino: Ino) {
+        self.lock_with_paths(ino);
+        if let Err(errno) = self.sync() {
+            log::warn!("cannot commit before shutting down: {errno}");
+        }
+        self.core.log.doom();
+        self.core.is_shut_down.store(true, Relaxed);
+        self.fs.shutdown(self.cx);
+    }
+}
