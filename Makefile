@@ -24,6 +24,7 @@ soak: deps
 snapshots: export WAPPA_WRITE_SNAPSHOTS = yes
 snapshots:
 	@cargo test --quiet --package wappa-kept
+	@cargo test --quiet --package wappa-kernel snapshot
 	@cargo test --quiet --package wappa-cli --bin wappa --test cli snapshot
 
 deps:

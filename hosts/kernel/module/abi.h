@@ -2,8 +2,8 @@
 /*
  * What crosses between wappa.ko and a file system's module.
  *
- * src/abi.rs declares the same in Rust, and its test compares every offset and constant. No kernel
- * structure appears here, so one Rust object serves every kernel.
+ * `make snapshots` generates src/abi/generated.rs from this file. No kernel structure appears here,
+ * so one Rust object serves every kernel.
  *
  * wappa.ko stays loaded while releases come and go, so it must take their modules in both
  * directions. A new function is harmless, and any other change needs a new version, which costs
@@ -15,71 +15,80 @@
 
 #define WAPPA_ABI_VERSION 1
 
-/* Each is a method of the trait. The comment gives the type of its arguments. */
-enum wappa_op {
-	WAPPA_DESCRIBE,		/* wappa_description; returns the version of the ABI */
-	WAPPA_INIT,		/* wappa_start */
-	WAPPA_PREPARE,		/* wappa_handover, as are the next two */
-	WAPPA_HAND_OVER,
-	WAPPA_ACCEPT,
-	WAPPA_TAKE_OVER,	/* wappa_start */
-	WAPPA_REMOUNT,		/* wappa_settings */
-	WAPPA_DESTROY,
-	WAPPA_DROP,
-	WAPPA_SYNC,
-	WAPPA_SETTLE,
-	WAPPA_THAW,
-	WAPPA_SHUTDOWN,
-	WAPPA_STATFS,		/* wappa_statfs */
-	WAPPA_TRIM,		/* wappa_range, with the shortest run; returns the bytes */
-	WAPPA_SHRINK,		/* u64 pages; returns how many more there are */
-	WAPPA_COUNTERS,		/* wappa_buffer; returns the length of the text */
+/*
+ * The table of calls. Each is a method of the trait, and its comment gives the type of its
+ * arguments. A call's number is its position, so a new one goes at the end. A module that is too
+ * old to know it answers ENOSYS.
+ *
+ * An OWN call is the host's own business. The others are counted in sysfs under their names, and a
+ * SAMPLED one is too cheap to be timed each time.
+ */
+#define WAPPA_CALLS(OWN, TIMED, SAMPLED) \
+	OWN(DESCRIBE) /* wappa_description; returns the version of the ABI */ \
+	OWN(INIT) /* wappa_start */ \
+	OWN(PREPARE) /* wappa_handover, as are the next two */ \
+	OWN(HAND_OVER) \
+	OWN(ACCEPT) \
+	OWN(TAKE_OVER) /* wappa_start */ \
+	OWN(REMOUNT) /* wappa_settings */ \
+	OWN(DESTROY) \
+	OWN(DROP) \
+	TIMED(SYNC, "sync") \
+	TIMED(SETTLE, "settle") \
+	OWN(THAW) \
+	OWN(SHUTDOWN) \
+	SAMPLED(STATFS, "statfs") /* wappa_statfs */ \
+	TIMED(TRIM, "trim") /* wappa_range, with the shortest run; returns the bytes */ \
+	OWN(SHRINK) /* u64 pages; returns how many more there are */ \
+	OWN(COUNTERS) /* wappa_buffer; returns the length of the text */ \
+	\
+	SAMPLED(LOOKUP, "lookup") /* wappa_entry, as are the next seven */ \
+	SAMPLED(MKNOD, "mknod") \
+	SAMPLED(MKDIR, "mkdir") \
+	SAMPLED(SYMLINK, "symlink") \
+	SAMPLED(TMPFILE, "tmpfile") \
+	SAMPLED(LINK, "link") \
+	SAMPLED(UNLINK, "unlink") \
+	SAMPLED(RMDIR, "rmdir") \
+	SAMPLED(RENAME, "rename") /* wappa_rename */ \
+	SAMPLED(READDIR, "readdir") /* wappa_listing; returns the bytes filled */ \
+	SAMPLED(PARENT, "parent") /* u64 result */ \
+	\
+	SAMPLED(FORGET, "forget") \
+	SAMPLED(GETATTR, "getattr") /* wappa_attr */ \
+	SAMPLED(SETATTR, "setattr") /* wappa_changes */ \
+	SAMPLED(READLINK, "readlink") /* wappa_buffer; returns the length, even if that does not fit */ \
+	SAMPLED(LISTXATTR, "listxattr") /* likewise */ \
+	SAMPLED(GETXATTR, "getxattr") /* wappa_query; returns likewise */ \
+	SAMPLED(SETXATTR, "setxattr") /* wappa_xattr */ \
+	SAMPLED(REMOVEXATTR, "removexattr") /* wappa_bytes name */ \
+	SAMPLED(ACCESS, "access") /* u64 of MAY_READ, MAY_WRITE and MAY_EXEC */ \
+	\
+	SAMPLED(OPEN, "open") /* u64 flags, which become the handle */ \
+	SAMPLED(OPENDIR, "opendir") /* u64 result */ \
+	SAMPLED(RELEASE, "release") /* wappa_closing */ \
+	TIMED(FLUSH, "flush") /* u64 handle, as is the next */ \
+	SAMPLED(RELEASEDIR, "releasedir") \
+	TIMED(FSYNC, "fsync") /* u64 data_only, as is the next */ \
+	TIMED(FSYNCDIR, "fsyncdir") \
+	SAMPLED(GETLK, "getlk") /* wappa_lock, which becomes the conflicting one */ \
+	SAMPLED(SETLK, "setlk") /* wappa_lock */ \
+	TIMED(IOCTL, "ioctl") /* wappa_ioctl */ \
+	\
+	SAMPLED(READ, "read") /* wappa_transfer; returns the bytes read */ \
+	SAMPLED(WRITE, "write") /* wappa_transfer */ \
+	SAMPLED(SEEK_DATA, "seek_data") /* u64 offset, as is the next; returns the offset */ \
+	SAMPLED(SEEK_HOLE, "seek_hole") \
+	TIMED(FALLOCATE, "fallocate") /* wappa_range, with the WAPPA_FALLOC_ bits */ \
+	SAMPLED(MAP, "map") /* wappa_extent, as are the next two: the question, then the answer */ \
+	SAMPLED(RESERVE, "reserve") \
+	SAMPLED(ALLOCATE, "allocate") \
+	SAMPLED(UNRESERVE, "unreserve") /* wappa_range, as are the next two */ \
+	SAMPLED(WRITTEN, "written") \
+	SAMPLED(WRITE_FAILED, "write_failed")
 
-	WAPPA_LOOKUP,		/* wappa_entry, as are the next seven */
-	WAPPA_MKNOD,
-	WAPPA_MKDIR,
-	WAPPA_SYMLINK,
-	WAPPA_TMPFILE,
-	WAPPA_LINK,
-	WAPPA_UNLINK,
-	WAPPA_RMDIR,
-	WAPPA_RENAME,		/* wappa_rename */
-	WAPPA_READDIR,		/* wappa_listing; returns the bytes filled */
-	WAPPA_PARENT,		/* u64 result */
-
-	WAPPA_FORGET,
-	WAPPA_GETATTR,		/* wappa_attr */
-	WAPPA_SETATTR,		/* wappa_changes */
-	WAPPA_READLINK,		/* wappa_buffer; returns the length, even if that does not fit */
-	WAPPA_LISTXATTR,	/* likewise */
-	WAPPA_GETXATTR,		/* wappa_query; returns likewise */
-	WAPPA_SETXATTR,		/* wappa_xattr */
-	WAPPA_REMOVEXATTR,	/* wappa_bytes name */
-	WAPPA_ACCESS,		/* u64 of MAY_READ, MAY_WRITE and MAY_EXEC */
-
-	WAPPA_OPEN,		/* u64 flags, which become the handle */
-	WAPPA_OPENDIR,		/* u64 result */
-	WAPPA_RELEASE,		/* wappa_closing */
-	WAPPA_FLUSH,		/* u64 handle, as is the next */
-	WAPPA_RELEASEDIR,
-	WAPPA_FSYNC,		/* u64 data_only, as is the next */
-	WAPPA_FSYNCDIR,
-	WAPPA_GETLK,		/* wappa_lock, which becomes the conflicting one */
-	WAPPA_SETLK,		/* wappa_lock */
-	WAPPA_IOCTL,		/* wappa_ioctl */
-
-	WAPPA_READ,		/* wappa_transfer; returns the bytes read */
-	WAPPA_WRITE,		/* wappa_transfer */
-	WAPPA_SEEK_DATA,	/* u64 offset, as is the next; returns the offset */
-	WAPPA_SEEK_HOLE,
-	WAPPA_FALLOCATE,	/* wappa_range, with the WAPPA_FALLOC_ bits */
-	WAPPA_MAP,		/* wappa_extent, as are the next two: the question, then the answer */
-	WAPPA_RESERVE,
-	WAPPA_ALLOCATE,
-	WAPPA_UNRESERVE,	/* wappa_range, as are the next two */
-	WAPPA_WRITTEN,
-	WAPPA_WRITE_FAILED,
-};
+#define WAPPA_ENUMERATOR(op, ...) WAPPA_##op,
+enum wappa_op { WAPPA_CALLS(WAPPA_ENUMERATOR, WAPPA_ENUMERATOR, WAPPA_ENUMERATOR) WAPPA_OPS };
 
 enum {
 	WAPPA_FEATURE_XATTRS = 1,

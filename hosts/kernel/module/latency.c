@@ -19,39 +19,14 @@
 /* A prime, so that it keeps no step with a program's batches. */
 #define SAMPLE_EVERY 31
 
-#define OPS (WAPPA_WRITE_FAILED + 1)
-#define SAMPLED(op, text) [WAPPA_##op] = { text, SAMPLE_EVERY }
-#define TIMED(op, text) [WAPPA_##op] = { text, 1 }
+#define OWN(op)
+#define SAMPLED(op, text) [WAPPA_##op] = { text, SAMPLE_EVERY },
+#define TIMED(op, text) [WAPPA_##op] = { text, 1 },
 
-/* The calls that have no name here are the host's own business. */
 static const struct {
 	const char *name;
 	u8 period;
-} kinds[OPS] = {
-	TIMED(SYNC, "sync"), TIMED(SETTLE, "settle"), TIMED(TRIM, "trim"),
-	TIMED(FSYNC, "fsync"), TIMED(FSYNCDIR, "fsyncdir"), TIMED(FLUSH, "flush"),
-	TIMED(FALLOCATE, "fallocate"), TIMED(IOCTL, "ioctl"),
-
-	SAMPLED(LOOKUP, "lookup"), SAMPLED(MKNOD, "mknod"), SAMPLED(MKDIR, "mkdir"),
-	SAMPLED(SYMLINK, "symlink"), SAMPLED(TMPFILE, "tmpfile"), SAMPLED(LINK, "link"),
-	SAMPLED(UNLINK, "unlink"), SAMPLED(RMDIR, "rmdir"), SAMPLED(RENAME, "rename"),
-	SAMPLED(READDIR, "readdir"), SAMPLED(PARENT, "parent"), SAMPLED(STATFS, "statfs"),
-
-	SAMPLED(FORGET, "forget"), SAMPLED(GETATTR, "getattr"), SAMPLED(SETATTR, "setattr"),
-	SAMPLED(READLINK, "readlink"), SAMPLED(ACCESS, "access"),
-	SAMPLED(LISTXATTR, "listxattr"), SAMPLED(GETXATTR, "getxattr"),
-	SAMPLED(SETXATTR, "setxattr"), SAMPLED(REMOVEXATTR, "removexattr"),
-
-	SAMPLED(OPEN, "open"), SAMPLED(RELEASE, "release"),
-	SAMPLED(OPENDIR, "opendir"), SAMPLED(RELEASEDIR, "releasedir"),
-	SAMPLED(GETLK, "getlk"), SAMPLED(SETLK, "setlk"),
-
-	SAMPLED(READ, "read"), SAMPLED(WRITE, "write"),
-	SAMPLED(SEEK_DATA, "seek_data"), SAMPLED(SEEK_HOLE, "seek_hole"),
-	SAMPLED(MAP, "map"), SAMPLED(RESERVE, "reserve"), SAMPLED(UNRESERVE, "unreserve"),
-	SAMPLED(ALLOCATE, "allocate"), SAMPLED(WRITTEN, "written"),
-	SAMPLED(WRITE_FAILED, "write_failed"),
-};
+} kinds[WAPPA_OPS] = { WAPPA_CALLS(OWN, TIMED, SAMPLED) };
 
 struct wappa_histogram {
 	u64 sum_ns;
@@ -66,9 +41,9 @@ struct wappa_latency_file {
 /* Each array has an element for each op. */
 int wappa_latencies_init(struct wappa_latencies *latencies)
 {
-	latencies->tallies = __alloc_percpu(OPS * sizeof(struct wappa_tally), sizeof(u64));
-	latencies->histograms = __alloc_percpu(OPS * sizeof(struct wappa_histogram), sizeof(u64));
-	latencies->files = kcalloc(OPS, sizeof(*latencies->files), GFP_KERNEL);
+	latencies->tallies = __alloc_percpu(WAPPA_OPS * sizeof(struct wappa_tally), sizeof(u64));
+	latencies->histograms = __alloc_percpu(WAPPA_OPS * sizeof(struct wappa_histogram), sizeof(u64));
+	latencies->files = kcalloc(WAPPA_OPS, sizeof(*latencies->files), GFP_KERNEL);
 	return latencies->tallies && latencies->histograms && latencies->files ? 0 : -ENOMEM;
 }
 
@@ -129,7 +104,7 @@ int wappa_latencies_add(struct wappa_latencies *latencies, struct kobject *dir)
 	const struct attribute_group group = { .name = "calls", .attrs = none };
 	int err = sysfs_create_group(dir, &group);
 
-	for (int op = 0; op < OPS && !err; op++) {
+	for (int op = 0; op < WAPPA_OPS && !err; op++) {
 		struct wappa_latency_file *file = &latencies->files[op];
 
 		if (!kinds[op].name)

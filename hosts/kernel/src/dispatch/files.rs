@@ -86,8 +86,8 @@ pub fn write(call: &Call, transfer: &abi::Transfer) -> Result<()> {
 }
 
 pub fn fallocate(call: &Call, range: &abi::Range) -> Result<()> {
-    let keep_size = range.detail & abi::FALLOC_KEEP_SIZE != 0;
-    let how = match range.detail & !abi::FALLOC_KEEP_SIZE {
+    let keep_size = range.detail as u32 & abi::FALLOC_KEEP_SIZE != 0;
+    let how = match range.detail as u32 & !abi::FALLOC_KEEP_SIZE {
         abi::FALLOC_PUNCH => Fallocate::Punch,
         abi::FALLOC_ZERO => Fallocate::Zero { keep_size },
         _ => Fallocate::Allocate { keep_size },

@@ -138,10 +138,10 @@ pub fn remount(declaration: &Declaration, call: &Call, settings: &mut abi::Setti
 }
 
 #[inline(never)]
-pub fn statfs(call: &Call, result: &mut abi::StatFs) -> Result<()> {
+pub fn statfs(call: &Call, result: &mut abi::Statfs) -> Result<()> {
     let wappa::StatFs { blocks, blocks_free, blocks_available, files, files_free, .. } =
         call.fs.statfs(call.cx)?;
-    *result = abi::StatFs { blocks, blocks_free, blocks_available, files, files_free };
+    *result = abi::Statfs { blocks, blocks_free, blocks_available, files, files_free };
     Ok(())
 }
 

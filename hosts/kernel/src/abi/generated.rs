@@ -1,0 +1,322 @@
+// Generated from module/abi.h by `make snapshots`. Do not edit.
+
+pub const ABI_VERSION: u32 = 1;
+pub const FOREVER: u64 = 18446744073709551615;
+pub const DESCRIBE: Op = 0;
+pub const INIT: Op = 1;
+pub const PREPARE: Op = 2;
+pub const HAND_OVER: Op = 3;
+pub const ACCEPT: Op = 4;
+pub const TAKE_OVER: Op = 5;
+pub const REMOUNT: Op = 6;
+pub const DESTROY: Op = 7;
+pub const DROP: Op = 8;
+pub const SYNC: Op = 9;
+pub const SETTLE: Op = 10;
+pub const THAW: Op = 11;
+pub const SHUTDOWN: Op = 12;
+pub const STATFS: Op = 13;
+pub const TRIM: Op = 14;
+pub const SHRINK: Op = 15;
+pub const COUNTERS: Op = 16;
+pub const LOOKUP: Op = 17;
+pub const MKNOD: Op = 18;
+pub const MKDIR: Op = 19;
+pub const SYMLINK: Op = 20;
+pub const TMPFILE: Op = 21;
+pub const LINK: Op = 22;
+pub const UNLINK: Op = 23;
+pub const RMDIR: Op = 24;
+pub const RENAME: Op = 25;
+pub const READDIR: Op = 26;
+pub const PARENT: Op = 27;
+pub const FORGET: Op = 28;
+pub const GETATTR: Op = 29;
+pub const SETATTR: Op = 30;
+pub const READLINK: Op = 31;
+pub const LISTXATTR: Op = 32;
+pub const GETXATTR: Op = 33;
+pub const SETXATTR: Op = 34;
+pub const REMOVEXATTR: Op = 35;
+pub const ACCESS: Op = 36;
+pub const OPEN: Op = 37;
+pub const OPENDIR: Op = 38;
+pub const RELEASE: Op = 39;
+pub const FLUSH: Op = 40;
+pub const RELEASEDIR: Op = 41;
+pub const FSYNC: Op = 42;
+pub const FSYNCDIR: Op = 43;
+pub const GETLK: Op = 44;
+pub const SETLK: Op = 45;
+pub const IOCTL: Op = 46;
+pub const READ: Op = 47;
+pub const WRITE: Op = 48;
+pub const SEEK_DATA: Op = 49;
+pub const SEEK_HOLE: Op = 50;
+pub const FALLOCATE: Op = 51;
+pub const MAP: Op = 52;
+pub const RESERVE: Op = 53;
+pub const ALLOCATE: Op = 54;
+pub const UNRESERVE: Op = 55;
+pub const WRITTEN: Op = 56;
+pub const WRITE_FAILED: Op = 57;
+pub const OPS: Op = 58;
+pub type Op = u32;
+pub const FEATURE_XATTRS: _bindgen_ty_1 = 1;
+pub const FEATURE_INODE_FLAGS: _bindgen_ty_1 = 2;
+pub const FEATURE_WHITEOUT: _bindgen_ty_1 = 4;
+pub const FEATURE_FLUSH: _bindgen_ty_1 = 8;
+pub const FEATURE_ACCESS: _bindgen_ty_1 = 16;
+pub const FEATURE_LOCKS: _bindgen_ty_1 = 32;
+pub const FEATURE_EXPORT: _bindgen_ty_1 = 64;
+pub const FEATURE_COPY_ON_WRITE: _bindgen_ty_1 = 256;
+pub type _bindgen_ty_1 = u32;
+pub const LACKS_CHANGES: _bindgen_ty_2 = 1;
+pub const LACKS_DATA_WRITES: _bindgen_ty_2 = 2;
+pub const LACKS_TRUST: _bindgen_ty_2 = 4;
+pub type _bindgen_ty_2 = u32;
+pub const ATIME: _bindgen_ty_3 = 0;
+pub const MTIME: _bindgen_ty_3 = 1;
+pub const CTIME: _bindgen_ty_3 = 2;
+pub const TIMES: _bindgen_ty_3 = 3;
+pub type _bindgen_ty_3 = u32;
+pub const SET_MODE: _bindgen_ty_4 = 8;
+pub const SET_UID: _bindgen_ty_4 = 16;
+pub const SET_GID: _bindgen_ty_4 = 32;
+pub const SET_SIZE: _bindgen_ty_4 = 64;
+pub const SET_FLAGS: _bindgen_ty_4 = 128;
+pub type _bindgen_ty_4 = u32;
+pub const OPEN_READ: _bindgen_ty_5 = 1;
+pub const OPEN_WRITE: _bindgen_ty_5 = 2;
+pub const OPEN_APPEND: _bindgen_ty_5 = 4;
+pub const OPEN_DIRECT: _bindgen_ty_5 = 8;
+pub const OPEN_EXECUTE: _bindgen_ty_5 = 16;
+pub type _bindgen_ty_5 = u32;
+pub const RENAME_REPLACE: _bindgen_ty_6 = 0;
+pub const RENAME_NOREPLACE: _bindgen_ty_6 = 1;
+pub const RENAME_EXCHANGE: _bindgen_ty_6 = 2;
+pub type _bindgen_ty_6 = u32;
+pub const XATTR_EITHER: _bindgen_ty_7 = 0;
+pub const XATTR_CREATE: _bindgen_ty_7 = 1;
+pub const XATTR_REPLACE: _bindgen_ty_7 = 2;
+pub type _bindgen_ty_7 = u32;
+pub const LOCK_READ: _bindgen_ty_8 = 0;
+pub const LOCK_WRITE: _bindgen_ty_8 = 1;
+pub const LOCK_NONE: _bindgen_ty_8 = 2;
+pub type _bindgen_ty_8 = u32;
+pub const FALLOC_KEEP_SIZE: _bindgen_ty_9 = 1;
+pub const FALLOC_PUNCH: _bindgen_ty_9 = 2;
+pub const FALLOC_ZERO: _bindgen_ty_9 = 4;
+pub type _bindgen_ty_9 = u32;
+pub const HOLE: _bindgen_ty_10 = 0;
+pub const DELAYED: _bindgen_ty_10 = 1;
+pub const UNWRITTEN: _bindgen_ty_10 = 2;
+pub const DATA: _bindgen_ty_10 = 3;
+pub const INLINE: _bindgen_ty_10 = 4;
+pub type _bindgen_ty_10 = u32;
+pub const IO_READ: _bindgen_ty_11 = 0;
+pub const IO_WRITE: _bindgen_ty_11 = 1;
+pub const IO_WRITE_THROUGH: _bindgen_ty_11 = 2;
+pub type _bindgen_ty_11 = u32;
+pub const LOG_ERROR: _bindgen_ty_12 = 0;
+pub const LOG_WARNING: _bindgen_ty_12 = 1;
+pub const LOG_INFO: _bindgen_ty_12 = 2;
+pub type _bindgen_ty_12 = u32;
+#[repr(C)]
+pub struct Request {
+    pub instance: *mut ::core::ffi::c_void,
+    pub args: *mut ::core::ffi::c_void,
+    pub ino: u64,
+    pub now: i64,
+    pub op: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub pid: u32,
+}
+#[repr(C)]
+pub struct Bytes {
+    pub data: *const ::core::ffi::c_void,
+    pub len: usize,
+}
+#[repr(C)]
+pub struct Buffer {
+    pub data: *mut ::core::ffi::c_void,
+    pub len: usize,
+}
+#[repr(C)]
+pub struct Description {
+    pub name: Bytes,
+    pub version: Bytes,
+    pub needs_device: u32,
+    pub lacks: u32,
+}
+#[repr(C)]
+pub struct Settings {
+    pub options: Bytes,
+    pub message: Buffer,
+    pub read_only: u32,
+}
+#[repr(C)]
+pub struct Config {
+    pub max_file_bytes: u64,
+    pub entry_lifetime_ns: u64,
+    pub attr_lifetime_ns: u64,
+    pub min_seconds: i64,
+    pub max_seconds: i64,
+    pub mapped: u32,
+    pub features: u32,
+    pub block_bytes: u32,
+    pub magic: u32,
+    pub uuid: [u8; 16usize],
+}
+#[repr(C)]
+pub struct Start {
+    pub settings: Settings,
+    pub source: Bytes,
+    pub key: Bytes,
+    pub state: Bytes,
+    pub cache_bytes: u64,
+    pub device_bytes: u64,
+    pub sector_bytes: u32,
+    pub instance: *mut ::core::ffi::c_void,
+    pub config: Config,
+}
+#[repr(C)]
+pub struct Handover {
+    pub message: Buffer,
+    pub state: Buffer,
+    pub pages: [u64; 6usize],
+}
+#[repr(C)]
+pub struct Statfs {
+    pub blocks: u64,
+    pub blocks_free: u64,
+    pub blocks_available: u64,
+    pub files: u64,
+    pub files_free: u64,
+}
+#[repr(C)]
+pub struct Attr {
+    pub ino: u64,
+    pub size: u64,
+    pub allocated: u64,
+    pub times: [i64; 3usize],
+    pub btime: i64,
+    pub generation: u32,
+    pub mode: u32,
+    pub nlink: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub rdev: u32,
+    pub flags: u32,
+}
+#[repr(C)]
+pub struct Changes {
+    pub size: u64,
+    pub times: [i64; 3usize],
+    pub valid: u32,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub flags: u32,
+}
+#[repr(C)]
+pub struct Xattr {
+    pub name: Bytes,
+    pub value: Bytes,
+    pub mode: u32,
+}
+#[repr(C)]
+pub struct Query {
+    pub name: Bytes,
+    pub value: Buffer,
+}
+#[repr(C)]
+pub struct NewInode {
+    pub xattrs: *mut Xattr,
+    pub xattr_count: u32,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub rdev: u32,
+    pub flags: u32,
+}
+#[repr(C)]
+pub struct Entry {
+    pub name: Bytes,
+    pub target: Bytes,
+    pub linked: u64,
+    pub inode: *const NewInode,
+    pub attr: *mut Attr,
+}
+#[repr(C)]
+pub struct Rename {
+    pub from: Bytes,
+    pub to: Bytes,
+    pub to_dir: u64,
+    pub whiteout: *const NewInode,
+    pub mode: u32,
+}
+#[repr(C)]
+pub struct Dirent {
+    pub ino: u64,
+    pub next: u64,
+    pub name_len: u32,
+    pub file_type: u32,
+}
+#[repr(C)]
+pub struct Listing {
+    pub entries: Buffer,
+    pub handle: u64,
+    pub position: u64,
+    pub more: u32,
+}
+#[repr(C)]
+pub struct Lock {
+    pub first: u64,
+    pub last: u64,
+    pub owner: u64,
+    pub kind: u32,
+    pub pid: u32,
+}
+#[repr(C)]
+pub struct Ioctl {
+    pub data: Buffer,
+    pub command: u32,
+    pub open_flags: u16,
+    pub may_change: u8,
+    pub wants_change: u8,
+}
+#[repr(C)]
+pub struct Transfer {
+    pub offset: u64,
+    pub data: *mut ::core::ffi::c_void,
+    pub len: usize,
+}
+#[repr(C)]
+pub struct Range {
+    pub offset: u64,
+    pub len: u64,
+    pub detail: u64,
+}
+#[repr(C)]
+pub struct Extent {
+    pub offset: u64,
+    pub len: u64,
+    pub address: u64,
+    pub kind: u16,
+    pub device: u8,
+    pub fresh: u8,
+}
+#[repr(C)]
+pub struct Closing {
+    pub handle: u64,
+    pub flags: u64,
+}
+#[repr(C)]
+pub struct Process {
+    pub started: u64,
+    pub seen_ns: u64,
+    pub name: [u8; 16usize],
+    pub pid: u32,
+}
