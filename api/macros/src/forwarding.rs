@@ -38,15 +38,15 @@ pub fn pass_to(target: TokenStream, call: &Call) -> TokenStream {
 fn layer_default(call: &Call) -> TokenStream {
     let (signature, section) = (&call.method.sig, call.section());
     let see = format!("See [`FileSystem::{}`].", call.name());
+    let onward = pass_to(quote!(self.base()), call);
     if call.is_change() && !call.is_forwarded {
         let body = &call.method.default;
         quote! {
             #[doc = #see]
             /// It has the same default here, and reaches the base only if the layer passes it on.
-            #section #signature #body
+            #section #signature { if Self::FORWARDS_ALL { #onward } else #body }
         }
     } else {
-        let onward = pass_to(quote!(self.base()), call);
         quote!(#[doc = #see] #section #signature { #onward })
     }
 }

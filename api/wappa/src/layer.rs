@@ -25,6 +25,10 @@ pub trait Layer: Sized + Send + Sync + 'static {
     /// What it wraps. The base formats, checks and grows the volume.
     type Base: FileSystem;
 
+    /// Says that every change goes to the base unless the layer overrides it, even `create` and
+    /// those that later releases add. It is for a layer that neither transforms nor records data.
+    const FORWARDS_ALL: bool = false;
+
     /// Starts the base. A layer may give it other devices or options than its own.
     fn start_base(cx: &Context, mount: &Mount) -> Result<Self::Base, Failure> {
         Self::Base::init(cx, mount)

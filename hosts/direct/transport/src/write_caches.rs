@@ -229,6 +229,8 @@ impl Recalling {
 impl Layer for Recalling {
     type Base = Box<dyn FileSystem>;
 
+    const FORWARDS_ALL: bool = true;
+
     fn wrap(_: &Context, _: &Mount, _: Self::Base) -> Result<Self, Failure> {
         Err(Failure::new(Errno::EINVAL, "only a host can recall caches"))
     }
