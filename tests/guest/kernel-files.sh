@@ -49,6 +49,8 @@ check_data() {
     (($(stat -c %b "$dir/fresh") >= 200)) || fail "st_blocks misses cached data"
     xfs_io -f -c "copy_range $dir/alike" "$dir/copy"
     cmp "$dir/copy" "$model"
+    alike "$dir" "pwrite -S 1 0 10000" "pwrite -S 2 1m 1" "copy_range -f 0 -s 100k -d 100 -l 5000" \
+        "pwrite -S 3 20k 3" "copy_range -f 0 -s 19k -d 1m -l 8k" "copy_range -f 0 -s 0 -d 2m -l 99"
 }
 
 check_names() {
@@ -97,6 +99,13 @@ for dir in "$disk" "$memory"; do
     check_data "$dir"
     check_names "$dir"
 done
+
+step "copy_file_range reaches memfs, which keeps holes, and stays within one mount"
+xfs_io -f -c "pwrite -q 4m 4k" "$memory/holey"
+xfs_io -f -c "copy_range $memory/holey" "$memory/holey-copy"
+cmp "$memory"/holey{,-copy}
+same "blocks of the copy" "$(stat -c %b "$memory/holey-copy")" 8
+refused "cross-device" xfs_io -f -c "copy_range $memory/holey" "$disk/holey-copy"
 
 step "cached stat and repeated direct I/O stay out of Rust"
 xfs_io -f -d -c "pwrite -q -b 1m 0 1m" "$disk/direct"

@@ -152,6 +152,24 @@ pub trait FileSystem: Send + Sync + 'static {
         }
     }
 
+    /// Streamed: copies the start of `span` in `from` to `offset` in `to`, growing that if need be,
+    /// and returns how many bytes it copied. The two ranges do not overlap, and the call excludes
+    /// on both files what a `fallocate` would.
+    ///
+    /// After `EOPNOTSUPP` the host copies by reading and writing. After `ENOSYS` it may do so from
+    /// then on, and it may pass an empty span just to find that out.
+    #[call(changes, op = 51)]
+    fn copy_file_range(
+        &self,
+        cx: &Context,
+        from: Ino,
+        span: Span,
+        to: Ino,
+        offset: u64,
+    ) -> Result<u64> {
+        Err(Errno::ENOSYS)
+    }
+
     #[group = "To have the host move file data (mapped)"]
     /// Mapped: where the start of `span` can be read.
     #[call(reads, op = 41)]

@@ -20,7 +20,7 @@ mod inode;
 mod space;
 mod tree;
 
-use alloc::{sync::Arc, vec::Vec};
+use alloc::{sync::Arc, vec, vec::Vec};
 use core::ops::ControlFlow;
 
 use wappa::{
@@ -39,6 +39,33 @@ pub static FILE_SYSTEM: Declaration =
 pub struct MemFs {
     tree: RwLock<Tree>,
     space: Arc<Space>,
+}
+
+/// A call ends soon after this much, so that other threads get the processor in the kernel.
+const MAX_COPY_BYTES: u64 = 64 << 20;
+const COPY_BUFFER_BYTES: u64 = 64 << 10;
+
+impl MemFs {
+    /// Copies the hole or some of the data at the start of `span`, and returns its length.
+    fn copy_run(&self, from: Ino, span: Span, to: Ino, at: u64) -> Result<u64> {
+        let tree = self.tree.read();
+        let source = tree.read(from)?;
+        let Ok(hole) = source.seek(span.offset, Seek::Hole) else { return Ok(0) };
+        if hole > span.offset {
+            let len = span.len.min(hole - span.offset).min(COPY_BUFFER_BYTES);
+            let mut buffer = vec![0; len as usize];
+            source.read(span.offset, &mut buffer)?;
+            drop(source);
+            return tree.write(to)?.write(at, &buffer).map(|()| len);
+        }
+        let data = source.seek(span.offset, Seek::Data).unwrap_or(source.attr.size);
+        let len = span.len.min(data - span.offset);
+        drop(source);
+        let (mut target, mut growth) = (tree.write(to)?, SetAttr::default());
+        growth.size = Some(at + len).filter(|&end| end > target.attr.size);
+        target.fallocate(Span::new(at, len), Fallocate::Punch)?;
+        target.setattr(&growth).map(|_| len)
+    }
 }
 
 impl FileSystem for MemFs {
@@ -171,6 +198,20 @@ impl FileSystem for MemFs {
 
     fn fallocate(&self, _: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
         self.tree.read().write(ino)?.fallocate(span, how)
+    }
+
+    /// Unlike the host's way of copying, this keeps holes.
+    fn copy_file_range(&self, _: &Context, from: Ino, span: Span, to: Ino, at: u64) -> Result<u64> {
+        let mut copied = 0;
+        while copied < span.len.min(MAX_COPY_BYTES) {
+            let rest = Span::new(span.offset + copied, span.len - copied);
+            match self.copy_run(from, rest, to, at + copied) {
+                Ok(len @ 1..) => copied += len,
+                Err(errno) if copied == 0 => return Err(errno),
+                _ => break,
+            }
+        }
+        Ok(copied)
     }
 
     fn getxattr(&self, _: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {

@@ -3,7 +3,7 @@
 #![cfg(test)]
 
 use wappa::{Caller, Context, Errno, Failure, FileSystem, FileType, Ino, Mode, Mount, Name};
-use wappa::{NewInode, Options};
+use wappa::{Layer, Layered, NewInode, Options, Span};
 use wappa_testkit::model::Rig;
 
 fn rig() -> Rig {
@@ -60,4 +60,32 @@ fn upgrades() {
     let mut rig = Rig::new(&memfs::FILE_SYSTEM);
     rig.upgrades = true;
     rig.test(20);
+}
+
+struct Plain<const FORWARDS_ALL: bool>(Box<dyn FileSystem>);
+
+impl<const FORWARDS_ALL: bool> Layer for Plain<FORWARDS_ALL> {
+    type Base = Box<dyn FileSystem>;
+
+    const FORWARDS_ALL: bool = FORWARDS_ALL;
+
+    fn wrap(_: &Context, _: &Mount, base: Self::Base) -> Result<Self, Failure> {
+        Ok(Plain(base))
+    }
+
+    fn base(&self) -> &Self::Base {
+        &self.0
+    }
+}
+
+#[test]
+fn a_copy_passes_through_a_layer_only_if_that_says_so() {
+    let copy = |fs: &dyn FileSystem| {
+        let (cx, mode) = (&Context::current(Caller::default()), Mode::new(FileType::Regular, 0));
+        let file = fs.mknod(cx, Ino::ROOT, Name::new(b"f")?, &NewInode::new(mode, 0, 0))?.ino;
+        fs.write(cx, file, 0, b"data")?;
+        fs.copy_file_range(cx, file, Span::new(1, 9), file, 100)
+    };
+    assert_eq!(copy(&Layered(Plain::<false>(mount("").unwrap()))), Err(Errno::ENOSYS));
+    assert_eq!(copy(&Layered(Plain::<true>(mount("").unwrap()))), Ok(3));
 }

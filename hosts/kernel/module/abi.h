@@ -85,7 +85,8 @@
 	SAMPLED(ALLOCATE, "allocate") \
 	SAMPLED(UNRESERVE, "unreserve") /* wappa_range, as are the next two */ \
 	SAMPLED(WRITTEN, "written") \
-	SAMPLED(WRITE_FAILED, "write_failed")
+	SAMPLED(WRITE_FAILED, "write_failed") \
+	TIMED(COPY_FILE_RANGE, "copy_file_range") /* wappa_copy; returns the bytes copied */
 
 #define WAPPA_ENUMERATOR(op, ...) WAPPA_##op,
 enum wappa_op { WAPPA_CALLS(WAPPA_ENUMERATOR, WAPPA_ENUMERATOR, WAPPA_ENUMERATOR) WAPPA_OPS };
@@ -266,6 +267,11 @@ struct wappa_transfer {
 
 struct wappa_range {
 	u64 offset, len, detail;
+};
+
+/* From a range of another file to an offset in the request's. */
+struct wappa_copy {
+	u64 from, from_offset, len, offset;
 };
 
 struct wappa_extent {

@@ -216,7 +216,64 @@ static loff_t wappa_llseek(struct file *file, loff_t offset, int whence)
 	return offset < 0 ? offset : vfs_setpos(file, offset, inode->i_sb->s_maxbytes);
 }
 
-/* The VFS does copy_file_range(2) by splicing, and keeps the locks if there is no .lock. */
+/* The caller holds the locks of both inodes, and has shut faults on the target out. */
+static ssize_t copy_locked(struct inode *from, struct inode *to, struct wappa_copy *copy)
+{
+	loff_t start = copy->offset, last = start + copy->len - 1;
+	ssize_t copied = filemap_write_and_wait_range(from->i_mapping, copy->from_offset,
+						      copy->from_offset + copy->len - 1) ?:
+			 (last >= to->i_size ? wappa_prepare_growth(to) : 0) ?:
+			 filemap_write_and_wait_range(to->i_mapping, start, last);
+
+	if (copied)
+		return copied;
+	copied = wappa_call(to, WAPPA_COPY_FILE_RANGE, copy);
+	wappa_revoke_mappings(to);
+	invalidate_inode_pages2_range(to->i_mapping, start >> PAGE_SHIFT, last >> PAGE_SHIFT);
+	if (copied < 0)
+		wappa_learn_stored_size(to);
+	if (copied <= 0)
+		return copied;
+	wappa_stored_up_to(to, start + copied);
+	if (start + copied > to->i_size)
+		truncate_setsize(to, start + copied);
+	return copied;
+}
+
+static ssize_t wappa_copy_file_range(struct file *in, loff_t pos_in, struct file *out,
+				     loff_t pos_out, size_t len, unsigned int flags)
+{
+	struct inode *from = file_inode(in), *to = file_inode(out);
+	struct wappa_copy copy = { from->i_ino, pos_in, 0, pos_out };
+	ssize_t copied;
+
+	if (from->i_sb != to->i_sb)
+		return -EXDEV;
+	/* An empty copy tells whether the file system has the call, before anything is written back. */
+	if (wappa_is_mapped(to) || wappa_call(to, WAPPA_COPY_FILE_RANGE, &copy))
+		return splice_copy_file_range(in, pos_in, out, pos_out, len);
+	copied = check_current(from) ?: check_current(to);
+	if (copied)
+		return copied;
+
+	copy.len = min_t(size_t, len, MAX_RW_COUNT);
+	lock_two_nondirectories(from, to);
+	copied = file_modified(out);
+	filemap_invalidate_lock(to->i_mapping);
+	copied = copied ?: copy_locked(from, to, &copy);
+	filemap_invalidate_unlock(to->i_mapping);
+	unlock_two_nondirectories(from, to);
+
+	/* Zero need not be the end of the file, which a cached write may have moved. */
+	if (!copied || copied == -EOPNOTSUPP)
+		return splice_copy_file_range(in, pos_in, out, pos_out, len);
+	file_accessed(in);
+	if (copied > 0 && ((out->f_flags & O_DSYNC) || IS_SYNC(to)))
+		return wappa_commit(to) ?: copied;
+	return copied;
+}
+
+/* The VFS keeps the locks if there is no .lock. */
 #define FILE_OPERATIONS \
 	.fop_flags = FOP_BUFFER_RASYNC | FOP_DIO_PARALLEL_WRITE, \
 	.open = wappa_open, \
@@ -228,6 +285,7 @@ static loff_t wappa_llseek(struct file *file, loff_t offset, int whence)
 	.iopoll = iocb_bio_iopoll, \
 	.splice_read = wappa_splice_read, \
 	.splice_write = iter_file_splice_write, \
+	.copy_file_range = wappa_copy_file_range, \
 	.mmap = wappa_mmap, \
 	.get_unmapped_area = thp_get_unmapped_area, \
 	.fsync = wappa_fsync, \

@@ -77,6 +77,7 @@ fn ops() -> Vec<Op<'static>> {
         Op::Shrink { pages: 11 },
         Op::Counters,
         Op::Thaw,
+        Op::CopyFileRange { from: dir, span, to: ino, offset: 8 },
     ]
 }
 

@@ -90,6 +90,26 @@ impl Request<'_> {
         self.using_space(span.len, || self.fs.fallocate(self.cx, ino, span, how))
     }
 
+    /// Has the file system copy the start of `span` in `from` to `offset` in `to`.
+    pub fn copy_file_range(&self, from: Ino, span: Span, to: Ino, offset: u64) -> Result<u64> {
+        let room = self.core.config.max_file_bytes.saturating_sub(offset);
+        if room == 0 {
+            return Err(Errno::EFBIG);
+        }
+        let span = Span::new(span.offset, span.len.min(room));
+        self.lock(&[from, to]);
+        let file = self.getattr(to)?;
+        posix::may_alter(&file)?;
+        self.note_change(&file, false)?;
+        let copy = || self.fs.copy_file_range(self.cx, from, span, to, offset);
+        let copied = self.using_space(span.len, copy)?.min(span.len);
+        self.note_access(from, false);
+        if file.flags.contains(InodeFlags::SYNC) {
+            self.fs.fsync(self.cx, to, false)?;
+        }
+        Ok(copied)
+    }
+
     /// The first data or hole at or after `offset`.
     pub fn seek(&self, ino: Ino, offset: u64, target: Seek) -> Result<u64> {
         let _lock = self.lock_shared(ino);

@@ -1,7 +1,7 @@
 //! The contents of regular files.
 
 use rustix::fs::{FallocateFlags, OFlags};
-use wappa::{Attr, Errno, Extent, Fallocate, Result, Seek, Span};
+use wappa::{Attr, Errno, Extent, Fallocate, Ino, Result, Seek, Span};
 use wappa_core::{WriteOptions, open_flags};
 
 use super::Call;
@@ -16,6 +16,9 @@ structures! {
     }
     WriteOut = fuse_write_out { size: u32, _pad: u32 }
     FallocateIn = fuse_fallocate_in { _fh: u64, offset: u64, length: u64, mode: u32, _pad: u32 }
+    CopyIn = fuse_copy_file_range_in {
+        _fh_in: u64, off_in: u64, nodeid_out: u64, _fh_out: u64, off_out: u64, len: u64, _flags: u64
+    }
     LseekIn = fuse_lseek_in { _fh: u64, offset: u64, whence: u32, _pad: u32 }
     LseekOut = fuse_lseek_out { offset: u64 }
     BmapIn = fuse_bmap_in { block: u64, blocksize: u32, _pad: u32 }
@@ -120,6 +123,21 @@ impl Call<'_> {
             self.session.notifier.post(Notice::Inode(self.ino));
         }
         outcome
+    }
+
+    /// The kernel has written both ranges back, and drops its pages of the second afterwards.
+    pub(super) fn copy_file_range(&self, copy: CopyIn) -> Result<WriteOut> {
+        let (span, to) =
+            (Span::new(copy.off_in, copy.len.min(u32::MAX.into())), Ino(copy.nodeid_out));
+        if self.caches_writes() {
+            self.write_back_if_low_after(span.len);
+        }
+        match self.request.copy_file_range(self.ino, span, to, copy.off_out)? {
+            // This need not be the end of the file, which a cached write may have moved. The kernel
+            // knows, and copies by itself after this error.
+            0 => Err(Errno::EOPNOTSUPP),
+            copied => Ok(WriteOut { size: copied as u32, _pad: 0 }),
+        }
     }
 
     pub(super) fn seek(&self, seek: LseekIn) -> Result<LseekOut> {

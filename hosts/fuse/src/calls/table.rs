@@ -99,6 +99,8 @@ requests! {
     READ = 15 => call.read(body.take()?, out),
     WRITE = 16 [Changes, KernelStamps] => out.put(&call.write(body)?),
     FALLOCATE = 43 [Changes, KernelStamps, Collects] => call.fallocate(body.take()?),
+    COPY_FILE_RANGE = 47 [Changes, KernelStamps, Collects] =>
+        out.put(&call.copy_file_range(body.take()?)?),
     LSEEK = 46 [Collects] => out.put(&call.seek(body.take()?)?),
     BMAP = 37 => out.put(&call.bmap(body.take()?)?),
 

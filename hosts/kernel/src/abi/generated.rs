@@ -60,68 +60,69 @@ pub const ALLOCATE: Op = 54;
 pub const UNRESERVE: Op = 55;
 pub const WRITTEN: Op = 56;
 pub const WRITE_FAILED: Op = 57;
-pub const OPS: Op = 58;
+pub const COPY_FILE_RANGE: Op = 58;
+pub const OPS: Op = 59;
 pub type Op = u32;
-pub const FEATURE_XATTRS: _bindgen_ty_1 = 1;
-pub const FEATURE_INODE_FLAGS: _bindgen_ty_1 = 2;
-pub const FEATURE_WHITEOUT: _bindgen_ty_1 = 4;
-pub const FEATURE_FLUSH: _bindgen_ty_1 = 8;
-pub const FEATURE_ACCESS: _bindgen_ty_1 = 16;
-pub const FEATURE_LOCKS: _bindgen_ty_1 = 32;
-pub const FEATURE_EXPORT: _bindgen_ty_1 = 64;
-pub const FEATURE_COPY_ON_WRITE: _bindgen_ty_1 = 256;
-pub type _bindgen_ty_1 = u32;
-pub const LACKS_CHANGES: _bindgen_ty_2 = 1;
-pub const LACKS_DATA_WRITES: _bindgen_ty_2 = 2;
-pub const LACKS_TRUST: _bindgen_ty_2 = 4;
-pub type _bindgen_ty_2 = u32;
-pub const ATIME: _bindgen_ty_3 = 0;
-pub const MTIME: _bindgen_ty_3 = 1;
-pub const CTIME: _bindgen_ty_3 = 2;
-pub const TIMES: _bindgen_ty_3 = 3;
-pub type _bindgen_ty_3 = u32;
-pub const SET_MODE: _bindgen_ty_4 = 8;
-pub const SET_UID: _bindgen_ty_4 = 16;
-pub const SET_GID: _bindgen_ty_4 = 32;
-pub const SET_SIZE: _bindgen_ty_4 = 64;
-pub const SET_FLAGS: _bindgen_ty_4 = 128;
-pub type _bindgen_ty_4 = u32;
-pub const OPEN_READ: _bindgen_ty_5 = 1;
-pub const OPEN_WRITE: _bindgen_ty_5 = 2;
-pub const OPEN_APPEND: _bindgen_ty_5 = 4;
-pub const OPEN_DIRECT: _bindgen_ty_5 = 8;
-pub const OPEN_EXECUTE: _bindgen_ty_5 = 16;
-pub type _bindgen_ty_5 = u32;
-pub const RENAME_REPLACE: _bindgen_ty_6 = 0;
-pub const RENAME_NOREPLACE: _bindgen_ty_6 = 1;
-pub const RENAME_EXCHANGE: _bindgen_ty_6 = 2;
-pub type _bindgen_ty_6 = u32;
-pub const XATTR_EITHER: _bindgen_ty_7 = 0;
-pub const XATTR_CREATE: _bindgen_ty_7 = 1;
-pub const XATTR_REPLACE: _bindgen_ty_7 = 2;
-pub type _bindgen_ty_7 = u32;
-pub const LOCK_READ: _bindgen_ty_8 = 0;
-pub const LOCK_WRITE: _bindgen_ty_8 = 1;
-pub const LOCK_NONE: _bindgen_ty_8 = 2;
-pub type _bindgen_ty_8 = u32;
-pub const FALLOC_KEEP_SIZE: _bindgen_ty_9 = 1;
-pub const FALLOC_PUNCH: _bindgen_ty_9 = 2;
-pub const FALLOC_ZERO: _bindgen_ty_9 = 4;
-pub type _bindgen_ty_9 = u32;
-pub const HOLE: _bindgen_ty_10 = 0;
-pub const DELAYED: _bindgen_ty_10 = 1;
-pub const UNWRITTEN: _bindgen_ty_10 = 2;
-pub const DATA: _bindgen_ty_10 = 3;
-pub const INLINE: _bindgen_ty_10 = 4;
-pub type _bindgen_ty_10 = u32;
-pub const IO_READ: _bindgen_ty_11 = 0;
-pub const IO_WRITE: _bindgen_ty_11 = 1;
-pub const IO_WRITE_THROUGH: _bindgen_ty_11 = 2;
-pub type _bindgen_ty_11 = u32;
-pub const LOG_ERROR: _bindgen_ty_12 = 0;
-pub const LOG_WARNING: _bindgen_ty_12 = 1;
-pub const LOG_INFO: _bindgen_ty_12 = 2;
-pub type _bindgen_ty_12 = u32;
+pub const FEATURE_XATTRS: BindgenTy1 = 1;
+pub const FEATURE_INODE_FLAGS: BindgenTy1 = 2;
+pub const FEATURE_WHITEOUT: BindgenTy1 = 4;
+pub const FEATURE_FLUSH: BindgenTy1 = 8;
+pub const FEATURE_ACCESS: BindgenTy1 = 16;
+pub const FEATURE_LOCKS: BindgenTy1 = 32;
+pub const FEATURE_EXPORT: BindgenTy1 = 64;
+pub const FEATURE_COPY_ON_WRITE: BindgenTy1 = 256;
+pub type BindgenTy1 = u32;
+pub const LACKS_CHANGES: BindgenTy2 = 1;
+pub const LACKS_DATA_WRITES: BindgenTy2 = 2;
+pub const LACKS_TRUST: BindgenTy2 = 4;
+pub type BindgenTy2 = u32;
+pub const ATIME: BindgenTy3 = 0;
+pub const MTIME: BindgenTy3 = 1;
+pub const CTIME: BindgenTy3 = 2;
+pub const TIMES: BindgenTy3 = 3;
+pub type BindgenTy3 = u32;
+pub const SET_MODE: BindgenTy4 = 8;
+pub const SET_UID: BindgenTy4 = 16;
+pub const SET_GID: BindgenTy4 = 32;
+pub const SET_SIZE: BindgenTy4 = 64;
+pub const SET_FLAGS: BindgenTy4 = 128;
+pub type BindgenTy4 = u32;
+pub const OPEN_READ: BindgenTy5 = 1;
+pub const OPEN_WRITE: BindgenTy5 = 2;
+pub const OPEN_APPEND: BindgenTy5 = 4;
+pub const OPEN_DIRECT: BindgenTy5 = 8;
+pub const OPEN_EXECUTE: BindgenTy5 = 16;
+pub type BindgenTy5 = u32;
+pub const RENAME_REPLACE: BindgenTy6 = 0;
+pub const RENAME_NOREPLACE: BindgenTy6 = 1;
+pub const RENAME_EXCHANGE: BindgenTy6 = 2;
+pub type BindgenTy6 = u32;
+pub const XATTR_EITHER: BindgenTy7 = 0;
+pub const XATTR_CREATE: BindgenTy7 = 1;
+pub const XATTR_REPLACE: BindgenTy7 = 2;
+pub type BindgenTy7 = u32;
+pub const LOCK_READ: BindgenTy8 = 0;
+pub const LOCK_WRITE: BindgenTy8 = 1;
+pub const LOCK_NONE: BindgenTy8 = 2;
+pub type BindgenTy8 = u32;
+pub const FALLOC_KEEP_SIZE: BindgenTy9 = 1;
+pub const FALLOC_PUNCH: BindgenTy9 = 2;
+pub const FALLOC_ZERO: BindgenTy9 = 4;
+pub type BindgenTy9 = u32;
+pub const HOLE: BindgenTy10 = 0;
+pub const DELAYED: BindgenTy10 = 1;
+pub const UNWRITTEN: BindgenTy10 = 2;
+pub const DATA: BindgenTy10 = 3;
+pub const INLINE: BindgenTy10 = 4;
+pub type BindgenTy10 = u32;
+pub const IO_READ: BindgenTy11 = 0;
+pub const IO_WRITE: BindgenTy11 = 1;
+pub const IO_WRITE_THROUGH: BindgenTy11 = 2;
+pub type BindgenTy11 = u32;
+pub const LOG_ERROR: BindgenTy12 = 0;
+pub const LOG_WARNING: BindgenTy12 = 1;
+pub const LOG_INFO: BindgenTy12 = 2;
+pub type BindgenTy12 = u32;
 #[repr(C)]
 pub struct Request {
     pub instance: *mut ::core::ffi::c_void,
@@ -298,6 +299,13 @@ pub struct Range {
     pub offset: u64,
     pub len: u64,
     pub detail: u64,
+}
+#[repr(C)]
+pub struct Copy {
+    pub from: u64,
+    pub from_offset: u64,
+    pub len: u64,
+    pub offset: u64,
 }
 #[repr(C)]
 pub struct Extent {

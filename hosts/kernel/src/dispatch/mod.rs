@@ -14,7 +14,7 @@ use core::ffi::c_void;
 
 use wappa::{
     Access, Caller, Context, Declaration, Errno, FileSystem, Handle, Ino, OpenFlags, Result, Seek,
-    SyncLevel, Timestamp, pages::Pages,
+    Span, SyncLevel, Timestamp, pages::Pages,
 };
 
 use crate::abi::{self, Request};
@@ -126,6 +126,12 @@ unsafe fn serve(declaration: &'static Declaration, request: &Request) -> Result<
         abi::SEEK_DATA => return fs.seek(cx, ino, *args!(), Seek::Data),
         abi::SEEK_HOLE => return fs.seek(cx, ino, *args!(), Seek::Hole),
         abi::FALLOCATE => files::fallocate(call, args!()),
+        abi::COPY_FILE_RANGE => {
+            let abi::Copy { from, from_offset, len, offset } = *args!();
+            let copied =
+                fs.copy_file_range(cx, Ino(from), Span::new(from_offset, len), ino, offset);
+            return copied.map(|copied| copied.min(len));
+        }
         op @ abi::MAP..=abi::ALLOCATE => files::map(call, op, args!()),
         abi::UNRESERVE => fs.unreserve(cx, ino, files::span(args!())),
         op @ (abi::WRITTEN | abi::WRITE_FAILED) => files::written(call, op, args!()),

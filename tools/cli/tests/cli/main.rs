@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod copies;
 mod crash;
 mod direct;
 mod failures;
