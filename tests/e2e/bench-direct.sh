@@ -1,5 +1,5 @@
 #!/bin/bash
-# `wappa bench --host direct` runs each kind of workload, and really through the direct door.
+# `wappa bench --host direct` runs each kind of workload, and really through the direct transport.
 set -euo pipefail
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh

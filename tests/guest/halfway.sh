@@ -12,7 +12,7 @@ set_target() {
     dmsetup resume --noudevsync --nolockfs disk
 }
 break_reads() { set_target "flakey /dev/vda 0 0 1000 1 error_reads"; }
-mend() { set_target "linear /dev/vda 0"; }
+repair_disk() { set_target "linear /dev/vda 0"; }
 
 mount_new() {
     wappa mkfs $disk --force >/dev/null
@@ -70,7 +70,7 @@ truncations() {
     write_at 2100
     break_reads
     refused "$EIO" truncate -s 5m /mnt/comb
-    mend
+    repair_disk
     same "the size" "$(stat -c %s /mnt/comb)" $((2101 * 4096))
     exec 3>&-
     open_comb
@@ -79,7 +79,7 @@ truncations() {
     step "$host: one that has freed a part of the file stands"
     break_reads
     truncate -s 0 /mnt/comb
-    mend
+    repair_disk
     logged "cannot free the space of inode" || fail "no read failed"
     write_at 1800
     exec 3>&-

@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use wappa::sync::Mutex;
 use wappa::{Ino, Recorder};
-use wappa_oplog::{Seat, Table};
+use wappa_oplog::{Slot, Table};
 
 use crate::inode_locks::HeldLocks;
 use crate::{Core, Holder};
@@ -62,7 +62,7 @@ pub struct Attempt<'a> {
     /// There is one only if the request has changed something already.
     pub(crate) earlier: Option<Mark>,
     pub(crate) locks: HeldLocks,
-    slot: Option<Seat<'a>>,
+    slot: Option<Slot<'a>>,
     mark: Cell<Mark>,
     is_marked: Cell<bool>,
 }
@@ -73,7 +73,7 @@ impl<'a> Attempt<'a> {
         let id = header.id & !RESENT;
         let earlier = (id != header.id).then(|| core.marks.lock().get(id)).flatten();
         let earlier = earlier.map(|[note, chosen @ ..]| Mark { note, chosen });
-        let show = || core.log.flights.board(id, header.opcode, header.ino.0);
+        let show = || core.log.in_flight.register(id, header.opcode, header.ino.0);
         Attempt {
             core,
             header,
@@ -138,6 +138,6 @@ impl Recorder for Attempt<'_> {
     fn publish(&self, _: u64) {
         let Mark { note, chosen: [a, b] } = self.mark.get();
         self.is_marked.set(self.core.marks.lock().insert(self.id(), [note, a, b]));
-        self.slot.iter().for_each(Seat::pulse);
+        self.slot.iter().for_each(Slot::beat);
     }
 }

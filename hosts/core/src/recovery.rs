@@ -65,7 +65,7 @@ impl Core {
     /// its time must have begun again by now.
     pub fn remove_stale_marks(&self) {
         self.gate.inside(|| {
-            let running = self.log.flights.list();
+            let running = self.log.in_flight.list();
             let has_ended = |id: &&u64| running.iter().all(|it| it.request != **id);
             let mut marks = self.marks.lock();
             self.recovery

@@ -37,13 +37,13 @@ impl Monitor for Supervised {
 
     fn sync(&self, io: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         faults::point();
-        self.wait(io).inspect_err(|_| self.log.doom())
+        self.wait(io).inspect_err(|_| self.log.mark_failed())
     }
 
     /// No application waits for a background flush, so a recovery should not have to either. Such a
     /// flush therefore runs on a thread that may outlive this server, if a thread can be started.
     fn flush(&self, image: &File) -> io::Result<()> {
-        let is_awaited = self.log.flights.has_own();
+        let is_awaited = self.log.in_flight.has_own();
         let Some(file) = self.background.as_ref().filter(|_| !is_awaited) else {
             return image.sync_data();
         };

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail};
 use rustix::mount::MountFlags;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use wappa::Declaration;
-use wappa_direct::Listener;
+use wappa_direct::Listener as DirectListener;
 use wappa_fuse::{MountRequest, Unmount};
 use wappa_oplog::OpLog;
 use wappa_os::loop_device::LoopDevice;
@@ -167,7 +167,7 @@ fn start(
     let direct_listener = options
         .direct
         .clone()
-        .map(Listener::new)
+        .map(DirectListener::new)
         .transpose()
         .context("cannot open the direct host's listener")?;
     let mut spec = MountSpec {
@@ -178,7 +178,7 @@ fn start(
         key: key.into(),
         is_recoverable: options.standby != Some(Standby::Off) && !args.foreground,
         is_recorded: trace.is_some(),
-        direct: direct_listener.as_ref().map(Listener::setup),
+        direct: direct_listener.as_ref().map(DirectListener::setup),
     };
     let ((program, server), mut files) = (first()?, vec![log.as_fd()]);
     let mut scores = oom::Scores::new();
@@ -186,8 +186,9 @@ fn start(
         scores.protect_supervisor();
     }
     files.extend(trace.iter().map(|trace| trace.file().as_fd()));
-    files
-        .extend(direct_listener.iter().flat_map(Listener::files).chain(image.iter().map(AsFd::as_fd)));
+    files.extend(
+        direct_listener.iter().flat_map(DirectListener::files).chain(image.iter().map(AsFd::as_fd)),
+    );
     let ready = server.ask(&Order::Start(spec.clone()), &files, None).and_then(Identity::try_from);
     let identity = ready.with_context(|| format!("cannot mount {}", args.image.display()))?;
     let lacks = match options.standby {

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use std::{iter, mem, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
-use wappa_oplog::Flight;
+use wappa_oplog::InFlightRequest;
 use wappa_os::{has_lost_a_write, report, trace_file};
 
 use crate::child::{Child, End};
@@ -124,10 +124,10 @@ impl Incident {
     fn count_death(
         &mut self,
         deaths_by_request: &mut HashMap<u64, u32>,
-        in_flight: &[Flight],
+        in_flight: &[InFlightRequest],
     ) -> u32 {
         let before = mem::take(deaths_by_request);
-        for Flight { request, opcode, ino, forgetting, .. } in in_flight {
+        for InFlightRequest { request, opcode, ino, forgetting, .. } in in_flight {
             let name = wappa_fuse::opcode_name(*opcode);
             self.note(&format!("in flight: {name} on inode {ino}"));
             deaths_by_request.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
@@ -194,7 +194,7 @@ impl Supervisor {
     pub fn report_death(&mut self, cause: &str) {
         let mut incident = self.recovery.open_incident();
         incident.note(&format!("server {}: {cause}", self.server.pid()));
-        incident.count_death(&mut HashMap::new(), &self.log.flights.list());
+        incident.count_death(&mut HashMap::new(), &self.log.in_flight.list());
         incident.note(&reports::failure_note(&self.mount_id, cause));
         self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
     }
@@ -259,9 +259,9 @@ impl Supervisor {
         incident.note(&message);
         self.trace.iter().for_each(|trace| trace_file::note(trace, &message));
         let deaths =
-            incident.count_death(&mut self.recovery.deaths_by_request, &self.log.clear_wreck());
+            incident.count_death(&mut self.recovery.deaths_by_request, &self.log.clear_in_flight());
 
-        let ended = mem::replace(&mut self.recovery.requests_ended, self.log.flights.ended());
+        let ended = mem::replace(&mut self.recovery.requests_ended, self.log.in_flight.ended());
         // If a request was in flight, its own count of deaths decides when to give up.
         let has_started_well = || {
             let was_idle = self.server.has_served_for(STARTUP_PERIOD) && self.log.ring.is_empty();
@@ -272,7 +272,7 @@ impl Supervisor {
         self.recovery.deaths_without_progress =
             if made_progress { 0 } else { self.recovery.deaths_without_progress + 1 };
         let failures = deaths.max(self.recovery.deaths_without_progress).max(incident.deaths / 3);
-        if self.log.is_doomed() || self.error_probe.as_ref().is_some_and(has_lost_a_write) {
+        if self.log.has_failed() || self.error_probe.as_ref().is_some_and(has_lost_a_write) {
             bail!("the volume had failed or been shut down when its server died ({cause})");
         } else if failures >= MAX_DEATHS {
             bail!("{MAX_DEATHS} servers in a row have died ({cause})");
@@ -303,7 +303,7 @@ impl Supervisor {
         incident.forgets.clear();
         if is_shadow {
             self.server.kill("its work is done".into());
-            self.log.clear_wreck();
+            self.log.clear_in_flight();
         }
         Ok(())
     }

@@ -126,7 +126,8 @@ impl Server {
     /// Panics on failure, so that another server takes over. Direct clients would otherwise wait for
     /// ever.
     fn start_direct_workers(&self) {
-        if let Some(Err(error)) = self.direct.as_ref().map(|direct| direct.run(&self.session.core)) {
+        if let Some(Err(error)) = self.direct.as_ref().map(|direct| direct.run(&self.session.core))
+        {
             panic!("cannot start the direct workers: {error}");
         }
     }

@@ -10,7 +10,7 @@ use std::{mem, process};
 
 use anyhow::{Context, Result, bail, ensure};
 use wappa::{Config, Features};
-use wappa_direct::Listener;
+use wappa_direct::Listener as DirectListener;
 use wappa_oplog::OpLog;
 
 use crate::child::{self, Child, End, Program};
@@ -58,7 +58,7 @@ pub struct Supervisor {
     /// The image, opened again to detect lost writes. Linux reports one once to each open file.
     pub error_probe: Option<File>,
     pub log: OpLog,
-    pub direct_listener: Option<Listener>,
+    pub direct_listener: Option<DirectListener>,
     pub trace: Option<File>,
     pub server: Child,
     /// The server's program, unless the server is a thread.
@@ -135,7 +135,8 @@ impl Supervisor {
             }
         };
         let (state, servers) = servers.strip_prefix("state=")?.split_once('\n')?;
-        let has_failed = self.log.is_doomed() || servers.lines().any(|it| it == "counter.failed=1");
+        let has_failed =
+            self.log.has_failed() || servers.lines().any(|it| it == "counter.failed=1");
         let state = match state {
             _ if hang.is_some() => "stuck",
             "running" if has_failed => "failed",
@@ -204,7 +205,7 @@ impl Supervisor {
         files.extend(
             self.direct_listener
                 .iter()
-                .flat_map(Listener::files)
+                .flat_map(DirectListener::files)
                 .chain(self.image.iter().map(File::as_fd)),
         );
         let order = Order::StandBy(self.spec.clone(), self.mounted.clone());

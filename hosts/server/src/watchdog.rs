@@ -6,7 +6,7 @@ use std::{fs, mem};
 
 use procfs::FromRead;
 use procfs::process::Syscall;
-use wappa_oplog::{Flight, OpLog};
+use wappa_oplog::{InFlightRequest, OpLog};
 use wappa_os::process;
 
 /// The deadline is counted in checks, so that time in which the machine was suspended does not count.
@@ -21,7 +21,7 @@ pub struct Watchdog {
     last_check: Instant,
     /// The requests that were in flight at the last check, each with the number of checks without
     /// progress.
-    in_flight: Vec<(Flight, u32)>,
+    in_flight: Vec<(InFlightRequest, u32)>,
     /// How many requests had ended by the last check.
     ended: u64,
     /// For how many checks requests have been queued while the server did nothing.
@@ -68,12 +68,13 @@ impl Watchdog {
             return;
         }
         let (in_flight, ended) =
-            (log.flights.list(), mem::replace(&mut self.ended, log.flights.ended()));
-        let earlier = |call: &Flight| self.in_flight.iter().find(|it| it.0.request == call.request);
+            (log.in_flight.list(), mem::replace(&mut self.ended, log.in_flight.ended()));
+        let earlier =
+            |call: &InFlightRequest| self.in_flight.iter().find(|it| it.0.request == call.request);
         // Any request may be waiting for a long one that makes progress, and some kinds wait for many
         // short ones.
         let has_long_work = in_flight.iter().any(|it| earlier(it).is_some_and(|old| old.0 != *it));
-        let age = |call: &Flight| match earlier(call) {
+        let age = |call: &InFlightRequest| match earlier(call) {
             _ if has_long_work => 0,
             _ if ended != self.ended && wappa_fuse::waits_for_others(call.opcode) => 0,
             earlier => earlier.map_or(0, |it| it.1 + 1),
@@ -87,9 +88,11 @@ impl Watchdog {
     /// A description of the hang, if the server is past the deadline and has made no progress since the
     /// last check.
     pub fn hang(&self, log: &OpLog, pid: u32) -> Option<String> {
-        let is_stalled =
-            |it: &(Flight, u32)| it.1 >= CHECKS_PER_DEADLINE && log.flights.list().contains(&it.0);
-        let is_late = (self.idle_checks > CHECKS_PER_DEADLINE && self.ended == log.flights.ended())
+        let is_stalled = |it: &(InFlightRequest, u32)| {
+            it.1 >= CHECKS_PER_DEADLINE && log.in_flight.list().contains(&it.0)
+        };
+        let is_late = (self.idle_checks > CHECKS_PER_DEADLINE
+            && self.ended == log.in_flight.ended())
             || self.in_flight.iter().any(is_stalled);
         (is_late && !process::is_traced(pid) && !waits_for_device(log, pid))
             .then(|| format!("it hung for {:?}", self.deadline))

@@ -1,4 +1,4 @@
-//! Traces: the calls on one mount, with what they read from its device. `docs/guides/recovery.md` has the
+//! Traces: the calls on one mount, with what they read from its device. `docs/internals/recovery.md` has the
 //! format.
 
 use alloc::{sync::Arc, vec::Vec};

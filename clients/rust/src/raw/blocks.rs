@@ -3,7 +3,7 @@
 
 use wappa::Ino;
 use wappa::sync::Mutex;
-use wappa_ring::{Board, Lease};
+use wappa_ring::{Lease, LeaseTable};
 
 pub const BLOCK_BYTES: usize = 4096;
 
@@ -43,7 +43,13 @@ impl Blocks {
 
     /// Fills `buffer`, or as much as the file has. Returns `None` unless all of those blocks are
     /// cached under the same valid lease.
-    pub fn read(&self, board: &Board, ino: Ino, offset: u64, buffer: &mut [u8]) -> Option<usize> {
+    pub fn read(
+        &self,
+        lease_table: &LeaseTable,
+        ino: Ino,
+        offset: u64,
+        buffer: &mut [u8],
+    ) -> Option<usize> {
         let (mut done, mut lease) = (0, None);
         while done < buffer.len() {
             let at = offset + done as u64;
@@ -51,7 +57,7 @@ impl Blocks {
             let (shard, index) = self.position(ino, block);
             let shard = shard.lock();
             let tag = shard.tags.get(index).filter(|it| (it.ino, it.block) == (ino.0, block))?;
-            if *lease.get_or_insert(tag.lease) != tag.lease || !board.honours(&tag.lease) {
+            if *lease.get_or_insert(tag.lease) != tag.lease || !lease_table.is_valid(&tag.lease) {
                 return None;
             }
             let len = tag.len.saturating_sub(skip).min(buffer.len() - done);

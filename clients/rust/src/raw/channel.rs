@@ -12,10 +12,10 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
 use rustix::time::{ClockId, clock_gettime};
 use wappa::Errno;
-use wappa_ring::greeting::{self, Address};
+use wappa_ring::handshake::{self, Address};
 use wappa_ring::{
-    ANSWER_BYTES, Answer, Board, DATA_BYTES, Error, MAX_WORKERS, Polling, REQUEST_BYTES, Request,
-    Result, Ring, Rung, SLOTS,
+    ANSWER_BYTES, Answer, DATA_BYTES, Error, LeaseTable, MAX_WORKERS, Polling, REQUEST_BYTES,
+    Request, Result, Ring, Rung, SLOTS,
 };
 
 pub const ENOTCONN: Errno = Errno::new(107);
@@ -31,13 +31,13 @@ const SHORT_BYTES: usize = 256;
 
 pub struct Channel {
     pub ring: Ring,
-    pub board: Board,
+    pub lease_table: LeaseTable,
     /// The server's number for this client.
     pub number: u32,
     /// Held open so that each side notices when the other has gone.
     pub socket: OwnedFd,
     /// An eventfd that wakes the workers.
-    pub alarm: OwnedFd,
+    pub wakeup: OwnedFd,
     polling: Polling,
     busy_slots: AtomicU32,
     is_dead: AtomicBool,
@@ -60,7 +60,7 @@ impl Channel {
     /// `root` is the mount's root, opened for reading.
     pub fn connect(root: &OwnedFd) -> io::Result<Channel> {
         // SAFETY: the command carries its size, and any bytes are an address.
-        let address = unsafe { ioctl(root, Getter::<{ greeting::IOCTL }, Address>::new()) };
+        let address = unsafe { ioctl(root, Getter::<{ handshake::IOCTL }, Address>::new()) };
         let address = address.map_err(|_| io::Error::other("it is not a direct mount's root"))?;
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
@@ -70,15 +70,15 @@ impl Channel {
         rustix::net::connect(&socket, &address.socket()?)?;
         let refused = || io::Error::new(io::ErrorKind::ConnectionRefused, "the server has refused");
         let mut number = [0; 4];
-        greeting::send(&socket, &address.greeting(), &[]).map_err(|_| refused())?;
-        let (_, files) = greeting::receive(&socket, &mut number).map_err(|_| refused())?;
-        let [ring, board, alarm] = &files[..] else { return Err(refused()) };
+        handshake::send(&socket, &address.handshake(), &[]).map_err(|_| refused())?;
+        let (_, files) = handshake::receive(&socket, &mut number).map_err(|_| refused())?;
+        let [ring, lease_table, wakeup] = &files[..] else { return Err(refused()) };
         Ok(Channel {
             ring: Ring::map(ring)?,
-            board: Board::watch(board)?,
+            lease_table: LeaseTable::watch(lease_table)?,
             number: u32::from_le_bytes(number),
             socket: move_high(&socket)?,
-            alarm: move_high(alarm)?,
+            wakeup: move_high(wakeup)?,
             polling: Polling::default(),
             busy_slots: 0.into(),
             is_dead: false.into(),
@@ -156,10 +156,10 @@ impl SlotGuard<'_> {
 
     #[inline]
     fn ring(&self, worker: usize) {
-        match self.channel.ring.bell(worker).ring(self.slot) {
+        match self.channel.ring.doorbell(worker).ring(self.slot) {
             Rung::Heard => {}
             Rung::Parked if worker != 0 => self.ring(0),
-            _ => _ = rustix::io::write(&self.channel.alarm, &1u64.to_ne_bytes()),
+            _ => _ = rustix::io::write(&self.channel.wakeup, &1u64.to_ne_bytes()),
         }
     }
 

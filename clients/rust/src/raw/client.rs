@@ -58,7 +58,7 @@ impl Client {
 
     /// The descriptors that the client owns.
     pub fn descriptors(&self) -> [RawFd; 2] {
-        [&self.channel.socket, &self.channel.alarm].map(AsRawFd::as_raw_fd)
+        [&self.channel.socket, &self.channel.wakeup].map(AsRawFd::as_raw_fd)
     }
 
     /// Closes the client's descriptors, in the child of a fork.

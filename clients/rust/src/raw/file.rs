@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::time::{ClockId, clock_gettime};
 use wappa::sync::Mutex;
 use wappa::{Attr, Errno, Ino, Timestamp};
-use wappa_ring::greeting::{HANDLES_DIR, handle_key};
+use wappa_ring::handshake::{HANDLES_DIR, handle_key};
 use wappa_ring::{Answer, CACHE_BYTES, CACHES, DATA_BYTES, Error, Lease, Place, Request, Result};
 
 use super::blocks::BLOCK_BYTES;
@@ -128,7 +128,7 @@ impl File {
     fn read_through_cache(&self, buffer: &mut [u8], offset: u64) -> Result<Option<usize>> {
         let Client { blocks, channel, .. } = &*self.client;
         let is_sequential = self.next_read.swap(offset + buffer.len() as u64, Relaxed) == offset;
-        if let Some(len) = blocks.read(&channel.board, self.ino, offset, buffer) {
+        if let Some(len) = blocks.read(&channel.lease_table, self.ino, offset, buffer) {
             return Ok(Some(len));
         }
         let skip = offset as usize % BLOCK_BYTES;
@@ -285,7 +285,7 @@ impl File {
 
     fn known_attr(&self) -> Option<Attr> {
         let (attr, lease) = (*self.attr.lock())?;
-        self.client.channel.board.honours(&lease).then_some(attr)
+        self.client.channel.lease_table.is_valid(&lease).then_some(attr)
     }
 
     /// Makes the file durable.

@@ -41,7 +41,7 @@ impl Names {
     #[inline]
     pub fn get(&self, channel: &Channel, at: &Place) -> Option<Lookup> {
         let known = *self.paths.lock().by_base.get(&at.base)?.get(at.path)?;
-        channel.board.honours(&known.1).then_some(known)
+        channel.lease_table.is_valid(&known.1).then_some(known)
     }
 
     pub fn put(&self, at: &Place, attr: Option<Attr>, lease: Option<Lease>) {
@@ -62,7 +62,7 @@ impl Names {
         let evicted = cell.swap(handle, SeqCst);
         // The server revokes the lease and then empties the cell. So either it finds this handle,
         // or this check finds the lease revoked.
-        [evicted, if channel.board.honours(&lease) { 0 } else { cell.swap(0, SeqCst) }]
+        [evicted, if channel.lease_table.is_valid(&lease) { 0 } else { cell.swap(0, SeqCst) }]
     }
 
     /// Takes the parked handle of `ino`, if that was opened under `lease`.

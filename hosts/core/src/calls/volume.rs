@@ -25,7 +25,7 @@ impl Request<'_> {
         if let Err(errno) = self.sync() {
             log::warn!("cannot commit before shutting down: {errno}");
         }
-        self.core.log.doom();
+        self.core.log.mark_failed();
         self.core.is_shut_down.store(true, Relaxed);
         self.fs.shutdown(self.cx);
     }

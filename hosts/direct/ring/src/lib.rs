@@ -1,18 +1,18 @@
-//! What the direct host and its clients share. `docs/guides/direct.md` has the whole story.
+//! What the direct host and its clients share. `docs/internals/direct.md` explains the design.
 //!
 //! ```text
-//! greeting   how a client finds the lobby, and gets its memory there
+//! handshake  how a client finds the listener, and gets its memory there
 //! ring       a client's memory: slots for requests, their data, and its caches' cells
 //! protocol   who may touch a slot or a cell when; the part that is model-checked
 //! polling    whether to poll before sleeping
 //! message    the requests and answers
-//! board      the versions that leases rest on, which every client may read
+//! leases     the versions that leases rest on, which every client may read
 //! ```
 //!
 //! A client can write anything to its ring at any time. So no reference to its bytes is ever made
 //! in the server, and no word of it is an index or a length before it has been checked.
 
-mod board;
+mod leases;
 mod mapping;
 mod message;
 #[cfg(test)]
@@ -21,12 +21,12 @@ mod polling;
 mod protocol;
 mod ring;
 
-pub mod greeting;
+pub mod handshake;
 
-pub use board::{Board, Lease};
+pub use leases::{Lease, LeaseTable};
 pub use message::{Answer, Entry, Error, Place, Request, Result};
 pub use polling::Polling;
-pub use protocol::{Bell, Fill, Rung, Slot};
+pub use protocol::{Doorbell, Fill, Rung, Slot};
 pub use ring::{
     ANSWER_BYTES, Bytes, CACHE_BYTES, CACHES, DATA_BYTES, MAX_WORKERS, REQUEST_BYTES, Ring, SLOTS,
 };

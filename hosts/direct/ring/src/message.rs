@@ -1,5 +1,5 @@
 //! The requests and answers, in postcard's wire format. Any change needs a new
-//! [`VERSION`](crate::greeting::VERSION), but for a new last request, which older servers decline.
+//! [`VERSION`](crate::handshake::VERSION), but for a new last request, which older servers decline.
 
 use serde::{Deserialize, Serialize};
 use wappa::{Attr, Errno, FileType, Ino};

@@ -8,7 +8,7 @@ use loom::sync::atomic::AtomicU32;
 use loom::sync::{Arc, Condvar, Mutex};
 use loom::thread;
 
-use crate::protocol::{Bell, Fill, Rung, Slot, Word};
+use crate::protocol::{Doorbell, Fill, Rung, Slot, Word};
 
 #[derive(Default)]
 struct Futex {
@@ -54,9 +54,9 @@ struct World {
     asked: Futex,
     answered: Futex,
     claimed: Futex,
-    bells: [Futex; 2],
+    doorbells: [Futex; 2],
     /// The eventfd: how many edges worker zero has yet to see, and whether the run is over.
-    alarm: Mutex<(u32, bool)>,
+    wakeup: Mutex<(u32, bool)>,
     alarmed: Condvar,
     request: UnsafeCell<u32>,
     /// The sum of the requests served, which shows one that was served twice.
@@ -85,7 +85,7 @@ impl World {
         write(&self.request, request);
         let number = self.slot().ask();
         loop {
-            match Bell(&self.bells[worker]).ring(0) {
+            match Doorbell(&self.doorbells[worker]).ring(0) {
                 Rung::Heard => break,
                 Rung::Asleep => break self.raise_alarm(false),
                 Rung::Parked => worker = 0,
@@ -98,7 +98,7 @@ impl World {
     }
 
     fn raise_alarm(&self, is_over: bool) {
-        *self.alarm.lock().unwrap() = (1, is_over);
+        *self.wakeup.lock().unwrap() = (1, is_over);
         self.alarmed.notify_all();
     }
 
@@ -110,15 +110,15 @@ impl World {
     }
 
     fn work(&self) {
-        let bell = Bell(&self.bells[0]);
+        let doorbell = Doorbell(&self.doorbells[0]);
         loop {
-            self.serve(bell.take());
-            if bell.go_to_sleep() {
-                let mut alarm = self.alarm.lock().unwrap();
-                while alarm.0 == 0 {
-                    alarm = self.alarmed.wait(alarm).unwrap();
+            self.serve(doorbell.take());
+            if doorbell.go_to_sleep() {
+                let mut wakeup = self.wakeup.lock().unwrap();
+                while wakeup.0 == 0 {
+                    wakeup = self.alarmed.wait(wakeup).unwrap();
                 }
-                if std::mem::take(&mut *alarm).1 {
+                if std::mem::take(&mut *wakeup).1 {
                     return;
                 }
             }
@@ -144,7 +144,7 @@ fn check(first: usize, beside: fn(&World)) {
 
 #[test]
 fn each_request_is_served_once_while_its_worker_parks() {
-    check(1, |world| world.serve(Bell(&world.bells[1]).park()));
+    check(1, |world| world.serve(Doorbell(&world.doorbells[1]).park()));
 }
 
 #[test]

@@ -58,7 +58,7 @@ impl Word for AtomicU32 {
 }
 
 /// A client's way to one worker: a bit for each slot that it wants looked at.
-pub struct Bell<'a, W = AtomicU32>(pub(crate) &'a W);
+pub struct Doorbell<'a, W = AtomicU32>(pub(crate) &'a W);
 
 /// What a client has yet to do after ringing.
 #[derive(Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ const ASLEEP: u32 = 1 << 31;
 const PARKED: u32 = 1 << 30;
 const SLOT_BITS: u32 = (1 << crate::SLOTS) - 1;
 
-impl<W: Word> Bell<'_, W> {
+impl<W: Word> Doorbell<'_, W> {
     /// For the client.
     #[inline]
     pub fn ring(&self, slot: usize) -> Rung {

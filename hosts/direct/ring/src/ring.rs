@@ -10,7 +10,7 @@ use rustix::mm::ProtFlags;
 use wappa::Ino;
 
 use crate::mapping::{Mapping, Shared};
-use crate::protocol::{Bell, Fill, Slot};
+use crate::protocol::{Doorbell, Fill, Slot};
 
 /// How many requests a client can have under way.
 pub const SLOTS: usize = 16;
@@ -105,7 +105,7 @@ struct Pages<const N: usize>(Bytes<N>);
 #[repr(C)]
 struct Layout {
     home: Line,
-    bells: [Line; MAX_WORKERS],
+    doorbells: [Line; MAX_WORKERS],
     fills: [WriteCache; CACHES],
     /// An answer has its own place, since a successor may need the request again.
     letters: [Letters; SLOTS],
@@ -160,8 +160,8 @@ impl Ring {
 
     /// The way to a worker.
     #[inline]
-    pub fn bell(&self, worker: usize) -> Bell<'_> {
-        Bell(&self.0.get().bells[worker].0)
+    pub fn doorbell(&self, worker: usize) -> Doorbell<'_> {
+        Doorbell(&self.0.get().doorbells[worker].0)
     }
 
     /// The state of a slot.

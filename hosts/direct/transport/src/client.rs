@@ -22,7 +22,7 @@ pub struct Client {
     pub peer: Peer,
     pub ring: Ring,
     pub socket: OwnedFd,
-    pub alarm: OwnedFd,
+    pub wakeup: OwnedFd,
     /// By its own numbers for them, until it has left.
     pub handles: Mutex<Option<HashMap<u32, Arc<Opened>>>>,
     /// How many of its requests are with the blocking pool.
@@ -45,10 +45,10 @@ pub struct Ticket {
 impl Client {
     /// A new one has touched none of its slots, which need no memory until it does.
     pub fn new(number: u32, peer: Peer, files: Vec<OwnedFd>, is_new: bool) -> io::Result<Client> {
-        let [socket, ring, alarm] = files.try_into().map_err(|_| io::ErrorKind::QuotaExceeded)?;
+        let [socket, ring, wakeup] = files.try_into().map_err(|_| io::ErrorKind::QuotaExceeded)?;
         let ring = Ring::map(ring)?;
         // A worker that runs takes this back. What was rung for is found by `pending`.
-        (1..MAX_WORKERS).for_each(|worker| _ = ring.bell(worker).park());
+        (1..MAX_WORKERS).for_each(|worker| _ = ring.doorbell(worker).park());
         let last = |slot| if is_new { 0 } else { ring.slot(slot).last_answered() };
         Ok(Client {
             claimed: array::from_fn(|slot| last(slot).into()),
@@ -56,7 +56,7 @@ impl Client {
             peer,
             ring,
             socket,
-            alarm,
+            wakeup,
             handles: Some(HashMap::new()).into(),
             waiting: 0.into(),
             usage: Usage::default(),

@@ -36,7 +36,7 @@ impl Confinement {
     }
 
     /// Fails if the caller is more confined than this. Only the listener's own user and group can have
-    /// the [proof](wappa_ring::greeting::Address::proof).
+    /// the [proof](wappa_ring::handshake::Address::proof).
     pub fn check(&self, caller: Caller, has_proof: bool) -> io::Result<()> {
         let is_owner = (caller.uid, caller.gid) == (geteuid().as_raw(), getegid().as_raw());
         match self.excess(&Confinement::of(caller.pid)?, is_owner, has_proof) {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use wappa_core::Core;
-use wappa_ring::greeting;
+use wappa_ring::handshake;
 
 use crate::Transport;
 use crate::client::Client;
@@ -29,7 +29,7 @@ impl Connections {
     pub fn open(transport: &Transport) -> io::Result<Connections> {
         let ((feed, far_end), watcher) =
             (listener::socket_pair()?, epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        greeting::send(&transport.control, &[0], &[far_end.as_fd()])?;
+        handshake::send(&transport.control, &[0], &[far_end.as_fd()])?;
         drop(far_end);
         epoll::add(&watcher, &feed, EventData::new_u64(FEED), EventFlags::IN)?;
         let connections = Connections { feed, watcher };
@@ -77,7 +77,7 @@ impl Connections {
 
     fn hear(&self) -> io::Result<Option<(u32, Peer, Vec<OwnedFd>)>> {
         let mut buffer = [0; 64 + 5 * MAX_GROUPS];
-        let (bytes, files) = greeting::receive(&self.feed, &mut buffer)?;
+        let (bytes, files) = handshake::receive(&self.feed, &mut buffer)?;
         match postcard::from_bytes(bytes).map_err(|_| io::ErrorKind::InvalidData)? {
             Announcement::Client(number, peer) => Ok(Some((number, peer, files))),
             Announcement::EndOfList => Ok(None),
@@ -97,6 +97,6 @@ impl Connections {
 
     /// If the listener does not hear it, the next server releases the client again.
     fn report_gone(&self, number: u32) {
-        let _ = greeting::send(&self.feed, &number.to_le_bytes(), &[]);
+        let _ = handshake::send(&self.feed, &number.to_le_bytes(), &[]);
     }
 }

@@ -1,4 +1,4 @@
-//! The open files in the op log, by [key](wappa_ring::greeting::handle_key), and the marks of
+//! The open files in the op log, by [key](wappa_ring::handshake::handle_key), and the marks of
 //! [watched inodes](crate::watches).
 
 use wappa::sync::Mutex;

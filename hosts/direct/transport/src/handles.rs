@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use wappa::sync::RwLock;
 use wappa::{Context, Errno, Features, FileSystem, Handle, Ino, OpenFlags};
 use wappa_core::{Core, Request};
-use wappa_ring::greeting::handle_key;
+use wappa_ring::handshake::handle_key;
 use wappa_ring::{Error, Result};
 
 use crate::Transport;

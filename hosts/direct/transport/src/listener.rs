@@ -12,8 +12,8 @@ use rustix::net::{AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
-use wappa_ring::greeting::{self, Address};
-use wappa_ring::{Board, Ring};
+use wappa_ring::handshake::{self, Address};
+use wappa_ring::{LeaseTable, Ring};
 
 use crate::Options;
 use crate::confinement::Confinement;
@@ -27,7 +27,7 @@ const MAX_CALLERS: usize = 64;
 /// A client takes three descriptors, and the supervisor needs some for recoveries.
 const FILES_EACH: u64 = 4;
 const SPARE_FILES: u64 = 256;
-/// The start of a greeting: the version and the key.
+/// The start of a handshake: the version and the key.
 const KEY_BYTES: usize = 17;
 const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 10_000_000 };
 
@@ -45,7 +45,7 @@ pub struct Setup {
 /// What the feed brings.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Announcement {
-    /// With its socket, its ring and its alarm.
+    /// With its socket, its ring and its eventfd.
     Client(u32, Peer),
     /// Those were all that an earlier server may have known.
     EndOfList,
@@ -54,7 +54,7 @@ pub(crate) enum Announcement {
 /// The supervisor's hold on the direct transport.
 pub struct Listener {
     setup: Setup,
-    board: OwnedFd,
+    lease_table: OwnedFd,
     /// The servers' end. The thread ends when all have closed it.
     control: OwnedFd,
     /// Until it runs.
@@ -63,11 +63,11 @@ pub struct Listener {
 
 struct Acceptor {
     /// What a client says who has the key and the proof.
-    greeting: Vec<u8>,
+    handshake: Vec<u8>,
     confinement: Confinement,
     listener: OwnedFd,
     control: OwnedFd,
-    board: OwnedFd,
+    lease_table: OwnedFd,
     callers: VecDeque<OwnedFd>,
     clients: BTreeMap<u32, (Peer, [OwnedFd; 3])>,
     last_number: u32,
@@ -106,13 +106,14 @@ impl Listener {
         rustix::net::bind(&listener, &address.socket()?)?;
         rustix::net::listen(&listener, MAX_CLIENTS as i32)?;
 
-        let ((board, for_clients), (control, own_end)) = (Board::create()?, socket_pair()?);
+        let ((lease_table, for_clients), (control, own_end)) =
+            (LeaseTable::create()?, socket_pair()?);
         let acceptor = Acceptor {
-            greeting: address.greeting(),
+            handshake: address.handshake(),
             confinement: Confinement::of(std::process::id())?,
             listener,
             control: own_end,
-            board: for_clients,
+            lease_table: for_clients,
             callers: VecDeque::new(),
             clients: BTreeMap::new(),
             last_number: 0,
@@ -120,10 +121,10 @@ impl Listener {
             feed: None,
             untold: VecDeque::new(),
         };
-        let (version, salt) = (greeting::VERSION, u64::from_le_bytes(salt));
+        let (version, salt) = (handshake::VERSION, u64::from_le_bytes(salt));
         Ok(Listener {
             setup: Setup { version, salt, options, address },
-            board,
+            lease_table,
             control,
             acceptor: Some(acceptor),
         })
@@ -136,7 +137,7 @@ impl Listener {
 
     /// Likewise.
     pub fn files(&self) -> [BorrowedFd<'_>; 2] {
-        [self.board.as_fd(), self.control.as_fd()]
+        [self.lease_table.as_fd(), self.control.as_fd()]
     }
 
     /// Starts admitting those who can see the mount whose `MAJOR:MINOR` this is.
@@ -192,7 +193,7 @@ impl Acceptor {
     }
 
     fn take_feed(&mut self) -> io::Result<()> {
-        self.feed = greeting::receive(&self.control, &mut [0])?.1.pop();
+        self.feed = handshake::receive(&self.control, &mut [0])?.1.pop();
         self.feed.take_if(|feed| rustix::io::ioctl_fionbio(feed, true).is_err());
         self.untold = self.clients.keys().copied().map(Some).chain([None]).collect();
         Ok(())
@@ -221,7 +222,7 @@ impl Acceptor {
                 None => (Announcement::EndOfList, Vec::new()),
             };
             let bytes = postcard::to_allocvec(&news).map_err(|_| io::ErrorKind::OutOfMemory)?;
-            match greeting::send(feed, &bytes, &files) {
+            match handshake::send(feed, &bytes, &files) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 sent => sent?,
             }
@@ -231,11 +232,11 @@ impl Acceptor {
     }
 
     fn admit(&mut self, socket: OwnedFd, device: &str) -> io::Result<()> {
-        let mut heard = [0; KEY_BYTES + greeting::MAX_PROOF_BYTES];
+        let mut heard = [0; KEY_BYTES + handshake::MAX_PROOF_BYTES];
         let (len, _) = rustix::net::recv(&socket, &mut heard, RecvFlags::empty())?;
         rustix::net::shutdown(&socket, Shutdown::Read)?;
         let (key, proof) = heard[..len].split_at(KEY_BYTES.min(len));
-        let (expected_key, expected_proof) = self.greeting.split_at(KEY_BYTES);
+        let (expected_key, expected_proof) = self.handshake.split_at(KEY_BYTES);
         if !is_same_secret(key, expected_key) {
             return Err(io::Error::other("it has another version, or no key"));
         }
@@ -245,14 +246,14 @@ impl Acceptor {
             return Err(io::Error::other("there are too many"));
         }
         let number = self.next_number();
-        let (ring, alarm) =
+        let (ring, wakeup) =
             (Ring::create()?, eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
-        greeting::send(
+        handshake::send(
             &socket,
             &number.to_le_bytes(),
-            &[&ring, &self.board, &alarm].map(AsFd::as_fd),
+            &[&ring, &self.lease_table, &wakeup].map(AsFd::as_fd),
         )?;
-        self.clients.insert(number, (peer, [socket, ring, alarm]));
+        self.clients.insert(number, (peer, [socket, ring, wakeup]));
         self.untold.push_back(Some(number));
         Ok(())
     }

@@ -4,7 +4,7 @@
 //! the kernel's throttling of writes, or what a streamed file system does. So the manager watches
 //! each worker's heartbeat, and while that stands still it passes on the requests that wait behind it.
 //!
-//! It only claims them, and leaves the bells alone. The worker later finds nothing there to do.
+//! It only claims them, and leaves the doorbells alone. The worker later finds nothing there to do.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
@@ -17,7 +17,7 @@ use wappa_ring::SLOTS;
 use crate::Transport;
 use crate::client::Client;
 
-/// How often the manager looks at the bells of a worker that is held up.
+/// How often the manager looks at the doorbells of a worker that is held up.
 const ROUND: Duration = Duration::from_micros(250);
 
 /// Only its worker writes to it.
@@ -25,7 +25,7 @@ const ROUND: Duration = Duration::from_micros(250);
 pub struct Heartbeat {
     /// Odd during a request.
     beats: AtomicU64,
-    /// Whose request that is. The worker has taken this client's bell, with its other requests.
+    /// Whose request that is. The worker has taken this client's doorbell, with its other requests.
     client: AtomicU32,
 }
 
@@ -83,7 +83,7 @@ impl Transport {
     fn pass_on_waiting(self: &Arc<Self>, core: &Arc<Core>, worker: usize) {
         let state = &self.pool.workers[worker];
         let is_behind = |client: &&Arc<Client>| {
-            client.ring.bell(worker).needs_attention()
+            client.ring.doorbell(worker).needs_attention()
                 || client.number == state.heartbeat.client.load(Relaxed)
         };
         for client in self.clients.all().iter().filter(is_behind) {

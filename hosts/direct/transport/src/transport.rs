@@ -18,7 +18,7 @@ use std::{io, thread};
 use wappa::{Context, FileSystem, Ino, Layered, OpenFlags};
 use wappa_core::{Core, DirectTransport, Request, Watcher};
 use wappa_oplog::{OpLog, TABLES};
-use wappa_ring::{Board, Request as RingRequest, greeting};
+use wappa_ring::{LeaseTable, Request as RingRequest, handshake};
 
 use crate::Setup;
 use crate::blocking_pool::BlockingPool;
@@ -41,7 +41,7 @@ pub struct Transport {
     pub(crate) clients: Clients,
     pub(crate) handle_table: HandleTable,
     pub(crate) write_caches: WriteCaches,
-    pub(crate) leases: Board,
+    pub(crate) leases: LeaseTable,
     pub(crate) yielded: Yielded,
     pub(crate) paths: Paths,
     pub(crate) watches: Watches,
@@ -56,10 +56,10 @@ impl Transport {
     /// From what the [`Listener`](crate::Listener) gives. It touches nothing yet.
     pub fn new(
         setup: Setup,
-        [board, control]: [OwnedFd; 2],
+        [lease_table, control]: [OwnedFd; 2],
         log: &OpLog,
     ) -> io::Result<Arc<Transport>> {
-        if setup.version != greeting::VERSION {
+        if setup.version != handshake::VERSION {
             return Err(io::Error::other("its rings are not this mount's; mount it anew"));
         }
         Ok(Arc::new(Transport {
@@ -72,7 +72,7 @@ impl Transport {
             control,
             clients: Clients::default(),
             write_caches: WriteCaches::new(log.table(TABLES - 2)),
-            leases: Board::map(board)?,
+            leases: LeaseTable::map(lease_table)?,
             yielded: Yielded::default(),
             paths: Paths::default(),
             watches: Watches::default(),
@@ -133,7 +133,7 @@ impl Transport {
     /// Starts the threads, which serve until the core ends.
     pub fn run(self: &Arc<Self>, core: &Arc<Core>) -> io::Result<()> {
         for client in self.clients.all().iter() {
-            client.pending().for_each(|ticket| _ = client.ring.bell(0).ring(ticket.slot));
+            client.pending().for_each(|ticket| _ = client.ring.doorbell(0).ring(ticket.slot));
         }
         self.blocking_pool.start()?;
         (0..self.pool.active()).try_for_each(|index| self.start_worker(core, index))?;
@@ -192,7 +192,7 @@ impl DirectTransport for Transport {
     }
 
     fn invalidate_paths(&self, request: &Request) {
-        self.leases.reshape();
+        self.leases.recall_all();
         self.paths.clear(request);
     }
 
@@ -202,7 +202,7 @@ impl DirectTransport for Transport {
 
     fn invalidate(&self, ino: Option<Ino>) {
         self.paths.distrust();
-        self.leases.reshape();
+        self.leases.recall_all();
         ino.into_iter().for_each(|ino| self.leases.note_change(ino));
     }
 
@@ -215,12 +215,12 @@ impl DirectTransport for Transport {
     }
 
     fn ioctl(&self, ino: Ino, command: u32, argument: &mut [u8]) -> bool {
-        (ino, command) == (Ino::ROOT, greeting::IOCTL)
+        (ino, command) == (Ino::ROOT, handshake::IOCTL)
             && postcard::to_slice(&self.setup.address, argument).is_ok()
     }
 
     fn handles_dir(&self) -> &'static str {
-        greeting::HANDLES_DIR
+        handshake::HANDLES_DIR
     }
 
     fn pin_handle(&self, request: &Request, key: u64) -> Option<(Ino, OpenFlags)> {
@@ -238,7 +238,7 @@ impl DirectTransport for Transport {
     }
 
     fn end(&self, fs: &dyn FileSystem, cx: &Context) {
-        self.leases.reshape();
+        self.leases.recall_all();
         self.recall_all(fs);
         for client in self.clients.all().iter() {
             for file in client.handles.lock().take().unwrap_or_default().values() {
@@ -259,8 +259,8 @@ mod tests {
     #[test]
     fn inodes_that_share_a_lease_share_a_lock() {
         for ino in (1..5000u64).map(|it| Ino(it.wrapping_mul(0x1234_5678_9abc_def1))) {
-            let namesake = Ino(Board::place(ino).into());
-            assert_eq!(Board::place(namesake), Board::place(ino));
+            let namesake = Ino(LeaseTable::place(ino).into());
+            assert_eq!(LeaseTable::place(namesake), LeaseTable::place(ino));
             assert_eq!(wappa_core::stripe(namesake), wappa_core::stripe(ino));
         }
     }

@@ -63,7 +63,7 @@ impl Transport {
     pub(crate) fn mark_watched(&self, request: &Request, ino: Ino, watcher: Watcher) {
         if self.set_mark(ino, watcher == Watcher::Hidden) {
             request.lock_tree();
-            self.leases.reshape();
+            self.leases.recall_all();
             self.recall_all(request.fs);
             request.attempt.unlock();
         }

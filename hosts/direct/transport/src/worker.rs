@@ -1,6 +1,6 @@
 //! A thread that watches the rings. It polls briefly after each request, and then sleeps.
 //!
-//! It takes a request from a bell only where an upgrade waits for it, or else the successor would
+//! It takes a request from a doorbell only where an upgrade waits for it, or else the successor would
 //! never hear of that request.
 
 use std::io;
@@ -24,7 +24,7 @@ use crate::worker_pool::WorkerState;
 
 /// Long enough for a program to take its answer and make its next call.
 const POLL_TIME: Duration = Duration::from_micros(60);
-/// How many bells it looks at for each look at the clock and the device.
+/// How many doorbells it looks at for each look at the clock and the device.
 const SPINS: usize = 32;
 
 pub struct Worker {
@@ -33,7 +33,7 @@ pub struct Worker {
     index: usize,
     clients: Arc<[Arc<Client>]>,
     generation: Option<u64>,
-    /// Watches their alarms, the pool's wake-up and the device queue.
+    /// Watches their eventfds, the pool's wake-up and the device queue.
     watcher: OwnedFd,
     polling: Polling,
     scratch: Scratch,
@@ -41,7 +41,7 @@ pub struct Worker {
 }
 
 fn watch(watcher: &OwnedFd, source: impl std::os::fd::AsFd) -> io::Result<()> {
-    // By edges, so nobody has to read an alarm, and every worker hears it.
+    // By edges, so nobody has to read an eventfd, and every worker hears it.
     Ok(epoll::add(watcher, source, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?)
 }
 
@@ -117,10 +117,10 @@ impl Worker {
         let common = self.clients.iter().zip(&*new).take_while(|(a, b)| Arc::ptr_eq(a, b)).count();
         let (before, after) = (&self.clients[common..], &new[common..]);
         for gone in before.iter().filter(|it| !is_in(after, it)) {
-            let _ = epoll::delete(&self.watcher, &gone.alarm);
+            let _ = epoll::delete(&self.watcher, &gone.wakeup);
         }
         for client in after.iter().filter(|it| !is_in(before, it)) {
-            if let Err(error) = watch(&self.watcher, &client.alarm) {
+            if let Err(error) = watch(&self.watcher, &client.wakeup) {
                 log::warn!("cannot watch a client, which has to use the kernel: {error}");
                 let _ = rustix::net::shutdown(&client.socket, rustix::net::Shutdown::Both);
             }
@@ -130,7 +130,7 @@ impl Worker {
 
     #[inline]
     fn is_rung(&self) -> bool {
-        self.clients.iter().any(|client| client.ring.bell(self.index).needs_attention())
+        self.clients.iter().any(|client| client.ring.doorbell(self.index).needs_attention())
     }
 
     /// Returns whether to look at everything again, and not to sleep.
@@ -155,7 +155,7 @@ impl Worker {
     }
 
     fn sleep(&self) {
-        if self.clients.iter().all(|client| client.ring.bell(self.index).go_to_sleep()) {
+        if self.clients.iter().all(|client| client.ring.doorbell(self.index).go_to_sleep()) {
             let _ = epoll::wait(&self.watcher, &mut [MaybeUninit::uninit(); 32], None);
         }
     }
@@ -173,11 +173,11 @@ impl Worker {
     /// Serves what each client has rung for, once. So none can keep the others waiting.
     fn sweep(&mut self, is_last: bool) {
         let clients = self.clients.clone();
-        let bell = |client: &Client| client.ring.bell(self.index).needs_attention();
-        let mut waiting = clients.iter().filter(|client| bell(client)).count() as u32;
+        let doorbell = |client: &Client| client.ring.doorbell(self.index).needs_attention();
+        let mut waiting = clients.iter().filter(|client| doorbell(client)).count() as u32;
         for client in clients.iter() {
-            let bell = client.ring.bell(self.index);
-            let mut slots = if is_last { bell.park() } else { bell.take() };
+            let doorbell = client.ring.doorbell(self.index);
+            let mut slots = if is_last { doorbell.park() } else { doorbell.take() };
             waiting = waiting.saturating_sub((slots != 0).into());
             while slots != 0 {
                 let slot = slots.trailing_zeros() as usize;

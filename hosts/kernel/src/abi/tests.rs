@@ -32,7 +32,10 @@ impl ParseCallbacks for RustNames {
     }
 
     fn item_name(&self, ItemInfo { name, .. }: ItemInfo) -> Option<String> {
-        let of_type = name.strip_prefix("wappa_").or(name.strip_prefix("_")).map(|it| it.to_upper_camel_case());
+        let of_type = name
+            .strip_prefix("wappa_")
+            .or(name.strip_prefix("_"))
+            .map(|it| it.to_upper_camel_case());
         of_type.or(name.strip_prefix("WAPPA_").map(Into::into))
     }
 

@@ -25,14 +25,14 @@ static PLAN: LazyLock<Options> =
     LazyLock::new(|| Options::new(std::env::var("WAPPA_FAULTS").unwrap_or_default()));
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
-    Live,
+enum Fault {
+    None,
     /// At so many points from now, or else before answering.
     DieIn(u64),
     DieOnceAnswered,
 }
 
-thread_local!(static FATE: Cell<Fate> = const { Cell::new(Fate::Live) });
+thread_local!(static FAULT: Cell<Fault> = const { Cell::new(Fault::None) });
 
 /// Whether the plan has this word.
 #[inline]
@@ -46,7 +46,7 @@ fn draw(what: impl Hash, choices: u64) -> u64 {
     hasher.finish() % choices.max(1)
 }
 
-/// Settles the fate of the new request that this thread begins, and returns whether it is to die.
+/// Chooses the fault of the new request that this thread begins, and returns whether it is to die.
 #[inline]
 pub fn begin(request: u64) -> bool {
     let (during, after) = (asks_for("during"), asks_for("after"));
@@ -54,10 +54,10 @@ pub fn begin(request: u64) -> bool {
     if !(during || after) || draw((request, "whether"), every()) != 0 {
         return false;
     }
-    FATE.set(match draw(request, if during { MOST_POINTS } else { 2 }) {
-        point if during => Fate::DieIn(point),
-        0 => Fate::DieIn(u64::MAX),
-        _ => Fate::DieOnceAnswered,
+    FAULT.set(match draw(request, if during { MOST_POINTS } else { 2 }) {
+        point if during => Fault::DieIn(point),
+        0 => Fault::DieIn(u64::MAX),
+        _ => Fault::DieOnceAnswered,
     });
     true
 }
@@ -66,8 +66,8 @@ pub fn begin(request: u64) -> bool {
 #[inline]
 pub fn point() {
     match fate() {
-        Fate::DieIn(0) => die(),
-        Fate::DieIn(points) => FATE.set(Fate::DieIn(points - 1)),
+        Fault::DieIn(0) => die(),
+        Fault::DieIn(points) => FAULT.set(Fault::DieIn(points - 1)),
         _ => {}
     }
 }
@@ -75,7 +75,7 @@ pub fn point() {
 /// The request has been served.
 #[inline]
 pub fn served() {
-    if matches!(fate(), Fate::DieIn(_)) {
+    if matches!(fate(), Fault::DieIn(_)) {
         die();
     }
 }
@@ -83,7 +83,7 @@ pub fn served() {
 /// And answered.
 #[inline]
 pub fn answered() {
-    if fate() != Fate::Live {
+    if fate() != Fault::None {
         die();
     }
 }
@@ -97,8 +97,8 @@ pub fn recovering(step: &str) {
 }
 
 #[inline]
-fn fate() -> Fate {
-    if cfg!(debug_assertions) { FATE.get() } else { Fate::Live }
+fn fate() -> Fault {
+    if cfg!(debug_assertions) { FAULT.get() } else { Fault::None }
 }
 
 fn die() -> ! {

@@ -5,14 +5,14 @@
 //! memory     two copies of everything, each with its checksum; any moment is a safe one to die
 //! ring       the changes that are not yet durable, and the `calls` that made them
 //! table      maps that are changed in place: references, open files, requests' progress
-//! flights    the requests being served, for the supervisor's eyes
+//! in_flight  the requests being served, which the supervisor watches
 //! faults     crashes on purpose, in debug builds
 //! ```
 //!
-//! It knows of no door and no file system. `docs/guides/recovery.md` has the whole story.
+//! It knows of no transport and no file system. `docs/internals/recovery.md` explains the design.
 
 mod calls;
-mod flights;
+mod in_flight;
 mod memory;
 mod ring;
 mod table;
@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use calls::{CallLogger, History, LoggedCall};
-pub use flights::{Flight, Flights, Seat};
+pub use in_flight::{InFlight, InFlightRequest, Slot};
 pub use ring::{Damaged, Ring};
 pub use table::Table;
 
@@ -36,12 +36,12 @@ const HEADER_WORDS: usize = 512;
 /// How many tables there are room for.
 pub const TABLES: usize = 40;
 
-const RING_START: usize = HEADER_WORDS + flights::WORDS;
+const RING_START: usize = HEADER_WORDS + in_flight::WORDS;
 const TABLES_START: usize = RING_START + ring::WORDS;
 const WORDS: usize = TABLES_START + TABLES * table::WORDS;
 
 // Places in the header.
-const DOOMED: usize = 0;
+const FAILED: usize = 0;
 const ON_DEVICE: usize = 8;
 
 /// One process's view of a mount's op log. Only one server at a time may change it.
@@ -51,7 +51,7 @@ pub struct OpLog {
     /// The changes and calls.
     pub ring: Ring,
     /// The requests being served.
-    pub flights: Flights,
+    pub in_flight: InFlight,
 }
 
 impl OpLog {
@@ -71,7 +71,7 @@ impl OpLog {
         let memory = Arc::new(memory);
         OpLog {
             header: Region::new(&memory, 0..HEADER_WORDS),
-            flights: Flights::new(Region::new(&memory, HEADER_WORDS..RING_START)),
+            in_flight: InFlight::new(Region::new(&memory, HEADER_WORDS..RING_START)),
             ring: Ring::new(Region::new(&memory, RING_START..TABLES_START)),
             memory,
         }
@@ -84,13 +84,13 @@ impl OpLog {
     }
 
     /// Says that no successor may write to the volume: it has failed, or was shut down.
-    pub fn doom(&self) {
-        self.header.store(DOOMED, &[1]);
+    pub fn mark_failed(&self) {
+        self.header.store(FAILED, &[1]);
     }
 
     /// Whether that has been said.
-    pub fn is_doomed(&self) -> bool {
-        self.header.load(DOOMED, &mut [0])
+    pub fn has_failed(&self) -> bool {
+        self.header.load(FAILED, &mut [0])
     }
 
     /// Runs `io`. While the device takes its time, nobody is blamed for a hang.
@@ -98,7 +98,7 @@ impl OpLog {
         self.waiters().fetch_add(1, Relaxed);
         let result = io();
         self.waiters().fetch_sub(1, Relaxed);
-        self.flights.pulse_own();
+        self.in_flight.beat_own();
         result
     }
 
@@ -108,9 +108,9 @@ impl OpLog {
     }
 
     /// Clears away a dead server's activity, and returns the requests that it was serving.
-    pub fn clear_wreck(&self) -> Vec<Flight> {
+    pub fn clear_in_flight(&self) -> Vec<InFlightRequest> {
         self.waiters().store(0, Relaxed);
-        self.flights.take()
+        self.in_flight.take()
     }
 
     fn waiters(&self) -> &AtomicU64 {

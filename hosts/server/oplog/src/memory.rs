@@ -126,7 +126,7 @@ impl Region {
     }
 
     /// Makes both copies of a record intact again, without changing the one that is.
-    pub fn mend<const N: usize>(&self, at: usize) {
+    pub fn repair<const N: usize>(&self, at: usize) {
         let mut record = [0; N];
         if self.load(at, &mut record) {
             let words = record.into_iter().chain([checksum(&record)]);

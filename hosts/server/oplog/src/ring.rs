@@ -201,8 +201,8 @@ impl Ring {
     pub(crate) fn entries(&self) -> Result<Vec<Entry>, Damaged> {
         let _still = self.appending.lock();
         // A death may have come between the copies.
-        self.region.mend::<1>(HEAD);
-        self.region.mend::<2>(TAIL);
+        self.region.repair::<1>(HEAD);
+        self.region.repair::<2>(TAIL);
         let ([mut position], [tail, _]) = (self.load(HEAD)?, self.load(TAIL)?);
         self.used.store(tail - position, Relaxed);
         let (mut entries, mut record) = (Vec::new(), Vec::new());

@@ -16,7 +16,7 @@ use super::{Verdict, volume::Volume};
 
 /// What a call has declared durable.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Promise {
+pub enum Durability {
     Nothing,
     /// An inode's contents and size.
     Data(Ino),
@@ -29,7 +29,7 @@ struct State {
     tree: Tree,
     /// How many events the disk had recorded when this state was reached.
     position: usize,
-    promise: Promise,
+    durability: Durability,
 }
 
 pub struct History(Vec<State>);
@@ -37,11 +37,11 @@ pub struct History(Vec<State>);
 impl History {
     /// A history that starts with a durable `tree`.
     pub fn new(tree: &Tree) -> History {
-        History(vec![State { tree: tree.clone(), position: 0, promise: Promise::Everything }])
+        History(vec![State { tree: tree.clone(), position: 0, durability: Durability::Everything }])
     }
 
-    pub fn push(&mut self, tree: &Tree, position: usize, promise: Promise) {
-        self.0.push(State { tree: tree.clone(), position, promise });
+    pub fn push(&mut self, tree: &Tree, position: usize, durability: Durability) {
+        self.0.push(State { tree: tree.clone(), position, durability });
     }
 
     /// Judges a volume that was recovered from a power cut after `position` events, and returns
@@ -73,9 +73,9 @@ impl History {
             if node.meta.file_type() != FileType::Regular {
                 continue;
             }
-            let covers = |state: &State| match state.promise {
-                Promise::Data(synced) | Promise::Inode(synced) => synced == ino,
-                promise => promise == Promise::Everything,
+            let covers = |state: &State| match state.durability {
+                Durability::Data(synced) | Durability::Inode(synced) => synced == ino,
+                durability => durability == Durability::Everything,
             };
             let synced = self.0[..done].iter().rposition(covers).unwrap_or(0);
             let mut versions: Vec<_> = lives(&possible[synced..], &node).map(|n| &n.data).collect();
@@ -98,13 +98,13 @@ impl History {
         Ok(tree)
     }
 
-    /// The last state whose metadata the promise of state `index` covers.
+    /// The last state whose metadata the durability of state `index` covers.
     fn covered_by(&self, index: usize) -> usize {
-        let (ino, data_only) = match self.0[index].promise {
-            Promise::Nothing => return 0,
-            Promise::Everything => return index,
-            Promise::Data(ino) => (ino, true),
-            Promise::Inode(ino) => (ino, false),
+        let (ino, data_only) = match self.0[index].durability {
+            Durability::Nothing => return 0,
+            Durability::Everything => return index,
+            Durability::Data(ino) => (ino, true),
+            Durability::Inode(ino) => (ino, false),
         };
         let Some(synced) = self.0[index].tree.nodes.get(&ino) else { return 0 };
         let same = |node: &Node| {

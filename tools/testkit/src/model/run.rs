@@ -4,7 +4,7 @@ use fastrand::Rng;
 use wappa::op::Op;
 use wappa::{Attr, Ino, StatFs, SyncLevel};
 
-use super::history::Promise;
+use super::history::Durability;
 use super::host::{Caches, Host, Model};
 use super::{Driving, Failing, Rig, Step, Verdict, tree::Tree, volume::Volume};
 use crate::{Event, Image, Recording, SimDisk};
@@ -159,7 +159,7 @@ impl Run {
         self.host().close_all()?;
         self.volume.must::<()>(&Op::Destroy)?;
         self.model.tree.nodes.retain(|_, node| node.meta.attr.nlink > 0);
-        self.host().note(Promise::Everything);
+        self.host().note(Durability::Everything);
         let (rig, disk) = (&self.volume.rig, self.volume.device(0)?);
         Volume::check(rig, disk.power_cut(0))?;
         self.volume = Volume::mount(rig, self.volume.disk.clone(), self.rng.u64(..))?;

@@ -24,11 +24,11 @@ const BLANK: u8 = 0xee;
 const CALLER: Caller = Caller::new(1000, 1001, 1);
 
 /// Draws the random numbers from a seed, so that a run repeats exactly.
-struct Dice(wappa::sync::Mutex<Rng>);
+struct SeededRandom(wappa::sync::Mutex<Rng>);
 
-impl Dice {
-    fn new(seed: u64) -> Dice {
-        Dice(Rng::with_seed(seed).into())
+impl SeededRandom {
+    fn new(seed: u64) -> SeededRandom {
+        SeededRandom(Rng::with_seed(seed).into())
     }
 
     fn context(&self, now: Timestamp) -> Context<'_> {
@@ -36,7 +36,7 @@ impl Dice {
     }
 }
 
-impl Recorder for Dice {
+impl Recorder for SeededRandom {
     fn choose(&self, proposed: u64) -> u64 {
         // No counter gets this far in a test, and hardly a random number stays below.
         if proposed < 1 << 36 { proposed } else { self.0.lock().u64(..) }
@@ -69,7 +69,7 @@ pub struct Volume {
     journal: Option<Arc<MemoryJournal>>,
     /// While the shadow serves, how many more steps it serves.
     shadow_steps: Option<u32>,
-    dice: Dice,
+    random: SeededRandom,
 }
 
 impl Volume {
@@ -80,9 +80,9 @@ impl Volume {
         }
         let geometry = Geometry::new(rig.disk_bytes, rig.sector_bytes);
         let disk = SimDisk::holding(Image::new(geometry, BLANK));
-        let (dice, mount) = (Dice::new(seed), describe(rig, Some(&disk))?);
+        let (random, mount) = (SeededRandom::new(seed), describe(rig, Some(&disk))?);
         let formatted =
-            rig.declaration.format(&dice.context(Timestamp(1)), &mount, &Format::default());
+            rig.declaration.format(&random.context(Timestamp(1)), &mount, &Format::default());
         formatted.map_err(|failure| format!("format failed: {failure}"))?;
         Volume::recover(rig, disk.power_cut(0), !seed)
     }
@@ -110,16 +110,16 @@ impl Volume {
         disk: Option<Arc<SimDisk>>,
         seed: u64,
     ) -> Verdict<Volume> {
-        let (dice, journal) =
-            (Dice::new(seed), rig.shadow().map(|_| Arc::<MemoryJournal>::default()));
+        let (random, journal) =
+            (SeededRandom::new(seed), rig.shadow().map(|_| Arc::<MemoryJournal>::default()));
         mount.journal = journal.clone().map(|journal| journal as _);
-        let fs = rig.declaration.init(&dice.context(Timestamp(2)), &mount);
+        let fs = rig.declaration.init(&random.context(Timestamp(2)), &mount);
         let fs = driven(rig, &journal, fs, &mount)
             .map_err(|failure| format!("mount failed: {failure}"))?;
         let (rig, config, pages) = (rig.clone(), fs.config(), mount.pages);
         let (injector, shadow_steps) = Default::default();
         let transport = Transport::new(ColdCache::over(fs, &injector))?;
-        Ok(Volume { rig, disk, config, injector, transport, pages, journal, shadow_steps, dice })
+        Ok(Volume { rig, disk, config, injector, transport, pages, journal, shadow_steps, random })
     }
 
     fn switch_to(&mut self, (fs, pages): (Box<dyn FileSystem>, Arc<Pages>)) -> Verdict {
@@ -139,7 +139,7 @@ impl Volume {
     fn resume(&self, declaration: &Declaration) -> Verdict<(Box<dyn FileSystem>, Arc<Pages>)> {
         let mut mount = self.describe_again()?;
         mount.start = Start::Resuming;
-        let fs = declaration.init(&self.dice.context(Timestamp(2)), &mount);
+        let fs = declaration.init(&self.random.context(Timestamp(2)), &mount);
         let fs = driven(&self.rig, &self.journal, fs, &mount);
         let fs = fs.map_err(|failure| format!("resuming failed: {failure}"))?;
         let (found, expected) = (fs.config(), self.config);
@@ -181,7 +181,7 @@ impl Volume {
 
     pub fn upgrade(&mut self) -> Verdict {
         ensure!(!self.rig.background, "a rig with workers cannot upgrade");
-        let (cx, mut handover) = (self.dice.context(Timestamp(2)), Handover::default());
+        let (cx, mut handover) = (self.random.context(Timestamp(2)), Handover::default());
         let mount = self.describe_again()?;
         let explain = |failure| format!("an upgrade failed: {failure}");
         self.transport.with_fs(|fs| fs.prepare_handover(&cx)).map_err(explain)?;
@@ -204,8 +204,11 @@ impl Volume {
     pub fn check(rig: &Rig, image: Image) -> Verdict {
         let mut mount = describe(rig, Some(&SimDisk::holding(image)))?;
         mount.read_only = true;
-        match rig.declaration.check(&Dice::new(0).context(Timestamp(3)), &mount, &Check::default())
-        {
+        match rig.declaration.check(
+            &SeededRandom::new(0).context(Timestamp(3)),
+            &mount,
+            &Check::default(),
+        ) {
             Ok(report) => ensure!(report.is_clean(), "check found: {}", report.problems.join("; ")),
             Err(failure) => {
                 ensure!(failure.errno() == Errno::EOPNOTSUPP, "check failed: {failure}")
@@ -239,7 +242,7 @@ impl Volume {
     /// Makes a call, by way of its encoding. `None` means that [`Step::Fail`] has failed it.
     pub fn call_once(&self, now: Timestamp, route: Route, op: &Op) -> Option<Result<Reply>> {
         self.transport.with_fs(|fs| self.injector.empty_cache(fs));
-        let cx = self.dice.context(now);
+        let cx = self.random.context(now);
         let call = || {
             let bytes = op.encode()?;
             let op = Op::decode(&bytes)?;

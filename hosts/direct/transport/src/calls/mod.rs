@@ -74,7 +74,7 @@ struct Call<'a> {
     request: Request<'a>,
     fs: &'a dyn FileSystem,
     cx: &'a Context<'a>,
-    /// The board's clock before anything was read.
+    /// The lease table's clock before anything was read.
     since: u64,
     /// On the directories of its paths that are not remembered.
     pins: Vec<Reference<'a>>,

@@ -51,7 +51,7 @@ impl<'a> Call<'a> {
     #[inline]
     fn search(&self, dir: Dir, name: &[u8]) -> Result<Dir> {
         let is_hidden =
-            dir.attr.ino == Ino::ROOT && name == wappa_ring::greeting::HANDLES_DIR.as_bytes();
+            dir.attr.ino == Ino::ROOT && name == wappa_ring::handshake::HANDLES_DIR.as_bytes();
         require(!is_hidden && self.rules(dir.features).permits(&dir.attr, Access::EXECUTE)?)
             .map(|()| dir)
     }

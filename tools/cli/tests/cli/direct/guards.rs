@@ -9,7 +9,7 @@ use rustix::net::{AddressFamily, SocketType};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use wappa_client::raw::{Client, Error, Place};
-use wappa_ring::greeting::{self, Address};
+use wappa_ring::handshake::{self, Address};
 use wappa_ring::{Request, Ring, SLOTS};
 
 use super::{Direct, at, contents};
@@ -115,12 +115,12 @@ fn a_read_only_view_or_mount_allows_no_change() {
 fn greet(direct: &Direct, alter: fn(&mut Address)) -> std::io::Result<(OwnedFd, Vec<OwnedFd>)> {
     let root = fs::File::open(direct.scratch.path("mnt"))?;
     // SAFETY: the command carries its size, and any bytes are an address.
-    let mut address = unsafe { ioctl(root, Getter::<{ greeting::IOCTL }, Address>::new()) }?;
+    let mut address = unsafe { ioctl(root, Getter::<{ handshake::IOCTL }, Address>::new()) }?;
     alter(&mut address);
     let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None)?;
     rustix::net::connect(&socket, &address.socket()?)?;
-    greeting::send(&socket, &address.greeting(), &[])?;
-    let files = greeting::receive(&socket, &mut [0; 4])?.1;
+    handshake::send(&socket, &address.handshake(), &[])?;
+    let files = handshake::receive(&socket, &mut [0; 4])?.1;
     Ok((socket, files))
 }
 
@@ -171,7 +171,7 @@ fn a_client_that_breaks_every_rule_harms_nobody_else() {
             }
             ring.write_request(slot, &bytes);
             ring.slot(slot).ask();
-            ring.bell(rng.usize(..3)).ring(slot);
+            ring.doorbell(rng.usize(..3)).ring(slot);
             rustix::io::write(&files[2], &1u64.to_ne_bytes()).unwrap();
             if rng.u8(..50) == 0 {
                 let junk = Vec::from_iter((0..64).map(|_| rng.u8(..)));

@@ -7,7 +7,7 @@ use wappa::{Attr, Errno, Fallocate, Ino, Seek, SetAttr, Span, StatFs};
 
 use super::Host;
 use crate::model::bytes::{Bytes, EVERYTHING, between};
-use crate::model::history::{Promise, expect_mixture};
+use crate::model::history::{Durability, expect_mixture};
 use crate::model::{Verdict, Writing, volume::failed};
 
 impl Host<'_> {
@@ -147,7 +147,7 @@ impl Host<'_> {
         change(self.model.tree.data_mut(ino));
         self.model.tree.meta_mut(ino).attr.size = stored.max(size);
         if !done {
-            self.note(Promise::Nothing);
+            self.note(Durability::Nothing);
             let after: Arc<Bytes> = self.model.tree.data(ino).clone();
             let reached = self.must::<Attr>(&Op::Getattr { ino })?.size;
             ensure!(

@@ -18,7 +18,7 @@ use wappa::{Attr, Errno, Features, FileType, Handle, Ino, OpenFlags, SyncLevel, 
 
 use self::{listing::Listing, page_cache::Pages};
 use super::bytes::EVERYTHING;
-use super::history::{History, Promise, expect_mixture, expect_names};
+use super::history::{Durability, History, expect_mixture, expect_names};
 use super::survey::name;
 use super::tree::Tree;
 use super::volume::{Answer, Route, Volume, failed};
@@ -147,9 +147,9 @@ impl Host<'_> {
     }
 
     /// Notes that the model has changed, or that something is durable.
-    pub fn note(&mut self, promise: Promise) {
+    pub fn note(&mut self, durability: Durability) {
         if self.volume.disk.is_some() {
-            self.model.history.push(&self.model.tree, self.volume.position(), promise);
+            self.model.history.push(&self.model.tree, self.volume.position(), durability);
         }
     }
 
@@ -200,7 +200,7 @@ impl Host<'_> {
 
     /// Compares the attributes of some inodes, once the model has been brought up to date.
     fn settle(&mut self, inodes: &[Ino]) -> Verdict {
-        self.note(Promise::Nothing);
+        self.note(Durability::Nothing);
         for &ino in inodes {
             self.model.tree.meta(ino).expect_attr(self.must(&Op::Getattr { ino })?)?;
         }
@@ -328,14 +328,14 @@ impl Host<'_> {
         };
         self.clean(ino, EVERYTHING)?;
         self.must::<()>(&op)?;
-        self.note(if data_only { Promise::Data(ino) } else { Promise::Inode(ino) });
+        self.note(if data_only { Durability::Data(ino) } else { Durability::Inode(ino) });
         Ok(())
     }
 
     fn sync(&mut self, level: SyncLevel) -> Verdict {
         self.clean_all()?;
         self.must::<()>(&Op::Sync(level))?;
-        self.note(Promise::Everything);
+        self.note(Durability::Everything);
         Ok(())
     }
 }

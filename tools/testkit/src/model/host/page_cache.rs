@@ -13,16 +13,16 @@ use wappa::{Attr, Completion, Extent, Features, Ino, Mapping, Span};
 
 use super::Host;
 use crate::model::bytes::{EVERYTHING, between, blocks};
-use crate::model::{Verdict, history::Promise};
+use crate::model::{Verdict, history::Durability};
 
 #[derive(Default)]
 pub struct Pages {
     dirty: BTreeSet<u64>,
-    flights: Vec<Flight>,
+    in_flight: Vec<InFlightWrite>,
 }
 
 #[derive(Clone)]
-struct Flight {
+struct InFlightWrite {
     blocks: Range<u64>,
     unwritten: bool,
     /// The file's size when the pages were sent.
@@ -43,8 +43,8 @@ impl Host<'_> {
     }
 
     fn is_cached(&mut self, ino: Ino, block: u64) -> bool {
-        let Pages { dirty, flights } = self.pages(ino);
-        dirty.contains(&block) || flights.iter().any(|flight| flight.blocks.contains(&block))
+        let Pages { dirty, in_flight } = self.pages(ino);
+        dirty.contains(&block) || in_flight.iter().any(|write| write.blocks.contains(&block))
     }
 
     /// The runs of dirty pages that `span` touches.
@@ -131,7 +131,7 @@ impl Host<'_> {
             self.model.tree.data_mut(ino).write(copied.offset, part);
             let dirtied = blocks(copied, self.block_bytes());
             self.pages(ino).dirty.extend(dirtied);
-            self.note(Promise::Nothing);
+            self.note(Durability::Nothing);
             if short && copied.end() == end {
                 for block in blocks(mapping.span, self.block_bytes()) {
                     if mapping.fresh && !self.is_cached(ino, block) {
@@ -170,7 +170,7 @@ impl Host<'_> {
             let mapping = self.volume.trimmed(mapping, rest)?;
             let part = &data[(rest.offset - span.offset) as usize..][..mapping.span.len as usize];
             self.model.tree.data_mut(ino).write(rest.offset, part);
-            self.note(Promise::Nothing);
+            self.note(Durability::Nothing);
             unwritten |= self.send(&mapping, part)?;
             rest = between(mapping.span.end(), span.end());
         }
@@ -178,7 +178,7 @@ impl Host<'_> {
         if blocks.is_empty() {
             return Ok(());
         }
-        self.complete(ino, Flight { blocks, unwritten, size: self.size(ino) })
+        self.complete(ino, InFlightWrite { blocks, unwritten, size: self.size(ino) })
     }
 
     /// Writes where `allocate` has said, and returns whether those blocks are unwritten.
@@ -214,7 +214,7 @@ impl Host<'_> {
             let (blocks, size) = (blocks(mapping.span, self.block_bytes()), self.size(ino));
             let pages = self.pages(ino);
             pages.dirty.retain(|block| !blocks.contains(block));
-            pages.flights.push(Flight { blocks, unwritten, size });
+            pages.in_flight.push(InFlightWrite { blocks, unwritten, size });
         }
         Ok(())
     }
@@ -245,27 +245,27 @@ impl Host<'_> {
     }
 
     pub(super) fn complete_one(&mut self, ino: Ino, pick: u32) -> Verdict {
-        let (flights, mut rng) =
-            (&mut self.pages(ino).flights, fastrand::Rng::with_seed(pick.into()));
-        if flights.is_empty() {
+        let (in_flight, mut rng) =
+            (&mut self.pages(ino).in_flight, fastrand::Rng::with_seed(pick.into()));
+        if in_flight.is_empty() {
             return Ok(());
         }
-        let flight = flights.swap_remove(rng.usize(..flights.len()));
-        let Range { start, end } = flight.blocks;
+        let write = in_flight.swap_remove(rng.usize(..in_flight.len()));
+        let Range { start, end } = write.blocks;
         let first = if rng.bool() { start } else { rng.u64(start..end) };
         let last = if rng.bool() { end } else { rng.u64(first..end) + 1 };
         let others = [start..first, last..end].into_iter().filter(|blocks| !blocks.is_empty());
-        flights.extend(others.map(|blocks| Flight { blocks, ..flight }));
-        self.complete(ino, Flight { blocks: first..last, ..flight })
+        in_flight.extend(others.map(|blocks| InFlightWrite { blocks, ..write }));
+        self.complete(ino, InFlightWrite { blocks: first..last, ..write })
     }
 
-    fn complete(&mut self, ino: Ino, flight: Flight) -> Verdict {
-        let whole = self.span_of(flight.blocks);
-        let size = whole.end().min(flight.size);
+    fn complete(&mut self, ino: Ino, write: InFlightWrite) -> Verdict {
+        let whole = self.span_of(write.blocks);
+        let size = whole.end().min(write.size);
         // Some kernels end the span with the file, and others with the block.
         let span = if size % 2 == 1 { between(whole.offset, size) } else { whole };
         let stored = self.model.tree.meta(ino).attr.size;
-        if flight.unwritten || size > stored {
+        if write.unwritten || size > stored {
             self.must::<()>(&Op::Written { ino, completion: Completion::new(span, size) })?;
             self.model.tree.meta_mut(ino).attr.size = stored.max(size);
         }
@@ -275,10 +275,10 @@ impl Host<'_> {
     /// Completes the writes in flight that touch `span`, the newest first.
     fn wait(&mut self, ino: Ino, span: Span) -> Verdict {
         let Range { start, end } = blocks(span, self.block_bytes());
-        let touches = |flight: &Flight| flight.blocks.start < end && start < flight.blocks.end;
-        while let Some(index) = self.pages(ino).flights.iter().rposition(touches) {
-            let flight = self.pages(ino).flights.remove(index);
-            self.complete(ino, flight)?;
+        let touches = |write: &InFlightWrite| write.blocks.start < end && start < write.blocks.end;
+        while let Some(index) = self.pages(ino).in_flight.iter().rposition(touches) {
+            let write = self.pages(ino).in_flight.remove(index);
+            self.complete(ino, write)?;
         }
         Ok(())
     }

@@ -19,7 +19,7 @@ const CHANGING: u64 = u64::MAX;
 #[repr(C)]
 struct Layout {
     /// Changes with the place or the permissions of any directory, on which every path depends.
-    shape: AtomicU64,
+    paths: AtomicU64,
     _line: [AtomicU64; 15],
     clock: AtomicU64,
     _rest: [AtomicU64; 15],
@@ -35,16 +35,16 @@ unsafe impl Shared for Layout {}
 pub struct Lease {
     place: u16,
     version: u64,
-    shape: u64,
+    paths: u64,
 }
 
 /// One side's view of the versions. In a client, the methods that change them fault.
-pub struct Board(Mapping<Layout>);
+pub struct LeaseTable(Mapping<Layout>);
 
-impl Board {
-    /// A new board's file, and the same for clients, who cannot open it again for writing.
+impl LeaseTable {
+    /// A new lease table's file, and the same for clients, who cannot open it again for writing.
     pub fn create() -> io::Result<(OwnedFd, OwnedFd)> {
-        let file = Mapping::<Layout>::create("wappa-board")?;
+        let file = Mapping::<Layout>::create("wappa-leases")?;
         rustix::fs::fchmod(&file, Mode::RUSR)?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let for_clients = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
@@ -52,13 +52,13 @@ impl Board {
     }
 
     /// Maps it for a server.
-    pub fn map(file: impl AsFd) -> io::Result<Board> {
-        Mapping::new(file, ProtFlags::READ | ProtFlags::WRITE).map(Board)
+    pub fn map(file: impl AsFd) -> io::Result<LeaseTable> {
+        Mapping::new(file, ProtFlags::READ | ProtFlags::WRITE).map(LeaseTable)
     }
 
     /// Maps it for a client.
-    pub fn watch(file: impl AsFd) -> io::Result<Board> {
-        Mapping::new(file, ProtFlags::READ).map(Board)
+    pub fn watch(file: impl AsFd) -> io::Result<LeaseTable> {
+        Mapping::new(file, ProtFlags::READ).map(LeaseTable)
     }
 
     /// Where an inode's version is. Numbers come in runs, which thus share cache lines.
@@ -74,19 +74,19 @@ impl Board {
     }
 
     /// A lease on what has been read of an inode since the moment `since`, unless it has changed
-    /// meanwhile. The shape must not have.
+    /// meanwhile. No path may have changed.
     #[inline]
     pub fn grant(&self, ino: Ino, since: u64) -> Option<Lease> {
-        let (version, shape) = (self.version(ino).load(SeqCst), self.0.get().shape.load(SeqCst));
-        (version <= since).then_some(Lease { place: Board::place(ino), version, shape })
+        let (version, paths) = (self.version(ino).load(SeqCst), self.0.get().paths.load(SeqCst));
+        (version <= since).then_some(Lease { place: LeaseTable::place(ino), version, paths })
     }
 
     /// Whether a lease still holds.
     #[inline]
-    pub fn honours(&self, lease: &Lease) -> bool {
-        let Layout { shape, versions, .. } = self.0.get();
+    pub fn is_valid(&self, lease: &Lease) -> bool {
+        let Layout { paths, versions, .. } = self.0.get();
         versions[usize::from(lease.place)].load(SeqCst) == lease.version
-            && shape.load(SeqCst) == lease.shape
+            && paths.load(SeqCst) == lease.paths
     }
 
     /// Recalls an inode's leases, and grants none until [`end_change`](Self::end_change). Only one
@@ -115,13 +115,13 @@ impl Board {
     }
 
     /// Recalls every lease.
-    pub fn reshape(&self) {
-        self.0.get().shape.fetch_add(1, SeqCst);
+    pub fn recall_all(&self) {
+        self.0.get().paths.fetch_add(1, SeqCst);
     }
 
     #[inline]
     fn version(&self, ino: Ino) -> &AtomicU64 {
-        &self.0.get().versions[usize::from(Board::place(ino))]
+        &self.0.get().versions[usize::from(LeaseTable::place(ino))]
     }
 }
 
@@ -131,20 +131,21 @@ mod tests {
 
     #[test]
     fn a_lease_ends_with_the_start_of_a_change_and_none_is_granted_across_one() {
-        let (file, for_clients) = Board::create().unwrap();
-        let (server, client) = (Board::map(file).unwrap(), Board::watch(&for_clients).unwrap());
+        let (file, for_clients) = LeaseTable::create().unwrap();
+        let (server, client) =
+            (LeaseTable::map(file).unwrap(), LeaseTable::watch(&for_clients).unwrap());
         let (ino, before) = (Ino(7), server.now());
         let lease = server.grant(ino, before).unwrap();
         server.note_change(Ino(8));
-        assert!(client.honours(&lease));
+        assert!(client.is_valid(&lease));
         server.begin_change(ino);
         server.note_change(ino);
-        assert!(!client.honours(&lease) && server.grant(ino, server.now()).is_none());
+        assert!(!client.is_valid(&lease) && server.grant(ino, server.now()).is_none());
         server.end_change(ino);
-        assert!(!client.honours(&lease) && server.grant(ino, before).is_none());
+        assert!(!client.is_valid(&lease) && server.grant(ino, before).is_none());
         let lease = server.grant(ino, server.now()).unwrap();
-        server.reshape();
-        assert!(!client.honours(&lease));
-        assert!(Board::map(&for_clients).is_err());
+        server.recall_all();
+        assert!(!client.is_valid(&lease));
+        assert!(LeaseTable::map(&for_clients).is_err());
     }
 }

@@ -1,4 +1,4 @@
-//! How a client finds the lobby, and gets its memory there.
+//! How a client finds the listener, and gets its memory there.
 //!
 //! An ioctl on the mount's root gives the [`Address`]. Its key shows that the client could reach the
 //! mount, since anyone can reach an abstract socket.
@@ -27,11 +27,11 @@ pub const HANDLES_DIR: &str = ".wappa-handles";
 pub const MAX_PROOF_BYTES: usize = 1024;
 const MAX_FILES: usize = 3;
 
-/// Where the lobby is.
+/// Where the listener is.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Address {
-    /// Makes up the socket's name. It begins with the id of the lobby's process.
+    /// Makes up the socket's name. It begins with the id of the listener's process.
     pub name: [u8; 8],
     /// What to say there, after the [`VERSION`].
     pub key: [u8; 16],
@@ -44,14 +44,14 @@ impl Address {
         Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
     }
 
-    /// A client's only message. The lobby answers with its number in four bytes, its ring, the board
+    /// A client's only message. The listener answers with its number in four bytes, its ring, the lease table
     /// and an eventfd that wakes the workers; or hangs up.
-    pub fn greeting(&self) -> Vec<u8> {
+    pub fn handshake(&self) -> Vec<u8> {
         [&[VERSION], &self.key[..], &self.proof().unwrap_or_default()].concat()
     }
 
-    /// The lobby's auxiliary vector, which holds its random addresses. Nothing in `/proc` tells of
-    /// Landlock, but a process that is under more of its rules than the lobby cannot read this.
+    /// The listener's auxiliary vector, which holds its random addresses. Nothing in `/proc` tells of
+    /// Landlock, but a process that is under more of its rules than the listener cannot read this.
     pub fn proof(&self) -> Option<Vec<u8>> {
         let path = format!("/proc/{}/auxv", u64::from_le_bytes(self.name) as u32);
         let file = rustix::fs::open(path, OFlags::CLOEXEC, Mode::empty()).ok()?;
