@@ -54,7 +54,8 @@ pub(crate) fn salvage(
     }
     let (superblock, mut lost) = (found.superblock, Vec::new());
     let contents = open::read_root(&disk, &superblock);
-    if let Err(damage) = contents {
+    if let Err(error) = contents {
+        let damage = as_damage(error)?;
         report.mended(format_args!("{damage}; it was the root"));
         lost.push(Bounds::ALL);
     }
@@ -67,12 +68,18 @@ pub(crate) fn salvage(
     if !lost.is_empty() {
         salvage.search(&lost, &data)?;
     }
-    if let Err(damage) = salvage.engine.replay(Replay::ItemsOnly) {
+    if let Err(error) = salvage.engine.replay(Replay::ItemsOnly) {
+        let damage = as_damage(error)?;
         salvage.report.mended(format_args!("{damage}; the changes from there on are lost"));
     }
     salvage.account_for_items()?;
     salvage.claim_all()?;
     Ok(salvage.engine.start_writing(cx, found.stale)?)
+}
+
+/// A lack of memory says nothing about the volume, so nothing may be given up for it.
+fn as_damage(error: Error) -> Result<Error> {
+    if error.errno == Errno::ENOMEM { Err(Errno::ENOMEM.into()) } else { Ok(error) }
 }
 
 impl Salvage<'_> {
@@ -131,7 +138,8 @@ impl Salvage<'_> {
         };
         let mut damages = Vec::new();
         engine.map().for_each_group(entry, &mut list, &mut damages);
-        for damage in damages {
+        for error in damages {
+            let damage = as_damage(error)?;
             self.report.mended(format_args!("{damage}; leaves in its part of the volume are lost"));
         }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wappa::Errno;
+use wappa::{Check, Errno};
 use wappa_store::Key;
 use wappa_testkit::{Image, SimDisk};
 
@@ -83,6 +83,25 @@ fn an_interrupted_repair_ends_as_an_undisturbed_one() {
         let cut = SimDisk::holding(recording.power_cut(position, position as u64));
         assert!(fsck(&cut, true).unwrap().is_clean());
         assert!(listing(&cut) == expected, "cut after {position} events");
+    }
+}
+
+#[test]
+fn a_repair_that_runs_out_of_memory_gives_nothing_up() {
+    let image = sample(100, true);
+    let whole = listing(&SimDisk::holding(image.clone()));
+    let mut how = Check::default();
+    how.repair = true;
+    for nth in 1.. {
+        let disk = wiped(&image, &[0]);
+        let mount = host(&disk, false);
+        mount.pages.fail_reservation(nth);
+        let outcome = wappafs::FILE_SYSTEM.check(&CX, &mount, &how);
+        if mount.pages.fail_reservation(0) > 0 {
+            return assert!(nth > 1 && outcome.unwrap().is_clean());
+        }
+        assert!(fsck(&disk, true).unwrap().is_clean());
+        assert!(listing(&disk) == whole, "reservation {nth} failed");
     }
 }
 
