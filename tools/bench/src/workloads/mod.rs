@@ -37,6 +37,7 @@ use crate::trial::Trial;
 pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
     vec![
         names::EMPTY_FILES,
+        names::UNCACHED_FILES,
         names::SMALL_FILES,
         names::SMALL_FILES_ON_THREADS,
         data::LOG,

@@ -13,6 +13,7 @@ use crate::trial::Trial;
 
 const CREATE: Workload = Workload::durable("create", Unit::Operation);
 const STAT: Workload = Workload::plain("stat", Unit::Operation);
+const FIRST_STAT: Workload = Workload::plain("first-stat", Unit::Operation);
 const LIST: Workload = Workload::plain("list", Unit::Operation);
 const RENAME: Workload = Workload::durable("rename", Unit::Operation);
 const UNLINK: Workload = Workload::durable("unlink", Unit::Operation);
@@ -21,6 +22,7 @@ const CREATE_THREADS: Workload = Workload::durable("create-threads", Unit::Opera
 
 pub const EMPTY_FILES: Script =
     Script::new(&[&CREATE, &STAT, &LIST, &RENAME, &UNLINK], empty_files);
+pub const UNCACHED_FILES: Script = Script::new(&[&FIRST_STAT], uncached_files);
 pub const SMALL_FILES: Script = Script::new(&[&CREATE_16K], |trial, sizes, contents| {
     small_files(trial, &CREATE_16K, 1, sizes, contents)
 });
@@ -60,6 +62,14 @@ fn empty_files(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
     trial.time(&UNLINK, count, |dir| new.iter().try_for_each(|name| files::unlink(dir, name)))?;
     trial.remount()?;
     check_holds(trial, &[]).context("after unlink")
+}
+
+fn uncached_files(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
+    let (names, dir) = (files::names("file", sizes.empty_files)?, trial.dir()?);
+    names.iter().try_for_each(|name| files::create(&dir, name).map(drop))?;
+    drop(dir);
+    trial.remount()?;
+    trial.time(&FIRST_STAT, sizes.empty_files, |dir| stat_all(dir, &names))
 }
 
 fn small_files(
