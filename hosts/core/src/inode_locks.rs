@@ -55,7 +55,8 @@ enum Mode {
 
 /// The locks of one attempt. Guards would make the attempt's lifetime invariant, so they are leaked.
 ///
-/// Invariant: every lock that is named here has been taken by this attempt, and not yet released.
+/// Invariant: every lock that is named here has been taken by this attempt, in the table of the
+/// attempt's own core, and not yet released.
 #[derive(Default)]
 pub struct HeldLocks {
     tree: Cell<Option<Mode>>,
@@ -146,7 +147,7 @@ impl<'a> Request<'a> {
             return SharedLock(None);
         }
         assert!(!self.holds_inode_lock(), "inode locks were taken out of order");
-        std::mem::forget(self.core.inode_locks.stripes[stripe].read());
+        std::mem::forget(self.attempt.core.inode_locks.stripes[stripe].read());
         held.shared.set(Some(stripe));
         SharedLock(Some(self.attempt))
     }
@@ -187,7 +188,7 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn lock_tree_shared(&self) {
         if self.attempt.locks.tree.get().is_none() {
-            std::mem::forget(self.core.inode_locks.tree.read());
+            std::mem::forget(self.attempt.core.inode_locks.tree.read());
             self.attempt.locks.tree.set(Some(Mode::Shared));
         }
     }
@@ -196,7 +197,7 @@ impl<'a> Request<'a> {
     pub fn lock_tree(&self) {
         let held = &self.attempt.locks;
         assert!(held.tree.get().is_none() && !self.holds_inode_lock(), "the tree lock comes first");
-        std::mem::forget(self.core.inode_locks.tree.write());
+        std::mem::forget(self.attempt.core.inode_locks.tree.write());
         held.tree.set(Some(Mode::Exclusive));
     }
 
@@ -223,7 +224,7 @@ impl<'a> Request<'a> {
         }
         let Some(vacant) = held.exclusive.get(held.inodes().count()) else { return false };
         if !held.has_exclusive(stripe) {
-            let Some(guard) = lock(&self.core.inode_locks.stripes[stripe]) else { return false };
+            let Some(guard) = lock(&self.attempt.core.inode_locks.stripes[stripe]) else { return false };
             std::mem::forget(guard);
         }
         vacant.set(Some(ino));
