@@ -224,7 +224,9 @@ impl<'a> Request<'a> {
         }
         let Some(vacant) = held.exclusive.get(held.inodes().count()) else { return false };
         if !held.has_exclusive(stripe) {
-            let Some(guard) = lock(&self.attempt.core.inode_locks.stripes[stripe]) else { return false };
+            let Some(guard) = lock(&self.attempt.core.inode_locks.stripes[stripe]) else {
+                return false;
+            };
             std::mem::forget(guard);
         }
         vacant.set(Some(ino));

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
+use rustix::fs::OFlags;
 use wappa::sync::Mutex;
 use wappa::{Caller, Context, Errno, FileSystem, Handle, Ino, OpenFlags, Result};
 use wappa_oplog::Table;
@@ -19,11 +20,16 @@ pub struct OpenFile {
     pub handle: Handle,
     /// How it was opened.
     pub flags: OpenFlags,
+    /// Those of [`OpenFile::STATUS`] that it has. Some requests do not repeat them.
+    pub status: OFlags,
     /// The kernel does not say who closes a file.
     pub opener: Caller,
 }
 
 impl OpenFile {
+    /// The flags of `open` that concern only the host. None has a bit of [`OpenFlags`].
+    pub const STATUS: OFlags = OFlags::SYNC.union(OFlags::NOATIME);
+
     /// Tells the file system that it is closed.
     pub fn release(&self, fs: &dyn FileSystem, cx: &Context) {
         let flags = self.flags & (OpenFlags::READ | OpenFlags::WRITE);
@@ -35,16 +41,27 @@ impl OpenFile {
         self.flags.contains(OpenFlags::WRITE)
     }
 
+    fn can_map_for_writing(&self) -> bool {
+        self.flags.contains(OpenFlags::READ | OpenFlags::WRITE)
+    }
+
     fn encode(self) -> [u64; 4] {
         let join = |high: u32, low: u32| u64::from(high) << 32 | u64::from(low);
         let Caller { uid, gid, pid, .. } = self.opener;
-        [self.ino.0, self.handle.0, join(self.flags.bits(), pid), join(uid, gid)]
+        [
+            self.ino.0,
+            self.handle.0,
+            join(self.flags.bits() | self.status.bits(), pid),
+            join(uid, gid),
+        ]
     }
 
     fn decode([ino, handle, flags_and_pid, ids]: [u64; 4]) -> OpenFile {
-        let flags = OpenFlags::from_bits_retain((flags_and_pid >> 32) as u32);
+        let bits = (flags_and_pid >> 32) as u32;
+        let flags = OpenFlags::from_bits_truncate(bits);
+        let status = OFlags::from_bits_retain(bits) & OpenFile::STATUS;
         let opener = Caller::new((ids >> 32) as u32, ids as u32, flags_and_pid as u32);
-        OpenFile { ino: Ino(ino), handle: Handle(handle), flags, opener }
+        OpenFile { ino: Ino(ino), handle: Handle(handle), flags, status, opener }
     }
 }
 
@@ -64,6 +81,7 @@ struct State {
 struct Users {
     count: usize,
     writers: usize,
+    mappers: usize,
     /// See [`OpenFiles::doubt_size`].
     is_size_doubtful: bool,
     writes: Writes,
@@ -126,6 +144,7 @@ impl OpenFiles {
         let users = entry.get_mut();
         users.count -= 1;
         users.writers -= usize::from(file.is_writable());
+        users.mappers -= usize::from(file.can_map_for_writing());
         let writes = (users.writers == 0).then(|| std::mem::take(&mut users.writes));
         if users.count == 0 {
             entry.remove();
@@ -171,6 +190,11 @@ impl OpenFiles {
         self.0.lock().users.get(&ino).is_some_and(|users| users.writers > 0)
     }
 
+    /// Whether the file is open in a way that allows stores through a mapping.
+    pub fn may_be_mapped(&self, ino: Ino) -> bool {
+        self.0.lock().users.get(&ino).is_some_and(|users| users.mappers > 0)
+    }
+
     /// Whether the kernel has the file open.
     pub fn is_open(&self, ino: Ino) -> bool {
         self.0.lock().users.contains_key(&ino)
@@ -208,4 +232,5 @@ fn count_user(users: &mut HashMap<Ino, Users>, file: OpenFile) {
     let users = users.entry(file.ino).or_default();
     users.count += 1;
     users.writers += usize::from(file.is_writable());
+    users.mappers += usize::from(file.can_map_for_writing());
 }

@@ -68,8 +68,11 @@ impl Request<'_> {
     }
 
     /// Enters a file among the kernel's open files, under the request's id, or else closes it.
-    pub fn add_open_file(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> Result<u64> {
-        let (number, file) = (self.attempt.id(), self.open_file(ino, handle, flags));
+    /// `bits` are the flags of its `open`.
+    pub fn add_open_file(&self, ino: Ino, handle: Handle, bits: u32) -> Result<u64> {
+        let (number, status) =
+            (self.attempt.id(), OFlags::from_bits_retain(bits) & OpenFile::STATUS);
+        let file = OpenFile { status, ..self.open_file(ino, handle, open_flags(bits)) };
         self.core
             .open_files
             .insert(number, file)
@@ -78,6 +81,6 @@ impl Request<'_> {
     }
 
     pub(super) fn open_file(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> OpenFile {
-        OpenFile { ino, handle, flags, opener: self.cx.caller() }
+        OpenFile { ino, handle, flags, status: OFlags::empty(), opener: self.cx.caller() }
     }
 }

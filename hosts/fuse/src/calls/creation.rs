@@ -1,7 +1,7 @@
 //! Making inodes. Each of these requests ends with the new inode's security labels.
 
 use rustix::fs::OFlags;
-use wappa::{Attr, DeviceNumber, Errno, FileType, Handle, Mode, NewInode, OpenFlags, Result};
+use wappa::{Attr, DeviceNumber, Errno, FileType, Handle, Mode, NewInode, Result};
 use wappa_core::{Reference, open_flags};
 
 use super::Call;
@@ -39,8 +39,7 @@ impl Call<'_> {
         let (CreateIn { flags, mode, umask, .. }, name) = (body.take()?, body.name()?);
         let is_exclusive = OFlags::from_bits_retain(flags).contains(OFlags::EXCL);
         let (dir, new) = self.prepare(Mode::new(FileType::Regular, mode as u16), umask, body)?;
-        let flags = open_flags(flags);
-        match self.request.create(&dir, name, &new, flags, |_| true) {
+        match self.request.create(&dir, name, &new, open_flags(flags), |_| true) {
             Ok((file, handle)) => self.created(file, handle, flags, out),
             Err(Errno::EEXIST) if !is_exclusive && self.is_shared() => self.try_again(self.ino),
             Err(errno) => Err(errno),
@@ -50,20 +49,14 @@ impl Call<'_> {
     pub(super) fn tmpfile(&self, mut body: Body, out: &mut Answer) -> Result<()> {
         let (CreateIn { flags, mode, umask, .. }, _no_name) = (body.take()?, body.string()?);
         let (dir, new) = self.prepare(Mode::new(FileType::Regular, mode as u16), umask, body)?;
-        let (mut file, flags) = (self.request.tmpfile(&dir, &new)?, open_flags(flags));
-        let handle = self.request.open_once(file.attr.ino, flags)?;
+        let mut file = self.request.tmpfile(&dir, &new)?;
+        let handle = self.request.open_once(file.attr.ino, open_flags(flags))?;
         // The kernel takes one link away from what it is told.
         file.attr.nlink = 1;
         self.created(file, handle, flags, out)
     }
 
-    fn created(
-        &self,
-        file: Reference,
-        handle: Handle,
-        flags: OpenFlags,
-        out: &mut Answer,
-    ) -> Result<()> {
+    fn created(&self, file: Reference, handle: Handle, flags: u32, out: &mut Answer) -> Result<()> {
         let opened = self.opened(file.attr.ino, handle, flags)?;
         out.put(&self.entry_out(&file.keep()))?;
         out.put(&opened)

@@ -21,7 +21,7 @@ impl Call<'_> {
         if self.refresh_shared_cache(self.ino) {
             self.tell_size()?;
         }
-        self.opened(self.ino, self.request.open_once(self.ino, flags)?, flags)
+        self.opened(self.ino, self.request.open_once(self.ino, flags)?, open.flags)
     }
 
     /// Drops the pages of a file that the direct transport may have changed, and returns whether it did.
@@ -47,10 +47,11 @@ impl Call<'_> {
         Ok(())
     }
 
-    pub(super) fn opened(&self, ino: Ino, handle: Handle, flags: OpenFlags) -> Result<OpenOut> {
+    pub(super) fn opened(&self, ino: Ino, handle: Handle, bits: u32) -> Result<OpenOut> {
+        let flags = open_flags(bits);
         let is_writer = flags.contains(OpenFlags::WRITE);
         let is_first_writer = is_writer && !self.open_files().has_writers(ino);
-        let fh = self.request.add_open_file(ino, handle, flags)?;
+        let fh = self.request.add_open_file(ino, handle, bits)?;
         let is_cached_writer = is_writer && self.caches_writes();
         if is_cached_writer {
             self.note_writer(ino, flags);

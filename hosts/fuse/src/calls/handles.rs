@@ -42,8 +42,8 @@ impl Call<'_> {
                 })
             }
             op::CREATE => {
-                let (CreateIn { flags, .. }, name) = (body.take()?, body.name()?);
-                let flags = open_flags(flags);
+                let (CreateIn { flags: bits, .. }, name) = (body.take()?, body.name()?);
+                let flags = open_flags(bits);
                 let number = name.as_bytes().strip_suffix(b".new").ok_or(Errno::EPERM)?;
                 self.with_handle(name, number, |attr, granted| {
                     if attr.mode.is_dir()
@@ -54,7 +54,7 @@ impl Call<'_> {
                     wappa::posix::may_open(attr, flags)?;
                     self.refresh_shared_cache(attr.ino);
                     let opened =
-                        self.opened(attr.ino, self.request.open_once(attr.ino, flags)?, flags)?;
+                        self.opened(attr.ino, self.request.open_once(attr.ino, flags)?, bits)?;
                     self.open_files().doubt_size(attr.ino);
                     out.put(&self.passing_entry(attr))?;
                     out.put(&opened)
