@@ -154,10 +154,10 @@ pub trait FileSystem: Send + Sync + 'static {
 
     /// Streamed: copies the start of `span` in `from` to `offset` in `to`, growing that if need be,
     /// and returns how many bytes it copied. The two ranges do not overlap, and the call excludes
-    /// on both files what a `fallocate` would.
+    /// on both files what a `fallocate` would. A failure may leave a part.
     ///
-    /// After `EOPNOTSUPP` the host copies by reading and writing. After `ENOSYS` it may do so from
-    /// then on, and it may pass an empty span just to find that out.
+    /// After `EOPNOTSUPP` the host copies by reading and writing, and after `ENOSYS` it may do so
+    /// from then on. To find that out, it may pass an empty span at any time, with no exclusion.
     #[call(changes, op = 51)]
     fn copy_file_range(
         &self,

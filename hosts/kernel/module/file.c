@@ -228,10 +228,12 @@ static ssize_t copy_locked(struct inode *from, struct inode *to, struct wappa_co
 	if (copied)
 		return copied;
 	copied = wappa_call(to, WAPPA_COPY_FILE_RANGE, copy);
+	if (copied == -ENOSPC) {
+		wappa_make_room(to->i_sb);
+		copied = wappa_call(to, WAPPA_COPY_FILE_RANGE, copy);
+	}
 	wappa_revoke_mappings(to);
 	invalidate_inode_pages2_range(to->i_mapping, start >> PAGE_SHIFT, last >> PAGE_SHIFT);
-	if (copied < 0)
-		wappa_learn_stored_size(to);
 	if (copied <= 0)
 		return copied;
 	wappa_stored_up_to(to, start + copied);
@@ -249,12 +251,12 @@ static ssize_t wappa_copy_file_range(struct file *in, loff_t pos_in, struct file
 
 	if (from->i_sb != to->i_sb)
 		return -EXDEV;
-	/* An empty copy tells whether the file system has the call, before anything is written back. */
-	if (wappa_is_mapped(to) || wappa_call(to, WAPPA_COPY_FILE_RANGE, &copy))
-		return splice_copy_file_range(in, pos_in, out, pos_out, len);
 	copied = check_current(from) ?: check_current(to);
 	if (copied)
 		return copied;
+	/* An empty copy tells whether the file system has the call, before anything is written back. */
+	if (wappa_is_mapped(to) || wappa_call(to, WAPPA_COPY_FILE_RANGE, &copy))
+		return splice_copy_file_range(in, pos_in, out, pos_out, len);
 
 	copy.len = min_t(size_t, len, MAX_RW_COUNT);
 	lock_two_nondirectories(from, to);
@@ -262,6 +264,9 @@ static ssize_t wappa_copy_file_range(struct file *in, loff_t pos_in, struct file
 	filemap_invalidate_lock(to->i_mapping);
 	copied = copied ?: copy_locked(from, to, &copy);
 	filemap_invalidate_unlock(to->i_mapping);
+	/* The file may have grown part of the way. */
+	if (copied < 0 && pos_out + copy.len > to->i_size)
+		wappa_reload(to, true);
 	unlock_two_nondirectories(from, to);
 
 	/* Zero need not be the end of the file, which a cached write may have moved. */

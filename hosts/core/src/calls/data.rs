@@ -1,5 +1,6 @@
 //! The contents of regular files.
 
+use rustix::mount::MountFlags;
 use wappa::{
     Attr, Errno, Fallocate, Ino, InodeFlags, OpenFlags, Result, Seek, SetAttr, Span, posix,
 };
@@ -103,8 +104,8 @@ impl Request<'_> {
         self.note_change(&file, false)?;
         let copy = || self.fs.copy_file_range(self.cx, from, span, to, offset);
         let copied = self.using_space(span.len, copy)?.min(span.len);
-        self.note_access(from, false);
-        if file.flags.contains(InodeFlags::SYNC) {
+        let syncs_all = self.core.policy.flags.contains(MountFlags::SYNCHRONOUS);
+        if syncs_all || file.flags.contains(InodeFlags::SYNC) {
             self.fs.fsync(self.cx, to, false)?;
         }
         Ok(copied)

@@ -17,7 +17,7 @@ structures! {
     WriteOut = fuse_write_out { size: u32, _pad: u32 }
     FallocateIn = fuse_fallocate_in { _fh: u64, offset: u64, length: u64, mode: u32, _pad: u32 }
     CopyIn = fuse_copy_file_range_in {
-        _fh_in: u64, off_in: u64, nodeid_out: u64, _fh_out: u64, off_out: u64, len: u64, _flags: u64
+        fh_in: u64, off_in: u64, nodeid_out: u64, fh_out: u64, off_out: u64, len: u64, _flags: u64
     }
     LseekIn = fuse_lseek_in { _fh: u64, offset: u64, whence: u32, _pad: u32 }
     LseekOut = fuse_lseek_out { offset: u64 }
@@ -125,19 +125,40 @@ impl Call<'_> {
         outcome
     }
 
-    /// The kernel has written both ranges back, and drops its pages of the second afterwards.
+    /// The kernel has written both ranges back, and drops its pages of the second afterwards. After
+    /// `EOPNOTSUPP` it copies by itself.
     pub(super) fn copy_file_range(&self, copy: CopyIn) -> Result<WriteOut> {
         let (span, to) =
             (Span::new(copy.off_in, copy.len.min(u32::MAX.into())), Ino(copy.nodeid_out));
+        let (source, target) =
+            (self.open_files().get(copy.fh_in)?, self.open_files().get(copy.fh_out)?);
+        // The kernel drops whole pages, and with them any store that a mapping has made meanwhile.
+        let is_aligned =
+            (copy.off_out | span.len).is_multiple_of(rustix::param::page_size() as u64);
+        if !is_aligned && self.open_files().may_be_mapped(to) {
+            return Err(Errno::EOPNOTSUPP);
+        }
         if self.caches_writes() {
             self.write_back_if_low_after(span.len);
         }
-        match self.request.copy_file_range(self.ino, span, to, copy.off_out)? {
-            // This need not be the end of the file, which a cached write may have moved. The kernel
-            // knows, and copies by itself after this error.
-            0 => Err(Errno::EOPNOTSUPP),
-            copied => Ok(WriteOut { size: copied as u32, _pad: 0 }),
+        let copied = match self.request.copy_file_range(self.ino, span, to, copy.off_out) {
+            // This need not be the end of the file, which a cached write may have moved.
+            Ok(0) => return Err(Errno::EOPNOTSUPP),
+            Ok(copied) => copied,
+            Err(errno @ (Errno::ENOSYS | Errno::EOPNOTSUPP)) => return Err(errno),
+            // The kernel keeps its cache after a failure, though a part may have been copied.
+            Err(errno) => {
+                self.session.notifier.post(Notice::Inode(to));
+                return Err(errno);
+            }
+        };
+        if !source.status.contains(OFlags::NOATIME) {
+            self.request.note_access(self.ino, false);
         }
+        if target.status.intersects(OFlags::SYNC) {
+            self.fs.fsync(self.cx, to, false)?;
+        }
+        Ok(WriteOut { size: copied as u32, _pad: 0 })
     }
 
     pub(super) fn seek(&self, seek: LseekIn) -> Result<LseekOut> {

@@ -1,15 +1,11 @@
 //! `copy_file_range`, which memfs implements and wappafs leaves to the host.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 
 use crate::support::{Scratch, WAPPA};
 
 const MIB: u64 = 1 << 20;
-
-fn create(scratch: &Scratch, name: &str) -> File {
-    File::create_new(scratch.path(name)).unwrap()
-}
 
 /// Copies in as many calls as it takes, and returns how much there was.
 fn copy(from: &File, mut from_offset: u64, to: &File, mut offset: u64, len: u64) -> u64 {
@@ -30,14 +26,15 @@ fn a_copy_has_the_writes_that_are_still_cached_in_both_files() {
         for host in ["fuse", "direct"] {
             let scratch = Scratch::formatted();
             scratch.wappa(&format!("mount {source} mnt --host {host}")).succeeds();
-            let (from, to) = (create(&scratch, "mnt/from"), create(&scratch, "mnt/to"));
+            let from = File::create_new(scratch.path("mnt/from")).unwrap();
+            let to = File::create(scratch.path("mnt/to")).unwrap();
             // The server has not heard of this byte, and so may take the file to be empty.
             from.write_all_at(b"z", 2 * MIB).unwrap();
             to.write_all_at(&[b'x'; 10_000], 0).unwrap();
             assert_eq!(copy(&from, 0, &to, 100, 5000), 5000);
             from.write_all_at(b"abc", MIB).unwrap();
             assert_eq!(copy(&from, MIB, &to, 9999, 2 * MIB), MIB + 1);
-            assert_eq!(copy(&to, 9999, &to, 1, 2), 2);
+            assert_eq!(copy(&File::open(scratch.path("mnt/to")).unwrap(), 9999, &to, 1, 2), 2);
 
             let mut expected = vec![b'x'; 9999];
             expected[100..5100].fill(0);
@@ -58,4 +55,35 @@ fn the_call_reaches_the_file_system_from_a_program() {
         // Reading and writing would have filled the hole.
         assert_eq!(fs::metadata(scratch.path("mnt/b")).unwrap().blocks(), 8, "{host}");
     }
+}
+
+#[test]
+fn a_copy_to_a_synchronous_file_is_synced() {
+    let scratch = Scratch::new();
+    scratch.wappa("mount none mnt --fs memfs --record trace").succeeds();
+    fs::write(scratch.path("mnt/from"), b"data").unwrap();
+    let from = File::open(scratch.path("mnt/from")).unwrap();
+    let mut how = File::options();
+    let to = how.write(true).create_new(true).custom_flags(libc::O_DSYNC);
+    assert_eq!(copy(&from, 0, &to.open(scratch.path("mnt/to")).unwrap(), 0, 4), 4);
+    drop(from);
+    scratch.wappa("umount mnt").succeeds();
+    let calls = scratch.wappa("replay trace --list").succeeds();
+    let after_copy = calls.split_once("CopyFileRange").unwrap().1;
+    assert!(after_copy.split_once("Release").unwrap().0.contains("Fsync"), "{calls}");
+}
+
+/// The kernel would drop the rest of the page, into which a mapping may be storing.
+#[test]
+fn a_part_of_a_page_that_may_be_mapped_is_left_to_the_kernel() {
+    let scratch = Scratch::new();
+    scratch.wappa("mount none mnt --fs memfs").succeeds();
+    let [from, to] = ["mnt/from", "mnt/to"].map(|it| File::create_new(scratch.path(it)).unwrap());
+    from.set_len(8192).unwrap();
+    let blocks_after_copying = |len| {
+        assert_eq!(copy(&from, 0, &to, 0, len), len);
+        to.sync_all().unwrap();
+        to.metadata().unwrap().blocks()
+    };
+    assert_eq!([8192, 100].map(blocks_after_copying), [0, 8]);
 }
