@@ -1,6 +1,6 @@
-# Each target first installs what it needs, on Debian or Ubuntu. Rust must be there already.
+# Most targets first install what they need, on Debian or Ubuntu. Rust must be there already.
 
-.PHONY: all deb demo test soak snapshots deps
+.PHONY: all deb demo check test soak snapshots deps
 
 all: deps
 	@cargo build --release --locked --package wappa-cli --package wappa-lab --package wappa-track \
@@ -13,12 +13,13 @@ deb: deps
 demo: all
 	@scripts/demo.sh
 
-# ONLY="guest e2e" runs the tests whose names hold one of those words.
-test: deps
-	@scripts/test.sh $(ONLY)
+# With these three, ONLY="guest e2e" runs the tests whose names hold one of those words.
+# `check` must not need root, so it installs nothing.
+check:
+	@scripts/test.sh check $(ONLY)
 
-soak: deps
-	@scripts/test.sh --soak $(ONLY)
+test soak: deps
+	@scripts/test.sh $@ $(ONLY)
 
 # After a change to the API, the command line or the JSON; see docs/reference/compatibility.md.
 snapshots: export WAPPA_WRITE_SNAPSHOTS = yes

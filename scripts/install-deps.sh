@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs what `make demo` and `make test` need on Debian or Ubuntu, besides Rust, and any
+# Installs what `make demo` and the tests need on Debian or Ubuntu, besides Rust, and any
 # packages that it is given.
 # When nothing is missing it prints nothing and needs neither root nor a network.
 set -eu

@@ -4,17 +4,23 @@
 # A script is run by bash from the top of the source tree, with `wappa` on the PATH. It passes with
 # status 0. With 77 it is skipped, and its last line says why.
 #
+#   Everywhere      $SUITE_NAME is the `make` target: check, test or soak.
 #   In the guest    /dev/vda and /dev/vdb are empty disks of 1 GiB, and slab_debug is on.
 #                   $TARGET is Cargo's target directory.
 #   On the host     $SCRATCH is an empty directory, and $LAB is tools/lab/examples/lab.rs.
+#                   $KERNEL is the kernel for its guests, if it has a `# kernels:` line.
 #   # timeout: N    This line in a script gives it N seconds in place of 900.
 #   # vm: OPTIONS   This line adds options to a guest test's `wappa vm`.
-#   # kernel: NAME  This line has test.sh run a guest test on that kernel alone.
 set -euo pipefail
 
 name=$1
 script=tests/${name%@*}.sh
 log=${CARGO_TARGET_DIR:-target}/test-logs/$name.log
+if [[ $name == *@* ]]; then export KERNEL=${name##*@}; fi
+# The flag U finds no more faults than F, Z and P do. It adds to a report who allocated and freed the
+# object, and makes an emulated guest much slower.
+if [[ $SUITE_NAME == soak ]]; then : "${SLAB_DEBUG:=FZPU}"; fi
+export SLAB_DEBUG=${SLAB_DEBUG:-FZP}
 
 lint() {
     case $1 in
@@ -62,12 +68,23 @@ lint/*)
     export -f lint
     limit=1200 command=(bash -c 'lint "$@"' lint "${name#lint/}")
     ;;
+cargo/doc) command=(cargo test --workspace --locked --no-fail-fast --doc) ;;
+cargo/*)
+    # Like Cargo, this starts the program in its crate's directory, and lets a procedural macro's
+    # tests find the shared standard library.
+    program=$(awk -F '\t' -v name="$name" '$1 == name { print $2 }' "$RUST_TESTS")
+    command=(env --chdir "$(dirname "${name#cargo/}")" "LD_LIBRARY_PATH=$(rustc --print target-libdir)" "$program")
+    # Only the command's tests, which mount, need root.
+    if [[ $name == cargo/tools/cli/cli ]] && ((EUID != 0)); then
+        command=(sudo --preserve-env env "PATH=$PATH" "${command[@]}")
+    fi
+    ;;
 guest/*)
     truncate --size 1G "$SCRATCH"/vd{a,b}
     read -ra options <<<"$(setting vm)"
-    command=(wappa vm --kernel "${name##*@}" --append slab_debug=FZPU --timeout "$limit")
+    command=(wappa vm --kernel "$KERNEL" --append "slab_debug=$SLAB_DEBUG" --timeout "$limit")
     command+=(--disk "$SCRATCH/vda" --disk "$SCRATCH/vdb" --disk-cache unsafe "${options[@]}")
-    command+=(-- env "TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")" bash "$script")
+    command+=(-- env "TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")" "SUITE_NAME=$SUITE_NAME" bash "$script")
     # The guest's own limit comes first, since it shows the blocked tasks.
     ((limit += 300))
     ;;
@@ -85,3 +102,4 @@ case $status in
 77) echo "SKIP $name ($(tail -n 1 "$log"))" ;;
 *) printf '%s\n' "FAIL $name ($SECONDS s, status $status, $log)" "$(tail -n 60 "$log" | sed 's/^/    /')" ;;
 esac
+if [[ $name == cargo/* ]]; then grep -a '^test result: .* [1-9][0-9]* passed' "$log" || true; fi

@@ -1,101 +1,136 @@
 #!/bin/bash
-# scripts/test.sh [--soak] [WORD...] runs the tests, or those whose names hold one of the words.
+# scripts/test.sh check|test|soak [WORD...] runs the tests of that `make` target, or those among them
+# whose names hold one of the words. $JOBS tests run at once, by default two.
 #
 #   lint/NAME          a check in run-test.sh
-#   cargo              the workspace's Rust tests
-#   guest/NAME@KERNEL  tests/guest/NAME.sh, as root in a guest of its own, on each kernel
-#   e2e/NAME           tests/e2e/NAME.sh, on this machine
-#   soak/NAME          tests/soak/NAME.sh, likewise; --soak runs these in place of the others
+#   cargo/DIR/NAME     a program of Rust tests from the crate in DIR; `lib` has its unit tests
+#   cargo/doc          the examples in the API's documentation
+#   guest/NAME@KERNEL  tests/guest/NAME.sh, as root in a guest of its own
+#   e2e/NAME[@KERNEL]  tests/e2e/NAME.sh, on this machine; it may boot guests
+#   soak/NAME[@KERNEL] tests/soak/NAME.sh, likewise
 #
-# A new script is found by its name. run-test.sh tells what it may expect.
+# A new script is found by its name. Two lines in it choose the kernels, with one run for each:
+#
+#   # kernels: NAME...       in the script's usual target; a guest test's default is both kernels
+#   # soak-kernels: NAME...  further runs in `make soak`, of a script that belongs to `make test`
+#
+# run-test.sh tells what a script may expect.
 set -euo pipefail
 shopt -s nullglob
 cd "$(dirname "$0")/.."
 
-soak=
-if [[ ${1-} == --soak ]]; then soak=yes && shift; fi
+# `make check` leaves out the Rust tests that need root or take long.
+NOT_IN_CHECK=(cargo/tools/cli/cli)
+# These start first, so that no long test is left to run alone at the end.
+LONGEST=(e2e/projects soak/{fsx,workloads,big-directory,crash,model,volume,clean-root})
+
+suite=${1:?say check, test or soak} && shift
 words=("${@:-}")
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
-verdicts=$(mktemp)
-trap 'rm -f "$verdicts"' EXIT
+work=$(mktemp -d)
+trap 'rm -r "$work"' EXIT
+verdicts=$work/verdicts
+export PATH=$target/debug:$PATH LAB=$target/debug/examples/lab RUST_TESTS=$work/rust-tests
+export SUITE_NAME=$suite
 
+# Builds `wappa`, the lab's driver and the Rust tests, and prints the name and the program of each test.
+build() {
+    cargo build --quiet --workspace --all-targets --locked --message-format json-render-diagnostics |
+        perl -MCwd -MFile::Basename -MFile::Spec -MJSON::PP -lne '
+            my $built = decode_json $_;
+            my $target = $built->{target};
+            next unless $built->{executable} && $built->{profile}{test} && $target->{test};
+            my $dir = File::Spec->abs2rel(dirname($built->{manifest_path}), getcwd);
+            my $name = $target->{kind}[0] =~ /lib|macro/ ? "lib" : $target->{name};
+            utf8::encode($built->{executable});
+            print "cargo/$dir/$name\t$built->{executable}"' | sort
+}
+
+# scripts_in DIR SETTING [DEFAULT]: each script's name, once for each kernel that the setting lists.
+# The kernel `none` stands for one run that is given no kernel.
 scripts_in() {
-    local script
+    local script name kernel kernels
     for script in "tests/$1"/*.sh; do
-        [[ $script == */lib.sh ]] || echo "$1/$(basename "$script" .sh)"
+        [[ $script != */lib.sh ]] || continue
+        name=$1/$(basename "$script" .sh) kernels=$(sed -n "s/^# $2: *//p" "$script")
+        for kernel in ${kernels:-${3-}}; do
+            if [[ $kernel == none ]]; then echo "$name"; else echo "$name@$kernel"; fi
+        done
     done
 }
 
 all_tests() {
-    local name kernel kernels
-    if [[ $soak ]]; then
-        scripts_in soak
-    else
-        printf '%s\n' lint/{rustfmt,shellcheck,clippy,kernel-clippy,rustdoc} cargo
-        scripts_in e2e
-        for name in $(scripts_in guest); do
-            kernels=$(sed -n 's/^# kernel: *//p' "tests/$name.sh")
-            for kernel in ${kernels:-stable latest}; do echo "$name@$kernel"; done
-        done
-    fi
+    case $suite in
+    check)
+        printf '%s\n' lint/{rustfmt,clippy}
+        cut -f 1 "$RUST_TESTS" | grep -Fvx "${NOT_IN_CHECK[@]/#/--regexp=}"
+        ;;
+    test)
+        printf '%s\n' lint/{rustfmt,shellcheck,clippy,kernel-clippy,rustdoc}
+        scripts_in e2e kernels none
+        scripts_in guest kernels "stable latest"
+        echo cargo/doc
+        cut -f 1 "$RUST_TESTS"
+        ;;
+    soak)
+        scripts_in soak kernels none
+        scripts_in e2e soak-kernels
+        scripts_in guest soak-kernels
+        ;;
+    esac
 }
 
-# chosen PATTERN: the tests that were asked for and whose names start so.
-chosen() {
-    all_tests | grep -F "${words[@]/#/--regexp=}" | grep -E "^($1)"
+# The tests that were asked for, in the order in which they start.
+chosen_tests() {
+    local prefix
+    all_tests | grep -F "${words[@]/#/--regexp=}" >"$work/wanted" || return
+    {
+        for prefix in "${LONGEST[@]}"; do grep "^$prefix" "$work/wanted" || true; done
+        cat "$work/wanted"
+    } | awk '!seen[$0]++'
 }
 
-# run PATTERN AT_ONCE
-run() {
-    chosen "$1" | xargs -r -d '\n' -n 1 -P "$2" scripts/run-test.sh | tee -a "$verdicts" || true
-    # A runner that died has failed too.
+# Makes the guest's image and the built-in modules, so that no test's time limit has to cover that.
+prepare_guests() {
+    local kernel
+    echo "Preparing the guests"
+    for kernel in stable latest; do
+        wappa vm --kernel $kernel --timeout 5m -- true </dev/null ||
+            echo "FAIL boot@$kernel (see above)" >>"$verdicts" &
+    done
+    wait
+}
+
+run_tests() {
     local name
+    xargs -d '\n' -n 1 -P "${JOBS:-2}" scripts/run-test.sh <"$work/chosen" | tee -a "$verdicts" || true
+    # A runner that died has failed too.
     while read -r name; do
         grep -qF " $name (" "$verdicts" || echo "FAIL $name (no verdict)" | tee -a "$verdicts"
-    done < <(chosen "$1")
+    done <"$work/chosen"
 }
 
-run_cargo() {
-    local runner=(--config "target.'cfg(unix)'.runner = ['$PWD/scripts/cargo-runner.sh']")
-    ((EUID != 0)) || runner=()
-    timeout --foreground 20m cargo test --workspace --locked --no-fail-fast "${runner[@]}" 2>&1 |
-        grep --line-buffered -Ev '^(running [0-9]+ tests?)?$' | tee -a "$verdicts" ||
-        echo "FAIL cargo (see above)" | tee -a "$verdicts"
-}
-
+# A program of Rust tests counts as the tests that it has.
 conclude() {
-    awk '/^PASS / { passed++ }
+    awk '/^PASS / && $2 !~ /^cargo\// { passed++ }
          /^SKIP / { skipped++ }
          /^FAIL / { failed++; print }
-         /^test result: / { passed += $4; failed += $6; skipped += $8 }
+         /^test result: / { passed += $4; skipped += $8 }
          END {
              printf "%d passed, %d failed%s\n", passed, failed, skipped ? ", " skipped " skipped" : ""
              exit failed || !passed
          }' "$verdicts"
 }
 
-if ! chosen . >/dev/null; then
+echo "Building"
+if ! build >"$RUST_TESTS"; then
+    echo "FAIL build (see above; \`make deps\` installs the packages that it needs)" >"$verdicts"
+elif ! chosen_tests >"$work/chosen"; then
     echo "test.sh: no test has such a name; they are: $(all_tests | xargs)" >&2
     exit 2
-fi
-
-# One build serves all. It has `wappa` and the lab's driver besides the Rust tests.
-echo "Building"
-cargo build --quiet --workspace --all-targets --locked || echo "FAIL build (see above)" >>"$verdicts"
-export PATH=$target/debug:$PATH LAB=$target/debug/examples/lab
-
-if [[ ! -s $verdicts ]]; then
-    run lint/ 1
-    if chosen cargo >/dev/null; then run_cargo; fi
-    if chosen 'e2e|guest|soak' >/dev/null; then
-        # Done here, this counts against no test's time limit.
-        echo "Preparing the guests"
-        for kernel in stable latest; do
-            wappa vm --kernel $kernel --timeout 5m -- true </dev/null ||
-                echo "FAIL boot@$kernel (see above)" >>"$verdicts"
-        done
-        run 'e2e|guest|soak' 2
-    fi
+else
+    if grep -Eq '^(e2e|guest|soak)/' "$work/chosen"; then prepare_guests; fi
+    run_tests
 fi
 echo "Finished in $((SECONDS / 60)) min $((SECONDS % 60)) s"
 conclude

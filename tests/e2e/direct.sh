@@ -83,25 +83,25 @@ shared_directory() {
     done' "$1"
 }
 
-# in_lanes DISTURBANCE: two lanes with the library and one without run programs until it has ended,
+# in_parallel DISTURBANCE: two loops with the library and one without run programs until it has ended,
 # and each program has had its turn with the library.
-in_lanes() {
-    local lane lanes=() run program runners=(with_library with_library run_on_mount)
+in_parallel() {
+    local loop loops=() run program runners=(with_library with_library run_on_mount)
     rm -f enough
-    for lane in 0 1 2; do
+    for loop in 0 1 2; do
         (
-            for ((run = lane; ; run += 2)); do
+            for ((run = loop; ; run += 2)); do
                 program=${PROGRAMS[run % ${#PROGRAMS[@]}]}
-                "${runners[lane]}" "$program" "$program.$lane-$run"
-                [[ ! -e enough ]] || ((lane < 2 && run + 2 < ${#PROGRAMS[@]})) || break
+                "${runners[loop]}" "$program" "$program.$loop-$run"
+                [[ ! -e enough ]] || ((loop < 2 && run + 2 < ${#PROGRAMS[@]})) || break
             done
         ) &
-        lanes+=($!)
+        loops+=($!)
     done
     trap 'touch enough; wait' EXIT
     "$1"
     touch enough
-    for lane in "${lanes[@]}"; do wait "$lane"; done
+    for loop in "${loops[@]}"; do wait "$loop"; done
     echo "$(find mnt -mindepth 1 -maxdepth 1 | wc -l) runs"
 }
 
@@ -157,7 +157,7 @@ end_direct_volume
 step "$kills kills and $upgrades upgrades, while files move"
 RANDOM=1
 new_direct_volume 8G workers=2,shuffle,commit=1
-in_lanes replace_servers
+in_parallel replace_servers
 same "recoveries" "$(status_of recoveries)" "$kills"
 same "upgrades" "$(status_of upgrades)" "$upgrades"
 check_volume wappafs

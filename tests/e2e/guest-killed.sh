@@ -1,13 +1,14 @@
 #!/bin/bash
 # guest-killed.sh [KILLS]: the guest is killed while it writes and upgrades. The image must pass fsck, and both
 # hosts must find in it all that was fsynced. Each next guest carries on with the same image.
+# kernels: latest
 set -euo pipefail
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh
 kills=${1:-2}
 
-# promise FILE SOURCE: tells the host that FILE is durable, and starts with the bytes of SOURCE.
-promise() {
+# report_synced FILE SOURCE: tells the host that FILE is durable, and starts with the bytes of SOURCE.
+report_synced() {
     local sum
     sum=$(md5sum <"$2")
     echo "$(stat -c %s "$2") ${sum%% *} $1"
@@ -31,11 +32,11 @@ writer() {
         3)
             dd if="$data" of="$dir/log" bs=5000 conv=notrunc,fdatasync oflag=append status=none
             cat "$data" >>"$log"
-            promise "$dir/log" "$log"
+            report_synced "$dir/log" "$log"
             continue
             ;;
         esac
-        promise "$dir/$number" "$data"
+        report_synced "$dir/$number" "$data"
     done
 }
 
@@ -50,16 +51,16 @@ churn() {
     done
 }
 
-check_promises() {
+check_synced() {
     local bytes sum file
     while read -r bytes sum file; do
         same "$file" "$(head -c "$bytes" "$file" | md5sum)" "$sum  -"
         [[ $file == */log ]] || same "the size of $file" "$(stat -c %s "$file")" "$bytes"
-    done <promises
+    done <synced
 }
 
 check_and_write() {
-    check_promises
+    check_synced
     churn &
     writer "mnt/$1/a" &
     writer "mnt/$1/b" &
@@ -67,9 +68,9 @@ check_and_write() {
     fail "a writer stopped"
 }
 
-# Besides what was promised, whatever else survived must be readable.
+# Besides what was synced, whatever else survived must be readable.
 check_all() {
-    check_promises
+    check_synced
     find mnt -type f -exec cat {} + >/dev/null
 }
 
@@ -78,32 +79,30 @@ keep_upgrading='(until mountpoint -q mnt; do sleep 1; done
     while wappa upgrade mnt --to wappafs >/dev/null; do :; done; kill $$) &'
 
 enter_scratch
-for kernel in stable latest; do
-    wappa mkfs image --size 1G --force
-    : >promises
-    for ((kill = 1; kill <= kills; kill++)); do
-        : >heard
-        wappa vm --kernel $kernel --disk image --timeout 20m \
-            -- bash -c "$keep_upgrading $(guest_script check_and_write $kill)" >heard &
-        wanted=$((20 + RANDOM % 20))
-        while (($(wc -l <heard) < wanted)); do
-            kill -0 $! || fail "the guest ended by itself"
-            sleep 0.05
-        done
-        kill -KILL $!
-        wait $! 2>/dev/null || true
-        flock image true
-        # The last line may be cut short.
-        head -n "$(wc -l <heard)" heard >>promises
-        step "$kernel: killed, with $(wc -l <promises) promises made"
-
-        # FUSE recovers a copy, so that the next guest has to recover too.
-        wappa fsck image
-        cp --sparse=always image as-killed
-        through_fuse check_all
-        wappa fsck image
-        mv as-killed image
+wappa mkfs image --size 1G --force
+: >synced
+for ((kill = 1; kill <= kills; kill++)); do
+    : >heard
+    wappa vm --kernel "$KERNEL" --disk image --timeout 20m \
+        -- bash -c "$keep_upgrading $(guest_script check_and_write $kill)" >heard &
+    wanted=$((20 + RANDOM % 20))
+    while (($(wc -l <heard) < wanted)); do
+        kill -0 $! || fail "the guest ended by itself"
+        sleep 0.05
     done
-    wappa vm --kernel $kernel --disk image -- bash -c "$(guest_script check_all)"
+    kill -KILL $!
+    wait $! 2>/dev/null || true
+    flock image true
+    # The last line may be cut short.
+    head -n "$(wc -l <heard)" heard >>synced
+    step "killed, with $(wc -l <synced) files synced"
+
+    # FUSE recovers a copy, so that the next guest has to recover too.
     wappa fsck image
+    cp --sparse=always image as-killed
+    through_fuse check_all
+    wappa fsck image
+    mv as-killed image
 done
+wappa vm --kernel "$KERNEL" --disk image -- bash -c "$(guest_script check_all)"
+wappa fsck image

@@ -1,5 +1,7 @@
 #!/bin/bash
-# A worker's device queue takes each of its routes to an emulated NVMe drive, on both kernels.
+# A worker's device queue takes each of its routes to an emulated NVMe drive.
+# kernels: latest
+# soak-kernels: stable
 set -euo pipefail
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh
@@ -123,9 +125,6 @@ in_guest() {
 }
 
 programs=$(dirname "$(command -v wappa)")
-for kernel in stable latest; do
-    step "the $kernel kernel"
-    head -c 20M /dev/urandom >"$SCRATCH/image"
-    "$LAB" vm --kernel $kernel --timeout 5m --nvme "$SCRATCH/image" --disk-cache unsafe -- bash -c \
-        "set -euo pipefail; PATH=${programs@Q}:${programs@Q}/examples:\$PATH disk=$disk; $(declare -f); in_guest"
-done
+head -c 20M /dev/urandom >"$SCRATCH/image"
+"$LAB" vm --kernel "$KERNEL" --timeout 5m --nvme "$SCRATCH/image" --disk-cache unsafe -- bash -c \
+    "set -euo pipefail; PATH=${programs@Q}:${programs@Q}/examples:\$PATH disk=$disk; $(declare -f); in_guest"

@@ -1,12 +1,17 @@
 #!/bin/bash
-# pjdfstest and a short fsx, on both hosts and both kernels, and then with provenance.
+# posix.sh [FS:HOST...]: pjdfstest and a short fsx. By default the two kernels share the four
+# combinations of file system and host, so that each kernel runs both hosts.
+# kernels: stable latest
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh
 
+if (($# == 0)); then
+    case $KERNEL in
+    stable) set -- wappafs:fuse wappafs-prov:kernel ;;
+    latest) set -- wappafs:kernel wappafs-prov:fuse ;;
+    esac
+fi
 install_crates
 new_disk 1G
-for kernel in stable latest; do
-    in_guest --kernel $kernel --cpus 1 -- posix 2000 kernel fuse
-done
-FS=wappafs-prov in_guest --cpus 1 -- posix 200 kernel fuse
+in_guest --kernel "$KERNEL" --cpus 1 -- posix 500 "$@"

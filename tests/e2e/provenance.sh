@@ -1,13 +1,17 @@
 #!/bin/bash
-# provenance.sh [HOST@KERNEL...]: the provenance layer, its tracker and the queries, in the guest.
+# provenance.sh [HOST PART...]: the provenance layer, its tracker and the queries, in the guest.
+# By default each kernel runs one host, and the parts that concern only the queries run once.
+# kernels: stable latest
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh
 
-(($#)) || set -- kernel@stable fuse@latest
+if (($# == 0)); then
+    case $KERNEL in
+    stable) set -- kernel untracked tracked crowded switched_under_load c_project ;;
+    latest) set -- fuse untracked tracked crowded switched_under_load careful_remakes ;;
+    esac
+fi
 pack_project "$("$LAB" sample-source)"
 new_disk 256M
-for subject; do
-    # shellcheck disable=SC2086 # It is a list of words.
-    in_guest --kernel "${subject#*@}" -- provenance "${subject%@*}" ${PARTS:-untracked tracked crowded careful_remakes c_project switched_under_load}
-done
+in_guest --kernel "$KERNEL" -- provenance "$@"

@@ -1,12 +1,13 @@
 #!/bin/bash
-# source-tree.sh [TARBALL SIZE KERNEL...]: each host unpacks a source tree, clones a repository and
+# source-tree.sh [TARBALL SIZE]: each host unpacks a source tree, clones a repository and
 # builds it. The other host checks the result and deletes it, and then all the space must be back.
+# kernels: stable
 set -euo pipefail
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh
 
 sample=$("$LAB" sample-source)
-(($#)) || set -- "$sample" 256M stable latest
+(($#)) || set -- "$sample" 256M
 tarball=$1 size=$2
 
 # listing DIR: what `diff` does not compare.
@@ -44,7 +45,7 @@ inspect_and_delete() {
 # The tar file and the reference come as disks, because a share is slow.
 in_kernel() {
     local prepare='chmod a+r /dev/vdb; mount -t ext4 -o ro /dev/vdc reference;'
-    wappa vm --kernel "$kernel" --disk image --disk tree.tar --disk reference.ext4 \
+    wappa vm --kernel "$KERNEL" --disk image --disk tree.tar --disk reference.ext4 \
         -- bash -c "set -e; $prepare $(guest_script "$@")"
 }
 
@@ -71,22 +72,20 @@ listing reference/tree >reference.txt
 mkfs.ext4 -q -d reference reference.ext4 "$size"
 step "$(find reference/tree ! -type d | wc -l) files, $(du -sh --apparent-size tree.tar | cut -f1)"
 
-for kernel in "${@:3}"; do
-    wappa mkfs image --size "$size" --force
-    empty=$(wappa fsck image)
-    free=$(through_fuse space)
+wappa mkfs image --size "$size" --force
+empty=$(wappa fsck image)
+free=$(through_fuse space)
 
-    step "the $kernel kernel writes"
-    in_kernel fill by-kernel /dev/vdb
-    wappa fsck image
-    step "FUSE writes"
-    through_fuse fill by-fuse tree.tar
-    wappa fsck image
-    step "FUSE reads and deletes what the kernel wrote"
-    through_fuse inspect_and_delete by-kernel
-    step "the $kernel kernel reads and deletes what FUSE wrote"
-    in_kernel inspect_and_delete by-fuse
+step "the $KERNEL kernel writes"
+in_kernel fill by-kernel /dev/vdb
+wappa fsck image
+step "FUSE writes"
+through_fuse fill by-fuse tree.tar
+wappa fsck image
+step "FUSE reads and deletes what the kernel wrote"
+through_fuse inspect_and_delete by-kernel
+step "the $KERNEL kernel reads and deletes what FUSE wrote"
+in_kernel inspect_and_delete by-fuse
 
-    same "fsck" "$(wappa fsck image)" "$empty"
-    same "space" "$(through_fuse space)" "$free"
-done
+same "fsck" "$(wappa fsck image)" "$empty"
+same "space" "$(through_fuse space)" "$free"

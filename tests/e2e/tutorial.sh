@@ -6,11 +6,14 @@ source tests/guest/lib.sh
 # shellcheck source=tests/suites/tutorial.sh
 source tests/suites/tutorial.sh
 
+# The dependencies are compiled only once, since this directory outlasts the project.
+builds=$(realpath -m "${CARGO_TARGET_DIR:-target}")/tutorial
+
 split_page
 cd "$SCRATCH"
 wappa new fs myfs
 cd myfs
 for block in "$SCRATCH"/blocks/*.{rust,diff}; do
     take "$block"
-    cargo clippy --quiet --target-dir target -- --deny warnings
+    cargo clippy --quiet --target-dir "$builds" -- --deny warnings
 done

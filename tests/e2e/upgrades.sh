@@ -1,5 +1,6 @@
 #!/bin/bash
-# upgrades.sh [ON_THE_SERVER IN_EACH_KERNEL]: upgrades between two versions, under load.
+# upgrades.sh [ON_THE_SERVER IN_THE_KERNEL]: upgrades between two versions, under load.
+# kernels: latest
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh
@@ -31,7 +32,5 @@ echo "the supervisor has grown from $supervisor_kib to $(resident_kib supervisor
 wappa umount "$mnt"
 same "fsck" "$(wappa fsck "$SCRATCH/disk")" "$empty"
 
-for kernel in stable latest; do
-    in_guest --kernel $kernel --fs examples/tally/v1 --fs examples/tally/v2 --append slab_debug=FU,kmalloc-* \
-        -- upgrades "${2:-6}"
-done
+in_guest --kernel "$KERNEL" --fs examples/tally/v1 --fs examples/tally/v2 --append slab_debug=FU,kmalloc-* \
+    -- upgrades "${2:-6}"

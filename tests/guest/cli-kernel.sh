@@ -1,5 +1,7 @@
 #!/bin/bash
 # The wappa command on the kernel host, and the two hosts keeping off each other's images.
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

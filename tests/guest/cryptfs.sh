@@ -1,6 +1,8 @@
 #!/bin/bash
 # examples/cryptfs in the kernel, and the same volume through FUSE.
 # vm: --fs examples/cryptfs
+# kernels: latest
+# soak-kernels: stable
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

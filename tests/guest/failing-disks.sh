@@ -1,5 +1,7 @@
 #!/bin/bash
 # Disks that fail, fill up or come back damaged, on both hosts.
+# kernels: latest
+# soak-kernels: stable
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

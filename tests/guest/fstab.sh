@@ -1,5 +1,7 @@
 #!/bin/bash
 # Ordinary lines of fstab, shared read-only images and a recording volume, on the kernel host.
+# kernels: latest
+# soak-kernels: stable
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

@@ -1,5 +1,7 @@
 #!/bin/bash
 # What the FUSE host needs a machine of its own for: ordinary users, no /dev/fuse, block devices.
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

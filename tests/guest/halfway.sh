@@ -1,6 +1,8 @@
 #!/bin/bash
 # Calls that could stop halfway lose nothing: writes into preallocated space on a full volume, and
 # truncations on a disk that cannot be read.
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

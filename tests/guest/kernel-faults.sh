@@ -1,6 +1,8 @@
 #!/bin/bash
 # The kernel host with a file system that misbehaves: panics, leaks, changes behind its back.
 # vm: --fs hosts/kernel/tests/probefs
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

@@ -1,6 +1,8 @@
 #!/bin/bash
 # Images of any length on the kernel host, and file systems that cannot write.
 # vm: --fs hosts/kernel/tests/wholefs --fs hosts/kernel/tests/probefs
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

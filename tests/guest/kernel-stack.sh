@@ -2,6 +2,8 @@
 # The deepest stack that a thread has when it runs wappafs: below overlayfs, above two layers of
 # device mapper, and with little memory, so that reclaim comes on top.
 # vm: --memory 400M
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

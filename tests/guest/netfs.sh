@@ -1,10 +1,17 @@
 #!/bin/bash
 # examples/netfs: one export, with a client on each host.
 # vm: --fs examples/netfs
+# kernels: latest
+# soak-kernels: stable
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh
-client=$TARGET/debug/examples/netfs sources=$PWD/examples/netfs address=127.0.0.1:7450
+client=$TARGET/debug/examples/netfs address=127.0.0.1:7450
+# Every call is encrypted by an emulated CPU, so each file and each transaction takes long.
+case ${SUITE_NAME-} in
+soak) sources=$PWD/examples/netfs updates=15 ;;
+*) sources=$PWD/examples/netfs/export/tests updates=3 ;;
+esac
 EIO="Input/output error"
 cd "$(mktemp -d)"
 mkdir kernel fuse direct
@@ -75,11 +82,11 @@ done
 sqlite3 kernel/db 'create table counter(n); insert into counter values (0)'
 counters=()
 for dir in kernel fuse direct; do
-    printf 'update counter set n = n + 1;%.0s\n' {1..15} | sqlite3 -bail -cmd '.timeout 600000' $dir/db &
+    seq "$updates" | sed 's/.*/update counter set n = n + 1;/' | sqlite3 -bail -cmd '.timeout 600000' $dir/db &
     counters+=($!)
 done
 for counter in "${counters[@]}"; do wait "$counter"; done
-same "the count" "$(sqlite3 fuse/db 'select n from counter; pragma integrity_check' | xargs)" "45 ok"
+same "the count" "$(sqlite3 fuse/db 'select n from counter; pragma integrity_check' | xargs)" "$((3 * updates)) ok"
 # A write under a lock must not bring along the stale bytes beside it.
 printf -- -- >kernel/pair
 exec 3<>kernel/pair

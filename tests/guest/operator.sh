@@ -1,6 +1,6 @@
 #!/bin/bash
 # The mount helper, the probe for udev, and `upgrade --all`, which must see no other test's mounts.
-# kernel: stable
+# kernels: stable
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

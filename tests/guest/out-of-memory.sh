@@ -1,6 +1,6 @@
 #!/bin/bash
 # A mount shares a control group with many small jobs that use too much memory.
-# kernel: stable
+# kernels: stable
 # timeout: 300
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Each policy carries the benchmarks' loads, and a recording of it on several CPUs replays.
-# kernel: latest
+# kernels: latest
 # vm: --cpus 3 --take-turns --package redis-server --package rocksdb-tools
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh

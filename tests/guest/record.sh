@@ -1,6 +1,8 @@
 #!/bin/bash
 # What is recorded in the kernel replays in an ordinary process.
 # vm: --fs hosts/kernel/tests/probefs
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

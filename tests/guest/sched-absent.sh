@@ -1,6 +1,6 @@
 #!/bin/bash
 # On a kernel without sched_ext, every command says so, and no scheduler is installed.
-# kernel: stable
+# kernels: stable
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

@@ -1,6 +1,6 @@
 #!/bin/bash
 # Whatever a policy does wrong, the default scheduler takes over and the status says why.
-# kernel: latest
+# kernels: latest
 # vm: --sched sched/host/tests/faulty --take-turns
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh

@@ -1,6 +1,6 @@
 #!/bin/bash
 # The scheduler host: starting and stopping, chosen programs, hints, upgrades and recording.
-# kernel: latest
+# kernels: latest
 # vm: --sched sched/host/tests/faulty --take-turns
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh

@@ -1,6 +1,8 @@
 #!/bin/bash
 # Each way in which an upgrade can fail leaves the old version serving, on both hosts.
 # vm: --fs tests/fickle
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

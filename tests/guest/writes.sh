@@ -1,11 +1,13 @@
 #!/bin/bash
 # Writes are kept and are read back: in the kernel, beneath an overlay, and for an ordinary user.
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh
 # shellcheck source=tools/cli/tests/writer/checks.sh
 source tools/cli/tests/writer/checks.sh
-WRITER=$PWD/target/debug/examples/writer
+WRITER=$TARGET/debug/examples/writer
 
 # user COMMAND: runs it as an ordinary user, with the functions of this script.
 user() { setpriv --reuid=65534 --regid=65534 --clear-groups bash -c "$(declare -f); $1"; }

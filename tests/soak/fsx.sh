@@ -8,7 +8,7 @@ source tests/suites/lib.sh
 install_crates
 new_disk 1G
 for kernel in stable latest; do
-    in_guest --kernel $kernel --cpus 1 -- posix 1000000 kernel
+    in_guest --kernel $kernel --cpus 1 -- posix 1000000 wappafs:kernel
 done
 
 # FUSE needs no guest, and is many times faster without one.

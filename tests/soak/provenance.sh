@@ -1,11 +1,18 @@
 #!/bin/bash
-# Provenance on the other kernels, switched often; and how long queries on a million events take.
-# timeout: 3600
+# Provenance on both hosts and kernels, switched often; and how long queries on a million events take.
+# timeout: 7200
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh
 
-[[ ${1-} == queries ]] || SWITCHES=100 bash tests/e2e/provenance.sh kernel@{stable,latest} fuse@stable
+if [[ ${1-} != queries ]]; then
+    pack_project "$("$LAB" sample-source)"
+    new_disk 256M
+    for subject in {kernel,fuse}@{stable,latest}; do
+        SWITCHES=100 in_guest --kernel "${subject#*@}" -- provenance "${subject%@*}" \
+            untracked tracked crowded careful_remakes c_project switched_under_load
+    done
+fi
 
 cargo build --quiet --release --locked --package wappa-cli
 PATH=$target/release:$PATH

@@ -110,27 +110,27 @@ inject() {
 
 # kill_at_random KILLS: three programs run at once, again and again, until there have been so many.
 kill_at_random() {
-    local lane lanes=() kills signals=(KILL KILL SEGV ABRT)
+    local loop loops=() server kills signals=(KILL KILL SEGV ABRT)
     wappa mkfs image --size 2G --force >/dev/null
     (ulimit -c 0 && wappa mount image mnt -o commit=1)
-    for lane in 0 1 2; do
+    for loop in 0 1 2; do
         (
-            for ((run = lane; ; run += 3)); do
+            for ((run = loop; ; run += 3)); do
                 program=${PROGRAMS[run % ${#PROGRAMS[@]}]}
                 run_on_mount "$program" "$program.$run"
                 [[ ! -e enough ]] || break
             done
         ) &
-        lanes+=($!)
+        loops+=($!)
     done
     for ((kills = 0; kills < $1; kills++)); do
         sleep "0.0$((RANDOM % 5))$((RANDOM % 10))"
-        lane=$(status_of server_pid)
-        kill "-${signals[RANDOM % 4]}" "$lane"
-        eventually test ! -e "/proc/$lane"
+        server=$(status_of server_pid)
+        kill "-${signals[RANDOM % 4]}" "$server"
+        eventually test ! -e "/proc/$server"
     done
     touch enough
-    for lane in "${lanes[@]}"; do wait "$lane"; done
+    for loop in "${loops[@]}"; do wait "$loop"; done
     same "recoveries" "$(status_of recoveries)" "$1"
     echo "$1 kills during $(find mnt -mindepth 1 -maxdepth 1 | wc -l) runs"
     check_volume wappafs

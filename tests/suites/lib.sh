@@ -23,7 +23,7 @@ new_disk() {
 guest_command() {
     command=(wappa vm --disk "$SCRATCH/disk" --disk-cache unsafe --share "$SCRATCH")
     while [[ $1 != -- ]]; do command+=("$1") && shift; done
-    command+=(-- env "SCRATCH=$SCRATCH" "TARGET=$target" "FS=${FS-}" "SWITCHES=${SWITCHES-}" bash "tests/suites/guest/$2.sh" "${@:3}")
+    command+=(-- env "SCRATCH=$SCRATCH" "TARGET=$target" "SWITCHES=${SWITCHES-}" bash "tests/suites/guest/$2.sh" "${@:3}")
 }
 
 # in_guest [VM_OPTION...] -- NAME ARG...

@@ -1,5 +1,5 @@
 #!/bin/bash
-# posix.sh FSX_OPERATIONS HOST...: pjdfstest, and then fsx.
+# posix.sh FSX_OPERATIONS FS:HOST...: pjdfstest, and then fsx.
 set -euo pipefail
 shopt -s inherit_errexit
 # shellcheck source=tests/suites/guest/lib.sh
@@ -16,11 +16,12 @@ run_pjdfstest() {
     pjdfstest -c /tmp/remounting.toml --path /mnt erofs | grep -v " ok$"
 }
 
-for host in "${@:2}"; do
+for subject in "${@:2}"; do
+    FS=${subject%:*} host=${subject#*:}
     new_volume
-    step "$host: pjdfstest"
+    step "$subject: pjdfstest"
     run_pjdfstest
-    step "$host: fsx, $1 operations"
+    step "$subject: fsx, $1 operations"
     run_fsx "$1" /mnt/fsx
     end_volume
 done
