@@ -22,7 +22,7 @@ fn outcome(status: c_int) -> Result<()> {
 }
 
 fn outgoing(offset: u64, data: &[u8]) -> Transfer {
-    Transfer { offset, data: data.as_ptr().cast_mut(), len: data.len() }
+    Transfer { offset, data: data.as_ptr().cast_mut().cast(), len: data.len() }
 }
 
 impl Device {
@@ -39,7 +39,7 @@ impl BlockDevice for Device {
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let incoming = Transfer { offset, data: buffer.as_mut_ptr(), len: buffer.len() };
+        let incoming = Transfer { offset, data: buffer.as_mut_ptr().cast(), len: buffer.len() };
         // SAFETY: the buffer is borrowed mutably.
         unsafe { self.transfer(abi::IO_READ, &[incoming]) }
     }

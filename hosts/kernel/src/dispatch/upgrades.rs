@@ -32,7 +32,7 @@ pub fn hand_over(instance: &Instance, cx: &Context, result: &mut abi::Handover) 
     // SAFETY: both are plain integers, with no padding.
     result.pages = unsafe { transmute::<Pages, [u64; 6]>(Pages { memory, ledger, unused: 0 }) };
     let state = Box::leak(state.into_boxed_slice());
-    result.state = abi::Buffer { data: state.as_mut_ptr(), len: state.len() };
+    result.state = abi::Buffer { data: state.as_mut_ptr().cast(), len: state.len() };
     Ok(())
 }
 
