@@ -7,8 +7,12 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use wappa_os::installed;
 
+/// An absolute path stands for any file, such as a header.
 pub fn find(name: &str) -> Result<PathBuf> {
-    let found = installed::program(name);
+    let found = match name.starts_with('/') {
+        true => Some(PathBuf::from(name)).filter(|file| file.exists()),
+        false => installed::program(name),
+    };
     found.with_context(|| format!("{name} is not installed; install it and try again"))
 }
 

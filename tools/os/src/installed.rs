@@ -9,7 +9,7 @@ use rustix::fs::Access;
 /// An ordinary user's `PATH` lacks these.
 const ADMINISTRATORS_DIRS: [&str; 2] = ["/usr/sbin", "/sbin"];
 
-/// Finds a program on the `PATH` or among the administrator's. An absolute path stands for itself.
+/// Finds a program on the `PATH` or among the administrator's.
 pub fn program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_else(|| "/usr/bin".into());
     let dirs = env::split_paths(&path).chain(ADMINISTRATORS_DIRS.map(PathBuf::from));

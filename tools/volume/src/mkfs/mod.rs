@@ -1,7 +1,7 @@
 //! `mkfs`.
 //!
 //! A refusal must leave everything as it was, and the last to refuse is the file system itself. So
-//! it is shown a [`Blank`] device of the new size, and only its first write changes the image.
+//! it is shown a `Blank` device of the new size, and only its first write changes the image.
 
 mod blank;
 mod fill;
