@@ -84,7 +84,7 @@ fn a_copy_passes_through_a_layer_only_if_that_says_so() {
         let (cx, mode) = (&Context::current(Caller::default()), Mode::new(FileType::Regular, 0));
         let file = fs.mknod(cx, Ino::ROOT, Name::new(b"f")?, &NewInode::new(mode, 0, 0))?.ino;
         fs.write(cx, file, 0, b"data")?;
-        fs.copy_file_range(cx, file, Span::new(1, 9), file, 100)
+        fs.copy_file_range(cx, file, Span::new(1, 3), file, 100)
     };
     assert_eq!(copy(&Layered(Plain::<false>(mount("").unwrap()))), Err(Errno::ENOSYS));
     assert_eq!(copy(&Layered(Plain::<true>(mount("").unwrap()))), Ok(3));
