@@ -49,8 +49,9 @@ check_data() {
     (($(stat -c %b "$dir/fresh") >= 200)) || fail "st_blocks misses cached data"
     xfs_io -f -c "copy_range $dir/alike" "$dir/copy"
     cmp "$dir/copy" "$model"
-    alike "$dir" "pwrite -S 1 0 10000" "pwrite -S 2 1m 1" "copy_range -f 0 -s 100k -d 100 -l 5000" \
-        "pwrite -S 3 20k 3" "copy_range -f 0 -s 19k -d 1m -l 8k" "copy_range -f 0 -s 0 -d 2m -l 99"
+    local copy="copy_range /proc/self/fd/3"
+    alike "$dir" "pwrite -S 1 0 10000" "pwrite -S 2 1m 1" "$copy -s 100k -d 100 -l 5000" \
+        "pwrite -S 3 20k 3" "$copy -s 19k -d 1m -l 8k" "$copy -s 0 -d 2m -l 99"
 }
 
 check_names() {
