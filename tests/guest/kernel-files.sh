@@ -106,7 +106,9 @@ xfs_io -f -c "pwrite -q 4m 4k" "$memory/holey"
 xfs_io -f -c "copy_range $memory/holey" "$memory/holey-copy"
 cmp "$memory"/holey{,-copy}
 same "blocks of the copy" "$(stat -c %b "$memory/holey-copy")" 8
-refused "cross-device" xfs_io -f -c "copy_range $memory/holey" "$disk/holey-copy"
+# xfs_io reports this failure, but not in its status.
+[[ $(xfs_io -f -c "copy_range $memory/holey" "$disk/holey-copy" 2>&1) == *cross-device* ]] ||
+    fail "a copy between two mounts was not refused"
 
 step "cached stat and repeated direct I/O stay out of Rust"
 xfs_io -f -d -c "pwrite -q -b 1m 0 1m" "$disk/direct"
