@@ -260,6 +260,7 @@ fn start_serving(supervisor: &mut Supervisor) -> Result<Listener> {
     let listener = Listener::bind(&mounted.number).context("cannot open the control socket")?;
     server.ask(&Order::Serve(mounted.clone()), &[fuse.as_fd()], None)?;
     if detach::is_detached() {
+        oom::shrink_supervisor();
         detach::announce_ready()?;
     }
     Ok(listener)

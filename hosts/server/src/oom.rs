@@ -51,6 +51,14 @@ impl Scores {
     }
 }
 
+/// The OOM killer counts resident code as a process's memory, and most of the supervisor's is
+/// needed only to mount.
+pub fn shrink_supervisor() {
+    if let Err(error) = process::unmap_resident_code() {
+        log::debug!("cannot unmap the supervisor's code: {error}");
+    }
+}
+
 /// How many processes the OOM killer has killed on the whole machine, also within control groups.
 fn count_kills() -> Option<i64> {
     procfs::vmstat().ok()?.remove("oom_kill")

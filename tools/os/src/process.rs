@@ -10,7 +10,7 @@ use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 
 use procfs::ProcResult;
-use procfs::process::{Process, Stat};
+use procfs::process::{MMPermissions, MMapPath, Process, Stat};
 use rustix::fs::{major, minor};
 use wappa::{Caller, Context};
 
@@ -45,6 +45,20 @@ pub fn is_traced(pid: u32) -> bool {
     let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
     let mut lines = status.split(|&byte| byte == b'\n');
     lines.find_map(|line| line.strip_prefix(b"TracerPid:\t")).is_some_and(|tracer| tracer != b"0")
+}
+
+/// Takes the pages of code out of this process's resident set. Those that it still uses come back
+/// from the page cache.
+pub fn unmap_resident_code() -> ProcResult<()> {
+    for map in Process::myself()?.maps()? {
+        if map.perms.contains(MMPermissions::EXECUTE) && matches!(map.pathname, MMapPath::Path(_)) {
+            let (start, end) = (map.address.0 as usize, map.address.1 as usize);
+            // SAFETY: code that is mapped from a file has never been written, so it reads the same
+            // afterwards.
+            unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_DONTNEED) };
+        }
+    }
+    Ok(())
 }
 
 /// Whether an ancestor of this process holds an exclusive `flock` on `file`.
