@@ -2,6 +2,7 @@
 
 use proc_macro2::TokenStream;
 use quote::quote;
+use syn::parse_quote;
 
 use crate::table::{Call, Effect};
 
@@ -11,6 +12,7 @@ pub fn macros(calls: &[Call]) -> TokenStream {
         let (signature, onward) = (&call.method.sig, pass_to(quote!($target), call));
         quote!(#signature { let $this = self; #onward })
     });
+    let translators = calls.iter().map(translator);
     let having = |effect| calls.iter().filter(move |it| it.effect == effect).map(Call::name);
     let (changes, writes) = (having(Effect::Changes), having(Effect::Writes));
     quote! {
@@ -20,11 +22,14 @@ pub fn macros(calls: &[Call]) -> TokenStream {
         macro_rules! forward_calls {
             (|$this:ident| $target:expr) => { #(#forwarders)* };
         }
+        macro_rules! translate_calls {
+            () => { #(#translators)* };
+        }
         macro_rules! addresses_of {
             (changes, $type:ty as $trait:path) => { [#(<$type as $trait>::#changes as *const ()),*] };
             (writes, $type:ty as $trait:path) => { [#(<$type as $trait>::#writes as *const ()),*] };
         }
-        pub(crate) use {addresses_of, forward_calls, layer_defaults};
+        pub(crate) use {addresses_of, forward_calls, layer_defaults, translate_calls};
     }
 }
 
@@ -39,7 +44,7 @@ fn layer_default(call: &Call) -> TokenStream {
     let (signature, section) = (&call.method.sig, call.section());
     let see = format!("See [`FileSystem::{}`].", call.name());
     let onward = pass_to(quote!(self.base()), call);
-    if call.is_change() && !call.is_forwarded {
+    if call.bypasses || (call.is_change() && !call.is_forwarded) {
         let body = &call.method.default;
         quote! {
             #[doc = #see]
@@ -48,5 +53,30 @@ fn layer_default(call: &Call) -> TokenStream {
         }
     } else {
         quote!(#[doc = #see] #section #signature { #onward })
+    }
+}
+
+/// See `Translated` in the crate `wappa`, whose methods this calls.
+fn translator(call: &Call) -> TokenStream {
+    let (signature, onward) = (&call.method.sig, pass_to(quote!(self.fs), call));
+    let mut steps = Vec::new();
+    for (name, given) in call.arguments() {
+        if *given == parse_quote!(Ino) {
+            steps.push(quote!(let #name = self.own_number(cx, #name)?;));
+        } else if *given == parse_quote!(Handle) {
+            steps.push(quote!(let #name = self.own_handle(cx, #name)?;));
+        }
+    }
+    if steps.is_empty() {
+        return quote!(#signature { #onward });
+    }
+    steps.push(quote!(let cx = &self.own_context(cx)?;));
+    steps.extend(call.is_change().then(|| quote!(Self::mark_request(cx);)));
+    match call.can_fail() {
+        true => quote!(#signature { #(#steps)* #onward }),
+        false => quote!(#signature {
+            let call = || -> Result<()> { #(#steps)* #onward; Ok(()) };
+            let _ = call();
+        }),
     }
 }

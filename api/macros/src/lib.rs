@@ -30,6 +30,8 @@ use syn::{ItemTrait, parse_macro_input};
 /// | `op = N` | The call is variant `N` of `Op`. Traces hold that number, so a new call takes the next one. |
 /// | `tuple` | The variant is a tuple, and not a struct. |
 /// | `form = Variant { … }` | The call takes a buffer or a callback, which is not plain data. This is its variant; `op/apply.rs` and `op/observed.rs` convert by hand. |
+/// | `bypasses` | The answer lets the host go around the file system, so a layer passes the call on only if it says so. |
+/// | `detected` | A host has to know beforehand whether the call is implemented, as it does for every change. |
 /// | `forwarded` | A layer passes this change to its base by default. Only calls that are as old as `Layer` may say so, since a layer that has never heard of a change must not be bypassed by it. |
 ///
 /// The trait is followed by these macros, which the rest of the crate expands where it needs them:
@@ -38,6 +40,7 @@ use syn::{ItemTrait, parse_macro_input};
 /// |---|---|
 /// | `layer_defaults!()` | the methods of `Layer` |
 /// | `forward_calls!(\|this\| target)` | methods that pass each call to `target` |
+/// | `translate_calls!()` | methods that translate each call's inode numbers and handles, and pass it on |
 /// | `addresses_of!(changes or writes, Type as Trait)` | the addresses of the calls with that effect |
 /// | `define_op! { attributes }` | the enum `Op` |
 /// | `apply_op!(op, fs, cx)` | a `match` that makes the call for an `Op` |

@@ -3,7 +3,7 @@
 use heck::ToUpperCamelCase;
 use proc_macro2::TokenStream;
 use quote::{format_ident, quote};
-use syn::{Ident, PathArguments, ReturnType, Type, parse_quote};
+use syn::{Ident, PathArguments, Type, parse_quote};
 
 use crate::forwarding::pass_to;
 use crate::table::{Call, Effect, in_op_order};
@@ -97,7 +97,7 @@ fn apply_arm(call: &Call) -> TokenStream {
         false => quote!(#name),
     });
     let arguments = fields(call).map(|field| field.name);
-    let wrapper = if can_fail(call) { quote!(reply) } else { quote!(done) };
+    let wrapper = if call.can_fail() { quote!(reply) } else { quote!(done) };
     quote!(Op::#pattern => #wrapper(|| $fs.#name($cx, #(#arguments),*)))
 }
 
@@ -107,7 +107,7 @@ fn observed_call(call: &Call) -> TokenStream {
         (false, _) => quote!(#name),
     });
     let (signature, unobserved) = (&call.method.sig, pass_to(quote!(self.base), call));
-    let body = match (call.effect, can_fail(call)) {
+    let body = match (call.effect, call.can_fail()) {
         (Effect::Reads, _) => {
             quote!(if self.observer.wants_reads() { self.call(cx, Op::#op) } else { #unobserved })
         }
@@ -115,8 +115,4 @@ fn observed_call(call: &Call) -> TokenStream {
         (_, false) => quote!(let _ = self.call::<()>(cx, Op::#op);),
     };
     quote!(#signature { #body })
-}
-
-fn can_fail(call: &Call) -> bool {
-    !matches!(call.method.sig.output, ReturnType::Default)
 }

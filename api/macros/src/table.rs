@@ -2,8 +2,8 @@
 
 use syn::meta::ParseNestedMeta;
 use syn::{
-    Attribute, Error, FnArg, Ident, ItemTrait, LitInt, LitStr, Pat, Result, TraitItem, TraitItemFn,
-    Type, Variant, parse_quote,
+    Attribute, Error, FnArg, Ident, ItemTrait, LitInt, LitStr, Pat, Result, ReturnType, TraitItem,
+    TraitItemFn, Type, Variant, parse_quote,
 };
 
 /// See [`calls`](crate::calls).
@@ -24,6 +24,8 @@ pub struct Call {
     pub is_tuple: bool,
     pub form: Option<Variant>,
     pub is_forwarded: bool,
+    pub bypasses: bool,
+    is_detected: bool,
 }
 
 impl Call {
@@ -44,10 +46,15 @@ impl Call {
         })
     }
 
-    /// `abilities.rs` tells that a file system has a change of its own from its address lying
-    /// outside this section.
+    pub fn can_fail(&self) -> bool {
+        !matches!(self.method.sig.output, ReturnType::Default)
+    }
+
+    /// `abilities.rs` tells that a file system implements a call from its address lying outside
+    /// this section.
     pub fn section(&self) -> Option<Attribute> {
-        self.is_change().then(|| parse_quote!(#[unsafe(link_section = "wappa_defaults")]))
+        (self.is_change() || self.is_detected)
+            .then(|| parse_quote!(#[unsafe(link_section = "wappa_defaults")]))
     }
 
     fn parse(method: &TraitItemFn, attribute: &Attribute) -> Result<Call> {
@@ -58,6 +65,8 @@ impl Call {
             is_tuple: false,
             form: None,
             is_forwarded: false,
+            bypasses: false,
+            is_detected: false,
         };
         attribute.parse_nested_meta(|word| call.add(word))?;
         if call.op_number.is_none() && call.effect != Effect::Internal {
@@ -77,6 +86,8 @@ impl Call {
             "tuple" => self.is_tuple = true,
             "form" => self.form = Some(word.value()?.parse()?),
             "forwarded" => self.is_forwarded = true,
+            "bypasses" => self.bypasses = true,
+            "detected" => self.is_detected = true,
             _ => return Err(word.error("`wappa_macros::calls` lists the words that are known")),
         }
         Ok(())

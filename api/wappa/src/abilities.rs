@@ -12,20 +12,31 @@ pub struct Abilities {
     pub writes_data: bool,
     /// It can change something, be it only names or attributes.
     pub changes: bool,
+    /// It implements `hand_over`.
+    pub hands_over: bool,
 }
 
 impl Abilities {
     /// `writes` and `changes` are where the code is for the calls with those effects.
-    pub(crate) fn from_addresses(writes: &[*const ()], changes: &[*const ()]) -> Abilities {
+    pub(crate) fn from_addresses(
+        writes: &[*const ()],
+        changes: &[*const ()],
+        hand_over: &[*const ()],
+    ) -> Abilities {
         let has_any = |calls: &[*const ()]| !calls.iter().copied().all(is_default);
-        Abilities { writes_data: has_any(writes), changes: has_any(writes) || has_any(changes) }
+        Abilities {
+            writes_data: has_any(writes),
+            changes: has_any(writes) || has_any(changes),
+            hands_over: has_any(hand_over),
+        }
     }
 
-    /// Those of a layer and its base together.
-    pub(crate) fn or(self, other: Abilities) -> Abilities {
+    /// Those of a layer together with its base's. Only the base can take a mount over.
+    pub(crate) fn over(self, base: Abilities) -> Abilities {
         Abilities {
-            writes_data: self.writes_data || other.writes_data,
-            changes: self.changes || other.changes,
+            writes_data: self.writes_data || base.writes_data,
+            changes: self.changes || base.changes,
+            hands_over: base.hands_over,
         }
     }
 }
@@ -36,6 +47,7 @@ macro_rules! abilities_of {
         Abilities::from_addresses(
             &$crate::fs::addresses_of!(writes, $type as $trait),
             &$crate::fs::addresses_of!(changes, $type as $trait),
+            &[<$type as $trait>::hand_over as *const ()],
         )
     };
 }

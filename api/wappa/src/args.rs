@@ -145,6 +145,39 @@ bitflags::bitflags! {
     }
 }
 
+bitflags::bitflags! {
+    /// What `poll` finds an open file ready for. The values are Linux's.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+    pub struct Ready: u32 {
+        /// `POLLIN` and `POLLRDNORM`.
+        const READ = 0x41;
+        /// `POLLPRI`, by which files like those of sysfs say that they have changed.
+        const PRIORITY = 0x2;
+        /// `POLLOUT` and `POLLWRNORM`.
+        const WRITE = 0x104;
+        /// `POLLERR`.
+        const ERROR = 0x8;
+        /// `POLLHUP`.
+        const HANGUP = 0x10;
+    }
+}
+
+/// How the host caches the data of one open file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Caching {
+    /// As [`Config::attr_lifetime`](crate::Config::attr_lifetime) says.
+    AsConfigured,
+    /// What earlier opens have cached is still right.
+    Keep,
+    /// What earlier opens have cached is dropped.
+    Refresh,
+    /// Every `read` and `write` of the program reaches the file system, whatever the file's size is
+    /// said to be. A read may return less than was asked for, and nothing means the end. This suits
+    /// a file whose size is unknown. It cannot be mapped shared.
+    Uncached,
+}
+
 /// What `setxattr` requires of the attribute beforehand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum XattrMode {

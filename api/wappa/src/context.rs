@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::ioctl::Descriptor;
-use crate::{Attr, Errno, OpenFlags, PrivateChange, Result, Timestamp, Transform, sys};
+use crate::wait::{self, Waiter};
+use crate::{Attr, Errno, Handle, OpenFlags, PrivateChange, Result, Timestamp, Transform, sys};
 
 /// Who makes a call. Writeback and background work come from root, with pid zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +78,9 @@ pub struct Context<'a> {
     descriptor: Option<&'a dyn Descriptor>,
     private: &'a [PrivateChange<'a>],
     transform: Option<&'a dyn Transform>,
+    waiter: Option<&'a dyn Waiter>,
+    handle: Option<Handle>,
+    may_park: bool,
     is_direct: bool,
 }
 
@@ -91,6 +95,9 @@ impl<'a> Context<'a> {
             descriptor: None,
             private: &[],
             transform: None,
+            waiter: None,
+            handle: None,
+            may_park: true,
             is_direct: false,
         }
     }
@@ -108,6 +115,23 @@ impl<'a> Context<'a> {
     /// The same context, with a host that can say more about the caller.
     pub fn witnessed_by(self, witness: &'a dyn Witness) -> Context<'a> {
         Context { witness: Some(witness), ..self }
+    }
+
+    /// The same context, with a host that does its [waits](Self::wait).
+    #[doc(hidden)]
+    pub fn waiting_through(self, waiter: &'a dyn Waiter) -> Context<'a> {
+        Context { waiter: Some(waiter), ..self }
+    }
+
+    /// The same context, in which a [wait](Self::wait) holds the thread. It is for a call that has
+    /// done something which it must not do twice.
+    pub fn without_parking(self) -> Context<'a> {
+        Context { may_park: false, ..self }
+    }
+
+    /// The same context, of a call that comes through this open file.
+    pub fn with_handle(self, handle: Option<Handle>) -> Context<'a> {
+        Context { handle, ..self }
     }
 
     pub(crate) fn through(self, descriptor: &'a dyn Descriptor) -> Context<'a> {
@@ -171,6 +195,38 @@ impl<'a> Context<'a> {
     pub fn caller_is_in(&self, gid: u32) -> bool {
         let among_others = || self.witness.is_some_and(|it| it.has_group(self.caller, gid));
         self.caller.gid == gid || self.fresh(among_others().into()) != 0
+    }
+
+    /// In `read`, `write`, `fsync`, `fallocate` and a truncation: the open file that the call comes
+    /// through. It needs [`Features::OPEN_FILES`](crate::Features::OPEN_FILES). There may be none
+    /// for data that was written to the host's cache, since that belongs to no one file.
+    pub fn handle(&self) -> Option<Handle> {
+        let is_known = self.fresh(self.handle.is_some().into()) != 0;
+        is_known.then(|| Handle(self.fresh(self.handle.unwrap_or_default().0)))
+    }
+
+    /// The handle, for code of the host's that is not replayed.
+    pub(crate) fn given_handle(&self) -> Option<Handle> {
+        self.handle
+    }
+
+    /// Waits for a future, such as a request to a remote service, and returns its result.
+    ///
+    /// The FUSE host *parks* a call that changes nothing: this fails with `EINPROGRESS`, the call
+    /// returns that error, and no thread or lock is held meanwhile. When the future has finished,
+    /// the host makes the call again, and a wait in the same place with an equal `key` gets the
+    /// result at once. So put into `key` all that the future depends on, and let the future do
+    /// nothing until it is polled. Any other call holds its thread while it waits.
+    ///
+    /// If the calling program has got a signal and the wait still lasts a second later, the future
+    /// is dropped and the call fails with `EINTR`. That happens only on the FUSE host.
+    pub fn wait<K, T, F>(&self, key: K, future: F) -> Result<T>
+    where
+        K: PartialEq + Send + 'static,
+        T: Clone + Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        wait::wait(self.waiter, self.may_park, key, future)
     }
 
     /// In an `ioctl`: `READ` and `WRITE`, as the caller has opened the file.

@@ -49,6 +49,8 @@ pub struct Declaration {
     name: &'static str,
     version: &'static str,
     needs_device: bool,
+    max_directories: usize,
+    is_stateless: bool,
     is_untrusted: bool,
     options: &'static [&'static str],
     abilities: fn() -> Abilities,
@@ -60,12 +62,17 @@ pub struct Declaration {
 }
 
 impl Declaration {
+    /// The most that [`on_directories`](Self::on_directories) takes.
+    pub const MAX_DIRECTORIES: usize = 64;
+
     /// Declares `F` under the type name that `mount -t` takes.
     pub const fn new<F: FileSystem>(name: &'static str, version: &'static str) -> Declaration {
         Declaration {
             name,
             version,
             needs_device: false,
+            max_directories: 0,
+            is_stateless: false,
             is_untrusted: false,
             options: &[],
             abilities: F::abilities,
@@ -85,6 +92,37 @@ impl Declaration {
     /// Says that the file system lives on a block device.
     pub const fn on_device(self) -> Declaration {
         Declaration { needs_device: true, ..self }
+    }
+
+    /// Says that the source of a mount is a directory, which the file system gets as a
+    /// [`Directory`](crate::Directory). It counts as [stateless](Self::stateless).
+    pub const fn on_directory(self) -> Declaration {
+        Declaration { max_directories: 1, is_stateless: true, ..self }
+    }
+
+    /// Likewise for a list of directories, separated by colons.
+    pub const fn on_directories(self) -> Declaration {
+        Declaration { max_directories: Self::MAX_DIRECTORIES, is_stateless: true, ..self }
+    }
+
+    /// Says that all of the truth lies outside the file system's memory, as in a remote service.
+    /// The mount then survives a crash of its server, and an upgrade needs no `hand_over`. A file
+    /// system that implements no changing call counts as stateless without saying so.
+    ///
+    /// The successor runs `init` with [`Start::Resuming`](crate::Start::Resuming). The host looks
+    /// the inodes that are in use up again by their names, and opens the open files again, each
+    /// when it is next needed. So inode numbers and handles need not last. These must hold:
+    ///
+    /// - A successor sees all that a call had done when it returned.
+    /// - A call that adds, removes or moves a name does so in one step. If the server dies during
+    ///   it, the host looks at the names, and repeats the call only if they are as before.
+    /// - Any other call that is cut short is completed by making it again.
+    /// - Those lookups may overlap a change in their directory.
+    /// - A file that has lost its last name is found again only if `getattr` still knows its
+    ///   number. Otherwise the programs that have it open get `ESTALE`.
+    /// - An exchanging rename needs inode numbers that last, and `Features::LOCKS` needs locks that do.
+    pub const fn stateless(self) -> Declaration {
+        Declaration { is_stateless: true, ..self }
     }
 
     /// Says that others than this machine's root decide its files' owners and modes, as over a
@@ -126,6 +164,21 @@ impl Declaration {
     /// Whether the source of a mount is a block device.
     pub const fn needs_device(&self) -> bool {
         self.needs_device
+    }
+
+    /// How many directories the source of a mount may name.
+    pub const fn max_directories(&self) -> usize {
+        self.max_directories
+    }
+
+    /// See [`stateless`](Self::stateless).
+    pub fn is_stateless(&self) -> bool {
+        self.is_stateless || self.is_read_only()
+    }
+
+    /// Whether it implements [`FileSystem::hand_over`].
+    pub fn hands_over(&self) -> bool {
+        (self.abilities)().hands_over
     }
 
     /// Whether it was declared [`untrusted`](Self::untrusted).

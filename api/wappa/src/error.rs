@@ -63,6 +63,7 @@ errnos! {
     ENODATA = 61, "no such attribute";
     EPROTO = 71, "protocol error";
     EOVERFLOW = 75, "value out of range for its type";
+    EILSEQ = 84, "name is not valid text";
     EOPNOTSUPP = 95, "not supported";
     EADDRINUSE = 98, "address in use";
     EADDRNOTAVAIL = 99, "address not available";
@@ -72,6 +73,7 @@ errnos! {
     ETIMEDOUT = 110, "timed out";
     ECONNREFUSED = 111, "connection refused";
     EHOSTUNREACH = 113, "host unreachable";
+    EINPROGRESS = 115, "call is waiting";
     ESTALE = 116, "stale file handle";
     EUCLEAN = 117, "damaged metadata";
     EDQUOT = 122, "quota exceeded";
@@ -107,6 +109,14 @@ impl From<Errno> for i32 {
 impl From<alloc::collections::TryReserveError> for Errno {
     fn from(_: alloc::collections::TryReserveError) -> Errno {
         Errno::ENOMEM
+    }
+}
+
+/// An error that has no number becomes `EIO`.
+#[cfg(not(target_os = "none"))]
+impl From<std::io::Error> for Errno {
+    fn from(error: std::io::Error) -> Errno {
+        error.raw_os_error().map_or(Errno::EIO, Errno::new)
     }
 }
 

@@ -8,9 +8,10 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use crate::abilities::{Abilities, abilities_of};
 use crate::{
-    Access, Attr, Check, Completion, Config, Context, DirEntry, Errno, Fact, Failure, Fallocate,
-    Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags,
-    Options, Rename, Report, Result, Seek, SetAttr, Span, StatFs, SyncLevel, Takeover, XattrMode,
+    Access, Attr, BackingFile, Caching, Check, Completion, Config, Context, DirEntry, Errno, Fact,
+    Failure, Fallocate, Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Name,
+    NewInode, OpenFlags, Options, Ready, Rename, Report, Result, Seek, SetAttr, Span, StatFs,
+    SyncLevel, Takeover, XattrMode,
 };
 
 /// A file system, at the level of inodes. Only `init` and `getattr` have no default.
@@ -294,6 +295,29 @@ pub trait FileSystem: Send + Sync + 'static {
         Ok(Handle::default())
     }
 
+    /// How the host is to cache a file that has just been opened. It needs
+    /// [`Features::OPEN_FILES`](crate::Features::OPEN_FILES).
+    #[call(reads, op = 52)]
+    fn caching(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<Caching> {
+        Ok(Caching::AsConfigured)
+    }
+
+    /// What an open file is ready for. When that grows, call
+    /// [`Invalidate::readiness`](crate::Invalidate::readiness). It needs the same feature.
+    #[call(reads, op = 53)]
+    fn poll(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<Ready> {
+        Ok(Ready::READ | Ready::WRITE)
+    }
+
+    /// Another file that holds exactly this open file's data, so that the host can move the bytes
+    /// by itself. The answer must stay the same for as long as anyone has the inode open. A host
+    /// that cannot use it calls `read` and `write`, so those must work too. It needs
+    /// [`Features::BACKING_FILES`](crate::Features::BACKING_FILES).
+    #[call(internal, bypasses)]
+    fn backing_file(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<Option<BackingFile>> {
+        Ok(None)
+    }
+
     /// Hears of each `close`, after the cached data and times are written, and can fail it.
     #[call(updates, op = 18)]
     fn flush(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<()> {
@@ -486,8 +510,9 @@ pub trait FileSystem: Send + Sync + 'static {
     /// Writes down all that a successor needs, while no call and no worker runs.
     ///
     /// It must change nothing, since this version goes on if the upgrade fails. If it succeeds, none
-    /// of this version's code runs again, not even `drop`.
-    #[call(internal)]
+    /// of this version's code runs again, not even `drop`. A
+    /// [stateless](crate::Declaration::stateless) file system need not implement it.
+    #[call(internal, detected)]
     fn hand_over(&self, cx: &Context, handover: &mut Handover) -> Result<(), Failure> {
         Err(Failure::new(Errno::EOPNOTSUPP, "this file system cannot be upgraded while mounted"))
     }

@@ -6,10 +6,10 @@ use core::ops::{ControlFlow, RangeInclusive};
 use crate::abilities::{Abilities, abilities_of};
 use crate::fs::{forward_calls, layer_defaults};
 use crate::{
-    Access, Attr, Check, Completion, Config, Context, DirEntry, Errno, Fact, Failure, Fallocate,
-    FileSystem, Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode,
-    OpenFlags, Options, Rename, Report, Result, Seek, SetAttr, Span, StatFs, SyncLevel, Takeover,
-    XattrMode,
+    Access, Attr, BackingFile, Caching, Check, Completion, Config, Context, DirEntry, Errno, Fact,
+    Failure, Fallocate, FileSystem, Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping,
+    Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Report, Result, Seek, SetAttr, Span,
+    StatFs, SyncLevel, Takeover, XattrMode,
 };
 
 /// The file system that a [`Layer`] makes of its base. This is the type to declare.
@@ -20,7 +20,8 @@ pub struct Layered<L>(pub L);
 ///
 /// The exception is a change that could bypass the layer's own code. `create` goes through the
 /// layer's `mknod` and `open`. A change that is newer than this trait does not reach the base
-/// unless the layer passes it on, since an older layer may transform or record the data.
+/// unless the layer passes it on, since an older layer may transform or record the data. For the
+/// same reason, the host hears of the base's `backing_file` only if the layer passes that on.
 pub trait Layer: Sized + Send + Sync + 'static {
     /// What it wraps. The base formats, checks and grows the volume.
     type Base: FileSystem;
@@ -53,7 +54,7 @@ pub trait Layer: Sized + Send + Sync + 'static {
 
     #[doc(hidden)]
     fn abilities() -> Abilities {
-        abilities_of!(Self as Layer).or(Self::Base::abilities())
+        abilities_of!(Self as Layer).over(Self::Base::abilities())
     }
 
     layer_defaults!();

@@ -23,7 +23,9 @@
 //! The tools turn that one declaration into a server program and a kernel module. What a file
 //! system needs from its surroundings it takes from the services, which behave alike in both:
 //! [`block`], [`pages`], [`guard`], [`sync`], [`worker`], [`net`], [`Instant`], [`crc32c`], [`log`]
-//! and `alloc`.
+//! a backing [`Directory`], and `alloc`. A crate that uses `std` gets only the server program.
+//!
+//! To work with paths in place of inode numbers, implement [`path::PathFileSystem`].
 
 #![no_std]
 
@@ -37,6 +39,7 @@ mod attr;
 mod context;
 mod crc;
 mod declaration;
+mod directory;
 mod error;
 mod fs;
 mod handover;
@@ -48,18 +51,22 @@ mod key_file;
 mod layer;
 mod mapping;
 mod mount;
+mod name_tree;
 mod record_mark;
+mod restart;
 mod size;
 mod streamed;
 mod sys;
 mod time;
 mod volume;
+mod wait;
 
 pub mod block;
 pub mod guard;
 pub mod net;
 pub mod op;
 pub mod pages;
+pub mod path;
 pub mod posix;
 pub mod sync;
 pub mod worker;
@@ -69,6 +76,7 @@ pub mod worker;
 pub mod host {
     pub use crate::context::Witness;
     pub use crate::ioctl::{Descriptor, ioctl};
+    pub use crate::name_tree::NameTree;
     #[cfg(not(target_os = "none"))]
     pub use crate::net::refusal::{has_wanted_network, refuse_network};
     pub use crate::op::observed::{Observer, observed};
@@ -76,22 +84,25 @@ pub mod host {
     pub use crate::record_mark::{
         RECORD_FORMAT, RECORD_KEYS, RECORD_OFF_KEY, check_recorder, lacks_recorder,
     };
+    pub use crate::restart::{Record, Records, Restart};
     pub use crate::size::{SizeError, parse_size};
     pub use crate::sys::PageMemory;
     #[cfg(not(any(target_os = "none", feature = "shuttle")))]
     pub use crate::sys::pause::{pause_workers, resume_workers};
+    pub use crate::wait::{Outcome, Pending, Waiter, block_on};
     #[cfg(not(target_os = "none"))]
     pub use crate::{key_file::read_key, pages::seals::begin_request, sys::verify_memory};
 }
 
 pub use args::{
-    Access, DirEntry, Fallocate, Lock, LockKind, NewInode, OpenFlags, PrivateChange, Rename,
-    RenameMode, Seek, SyncLevel, Xattr, XattrMode,
+    Access, Caching, DirEntry, Fallocate, Lock, LockKind, NewInode, OpenFlags, PrivateChange,
+    Ready, Rename, RenameMode, Seek, SyncLevel, Xattr, XattrMode,
 };
 pub use attr::{Attr, FileType, InodeFlags, Mode, SetAttr, StatFs};
 pub use context::{Caller, Context, Process, Recorder};
 pub use crc::crc32c;
 pub use declaration::Declaration;
+pub use directory::{BackingFile, Directory};
 pub use error::{Errno, Failure, Result};
 pub use fs::FileSystem;
 pub use handover::{Handover, State, Takeover};

@@ -5,7 +5,9 @@ use core::{str::FromStr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Errno, Failure, Ino, Journal, Name, Result, block::BlockDevice, pages::Pages};
+use crate::{
+    Directory, Errno, Failure, Ino, Journal, Name, Result, block::BlockDevice, pages::Pages,
+};
 
 /// Why `init` is being called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +63,7 @@ impl FromStr for Size {
     }
 }
 
-/// Tells the host that something changed behind its back. Both calls return at once and take
+/// Tells the host that something changed behind its back. The calls return at once and take
 /// effect soon after, since waiting for the host's locks from inside a call could deadlock.
 pub trait Invalidate: Send + Sync {
     /// Drops the inode's cached attributes and clean data.
@@ -69,6 +71,13 @@ pub trait Invalidate: Send + Sync {
 
     /// Drops what is cached about the name, be it present or absent.
     fn entry(&self, dir: Ino, name: Name);
+
+    /// Has the host `poll` the inode's open files again, for the programs that wait on them.
+    fn readiness(&self, _ino: Ino) {}
+
+    /// Offers a file's bytes from `offset` to the host's cache, before anyone reads them. They must
+    /// lie within the file. Only the FUSE host takes them.
+    fn fill(&self, _ino: Ino, _offset: u64, _data: &[u8]) {}
 }
 
 /// For a host that caches nothing.
@@ -88,6 +97,11 @@ pub struct Mount {
     pub source: Vec<u8>,
     /// The block devices, if the declaration asks for one.
     pub devices: Vec<Arc<dyn BlockDevice>>,
+    /// The backing directories, if the declaration asks for any.
+    pub directories: Vec<Directory>,
+    /// Is the same for every server of a mount, and differs between mounts. Only a
+    /// [stateless](crate::Declaration::stateless) file system in a server has one, and others zero.
+    pub id: u64,
     /// Whether nothing may be written, not even for recovery.
     pub read_only: bool,
     /// The options that the declaration lists.
@@ -116,6 +130,8 @@ impl Mount {
             start: Start::Mounting,
             source: Vec::new(),
             devices,
+            directories: Vec::new(),
+            id: 0,
             read_only: false,
             options: Options::default(),
             key: Vec::new(),
@@ -125,6 +141,12 @@ impl Mount {
             invalidate: Arc::new(()),
             journal: None,
         })
+    }
+
+    /// The first backing directory.
+    pub fn directory(&self) -> Result<&Directory, Failure> {
+        let missing = || Failure::new(Errno::ENOTDIR, "this file system needs a backing directory");
+        self.directories.first().ok_or_else(missing)
     }
 
     /// The first device.
@@ -167,6 +189,13 @@ bitflags::bitflags! {
         /// write, whatever mapping it knows. And since `written` frees the old blocks, it lets no
         /// other I/O on a block overlap a write of it: direct I/O goes through the cache.
         const COPY_ON_WRITE = 256;
+        /// It wants [`Context::handle`](crate::Context::handle), `caching` and `poll`.
+        const OPEN_FILES = 512;
+        /// It wants to be asked for a `backing_file`.
+        const BACKING_FILES = 1024;
+        /// It updates the times of reads and writes by itself, as a directory or a remote service
+        /// does. The host then caches no `write`, and passes on only the times that programs set.
+        const OWN_TIMES = 2048;
     }
 }
 

@@ -5,8 +5,13 @@
 
 mod cache;
 
+use alloc::vec;
+
 pub use self::cache::{BlockMut, BlockRef, BufferCache, CachedBlocks};
-use crate::{Result, Span};
+use crate::{Errno, Result, Span};
+
+/// Up to this much, copying is cheaper than separate reads for the partial sectors at the ends.
+const SMALL_READ_BYTES: usize = 64 << 10;
 
 /// A device's size and alignment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +68,33 @@ pub trait BlockDevice: Send + Sync {
 
     /// Says that the contents of `span` no longer matter, or fails with `EOPNOTSUPP`.
     fn discard(&self, _span: Span) -> Result<()> {
-        Err(crate::Errno::EOPNOTSUPP)
+        Err(Errno::EOPNOTSUPP)
+    }
+}
+
+impl dyn BlockDevice {
+    /// Fills `buffer` from any `offset`, aligned or not. It fails with `EIO` if the device ends first.
+    pub fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
+        let Geometry { bytes, sector_bytes } = self.geometry();
+        if offset.checked_add(buffer.len() as u64).is_none_or(|end| end > bytes) {
+            return Err(Errno::EIO);
+        }
+        let sector_bytes = sector_bytes as usize;
+        while !buffer.is_empty() {
+            let skipped = (offset % sector_bytes as u64) as usize;
+            let len = if skipped == 0 && buffer.len() > SMALL_READ_BYTES.max(sector_bytes) {
+                let len = buffer.len() - buffer.len() % sector_bytes;
+                self.read(offset, &mut buffer[..len])?;
+                len
+            } else {
+                let wanted = (skipped + buffer.len()).min(SMALL_READ_BYTES.max(sector_bytes));
+                let mut sectors = vec![0; wanted.next_multiple_of(sector_bytes)];
+                self.read(offset - skipped as u64, &mut sectors)?;
+                buffer[..wanted - skipped].copy_from_slice(&sectors[skipped..wanted]);
+                wanted - skipped
+            };
+            (offset, buffer) = (offset + len as u64, &mut buffer[len..]);
+        }
+        Ok(())
     }
 }

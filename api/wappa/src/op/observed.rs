@@ -6,9 +6,9 @@ use core::ops::ControlFlow;
 use super::{Entry, Op, Reply};
 use crate::fs::observed_calls;
 use crate::{
-    Access, Attr, Completion, Context, DirEntry, Errno, Failure, Fallocate, FileSystem, Handle,
-    Ino, Layer, Layered, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Rename, Result,
-    Seek, SetAttr, Span, StatFs, SyncLevel, XattrMode,
+    Access, Attr, BackingFile, Caching, Completion, Context, DirEntry, Errno, Failure, Fallocate,
+    FileSystem, Handle, Ino, Layer, Layered, Lock, Mapping, Mount, Name, NewInode, OpenFlags,
+    Options, Ready, Rename, Result, Seek, SetAttr, Span, StatFs, SyncLevel, XattrMode,
 };
 
 /// How many entries of a listing are asked for at a time.
@@ -52,6 +52,11 @@ impl<O: Observer> Layer for Observed<O> {
     }
 
     observed_calls!();
+
+    /// An observer that wants the reads has to see the data go by.
+    fn backing_file(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<Option<BackingFile>> {
+        if self.observer.wants_reads() { Ok(None) } else { self.base.backing_file(cx, ino, handle) }
+    }
 
     // The rest take a buffer or a callback, so the table of calls cannot derive them.
 

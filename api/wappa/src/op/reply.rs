@@ -4,7 +4,10 @@ use alloc::{string::String, vec::Vec};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Attr, DirEntry, Errno, FileType, Handle, Ino, Lock, Mapping, Name, Result, StatFs};
+use crate::{
+    Attr, Caching, DirEntry, Errno, FileType, Handle, Ino, Lock, Mapping, Name, Ready, Result,
+    StatFs,
+};
 
 macro_rules! replies {
     ($($(#[$doc:meta])* $variant:ident($(#[$field:meta])* $type:ty),)*) => {
@@ -64,6 +67,10 @@ replies! {
     Private(Vec<PrivateItem>),
     /// From `Counters`.
     Counters(Vec<(String, u64)>),
+    /// From `Caching`.
+    Caching(Caching),
+    /// From `Poll`.
+    Ready(Ready),
 }
 
 /// A [`DirEntry`] that owns its name.
