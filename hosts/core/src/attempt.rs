@@ -3,13 +3,14 @@
 //! A request that had changed nothing simply runs again. Before one makes its first change, it
 //! leaves a mark in the op log, so that a later attempt knows to look whether the work is done.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use wappa::sync::Mutex;
 use wappa::{Ino, Recorder};
 use wappa_oplog::{Slot, Table};
 
 use crate::inode_locks::HeldLocks;
+use crate::waits::Parking;
 use crate::{Core, Holder};
 
 /// Set in the id of a request that an earlier server may have begun. FUSE uses the same bit.
@@ -42,8 +43,6 @@ pub enum Effect {
     Changes,
     /// It makes changes durable.
     Syncs,
-    /// It may wait for ever, for a file lock. The watchdog does not take that for a hang.
-    Blocks,
 }
 
 /// What an earlier attempt has left.
@@ -62,9 +61,11 @@ pub struct Attempt<'a> {
     /// There is one only if the request has changed something already.
     pub(crate) earlier: Option<Mark>,
     pub(crate) locks: HeldLocks,
-    slot: Option<Slot<'a>>,
+    /// There is none unless the transport can park the request.
+    pub(crate) parking: RefCell<Option<Parking>>,
+    pub(crate) slot: Option<Slot<'a>>,
     mark: Cell<Mark>,
-    is_marked: Cell<bool>,
+    pub(crate) is_marked: Cell<bool>,
 }
 
 impl<'a> Attempt<'a> {
@@ -73,13 +74,13 @@ impl<'a> Attempt<'a> {
         let id = header.id & !RESENT;
         let earlier = (id != header.id).then(|| core.marks.lock().get(id)).flatten();
         let earlier = earlier.map(|[note, chosen @ ..]| Mark { note, chosen });
-        let show = || core.log.in_flight.register(id, header.opcode, header.ino.0);
         Attempt {
             core,
             header,
             earlier,
             locks: HeldLocks::default(),
-            slot: (header.effect != Effect::Blocks).then(show).flatten(),
+            parking: None.into(),
+            slot: core.log.in_flight.register(id, header.opcode, header.ino.0),
             mark: earlier.unwrap_or_default().into(),
             is_marked: earlier.is_some().into(),
         }

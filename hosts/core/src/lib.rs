@@ -10,6 +10,7 @@
 //! attempt      one attempt at a request, and the mark that it leaves for a later one
 //! request      what a transport holds while it serves one
 //! calls        the POSIX calls
+//! waits        calls that wait for a future, and the signals that interrupt them
 //! inode_locks  the exclusion that the `FileSystem` trait promises
 //! references   who refers to each inode, and so when the file system may forget it
 //! open_files   the files that the kernel has open
@@ -40,6 +41,7 @@ mod open_files;
 mod recovery;
 mod references;
 mod request;
+mod waits;
 mod watchers;
 
 pub use attempt::{Attempt, Effect, Header, RESENT};

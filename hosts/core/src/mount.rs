@@ -18,6 +18,7 @@ use crate::idle_commit::IdleCommit;
 use crate::inode_locks::InodeLocks;
 use crate::recovery::Recovery;
 use crate::references::{self, References};
+use crate::waits::Waits;
 use crate::{Attempt, DirectTransport, Effect, Gate, Header, OpenFiles, Request};
 
 /// The error of every request after the mount has ended.
@@ -35,6 +36,9 @@ pub struct Policy {
     pub is_shared: bool,
     /// Whether a successor may have to complete a request.
     pub is_recoverable: bool,
+    /// Whether the file system is [stateless](wappa::Declaration::stateless), so that `sync`
+    /// reaches what lies beneath it with no help.
+    pub is_stateless: bool,
     /// Whether to commit as soon as changes pause, because `sync` never arrives.
     pub commits_when_idle: bool,
 }
@@ -46,6 +50,7 @@ impl Default for Policy {
             kernel_caches_writes: false,
             is_shared: false,
             is_recoverable: false,
+            is_stateless: false,
             commits_when_idle: false,
         }
     }
@@ -97,6 +102,7 @@ pub struct Core {
     pub(crate) inode_locks: InodeLocks,
     pub(crate) callers: Callers,
     pub(crate) recovery: Recovery,
+    pub(crate) waits: Waits,
     pub(crate) direct: OnceLock<Arc<dyn DirectTransport>>,
     clock: Clock,
     idle_commit: Option<IdleCommit>,
@@ -129,6 +135,7 @@ impl Core {
             inode_locks: InodeLocks::default(),
             callers: Callers::default(),
             recovery: Recovery::default(),
+            waits: Waits::default(),
             direct: OnceLock::new(),
             clock: Clock::new()?,
             idle_commit: policy.commits_when_idle.then(IdleCommit::default),
@@ -163,6 +170,7 @@ impl Core {
         serve: impl FnOnce(Request) -> T,
     ) -> Result<T> {
         self.make_room_in_log();
+        let cx = cx.waiting_through(attempt);
         let cx = &if self.policy.is_recoverable { cx.recorded_by(attempt) } else { cx };
         self.with_fs(|fs| {
             let serve = || serve(Request { core: self, fs, cx, attempt });

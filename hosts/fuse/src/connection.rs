@@ -18,8 +18,8 @@ use zerocopy::IntoBytes;
 
 use crate::abi::{self, InitIn, InitOut};
 use crate::calls::op;
-use crate::lock_waits::LockWaits;
 use crate::mounting::{self, MountRequest, Unmount};
+use crate::parked::SavedRequest;
 use crate::reply::Reply;
 use crate::request;
 
@@ -30,13 +30,16 @@ pub const BUFFER_BYTES: usize = MAX_DATA_BYTES + 4096;
 
 /// How many readahead and writeback requests the kernel may have under way.
 const MAX_BACKGROUND: u16 = 64;
+/// The same for a file system whose attributes expire, and which probably waits for a network.
+const MAX_REMOTE_BACKGROUND: u16 = 1024;
 
 /// A mounted FUSE connection.
 pub struct Connection {
     /// Reading it never blocks. All threads share it, so that any server can answer any request.
     pub(crate) device: OwnedFd,
     pub(crate) settings: Guarded<Settings>,
-    pub(crate) lock_waits: LockWaits,
+    /// The requests that the previous server had parked.
+    pub(crate) inherited: Vec<SavedRequest>,
     pub(crate) log: Arc<OpLog>,
 }
 
@@ -62,6 +65,11 @@ impl Settings {
         self.capabilities & abi::FUSE_DIRECT_IO_ALLOW_MMAP != 0
     }
 
+    /// Whether the kernel can move a file's data to and from a backing file. Linux 6.9 began to.
+    pub(crate) fn has_passthrough(self) -> bool {
+        self.capabilities & abi::FUSE_PASSTHROUGH != 0
+    }
+
     /// Whether the kernel can send a dead server's requests to another. Linux 6.9 began to.
     pub fn can_resend(self) -> bool {
         self.capabilities & abi::FUSE_HAS_RESEND != 0
@@ -76,7 +84,8 @@ impl Settings {
 /// mount wait until a [`Session`](crate::Session) serves it.
 pub fn mount(request: &MountRequest, config: &Config) -> Result<(OwnedFd, Settings)> {
     let device = request.attach()?;
-    match negotiate(&device, |minor| wanted(request, config, minor)) {
+    let background = config.attr_lifetime.map_or(MAX_BACKGROUND, |_| MAX_REMOTE_BACKGROUND);
+    match negotiate(&device, background, |minor| wanted(request, config, minor)) {
         Ok(capabilities) => {
             let (mount_flags, is_shared) = (request.flags.bits(), request.is_shared);
             Ok((device, Settings { capabilities, mount_flags, is_shared }))
@@ -92,8 +101,7 @@ pub fn mount(request: &MountRequest, config: &Config) -> Result<(OwnedFd, Settin
 impl Connection {
     /// The connection of a [`mount`], with its tables as they stand in `log`.
     pub fn new(device: OwnedFd, settings: Settings, log: Arc<OpLog>) -> Connection {
-        let (settings, lock_waits) = (Guarded::new(settings), LockWaits::default());
-        Connection { device, settings, lock_waits, log }
+        Connection { device, settings: Guarded::new(settings), inherited: Vec::new(), log }
     }
 
     /// Whether requests wait to be read.
@@ -114,7 +122,7 @@ pub fn has_requests(device: &OwnedFd) -> bool {
     poll(&mut watched, Some(&Timespec::default())).is_ok() && watched[0].revents() == PollFlags::IN
 }
 
-fn negotiate(channel: &OwnedFd, wanted: impl Fn(u32) -> u64) -> Result<u64> {
+fn negotiate(channel: &OwnedFd, max_background: u16, wanted: impl Fn(u32) -> u64) -> Result<u64> {
     let mut buffer = vec![0; BUFFER_BYTES];
     let len = rustix::io::retry_on_intr(|| rustix::io::read(channel, &mut buffer[..]))?;
     let parsed = request::parse(&buffer[..len]).filter(|(header, _)| header.opcode == op::INIT);
@@ -137,11 +145,13 @@ fn negotiate(channel: &OwnedFd, wanted: impl Fn(u32) -> u64) -> Result<u64> {
         max_readahead: offer.max_readahead,
         flags: agreed as u32,
         flags2: (agreed >> 32) as u32,
-        max_background: MAX_BACKGROUND,
-        congestion_threshold: MAX_BACKGROUND / 4 * 3,
+        max_background,
+        congestion_threshold: max_background / 4 * 3,
         max_write: MAX_DATA_BYTES as u32,
         max_pages: (MAX_DATA_BYTES / rustix::param::page_size()) as u16,
         time_gran: 1,
+        // Backing files then lie on a plain file system, and overlayfs can still go on top.
+        max_stack_depth: (agreed & abi::FUSE_PASSTHROUGH != 0).into(),
         ..InitOut::default()
     };
     reply.send(Ok(answer.as_bytes()));
@@ -162,6 +172,9 @@ fn can_check_writes() -> bool {
     !rustix::process::geteuid().is_root() || rustix::thread::capabilities(None).is_ok_and(may_look)
 }
 
+/// The features that do not go with a kernel that caches writes.
+const UNCACHED_WRITES: Features = Features::OWN_TIMES.union(Features::BACKING_FILES);
+
 fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
     let is_shared = request.is_shared;
     let always = abi::FUSE_INIT_EXT
@@ -179,7 +192,9 @@ fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
     // A kernel that caches writes never asks for a file's size again, which is no good where
     // attributes expire.
     let caching = match config.attr_lifetime {
-        None if is_shared || !can_check_writes() => abi::FUSE_CACHE_SYMLINKS,
+        None if is_shared || !can_check_writes() || config.features.intersects(UNCACHED_WRITES) => {
+            abi::FUSE_CACHE_SYMLINKS
+        }
         None => abi::FUSE_WRITEBACK_CACHE | abi::FUSE_CACHE_SYMLINKS,
         Some(_) => abi::FUSE_AUTO_INVAL_DATA | abi::FUSE_DIRECT_IO_ALLOW_MMAP,
     };
@@ -192,6 +207,7 @@ fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
         | caching
         | if kernel::is_from(ASYNC_DIO_SINCE) { abi::FUSE_ASYNC_DIO } else { 0 }
         | choose(Features::XATTRS, abi::FUSE_POSIX_ACL | abi::FUSE_SECURITY_CTX, 0)
+        | choose(Features::BACKING_FILES, if is_shared { 0 } else { abi::FUSE_PASSTHROUGH }, 0)
         | choose(Features::LOCKS, abi::FUSE_POSIX_LOCKS, 0)
         | if has_handles { abi::FUSE_EXPORT_SUPPORT } else { abi::FUSE_NO_EXPORT_SUPPORT }
 }

@@ -116,7 +116,8 @@ fn send_requests(settings: Settings) {
     let connection =
         Connection::new(channel, settings, Arc::new(wappa_oplog::OpLog::new().unwrap()));
     let (fs, device_number) = (Box::new(Agreeable), String::new());
-    let served = Served { fs, writes_data: true, is_recoverable: true, device_number };
+    let served =
+        Served { fs, writes_data: true, is_stateless: false, is_recoverable: true, device_number };
     let session = Session::new(connection, served, Arc::default()).unwrap();
     let (mut rng, mut answer) = (Rng::with_seed(1), Answer::with_capacity(BUFFER_BYTES));
     let (mut heard, mut successes) = (vec![0; BUFFER_BYTES], 0);
@@ -129,7 +130,7 @@ fn send_requests(settings: Settings) {
         let header = InHeader { len, opcode, unique, nodeid, ..InHeader::default() };
         let request = [header.as_bytes(), &body].concat();
         session.cost(&request);
-        Service::serve(&session, &request, &mut answer);
+        Service::serve(&session, &request, Vec::new(), &mut answer);
 
         let mut answers = 0;
         while let Ok(len) = rustix::io::read(&kernel, &mut heard[..]) {

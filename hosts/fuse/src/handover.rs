@@ -10,13 +10,13 @@ use wappa::{Context, Errno, Failure, FileSystem, Handover, State, Takeover};
 use wappa_core::Core;
 use wappa_oplog::OpLog;
 
-use crate::Session;
 use crate::connection::{Connection, Settings};
-use crate::lock_waits::Waiter;
+use crate::parked::SavedRequest;
+use crate::{Session, parked};
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    lock_waiters: Vec<Waiter>,
+    parked: Vec<SavedRequest>,
 }
 
 impl State for Saved {
@@ -41,8 +41,24 @@ impl Session {
         if !pause_workers(timeout.saturating_sub(started.elapsed())) {
             return Err(Failure::new(Errno::ETIMEDOUT, "a worker's step did not end in time"));
         }
-        handover.put(&Saved { lock_waiters: self.connection.lock_waits.save() })?;
+        let save = |(unique, request)| {
+            let is_interrupted = self.core.interrupt_deadline(unique).is_some();
+            SavedRequest { unique, request, is_interrupted }
+        };
+        handover.put(&Saved { parked: self.pool.parked.list().into_iter().map(save).collect() })?;
         self.with_running(|fs, cx| fs.hand_over(cx, handover))
+    }
+
+    /// Has the requests served that the predecessor had parked.
+    pub(crate) fn inherit_parked(&self) {
+        for saved in &self.connection.inherited {
+            if saved.is_interrupted {
+                self.core.interrupt(saved.unique);
+            }
+            let request = parked::Request { bytes: saved.request.clone(), ..Default::default() };
+            self.pool.parked.park(saved.unique, request);
+            self.pool.parked.wake(saved.unique);
+        }
     }
 
     /// Goes on serving after a handover that came to nothing.
@@ -78,9 +94,6 @@ impl Connection {
         takeover: &Takeover,
     ) -> Result<Connection, Failure> {
         let saved: Saved = takeover.get()?;
-        Ok(Connection {
-            lock_waits: saved.lock_waiters.into(),
-            ..Connection::new(device, settings, log)
-        })
+        Ok(Connection { inherited: saved.parked, ..Connection::new(device, settings, log) })
     }
 }

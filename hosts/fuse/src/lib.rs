@@ -9,6 +9,9 @@
 //! pool         the threads, and which of them waits for the next request
 //! session      from a request's bytes (`abi`, `request`) to its `reply`, and the end of it all
 //! calls        from each kind of request to a call of the core, and back
+//! parked       the requests that wait without a thread
+//! passthrough  the backing files, whose data the kernel moves by itself
+//! pollers      the open files on which programs wait in `poll`
 //! free_space   when cached writes need a reservation, for the `system_call` behind them
 //! sampling     which of them are checked before that
 //! notifier     tells the kernel to drop what it has cached
@@ -18,7 +21,7 @@
 //!
 //! `docs/reference/semantics.md` lists what the protocol cannot carry.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod abi;
 mod calls;
@@ -29,9 +32,11 @@ mod free_space;
 mod fuzz;
 mod handover;
 mod latencies;
-mod lock_waits;
 mod mounting;
 mod notifier;
+mod parked;
+mod passthrough;
+mod pollers;
 mod pool;
 mod recovery;
 mod reply;

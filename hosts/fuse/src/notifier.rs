@@ -16,6 +16,8 @@ use wappa_core::DirectTransport;
 use zerocopy::IntoBytes;
 
 use crate::abi::{self, InvalEntryOut, InvalInodeOut, StoreOut};
+use crate::connection::MAX_DATA_BYTES;
+use crate::pollers::Pollers;
 use crate::reply;
 
 /// The [`Invalidate`] to give to a file system, and then to its [`Session`](crate::Session).
@@ -26,6 +28,7 @@ pub struct Notifier {
     isolate: Option<fn(BorrowedFd)>,
     /// Its clients have caches too.
     pub(crate) direct: OnceLock<Arc<dyn DirectTransport>>,
+    pub(crate) pollers: OnceLock<Pollers>,
 }
 
 #[derive(Default)]
@@ -43,8 +46,10 @@ pub(crate) enum Notice {
     /// Only the attributes. This waits for nothing.
     Attributes(Ino),
     Entry(Ino, Vec<u8>),
-    /// The file has this byte at this offset. That waits for nothing unless the file is open.
-    Byte(Ino, u64, u8),
+    /// The file has these bytes at this offset. That waits for nothing unless the file is open.
+    Bytes(Ino, u64, Vec<u8>),
+    /// The open file with this handle of the kernel's may be ready for more.
+    Poll(u64),
 }
 
 impl Notice {
@@ -59,10 +64,11 @@ impl Notice {
         let (code, body) = match self {
             Notice::Inode(ino) => from_offset(ino, 0),
             Notice::Attributes(ino) => from_offset(ino, -1),
-            &Notice::Byte(Ino(nodeid), offset, byte) => {
-                let store = StoreOut { nodeid, offset, size: 1, _pad: 0 };
-                (abi::FUSE_NOTIFY_STORE, [store.as_bytes(), &[byte]].concat())
+            &Notice::Bytes(Ino(nodeid), offset, ref bytes) => {
+                let store = StoreOut { nodeid, offset, size: bytes.len() as u32, _pad: 0 };
+                (abi::FUSE_NOTIFY_STORE, [store.as_bytes(), bytes].concat())
             }
+            Notice::Poll(handle) => (abi::FUSE_NOTIFY_POLL, handle.as_bytes().to_vec()),
             Notice::Entry(dir, name) => {
                 let entry = InvalEntryOut { parent: dir.0, namelen: name.len() as u32, _flags: 0 };
                 (abi::FUSE_NOTIFY_INVAL_ENTRY, [entry.as_bytes(), name, b"\0"].concat())
@@ -145,8 +151,25 @@ impl Notifier {
         }
     }
 
+    /// Has every program that waits in `poll` ask again, since a dead server may have owed it that.
+    pub(crate) fn wake_all_pollers(&self) {
+        self.wake_pollers(None);
+    }
+
+    fn wake_pollers(&self, ino: Option<Ino>) {
+        let handles = self.pollers.get().into_iter().flat_map(|pollers| pollers.handles(ino));
+        handles.for_each(|handle| self.post(Notice::Poll(handle)));
+    }
+
     pub(crate) fn post(&self, notice: Notice) {
-        self.queue.lock().notices.insert(notice);
+        let mut queue = self.queue.lock();
+        // The queue is not in order, so bytes that were offered earlier would outlast this.
+        if let Notice::Inode(ino) = notice {
+            let offered =
+                Notice::Bytes(ino, 0, Vec::new())..Notice::Bytes(ino, u64::MAX, Vec::new());
+            queue.notices.extract_if(offered, |_| true).for_each(drop);
+        }
+        queue.notices.insert(notice);
         self.changed.notify_all();
     }
 }
@@ -160,5 +183,15 @@ impl Invalidate for Notifier {
     fn entry(&self, dir: Ino, name: Name) {
         self.direct.get().iter().for_each(|direct| direct.invalidate(None));
         self.post(Notice::Entry(dir, name.as_bytes().to_vec()));
+    }
+
+    fn readiness(&self, ino: Ino) {
+        self.wake_pollers(Some(ino));
+    }
+
+    fn fill(&self, ino: Ino, offset: u64, data: &[u8]) {
+        for (part, at) in data.chunks(MAX_DATA_BYTES).zip((offset..).step_by(MAX_DATA_BYTES)) {
+            self.post(Notice::Bytes(ino, at, part.into()));
+        }
     }
 }

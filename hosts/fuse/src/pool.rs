@@ -1,7 +1,7 @@
 //! The threads that serve requests, and which of them listens for the next.
 //!
 //! Waking a thread costs more than most requests do. So one thread *listens*, first by polling and
-//! then asleep, and serves what it reads by itself while the others stay *parked*. Another is
+//! then asleep, and serves what it reads by itself while the others stay *idle*. Another is
 //! *summoned* to listen in its place when:
 //!
 //! - the request is of a kind that waits for the device;
@@ -20,15 +20,17 @@ use std::time::{Duration, Instant};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 use wappa::guard::Flag;
+use wappa::host::Outcome;
 use wappa::sync::{Condvar, Mutex};
 use wappa_core::Gate;
 
 use crate::connection::{BUFFER_BYTES, Connection};
+use crate::parked::{self, Parked};
 use crate::reply::Answer;
 
 /// Threads that wait for other requests to be served do not count.
 const MAX_THREADS: usize = 64;
-const TICK: Duration = Duration::from_millis(1);
+pub const TICK: Duration = Duration::from_millis(1);
 /// Long enough for a program to take its answer and make its next system call.
 const POLL_TIME: Duration = Duration::from_micros(60);
 /// Polling in vain is given up for twice as many requests each time, up to this many.
@@ -55,11 +57,18 @@ pub trait Service: Sync {
     /// Hears of a request before the pool stops [reading](Pool::is_reading) it.
     fn arrive(&self, request: &[u8]);
 
-    fn serve(&self, request: &[u8], answer: &mut Answer);
+    /// `outcomes` are those of the futures for which the request has been parked.
+    fn serve(&self, request: &[u8], outcomes: Vec<Outcome>, answer: &mut Answer);
 
-    /// Hears of each tick of the watchdog, and returns whether it needs another even if no request
+    /// Takes a parked request that is to be served again, if there is one.
+    fn resume_parked(&self) -> Option<parked::Request>;
+
+    /// How many of its threads wait for something that takes no processor.
+    fn waiting_threads(&self) -> usize;
+
+    /// Hears of each tick of the watchdog, and returns how soon it needs another even if no request
     /// comes. It must not wait.
-    fn tick(&self) -> bool;
+    fn tick(&self) -> Option<Duration>;
 
     /// The connection is gone. This must lead to [`Pool::end`].
     fn disconnected(&self);
@@ -68,6 +77,7 @@ pub trait Service: Sync {
 pub struct Pool {
     /// A thread is inside from before it reads a request until it has answered.
     gate: Arc<Gate>,
+    pub parked: Arc<Parked>,
     threads: Mutex<Threads>,
     summons: Condvar,
     /// The threads that listen, or have been summoned to.
@@ -88,15 +98,18 @@ pub struct Pool {
 #[derive(Default)]
 struct Threads {
     count: usize,
-    /// Parked, and not yet summoned.
-    parked: usize,
+    /// Idle, and not yet summoned.
+    idle: usize,
     summoned: usize,
+    /// Whether the watchdog is to tick once more before it sleeps.
+    needs_tick: bool,
 }
 
 impl Pool {
     pub fn new(gate: Arc<Gate>) -> io::Result<Pool> {
         Ok(Pool {
             gate,
+            parked: Parked::new()?,
             threads: Mutex::default(),
             summons: Condvar::new(),
             listening: AtomicUsize::new(0),
@@ -112,32 +125,30 @@ impl Pool {
         })
     }
 
-    /// Serves until `end`, beginning with requests that an earlier server has read but not answered.
-    /// The calling thread is the watchdog.
-    pub fn run(&self, service: &dyn Service, inherited: Vec<Vec<u8>>) {
+    /// Serves until `end`. The calling thread is the watchdog.
+    pub fn run(&self, service: &dyn Service) {
         thread::scope(|scope| {
             self.summon(scope, service);
-            for request in inherited {
-                scope.spawn(move || {
-                    self.gate.enter();
-                    service.serve(&request, &mut Answer::with_capacity(0));
-                    self.gate.leave();
-                });
-            }
             while !self.ended.load(SeqCst) {
                 let before = self.received.load(SeqCst);
                 thread::sleep(TICK);
-                let needs_tick = service.tick();
+                let next_tick = service.tick();
                 if self.received.load(SeqCst) != before {
                     continue;
                 }
                 if self.listening.load(SeqCst) == 0 {
                     self.summon(scope, service);
-                } else if !needs_tick {
-                    self.sleep_until_request(before);
+                } else {
+                    self.sleep_until_request(before, next_tick.map(|it| it.saturating_sub(TICK)));
                 }
             }
         });
+    }
+
+    /// Has the watchdog tick soon, even if no request comes.
+    pub fn ask_for_tick(&self) {
+        self.threads.lock().needs_tick = true;
+        self.watchdog.notify_one();
     }
 
     pub fn end(&self) {
@@ -157,15 +168,6 @@ impl Pool {
         result
     }
 
-    /// Likewise, for a wait that may never end, and whose request another server could begin anew.
-    pub fn step_outside(&self, wait: impl FnOnce()) {
-        self.dependent.fetch_add(1, SeqCst);
-        self.gate.leave();
-        wait();
-        self.gate.enter();
-        self.dependent.fetch_sub(1, SeqCst);
-    }
-
     /// Whether a request may have left the kernel without the service having heard of it.
     pub fn is_reading(&self) -> bool {
         self.reading.load(SeqCst) > 0
@@ -179,11 +181,14 @@ impl Pool {
         self.threads.lock().count
     }
 
-    fn sleep_until_request(&self, seen: u64) {
+    fn sleep_until_request(&self, seen: u64, timeout: Option<Duration>) {
         let mut threads = self.threads.lock();
         self.watchdog_sleeps.store(true, SeqCst);
-        while self.received.load(SeqCst) == seen && !self.ended.load(SeqCst) {
-            self.watchdog.wait(&mut threads);
+        let is_idle = self.received.load(SeqCst) == seen && !self.ended.load(SeqCst);
+        match timeout {
+            _ if !is_idle || std::mem::take(&mut threads.needs_tick) => {}
+            Some(timeout) => self.watchdog.wait_for(&mut threads, timeout),
+            None => self.watchdog.wait(&mut threads),
         }
         self.watchdog_sleeps.store(false, SeqCst);
     }
@@ -200,20 +205,21 @@ impl Pool {
     /// Whether more threads would only take turns on the processors.
     fn is_crowded(&self) -> bool {
         let threads = self.threads.lock();
-        threads.count - threads.parked >= 2 * self.processors + self.dependent.load(SeqCst)
+        threads.count - threads.idle >= 2 * self.processors + self.dependent.load(SeqCst)
     }
 
     /// Makes sure that a thread listens, if there can be one more.
     fn summon<'s>(&'s self, scope: &'s Scope<'s, '_>, service: &'s dyn Service) {
         let mut threads = self.threads.lock();
-        let may_grow = threads.count < MAX_THREADS + self.dependent.load(SeqCst);
-        if (threads.parked == 0 && !may_grow)
+        let uncounted = self.dependent.load(SeqCst) + service.waiting_threads();
+        let may_grow = threads.count < MAX_THREADS + uncounted;
+        if (threads.idle == 0 && !may_grow)
             || self.listening.compare_exchange(0, 1, SeqCst, SeqCst).is_err()
         {
             return;
         }
-        if threads.parked > 0 {
-            threads.parked -= 1;
+        if threads.idle > 0 {
+            threads.idle -= 1;
             threads.summoned += 1;
             drop(threads);
             return self.summons.notify_one();
@@ -231,7 +237,9 @@ impl Pool {
     fn work<'s>(&'s self, scope: &'s Scope<'s, '_>, service: &'s dyn Service) {
         let mut listener = Listener {
             pool: self,
+            service,
             channel: &service.connection().device,
+            outcomes: Vec::new(),
             // Not zeros, whose pages would be missing. The kernel takes no page fault for a thread that
             // is being killed: it fails the request with `EIO`, where it could have been sent again.
             buffer: vec![1; BUFFER_BYTES],
@@ -262,20 +270,20 @@ impl Pool {
                 self.summon(scope, service);
             }
             answer.verify();
-            service.serve(request, &mut answer);
+            service.serve(request, std::mem::take(&mut listener.outcomes), &mut answer);
             self.gate.leave();
             self.listening.fetch_add(1, SeqCst);
         }
     }
 
-    /// Parks if another thread listens, and returns whether it did.
-    fn park_if_spare(&self) -> bool {
+    /// Goes idle if another thread listens, and returns whether it did.
+    fn idle_if_spare(&self) -> bool {
         let mut threads = self.threads.lock();
         let leave = |listening: usize| (listening > 1).then(|| listening - 1);
         if self.listening.fetch_update(SeqCst, SeqCst, leave).is_err() {
             return false;
         }
-        threads.parked += 1;
+        threads.idle += 1;
         while threads.summoned == 0 && !self.ended.load(SeqCst) {
             self.summons.wait(&mut threads);
         }
@@ -287,7 +295,10 @@ impl Pool {
 /// One thread's way to its next request.
 struct Listener<'a> {
     pool: &'a Pool,
+    service: &'a dyn Service,
     channel: &'a OwnedFd,
+    /// If the request in the buffer was parked, its outcomes.
+    outcomes: Vec<Outcome>,
     buffer: Vec<u8>,
     /// How many requests in a row were there already.
     streak: u32,
@@ -307,9 +318,10 @@ impl Listener<'_> {
             if let Some(len) = self.poll_briefly()? {
                 return Ok(Some(len));
             }
-            if !self.pool.park_if_spare() {
+            if !self.pool.idle_if_spare() {
                 let watch = |fd| PollFd::new(fd, PollFlags::IN);
-                let mut watched = [watch(self.channel), watch(&self.pool.end_event)];
+                let mut watched =
+                    [self.channel, &self.pool.parked.event, &self.pool.end_event].map(watch);
                 rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
             }
         }
@@ -320,6 +332,13 @@ impl Listener<'_> {
     fn try_read(&mut self) -> Result<Option<usize>, Errno> {
         self.pool.gate.enter();
         self.pool.reading.fetch_add(1, SeqCst);
+        if self.pool.parked.has_woken()
+            && let Some(parked::Request { bytes, outcomes, .. }) = self.service.resume_parked()
+        {
+            self.buffer[..bytes.len()].copy_from_slice(&bytes);
+            self.outcomes = outcomes;
+            return Ok(Some(bytes.len()));
+        }
         let read = rustix::io::read(self.channel, &mut self.buffer[..]);
         match read.inspect_err(|_| _ = self.pool.reading.fetch_sub(1, SeqCst)) {
             Ok(len) => Ok(Some(len)),

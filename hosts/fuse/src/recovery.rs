@@ -51,24 +51,19 @@ fn is_silent(header: &InHeader) -> bool {
     op::is(header.opcode, Kind::Silent)
 }
 
-/// The wait for a lock may never end.
-fn is_awaited(header: &InHeader) -> bool {
-    is_resent(header) && header.opcode != op::SETLKW
-}
-
 impl Recovery {
     #[inline]
     pub fn arrive(&self, header: &InHeader) {
-        if is_awaited(header) {
+        if is_resent(header) {
             self.running.fetch_add(1, SeqCst);
-        } else if !self.has_new_request.load(SeqCst) && !is_resent(header) && !is_silent(header) {
+        } else if !self.has_new_request.load(SeqCst) && !is_silent(header) {
             self.has_new_request.store(true, SeqCst);
         }
     }
 
     #[inline]
     pub fn depart(&self, header: &InHeader) {
-        if is_awaited(header) {
+        if is_resent(header) {
             self.running.fetch_sub(1, SeqCst);
         }
     }

@@ -69,8 +69,8 @@ impl<'a> Reply<'a> {
         self.answer(outcome);
     }
 
-    /// The kernel is going to send the request to another server.
-    pub fn leave_to_successor(mut self) {
+    /// The request is going to be served again, here or by another server.
+    pub fn postpone(mut self) {
         self.channel = None;
     }
 

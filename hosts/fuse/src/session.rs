@@ -3,22 +3,28 @@
 use std::io;
 use std::sync::Arc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::mount::MountFlags;
-use wappa::{Caller, FileSystem, Ino, Result};
-use wappa_core::{Attempt, Core, DirectTransport, Effect, Header, Holder, Policy, Writes, kernel};
+use wappa::host::Outcome;
+use wappa::{Caller, Errno, Features, FileSystem, Handle, Ino, Result};
+use wappa_core::{
+    Attempt, Core, DirectTransport, ENOTCONN, Effect, Header, Holder, Policy, Writes, kernel,
+};
 use wappa_oplog::faults;
 
 use crate::abi::{InHeader, ReadIn};
-use crate::calls::{Call, Kind, op};
+use crate::calls::{self, Call, Kind, op};
 use crate::free_space::FreeSpace;
 use crate::latencies::Latencies;
 use crate::notifier::Notice;
-use crate::pool::{Cost, Pool, Service};
+use crate::passthrough::Passthrough;
+use crate::pollers::Pollers;
+use crate::pool::{self, Cost, Pool, Service};
 use crate::recovery::Recovery;
 use crate::reply::{Answer, Reply};
 use crate::sampling::Sampling;
-use crate::{Connection, Notifier, request};
+use crate::{Connection, Notifier, parked, request};
 
 /// From this size on, copying a request's data takes longer than waking another thread.
 const BULK_BYTES: usize = 64 << 10;
@@ -32,6 +38,8 @@ pub struct Served {
     pub fs: Box<dyn FileSystem>,
     /// See [`Declaration::writes_data`](wappa::Declaration::writes_data).
     pub writes_data: bool,
+    /// See [`Declaration::stateless`](wappa::Declaration::stateless).
+    pub is_stateless: bool,
     /// Whether a successor may have to complete a request.
     pub is_recoverable: bool,
     /// The device number that the mount has got, as `MAJOR:MINOR`.
@@ -44,6 +52,7 @@ pub struct Session {
     pub core: Arc<Core>,
     pub(crate) connection: Connection,
     pub(crate) notifier: Arc<Notifier>,
+    pub(crate) passthrough: Passthrough,
     pub(crate) pool: Pool,
     pub(crate) recovery: Recovery,
     pub(crate) writes_data: bool,
@@ -59,18 +68,22 @@ impl Session {
         served: Served,
         notifier: Arc<Notifier>,
     ) -> io::Result<Self> {
-        let Served { fs, writes_data, is_recoverable, device_number } = served;
+        let Served { fs, writes_data, is_stateless, is_recoverable, device_number } = served;
         let settings = *connection.settings;
         let hears_sync = !device_number.starts_with("0:") && kernel::is_from(SYNCFS_SINCE);
+        let is_read_only = settings.flags().contains(MountFlags::RDONLY);
         let policy = Policy {
             flags: settings.flags(),
             kernel_caches_writes: settings.caches_writes(),
             is_shared: settings.is_shared,
             is_recoverable,
-            commits_when_idle: !hears_sync && !settings.flags().contains(MountFlags::RDONLY),
+            is_stateless,
+            commits_when_idle: !hears_sync && !is_stateless && !is_read_only,
         };
         let core = Arc::new(Core::new(fs, connection.log.clone(), policy, device_number)?);
+        notifier.pollers.get_or_init(|| Pollers::new(&connection.log));
         Ok(Session {
+            passthrough: Passthrough::new(&connection),
             pool: Pool::new(core.gate.clone())?,
             core,
             connection,
@@ -93,14 +106,15 @@ impl Session {
     /// Serves until the kernel unmounts or [`stop`](Self::stop) is called. By then the file system
     /// has been destroyed and dropped; the result says whether everything became durable.
     pub fn serve(&self) -> Result<()> {
+        self.inherit_parked();
+        self.notifier.wake_all_pollers();
         thread::scope(|scope| {
             let notify = || self.notifier.run(&self.connection.device);
             let commit = || self.core.commit_when_idle();
-            let waiters = self.connection.lock_waits.save().into_iter();
             let named = |name: &str| thread::Builder::new().name(name.into());
             let committer = named("commit").spawn_scoped(scope, commit);
             match committer.and_then(|_| named("notify").spawn_scoped(scope, notify)) {
-                Ok(_) => self.pool.run(self, waiters.map(|waiter| waiter.request).collect()),
+                Ok(_) => self.pool.run(self),
                 Err(error) => log::error!("cannot start a thread: {error}"),
             }
             self.finish()
@@ -132,6 +146,7 @@ impl Session {
         let report_all = |fs: &dyn FileSystem| {
             report("fuse_requests", self.pool.requests());
             report("fuse_threads", self.pool.threads() as u64);
+            report("fuse_parked_requests", self.pool.parked.count() as u64);
             report("fuse_inodes", self.core.kernel_inodes() as u64);
             report("fuse_open_files", self.core.open_files.count() as u64);
             report("op_log_bytes", self.connection.log.ring.bytes());
@@ -167,7 +182,9 @@ impl Session {
     }
 
     fn finish(&self) -> Result<()> {
-        self.connection.lock_waits.close();
+        for id in self.pool.parked.take_all().into_keys() {
+            Reply::new(&self.connection.device, id).send(Err(ENOTCONN));
+        }
         self.core.finish()
     }
 
@@ -188,9 +205,10 @@ impl Session {
         let is_stamped = op::is(opcode, Kind::Changes)
             && !(self.core.policy.kernel_caches_writes && op::is(opcode, Kind::KernelStamps));
         let cx = self.core.context(Caller::new(header.uid, header.gid, header.pid), is_stamped);
+        let cx = cx.with_handle(self.handle_of(opcode, body));
         let outcome = self.core.serve(attempt, cx, |request| {
-            let (fs, cx, unique) = (request.fs, request.cx, header.unique);
-            Call { session: self, request, fs, cx, ino, unique }.run(opcode, body, answer)
+            let (fs, cx) = (request.fs, request.cx);
+            Call { session: self, request, fs, cx, ino }.run(opcode, body, answer)
         });
         // The VFS holds its own locks until it has the answer.
         if !self.core.policy.is_shared {
@@ -199,28 +217,80 @@ impl Session {
         outcome?
     }
 
-    fn attempt(&self, header: &InHeader, bytes: &[u8], body: request::Body, answer: &mut Answer) {
+    /// The open file that a request comes through, if the file system wants to know.
+    #[inline]
+    fn handle_of(&self, opcode: u32, body: request::Body) -> Option<Handle> {
+        let is_wanted = self.core.config.features.contains(Features::OPEN_FILES);
+        let number = is_wanted.then(|| calls::file_number(opcode, body))??;
+        self.core.open_files.get(number).ok().map(|file| file.handle)
+    }
+
+    /// Parks a request that has failed only because it has to wait. Returns any other's outcome.
+    fn park_if_waiting(
+        &self,
+        (header, bytes): (&InHeader, &[u8]),
+        attempt: &Attempt,
+        lock_changes: u64,
+        errno: Errno,
+    ) -> Option<Errno> {
+        let (id, parked) = (header.unique, &self.pool.parked);
+        let mut request = parked::Request::default();
+        if let Some((future, outcomes)) = attempt.take_pending() {
+            (request.future, request.outcomes) = (Some(future), outcomes);
+        } else if header.opcode != op::SETLKW || errno != Errno::EAGAIN {
+            return Some(errno);
+        } else if self.core.interrupt_deadline(id).is_some() {
+            return Some(Errno::EINTR);
+        }
+        let waits_for_lock = request.future.is_none();
+        request.deadline = waits_for_lock.then(|| Instant::now() + parked::LOCK_RETRY);
+        request.bytes = bytes.to_vec();
+        parked.park(id, request);
+        let is_missed = waits_for_lock && parked.lock_changes() != lock_changes;
+        if is_missed || self.core.interrupt_deadline(id).is_some() {
+            parked.wake(id);
+        }
+        if waits_for_lock {
+            self.pool.ask_for_tick();
+        }
+        None
+    }
+
+    fn attempt(
+        &self,
+        (header, bytes): (&InHeader, &[u8]),
+        body: request::Body,
+        outcomes: Vec<Outcome>,
+        answer: &mut Answer,
+    ) {
         let (id, opcode, ino) = (header.unique, header.opcode, Ino(header.nodeid));
         let effect = match opcode {
-            op::SETLKW => Effect::Blocks,
             _ if op::is(opcode, Kind::Changes) => Effect::Changes,
             _ if op::is(opcode, Kind::Syncs) => Effect::Syncs,
             _ => Effect::Reads,
         };
         let attempt = self.core.begin(Header { id, opcode, ino, effect, holder: Holder::Kernel });
+        if op::is(opcode, Kind::Parks) {
+            attempt.allow_parking(outcomes);
+        }
         let reply =
             (!op::is(opcode, Kind::Silent)).then(|| Reply::new(&self.connection.device, id));
-        let mut call = || self.call(header, &attempt, body, answer);
-        let outcome = self.latencies.time(opcode, || match opcode {
-            op::SETLKW => self.connection.lock_waits.remembering(id, bytes, call),
-            _ => call(),
-        });
+        let lock_changes = self.pool.parked.lock_changes();
+        let mut outcome = self.latencies.time(opcode, || self.call(header, &attempt, body, answer));
+        if let Err(errno) = outcome {
+            let Some(errno) = self.park_if_waiting((header, bytes), &attempt, lock_changes, errno)
+            else {
+                answer.finish();
+                return reply.into_iter().for_each(Reply::postpone);
+            };
+            outcome = Err(errno);
+        }
         log::trace!("opcode {opcode} on inode {}: {outcome:?}", ino.0);
         let body = answer.finish();
         let outcome = outcome.map(|()| body);
         faults::served();
         match reply {
-            Some(reply) if self.holds_back(&attempt, outcome) => return reply.leave_to_successor(),
+            Some(reply) if self.holds_back(&attempt, outcome) => return reply.postpone(),
             Some(reply) => reply.send(outcome),
             None => {}
         }
@@ -237,7 +307,7 @@ impl Service for Session {
     fn cost(&self, bytes: &[u8]) -> Cost {
         let Some((header, mut body)) = request::parse(bytes) else { return Cost::Little };
         let data_bytes = match header.opcode {
-            op::FSYNC | op::FSYNCDIR | op::SYNCFS | op::SETLKW => return Cost::Waiting,
+            op::FSYNC | op::FSYNCDIR | op::SYNCFS => return Cost::Waiting,
             op::WRITE => bytes.len(),
             op::READ => body.take().map_or(0, |read: ReadIn| read.size as usize),
             _ => 0,
@@ -249,23 +319,54 @@ impl Service for Session {
         request::parse(bytes).iter().for_each(|(header, _)| self.recovery.arrive(header));
     }
 
-    fn serve(&self, bytes: &[u8], answer: &mut Answer) {
+    fn serve(&self, bytes: &[u8], outcomes: Vec<Outcome>, answer: &mut Answer) {
         let Some((header, body)) = request::parse(bytes) else {
             return log::error!("the kernel sent a request with a bad header");
         };
-        self.attempt(&header, bytes, body, answer);
+        self.attempt((&header, bytes), body, outcomes, answer);
         self.recovery.depart(&header);
     }
 
-    fn tick(&self) -> bool {
-        self.sampling.rotate(|ino| {
+    fn resume_parked(&self) -> Option<parked::Request> {
+        loop {
+            let (id, mut request) = self.pool.parked.take_woken()?;
+            if request.future.is_none() {
+                return Some(request);
+            }
+            request.deadline = self.core.interrupt_deadline(id);
+            match request.deadline {
+                // Dropping the future is how the file system hears of it.
+                Some(deadline) if deadline <= Instant::now() => {
+                    Reply::new(&self.connection.device, id).send(Err(Errno::EINTR));
+                }
+                deadline => {
+                    self.pool.parked.park(id, request);
+                    match (deadline, self.core.interrupt_deadline(id)) {
+                        (Some(_), _) => self.pool.ask_for_tick(),
+                        // The interrupt came while the request was not parked.
+                        (None, Some(_)) => self.pool.parked.wake(id),
+                        (None, None) => {}
+                    }
+                }
+            }
+        }
+    }
+
+    fn waiting_threads(&self) -> usize {
+        self.core.waiting_threads()
+    }
+
+    fn tick(&self) -> Option<Duration> {
+        let is_sampling = self.sampling.rotate(|ino| {
             let sample = |writes: &mut Writes| std::mem::replace(&mut writes.is_sampled, true);
             let is_new = self.core.open_files.with_writes(ino, sample) == Some(false);
             if is_new {
                 self.expire_attributes(ino);
             }
             is_new
-        })
+        });
+        let next_deadline = self.pool.parked.wake_overdue();
+        if is_sampling { Some(pool::TICK) } else { next_deadline }
     }
 
     fn disconnected(&self) {

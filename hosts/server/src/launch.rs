@@ -5,8 +5,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use wappa::block::BlockDevice;
+use wappa::host::Restart;
 use wappa::op::ContextRecord;
 use wappa::op::trace::Tracer;
 use wappa::{DataPath, Declaration, FileSystem, Mount, Start, Takeover, host};
@@ -21,19 +22,27 @@ use crate::device::{self, ServerDevice};
 use crate::journal::Journal;
 use crate::link::{Link, MountSpec, Mounted, Order, PausedState, Received, RecoveryPlan, Reply};
 use crate::server::{Server, Unfinished, next_order};
+use crate::stateless::Inheritance;
 
 /// Follows the first orders. Returns the server, with the number of the order that it has yet to
 /// answer.
 pub fn launch(declaration: &Declaration, link: Arc<Link>) -> Result<(Server, u64)> {
-    let Received { number, message, files } = next_order(&link)?;
-    let mut files = files.into_iter();
-    let (spec, mounted) = match message {
-        Order::Start(spec) => return Parts::new(declaration, link, spec, files)?.start(number),
-        Order::StandBy(spec, mounted) => (spec, mounted),
-        _ => bail!("the first order is out of place"),
+    let mut inheritance = Inheritance::default();
+    let (number, spec, mounted, mut files) = loop {
+        let Received { number, message, files } = next_order(&link)?;
+        match message {
+            Order::Restarts { id } => inheritance.add_restarts(id, files)?,
+            Order::Directory => inheritance.add_directory(files),
+            Order::Start(spec) => {
+                return Parts::new(declaration, link, spec, inheritance, files.into_iter())?
+                    .start(number);
+            }
+            Order::StandBy(spec, mounted) => break (number, spec, mounted, files.into_iter()),
+            _ => bail!("the first order is out of place"),
+        }
     };
     let fuse = files.next().context("the FUSE device is missing")?;
-    let mut parts = Parts::new(declaration, link, spec, files)?;
+    let mut parts = Parts::new(declaration, link, spec, inheritance, files)?;
     parts.mount.start = Start::Resuming;
     parts.link.send(number, &Reply::Done, &[])?;
 
@@ -57,6 +66,8 @@ struct Parts<'a> {
     notifier: Arc<Notifier>,
     log: Arc<OpLog>,
     is_recoverable: bool,
+    /// For a stateless file system, until it has started.
+    restart: Option<Restart>,
     tracers: Vec<Tracer>,
     direct: Option<Arc<Transport>>,
 }
@@ -66,6 +77,7 @@ impl<'a> Parts<'a> {
         declaration: &'a Declaration,
         link: Arc<Link>,
         spec: MountSpec,
+        mut inheritance: Inheritance,
         mut files: impl Iterator<Item = OwnedFd>,
     ) -> Result<Self> {
         logging::set_source(&spec.source);
@@ -87,6 +99,8 @@ impl<'a> Parts<'a> {
         (mount.read_only, mount.invalidate) = (spec.read_only, notifier.clone());
         mount.cache_bytes = spec.cache_bytes.unwrap_or(mount.cache_bytes);
         mount.key = spec.key.into_vec();
+        inheritance.equip(&mut mount)?;
+        let restart = inheritance.records.map(|records| Restart::new(&mut mount, Some(records)));
         let tracers = Vec::from_iter(trace.map(|file| Tracer::new(TraceFile::new(file), &mount)));
         let is_recoverable = spec.is_recoverable;
         Ok(Parts {
@@ -97,6 +111,7 @@ impl<'a> Parts<'a> {
             notifier,
             log,
             is_recoverable,
+            restart,
             tracers,
             direct,
         })
@@ -110,11 +125,12 @@ impl<'a> Parts<'a> {
         let fs = fs?;
         host::check_recorder(&*fs, &own_context(), mount.read_only)?;
         self.tracers.iter().for_each(|it| it.describe(self.declaration, cx.clone(), &mount));
-        self.is_recoverable &= journal.is_used();
+        let restart = self.restart.take().filter(|_| !journal.is_used());
+        self.is_recoverable &= journal.is_used() || restart.is_some();
         if !self.is_recoverable {
             host::verify_memory(false);
         }
-        let fs = self.stack(fs)?;
+        let fs = self.stack(fs, restart, None)?;
         self.report_ready(number, &*fs)?;
         // After a failure the device may be someone else's, so `fs` is dropped without an unmount.
         let Received { number, message: Order::Serve(mounted), mut files } =
@@ -131,7 +147,7 @@ impl<'a> Parts<'a> {
     /// Takes over in an upgrade. Until `Accept` the device is fenced, so this server's death changes
     /// nothing.
     fn take_over(
-        self,
+        mut self,
         number: u64,
         paused: PausedState,
         pages: Vec<OwnedFd>,
@@ -145,7 +161,12 @@ impl<'a> Parts<'a> {
         let connection =
             Connection::take_over(fuse, mounted.settings, self.log.clone(), &takeover)?;
         let mount = self.mount_with(&Arc::new(Journal::new(self.log.clone())));
-        let fs = self.stack(self.declaration.take_over(&own_context(), &mount, &takeover)?)?;
+        let restart = self.restart.take().filter(|_| Restart::has_made(&takeover));
+        let fs = match &restart {
+            Some(restart) => restart.take_over(self.declaration, &own_context(), &mount, &takeover),
+            None => self.declaration.take_over(&own_context(), &mount, &takeover),
+        };
+        let fs = self.stack(fs?, restart, None)?;
         self.report_ready(number, &*fs)?;
         let (declaration, tracers) = (self.declaration, self.tracers.clone());
         let session = self.session(connection, fs, &mounted)?;
@@ -188,14 +209,18 @@ impl<'a> Parts<'a> {
         };
         faults::recovering("redone");
 
-        let history = journal.history().context("the file system has not resumed")?;
+        let history = journal.history();
+        let restart =
+            self.restart.take().filter(|_| history.is_none() && self.declaration.is_stateless());
+        ensure!(history.is_some() || restart.is_some(), "the file system has not resumed");
         if let Some(reporter) = reporter {
             reporter.describe(self.declaration, empty_context(), &mount);
-            crate::journal::report_calls(&history, &reporter);
+            history.iter().for_each(|history| crate::journal::report_calls(history, &reporter));
         }
         let connection = Connection::new(fuse, mounted.settings, self.log.clone());
-        let mut session = self.session(connection, self.stack(fs)?, &mounted)?;
-        session.recover(history.answers, is_shadow);
+        let mut session =
+            self.session(connection, self.stack(fs, restart, Some(&cx))?, &mounted)?;
+        session.recover(history.map(|it| it.answers).unwrap_or_default(), is_shadow);
         let mut server = self.assemble(session, mounted);
         server.unfinished = Some(Unfinished { is_shadow, forgets, report });
         faults::recovering("resent");
@@ -209,12 +234,22 @@ impl<'a> Parts<'a> {
         mount
     }
 
-    /// Puts the host's layers on a file system.
-    fn stack(&self, mut fs: Box<dyn FileSystem>) -> Result<Box<dyn FileSystem>> {
-        if self.is_recoverable {
+    /// Puts the host's layers on a file system. There is a context only after a crash.
+    fn stack(
+        &self,
+        mut fs: Box<dyn FileSystem>,
+        restart: Option<Restart>,
+        recovering: Option<&wappa::Context>,
+    ) -> Result<Box<dyn FileSystem>> {
+        if self.is_recoverable && restart.is_none() {
             fs = host::observed(fs, CallLogger(self.log.clone()));
         }
         let fs = self.tracers.iter().cloned().fold(fs, host::observed);
+        let fs = match (restart, recovering) {
+            (Some(restart), Some(cx)) => restart.recover(self.declaration, cx, fs),
+            (Some(restart), None) => restart.wrap(self.declaration, fs),
+            (None, _) => fs,
+        };
         let is_mapped = fs.config().data_path == DataPath::Mapped;
         let fs = wappa::streamed(fs, &self.mount)?;
         let Some(direct) = &self.direct else { return Ok(fs) };
@@ -242,6 +277,7 @@ impl<'a> Parts<'a> {
         let served = Served {
             fs,
             writes_data: self.declaration.writes_data(),
+            is_stateless: self.declaration.is_stateless(),
             is_recoverable: self.is_recoverable,
             device_number: mounted.number.clone(),
         };

@@ -29,6 +29,7 @@ mod options;
 mod recovery;
 mod server;
 mod signals;
+mod stateless;
 #[cfg(debug_assertions)]
 mod stress;
 mod supervisor;
@@ -36,6 +37,7 @@ mod watchdog;
 
 pub mod control;
 pub mod reports;
+pub mod source;
 
 use std::process::ExitCode;
 

@@ -2,6 +2,7 @@
 //!
 //! The two may be of different releases. So a server begins with [`INTERFACE`] as four bytes, and
 //! any change to a message, to its descriptors or to the layout of the pages or the op log needs a new number.
+//! A new message at the end does not, if only file systems that are new as well get it.
 //!
 //! A message is its length in four bytes, which carry the descriptors, and then its postcard form.
 
@@ -104,6 +105,14 @@ pub enum Order {
     Retire,
     /// Unmount. No answer, but [`Reply::Ended`] follows.
     Leave,
+
+    /// For a stateless file system, before the first other order. The descriptors are the records
+    /// and the file store. No answer.
+    Restarts {
+        id: u64,
+    },
+    /// Likewise. The descriptor is the next backing directory.
+    Directory,
 }
 
 /// A message from a server.

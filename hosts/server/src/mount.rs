@@ -25,14 +25,15 @@ use crate::link::{Link, MountSpec, Mounted, Order};
 use crate::options::Standby;
 use crate::recovery::Recovery;
 use crate::signals::Signals;
+use crate::stateless::Holdings;
 use crate::supervisor::{Identity, Supervisor};
 use crate::watchdog::Watchdog;
-use crate::{MountOptions, detach, oom, reports, server};
+use crate::{MountOptions, detach, oom, reports, server, source};
 
 /// The arguments of `mount`.
 #[derive(Debug, PartialEq, clap::Args)]
 pub struct MountArgs {
-    /// The image file or the block device; `none` or an address if the file system has no disk.
+    /// The image file or the block device; a directory, an address or `none` if the file system has no disk.
     pub image: PathBuf,
 
     /// The directory to mount on.
@@ -138,8 +139,17 @@ fn start(
     if declaration.is_untrusted() {
         options.distrust();
     }
+    let directories = match declaration.max_directories() {
+        0 => Vec::new(),
+        limit => source::directories(&args.image, limit)?,
+    };
+    let source = match declaration.needs_device() {
+        true => args.image.clone(),
+        false => source::absolute(&args.image, &directories)?,
+    };
     options.adapt_to(&args.image);
-    let mut request = MountRequest::new(declaration.name(), &args.image, dir);
+    options.inherit_from(&directories);
+    let mut request = MountRequest::new(declaration.name(), &source, dir);
     (request.flags, request.allow_other) = (options.flags, options.allow_other);
     request.labels = options.labels.clone();
     (request.is_shared, request.wants_handles) = (options.direct.is_some(), options.file_handles);
@@ -171,7 +181,7 @@ fn start(
         .transpose()
         .context("cannot open the direct host's listener")?;
     let mut spec = MountSpec {
-        source: args.image.as_os_str().as_bytes().to_vec().into(),
+        source: source.as_os_str().as_bytes().to_vec().into(),
         read_only: options.read_only(),
         cache_bytes: options.cache_bytes,
         options: options.own,
@@ -181,6 +191,8 @@ fn start(
         direct: direct_listener.as_ref().map(DirectListener::setup),
     };
     let ((program, server), mut files) = (first()?, vec![log.as_fd()]);
+    let holdings = Holdings::new(&directories, declaration.is_stateless() && !args.foreground)?;
+    holdings.pass_to(&server);
     let mut scores = oom::Scores::new();
     if !args.foreground {
         scores.protect_supervisor();
@@ -211,7 +223,7 @@ fn start(
     if identity.is_recoverable && !spec.is_recoverable {
         log::warn!("a crash of the server will end the mount; recovery needs Linux 6.9");
     }
-    if spec.is_recoverable && !spec.read_only {
+    if spec.is_recoverable && !spec.read_only && !declaration.is_stateless() {
         // Use a temporary mapping, since the OOM killer counts what a process keeps mapped.
         let mapping = log.as_fd().try_clone_to_owned().and_then(OpLog::adopt);
         mapping.iter().for_each(|log| log.ring.warm_up());
@@ -225,6 +237,7 @@ fn start(
         image,
         _claim: claim,
         error_probe,
+        holdings,
         log,
         direct_listener,
         trace: trace.map(NewTrace::keep).transpose()?,

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use rustix::fs::{major, minor};
+use rustix::fs::{major, minor, statvfs};
 use rustix::mount::MountFlags;
 use wappa::Options;
 use wappa_os::{report, size};
@@ -167,6 +167,18 @@ impl MountOptions {
             report::say(format!("{} is write-protected, mounting it read-only", source.display()));
             self.flags |= MountFlags::RDONLY;
         }
+    }
+
+    /// Adds the restrictions of the mounts that backing directories lie on, each unless its opposite
+    /// was given. The mount is read-only if all of them are.
+    pub fn inherit_from(&mut self, directories: &[PathBuf]) {
+        // `statvfs` has the same values for these flags.
+        let flags_of = |dir| statvfs(dir).map_or(0, |it| it.f_flag.bits() as u32);
+        let flags = directories.iter().map(flags_of).map(MountFlags::from_bits_truncate);
+        let limits = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        self.flags |= (flags.clone().collect::<MountFlags>() & limits) - self.cleared;
+        self.flags |=
+            flags.reduce(|a, b| a & b).unwrap_or(MountFlags::empty()) & MountFlags::RDONLY;
     }
 
     /// Adds `nosuid` and `nodev`, each unless its opposite was given.

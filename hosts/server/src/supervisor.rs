@@ -18,6 +18,7 @@ use crate::control::{Listener, Upgrade, Upgraded};
 use crate::link::{MountSpec, Mounted, Order, Received, Reply, monotonic_ns, readable};
 use crate::recovery::Recovery;
 use crate::signals::Signals;
+use crate::stateless::Holdings;
 
 /// How long a server may take to answer, in addition to the pause of an upgrade.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(8);
@@ -57,6 +58,7 @@ pub struct Supervisor {
     pub _claim: Option<File>,
     /// The image, opened again to detect lost writes. Linux reports one once to each open file.
     pub error_probe: Option<File>,
+    pub holdings: Holdings,
     pub log: OpLog,
     pub direct_listener: Option<DirectListener>,
     pub trace: Option<File>,
@@ -200,6 +202,7 @@ impl Supervisor {
     /// Gives a new server all that it needs in order to take over.
     pub fn stand_by(&self, server: Child) -> Result<Child> {
         self.recovery.scores.rank(server.pid(), self.spec.is_recoverable);
+        self.holdings.pass_to(&server);
         let mut files = vec![self.fuse.as_fd(), self.log.as_fd()];
         files.extend(self.trace.iter().map(File::as_fd));
         files.extend(

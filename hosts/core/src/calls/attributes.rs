@@ -1,6 +1,6 @@
 //! Changing attributes, extended attributes and flags.
 
-use wappa::{Attr, Errno, Ino, InodeFlags, Result, SetAttr, Xattr, XattrMode, posix};
+use wappa::{Attr, Errno, Features, Ino, InodeFlags, Result, SetAttr, Xattr, XattrMode, posix};
 
 use crate::{Request, callers};
 
@@ -43,7 +43,8 @@ impl Request<'_> {
         if how.drops_privileges && changes.permissions.is_none() {
             changes.permissions = self.without_privileges(&old);
         }
-        if changes.size.is_some() && !self.core.policy.kernel_caches_writes {
+        let sets_mtime = !self.core.policy.kernel_caches_writes && !self.has(Features::OWN_TIMES);
+        if changes.size.is_some() && sets_mtime {
             changes.mtime.get_or_insert(self.cx.now());
         }
         changes.ctime.get_or_insert(self.cx.now());
@@ -77,6 +78,7 @@ impl Request<'_> {
     pub fn note_access(&self, ino: Ino, of_directory: bool) {
         let policy = self.core.policy.atime(of_directory);
         if policy != posix::AtimePolicy::Never
+            && !self.has(Features::OWN_TIMES)
             && self.getattr(ino).is_ok_and(|attr| policy.is_due(&attr, self.cx.now()))
         {
             let mut changes = SetAttr::default();

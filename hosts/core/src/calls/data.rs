@@ -2,7 +2,8 @@
 
 use rustix::mount::MountFlags;
 use wappa::{
-    Attr, Errno, Fallocate, Ino, InodeFlags, OpenFlags, Result, Seek, SetAttr, Span, posix,
+    Attr, Errno, Fallocate, Features, Ino, InodeFlags, OpenFlags, Result, Seek, SetAttr, Span,
+    posix,
 };
 
 use crate::Request;
@@ -138,7 +139,7 @@ impl Request<'_> {
         if drops_privileges {
             changes.permissions = self.without_privileges(file);
         }
-        if !self.core.policy.kernel_caches_writes {
+        if !self.core.policy.kernel_caches_writes && !self.has(Features::OWN_TIMES) {
             let now = Some(self.cx.now());
             changes.mtime = now.filter(|&now| now != file.mtime);
             changes.ctime = now.filter(|&now| now != file.ctime);

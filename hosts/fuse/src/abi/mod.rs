@@ -77,6 +77,7 @@ constants! {
     FUSE_INIT_EXT: u64 = 1 << 30;
     FUSE_SECURITY_CTX: u64 = 1 << 32;
     FUSE_DIRECT_IO_ALLOW_MMAP: u64 = 1 << 36;
+    FUSE_PASSTHROUGH: u64 = 1 << 37;
     FUSE_NO_EXPORT_SUPPORT: u64 = 1 << 38;
     FUSE_HAS_RESEND: u64 = 1 << 39;
 
@@ -96,17 +97,20 @@ constants! {
     FOPEN_DIRECT_IO: u32 = 1 << 0;
     FOPEN_KEEP_CACHE: u32 = 1 << 1;
     FOPEN_CACHE_DIR: u32 = 1 << 3;
+    FOPEN_PASSTHROUGH: u32 = 1 << 7;
 
     FUSE_GETATTR_FH: u32 = 1 << 0;
     FUSE_READ_LOCKOWNER: u32 = 1 << 1;
     FUSE_WRITE_CACHE: u32 = 1 << 0;
     FUSE_WRITE_KILL_SUIDGID: u32 = 1 << 2;
     FUSE_FSYNC_FDATASYNC: u32 = 1 << 0;
+    FUSE_POLL_SCHEDULE_NOTIFY: u32 = 1 << 0;
     FUSE_IOCTL_DIR: u32 = 1 << 4;
     FUSE_SETXATTR_ACL_KILL_SGID: u32 = 1 << 0;
 }
 
 enumerators! {
+    FUSE_NOTIFY_POLL = 1,
     FUSE_NOTIFY_INVAL_INODE = 2,
     FUSE_NOTIFY_INVAL_ENTRY = 3,
     FUSE_NOTIFY_STORE = 4,
@@ -122,10 +126,10 @@ structures! {
     InitIn = fuse_init_in since 36 {
         major: u32, minor: u32, max_readahead: u32, flags: u32, flags2: u32, _rest: [u32; 11]
     }
-    InitOut = fuse_init_out since 36 {
+    InitOut = fuse_init_out since 40 {
         major: u32, minor: u32, max_readahead: u32, flags: u32, max_background: u16,
         congestion_threshold: u16, max_write: u32, time_gran: u32, max_pages: u16,
-        _map_alignment: u16, flags2: u32, _rest: [u32; 7]
+        _map_alignment: u16, flags2: u32, max_stack_depth: u32, _rest: [u32; 6]
     }
     Attr = fuse_attr {
         ino: u64, size: u64, blocks: u64, atime: i64, mtime: i64, ctime: i64, atimensec: u32,
@@ -141,7 +145,8 @@ structures! {
     CreateIn = fuse_create_in { flags: u32, mode: u32, umask: u32, _open_flags: u32 }
     ExtHeader = fuse_ext_header since 38 { size: u32, r#type: u32 }
     Secctx = fuse_secctx since 36 { size: u32, _pad: u32 }
-    OpenOut = fuse_open_out { fh: u64, open_flags: u32, _backing_id: u32 }
+    OpenOut = fuse_open_out since 40 { fh: u64, open_flags: u32, backing_id: i32 }
+    BackingMap = fuse_backing_map since 40 { fd: i32, _flags: u32, _pad: u64 }
     ReleaseIn = fuse_release_in { fh: u64, _flags: u32, _release_flags: u32, _lock_owner: u64 }
     ReadIn = fuse_read_in {
         fh: u64, offset: u64, size: u32, read_flags: u32, _lock_owner: u64, flags: u32, _pad: u32

@@ -22,7 +22,7 @@ structures! {
         attr_valid: u64, attr_valid_nsec: u32, _flags: u32, _spare: [u64; 2], stat: Statx
     }
     SetattrIn = fuse_setattr_in {
-        valid: u32, _pad: u32, _fh: u64, size: u64, _lock_owner: u64, atime: i64, mtime: i64,
+        valid: u32, _pad: u32, fh: u64, size: u64, _lock_owner: u64, atime: i64, mtime: i64,
         ctime: i64, atimensec: u32, mtimensec: u32, ctimensec: u32, mode: u32, _unused: u32,
         uid: u32, gid: u32, _rest: u32
     }

@@ -39,9 +39,10 @@ impl Call<'_> {
         let (CreateIn { flags, mode, umask, .. }, name) = (body.take()?, body.name()?);
         let is_exclusive = OFlags::from_bits_retain(flags).contains(OFlags::EXCL);
         let (dir, new) = self.prepare(Mode::new(FileType::Regular, mode as u16), umask, body)?;
+        let may_have_appeared = self.is_shared() || self.core().config.entry_lifetime.is_some();
         match self.request.create(&dir, name, &new, open_flags(flags), |_| true) {
             Ok((file, handle)) => self.created(file, handle, flags, out),
-            Err(Errno::EEXIST) if !is_exclusive && self.is_shared() => self.try_again(self.ino),
+            Err(Errno::EEXIST) if !is_exclusive && may_have_appeared => self.try_again(self.ino),
             Err(errno) => Err(errno),
         }
     }

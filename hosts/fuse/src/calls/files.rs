@@ -1,6 +1,6 @@
 //! Opening, syncing and closing.
 
-use wappa::{Errno, Features, Handle, Ino, OpenFlags, Result};
+use wappa::{Caching, Errno, Features, Handle, Ino, OpenFlags, Result};
 use wappa_core::open_flags;
 
 use super::Call;
@@ -11,6 +11,8 @@ structures! {
     OpenIn = fuse_open_in { flags: u32, _open_flags: u32 }
     FlushIn = fuse_flush_in { fh: u64, _pad: u64, lock_owner: u64 }
     FsyncIn = fuse_fsync_in { _fh: u64, fsync_flags: u32, _pad: u32 }
+    PollIn = fuse_poll_in { fh: u64, kh: u64, flags: u32, _events: u32 }
+    PollOut = fuse_poll_out { revents: u32, _pad: u32 }
 }
 
 impl Call<'_> {
@@ -42,8 +44,8 @@ impl Call<'_> {
         let Some(last) = self.attr()?.size.checked_sub(1) else { return Ok(()) };
         // The page may be in a pipe, so the byte must be the real one. A damaged file still opens.
         let mut byte = [0];
-        let _ = self.fs.read(self.cx, self.ino, last, &mut byte);
-        Notice::Byte(self.ino, last, byte[0]).deliver(&self.session.connection.device);
+        let _ = self.fs.read(&self.cx.without_parking(), self.ino, last, &mut byte);
+        Notice::Bytes(self.ino, last, byte.into()).deliver(&self.session.connection.device);
         Ok(())
     }
 
@@ -51,20 +53,32 @@ impl Call<'_> {
         let flags = open_flags(bits);
         let is_writer = flags.contains(OpenFlags::WRITE);
         let is_first_writer = is_writer && !self.open_files().has_writers(ino);
-        let fh = self.request.add_open_file(ino, handle, bits)?;
+        // The file is open by now, so the request cannot be served again.
+        let cx = &self.cx.without_parking();
+        let ask = || self.fs.backing_file(cx, ino, handle).ok().flatten();
+        let add = || self.request.add_open_file(ino, handle, bits);
+        let (fh, backing_id) = self.session.passthrough.open(self.session, ino, ask, add)?;
+        if let Some(backing_id) = backing_id {
+            return Ok(OpenOut { fh, open_flags: abi::FOPEN_PASSTHROUGH, backing_id });
+        }
+        let caching =
+            self.request.has(Features::OPEN_FILES).then(|| self.fs.caching(cx, ino, handle));
         let is_cached_writer = is_writer && self.caches_writes();
         if is_cached_writer {
             self.note_writer(ino, flags);
         }
         // A page of a hole has to be read again, so that it has space before it can be mapped.
         let may_map_holes = is_cached_writer && is_first_writer && flags.contains(OpenFlags::READ);
-        let open_flags = match self.core().config.attr_lifetime {
-            _ if self.bypasses_cache(flags) && !self.has_capabilities(ino) => abi::FOPEN_DIRECT_IO,
-            Some(_) => 0,
-            None if may_map_holes && self.session.free_space.is_low() => 0,
-            None => abi::FOPEN_KEEP_CACHE,
+        let is_write_through = self.bypasses_cache(flags) && !self.has_capabilities(ino);
+        let open_flags = match (caching.and_then(Result::ok), self.core().config.attr_lifetime) {
+            (Some(Caching::Uncached), _) => abi::FOPEN_DIRECT_IO,
+            _ if is_write_through => abi::FOPEN_DIRECT_IO,
+            _ if may_map_holes && self.session.free_space.is_low() => 0,
+            (Some(Caching::Keep), _) => abi::FOPEN_KEEP_CACHE,
+            (Some(Caching::Refresh), _) | (_, Some(_)) => 0,
+            (_, None) => abi::FOPEN_KEEP_CACHE,
         };
-        Ok(OpenOut { fh, open_flags, _backing_id: 0 })
+        Ok(OpenOut { fh, open_flags, backing_id: 0 })
     }
 
     /// A write bypasses the cache if it is going to be refused. So does one to a file whose pages
@@ -80,7 +94,7 @@ impl Call<'_> {
     fn has_capabilities(&self, ino: Ino) -> bool {
         self.request.has(Features::XATTRS)
             && self.session.writes_data
-            && self.fs.getxattr(self.cx, ino, b"security.capability").is_ok()
+            && self.fs.getxattr(&self.cx.without_parking(), ino, b"security.capability").is_ok()
     }
 
     pub(super) fn flush(&self, flush: FlushIn) -> Result<()> {
@@ -113,11 +127,30 @@ impl Call<'_> {
         if self.open_files().remove(release.fh, file).is_some_and(|it| it.has_reservations) {
             self.unreserve_all();
         }
+        self.session.passthrough.close(self.session, file.ino);
+        if self.request.has(Features::OPEN_FILES) {
+            self.session.notifier.pollers.get().iter().for_each(|it| it.remove(release.fh));
+        }
         Ok(())
     }
 
     pub(super) fn fsync(&self, fsync: FsyncIn) -> Result<()> {
         self.fs.fsync(self.cx, self.ino, fsync.fsync_flags & abi::FUSE_FSYNC_FDATASYNC != 0)
+    }
+
+    pub(super) fn poll(&self, poll: PollIn) -> Result<PollOut> {
+        if !self.request.has(Features::OPEN_FILES) {
+            // The kernel then takes every file to be ready.
+            return Err(Errno::ENOSYS);
+        }
+        let handle = self.open_files().get(poll.fh)?.handle;
+        // This comes first, so that no change after the answer is missed.
+        if poll.flags & abi::FUSE_POLL_SCHEDULE_NOTIFY != 0
+            && let Some(pollers) = self.session.notifier.pollers.get()
+        {
+            pollers.add(poll.fh, self.ino, poll.kh)?;
+        }
+        Ok(PollOut { revents: self.fs.poll(self.cx, self.ino, handle)?.bits(), _pad: 0 })
     }
 
     pub(super) fn syncfs(&self) -> Result<()> {
@@ -127,7 +160,7 @@ impl Call<'_> {
 
     /// Syncing the root stands in for `sync`, which the kernel does not always pass on.
     pub(super) fn fsyncdir(&self, fsync: FsyncIn) -> Result<()> {
-        if self.ino == Ino::ROOT {
+        if self.ino == Ino::ROOT && !self.core().policy.is_stateless {
             return self.request.sync();
         }
         self.fs.fsyncdir(self.cx, self.ino, fsync.fsync_flags & abi::FUSE_FSYNC_FDATASYNC != 0)

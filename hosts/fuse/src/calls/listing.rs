@@ -3,7 +3,8 @@
 use std::ops::ControlFlow;
 
 use rustix::fs::OFlags;
-use wappa::{Access, Errno, FileType, Handle, Ino, Result};
+use wappa::{Access, Errno, Features, FileType, Handle, Ino, Name, Result};
+use wappa_core::Reference;
 
 use super::Call;
 use crate::abi::{self, EntryOut, OpenOut, ReadIn, ReleaseIn, structures};
@@ -45,12 +46,20 @@ impl Call<'_> {
             None if !self.is_shared() => abi::FOPEN_CACHE_DIR | abi::FOPEN_KEEP_CACHE,
             _ => 0,
         };
-        Ok(OpenOut { fh: self.fs.opendir(self.cx, self.ino)?.0, open_flags, _backing_id: 0 })
+        Ok(OpenOut { fh: self.fs.opendir(self.cx, self.ino)?.0, open_flags, backing_id: 0 })
     }
 
     pub(super) fn releasedir(&self, release: ReleaseIn) -> Result<()> {
         self.fs.releasedir(self.cx, self.ino, Handle(release.fh));
         Ok(())
+    }
+
+    /// Unless inode numbers last, one from a listing may mean nothing until its name is looked up.
+    fn find_listed(&self, name: &[u8], ino: Ino) -> Option<Reference<'_>> {
+        match self.request.has(Features::EXPORT) {
+            true => self.request.lookup_number(ino).ok(),
+            false => self.request.lookup(self.ino, Name::new(name).ok()?).ok()?,
+        }
     }
 
     pub(super) fn readdir(&self, read: ReadIn, with_attrs: bool, out: &mut Answer) -> Result<()> {
@@ -75,7 +84,7 @@ impl Call<'_> {
             if with_attrs {
                 // Without attributes the kernel takes no reference, and looks the name up if need be.
                 let is_dots = matches!(name, b"." | b"..");
-                let found = (!is_dots).then(|| self.request.lookup_number(Ino(entry.ino)).ok());
+                let found = (!is_dots).then(|| self.find_listed(name, Ino(entry.ino)));
                 out.put(&found.flatten().map(|it| self.entry_out(&it.keep())).unwrap_or_default())?;
             }
             out.put(entry)?;

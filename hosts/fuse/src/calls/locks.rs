@@ -2,6 +2,7 @@
 //! always does for `flock`.
 
 use wappa::{Errno, Lock, LockKind, Result};
+use wappa_core::RESENT;
 
 use super::Call;
 use crate::abi::structures;
@@ -37,29 +38,29 @@ impl Call<'_> {
         Ok(encode(&conflict.unwrap_or(unlock_all(request.owner))))
     }
 
-    pub(super) fn setlk(&self, request: &LkIn, may_wait: bool) -> Result<()> {
-        let (lock, waits) = (decode(request)?, &self.session.connection.lock_waits);
+    /// After `EAGAIN`, the session parks a request that may wait.
+    pub(super) fn setlk(&self, request: &LkIn) -> Result<()> {
+        let lock = decode(request)?;
         self.open_files().add_lock_owner(request.fh, lock.owner)?;
-        let attempt = || self.fs.setlk(self.cx, self.ino, &lock);
-        if may_wait {
-            waits.wait(&self.session.pool, self.unique, attempt)?;
-        } else {
-            attempt()?;
-        }
-        waits.locks_changed();
-        Ok(())
+        self.fs
+            .setlk(self.cx, self.ino, &lock)
+            .inspect(|()| self.session.pool.parked.locks_changed())
     }
 
     pub(super) fn release_locks(&self, owner: u64) {
-        match self.fs.setlk(self.cx, self.ino, &unlock_all(owner)) {
-            Ok(()) => self.session.connection.lock_waits.locks_changed(),
+        match self.fs.setlk(&self.cx.without_parking(), self.ino, &unlock_all(owner)) {
+            Ok(()) => self.session.pool.parked.locks_changed(),
             Err(errno) => log::warn!("cannot release the locks on inode {}: {errno}", self.ino.0),
         }
     }
 
-    /// Only the wait for a lock can be interrupted. Every other request runs to its end.
+    /// Only a wait can be interrupted. Every other request runs to its end.
     pub(super) fn interrupt(&self, interrupt: InterruptIn) -> Result<()> {
-        self.session.connection.lock_waits.interrupt(interrupt.unique);
+        self.core().interrupt(interrupt.unique);
+        // The kernel may name a request that it has sent again by either of its ids.
+        for id in [interrupt.unique & !RESENT, interrupt.unique | RESENT] {
+            self.session.pool.parked.wake(id);
+        }
         Ok(())
     }
 }

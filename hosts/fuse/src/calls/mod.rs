@@ -41,6 +41,18 @@ pub const STRUCTURES: &[&[abi::Layout]] = &[
     xattrs::STRUCTURES,
 ];
 
+/// The number of the open file that a request on a file's data comes through.
+pub fn file_number(opcode: u32, mut body: Body) -> Option<u64> {
+    match opcode {
+        op::READ | op::WRITE | op::FSYNC | op::FALLOCATE | op::LSEEK => body.take().ok(),
+        op::SETATTR => {
+            let set: attributes::SetattrIn = body.take().ok()?;
+            (set.valid & abi::FATTR_FH != 0).then_some(set.fh)
+        }
+        _ => None,
+    }
+}
+
 /// One request being served.
 pub struct Call<'a> {
     pub session: &'a Session,
@@ -51,8 +63,6 @@ pub struct Call<'a> {
     pub cx: &'a Context<'a>,
     /// The inode that it is about; for a name, the directory.
     pub ino: Ino,
-    /// The kernel's id for it.
-    pub unique: u64,
 }
 
 impl Call<'_> {

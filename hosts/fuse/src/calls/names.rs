@@ -120,7 +120,7 @@ impl Call<'_> {
         if is_known && fits && is_allowed { Ok(()) } else { self.try_again(dir.ino) }
     }
 
-    /// Has the kernel look a name up anew, which a direct client has just made.
+    /// Has the kernel look a name up anew, which a direct client or someone else has just made.
     pub(super) fn try_again(&self, dir: Ino) -> Result<()> {
         self.core().direct().iter().for_each(|direct| direct.yield_directory(dir));
         Err(Errno::ESTALE)

@@ -19,6 +19,8 @@ pub enum Kind {
     Collects,
     /// It reads a directory's names or an inode's attributes.
     Examines,
+    /// It can be served again from the start, so it may be parked while a call waits.
+    Parks,
     /// It takes no answer, and the kernel never sends it again.
     Silent,
     /// It takes this to let go of a mount, so it is served even after a shutdown.
@@ -68,7 +70,7 @@ requests! {
     INIT = 26 => Err(Errno::ENOSYS),
     DESTROY = 38 => Err(Errno::ENOSYS),
 
-    LOOKUP = 1 [Examines] => out.put(&call.lookup(body.string()?)?),
+    LOOKUP = 1 [Examines, Parks] => out.put(&call.lookup(body.string()?)?),
     FORGET = 2 [Silent, Teardown] => call.forget(body.take()?),
     BATCH_FORGET = 42 [Silent, Teardown] => call.forget_batch(body),
     LINK = 13 [Changes] => out.put(&call.link(body.take()?, body.name()?)?),
@@ -83,20 +85,21 @@ requests! {
     CREATE = 35 [Changes] => call.create(body, out),
     TMPFILE = 51 since 37 [Changes] => call.tmpfile(body, out),
 
-    GETATTR = 3 [Collects, Examines, Teardown] => out.put(&call.getattr(body.take()?)?),
-    STATX = 52 since 39 [Examines, Teardown] => out.put(&call.statx()?),
+    GETATTR = 3 [Collects, Examines, Teardown, Parks] => out.put(&call.getattr(body.take()?)?),
+    STATX = 52 since 39 [Examines, Teardown, Parks] => out.put(&call.statx()?),
     SETATTR = 4 [Changes, KernelStamps, Collects] => out.put(&call.attr_out(&call.setattr(&body.take()?)?)),
-    READLINK = 5 => out.put(&call.readlink()?[..]),
-    STATFS = 17 [Teardown] => out.put(&call.statfs()?),
+    READLINK = 5 [Parks] => out.put(&call.readlink()?[..]),
+    STATFS = 17 [Teardown, Parks] => out.put(&call.statfs()?),
 
-    OPEN = 14 => out.put(&call.open(body.take()?)?),
-    FLUSH = 25 => call.flush(body.take()?),
+    OPEN = 14 [Parks] => out.put(&call.open(body.take()?)?),
+    FLUSH = 25 [Parks] => call.flush(body.take()?),
     RELEASE = 18 [Teardown] => call.release(body.take()?),
-    FSYNC = 20 [Syncs] => call.fsync(body.take()?),
-    FSYNCDIR = 30 [Syncs] => call.fsyncdir(body.take()?),
+    FSYNC = 20 [Syncs, Parks] => call.fsync(body.take()?),
+    POLL = 40 [Parks] => out.put(&call.poll(body.take()?)?),
+    FSYNCDIR = 30 [Syncs, Parks] => call.fsyncdir(body.take()?),
     SYNCFS = 50 since 34 [Collects] => call.syncfs(),
 
-    READ = 15 => call.read(body.take()?, out),
+    READ = 15 [Parks] => call.read(body.take()?, out),
     WRITE = 16 [Changes, KernelStamps] => out.put(&call.write(body)?),
     FALLOCATE = 43 [Changes, KernelStamps, Collects] => call.fallocate(body.take()?),
     COPY_FILE_RANGE = 47 [Changes, KernelStamps, Collects] =>
@@ -104,19 +107,19 @@ requests! {
     LSEEK = 46 [Collects] => out.put(&call.seek(body.take()?)?),
     BMAP = 37 => out.put(&call.bmap(body.take()?)?),
 
-    OPENDIR = 27 => out.put(&call.opendir()?),
-    READDIR = 28 [Examines] => call.readdir(body.take()?, false, out),
-    READDIRPLUS = 44 => call.readdir(body.take()?, true, out),
+    OPENDIR = 27 [Parks] => out.put(&call.opendir()?),
+    READDIR = 28 [Examines, Parks] => call.readdir(body.take()?, false, out),
+    READDIRPLUS = 44 [Parks] => call.readdir(body.take()?, true, out),
     RELEASEDIR = 29 [Teardown] => call.releasedir(body.take()?),
 
-    GETXATTR = 22 => call.getxattr(body, out),
-    LISTXATTR = 23 => call.listxattr(body.take()?, out),
+    GETXATTR = 22 [Parks] => call.getxattr(body, out),
+    LISTXATTR = 23 [Parks] => call.listxattr(body.take()?, out),
     SETXATTR = 21 [Changes] => call.setxattr(body),
     REMOVEXATTR = 24 [Changes] => call.removexattr(body.string()?),
 
     GETLK = 31 => out.put(&call.getlk(&body.take()?)?),
-    SETLK = 32 => call.setlk(&body.take()?, false),
-    SETLKW = 33 => call.setlk(&body.take()?, true),
+    SETLK = 32 => call.setlk(&body.take()?),
+    SETLKW = 33 => call.setlk(&body.take()?),
     INTERRUPT = 36 [Silent, Teardown] => call.interrupt(body.take()?),
 
     IOCTL = 39 [Changes, Collects] => call.ioctl(body, out),

@@ -5,6 +5,7 @@
 //! memory     two copies of everything, each with its checksum; any moment is a safe one to die
 //! ring       the changes that are not yet durable, and the `calls` that made them
 //! table      maps that are changed in place: references, open files, requests' progress
+//! records    names and open files, for a stateless file system
 //! in_flight  the requests being served, which the supervisor watches
 //! faults     crashes on purpose, in debug builds
 //! ```
@@ -14,6 +15,7 @@
 mod calls;
 mod in_flight;
 mod memory;
+mod records;
 mod ring;
 mod table;
 
@@ -26,6 +28,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub use calls::{CallLogger, History, LoggedCall};
 pub use in_flight::{InFlight, InFlightRequest, Slot};
+pub use records::RecordTables;
 pub use ring::{Damaged, Ring};
 pub use table::Table;
 

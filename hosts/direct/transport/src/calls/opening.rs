@@ -59,6 +59,8 @@ impl<'a> Call<'a> {
             require(FOR_DIRECTORY.contains(how))?;
             return self.open_directory(at, key);
         }
+        // Only FUSE knows of uncached files and of `poll`.
+        require(!self.request.has(Features::OPEN_FILES))?;
         let (dir, name) = match self.walk_to_name(at)? {
             Ok(found) => found,
             Err(lacking) => return Ok(Answer::Absent(self.lease(lacking))),
