@@ -86,7 +86,10 @@
 	SAMPLED(UNRESERVE, "unreserve") /* wappa_range, as are the next two */ \
 	SAMPLED(WRITTEN, "written") \
 	SAMPLED(WRITE_FAILED, "write_failed") \
-	TIMED(COPY_FILE_RANGE, "copy_file_range") /* wappa_copy; returns the bytes copied */
+	TIMED(COPY_FILE_RANGE, "copy_file_range") /* wappa_copy; returns the bytes copied */ \
+	OWN(CACHING) /* u64 handle; returns a WAPPA_CACHE_ value */ \
+	OWN(POLL) /* u64 handle; returns the EPOLL bits */ \
+	OWN(BACKING_FILE) /* wappa_backing_file; returns whether there is one */
 
 #define WAPPA_ENUMERATOR(op, ...) WAPPA_##op,
 enum wappa_op { WAPPA_CALLS(WAPPA_ENUMERATOR, WAPPA_ENUMERATOR, WAPPA_ENUMERATOR) WAPPA_OPS };
@@ -100,10 +103,17 @@ enum {
 	WAPPA_FEATURE_LOCKS = 32,
 	WAPPA_FEATURE_EXPORT = 64,
 	WAPPA_FEATURE_COPY_ON_WRITE = 256,
+	WAPPA_FEATURE_OPEN_FILES = 512,
+	WAPPA_FEATURE_BACKING_FILES = 1024,
+	WAPPA_FEATURE_OWN_TIMES = 2048,
 };
 
 /* What a file system has no code for, and whether it is declared untrusted. */
 enum { WAPPA_LACKS_CHANGES = 1, WAPPA_LACKS_DATA_WRITES = 2, WAPPA_LACKS_TRUST = 4 };
+/* In the same word: whether its source is a directory, and whether it may be a list of them. */
+enum { WAPPA_ON_DIRECTORY = 8, WAPPA_ON_DIRECTORIES = 16 };
+
+enum { WAPPA_CACHE_AS_CONFIGURED, WAPPA_CACHE_KEEP, WAPPA_CACHE_REFRESH, WAPPA_CACHE_NONE };
 
 /* The first bits of wappa_changes.valid are those of the times, by their index. */
 enum { WAPPA_ATIME, WAPPA_MTIME, WAPPA_CTIME, WAPPA_TIMES };
@@ -139,6 +149,14 @@ struct wappa_request {
 	u64 ino;
 	s64 now;
 	u32 op, uid, gid, pid;
+};
+
+/* With WAPPA_FEATURE_OPEN_FILES, a request whose op has this bit is the start of a longer one. */
+enum { WAPPA_HAS_HANDLE = 0x10000 };
+
+struct wappa_file_request {
+	struct wappa_request request;
+	u64 handle;
 };
 
 struct wappa_bytes {
@@ -284,6 +302,12 @@ struct wappa_closing {
 	u64 handle, flags;
 };
 
+struct wappa_backing_file {
+	u64 handle;
+	u64 ino;			/* a result, as is the next */
+	u32 directory;
+};
+
 struct wappa_process {
 	u64 started, seen_ns;
 	u8 name[16];
@@ -350,6 +374,11 @@ int wappa_socket_set_nodelay(struct wappa_socket *socket, bool nodelay);
 int wappa_socket_shutdown(struct wappa_socket *socket, bool reading, bool writing);
 int wappa_socket_address(struct wappa_socket *socket, bool of_peer, struct wappa_address *result);
 
+/* A backing directory takes the calls above, with the same arguments. */
+u32 wappa_directory_count(void);
+long wappa_directory_call(u32 index, u32 op, u64 ino, void *args);
+
+/* Inode zero wakes those who wait in poll. */
 void wappa_invalidate(u64 ino, const char *name, size_t len);
 
 #endif

@@ -144,8 +144,11 @@ int wappa_getattr(struct mnt_idmap *idmap, const struct path *path, struct kstat
 	struct super_block *sb = inode->i_sb;
 
 	/* Unmounting tools look at the root first, so a mount that is down still answers. */
-	if (wappa_attrs_expire(sb) && !(flags & AT_STATX_DONT_SYNC) && !wappa_is_down(sb)) {
-		int err = wappa_revalidate(inode);
+	if ((wappa_attrs_expire(sb) || wappa_has(sb, WAPPA_FEATURE_OWN_TIMES)) &&
+	    !(flags & AT_STATX_DONT_SYNC) && !wappa_is_down(sb)) {
+		bool doubts = wappa_has(sb, WAPPA_FEATURE_OWN_TIMES) &&
+			      READ_ONCE(wappa_i(inode)->fetched_ctime) != wappa_get_time(inode, WAPPA_CTIME);
+		int err = doubts ? wappa_try_reload(inode) : wappa_revalidate(inode);
 
 		if (err)
 			return err;

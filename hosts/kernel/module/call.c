@@ -106,10 +106,9 @@ static bool outlasts_shutdown(enum wappa_op op)
 	}
 }
 
-static long call(struct wappa_mount *mount, u64 ino, struct timespec64 now, enum wappa_op op,
-		 void *args)
+/* This fills in the caller and the instance. */
+static long call(struct wappa_mount *mount, enum wappa_op op, struct wappa_request *request)
 {
-	struct wappa_request request = { .args = args, .ino = ino, .now = wappa_ns(now), .op = op };
 	enum wappa_stage stage = stage_of(op);
 	struct wappa_instance *instance;
 	u64 began_ns;
@@ -118,9 +117,9 @@ static long call(struct wappa_mount *mount, u64 ino, struct timespec64 now, enum
 	if (unlikely(READ_ONCE(mount->shut_down)) && !outlasts_shutdown(op))
 		return -EIO;
 	if (!(current->flags & PF_KTHREAD)) {
-		request.uid = __kuid_val(current_fsuid());
-		request.gid = __kgid_val(current_fsgid());
-		request.pid = current->pid;
+		request->uid = __kuid_val(current_fsuid());
+		request->gid = __kgid_val(current_fsgid());
+		request->pid = current->pid;
 	}
 	began_ns = wappa_count_call(&mount->latencies, op);
 	/*
@@ -130,8 +129,8 @@ static long call(struct wappa_mount *mount, u64 ino, struct timespec64 now, enum
 				 !wappa_gate_enter(&mount->gate, stage))
 		return -EIO;
 	instance = READ_ONCE(mount->instance);
-	request.instance = instance->rust;
-	result = run_inside(instance, stage, instance->provider->entry, &request);
+	request->instance = instance->rust;
+	result = run_inside(instance, stage, instance->provider->entry, request);
 	if (unlikely(began_ns))
 		wappa_sample_end(&mount->latencies, op, began_ns);
 	return result;
@@ -150,7 +149,11 @@ long wappa_call_instance(struct wappa_instance *instance, enum wappa_op op, void
 /* For calls that set timestamps. The host must set the same time in its own inodes. */
 long wappa_call_at(struct inode *inode, struct timespec64 now, enum wappa_op op, void *args)
 {
-	return call(wappa_sb(inode->i_sb), inode->i_ino, now, op, args);
+	struct wappa_request request = {
+		.args = args, .ino = inode->i_ino, .now = wappa_ns(now), .op = op,
+	};
+
+	return call(wappa_sb(inode->i_sb), op, &request);
 }
 
 long wappa_call(struct inode *inode, enum wappa_op op, void *args)
@@ -161,12 +164,27 @@ long wappa_call(struct inode *inode, enum wappa_op op, void *args)
 	return wappa_call_at(inode, now, op, args);
 }
 
+/* For calls that come through an open file, which the file system may want to know. */
+long wappa_call_file(struct file *file, enum wappa_op op, void *args)
+{
+	struct inode *inode = file_inode(file);
+	struct wappa_file_request longer;
+
+	if (!wappa_has(inode->i_sb, WAPPA_FEATURE_OPEN_FILES) || !S_ISREG(inode->i_mode))
+		return wappa_call(inode, op, args);
+	longer.request = (struct wappa_request){
+		.args = args, .ino = inode->i_ino, .now = ktime_get_coarse_real_ns(),
+		.op = op | WAPPA_HAS_HANDLE,
+	};
+	longer.handle = wappa_handle(file);
+	return call(wappa_sb(inode->i_sb), op, &longer.request);
+}
+
 long wappa_call_mount(struct wappa_mount *mount, enum wappa_op op, void *args)
 {
-	struct timespec64 now;
+	struct wappa_request request = { .args = args, .now = ktime_get_coarse_real_ns(), .op = op };
 
-	ktime_get_coarse_real_ts64(&now);
-	return call(mount, 0, now, op, args);
+	return call(mount, op, &request);
 }
 
 void wappa_caller_process(struct wappa_process *process)

@@ -79,8 +79,10 @@ static int revalidate_entry(COMPAT_REVALIDATE_PARENT struct dentry *dentry, unsi
 {
 	struct dentry *parent;
 	int valid = 1;
+	/* Someone else may have made the name since, and O_CREAT must then open that file. */
+	bool doubts = (flags & LOOKUP_REVAL) || ((flags & LOOKUP_CREATE) && d_really_is_negative(dentry));
 
-	if (!has_passed(READ_ONCE(dentry->d_time)))
+	if (!doubts && !has_passed(READ_ONCE(dentry->d_time)))
 		return 1;
 	if (flags & LOOKUP_RCU)
 		return -ECHILD;
@@ -116,6 +118,7 @@ static bool load_links_and_times(struct inode *inode, const struct wappa_attr *a
 			wappa_load_time(inode, which, ns_to_timespec64(attr->times[which]));
 		wi->stored_times[which] = attr->times[which];
 	}
+	WRITE_ONCE(wi->fetched_ctime, attr->times[WAPPA_CTIME]);
 	set_nlink(inode, attr->nlink);
 	inode->i_blocks = DIV_ROUND_UP(attr->allocated, SECTOR_SIZE);
 	WRITE_ONCE(wi->attr_expiry, wappa_expiry(wappa_sb(inode->i_sb)->config.attr_lifetime_ns));
@@ -191,19 +194,20 @@ static bool attrs_have_expired(struct inode *inode)
 	return wappa_attrs_expire(inode->i_sb) && has_passed(READ_ONCE(wappa_i(inode)->attr_expiry));
 }
 
-int wappa_revalidate(struct inode *inode)
+/* The caller may hold the inode's lock already. */
+int wappa_try_reload(struct inode *inode)
 {
-	bool locked;
-	int err;
+	bool locked = inode_trylock(inode);
+	int err = wappa_reload(inode, locked);
 
-	if (likely(!attrs_have_expired(inode)))
-		return 0;
-	/* The caller may hold the lock already. */
-	locked = inode_trylock(inode);
-	err = wappa_reload(inode, locked);
 	if (locked)
 		inode_unlock(inode);
 	return err;
+}
+
+int wappa_revalidate(struct inode *inode)
+{
+	return likely(!attrs_have_expired(inode)) ? 0 : wappa_try_reload(inode);
 }
 
 int wappa_permission(struct mnt_idmap *idmap, struct inode *inode, int mask)
@@ -225,8 +229,13 @@ int wappa_permission(struct mnt_idmap *idmap, struct inode *inode, int mask)
 void wappa_invalidate(u64 ino, const char *name, size_t len)
 {
 	struct wappa_mount *mount = wappa_current_frame()->mount;
-	struct invalidation *note = kmalloc(struct_size(note, name, len), GFP_NOFS | __GFP_NOFAIL);
+	struct invalidation *note;
 
+	if (!ino) {
+		wake_up_all(&mount->pollers);
+		return;
+	}
+	note = kmalloc(struct_size(note, name, len), GFP_NOFS | __GFP_NOFAIL);
 	note->ino = ino;
 	note->name_len = len;
 	memcpy(note->name, name, len);

@@ -7,10 +7,12 @@
 #ifndef WAPPA_COMPAT_H
 #define WAPPA_COMPAT_H
 
+#include <linux/backing-file.h>
 #include <linux/bio.h>
 #include <linux/freezer.h>
 #include <linux/fs.h>
 #include <linux/iomap.h>
+#include <linux/namei.h>
 #include <linux/posix_acl_xattr.h>
 #include <linux/slab.h>
 #include <linux/version.h>
@@ -19,6 +21,9 @@
 bool wappa_iomap_valid(struct inode *inode, const struct iomap *iomap);
 int wappa_writeback_map(struct inode *inode, struct iomap *iomap, loff_t pos, unsigned int len);
 void wappa_writeback_end_io(struct bio *bio);
+
+/* Hears of a write to the backing file of @file. */
+void wappa_copy_size(struct file *file);
 
 #ifdef CONFIG_FREEZER
 #define compat_freezer_is_active() static_branch_unlikely(&freezer_active)
@@ -106,6 +111,48 @@ static inline void compat_finish_ioend_now(struct iomap_ioend *ioend)
 	bio_for_each_folio_all(fi, &ioend->io_bio)
 		iomap_finish_folio_write(ioend->io_inode, fi.folio, fi.length);
 	bio_put(&ioend->io_bio);
+}
+
+#define COMPAT_NO_DELEGATION , NULL
+#define compat_lookup_positive(idmap, parent, name, len) \
+	lookup_one_positive_unlocked(idmap, &QSTR_LEN(name, len), parent)
+#define compat_start_creating(idmap, parent, name, len) start_creating(idmap, parent, &QSTR_LEN(name, len))
+#define compat_start_removing(idmap, parent, name, len) start_removing(idmap, parent, &QSTR_LEN(name, len))
+#define compat_end_change(dir, dentry) end_dirop(dentry)
+#define compat_create(idmap, dir, dentry, mode) vfs_create(idmap, dentry, mode, NULL)
+
+/* After a failure, vfs_mkdir() has unlocked the directory itself. */
+static inline int compat_mkdir_and_end(struct mnt_idmap *idmap, struct inode *dir,
+				       struct dentry *dentry, umode_t mode)
+{
+	dentry = vfs_mkdir(idmap, dir, dentry, mode, NULL);
+	end_creating(dentry);
+	return PTR_ERR_OR_ZERO(dentry);
+}
+
+static inline int compat_rename(struct mnt_idmap *idmap, struct dentry *old_parent, struct qstr *from,
+				struct dentry *new_parent, struct qstr *to, unsigned int flags)
+{
+	struct renamedata rename = {
+		.mnt_idmap = idmap, .old_parent = old_parent, .new_parent = new_parent, .flags = flags,
+	};
+	int err = start_renaming(&rename, 0, from, to);
+
+	if (err)
+		return err;
+	err = vfs_rename(&rename);
+	end_renaming(&rename);
+	return err;
+}
+
+static inline void compat_end_backing_write(struct kiocb *iocb, ssize_t written)
+{
+	wappa_copy_size(iocb->ki_filp);
+}
+
+static inline struct backing_file_ctx compat_backing_ctx(struct file *file, const struct cred *cred)
+{
+	return (struct backing_file_ctx){ .cred = cred, .end_write = compat_end_backing_write };
 }
 
 #elif LINUX_VERSION_MAJOR == 6 && LINUX_VERSION_PATCHLEVEL == 12
@@ -198,6 +245,90 @@ static inline void compat_finish_ioend_now(struct iomap_ioend *ioend)
 	bio_end_io_t *iomap_end_io = ioend->io_bio.bi_private;
 
 	iomap_end_io(&ioend->io_bio);
+}
+
+#define COMPAT_NO_DELEGATION
+#define compat_lookup_positive(idmap, parent, name, len) \
+	lookup_one_positive_unlocked(idmap, name, parent, len)
+#define compat_start_removing compat_start_creating
+#define compat_create(idmap, dir, dentry, mode) vfs_create(idmap, dir, dentry, mode, true)
+
+/* Locks the directory and looks the name up. */
+static inline struct dentry *compat_start_creating(struct mnt_idmap *idmap, struct dentry *parent,
+						   const char *name, size_t len)
+{
+	struct dentry *dentry;
+
+	inode_lock_nested(d_inode(parent), I_MUTEX_PARENT);
+	dentry = lookup_one(idmap, name, parent, len);
+	if (IS_ERR(dentry))
+		inode_unlock(d_inode(parent));
+	return dentry;
+}
+
+static inline void compat_end_change(struct inode *dir, struct dentry *dentry)
+{
+	inode_unlock(dir);
+	dput(dentry);
+}
+
+static inline int compat_mkdir_and_end(struct mnt_idmap *idmap, struct inode *dir,
+				       struct dentry *dentry, umode_t mode)
+{
+	int err = vfs_mkdir(idmap, dir, dentry, mode);
+
+	compat_end_change(dir, dentry);
+	return err;
+}
+
+/* @trap is the directory, if any, that lies above one of the two parents and in the other. */
+static inline int compat_rename_locked(struct renamedata *rename, struct dentry *trap)
+{
+	bool is_taken = d_is_positive(rename->new_dentry);
+
+	if (d_is_negative(rename->old_dentry) || (!is_taken && (rename->flags & RENAME_EXCHANGE)))
+		return -ENOENT;
+	if (is_taken && (rename->flags & RENAME_NOREPLACE))
+		return -EEXIST;
+	if (rename->old_dentry == trap || rename->new_dentry == trap)
+		return -EINVAL;
+	return vfs_rename(rename);
+}
+
+static inline int compat_rename(struct mnt_idmap *idmap, struct dentry *old_parent, struct qstr *from,
+				struct dentry *new_parent, struct qstr *to, unsigned int flags)
+{
+	struct dentry *trap = lock_rename(new_parent, old_parent);
+	struct renamedata rename = {
+		.old_mnt_idmap = idmap, .old_dir = d_inode(old_parent),
+		.new_mnt_idmap = idmap, .new_dir = d_inode(new_parent), .flags = flags,
+	};
+	int err;
+
+	if (IS_ERR(trap))
+		return PTR_ERR(trap);
+	rename.old_dentry = lookup_one(idmap, from->name, old_parent, from->len);
+	rename.new_dentry = lookup_one(idmap, to->name, new_parent, to->len);
+	err = PTR_ERR_OR_ZERO(rename.old_dentry) ?: PTR_ERR_OR_ZERO(rename.new_dentry) ?:
+	      compat_rename_locked(&rename, trap);
+	unlock_rename(new_parent, old_parent);
+	if (!IS_ERR(rename.old_dentry))
+		dput(rename.old_dentry);
+	if (!IS_ERR(rename.new_dentry))
+		dput(rename.new_dentry);
+	return err;
+}
+
+static inline void compat_end_backing_write(struct file *file, loff_t pos, ssize_t written)
+{
+	wappa_copy_size(file);
+}
+
+static inline struct backing_file_ctx compat_backing_ctx(struct file *file, const struct cred *cred)
+{
+	return (struct backing_file_ctx){
+		.cred = cred, .user_file = file, .end_write = compat_end_backing_write,
+	};
 }
 
 #else

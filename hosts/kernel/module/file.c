@@ -4,6 +4,7 @@
 #include <linux/blkdev.h>
 #include <linux/filelock.h>
 #include <linux/mm.h>
+#include <linux/poll.h>
 #include <linux/splice.h>
 
 #include "wappa.h"
@@ -26,14 +27,43 @@ static int check_nosuid(struct file *file)
 	return -EACCES;
 }
 
+/* Asks a file system that wants a say how to treat a file that it has opened. */
+static int choose_caching(struct inode *inode, struct file *file)
+{
+	struct wappa_backing_file backing = { .handle = wappa_handle(file) };
+	long answer = 0;
+
+	if (wappa_has(inode->i_sb, WAPPA_FEATURE_BACKING_FILES))
+		answer = wappa_call(inode, WAPPA_BACKING_FILE, &backing);
+	if (answer)
+		return answer < 0 ? answer : wappa_uncached_open(file, &backing);
+	if (wappa_has(inode->i_sb, WAPPA_FEATURE_OPEN_FILES))
+		answer = wappa_call(inode, WAPPA_CACHING, &backing.handle);
+	switch (answer) {
+	case WAPPA_CACHE_AS_CONFIGURED:
+		return wappa_attrs_expire(inode->i_sb) ? wappa_refresh(inode) : 0;
+	case WAPPA_CACHE_KEEP:
+		return 0;
+	case WAPPA_CACHE_REFRESH:
+		return wappa_refresh(inode);
+	case WAPPA_CACHE_NONE:
+		return wappa_is_mapped(inode) ? 0 : wappa_uncached_open(file, NULL);
+	default:
+		return answer;
+	}
+}
+
 static int wappa_open(struct inode *inode, struct file *file)
 {
 	u64 handle = wappa_access_mode(file) |
 		     (file->f_flags & O_APPEND ? WAPPA_OPEN_APPEND : 0) |
 		     (file->f_flags & O_DIRECT ? WAPPA_OPEN_DIRECT : 0) |
 		     (file->f_flags & __FMODE_EXEC ? WAPPA_OPEN_EXECUTE : 0);
-	int err = check_nosuid(file) ?: (wappa_attrs_expire(inode->i_sb) ? wappa_refresh(inode) : 0);
+	bool chooses = wappa_has(inode->i_sb, WAPPA_FEATURE_OPEN_FILES | WAPPA_FEATURE_BACKING_FILES);
+	int err = check_nosuid(file);
 
+	if (!err && !chooses && wappa_attrs_expire(inode->i_sb))
+		err = wappa_refresh(inode);
 	err = err ?: generic_file_open(inode, file) ?: wappa_call(inode, WAPPA_OPEN, &handle);
 	file->private_data = (void *)handle;
 	file->f_mode |= FMODE_CAN_ODIRECT;
@@ -41,13 +71,18 @@ static int wappa_open(struct inode *inode, struct file *file)
 		wappa_remember_more(inode);
 	if (wappa_is_mapped(inode) && !wappa_attrs_expire(inode->i_sb))
 		file->f_mode |= FMODE_NOWAIT;
+	if (err || likely(!chooses))
+		return err;
+	err = choose_caching(inode, file);
+	if (err)
+		wappa_release(inode, file);
 	return err;
 }
 
-static int wappa_flush(struct file *file, fl_owner_t owner)
+int wappa_flush(struct file *file, fl_owner_t owner)
 {
 	struct inode *inode = file_inode(file);
-	u64 handle = (u64)file->private_data;
+	u64 handle = wappa_handle(file);
 	int err = 0;
 
 	if (wappa_has(inode->i_sb, WAPPA_FEATURE_FLUSH)) {
@@ -62,9 +97,9 @@ static int wappa_flush(struct file *file, fl_owner_t owner)
 	return err;
 }
 
-static int wappa_release(struct inode *inode, struct file *file)
+int wappa_release(struct inode *inode, struct file *file)
 {
-	struct wappa_closing closing = { (u64)file->private_data, wappa_access_mode(file) };
+	struct wappa_closing closing = { wappa_handle(file), wappa_access_mode(file) };
 
 	/* The locks of an open file description are owned by the file. */
 	if (wappa_has(inode->i_sb, WAPPA_FEATURE_LOCKS))
@@ -72,24 +107,39 @@ static int wappa_release(struct inode *inode, struct file *file)
 	return wappa_call(inode, WAPPA_RELEASE, &closing);
 }
 
-static int commit(struct inode *inode, u64 data_only)
+__poll_t wappa_poll(struct file *file, struct poll_table_struct *table)
+{
+	struct inode *inode = file_inode(file);
+	u64 handle = wappa_handle(file);
+	long ready;
+
+	if (!wappa_has(inode->i_sb, WAPPA_FEATURE_OPEN_FILES))
+		return DEFAULT_POLLMASK;
+	poll_wait(file, &wappa_sb(inode->i_sb)->pollers, table);
+	ready = wappa_call(inode, WAPPA_POLL, &handle);
+	return ready < 0 ? EPOLLERR : (__force __poll_t)ready;
+}
+
+/* @file may be NULL. */
+static int commit(struct inode *inode, struct file *file, u64 data_only)
 {
 	enum wappa_op op = S_ISDIR(inode->i_mode) ? WAPPA_FSYNCDIR : WAPPA_FSYNC;
 
 	if (READ_ONCE(wappa_sb(inode->i_sb)->read_only))
 		return wappa_is_down(inode->i_sb) ? -EIO : 0;
-	return (data_only ? 0 : wappa_store_times(inode)) ?: wappa_call(inode, op, &data_only);
+	return (data_only ? 0 : wappa_store_times(inode)) ?:
+	       (file ? wappa_call_file(file, op, &data_only) : wappa_call(inode, op, &data_only));
 }
 
 /* Makes the inode durable, but not its cached data. */
 int wappa_commit(struct inode *inode)
 {
-	return commit(inode, false);
+	return commit(inode, NULL, false);
 }
 
 int wappa_fsync(struct file *file, loff_t start, loff_t end, int data_only)
 {
-	return file_write_and_wait_range(file, start, end) ?: commit(file_inode(file), data_only);
+	return file_write_and_wait_range(file, start, end) ?: commit(file_inode(file), file, data_only);
 }
 
 static int check_current(struct inode *inode)
@@ -156,9 +206,13 @@ static ssize_t write_locked(struct kiocb *iocb, struct iov_iter *from)
 	      wappa_prepare_cached_write(inode, iocb->ki_pos, iocb->ki_pos + count);
 	if (err)
 		return err;
-	/* Writing back a whole page would undo what others write under locks on its other bytes. */
+	/*
+	 * Writing back a whole page would undo what others write under locks on its other bytes. And a
+	 * file system that keeps its own times would stamp the file long after the write.
+	 */
 	if (!wappa_is_mapped(inode))
-		return direct || test_bit(WAPPA_SHARED_LOCKS, &wappa_i(inode)->state) ?
+		return direct || test_bit(WAPPA_SHARED_LOCKS, &wappa_i(inode)->state) ||
+		       wappa_has(inode->i_sb, WAPPA_FEATURE_OWN_TIMES) ?
 		       wappa_streamed_direct_write(iocb, from) : generic_perform_write(iocb, from);
 	return direct ? write_through_cache(iocb, from) :
 			compat_buffered_write(iocb, from, &wappa_write_ops);
@@ -201,7 +255,7 @@ static loff_t seek_data_or_hole(struct inode *inode, loff_t offset, int whence)
 	       wappa_call(inode, whence == SEEK_DATA ? WAPPA_SEEK_DATA : WAPPA_SEEK_HOLE, &from);
 }
 
-static loff_t wappa_llseek(struct file *file, loff_t offset, int whence)
+loff_t wappa_llseek(struct file *file, loff_t offset, int whence)
 {
 	struct inode *inode = file_inode(file);
 	int err = whence == SEEK_SET || whence == SEEK_CUR ? 0 : wappa_revalidate(inode);
@@ -233,6 +287,7 @@ static ssize_t copy_locked(struct inode *from, struct inode *to, struct wappa_co
 		copied = wappa_call(to, WAPPA_COPY_FILE_RANGE, copy);
 	}
 	wappa_revoke_mappings(to);
+	wappa_doubt_times(to);
 	invalidate_inode_pages2_range(to->i_mapping, start >> PAGE_SHIFT, last >> PAGE_SHIFT);
 	if (copied <= 0)
 		return copied;
@@ -301,3 +356,6 @@ static ssize_t wappa_copy_file_range(struct file *in, loff_t pos_in, struct file
 
 const struct file_operations wappa_file_operations = { FILE_OPERATIONS };
 const struct file_operations wappa_locking_file_operations = { FILE_OPERATIONS, .lock = wappa_lock };
+const struct file_operations wappa_polling_file_operations = {
+	FILE_OPERATIONS, .lock = wappa_lock, .poll = wappa_poll,
+};

@@ -133,8 +133,11 @@ static void set_operations(struct inode *inode, dev_t rdev)
 	switch (inode->i_mode & S_IFMT) {
 	case S_IFREG:
 		inode->i_op = &file_inode_operations;
-		inode->i_fop = wappa_has(sb, WAPPA_FEATURE_LOCKS) ? &wappa_locking_file_operations :
-								    &wappa_file_operations;
+		inode->i_fop = wappa_has(sb, WAPPA_FEATURE_OPEN_FILES) ? &wappa_polling_file_operations :
+			       wappa_has(sb, WAPPA_FEATURE_LOCKS) ? &wappa_locking_file_operations :
+			       &wappa_file_operations;
+		if (wappa_has(sb, WAPPA_FEATURE_OWN_TIMES))
+			inode->i_flags |= S_NOCMTIME;
 		if (wappa_is_mapped(inode)) {
 			inode->i_data.a_ops = &wappa_mapped_operations;
 			mapping_set_large_folios(&inode->i_data);
@@ -185,6 +188,7 @@ void wappa_load_inode(struct inode *inode, const struct wappa_attr *attr, bool i
 	wappa_load_version(inode, is_new);
 	wi->stored_size = attr->size;
 	wi->btime = attr->btime;
+	wi->fetched_ctime = attr->times[WAPPA_CTIME];
 	if (wappa_attrs_expire(inode->i_sb))
 		wi->attr_expiry = wappa_expiry(wappa_sb(inode->i_sb)->config.attr_lifetime_ns);
 	set_operations(inode, new_decode_dev(attr->rdev));

@@ -65,6 +65,15 @@ static int test_lock(struct inode *inode, struct wappa_lock *lock, struct file_l
 	return 0;
 }
 
+/* What the VFS does for a file with no .lock. */
+static int lock_in_vfs(struct file *file, int command, struct file_lock *request)
+{
+	if (!IS_GETLK(command))
+		return posix_lock_file(file, request, NULL);
+	posix_test_lock(file, request);
+	return 0;
+}
+
 int wappa_lock(struct file *file, int command, struct file_lock *request)
 {
 	struct inode *inode = file_inode(file);
@@ -81,6 +90,8 @@ int wappa_lock(struct file *file, int command, struct file_lock *request)
 
 	if (command == F_CANCELLK)
 		return 0;
+	if (!wappa_has(inode->i_sb, WAPPA_FEATURE_LOCKS))
+		return lock_in_vfs(file, command, request);
 	if (IS_GETLK(command))
 		return test_lock(inode, &lock, request);
 	if (refreshes)

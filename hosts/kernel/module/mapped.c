@@ -17,7 +17,7 @@ static bool read_inline(struct inode *inode, struct folio *folio)
 	if (folio->index || !wappa_is_inline(inode) || !iomap_release_folio(folio, GFP_NOFS))
 		return false;
 	/* A write elsewhere in the file may move the data out at any time. */
-	return !wappa_stream_in(inode, 0, folio_address(folio), folio_size(folio)) &&
+	return !wappa_stream_in(inode, NULL, 0, folio_address(folio), folio_size(folio)) &&
 	       wappa_is_inline(inode);
 }
 

@@ -195,8 +195,9 @@ static int zero_partial_blocks(struct inode *inode, loff_t start, loff_t end)
 	       zero_range(inode, tail_start, min(end, inode->i_size));
 }
 
-static int change_space(struct inode *inode, struct wappa_range *range)
+static int change_space(struct file *file, struct wappa_range *range)
 {
+	struct inode *inode = file_inode(file);
 	loff_t start = range->offset, end = start + range->len;
 	bool clears = range->detail & (WAPPA_FALLOC_PUNCH | WAPPA_FALLOC_ZERO);
 	int err = range->detail & WAPPA_FALLOC_KEEP_SIZE ? 0 : wappa_prepare_growth(inode);
@@ -208,10 +209,10 @@ static int change_space(struct inode *inode, struct wappa_range *range)
 		return err;
 	if (clears)
 		truncate_pagecache_range(inode, start, end - 1);
-	err = wappa_call(inode, WAPPA_FALLOCATE, range);
+	err = wappa_call_file(file, WAPPA_FALLOCATE, range);
 	if (err == -ENOSPC) {
 		wappa_make_room(inode->i_sb);
-		err = wappa_call(inode, WAPPA_FALLOCATE, range);
+		err = wappa_call_file(file, WAPPA_FALLOCATE, range);
 	}
 	wappa_revoke_mappings(inode);
 	if (!err && !(range->detail & WAPPA_FALLOC_KEEP_SIZE)) {
@@ -238,7 +239,8 @@ static int fallocate_locked(struct file *file, int mode, loff_t offset, loff_t l
 		return err;
 	inode_dio_wait(inode);
 	filemap_invalidate_lock(inode->i_mapping);
-	err = change_space(inode, &range);
+	err = change_space(file, &range);
+	wappa_doubt_times(inode);
 	filemap_invalidate_unlock(inode->i_mapping);
 	/* The file may have grown part of the way. */
 	if (err && grows)

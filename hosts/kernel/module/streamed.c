@@ -24,28 +24,35 @@ struct run {
 	struct page *pages[RUN_PAGES];
 };
 
-typedef int (*transfer_fn)(struct inode *inode, loff_t pos, void *data, size_t len);
+/* @file is the one that the transfer comes through, or NULL. */
+typedef int (*transfer_fn)(struct inode *inode, struct file *file, loff_t pos, void *data, size_t len);
+
+static long call(struct inode *inode, struct file *file, enum wappa_op op, struct wappa_transfer *args)
+{
+	return file ? wappa_call_file(file, op, args) : wappa_call(inode, op, args);
+}
 
 /* Fills @data, with zeros where the file system's file has ended. */
-int wappa_stream_in(struct inode *inode, loff_t pos, void *data, size_t len)
+int wappa_stream_in(struct inode *inode, struct file *file, loff_t pos, void *data, size_t len)
 {
 	struct wappa_transfer transfer = { pos, data, len };
 	long got = 0;
 
 	if (pos < READ_ONCE(wappa_i(inode)->stored_size))
-		got = wappa_call(inode, WAPPA_READ, &transfer);
+		got = call(inode, file, WAPPA_READ, &transfer);
 	if (got < 0)
 		return got;
 	memset(data + got, 0, len - got);
 	return 0;
 }
 
-static int stream_out(struct inode *inode, loff_t pos, void *data, size_t len)
+static int stream_out(struct inode *inode, struct file *file, loff_t pos, void *data, size_t len)
 {
 	struct wappa_transfer transfer = { pos, data, len };
-	int err = wappa_call(inode, WAPPA_WRITE, &transfer);
+	int err = call(inode, file, WAPPA_WRITE, &transfer);
 
 	atomic_inc(&wappa_i(inode)->sequence);
+	wappa_doubt_times(inode);
 	if (!err)
 		wappa_stored_up_to(inode, pos + len);
 	return err;
@@ -61,33 +68,33 @@ static void extend(struct run *run, struct folio *folio, size_t len)
 	run->len += len;
 }
 
-static int transfer_run(struct inode *inode, struct run *run, transfer_fn transfer)
+static int transfer_run(struct inode *inode, struct file *file, struct run *run, transfer_fn transfer)
 {
 	unsigned int allocation_scope = memalloc_nofs_save();
 	void *all = run->count > 1 ? vm_map_ram(run->pages, run->count, NUMA_NO_NODE) : NULL;
 	int err = 0;
 
 	if (all) {
-		err = transfer(inode, run->pos, all, run->len);
+		err = transfer(inode, file, run->pos, all, run->len);
 		vm_unmap_ram(all, run->count);
 	} else {
 		for (size_t at = 0; at < run->len && !err; at += PAGE_SIZE)
-			err = transfer(inode, run->pos + at, page_address(run->pages[at / PAGE_SIZE]),
-				       min(run->len - at, PAGE_SIZE));
+			err = transfer(inode, file, run->pos + at,
+				       page_address(run->pages[at / PAGE_SIZE]), min(run->len - at, PAGE_SIZE));
 	}
 	memalloc_nofs_restore(allocation_scope);
 	return err;
 }
 
-static int fill_folio(struct folio *folio)
+static int fill_folio(struct file *file, struct folio *folio)
 {
-	return wappa_stream_in(folio->mapping->host, folio_pos(folio), folio_address(folio),
+	return wappa_stream_in(folio->mapping->host, file, folio_pos(folio), folio_address(folio),
 			       PAGE_SIZE);
 }
 
 static int wappa_read_folio(struct file *file, struct folio *folio)
 {
-	int err = fill_folio(folio);
+	int err = fill_folio(file, folio);
 
 	folio_end_read(folio, !err);
 	return err;
@@ -105,7 +112,7 @@ static void wappa_readahead(struct readahead_control *control)
 			extend(&run, folio, PAGE_SIZE);
 		if (!run.count)
 			return;
-		err = transfer_run(control->mapping->host, &run, wappa_stream_in);
+		err = transfer_run(control->mapping->host, control->file, &run, wappa_stream_in);
 		for (unsigned int i = 0; i < run.count; i++)
 			folio_end_read(page_folio(run.pages[i]), !err);
 	} while (!err && folio);
@@ -113,7 +120,7 @@ static void wappa_readahead(struct readahead_control *control)
 
 static int write_run(struct address_space *mapping, struct run *run)
 {
-	int err = run->count ? transfer_run(mapping->host, run, stream_out) : 0;
+	int err = run->count ? transfer_run(mapping->host, NULL, run, stream_out) : 0;
 
 	mapping_set_error(mapping, err);
 	for (unsigned int i = 0; i < run->count; i++)
@@ -157,7 +164,7 @@ static int wappa_write_begin(compat_writer_t writer, struct address_space *mappi
 	if (IS_ERR(folio))
 		return PTR_ERR(folio);
 	if (!folio_test_uptodate(folio) && len < PAGE_SIZE) {
-		int err = fill_folio(folio);
+		int err = fill_folio(NULL, folio);
 
 		if (err) {
 			folio_unlock(folio);
@@ -213,7 +220,7 @@ static ssize_t read_locked(struct inode *inode, struct kiocb *iocb, struct iov_i
 		size_t len = min_t(loff_t, end - iocb->ki_pos, RUN_BYTES), copied;
 
 		err = fatal_signal_pending(current) ? -EINTR :
-		      wappa_stream_in(inode, iocb->ki_pos, buffer, len);
+		      wappa_stream_in(inode, iocb->ki_filp, iocb->ki_pos, buffer, len);
 		if (err)
 			break;
 		copied = copy_to_iter(buffer, len, to);
@@ -254,7 +261,7 @@ ssize_t wappa_streamed_direct_write(struct kiocb *iocb, struct iov_iter *from)
 		size_t len = copy_from_iter(buffer, min(iov_iter_count(from), RUN_BYTES), from);
 
 		err = !len ? -EFAULT : fatal_signal_pending(current) ? -EINTR :
-		      stream_out(inode, iocb->ki_pos, buffer, len);
+		      stream_out(inode, iocb->ki_filp, iocb->ki_pos, buffer, len);
 		if (err) {
 			iov_iter_revert(from, len);
 			break;

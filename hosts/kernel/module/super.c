@@ -174,6 +174,7 @@ static int new_mount(struct super_block *sb, struct fs_context *fc)
 	ratelimit_state_init(&mount->log_limit, 5 * HZ, 50);
 	get_random_bytes(&mount->lock_owner_key, sizeof(mount->lock_owner_key));
 	init_waitqueue_head(&mount->lock_waiters);
+	init_waitqueue_head(&mount->pollers);
 	for (int i = 0; i < ARRAY_SIZE(mount->sleepers); i++)
 		init_waitqueue_head(&mount->sleepers[i]);
 
@@ -244,8 +245,10 @@ static void configure(struct super_block *sb, const struct wappa_config *config)
 		sb->s_flags &= ~SB_I_VERSION;
 	if (config->entry_lifetime_ns != WAPPA_FOREVER)
 		set_default_d_op(sb, &wappa_expiring_dentry_operations);
+	if (wappa_has(sb, WAPPA_FEATURE_OWN_TIMES))
+		sb->s_flags |= SB_NOATIME;
 	/* This lets the VFS remember that a file has no privileges for a write to clear. */
-	if (wappa_attrs_expire(sb))
+	if (wappa_attrs_expire(sb) && !wappa_has(sb, WAPPA_FEATURE_BACKING_FILES))
 		sb->s_flags &= ~SB_NOSEC;
 	else
 		sb->s_flags |= SB_NOSEC;
@@ -289,6 +292,7 @@ int wappa_fill_super(struct super_block *sb, struct fs_context *fc)
 	err = params->trace ? wappa_trace_start(mount, params->trace) : 0;
 	err = err ?: wappa_key_copy(&mount->key, &params->key);
 	err = err ?: wappa_tail_load(mount, fc, params->image);
+	err = err ?: wappa_backing_open(mount, fc);
 	err = err ?: start_instance(mount, fc);
 	if (!err) {
 		configure(sb, &mount->config);
@@ -363,6 +367,7 @@ void wappa_kill_sb(struct super_block *sb)
 	wappa_instance_free(mount->instance);
 	wappa_trace_finish(mount->trace);
 	wappa_tail_free(mount->tail);
+	wappa_backing_free(mount->backing);
 	wappa_gate_free(&mount->gate);
 	wappa_latencies_free(&mount->latencies);
 	free_percpu(mount->lasting_heap);

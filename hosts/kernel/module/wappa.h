@@ -99,6 +99,7 @@ struct wappa_mount {
 	u64 last_pause_ns;
 	struct wappa_trace *trace;	/* if it is recorded */
 	struct wappa_tail *tail;	/* if the device ends inside a page */
+	struct wappa_backing *backing;	/* if its source is a directory */
 	char *source;
 	struct net *net;		/* the mounter's */
 	struct wappa_bytes key;
@@ -129,7 +130,7 @@ struct wappa_mount {
 	struct kobject *status_dir;
 	struct kobj_attribute status;
 	siphash_key_t lock_owner_key;
-	wait_queue_head_t lock_waiters;
+	wait_queue_head_t lock_waiters, pollers;
 	wait_queue_head_t sleepers[1 << WAPPA_SLEEPER_BITS];
 };
 
@@ -156,6 +157,7 @@ struct wappa_inode {
 	struct mutex attr_lock;
 	s64 stored_times[WAPPA_TIMES];	/* the file system's, which the inode's may be ahead of */
 	s64 btime;
+	s64 fetched_ctime;		/* see wappa_doubt_times() */
 	u64 attr_expiry;		/* in jiffies */
 	u32 flags;			/* of chattr */
 	u32 blocks_sequence;		/* the sequence that i_blocks is right for */
@@ -171,6 +173,21 @@ struct wappa_inode {
 	struct list_head ioends;	/* finished writes, not yet reported */
 	struct work_struct ioend_work;
 };
+
+/* The private_data of a file with wappa_uncached_file_operations. Any other has its handle there. */
+struct wappa_uncached_file {
+	u64 handle;
+	struct file *backing;		/* or NULL */
+};
+
+extern const struct file_operations wappa_uncached_file_operations;
+
+static inline u64 wappa_handle(const struct file *file)
+{
+	if (unlikely(file->f_op == &wappa_uncached_file_operations))
+		return ((struct wappa_uncached_file *)file->private_data)->handle;
+	return (u64)file->private_data;
+}
 
 static inline struct wappa_mount *wappa_sb(const struct super_block *sb)
 {
@@ -200,6 +217,15 @@ static inline bool wappa_is_mapped(const struct inode *inode)
 static inline bool wappa_attrs_expire(const struct super_block *sb)
 {
 	return wappa_sb(sb)->config.attr_lifetime_ns != WAPPA_FOREVER;
+}
+
+/*
+ * A file system that keeps its own times may have stamped a change otherwise than the host. So stat
+ * asks again unless the inode's ctime is the one that was last fetched, which this rules out.
+ */
+static inline void wappa_doubt_times(struct inode *inode)
+{
+	WRITE_ONCE(wappa_i(inode)->fetched_ctime, S64_MIN);
 }
 
 static inline bool wappa_has_failed(const struct wappa_mount *mount)
@@ -280,6 +306,7 @@ long wappa_run(struct wappa_instance *instance, enum wappa_stage stage, wappa_ru
 	       void *argument);
 long wappa_call_at(struct inode *inode, struct timespec64 now, enum wappa_op op, void *args);
 long wappa_call(struct inode *inode, enum wappa_op op, void *args);
+long wappa_call_file(struct file *file, enum wappa_op op, void *args);
 long wappa_call_mount(struct wappa_mount *mount, enum wappa_op op, void *args);
 long wappa_call_instance(struct wappa_instance *instance, enum wappa_op op, void *args);
 
@@ -307,6 +334,10 @@ size_t wappa_device_share(struct wappa_mount *mount, const struct wappa_transfer
 void wappa_tail_read(struct wappa_mount *mount, const struct wappa_transfer *transfer);
 int wappa_tail_write(struct wappa_mount *mount, const struct wappa_transfer *transfer, bool durably);
 int wappa_tail_map(struct inode *inode, loff_t pos, struct iomap *iomap);
+
+/* backing_inodes.c */
+int wappa_backing_open(struct wappa_mount *mount, struct fs_context *fc);
+void wappa_backing_free(struct wappa_backing *backing);
 
 /* suspend.c */
 int wappa_suspend_init(void);
@@ -435,14 +466,21 @@ u64 wappa_expiry(u64 lifetime_ns);
 void wappa_renew_entry(struct dentry *dentry);
 long wappa_change_names(struct inode *dir, struct timespec64 now, enum wappa_op op, void *args);
 int wappa_reload(struct inode *inode, bool locked);
+int wappa_try_reload(struct inode *inode);
 int wappa_revalidate(struct inode *inode);
 int wappa_refresh(struct inode *inode);
 int wappa_permission(struct mnt_idmap *idmap, struct inode *inode, int mask);
 void wappa_invalidate_queued(struct work_struct *work);
 void wappa_stop_invalidating(struct wappa_mount *mount);
 
-/* file.c, mmap.c, ioctl.c and locks.c */
-extern const struct file_operations wappa_file_operations, wappa_locking_file_operations;
+/* file.c, uncached.c, mmap.c, ioctl.c and locks.c */
+extern const struct file_operations wappa_file_operations, wappa_locking_file_operations,
+	wappa_polling_file_operations;
+int wappa_uncached_open(struct file *file, const struct wappa_backing_file *which);
+int wappa_flush(struct file *file, fl_owner_t owner);
+int wappa_release(struct inode *inode, struct file *file);
+loff_t wappa_llseek(struct file *file, loff_t offset, int whence);
+__poll_t wappa_poll(struct file *file, struct poll_table_struct *table);
 u64 wappa_access_mode(struct file *file);
 int wappa_fsync(struct file *file, loff_t start, loff_t end, int data_only);
 int wappa_commit(struct inode *inode);
@@ -479,6 +517,6 @@ ssize_t wappa_mapped_direct_read(struct kiocb *iocb, struct iov_iter *to);
 ssize_t wappa_mapped_direct_write(struct kiocb *iocb, struct iov_iter *from);
 ssize_t wappa_streamed_direct_read(struct kiocb *iocb, struct iov_iter *to);
 ssize_t wappa_streamed_direct_write(struct kiocb *iocb, struct iov_iter *from);
-int wappa_stream_in(struct inode *inode, loff_t pos, void *data, size_t len);
+int wappa_stream_in(struct inode *inode, struct file *file, loff_t pos, void *data, size_t len);
 
 #endif

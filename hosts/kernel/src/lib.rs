@@ -16,6 +16,8 @@ mod caller;
 #[cfg(target_os = "none")]
 mod device;
 #[cfg(target_os = "none")]
+mod directory;
+#[cfg(target_os = "none")]
 mod dispatch;
 #[cfg(target_os = "none")]
 mod runtime;
@@ -24,7 +26,7 @@ mod trace;
 
 #[cfg(target_os = "none")]
 #[doc(hidden)]
-pub use dispatch::call;
+pub use dispatch::{Module, call};
 
 /// Makes the crate a kernel module that serves the given `wappa::Declaration`.
 #[macro_export]
@@ -32,8 +34,9 @@ macro_rules! module {
     ($declaration:path) => {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn wappa_module_call(request: *mut ::core::ffi::c_void) -> i64 {
+            static MODULE: $crate::Module = $crate::Module::of(&$declaration);
             // SAFETY: only `wappa.ko` calls this, and it keeps the ABI.
-            unsafe { $crate::call(&$declaration, request) }
+            unsafe { $crate::call(&MODULE, request) }
         }
     };
 }

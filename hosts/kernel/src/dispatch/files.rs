@@ -3,7 +3,8 @@
 use core::cell::Cell;
 
 use wappa::{
-    Completion, Errno, Extent, Fallocate, Handle, Lock, LockKind, OpenFlags, Result, Span, host,
+    Caching, Completion, Errno, Extent, Fallocate, Handle, Lock, LockKind, OpenFlags, Result, Span,
+    host,
 };
 
 use super::Call;
@@ -16,6 +17,23 @@ pub fn span(range: &abi::Range) -> Span {
 pub fn release(call: &Call, closing: &abi::Closing) {
     let flags = OpenFlags::from_bits_truncate(closing.flags as u32);
     call.fs.release(call.cx, call.ino, Handle(closing.handle), flags);
+}
+
+#[inline(never)]
+pub fn caching(call: &Call, handle: Handle) -> Result<u64> {
+    Ok(u64::from(match call.fs.caching(call.cx, call.ino, handle)? {
+        Caching::Keep => abi::CACHE_KEEP,
+        Caching::Refresh => abi::CACHE_REFRESH,
+        Caching::Uncached => abi::CACHE_NONE,
+        _ => abi::CACHE_AS_CONFIGURED,
+    }))
+}
+
+#[inline(never)]
+pub fn backing_file(call: &Call, result: &mut abi::BackingFile) -> Result<u64> {
+    let file = call.fs.backing_file(call.cx, call.ino, Handle(result.handle))?;
+    file.iter().for_each(|file| (result.directory, result.ino) = (file.directory, file.ino.0));
+    Ok(file.is_some().into())
 }
 
 fn import_lock(lock: &abi::Lock) -> Lock {

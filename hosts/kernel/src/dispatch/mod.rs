@@ -9,16 +9,33 @@ mod mounts;
 mod names;
 mod upgrades;
 
-use alloc::{boxed::Box, sync::Arc};
+use alloc::{boxed::Box, sync::Arc, vec::Vec};
 use core::ffi::c_void;
 
 use wappa::{
-    Access, Caller, Context, Declaration, Errno, FileSystem, Handle, Ino, OpenFlags, Result, Seek,
-    Span, SyncLevel, Timestamp, pages::Pages,
+    Access, Caller, Context, Declaration, Directory, Errno, FileSystem, Handle, Ino, OpenFlags,
+    Result, Seek, Span, SyncLevel, Timestamp, pages::Pages,
 };
 
 use crate::abi::{self, Request};
 use crate::caller::Current;
+
+/// What a module serves.
+pub struct Module {
+    declaration: &'static Declaration,
+    directories: fn() -> Vec<Directory>,
+}
+
+impl Module {
+    /// Being a constant, it links the code for backing directories only where that is needed.
+    pub const fn of(declaration: &'static Declaration) -> Module {
+        let directories = match declaration.max_directories() {
+            0 => Vec::new,
+            _ => crate::directory::all,
+        };
+        Module { declaration, directories }
+    }
+}
 
 /// What `wappa_instance.rust` points to.
 struct Instance {
@@ -39,15 +56,21 @@ struct Call<'a> {
 ///
 /// `request` is as `module/abi.h` describes it. Its instance, if the operation needs one, came from
 /// this module's `INIT` or `TAKE_OVER`, and is dropped only after every other call has ended.
-pub unsafe fn call(declaration: &'static Declaration, request: *mut c_void) -> i64 {
+pub unsafe fn call(module: &'static Module, request: *mut c_void) -> i64 {
     // SAFETY: the caller's promise.
-    match unsafe { serve(declaration, &*request.cast()) } {
+    match unsafe { serve(module, request.cast()) } {
         Ok(result) => result.try_into().unwrap_or(-i64::from(Errno::EOVERFLOW.code())),
         Err(errno) => -i64::from(errno.code()),
     }
 }
 
-unsafe fn serve(declaration: &'static Declaration, request: &Request) -> Result<u64> {
+unsafe fn serve(module: &'static Module, given: *const Request) -> Result<u64> {
+    // SAFETY: the caller's promise, by which a request with that bit is a longer one.
+    let (request, handle) = unsafe {
+        let has_handle = (*given).op & abi::HAS_HANDLE != 0;
+        (&*given, has_handle.then(|| Handle((*given.cast::<abi::FileRequest>()).handle)))
+    };
+    let (op, declaration) = (request.op & !abi::HAS_HANDLE, module.declaration);
     /// The arguments, as the type that the operation takes.
     macro_rules! args {
         ($($type:ty)?) => {
@@ -58,12 +81,13 @@ unsafe fn serve(declaration: &'static Declaration, request: &Request) -> Result<
     let nothing = |()| 0;
 
     let caller = Caller::new(request.uid, request.gid, request.pid);
-    let cx = &Context::new(caller, Timestamp(request.now)).witnessed_by(&Current);
+    let cx =
+        &Context::new(caller, Timestamp(request.now)).witnessed_by(&Current).with_handle(handle);
     let instance = request.instance.cast::<Instance>();
-    match request.op {
+    match op {
         abi::DESCRIBE => return Ok(mounts::describe(declaration, args!())),
-        abi::INIT => return mounts::init(declaration, cx, args!()).map(nothing),
-        abi::TAKE_OVER => return upgrades::take_over(declaration, cx, args!()).map(nothing),
+        abi::INIT => return mounts::init(module, cx, args!()).map(nothing),
+        abi::TAKE_OVER => return upgrades::take_over(module, cx, args!()).map(nothing),
         abi::DROP => {
             // SAFETY: `init` made this box, and nothing else uses it any more.
             drop(unsafe { Box::from_raw(instance) });
@@ -76,7 +100,7 @@ unsafe fn serve(declaration: &'static Declaration, request: &Request) -> Result<
     let instance = unsafe { &*instance };
     let (fs, ino) = (&*instance.fs, Ino(request.ino));
     let call = &Call { fs, cx, ino };
-    let outcome = match request.op {
+    let outcome = match op {
         abi::PREPARE => upgrades::prepare(call, args!()),
         abi::HAND_OVER => upgrades::hand_over(instance, cx, args!()),
         abi::ACCEPT => {
@@ -117,6 +141,9 @@ unsafe fn serve(declaration: &'static Declaration, request: &Request) -> Result<
         abi::FLUSH => fs.flush(cx, ino, Handle(*args!())),
         abi::FSYNC => fs.fsync(cx, ino, *args!(u64) != 0),
         abi::FSYNCDIR => fs.fsyncdir(cx, ino, *args!(u64) != 0),
+        abi::CACHING => return files::caching(call, Handle(*args!())),
+        abi::POLL => return fs.poll(cx, ino, Handle(*args!())).map(|ready| ready.bits().into()),
+        abi::BACKING_FILE => return files::backing_file(call, args!()),
         abi::GETLK => files::getlk(call, args!()),
         abi::SETLK => files::setlk(call, args!()),
         abi::IOCTL => return files::ioctl(call, args!()),

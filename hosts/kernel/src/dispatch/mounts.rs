@@ -4,13 +4,14 @@ use alloc::{boxed::Box, format, sync::Arc, vec::Vec};
 use core::time::Duration;
 
 use wappa::block::{BlockDevice, Geometry};
+use wappa::host::Restart;
 use wappa::op::ContextRecord;
 use wappa::{
     Config, Context, DataPath, Declaration, Errno, Failure, Features, FileSystem, Ino, Invalidate,
     Mount, Name, Options, Result, Timestamp,
 };
 
-use super::{Call, Instance, files};
+use super::{Call, Instance, Module, files};
 use crate::{abi, device::Device, runtime, trace};
 
 unsafe extern "C" {
@@ -34,6 +35,10 @@ impl Invalidate for KernelCaches {
     fn entry(&self, dir: Ino, name: Name) {
         Self::invalidate(dir, name.as_bytes());
     }
+
+    fn readiness(&self, _: Ino) {
+        Self::invalidate(Ino(0), b"");
+    }
 }
 
 /// Runs outside any mount, so it must not allocate, log or panic.
@@ -45,7 +50,9 @@ pub fn describe(declaration: &'static Declaration, description: &mut abi::Descri
         needs_device: declaration.needs_device().into(),
         lacks: if declaration.is_read_only() { abi::LACKS_CHANGES } else { 0 }
             | if declaration.writes_data() { 0 } else { abi::LACKS_DATA_WRITES }
-            | if declaration.is_untrusted() { abi::LACKS_TRUST } else { 0 },
+            | if declaration.is_untrusted() { abi::LACKS_TRUST } else { 0 }
+            | if declaration.max_directories() > 0 { abi::ON_DIRECTORY } else { 0 }
+            | if declaration.max_directories() > 1 { abi::ON_DIRECTORIES } else { 0 },
     };
     abi::ABI_VERSION.into()
 }
@@ -61,12 +68,13 @@ pub fn explain(message: &mut abi::Buffer, failure: &Failure) -> Errno {
 }
 
 #[inline(never)]
-fn mount(start: &abi::Start) -> Result<Mount, Failure> {
+fn mount(module: &Module, start: &abi::Start) -> Result<Mount, Failure> {
     let mut devices: Vec<Arc<dyn BlockDevice>> = Vec::new();
     if start.sector_bytes != 0 {
         devices.push(Arc::new(Device(Geometry::new(start.device_bytes, start.sector_bytes))));
     }
     let mut mount = Mount::new(devices)?;
+    mount.directories = (module.directories)();
     mount.source = start.source.get().to_vec();
     mount.read_only = start.settings.read_only != 0;
     mount.options = options(&start.settings)?;
@@ -96,28 +104,38 @@ fn export_config(config: &Config) -> abi::Config {
 }
 
 #[inline(never)]
-pub fn init(declaration: &Declaration, cx: &Context, start: &mut abi::Start) -> Result<()> {
-    begin(declaration, cx, start, |cx, mount, _| {
+pub fn init(module: &Module, cx: &Context, start: &mut abi::Start) -> Result<()> {
+    let declaration = module.declaration;
+    begin(module, cx, start, |cx, mount, _| {
+        let needs_table = declaration.is_stateless() && !declaration.hands_over();
+        let restart = needs_table.then(|| Restart::new(mount, None));
         let fs = declaration.init(cx, mount)?;
-        wappa::host::check_recorder(&*fs, cx, mount.read_only).map(|()| fs)
+        wappa::host::check_recorder(&*fs, cx, mount.read_only).map(|()| (fs, restart))
     })
 }
 
+/// A file system that has started, and the table to put in front of it if it cannot hand over.
+type Started = (Box<dyn FileSystem>, Option<Restart>);
+
 /// Makes an instance of the file system that `make` starts from the mount and the handed-over state.
 pub fn begin(
-    declaration: &Declaration,
+    module: &Module,
     cx: &Context,
     start: &mut abi::Start,
-    make: impl FnOnce(&Context, &mut Mount, &[u8]) -> Result<Box<dyn FileSystem>, Failure>,
+    make: impl FnOnce(&Context, &mut Mount, &[u8]) -> Result<Started, Failure>,
 ) -> Result<()> {
-    let started = mount(start).and_then(|mut mount| {
+    let declaration = module.declaration;
+    let started = mount(module, start).and_then(|mut mount| {
         let tracer = trace::tracer(&mount);
         tracer.iter().for_each(|tracer| tracer.watch(&mut mount));
         let (fs, context) = ContextRecord::record(cx, |cx| make(cx, &mut mount, start.state.get()));
-        let mut fs = fs?;
+        let (mut fs, restart) = fs?;
         if let Some(tracer) = tracer {
             tracer.describe(declaration, context, &mount);
             fs = wappa::host::observed(fs, tracer);
+        }
+        if let Some(restart) = restart {
+            fs = restart.wrap(declaration, fs);
         }
         Ok(Instance { fs, pages: mount.pages })
     });

@@ -3,11 +3,11 @@
 use alloc::boxed::Box;
 use core::mem::transmute;
 
-use wappa::host::{Ledger, PageMemory};
-use wappa::{Context, Declaration, Handover, Result, Start, Takeover};
+use wappa::host::{Ledger, PageMemory, Restart};
+use wappa::{Context, Handover, Result, Start, Takeover};
 
 use super::mounts::{self, explain};
-use super::{Call, Instance};
+use super::{Call, Instance, Module};
 use crate::abi;
 
 /// What `wappa_handover.pages` holds.
@@ -37,10 +37,16 @@ pub fn hand_over(instance: &Instance, cx: &Context, result: &mut abi::Handover) 
 }
 
 #[inline(never)]
-pub fn take_over(declaration: &Declaration, cx: &Context, start: &mut abi::Start) -> Result<()> {
-    mounts::begin(declaration, cx, start, |cx, mount, state| {
+pub fn take_over(module: &Module, cx: &Context, start: &mut abi::Start) -> Result<()> {
+    mounts::begin(module, cx, start, |cx, mount, state| {
         mount.start = Start::Resuming;
-        declaration.take_over(cx, mount, &Takeover::new(state)?)
+        let takeover = &Takeover::new(state)?;
+        let restart = Restart::has_made(takeover).then(|| Restart::new(mount, None));
+        let fs = match &restart {
+            Some(restart) => restart.take_over(module.declaration, cx, mount, takeover),
+            None => module.declaration.take_over(cx, mount, takeover),
+        };
+        Ok((fs?, restart))
     })
 }
 

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * A mount's backing directories, and the inodes in them that are in use.
+ *
+ * They belong to the mount and not to an instance, so the numbers last through an upgrade. Those
+ * are the same as a server gives, in hosts/backing.
+ */
+
+#include <linux/cred.h>
+#include <linux/exportfs.h>
+#include <linux/fs_context.h>
+#include <linux/mount.h>
+#include <linux/namei.h>
+
+#include "backing.h"
+
+#define MAX_DIRECTORIES 64
+
+static int open_directory(struct wappa_mount *mount, struct fs_context *fc, const char *name)
+{
+	struct wappa_backing *backing = mount->backing;
+	struct wappa_directory *dir = &backing->directories[backing->count];
+	struct super_block *sb = mount->sb;
+	struct kstat stat;
+	struct path path;
+	int err = kern_path(name, LOOKUP_FOLLOW | LOOKUP_DIRECTORY, &path);
+
+	if (err)
+		return wappa_refuse(fc, mount, err, "its source is no directory; name one to build on");
+	sb->s_stack_depth = max(sb->s_stack_depth, path.mnt->mnt_sb->s_stack_depth + 1);
+	err = vfs_getattr(&path, &stat, STATX_INO, AT_STATX_SYNC_AS_STAT);
+	dir->mnt = err ? ERR_PTR(err) : clone_private_mount(&path);
+	path_put(&path);
+	if (IS_ERR(dir->mnt))
+		return wappa_refuse(fc, mount, PTR_ERR(dir->mnt), "the directory's mount cannot be bound");
+	dir->dev = stat.dev;
+	dir->root_ino = stat.ino;
+	xa_init(&dir->dentries);
+	backing->count++;
+	if (sb->s_stack_depth > FILESYSTEM_MAX_STACK_DEPTH)
+		return wappa_refuse(fc, mount, -EINVAL, "too many file systems are stacked here");
+	return 0;
+}
+
+int wappa_backing_open(struct wappa_mount *mount, struct fs_context *fc)
+{
+	const char *separators = wappa_lacks(mount->sb, WAPPA_ON_DIRECTORIES) ? ":" : "";
+	char *source __free(kfree) = NULL;
+	unsigned int count = 1;
+	char *rest;
+	int err = 0;
+
+	if (!wappa_lacks(mount->sb, WAPPA_ON_DIRECTORY))
+		return 0;
+	for (rest = strpbrk(mount->source, separators); rest; rest = strpbrk(rest + 1, separators))
+		count++;
+	if (count > MAX_DIRECTORIES)
+		return wappa_refuse(fc, mount, -EINVAL, "a mount takes at most 64 directories");
+	source = rest = kstrdup(mount->source, GFP_KERNEL);
+	mount->backing = kzalloc(struct_size(mount->backing, directories, count), GFP_KERNEL);
+	if (!source || !mount->backing)
+		return -ENOMEM;
+	mount->backing->cred = get_current_cred();
+	while (rest && !err)
+		err = open_directory(mount, fc, strsep(&rest, separators));
+	return err;
+}
+
+void wappa_backing_free(struct wappa_backing *backing)
+{
+	struct dentry *dentry;
+	unsigned long ino;
+
+	if (!backing)
+		return;
+	for (unsigned int i = 0; i < backing->count; i++) {
+		xa_for_each(&backing->directories[i].dentries, ino, dentry)
+			dput(dentry);
+		xa_destroy(&backing->directories[i].dentries);
+		kern_unmount(backing->directories[i].mnt);
+	}
+	put_cred(backing->cred);
+	kfree(backing);
+}
+
+u32 wappa_directory_count(void)
+{
+	struct wappa_backing *backing = wappa_current_frame()->mount->backing;
+
+	return backing ? backing->count : 0;
+}
+EXPORT_SYMBOL_GPL(wappa_directory_count);
+
+/* The number for an inode on the root's device. */
+u64 wappa_backing_number(const struct wappa_directory *dir, u64 ino)
+{
+	return ino == dir->root_ino ? WAPPA_ROOT_INO : ino == WAPPA_ROOT_INO ? dir->root_ino : ino;
+}
+
+/* The caller puts path->dentry. The mount lasts anyway. */
+int wappa_backing_find(struct wappa_directory *dir, u64 ino, struct path *path)
+{
+	path->mnt = dir->mnt;
+	xa_lock(&dir->dentries);
+	path->dentry = dget(ino == WAPPA_ROOT_INO ? dir->mnt->mnt_root : xa_load(&dir->dentries, ino));
+	xa_unlock(&dir->dentries);
+	return path->dentry ? 0 : -ESTALE;
+}
+
+static u32 generation(struct inode *inode)
+{
+	u32 handle[MAX_HANDLE_SZ / sizeof(u32)], hash = 0;
+	int words = ARRAY_SIZE(handle), type;
+
+	if (!exportfs_can_decode_fh(inode->i_sb->s_export_op))
+		return 0;
+	type = exportfs_encode_inode_fh(inode, (struct fid *)handle, &words, NULL, 0);
+	for (int i = 0; i < words && type >= 0 && type != FILEID_INVALID; i++)
+		hash = hash * 31 + handle[i];
+	return hash;
+}
+
+int wappa_backing_getattr(struct wappa_directory *dir, struct dentry *dentry, struct wappa_attr *attr)
+{
+	struct path path = { dir->mnt, dentry };
+	struct kstat stat;
+	int err = vfs_getattr(&path, &stat, STATX_BASIC_STATS | STATX_BTIME, AT_STATX_SYNC_AS_STAT);
+
+	if (err)
+		return err;
+	*attr = (struct wappa_attr){
+		/* Btrfs repeats its numbers in each subvolume, and tells those apart by the device. */
+		.ino = stat.dev == dir->dev ? wappa_backing_number(dir, stat.ino) :
+		       stat.ino ^ (u64)((MINOR(stat.dev) & 0x1fff) | 0x2000) << 48,
+		.size = stat.size,
+		.allocated = stat.blocks << SECTOR_SHIFT,
+		.times = { wappa_ns(stat.atime), wappa_ns(stat.mtime), wappa_ns(stat.ctime) },
+		.btime = wappa_ns(stat.btime),
+		.generation = generation(d_inode(dentry)),
+		.mode = stat.mode,
+		.nlink = stat.nlink,
+		.uid = from_kuid_munged(&init_user_ns, stat.uid),
+		.gid = from_kgid_munged(&init_user_ns, stat.gid),
+		.rdev = new_encode_dev(stat.rdev),
+	};
+	return 0;
+}
+
+/* Keeps an inode that has been found or made until it is forgotten. This takes over @dentry. */
+int wappa_backing_enter(struct wappa_directory *dir, struct dentry *dentry, struct wappa_attr *attr)
+{
+	struct dentry *earlier;
+	int err;
+
+	if (IS_ERR(dentry))
+		return PTR_ERR(dentry);
+	err = wappa_backing_getattr(dir, dentry, attr);
+	earlier = err ? NULL : xa_store(&dir->dentries, attr->ino, dentry, GFP_NOFS);
+	err = err ?: xa_err(earlier);
+	dput(err ? dentry : earlier);
+	return err;
+}
