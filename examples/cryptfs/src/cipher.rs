@@ -1,7 +1,7 @@
 //! AES-256 in XTS mode (IEEE 1619), with a sector as the data unit.
 //!
-//! A sector's tweak is its index in the file, added to a keyed hash of the inode's number and
-//! generation. XTS is not a stream cipher, so overwriting a sector does not reuse a keystream.
+//! A sector's tweak is its index in the file, added to a keyed hash of what identifies the file.
+//! XTS is not a stream cipher, so overwriting a sector does not reuse a keystream.
 //!
 //! The mode is implemented here, and not taken from a crate, so that AES gets all the blocks of a
 //! call at once. The software AES that the kernel module needs always computes a whole batch of
@@ -14,7 +14,7 @@ use aes::{Aes256, Block};
 use blake2::{Blake2b256, Digest};
 use wappa::{Attr, PrivateChange, Transform};
 
-const SECTOR_BYTES: usize = 512;
+pub const SECTOR_BYTES: usize = 512;
 const BLOCKS_PER_SECTOR: usize = SECTOR_BYTES / size_of::<Block>();
 /// XTS counts in GF(2^128), modulo x^128 + x^7 + x^2 + x + 1.
 const POLYNOMIAL: u128 = 0x87;
@@ -71,13 +71,21 @@ impl Cipher {
         }
     }
 
-    fn first_tweak(&self, file: &Attr) -> u128 {
-        let hash = derive(Purpose::File, &self.file_key, &PrivateChange::inode_bytes(file));
-        u128::from_le_bytes(hash.as_chunks().0[0])
+    /// Encrypts whole sectors from `offset` in the file that `id` stands for.
+    pub fn encrypt(&self, id: &[u8], offset: u64, sectors: &mut [u8]) {
+        self.xts(id, offset, sectors, encrypt);
     }
 
-    fn xts(&self, file: &Attr, offset: u64, sectors: &mut [u8], aes: fn(&Aes256, &mut [Block])) {
-        let first = self.first_tweak(file).wrapping_add((offset / SECTOR_BYTES as u64).into());
+    pub fn decrypt(&self, id: &[u8], offset: u64, sectors: &mut [u8]) {
+        self.xts(id, offset, sectors, decrypt);
+    }
+
+    fn first_tweak(&self, id: &[u8]) -> u128 {
+        u128::from_le_bytes(derive(Purpose::File, &self.file_key, id).as_chunks().0[0])
+    }
+
+    fn xts(&self, id: &[u8], offset: u64, sectors: &mut [u8], aes: fn(&Aes256, &mut [Block])) {
+        let first = self.first_tweak(id).wrapping_add((offset / SECTOR_BYTES as u64).into());
         let tweak = |index| Block::from(first.wrapping_add(index as u128).to_le_bytes());
         let mut masks: Vec<Block> = (0..sectors.len() / SECTOR_BYTES).map(tweak).collect();
         encrypt(&self.tweak, &mut masks);
@@ -113,11 +121,11 @@ fn apply_masks(blocks: &mut [Block], masks: &[Block]) {
 
 impl Transform for Cipher {
     fn encode(&self, file: &Attr, offset: u64, sectors: &mut [u8]) {
-        self.xts(file, offset, sectors, encrypt);
+        self.encrypt(&PrivateChange::inode_bytes(file), offset, sectors);
     }
 
     fn decode(&self, file: &Attr, offset: u64, sectors: &mut [u8]) {
-        self.xts(file, offset, sectors, decrypt);
+        self.decrypt(&PrivateChange::inode_bytes(file), offset, sectors);
     }
 }
 
@@ -150,7 +158,7 @@ mod tests {
         let plain: Vec<u8> = (0..9 * SECTOR_BYTES).map(|at| (at % 251) as u8).collect();
         let mut expected = plain.clone();
         let other = xts_mode::Xts128::new((*cipher.data).clone(), (*cipher.tweak).clone());
-        let first = cipher.first_tweak(&file) + (1 << 50);
+        let first = cipher.first_tweak(&PrivateChange::inode_bytes(&file)) + (1 << 50);
         other.encrypt_area(&mut expected, SECTOR_BYTES, first, xts_mode::get_tweak_default);
         assert_eq!(encoded(&cipher, &file, 1 << 59, &plain), expected);
         cipher.decode(&file, 1 << 59, &mut expected);

@@ -1,4 +1,4 @@
-//! The volume's encryption header, with which a wrong key is detected. It is kept in wappafs's
+//! The volume's encryption header, with which a wrong key is detected. It is kept in the base's
 //! private storage.
 
 use core::ops::ControlFlow::Break;

@@ -1,8 +1,8 @@
-//! A layer over wappafs that encrypts the contents of files. `README.md` says what that protects.
+//! A layer that encrypts the contents of files. `README.md` says what that protects.
 //!
 //! [`Streamed`] reads and writes wappafs's data blocks, and passes each sector through the cipher.
 //! It also handles holes, partial blocks and power cuts, so the layer itself only has to check the
-//! key.
+//! key. Over a backing directory, `directory` takes the place of `Streamed`.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -10,6 +10,7 @@
 extern crate alloc;
 
 mod cipher;
+mod directory;
 mod header;
 
 use alloc::string::String;
@@ -21,33 +22,52 @@ use wappa::{
 use wappafs::WappaFs;
 
 use crate::cipher::Cipher;
+use crate::directory::Encrypted;
 use crate::header::Header;
 
 const KEY_OPTION: &str = "keyfile";
 const MIN_KEY_BYTES: usize = 32;
 
 /// Describes the file system to hosts and tools.
-pub static FILE_SYSTEM: Declaration =
-    Declaration::new::<Layered<CryptFs>>("cryptfs", env!("CARGO_PKG_VERSION"))
-        .on_device()
-        .with_options(&[KEY_OPTION, "commit", "data", "norecovery"]);
+pub static FILE_SYSTEM: Declaration = Declaration::new::<
+    Layered<CryptFs<Layered<Streamed<WappaFs>>>>,
+>("cryptfs", env!("CARGO_PKG_VERSION"))
+.on_device()
+.with_options(&[KEY_OPTION, "commit", "data", "norecovery"]);
 
-type Base = Layered<Streamed<WappaFs>>;
+/// The same over a backing directory. The crate in `dir/` exports it.
+pub static ON_DIRECTORY: Declaration = Declaration::new::<Layered<CryptFs<Layered<Encrypted>>>>(
+    "cryptdirfs",
+    env!("CARGO_PKG_VERSION"),
+)
+.on_directory()
+.with_options(&[KEY_OPTION]);
 
-struct CryptFs {
+/// A base that encrypts file data once it has a cipher.
+trait Encrypting: FileSystem {
+    fn set_cipher(&mut self, cipher: Cipher) -> Result<(), Failure>;
+}
+
+impl Encrypting for Layered<Streamed<WappaFs>> {
+    fn set_cipher(&mut self, cipher: Cipher) -> Result<(), Failure> {
+        self.0.transform_with(cipher)
+    }
+}
+
+struct CryptFs<Base> {
     base: Base,
     header: Header,
     key_path: Option<String>,
 }
 
-impl CryptFs {
-    fn unlock(mount: &Mount, mut base: Base, header: Header) -> Result<CryptFs, Failure> {
-        base.0.transform_with(Cipher::new(&mount.key, &header.salt))?;
+impl<Base: Encrypting> CryptFs<Base> {
+    fn unlock(mount: &Mount, mut base: Base, header: Header) -> Result<Self, Failure> {
+        base.set_cipher(Cipher::new(&mount.key, &header.salt))?;
         Ok(CryptFs { base, header, key_path: mount.options.get(KEY_OPTION).map(String::from) })
     }
 }
 
-impl Layer for CryptFs {
+impl<Base: Encrypting> Layer for CryptFs<Base> {
     type Base = Base;
 
     fn start_base(cx: &Context, mount: &Mount) -> Result<Base, Failure> {
@@ -58,7 +78,7 @@ impl Layer for CryptFs {
         Base::init(cx, mount)
     }
 
-    fn wrap(cx: &Context, mount: &Mount, base: Base) -> Result<CryptFs, Failure> {
+    fn wrap(cx: &Context, mount: &Mount, base: Base) -> Result<Self, Failure> {
         let header = Header::for_mount(cx, mount, &base);
         if header.is_err() && mount.start == Start::Mounting {
             base.destroy(cx)?;

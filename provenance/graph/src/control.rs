@@ -55,7 +55,8 @@ impl Control {
                     ErrorKind::Unsupported,
                     format!(
                         "{shown} is on a mount with no provenance; on wappafs, turn it on with \
-                         `wappa upgrade DIR --to wappafs-prov`"
+                         `wappa upgrade DIR --to wappafs-prov`, and for any other directory use \
+                         `wappa mount DIR MNT --fs dirfs-prov`"
                     ),
                 ),
                 Some(Errno::PROTO) => Error::other("the record is of a later release; use that"),

@@ -13,8 +13,10 @@ use std::os::unix::fs::{DirEntryExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use wappa_provenance::event::FileId;
 
 use crate::Record;
+use crate::control::Control;
 use crate::graph::{File, Graph, Index, Location};
 
 /// The most parent directories to follow. In a record with gaps, parents can form a loop.
@@ -62,22 +64,27 @@ impl Paths {
             return Ok(());
         }
         let unverified = self.unverified(graph, record, files);
-        let inodes: Vec<_> =
-            unverified.iter().map(|&file| graph.files[file as usize].ino).collect();
         let control = &mut *record.control.borrow_mut();
-        let mut wanted = FxHashMap::default();
-        for (&file, now) in unverified.iter().zip(control.identify(&inodes)?) {
-            let File { ino, generation, .. } = graph.files[file as usize];
-            if now.is_none_or(|now| generation.is_some_and(|it| it != now.generation)) {
+        let (mut wanted, mut unknown) = (FxHashMap::default(), Vec::new());
+        for (&file, verdict) in unverified.iter().zip(are_alive(graph, control, &unverified)?) {
+            if verdict == Some(false) {
                 self.found.insert(file, Vec::new());
-            } else if let Some(paths) = self.confirm(graph, file, control.device) {
-                self.found.insert(file, paths);
-            } else {
-                wanted.insert(ino, file);
+                continue;
+            }
+            unknown.extend(verdict.is_none().then_some(file));
+            match self.confirm(graph, file, control.device) {
+                Some(paths) => drop(self.found.insert(file, paths)),
+                None => drop(wanted.insert(graph.files[file as usize].ino, file)),
             }
         }
         self.found.extend(wanted.values().map(|&file| (file, Vec::new())));
         self.search(wanted, &control.top, control.device);
+        // A backing directory knows a number only once one of its names has been looked up.
+        for (&file, verdict) in unknown.iter().zip(are_alive(graph, control, &unknown)?) {
+            if verdict != Some(true) {
+                self.found.insert(file, Vec::new());
+            }
+        }
         Ok(())
     }
 
@@ -178,4 +185,18 @@ impl Paths {
 
 fn names_of(metadata: &fs::Metadata) -> usize {
     if metadata.is_dir() { 1 } else { metadata.nlink() as usize }
+}
+
+/// For each file, whether its inode number still stands for it, if the mount says.
+fn are_alive(
+    graph: &Graph,
+    control: &mut Control,
+    files: &[Index],
+) -> io::Result<Vec<Option<bool>>> {
+    let files = files.iter().map(|&file| &graph.files[file as usize]);
+    let identities = control.identify(&Vec::from_iter(files.clone().map(|file| file.ino)))?;
+    let is_same = |(file, now): (&File, Option<FileId>)| {
+        now.map(|now| file.generation.is_none_or(|it| it == now.generation))
+    };
+    Ok(files.zip(identities).map(is_same).collect())
 }

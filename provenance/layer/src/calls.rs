@@ -6,9 +6,9 @@ use core::ops::{ControlFlow, RangeInclusive};
 use serde::{Deserialize, Serialize};
 use wappa::host::RECORD_KEYS;
 use wappa::{
-    Attr, Caller, Completion, Context, Errno, Failure, Fallocate, FileSystem, Handle, Handover,
-    Ino, Layer, Mount, Name, NewInode, OpenFlags, Options, Rename, RenameMode, Result, SetAttr,
-    Span, Start, SyncLevel, Takeover, XattrMode, sync::Mutex, worker::Worker,
+    Attr, BackingFile, Caller, Completion, Context, Errno, Failure, Fallocate, FileSystem, Handle,
+    Handover, Ino, Layer, Mount, Name, NewInode, OpenFlags, Options, Rename, RenameMode, Result,
+    SetAttr, Span, Start, SyncLevel, Takeover, XattrMode, sync::Mutex, worker::Worker,
 };
 
 use crate::LIMIT_OPTION;
@@ -307,6 +307,11 @@ impl<F: FileSystem> Layer for Provenance<F> {
             self.recorder.note(cx, Action::Close { file, flags: flags.bits() });
         }
         self.base().release(cx, ino, handle, flags);
+    }
+
+    /// The record needs no data, only the opens and closes.
+    fn backing_file(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<Option<BackingFile>> {
+        self.base().backing_file(cx, ino, handle)
     }
 
     fn fsync(&self, cx: &Context, ino: Ino, data_only: bool) -> Result<()> {
