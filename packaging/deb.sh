@@ -50,7 +50,7 @@ stage_release() {
 stage_links() {
     local name usr=$stage/wappa/usr
     mkdir -p "$usr"/{bin,sbin,share/doc/wappa}
-    for name in bin/wappa sbin/{mount,mkfs,fsck}.wappafs{,-prov}; do
+    for name in bin/wappa sbin/{mount,mkfs,fsck}.wappafs{,-prov} sbin/mount.dirfs{,-prov}; do
         ln -s "../lib/wappa/$version/wappa" "$usr/$name"
     done
     "$built/wappa" package manuals "$usr/share"

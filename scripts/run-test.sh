@@ -34,7 +34,7 @@ lint() {
                 --locked -- --deny warnings
         ;;
     kernel-clippy)
-        "$LAB" clippy fs/wappafs && "$LAB" clippy provenance/wappafs-prov && "$LAB" clippy examples/memfs &&
+        printf '%s\n' fs/wappafs provenance/{wappafs,dirfs}-prov examples/memfs | xargs -n 1 "$LAB" clippy &&
             printf '%s\n' sched/{wfq,shinjuku,locality,arbiter} examples/roundrobin |
             xargs -n 1 "$LAB" policy-clippy
         ;;

@@ -27,6 +27,8 @@ static WAPPAFS_PROV: Declaration =
 pub static BUILT_IN: &[BuiltIn] = &[
     BuiltIn { declaration: &WAPPAFS, crate_dir: "fs/wappafs" },
     BuiltIn { declaration: &WAPPAFS_PROV, crate_dir: "provenance/wappafs-prov" },
+    BuiltIn { declaration: &dirfs::FILE_SYSTEM, crate_dir: "fs/dirfs" },
+    BuiltIn { declaration: &dirfs_prov::FILE_SYSTEM, crate_dir: "provenance/dirfs-prov" },
     BuiltIn { declaration: &memfs::FILE_SYSTEM, crate_dir: "examples/memfs" },
 ];
 
@@ -37,7 +39,7 @@ pub fn crate_dirs(lab: &Lab) -> Vec<PathBuf> {
 
 #[derive(clap::Args)]
 pub struct Choice {
-    /// The file system: wappafs, wappafs-prov, memfs, or the path of a server program or of a crate.
+    /// The file system: wappafs, wappafs-prov, dirfs, dirfs-prov, memfs, or the path of a server program or of a crate.
     #[arg(long, value_name = "NAME|PATH", default_value = "wappafs")]
     pub fs: PathBuf,
 }

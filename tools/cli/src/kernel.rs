@@ -18,7 +18,7 @@ use wappa_lab::packaged_module;
 use wappa_os::loop_device::LoopDevice;
 use wappa_os::trace_file::NewTrace;
 use wappa_os::{Image, Use, installed, mount_table};
-use wappa_server::{MountArgs, MountOptions, mount_point};
+use wappa_server::{MountArgs, MountOptions, mount_point, source};
 
 use crate::file_systems::Choice;
 use crate::modules;
@@ -97,7 +97,17 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
     let file = image.as_ref().filter(|image| !image.is_device());
     let looped = file.map(|image| LoopDevice::attach(image.file())).transpose()?;
     drop(image.as_mut().and_then(Image::take_claim));
-    let source = looped.as_ref().map_or(args.image.as_path(), LoopDevice::path);
+    let limit =
+        choice.built_in().map_or(usize::from(args.image.is_dir()), |it| it.max_directories());
+    let directories =
+        if limit == 0 { Vec::new() } else { source::directories(&args.image, limit)? };
+    options.inherit_from(&directories);
+    let named = if needs_device {
+        args.image.clone()
+    } else {
+        source::absolute(&args.image, &directories)?
+    };
+    let source = looped.as_ref().map_or(named.as_path(), LoopDevice::path);
 
     let context = fsopen(&name, FsOpenFlags::FSOPEN_CLOEXEC)
         .with_context(|| format!("the kernel has no file system {name}"))?;

@@ -42,7 +42,8 @@ pub fn around<T>(
     upgrade: impl FnOnce(Host) -> Result<T>,
 ) -> Result<T> {
     let had_layer = has_layer(&host);
-    if had_layer && choice.fs == Path::new(wappafs_prov::FILE_SYSTEM.name()) {
+    let recorders = [wappafs_prov::FILE_SYSTEM.name(), dirfs_prov::FILE_SYSTEM.name()];
+    if had_layer && recorders.map(Path::new).contains(&&*choice.fs) {
         return upgrade(host);
     }
     let switched_off = had_layer.then(|| switch(mount, false));

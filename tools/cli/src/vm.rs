@@ -57,9 +57,11 @@ fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
             }
             options.take_turns |= project.kind == Kind::Sched;
             options.shares.push(project.dir.clone());
-            let own = project.build_modules(&lab, &options.kernel.into())?;
+            let own =
+                (!project.needs_std).then(|| project.build_modules(&lab, &options.kernel.into()));
+            let own = own.transpose()?;
             let mut payload = assemble(&lab, options.kernel, &fs, &sched)?;
-            install(&mut payload, own);
+            own.into_iter().for_each(|modules| install(&mut payload, modules));
             match project.kind {
                 Kind::Fs => drop(project.build_server(&lab, false)?),
                 Kind::Sched => payload.helpers.push(sched::attach_program()?),
@@ -98,7 +100,9 @@ fn assemble(
     if !policies.is_empty() {
         payload.helpers.push(sched::attach_program()?);
     }
-    if payload.modules.iter().any(|module| module.ends_with("wappafs-prov.ko")) {
+    let records =
+        |module: &PathBuf| module.ends_with("wappafs-prov.ko") || module.ends_with("dirfs-prov.ko");
+    if payload.modules.iter().any(records) {
         payload.helpers.push(wappa_prov_commands::tracker_program()?);
     }
     payload.helpers.push(run::library()?);

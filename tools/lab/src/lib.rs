@@ -29,7 +29,7 @@ use self::source::Source;
 
 pub use build::{Headers, packaged_module};
 pub use project::{Facts, Kind, Project};
-pub use template::Dependency;
+pub use template::{Dependency, Template};
 pub use vm::{DiskCache, Payload, VmOptions};
 
 /// One of the guest's two kernels.

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::build::{self, cargo};
 use crate::{Headers, Kernel, Lab, files, manifest, tool};
@@ -40,6 +40,8 @@ pub struct Project {
     pub name: String,
     /// What it makes.
     pub kind: Kind,
+    /// Whether it is a file system that lacks `#![no_std]`, and so runs only in a server.
+    pub needs_std: bool,
 }
 
 /// What a file system's declaration says.
@@ -49,6 +51,10 @@ pub struct Facts {
     pub name: String,
     /// Whether it lives on a block device.
     pub needs_device: bool,
+    /// Whether its source is a directory.
+    pub needs_directory: bool,
+    /// Whether it implements no changing call.
+    pub is_read_only: bool,
 }
 
 impl Project {
@@ -62,9 +68,12 @@ impl Project {
         let manifest = manifest::read(&dir.join("Cargo.toml"))?;
         let text = |section: &str, key: &str| manifest.get(section)?.get(key)?.as_str();
         let root = dir.join(text("lib", "path").unwrap_or("src/lib.rs"));
-        let kind = kind_of(&fs::read_to_string(root).unwrap_or_default());
-        let found = text("package", "name").zip(kind);
-        Ok(found.map(|(name, kind)| Self { dir: dir.to_owned(), name: name.to_owned(), kind }))
+        let code = code_of(&fs::read_to_string(root).unwrap_or_default());
+        let Some((name, kind)) = text("package", "name").zip(kind_of(&code)) else {
+            return Ok(None);
+        };
+        let needs_std = kind == Kind::Fs && !code.contains("no_std");
+        Ok(Some(Self { dir: dir.to_owned(), name: name.to_owned(), kind, needs_std }))
     }
 
     /// Likewise, where there has to be one.
@@ -80,11 +89,21 @@ impl Project {
 
     /// Compiles it for the kernel and applies the builder's rules, which takes no guest.
     pub fn check(&self, lab: &Lab) -> Result<()> {
-        lab.check(self.kind, &self.dir)
+        self.refuse_std().and_then(|()| lab.check(self.kind, &self.dir))
+    }
+
+    fn refuse_std(&self) -> Result<()> {
+        let name = &self.name;
+        ensure!(
+            !self.needs_std,
+            "{name} lacks #![no_std], and the kernel has no `std`; add that, or use --host fuse"
+        );
+        Ok(())
     }
 
     /// Builds the host's module and its own into `target/wappa/RELEASE`, and returns their paths.
     pub fn build_modules(&self, lab: &Lab, headers: &Headers) -> Result<[PathBuf; 2]> {
+        self.refuse_std()?;
         let built = match self.kind {
             Kind::Fs => lab.file_system_modules(&self.dir, headers.clone()),
             Kind::Sched => lab.policy_modules(&self.dir, headers.clone()),
@@ -134,14 +153,29 @@ impl Project {
     /// Asks a file system's declaration.
     pub fn facts(&self, lab: &Lab) -> Result<Facts> {
         let line = tool::output(&mut Command::new(lab.program(&self.dir, &build::FACTS)?))?;
-        let (needs_device, name) = line.split_once(' ').context("the declaration has no name")?;
-        Ok(Facts { name: name.to_owned(), needs_device: needs_device.parse()? })
+        let [needs_device, needs_directory, is_read_only, name] =
+            line.splitn(4, ' ').collect::<Vec<_>>()[..]
+        else {
+            bail!("the declaration has no name");
+        };
+        Ok(Facts {
+            name: name.to_owned(),
+            needs_device: needs_device.parse()?,
+            needs_directory: needs_directory.parse()?,
+            is_read_only: is_read_only.parse()?,
+        })
     }
 
-    /// Runs `cargo test`, and returns whether all passed.
-    pub fn passes_own_tests(&self) -> Result<bool> {
-        let mut cargo = cargo::command(&self.dir);
-        let status = cargo.args(["test", "--quiet"]).status();
+    /// Runs `cargo test`, and returns whether all passed. All projects share one build of the test kit.
+    pub fn passes_own_tests(&self, lab: &Lab) -> Result<bool> {
+        let tests = || {
+            let mut cargo = cargo::command(&self.dir);
+            cargo.arg("test").arg("--target-dir").arg(&lab.target);
+            cargo
+        };
+        cargo::compile(tests().arg("--no-run"))?;
+        let mut cargo = tests();
+        let status = cargo.arg("--quiet").status();
         Ok(status.map_err(|error| tool::not_started(&cargo, error))?.success())
     }
 
@@ -150,10 +184,13 @@ impl Project {
     }
 }
 
+/// A source file without its comments.
+fn code_of(source: &str) -> String {
+    source.lines().filter_map(|line| line.split("//").next()).collect::<Vec<_>>().join("\n")
+}
+
 /// What a library exports, by the first public item in its root that has one of the two names.
-fn kind_of(root: &str) -> Option<Kind> {
-    let code: Vec<_> = root.lines().filter_map(|line| line.split("//").next()).collect();
-    let code = code.join("\n");
+fn kind_of(code: &str) -> Option<Kind> {
     let items = ["pub static ", "pub use "].into_iter().flat_map(|it| code.split(it).skip(1));
     let heads = items.filter_map(|item| item.split(['=', ';']).next());
     let mut words = heads.flat_map(|head| head.split(|c: char| !c.is_alphanumeric() && c != '_'));
@@ -177,7 +214,7 @@ mod tests {
             "pub static ALL: [D; 1] = [wappafs::FILE_SYSTEM];",
             "pub static MY_SCHEDULER: u8 = 1;",
         ] {
-            assert_eq!(kind_of(other), None, "{other}");
+            assert_eq!(kind_of(&code_of(other)), None, "{other}");
         }
     }
 }

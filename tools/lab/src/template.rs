@@ -36,17 +36,41 @@ pub enum Dependency {
     },
 }
 
-/// The example to copy. Wherever its name stands in its code, the project's takes its place.
-fn example(kind: Kind) -> &'static str {
-    match kind {
-        Kind::Fs => "tinyfs",
-        Kind::Sched => "roundrobin",
+/// What a new file system starts as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Template {
+    /// A file system on a block device, with a journal.
+    #[default]
+    Disk,
+    /// A layer over a backing directory.
+    Dir,
+    /// A read-only file system that mounts a zip archive.
+    Archive,
+    /// An S3 bucket, with tokio. It runs only in a server.
+    Object,
+}
+
+/// The crate to copy, and its main type. Wherever their names stand in its code, the project's take
+/// their places.
+fn example(kind: Kind, template: Template) -> (&'static str, Option<&'static str>) {
+    match (kind, template) {
+        (Kind::Sched, _) => ("examples/roundrobin", None),
+        (Kind::Fs, Template::Disk) => ("examples/tinyfs", Some("TinyFs")),
+        (Kind::Fs, Template::Dir) => ("fs/dirfs", Some("DirFs")),
+        (Kind::Fs, Template::Archive) => ("examples/zipfs", Some("ZipFs")),
+        (Kind::Fs, Template::Object) => ("examples/objectfs", Some("ObjectFs")),
     }
 }
 
 impl Lab {
     /// Makes a project in the new directory `dir`, whose last part is its name.
-    pub fn new_project(&self, kind: Kind, dir: &Path, wappa: &Dependency) -> Result<()> {
+    pub fn new_project(
+        &self,
+        kind: Kind,
+        template: Template,
+        dir: &Path,
+        wappa: &Dependency,
+    ) -> Result<()> {
         let top = match wappa {
             Dependency::Path(top) => {
                 top.canonicalize().ok().filter(|top| source::is_tree(top)).with_context(|| {
@@ -59,8 +83,8 @@ impl Lab {
         let versions = manifest::read(&top.join("Cargo.lock"))?;
         check_name(&name, &versions)?;
 
-        let template = Template { dir: top.join("examples").join(example(kind)), top, kind };
-        let contents = template.files(&name, wappa)?;
+        let (crate_dir, main_type) = example(kind, template);
+        let contents = Example { dir: top.join(crate_dir), top, main_type }.files(&name, wappa)?;
         match fs::create_dir(dir) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                 bail!("{} exists already; choose another name, or remove it", dir.display())
@@ -99,24 +123,29 @@ fn check_name(name: &str, versions: &Table) -> Result<()> {
     bail!("the name {name} belongs to {owner}; choose another")
 }
 
-struct Template {
+struct Example {
     top: PathBuf,
     dir: PathBuf,
-    kind: Kind,
+    main_type: Option<&'static str>,
 }
 
-impl Template {
+impl Example {
     fn files(&self, name: &str, wappa: &Dependency) -> Result<Vec<(PathBuf, String)>> {
         let mut code = Vec::new();
         self.collect(Path::new("src"), &mut code)?;
-        self.collect(Path::new("tests"), &mut code)?;
-        let type_name = type_name(name, &code);
-        let word = example(self.kind);
+        if self.dir.join("tests").exists() {
+            self.collect(Path::new("tests"), &mut code)?;
+        }
+        let word = &*self.dir.file_name().unwrap_or_default().to_string_lossy();
+        let types = self.main_type.map(|old| (old, type_name(name, old, &code)));
         let (old_path, new_path) = (format!("{word}::"), format!("{}::", name.replace('-', "_")));
         let rename = |text: &str| {
+            let text = ["--fs examples/", "--fs "].iter().fold(text.to_owned(), |text, option| {
+                text.replace(&format!("{option}{word}"), "--fs .")
+            });
             let parts = text.split(&old_path).map(|it| it.replace(word, name));
             let text = parts.collect::<Vec<_>>().join(&new_path);
-            text.replace("TinyFs", &type_name)
+            types.iter().fold(text, |text, (old, new)| text.replace(old, new))
         };
         let mut files: Vec<_> =
             code.into_iter().map(|(path, text)| (path, rename(&text))).collect();
@@ -153,6 +182,15 @@ impl Template {
                 text += &format!("{package} = {}\n", self.relocate(how.clone(), wappa)?);
             }
         }
+        for (target, sections) in
+            example.get("target").and_then(Value::as_table).into_iter().flatten()
+        {
+            text += &format!("\n[target.'{target}'.dependencies]\n");
+            text += &sections
+                .get("dependencies")
+                .and_then(Value::as_table)
+                .map_or(String::new(), Table::to_string);
+        }
         Ok(
             text + "\n[profile.dev]\n# The tests take many thousands of steps.\nopt-level = 1\n\n[workspace]\n"
         )
@@ -181,13 +219,13 @@ fn read_text(path: &Path) -> Result<String> {
 }
 
 /// `my-logfs` becomes `MyLogFs`, unless the code has another use for that.
-fn type_name(name: &str, code: &[(PathBuf, String)]) -> String {
+fn type_name(name: &str, old: &str, code: &[(PathBuf, String)]) -> String {
     let words = name.strip_suffix("fs").unwrap_or(name).split(['-', '_']);
     let capitalized = words.filter_map(|word| word.split_at_checked(1));
     let stem: String = capitalized.map(|(first, rest)| first.to_uppercase() + rest).collect();
     let wanted = format!("{stem}Fs");
     let mut used = code.iter().flat_map(|(_, text)| text.split(|c: char| !c.is_alphanumeric()));
-    if wanted != "TinyFs" && used.any(|it| it == wanted) { format!("My{wanted}") } else { wanted }
+    if wanted != old && used.any(|it| it == wanted) { format!("My{wanted}") } else { wanted }
 }
 
 #[cfg(test)]
@@ -197,7 +235,8 @@ mod tests {
     #[test]
     fn a_type_is_named_after_the_project_and_clashes_with_nothing() {
         let code = [(PathBuf::new(), "use wappa::StatFs; struct TinyFs;".to_owned())];
-        let names = ["my-logfs", "a__b-", "fs", "tinyfs", "stat"].map(|it| type_name(it, &code));
+        let names =
+            ["my-logfs", "a__b-", "fs", "tinyfs", "stat"].map(|it| type_name(it, "TinyFs", &code));
         assert_eq!(names, ["MyLogFs", "ABFs", "Fs", "TinyFs", "MyStatFs"]);
     }
 
@@ -207,7 +246,7 @@ mod tests {
         let (url, rev) = ("file:///a \"b\"", "v1");
         let wappa = Dependency::Git { url: url.into(), rev: Some(rev.into()) };
         for (kind, name, api) in [(Kind::Fs, "a", "wappa"), (Kind::Sched, "b", "wappa-sched")] {
-            lab.new_project(kind, &top.path().join(name), &wappa).unwrap();
+            lab.new_project(kind, Template::Disk, &top.path().join(name), &wappa).unwrap();
             let manifest = manifest::read(&top.path().join(name).join("Cargo.toml")).unwrap();
             let keys = ["git", "rev"].map(|key| manifest["dependencies"][api][key].as_str());
             assert_eq!(keys, [Some(url), Some(rev)]);

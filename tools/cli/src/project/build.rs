@@ -6,8 +6,13 @@ use anyhow::{Result, ensure};
 use wappa_lab::{Headers, Kernel, Kind, Lab, Project};
 use wappa_os::report;
 
+use crate::mount::Host;
+
 #[derive(clap::Args)]
 pub struct Args {
+    /// Build only what this host needs: the server, or the modules [default: all that can run it].
+    #[arg(long = "host", value_enum, value_name = "HOST")]
+    hosts: Vec<Host>,
     /// Build the module for this kernel of the guest [default: each that can run it].
     #[arg(long, value_enum)]
     kernel: Vec<Kernel>,
@@ -29,7 +34,13 @@ pub fn run(args: Args) -> Result<()> {
 
     let mut kernels: Vec<_> = args.kernel.into_iter().map(Headers::Guest).collect();
     kernels.extend(args.headers.into_iter().map(Headers::At));
-    if kernels.is_empty() {
+    let is_for_kernel =
+        args.hosts.contains(&Host::Kernel) || args.hosts.is_empty() && !project.needs_std;
+    ensure!(
+        project.kind == Kind::Fs || is_for_kernel,
+        "a policy runs only in the kernel; leave out --host"
+    );
+    if kernels.is_empty() && is_for_kernel {
         let fitting = Kernel::ALL.into_iter().filter(|it| project.kind.runs_on(*it));
         kernels.extend(fitting.map(Headers::Guest));
     }
@@ -38,7 +49,9 @@ pub fn run(args: Args) -> Result<()> {
         let [_host, module] = project.build_modules(&lab, headers)?;
         show(&module)?;
     }
-    if project.kind == Kind::Fs {
+    let is_for_server =
+        args.hosts.is_empty() || args.hosts.iter().any(|&host| host != Host::Kernel);
+    if project.kind == Kind::Fs && is_for_server {
         show(&project.build_server(&lab, args.debug)?)?;
     }
     Ok(())

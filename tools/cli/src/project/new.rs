@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use wappa_lab::{Dependency, Kind, Lab};
+use wappa_lab::{Dependency, Kind, Lab, Template};
 use wappa_os::report;
 
 #[derive(clap::Args)]
@@ -15,6 +15,9 @@ pub struct Args {
     /// The new directory. Its last part names the crate and the kernel module.
     #[arg(value_name = "NAME")]
     dir: PathBuf,
+    /// What a file system starts as [default: disk].
+    #[arg(long, value_enum)]
+    template: Option<Template>,
     /// Depend on this checkout of Wappa [default: the source of this program].
     #[arg(long, value_name = "DIR")]
     path: Option<PathBuf>,
@@ -26,14 +29,23 @@ pub struct Args {
     rev: Option<String>,
 }
 
-pub fn run(Args { kind, dir, path, git, rev }: Args) -> Result<()> {
+pub fn run(Args { kind, dir, template, path, git, rev }: Args) -> Result<()> {
+    ensure!(
+        kind == Kind::Fs || template.is_none(),
+        "a scheduler has only one template; leave out --template"
+    );
     let lab = Lab::new()?;
     let wappa = match git {
         Some(url) => Dependency::Git { url, rev },
         None => Dependency::Path(path.unwrap_or_else(|| lab.source_dir().to_owned())),
     };
-    lab.new_project(kind, &dir, &wappa)?;
-    Ok(report::print([format!("made {}; go there, and run `wappa test`", dir.display())])?)
+    lab.new_project(kind, template.unwrap_or_default(), &dir, &wappa)?;
+    let options = match template {
+        Some(Template::Archive) => " --image FILE.zip",
+        Some(Template::Object) => " --image s3://BUCKET",
+        _ => "",
+    };
+    Ok(report::print([format!("made {}; go there, and run `wappa test{options}`", dir.display())])?)
 }
 
 /// Cargo takes neither a bare path nor `USER@HOST:PATH`, as git would.

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use wappa_lab::{Facts, Kernel, Kind, Lab, Payload, Project, VmOptions};
 use wappa_os::report;
+use wappa_server::source;
 
 use crate::mount::Host;
 use crate::{run, sched};
@@ -31,6 +32,9 @@ pub struct Args {
     /// The guest's kernel [default: stable, or latest for a scheduler].
     #[arg(long, value_enum)]
     kernel: Option<Kernel>,
+    /// Mount a copy of this image or directory, which something else has made, or this address.
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
     /// The options to mount or start it with, separated by commas.
     #[arg(short, long, value_name = "OPTS")]
     options: Vec<String>,
@@ -41,13 +45,17 @@ struct Trial {
     project: Project,
     kernel: Kernel,
     options: String,
+    image: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let project = Project::around(Path::new("."))?;
     let kernel = args.kernel.unwrap_or(project.kind.usual_kernel());
-    let trial = Trial { lab: Lab::new()?, project, kernel, options: args.options.join(",") };
-    let is_chosen = |host: &&Host| args.hosts.is_empty() || args.hosts.contains(host);
+    let image = args.image.as_deref().map(|image| source::absolute(image, &[])).transpose()?;
+    let trial = Trial { lab: Lab::new()?, project, kernel, options: args.options.join(","), image };
+    let is_possible = |host| host != Host::Kernel || !trial.project.needs_std;
+    let is_chosen =
+        |host: &&Host| args.hosts.is_empty() && is_possible(**host) || args.hosts.contains(host);
     let hosts: Vec<_> = Host::value_variants().iter().filter(is_chosen).copied().collect();
     if trial.project.kind == Kind::Sched {
         ensure!(
@@ -57,8 +65,10 @@ pub fn run(args: &Args) -> Result<()> {
         ensure!(kernel.has_sched_ext(), "that kernel has no sched_ext; leave out --kernel");
     }
 
-    step("the build for the kernel", || trial.project.check(&trial.lab).map(|()| true))?;
-    step("cargo test", || trial.project.passes_own_tests())?;
+    if hosts.contains(&Host::Kernel) {
+        step("the build for the kernel", || trial.project.check(&trial.lab).map(|()| true))?;
+    }
+    step("cargo test", || trial.project.passes_own_tests(&trial.lab))?;
     match trial.project.kind {
         Kind::Fs => trial.file_system(&hosts),
         Kind::Sched => step("a start in the guest", || trial.policy()),
@@ -75,7 +85,20 @@ impl Trial {
     fn file_system(&self, hosts: &[Host]) -> Result<()> {
         let server = self.project.build_server(&self.lab, false)?;
         let facts = self.project.facts(&self.lab)?;
-        if facts.needs_device {
+        match &self.image {
+            Some(image) if facts.needs_device || facts.needs_directory => {
+                ensure!(
+                    image.exists(),
+                    "there is no {}; give --image one that exists",
+                    image.display()
+                );
+            }
+            None if facts.needs_device && facts.is_read_only => {
+                bail!("{} cannot make an image of its own; give --image FILE", facts.name)
+            }
+            _ => {}
+        }
+        if facts.needs_device && self.image.is_none() {
             step("the crash explorer", || {
                 let mut explorer = Command::new(self.lab.crashtest_program(&self.project.dir)?);
                 succeeds(explorer.args(EXPLORATION).arg(format!("--options={}", self.options)))
@@ -92,10 +115,18 @@ impl Trial {
 
     fn mount(&self, host: Host, host_name: &str, server: &Path, facts: &Facts) -> Result<bool> {
         let wappa = if host == Host::Kernel { "wappa".into() } else { env::current_exe()? };
-        let needs_device = facts.needs_device.to_string();
-        let words = [host_name, &self.project.name, &facts.name, &needs_device, &self.options];
+        let storage = match facts {
+            Facts { needs_device: true, .. } => "device",
+            Facts { needs_directory: true, .. } => "directory",
+            _ => "other",
+        };
+        let words = [host_name, &self.project.name, &facts.name, storage, &self.options];
         let mut command = script(TRY_MOUNT, &words);
-        command.extend([wappa.into(), server.into()]);
+        command.extend([
+            wappa.into(),
+            server.into(),
+            self.image.clone().unwrap_or_default().into(),
+        ]);
         if host == Host::Kernel {
             return self.in_guest(command, Vec::new());
         } else if host == Host::Direct {
@@ -118,6 +149,12 @@ impl Trial {
         (machine.kernel, machine.timeout) = (self.kernel, Some(TRIAL_TIMEOUT));
         machine.take_turns = self.project.kind == Kind::Sched;
         machine.shares.push(self.project.dir.clone());
+        let image = self.image.as_deref().filter(|image| image.exists());
+        machine.shares.extend(
+            image
+                .and_then(|it| if it.is_dir() { Some(it) } else { it.parent() })
+                .map(PathBuf::from),
+        );
         let payload = Payload { wappa: Some(env::current_exe()?), helpers, modules };
         Ok(self.lab.run(&machine, &payload)? == 0)
     }

@@ -1,12 +1,12 @@
 #!/bin/sh
 # Mounts a file system on one host, and reads all of it. If it is writable, a file must keep its
-# contents, and on a device must do so until the next mount.
+# contents, and on a device or a directory must do so until the next mount.
 set -eu
-host=$1 module=$2 type=$3 needs_device=$4 options=$5 wappa=$6 server=$7
+host=$1 module=$2 type=$3 storage=$4 options=$5 wappa=$6 server=$7 given=$8
 export LC_ALL=C
 
 scratch=$(mktemp -d -t wappa-trial.XXXXXX)
-image=none dir=$scratch/mnt is_mounted=false
+image=${given:-none} dir=$scratch/mnt is_mounted=false
 
 # Nothing is removed through a mount that is left.
 clean_up() {
@@ -36,22 +36,29 @@ if [ "$host" = kernel ]; then
 	fs=$type
 fi
 mkdir "$dir"
-if $needs_device; then
+if [ "$storage" != other ]; then
 	image=$scratch/image
-	"$wappa" mkfs "$image" --size 256M --fs "$server" >/dev/null
+	if [ -n "$given" ]; then
+		cp -a --no-preserve=ownership "$(realpath "$given")" "$image"
+		chmod u+w "$image"
+	elif [ "$storage" = directory ]; then
+		mkdir "$image"
+	else
+		"$wappa" mkfs "$image" --size 256M --fs "$server" >/dev/null
+	fi
 fi
 mount_it
 as_client find "$dir" -type f -exec cat {} + >/dev/null
 
 head -c 300000 /dev/urandom >"$scratch/data"
-if complaint=$(as_client dd if="$scratch/data" of="$dir/trial" bs=10000 conv=fsync status=none 2>&1); then
-	as_client cmp "$scratch/data" "$dir/trial"
-	if $needs_device; then
+if complaint=$(as_client dd if="$scratch/data" of="$dir/wappa-trial" bs=10000 conv=excl,fsync status=none 2>&1); then
+	as_client cmp "$scratch/data" "$dir/wappa-trial"
+	if [ "$storage" != other ]; then
 		unmount_it
 		mount_it
-		as_client cmp "$scratch/data" "$dir/trial"
+		as_client cmp "$scratch/data" "$dir/wappa-trial"
 	fi
-	as_client rm "$dir/trial"
+	as_client rm "$dir/wappa-trial"
 else
 	case $complaint in
 	*"Read-only file system") echo "$type is read-only" ;;

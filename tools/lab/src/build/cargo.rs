@@ -1,7 +1,7 @@
 //! Running Cargo, and saying what to do about the mistakes that newcomers make.
 
 use std::env;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -9,8 +9,11 @@ use anyhow::{Result, bail};
 
 use crate::tool;
 
-const NO_STD: &str = "the kernel has no `std`, so keep #![no_std], use `core`, `alloc` and Wappa's \
-                      services in its place, and give dependencies `default-features = false`";
+const MIN_COLUMNS: u16 = 40;
+
+pub const NO_STD: &str = "the kernel has no `std`, so keep #![no_std], use `core`, `alloc` and Wappa's \
+                      services in its place, and give dependencies `default-features = false`; or \
+                      remove #![no_std], for a file system that runs only in a server";
 
 /// What the compiler says, and the remedy. The first that fits is given.
 const REMEDIES: &[(&[&str], &str)] = &[
@@ -35,17 +38,39 @@ pub fn command(dir: &Path) -> Command {
     command
 }
 
-/// Runs a build and shows its messages. If it fails, the error is the remedy.
+/// Runs a build and shows its messages, on a terminal with its progress. If it fails, the error is
+/// the remedy.
 pub fn compile(cargo: &mut Command) -> Result<()> {
-    if io::stderr().is_terminal() && env::var_os("NO_COLOR").is_none() {
-        cargo.arg("--color=always");
+    match rustix::termios::tcgetwinsize(io::stderr()) {
+        Ok(terminal) => {
+            cargo.env("CARGO_TERM_PROGRESS_WHEN", "always");
+            cargo.env("CARGO_TERM_PROGRESS_WIDTH", terminal.ws_col.max(MIN_COLUMNS).to_string());
+            cargo.args(env::var_os("NO_COLOR").is_none().then_some("--color=always"))
+        }
+        Err(_) => cargo.arg("--quiet"),
+    };
+    let mut child =
+        cargo.stderr(Stdio::piped()).spawn().map_err(|error| tool::not_started(cargo, error))?;
+    let mut messages = Vec::new();
+    // The progress bar ends with a carriage return, and other lines with a line feed.
+    for part in child.stderr.take().into_iter().flat_map(|it| BufReader::new(it).split(b'\r')) {
+        let part = [&part?[..], b"\r"].concat();
+        let lines = part.split_inclusive(|&byte| byte == b'\n');
+        for line in lines.filter(|line| !is_routine(line) && *line != b"\r") {
+            io::stderr().write_all(line)?;
+            messages.extend_from_slice(line);
+        }
     }
-    let output = cargo.output().map_err(|error| tool::not_started(cargo, error))?;
-    io::stderr().write_all(&output.stderr)?;
-    if !output.status.success() {
-        bail!(remedy(&String::from_utf8_lossy(&output.stderr)));
+    if !child.wait()?.success() {
+        bail!(remedy(&String::from_utf8_lossy(&messages)));
     }
     Ok(())
+}
+
+/// Whether Cargo says this even when it has nothing to do.
+fn is_routine(line: &[u8]) -> bool {
+    let line = String::from_utf8_lossy(line);
+    ["    Finished", "     Locking", "      Adding"].iter().any(|word| line.contains(word))
 }
 
 fn remedy(messages: &str) -> &'static str {

@@ -14,6 +14,7 @@
 //!
 //! ID is the package's name and a digest of its path, so two versions can be built side by side.
 
+mod call_graph;
 pub(crate) mod cargo;
 mod checks;
 mod dkms;
@@ -53,9 +54,10 @@ const KERNEL: KernelHost = KernelHost {
     sources: |top| Sources::from_dir(&top.join(HOST_SOURCES)),
 };
 
+const SERVER_HOST: Host = file_system_host("wappa-server", "hosts/server");
 const SERVER: Program = Program {
     kind: "server",
-    host: file_system_host("wappa-server", "hosts/server"),
+    host: SERVER_HOST,
     main: "wappa_server::main(declaration)",
     opt_level: 3,
 };
@@ -63,7 +65,9 @@ pub(crate) const DEBUG_SERVER: Program = Program { kind: "debug-server", opt_lev
 /// Prints what the declaration says. With the server's host, it needs nothing more compiled.
 pub(crate) const FACTS: Program = Program {
     kind: "description",
-    main: r#"print!("{} {}", declaration.needs_device(), declaration.name()); 0.into()"#,
+    main: r#"let (it, directories) = (declaration, declaration.max_directories());
+        print!("{} {} {} {}", it.needs_device(), directories > 0, it.is_read_only(), it.name());
+        0.into()"#,
     ..SERVER
 };
 const CRASHTEST: Program = Program {
@@ -85,8 +89,7 @@ impl Lab {
     /// that it needs, and of its module.
     ///
     /// The crate must export `pub static FILE_SYSTEM: wappa::Declaration`. The build fails on
-    /// `unsafe`, on a large stack frame and on a writable static outside Wappa's
-    /// services.
+    /// `unsafe`, on too deep a stack, and on a static that could point into a mount's memory.
     pub fn file_system_modules(
         &self,
         crate_dir: &Path,
@@ -147,7 +150,7 @@ impl Lab {
             return Ok(path);
         }
         let mut cargo = cargo::command(&self.source);
-        cargo.args(["build", "--release", "--locked", "--quiet", "--package", package]);
+        cargo.args(["build", "--release", "--locked", "--package", package]);
         cargo.arg("--target-dir").arg(&self.target).env_remove("CARGO_BUILD_TARGET");
         cargo::compile(&mut cargo).map(|()| path)
     }

@@ -46,7 +46,7 @@ const FROM_KERNEL: [&str; 5] = ["memcpy", "memmove", "memset", "memcmp", "bcmp"]
 /// Folds the section of each function and variable into the four that a module usually has. A
 /// relocatable link makes no `__start_` and `__stop_` symbols by itself. objtool accepts only the
 /// entry or the end of a function for those, so the start skips the first function's padding.
-const LINKER_SCRIPT: &str = "SECTIONS {
+pub const LINKER_SCRIPT: &str = "SECTIONS {
     /DISCARD/ : { *(.eh_frame .llvmbc .llvmcmd __patchable_function_entries) }
     .text : {
         *(.text .text.*)
@@ -74,11 +74,11 @@ pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
     let wrapper_crate = wrapper.name.replace('-', "_");
     let archive = lab.build_dir().join(format!("cargo/{TARGET}/release/lib{wrapper_crate}.a"));
     let built_at = archive.metadata()?.modified()?;
-    let digest = files::digest((built_at, LINKER_SCRIPT, FROM_KERNEL, checks::MAX_FRAME_BYTES));
+    let digest = files::digest((built_at, LINKER_SCRIPT, FROM_KERNEL, checks::LIMITS));
     if !files::holds(&stamp, &digest) {
         let linked = wrapper.dir.join("linked.o");
         link(&archive, &linked)?;
-        checks::enforce(&files::read(&linked)?, &wrapper_crate)
+        checks::enforce(&linked, &wrapper_crate, &hosted.dir)
             .with_context(|| format!("{name} cannot run in the kernel"))?;
         hide_symbols(&linked, &object)?;
         files::update(&stamp, digest)?;
@@ -91,6 +91,7 @@ pub fn clippy(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<()> {
     // Cargo lints only the members of a workspace, and the crates of interest are the wrapper's
     // dependencies. So clippy stands in for rustc everywhere; Cargo silences it on foreign crates.
     let mut check = kernel_cargo(lab, &wrapper, "check")?;
+    check.arg("--quiet");
     let flags = [RUSTFLAGS, &["-Dwarnings"]].concat().join("\x1f");
     check.env("RUSTC_WRAPPER", "clippy-driver").env("CARGO_ENCODED_RUSTFLAGS", flags);
     ensure!(
@@ -122,7 +123,7 @@ fn link(archive: &Path, linked: &Path) -> Result<()> {
 
 fn hide_symbols(linked: &Path, object: &Path) -> Result<()> {
     let mut objcopy = Command::new("objcopy");
-    objcopy.args(["--keep-global-symbol", ENTRY, "--remove-section=.stack_sizes"]);
+    objcopy.args(["--keep-global-symbol", ENTRY, "--remove-section=.stack_sizes", "--strip-debug"]);
     objcopy.args(FROM_KERNEL.map(|name| format!("--redefine-sym=__wrap_{name}={name}")));
     tool::output(objcopy.arg(linked).arg(object)).map(drop)
 }

@@ -10,7 +10,7 @@ use anyhow::Result;
 use toml::Value;
 
 use super::hosted::HostedCrate;
-use super::{cargo, versions};
+use super::{SERVER_HOST, cargo, versions};
 use crate::{Lab, files, manifest};
 
 /// One of Wappa's crates that runs a hosted one.
@@ -66,11 +66,12 @@ impl HostedCrate {
         let (krate, declaration) = (host.package.replace('-', "_"), host.declaration);
         let source = format!("#![no_std]\n{krate}::module!(hosted::{declaration});\n");
         let mut settings = MODULE_SETTINGS.to_owned();
-        // This holds even if the author takes the attribute out.
+        // The first holds even if the author takes the attribute out. A refusal names a line by the second.
         if !self.is_built_in() {
-            settings += &self.own_profile("rustflags = [\"-Funsafe-code\"]");
+            settings +=
+                &self.own_profile("rustflags = [\"-Funsafe-code\"]\ndebug = \"line-tables-only\"");
         }
-        self.wrap(lab, "module", host, &source, |packages, _| {
+        self.wrap(lab, "module", &[host], &source, |packages, _| {
             format!("cargo-features = [\"profile-rustflags\"]\n{packages}{settings}")
         })
     }
@@ -82,7 +83,10 @@ impl HostedCrate {
             host.declaration
         );
         let own = self.own_profile(&format!("debug = true\nopt-level = {opt_level}"));
-        self.wrap(lab, kind, host, &source, |packages, name| {
+        // With the server's crates in each program, their features agree, and they are built once.
+        let hosts =
+            if host.package == SERVER_HOST.package { &[host][..] } else { &[host, &SERVER_HOST] };
+        self.wrap(lab, kind, hosts, &source, |packages, name| {
             format!("{packages}\n[[bin]]\nname = \"{name}\"\npath = \"root.rs\"\n{PROGRAM_SETTINGS}{own}")
         })
     }
@@ -96,25 +100,29 @@ impl HostedCrate {
         &self,
         lab: &Lab,
         kind: &str,
-        host: &Host,
+        hosts: &[&Host],
         source: &str,
         complete: impl Fn(&str, &str) -> String,
     ) -> Result<Wrapper> {
         let name = format!("{}-{kind}", self.id);
         let dir = lab.build_dir().join("crates").join(&name);
         let lock = files::lock(&dir)?;
-        let packages = format!(
+        let mut packages = format!(
             "[workspace]\n\n\
              [package]\nname = \"{name}\"\nedition = \"2024\"\n\n\
              [dependencies]\n\
-             hosted = {{ package = \"{}\", path = {} }}\n\
-             {} = {}\n{}",
+             hosted = {{ package = \"{}\", path = {} }}\n",
             self.name,
             manifest::path_value(&self.dir)?,
-            host.package,
-            Value::from(versions::dependency(self, host.dir)?),
-            versions::patches(self)?,
         );
+        for host in hosts {
+            packages += &format!(
+                "{} = {}\n",
+                host.package,
+                Value::from(versions::dependency(self, host.dir)?)
+            );
+        }
+        packages += &versions::patches(self)?;
         files::update(&dir.join("Cargo.toml"), complete(&packages, &name))?;
         files::update(&dir.join("root.rs"), source)?;
 
@@ -132,7 +140,7 @@ impl Wrapper {
     /// A Cargo command for this crate's release build, with the hosted crate's registries.
     pub fn cargo(&self, subcommand: &str, target_dir: &Path) -> Command {
         let mut command = cargo::command(&self.hosted_dir);
-        command.args([subcommand, "--release", "--quiet", "--target-dir"]).arg(target_dir);
+        command.args([subcommand, "--release", "--target-dir"]).arg(target_dir);
         command.arg("--manifest-path").arg(self.dir.join("Cargo.toml"));
         command.env_remove("CARGO_BUILD_TARGET");
         command
