@@ -78,6 +78,8 @@ fn ops() -> Vec<Op<'static>> {
         Op::Counters,
         Op::Thaw,
         Op::CopyFileRange { from: dir, span, to: ino, offset: 8 },
+        Op::Caching { ino, handle },
+        Op::Poll { ino, handle },
     ]
 }
 
@@ -103,6 +105,8 @@ fn results() -> Vec<Result<Reply>> {
         Reply::Mapping(Mapping::new(Span::new(0, 4096), Extent::Unwritten(8192))),
         Reply::Private(vec![PrivateItem { key: 1, value: vec![2] }]),
         Reply::Counters(vec![("commits".into(), 3)]),
+        Reply::Caching(Caching::Uncached),
+        Reply::Ready(Ready::READ),
     ];
     replies.into_iter().map(Ok).chain([Err(Errno::EUCLEAN)]).collect()
 }

@@ -61,7 +61,10 @@ pub const UNRESERVE: Op = 55;
 pub const WRITTEN: Op = 56;
 pub const WRITE_FAILED: Op = 57;
 pub const COPY_FILE_RANGE: Op = 58;
-pub const OPS: Op = 59;
+pub const CACHING: Op = 59;
+pub const POLL: Op = 60;
+pub const BACKING_FILE: Op = 61;
+pub const OPS: Op = 62;
 pub type Op = u32;
 pub const FEATURE_XATTRS: BindgenTy1 = 1;
 pub const FEATURE_INODE_FLAGS: BindgenTy1 = 2;
@@ -71,58 +74,69 @@ pub const FEATURE_ACCESS: BindgenTy1 = 16;
 pub const FEATURE_LOCKS: BindgenTy1 = 32;
 pub const FEATURE_EXPORT: BindgenTy1 = 64;
 pub const FEATURE_COPY_ON_WRITE: BindgenTy1 = 256;
+pub const FEATURE_OPEN_FILES: BindgenTy1 = 512;
+pub const FEATURE_BACKING_FILES: BindgenTy1 = 1024;
+pub const FEATURE_OWN_TIMES: BindgenTy1 = 2048;
 pub type BindgenTy1 = u32;
 pub const LACKS_CHANGES: BindgenTy2 = 1;
 pub const LACKS_DATA_WRITES: BindgenTy2 = 2;
 pub const LACKS_TRUST: BindgenTy2 = 4;
 pub type BindgenTy2 = u32;
-pub const ATIME: BindgenTy3 = 0;
-pub const MTIME: BindgenTy3 = 1;
-pub const CTIME: BindgenTy3 = 2;
-pub const TIMES: BindgenTy3 = 3;
+pub const ON_DIRECTORY: BindgenTy3 = 8;
+pub const ON_DIRECTORIES: BindgenTy3 = 16;
 pub type BindgenTy3 = u32;
-pub const SET_MODE: BindgenTy4 = 8;
-pub const SET_UID: BindgenTy4 = 16;
-pub const SET_GID: BindgenTy4 = 32;
-pub const SET_SIZE: BindgenTy4 = 64;
-pub const SET_FLAGS: BindgenTy4 = 128;
+pub const CACHE_AS_CONFIGURED: BindgenTy4 = 0;
+pub const CACHE_KEEP: BindgenTy4 = 1;
+pub const CACHE_REFRESH: BindgenTy4 = 2;
+pub const CACHE_NONE: BindgenTy4 = 3;
 pub type BindgenTy4 = u32;
-pub const OPEN_READ: BindgenTy5 = 1;
-pub const OPEN_WRITE: BindgenTy5 = 2;
-pub const OPEN_APPEND: BindgenTy5 = 4;
-pub const OPEN_DIRECT: BindgenTy5 = 8;
-pub const OPEN_EXECUTE: BindgenTy5 = 16;
+pub const ATIME: BindgenTy5 = 0;
+pub const MTIME: BindgenTy5 = 1;
+pub const CTIME: BindgenTy5 = 2;
+pub const TIMES: BindgenTy5 = 3;
 pub type BindgenTy5 = u32;
-pub const RENAME_REPLACE: BindgenTy6 = 0;
-pub const RENAME_NOREPLACE: BindgenTy6 = 1;
-pub const RENAME_EXCHANGE: BindgenTy6 = 2;
+pub const SET_MODE: BindgenTy6 = 8;
+pub const SET_UID: BindgenTy6 = 16;
+pub const SET_GID: BindgenTy6 = 32;
+pub const SET_SIZE: BindgenTy6 = 64;
+pub const SET_FLAGS: BindgenTy6 = 128;
 pub type BindgenTy6 = u32;
-pub const XATTR_EITHER: BindgenTy7 = 0;
-pub const XATTR_CREATE: BindgenTy7 = 1;
-pub const XATTR_REPLACE: BindgenTy7 = 2;
+pub const OPEN_READ: BindgenTy7 = 1;
+pub const OPEN_WRITE: BindgenTy7 = 2;
+pub const OPEN_APPEND: BindgenTy7 = 4;
+pub const OPEN_DIRECT: BindgenTy7 = 8;
+pub const OPEN_EXECUTE: BindgenTy7 = 16;
 pub type BindgenTy7 = u32;
-pub const LOCK_READ: BindgenTy8 = 0;
-pub const LOCK_WRITE: BindgenTy8 = 1;
-pub const LOCK_NONE: BindgenTy8 = 2;
+pub const RENAME_REPLACE: BindgenTy8 = 0;
+pub const RENAME_NOREPLACE: BindgenTy8 = 1;
+pub const RENAME_EXCHANGE: BindgenTy8 = 2;
 pub type BindgenTy8 = u32;
-pub const FALLOC_KEEP_SIZE: BindgenTy9 = 1;
-pub const FALLOC_PUNCH: BindgenTy9 = 2;
-pub const FALLOC_ZERO: BindgenTy9 = 4;
+pub const XATTR_EITHER: BindgenTy9 = 0;
+pub const XATTR_CREATE: BindgenTy9 = 1;
+pub const XATTR_REPLACE: BindgenTy9 = 2;
 pub type BindgenTy9 = u32;
-pub const HOLE: BindgenTy10 = 0;
-pub const DELAYED: BindgenTy10 = 1;
-pub const UNWRITTEN: BindgenTy10 = 2;
-pub const DATA: BindgenTy10 = 3;
-pub const INLINE: BindgenTy10 = 4;
+pub const LOCK_READ: BindgenTy10 = 0;
+pub const LOCK_WRITE: BindgenTy10 = 1;
+pub const LOCK_NONE: BindgenTy10 = 2;
 pub type BindgenTy10 = u32;
-pub const IO_READ: BindgenTy11 = 0;
-pub const IO_WRITE: BindgenTy11 = 1;
-pub const IO_WRITE_THROUGH: BindgenTy11 = 2;
+pub const FALLOC_KEEP_SIZE: BindgenTy11 = 1;
+pub const FALLOC_PUNCH: BindgenTy11 = 2;
+pub const FALLOC_ZERO: BindgenTy11 = 4;
 pub type BindgenTy11 = u32;
-pub const LOG_ERROR: BindgenTy12 = 0;
-pub const LOG_WARNING: BindgenTy12 = 1;
-pub const LOG_INFO: BindgenTy12 = 2;
+pub const HOLE: BindgenTy12 = 0;
+pub const DELAYED: BindgenTy12 = 1;
+pub const UNWRITTEN: BindgenTy12 = 2;
+pub const DATA: BindgenTy12 = 3;
+pub const INLINE: BindgenTy12 = 4;
 pub type BindgenTy12 = u32;
+pub const IO_READ: BindgenTy13 = 0;
+pub const IO_WRITE: BindgenTy13 = 1;
+pub const IO_WRITE_THROUGH: BindgenTy13 = 2;
+pub type BindgenTy13 = u32;
+pub const LOG_ERROR: BindgenTy14 = 0;
+pub const LOG_WARNING: BindgenTy14 = 1;
+pub const LOG_INFO: BindgenTy14 = 2;
+pub type BindgenTy14 = u32;
 #[repr(C)]
 pub struct Request {
     pub instance: *mut ::core::ffi::c_void,
@@ -133,6 +147,13 @@ pub struct Request {
     pub uid: u32,
     pub gid: u32,
     pub pid: u32,
+}
+pub const HAS_HANDLE: BindgenTy15 = 65536;
+pub type BindgenTy15 = u32;
+#[repr(C)]
+pub struct FileRequest {
+    pub request: Request,
+    pub handle: u64,
 }
 #[repr(C)]
 pub struct Bytes {
@@ -320,6 +341,12 @@ pub struct Extent {
 pub struct Closing {
     pub handle: u64,
     pub flags: u64,
+}
+#[repr(C)]
+pub struct BackingFile {
+    pub handle: u64,
+    pub ino: u64,
+    pub directory: u32,
 }
 #[repr(C)]
 pub struct Process {
