@@ -6,8 +6,8 @@ set -eu
 
 build="binutils clang dpkg-dev gcc libc6-dev libelf-dev linux-libc-dev make pkg-config zlib1g-dev"
 lab="ca-certificates debian-archive-keyring gpg mmdebstrap mount qemu-system-x86 uidmap"
-tests="acl attr e2fsprogs fuse3 gdb git inotify-tools libc6-i386 libleveldb-dev perl rocksdb-tools"
-tests="$tests rust-coreutils shellcheck sqlite3 unzip xz-utils zip $*"
+tests="acl attr bindfs e2fsprogs fuse-zip fuse3 gdb git inotify-tools libc6-i386 libleveldb-dev perl"
+tests="$tests rocksdb-tools rust-coreutils shellcheck sqlite3 unzip xz-utils zip $*"
 
 fail() {
 	echo "install-deps: $*" >&2

@@ -9,6 +9,9 @@ step "bad arguments"
 refused 'no workload or subject "creat"' wappa bench --only creat
 refused 'add --host fuse' wappa bench --only bindfs
 refused 'this run boots none' wappa bench --host fuse --kernel latest
+refused 'apart' wappa bench --only ext4,zipfs
+refused 'add --host fuse' wappa bench --only bucket-list
+refused '--server is for' wappa bench --server /bin/true
 refused 'too small' wappa bench --scale full
 
 step "the kernel host, in a guest that the command boots"
@@ -23,6 +26,12 @@ cmp table saved/table.md
 grep -q polyline saved/upgrades.svg
 flushes=$(awk -F '|' '$2 ~ /append-fsync/ { print $7 }' table)
 ((flushes >= 500)) || fail "500 fsyncs made only $flushes flushes"
+
+step "file systems on a directory and on an archive, in the kernel"
+wappa bench --clock wall --rounds 1 --only overlayfs,dirfs,untar,git-status | tee table
+same "rows with a rate" "$(grep -Ec '\| (overlayfs|dirfs) +\| +[0-9]' table)" 4
+wappa bench --clock wall --rounds 1 --only archive-read | tee table
+same "rows with a rate" "$(grep -Ec '\| (fuse-zip|zipfs) +\| +[0-9]' table)" 2
 
 on_a_device() {
     local bench=(wappa bench --host fuse --rounds 1 --only 'append-fsync,crash-p99,ext4,wappafs' --json)

@@ -15,7 +15,7 @@ use crate::workloads::Sources;
 /// writer is throttled.
 const MEMORY_MIB: u32 = 3072;
 
-pub fn measure(plan: &Plan, sources: Option<&Sources>, payload: &Payload) -> Result<Vec<Run>> {
+pub fn measure(plan: &Plan, sources: Option<&Sources>, mut payload: Payload) -> Result<Vec<Run>> {
     let options = plan.options;
     let clocks = match options.clock {
         Some(clock) => vec![clock],
@@ -23,6 +23,14 @@ pub fn measure(plan: &Plan, sources: Option<&Sources>, payload: &Payload) -> Res
         None => vec![Clock::Icount, Clock::Wall],
     };
     let (lab, outbox) = (Lab::new()?, tempfile::tempdir()?);
+    if let Some(example) = plan.example() {
+        let (dir, kernel) = (lab.source_dir().join(example), options.kernel.unwrap_or_default());
+        for module in lab.file_system_modules(&dir, kernel)? {
+            if payload.modules.iter().all(|it| it.file_name() != module.file_name()) {
+                payload.modules.push(module);
+            }
+        }
+    }
     let outbox_path = outbox.path().canonicalize()?;
     let result = outbox_path.join("result.json");
     let mut runs = Vec::new();
@@ -40,7 +48,8 @@ pub fn measure(plan: &Plan, sources: Option<&Sources>, payload: &Payload) -> Res
         let mut machine = VmOptions::new(command);
         machine.shares.extend(sources.map(|Sources(dir)| dir.clone()));
         let packages = plan.scripts().flat_map(|script| script.needs.packages);
-        machine.packages.extend(packages.map(|&name| name.to_owned()));
+        let peers = plan.subjects.iter().filter_map(|subject| subject.package());
+        machine.packages.extend(packages.copied().chain(peers).map(str::to_owned));
         // A freeze waits for RCU, which would add 32 idle milliseconds to every short phase.
         machine.append.push("rcupdate.rcu_expedited=1".into());
         machine.kernel = options.kernel.unwrap_or_default();
@@ -52,7 +61,7 @@ pub fn measure(plan: &Plan, sources: Option<&Sources>, payload: &Payload) -> Res
             Clock::Icount => "booting the guest to count instructions",
             Clock::Wall => "booting the guest to take wall-clock times",
         });
-        ensure!(lab.run(&machine, payload)? == 0, "the run in the guest failed, as shown above");
+        ensure!(lab.run(&machine, &payload)? == 0, "the run in the guest failed, as shown above");
         if !options.profile {
             let report = serde_json::from_slice::<Report>(&fs::read(&result)?);
             runs.extend(report.context("cannot read the guest's results")?.runs);

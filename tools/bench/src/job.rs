@@ -11,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use wappa_os::report;
 
 use crate::device::Device;
+use crate::inputs::Inputs;
 use crate::options::{Options, Plan};
 use crate::results::Sample;
-use crate::subject::{Kind, Subject};
+use crate::subject::Subject;
 use crate::trial::Trial;
 use crate::workloads::{ClientTask, Contents, Sources};
 use crate::{cpu, program, rounds};
@@ -42,8 +43,8 @@ impl Job {
         cpu::adopt_orphans()?;
         let (plan, device) = (Plan::new(options)?, Device::open(&device, None)?);
         let (contents, interrupted) = (Contents::fresh(), rounds::catch_interruption()?);
-        let samples =
-            Trial::run(&plan, subject, &device, &contents, sources.as_ref(), &interrupted);
+        let inputs = Inputs::of(sources.as_ref());
+        let samples = Trial::run(&plan, subject, &device, &contents, &inputs, &interrupted);
         Ok(report::print([serde_json::to_string(&samples.context(subject.name)?)?])?)
     }
 }
@@ -55,7 +56,7 @@ pub fn run_trial(
     sources: Option<&Sources>,
 ) -> Result<Vec<Sample>> {
     let mut command = program::wappa()?;
-    if let Kind::Wappafs(..) = subject.kind {
+    if subject.file_system().is_some() {
         command.args(["run", "--"]).arg(env::current_exe()?);
     }
     let (device, sources) = (device.path().into(), sources.map(|Sources(dir)| dir.clone()));

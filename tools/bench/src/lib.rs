@@ -13,12 +13,14 @@ mod cpu;
 mod device;
 mod direct;
 mod guest;
+mod inputs;
 mod job;
 mod options;
 mod profile;
 mod program;
 mod results;
 mod rounds;
+mod store;
 mod subject;
 mod table;
 mod trial;
@@ -37,6 +39,7 @@ use crate::job::Job;
 pub use crate::options::Options;
 use crate::options::{Host, Plan};
 use crate::results::Report;
+use crate::subject::Source;
 use crate::workloads::Sources;
 
 /// Measures what `options` ask for, and prints the result.
@@ -58,7 +61,7 @@ pub fn run(options: &Options, payload: impl FnOnce(Kernel) -> Result<Payload>) -
         vec![rounds::describe(&plan, options.rounds, unmounted::measure(options.rounds)?)?]
     } else if plan.needs_guest() {
         let payload = payload(options.kernel.unwrap_or_default())?;
-        guest::measure(&plan, sources(&plan, scratch.path())?.as_ref(), &payload)?
+        guest::measure(&plan, sources(&plan, scratch.path())?.as_ref(), payload)?
     } else {
         rounds::check_ready(&plan)?;
         vec![rounds::measure(&plan, sources(&plan, scratch.path())?.as_ref())?]
@@ -81,7 +84,8 @@ fn sources(plan: &Plan, scratch: &Path) -> Result<Option<Sources>> {
         Some(given) => path::absolute(given)?,
         None => Lab::new()?.linux_source()?,
     };
-    Sources::prepare(&dir, &tarball, plan.scale.sizes()).map(Some)
+    let is_zipped = plan.source() == Source::Archive;
+    Sources::prepare(&dir, &tarball, plan.scale.sizes(), is_zipped).map(Some)
 }
 
 fn publish(options: &Options, report: &Report) -> Result<()> {

@@ -9,7 +9,7 @@ use wappa_lab::Kernel;
 use wappa_os::report;
 
 use crate::program;
-use crate::subject::{self, Subject};
+use crate::subject::{self, Source, Subject};
 use crate::workloads::{self, SCRIPTS, Scale, Script, Workload};
 
 /// The arguments of `wappa bench`.
@@ -68,6 +68,10 @@ pub struct Options {
     /// A tarball of Linux, for the workloads on a source tree [default: Debian's, through the lab].
     #[arg(long, value_name = "TARBALL")]
     pub(crate) source: Option<PathBuf>,
+
+    /// With --host fuse, the server program of zipfs or objectfs [default: built from Wappa's source].
+    #[arg(long, value_name = "PROGRAM")]
+    pub(crate) server: Option<PathBuf>,
 
     /// In place of figures, show where each timed phase spends its time. Needs perf.
     #[arg(long, conflicts_with_all = ["json", "rounds", "out"])]
@@ -152,7 +156,9 @@ impl<'a> Plan<'a> {
                 is_plain && options.device.is_none(),
                 "--host none takes only --rounds, --json and --out"
             );
-        } else if !plan.needs_guest() && plan.workloads.len() == suitable(options.host).count() {
+        } else if !plan.needs_guest()
+            && plan.workloads.iter().copied().eq(suitable(options.host, Source::Disk))
+        {
             plan.leave_out_the_uninstalled();
         }
         if options.host == Host::Direct {
@@ -172,11 +178,24 @@ impl<'a> Plan<'a> {
             !matches!(medium, Medium::RamDisk) || scale == Scale::Small,
             "the guest's RAM disk is too small for this --scale; give a --device"
         );
+        ensure!(
+            options.server.is_none() || (options.host == Host::Fuse && plan.example().is_some()),
+            "--server is for zipfs and objectfs with --host fuse; leave it out"
+        );
         Ok(plan)
     }
 
     pub fn needs_guest(&self) -> bool {
         matches!(self.medium, Medium::RamDisk) && !in_guest()
+    }
+
+    /// All the subjects have the same.
+    pub fn source(&self) -> Source {
+        self.subjects.first().map_or(Source::Disk, |subject| subject.source())
+    }
+
+    pub fn example(&self) -> Option<&'static str> {
+        self.subjects.iter().find_map(|subject| subject.example())
     }
 
     pub fn includes(&self, workload: &Workload) -> bool {
@@ -207,21 +226,41 @@ fn in_guest() -> bool {
     env::var_os("WAPPA_VM").is_some()
 }
 
-fn suitable(host: Host) -> impl Iterator<Item = &'static Workload> {
+fn suitable(host: Host, source: Source) -> impl Iterator<Item = &'static Workload> {
     let scripts = SCRIPTS.iter().filter(move |it| host == Host::Direct || !it.needs.direct_host);
+    let scripts = scripts.filter(move |it| it.needs.source == source);
     scripts.flat_map(|script| script.workloads.iter().copied())
+}
+
+/// That of the first subject named, or else of the first workload.
+fn source_of(only: &[String]) -> Source {
+    let of_subject = |name| Some(subject::ALL.iter().find(|it| it.name == name)?.source());
+    let of_workload = |name| {
+        let has_it = |script: &&Script| script.workloads.iter().any(|it| fits(name, it.name));
+        Some(SCRIPTS.iter().find(has_it)?.needs.source)
+    };
+    let mut names = only.iter().map(String::as_str);
+    let found = names.clone().find_map(of_subject).or_else(|| names.find_map(of_workload));
+    found.unwrap_or(Source::Disk)
 }
 
 /// Naming no subject means the usual ones, and naming no workload means all.
 fn choose(host: Host, only: &[String]) -> Result<(Vec<&'static Subject>, Vec<&'static Workload>)> {
     let is_named = |workload: &&Workload| only.iter().any(|name| fits(name, workload.name));
-    let mut chosen: Vec<_> = suitable(host).filter(is_named).collect();
+    let source = source_of(only);
+    let mut chosen: Vec<_> = suitable(host, source).filter(is_named).collect();
     let mut subjects = Vec::new();
     for name in only.iter().filter(|name| chosen.iter().all(|workload| !fits(name, workload.name)))
     {
-        let needs_direct_host = workloads::all().any(|workload| fits(name, workload.name));
+        let needs_direct_host = suitable(Host::Direct, source).any(|it| fits(name, it.name));
         ensure!(!needs_direct_host, "{name} is for the direct host; add --host direct");
-        let Some(subject) = subject::ALL.iter().find(|subject| subject.name == name) else {
+        let subject = subject::ALL.iter().find(|subject| subject.name == name);
+        ensure!(
+            subject.is_none_or(|subject| subject.source() == source)
+                && workloads::all().all(|workload| !fits(name, workload.name)),
+            "{name} does not go with the other names; measure disks, archives and buckets apart"
+        );
+        let Some(subject) = subject else {
             bail!("there is no workload or subject {name:?}; `wappa bench --help` lists them");
         };
         ensure!(
@@ -236,10 +275,15 @@ fn choose(host: Host, only: &[String]) -> Result<(Vec<&'static Subject>, Vec<&'s
         subjects.push(subject);
     }
     if chosen.is_empty() {
-        chosen.extend(suitable(host));
+        chosen.extend(suitable(host, source));
     }
     if subjects.is_empty() {
-        subjects.extend(subject::ALL.iter().filter(|subject| subject.is_usual(host)));
+        subjects
+            .extend(subject::ALL.iter().filter(|it| it.source() == source && it.is_usual(host)));
+        ensure!(
+            subjects.iter().all(|it| it.suits(host)),
+            "these workloads run through FUSE; add --host fuse"
+        );
     }
     Ok((subjects, chosen))
 }
@@ -281,10 +325,19 @@ mod tests {
     }
 
     #[test]
+    fn a_name_brings_the_others_of_its_source() {
+        let archive = (vec!["fuse-zip", "zipfs"], vec!["archive-read"]);
+        assert_eq!(chosen("archive-read").unwrap(), archive);
+        assert_eq!(chosen("fuse-zip,zipfs").unwrap(), archive);
+        assert_eq!(chosen("*").unwrap(), chosen("").unwrap());
+    }
+
+    #[test]
     fn a_name_that_cannot_be_used_is_refused() {
         let direct = [("ycsb-*", "direct"), ("wappafs-dedicated", "direct")];
         let others = [("creat", "--help"), ("bindfs", "fuse"), ("xfs,xfs", "twice")];
-        for (only, remedy) in others.into_iter().chain(direct) {
+        let sources = [("ext4,zipfs", "apart"), ("zipfs,create", "apart"), ("bucket-*", "fuse")];
+        for (only, remedy) in others.into_iter().chain(direct).chain(sources) {
             assert!(chosen(only).unwrap_err().to_string().contains(remedy), "{only}");
         }
     }

@@ -11,9 +11,9 @@ use signal_hook::flag;
 use wappa_os::{installed, report};
 
 use crate::device::Device;
+use crate::inputs::Inputs;
 use crate::options::{Clock, Host, Medium, Plan};
 use crate::results::{Row, Run, Sample};
-use crate::subject::Kind;
 use crate::trial::Trial;
 use crate::workloads::{Contents, Sources};
 use crate::{job, program};
@@ -23,17 +23,18 @@ pub fn measure(plan: &Plan, sources: Option<&Sources>) -> Result<Run> {
     let clock = options.booted_for.unwrap_or(Clock::Wall);
     let device = Device::prepare(plan.medium, plan.scale.sizes().device_bytes)?;
     let interrupted = catch_interruption()?;
+    let inputs = Inputs::prepare(plan, sources, &interrupted)?;
 
     let rounds = if options.profile { 1 } else { options.rounds };
     let mut timed = Vec::new();
     for round in 0..rounds {
         report::say(format_args!("round {} of {rounds}", round + 1));
-        timed.extend(one_round(plan, &device, sources, round, &interrupted)?);
+        timed.extend(one_round(plan, &device, &inputs, round, &interrupted)?);
     }
     let mut counted = Vec::new();
     if !device.counts_traffic() && clock == Clock::Wall && !options.profile {
         report::say("a last round counts the flushes and writes");
-        counted = one_round(plan, &device.behind_loop()?, sources, rounds, &interrupted)?;
+        counted = one_round(plan, &device.behind_loop()?, &inputs, rounds, &interrupted)?;
     }
     let counted = if device.counts_traffic() { &timed } else { &counted };
 
@@ -67,7 +68,7 @@ pub fn check_ready(plan: &Plan) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "this run formats and mounts a device; use sudo");
     for subject in &plan.subjects {
         subject.check_installed()?;
-        if let Kind::Wappafs(name, _) = subject.kind
+        if let Some(name) = subject.file_system()
             && plan.options.host == Host::Kernel
         {
             ensure!(
@@ -88,7 +89,7 @@ pub fn check_ready(plan: &Plan) -> Result<()> {
 fn one_round(
     plan: &Plan,
     device: &Device,
-    sources: Option<&Sources>,
+    inputs: &Inputs,
     round: u32,
     interrupted: &AtomicBool,
 ) -> Result<Vec<Sample>> {
@@ -100,8 +101,8 @@ fn one_round(
     for subject in order {
         ensure!(!interrupted.load(Ordering::Relaxed), "interrupted");
         samples.extend(match plan.options.host {
-            Host::Direct => job::run_trial(subject, device, sources)?,
-            _ => Trial::run(plan, subject, device, &Contents::fresh(), sources, interrupted)
+            Host::Direct => job::run_trial(subject, device, inputs.sources().ok())?,
+            _ => Trial::run(plan, subject, device, &Contents::fresh(), inputs, interrupted)
                 .context(subject.name)?,
         });
     }

@@ -26,8 +26,27 @@ pub enum Kind {
     Fuse2fs,
     /// Over ext4.
     Bindfs,
+    /// Over ext4, with an empty lower layer.
+    Overlayfs,
+    /// libfuse's example, over ext4.
+    PassthroughHp,
+    /// Over ext4.
+    Dirfs,
+    FuseZip,
+    Zipfs,
+    Rclone,
+    Objectfs,
     /// By this name, and with these mount options.
     Wappafs(&'static str, &'static str),
+}
+
+/// Where a subject's files come from. A workload runs on the subjects of one source.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    /// The workload writes them.
+    Disk,
+    Archive,
+    Bucket,
 }
 
 pub const ORDERED: &str = "data=ordered";
@@ -44,6 +63,13 @@ pub static ALL: &[Subject] = &[
     Subject { name: "tmpfs", kind: Kind::Tmpfs },
     Subject { name: "fuse2fs", kind: Kind::Fuse2fs },
     Subject { name: "bindfs", kind: Kind::Bindfs },
+    Subject { name: "overlayfs", kind: Kind::Overlayfs },
+    Subject { name: "passthrough_hp", kind: Kind::PassthroughHp },
+    Subject { name: "dirfs", kind: Kind::Dirfs },
+    Subject { name: "fuse-zip", kind: Kind::FuseZip },
+    Subject { name: "zipfs", kind: Kind::Zipfs },
+    Subject { name: "rclone", kind: Kind::Rclone },
+    Subject { name: "objectfs", kind: Kind::Objectfs },
     Subject { name: "wappafs", kind: Kind::Wappafs("wappafs", "") },
     Subject { name: "wappafs-cow", kind: Kind::Wappafs("wappafs", "data=cow") },
     Subject { name: "wappafs-prov", kind: Kind::Wappafs("wappafs-prov", "") },
@@ -54,11 +80,51 @@ pub static ALL: &[Subject] = &[
 ];
 
 impl Subject {
+    pub fn source(&self) -> Source {
+        match self.kind {
+            Kind::FuseZip | Kind::Zipfs => Source::Archive,
+            Kind::Rclone | Kind::Objectfs => Source::Bucket,
+            _ => Source::Disk,
+        }
+    }
+
+    /// Whether the device holds an ext4, in which the subject has its directory, archive or spool.
+    pub fn is_stacked(&self) -> bool {
+        use Kind::{Bindfs, Dirfs, Overlayfs, PassthroughHp};
+        matches!(self.kind, Bindfs | Overlayfs | PassthroughHp | Dirfs)
+            || self.source() != Source::Disk
+    }
+
+    /// Its file system's name, if it is one of Wappa's.
+    pub fn file_system(&self) -> Option<&'static str> {
+        match self.kind {
+            Kind::Wappafs(name, _) => Some(name),
+            Kind::Dirfs | Kind::Zipfs | Kind::Objectfs => Some(self.name),
+            _ => None,
+        }
+    }
+
+    /// Its crate in Wappa's source tree, if it is not built in.
+    pub fn example(&self) -> Option<&'static str> {
+        match self.kind {
+            Kind::Zipfs => Some("examples/zipfs"),
+            Kind::Objectfs => Some("examples/objectfs"),
+            _ => None,
+        }
+    }
+
+    /// The Debian package that the guest lacks for it.
+    pub fn package(&self) -> Option<&'static str> {
+        (self.kind == Kind::FuseZip).then_some("fuse-zip")
+    }
+
     pub fn suits(&self, host: Host) -> bool {
         let has_server = matches!(self.kind, Kind::Wappafs(_, it) if it.starts_with("standby="));
-        let uses_fuse = has_server || matches!(self.kind, Kind::Fuse2fs | Kind::Bindfs);
+        let uses_fuse = has_server
+            || self.source() == Source::Bucket
+            || matches!(self.kind, Kind::Fuse2fs | Kind::Bindfs | Kind::PassthroughHp);
         match host {
-            Host::Direct => true,
+            Host::Direct => self.source() == Source::Disk,
             _ if self.workers_for(1).is_some() => false,
             Host::Fuse => true,
             Host::Kernel | Host::None => !uses_fuse,
@@ -74,21 +140,24 @@ impl Subject {
         }
     }
 
-    /// Whether it runs when the user names no subject.
+    /// Whether it runs on its source's workloads when the user names no subject.
     pub fn is_usual(&self, host: Host) -> bool {
         match self.kind {
             Kind::Fuse2fs | Kind::Bindfs => host == Host::Fuse && self.check_installed().is_ok(),
-            _ => matches!(self.name, "ext4" | "wappafs"),
+            _ => matches!(self.name, "ext4" | "wappafs") || self.source() != Source::Disk,
         }
     }
 
     pub fn check_installed(&self) -> Result<()> {
         let programs: &[&str] = match self.kind {
-            Kind::Ext4(_) => &["mkfs.ext4"],
+            Kind::Ext4(_) | Kind::Overlayfs | Kind::Dirfs | Kind::Zipfs | Kind::Objectfs => {
+                &["mkfs.ext4"]
+            }
             Kind::Xfs => &["mkfs.xfs"],
             Kind::Btrfs => &["mkfs.btrfs"],
-            Kind::Fuse2fs => &["mkfs.ext4", "fuse2fs"],
-            Kind::Bindfs => &["mkfs.ext4", "bindfs"],
+            Kind::Fuse2fs | Kind::Bindfs | Kind::PassthroughHp | Kind::FuseZip | Kind::Rclone => {
+                &["mkfs.ext4", self.name]
+            }
             Kind::Tmpfs | Kind::Wappafs(..) => &[],
         };
         programs.iter().try_for_each(|name| program::find(name).map(drop))
@@ -102,13 +171,13 @@ impl Subject {
             Kind::Wappafs(..) => (program::wappa()?, "mkfs --force".to_owned()),
             Kind::Xfs => (program::command("mkfs.xfs")?, "-q -f -K".to_owned()),
             Kind::Btrfs => (program::command("mkfs.btrfs")?, "-q -f -K".to_owned()),
-            Kind::Ext4(_) | Kind::Fuse2fs | Kind::Bindfs => (
+            _ => (
                 program::command("mkfs.ext4")?,
                 // Only recovery reads a journal's old bytes, so it need not be zeroed.
                 "-q -F -b 4096 -E nodiscard,lazy_itable_init=0,lazy_journal_init=1".to_owned(),
             ),
         };
-        let is_ext4 = matches!(self.kind, Kind::Ext4(_) | Kind::Fuse2fs | Kind::Bindfs);
+        let is_ext4 = matches!(self.kind, Kind::Ext4(_) | Kind::Fuse2fs) || self.is_stacked();
         if is_ext4 && device.bytes() < SMALL_DEVICE_BYTES {
             options += " -T default -J size=128";
         }

@@ -11,10 +11,11 @@ use anyhow::{Context, Result, ensure};
 use crate::cpu::Stopwatch;
 use crate::device::Device;
 use crate::direct::DirectMount;
+use crate::inputs::Inputs;
 use crate::options::{Host, Plan};
 use crate::profile::Profile;
 use crate::results::{Sample, Timeline};
-use crate::subject::{Kind, NO_STANDBY, Subject};
+use crate::subject::{Kind, NO_STANDBY, Source, Subject};
 use crate::volume::Volume;
 use crate::workloads::{Contents, Sources, Workload};
 
@@ -24,7 +25,7 @@ pub struct Trial<'a> {
     device: &'a Device,
     interrupted: &'a AtomicBool,
     volume: Volume<'a>,
-    sources: Option<&'a Sources>,
+    inputs: &'a Inputs<'a>,
     /// Where the scripts work.
     dir: PathBuf,
     samples: Vec<Sample>,
@@ -37,19 +38,22 @@ impl<'a> Trial<'a> {
         subject: &'static Subject,
         device: &'a Device,
         contents: &Contents,
-        sources: Option<&'a Sources>,
+        inputs: &'a Inputs<'a>,
         interrupted: &'a AtomicBool,
     ) -> Result<Vec<Sample>> {
-        let volume = Volume::create(subject, device, plan.options.host)?;
-        let dir = volume.top().join("work");
+        let volume = Volume::create(subject, device, plan.options.host, inputs)?;
+        let is_written = subject.source() == Source::Disk;
+        let dir = if is_written { volume.top().join("work") } else { volume.top() };
         let mut trial =
-            Self { plan, subject, device, interrupted, volume, sources, dir, samples: Vec::new() };
+            Self { plan, subject, device, interrupted, volume, inputs, dir, samples: Vec::new() };
         for (index, script) in plan.scripts().enumerate() {
             if index > 0 {
                 trial.volume.renew()?;
             }
-            fs::create_dir(&trial.dir)?;
-            trial.remount_for(1, "")?;
+            if is_written {
+                fs::create_dir(&trial.dir)?;
+                trial.remount_for(1, "")?;
+            }
             (script.run)(&mut trial, plan.scale.sizes(), contents)?;
         }
         trial.volume.unmount()?;
@@ -71,7 +75,7 @@ impl<'a> Trial<'a> {
     }
 
     pub fn sources(&self) -> Result<&'a Sources> {
-        self.sources.context("the script has not asked for a source tree")
+        self.inputs.sources()
     }
 
     pub fn device_bytes(&self) -> u64 {
@@ -101,6 +105,11 @@ impl<'a> Trial<'a> {
         has_standby && matches!(self.plan.options.host, Host::Fuse | Host::Direct)
     }
 
+    /// bindfs 1.14 ignores a call that sets only one of a file's times, as tar's does.
+    pub fn keeps_times(&self) -> bool {
+        self.subject.kind != Kind::Bindfs
+    }
+
     pub fn files(&self) -> Option<u64> {
         self.plan.options.files
     }
@@ -115,6 +124,12 @@ impl<'a> Trial<'a> {
     pub fn remount_for(&mut self, clients: u64, option: &str) -> Result<()> {
         self.volume.direct_options = self.plan.options.worker_options(self.subject, clients);
         self.volume.direct_options.push(option.to_owned());
+        self.remount()
+    }
+
+    /// Remounts the bucket so that each request to it is delayed, until the script ends.
+    pub fn remount_delayed(&mut self) -> Result<()> {
+        self.volume.is_delayed = true;
         self.remount()
     }
 

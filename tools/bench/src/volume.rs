@@ -9,14 +9,18 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::Advice;
+use rustix::io::Errno;
 use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::device::Device;
 use crate::direct::DirectMount;
+use crate::inputs::Inputs;
 use crate::options::Host;
 use crate::program;
+use crate::store::{BUCKET, REGION};
 use crate::subject::{Kind, ORDERED, Subject};
 
 const FIFREEZE: Opcode = opcode::read_write::<c_int>(b'X', 119);
@@ -28,6 +32,8 @@ const RETRY: Duration = Duration::from_millis(2);
 /// One mount, with what it takes to end it.
 enum Mount {
     Kernel(PathBuf),
+    /// In the kernel, on the files of another mount.
+    Stacked(PathBuf),
     Wappa(PathBuf),
     Peer(PathBuf, Child),
 }
@@ -36,28 +42,38 @@ pub struct Volume<'a> {
     subject: &'a Subject,
     device: &'a Device,
     host: Host,
+    inputs: &'a Inputs<'a>,
     /// Holds `top`, and `lower` for a subject that stands on another. It is never removed
     /// recursively, since a mount might have stayed.
     scratch: PathBuf,
     mounts: Vec<Mount>,
     /// For the next direct mount.
     pub direct_options: Vec<String>,
+    /// Whether the next mount of a bucket has its requests delayed.
+    pub is_delayed: bool,
     /// The supervisor of the last direct mount, which this process has adopted.
     supervisor: Option<Pid>,
 }
 
 impl<'a> Volume<'a> {
     /// Formats `device` and mounts it.
-    pub fn create(subject: &'a Subject, device: &'a Device, host: Host) -> Result<Self> {
+    pub fn create(
+        subject: &'a Subject,
+        device: &'a Device,
+        host: Host,
+        inputs: &'a Inputs<'a>,
+    ) -> Result<Self> {
         subject.format(device)?;
         let scratch = tempfile::Builder::new().prefix("wappa-bench.").tempdir()?.keep();
         let mut volume = Self {
             subject,
             device,
             host,
+            inputs,
             scratch,
             mounts: Vec::new(),
             direct_options: Vec::new(),
+            is_delayed: false,
             supervisor: None,
         };
         fs::create_dir(volume.top())?;
@@ -72,7 +88,7 @@ impl<'a> Volume<'a> {
 
     /// None unless this is one of Wappa's subjects on the direct host.
     pub fn direct(&self) -> Option<DirectMount> {
-        let is_direct = self.host == Host::Direct && matches!(self.subject.kind, Kind::Wappafs(..));
+        let is_direct = self.host == Host::Direct && self.subject.file_system().is_some();
         is_direct.then(|| DirectMount(self.top()))
     }
 
@@ -102,6 +118,10 @@ impl<'a> Volume<'a> {
         rustix::fs::syncfs(&top).context("cannot sync")?;
         match self.host {
             _ if self.subject.kind == Kind::Tmpfs => Ok(()),
+            // What is deferred lies in the ext4, and overlayfs cannot freeze.
+            Host::Kernel if self.subject.is_stacked() => {
+                freeze_and_thaw(&File::open(self.lower())?)
+            }
             Host::Kernel => freeze_and_thaw(&top),
             _ => {
                 drop(top);
@@ -114,6 +134,7 @@ impl<'a> Volume<'a> {
     pub fn renew(&mut self) -> Result<()> {
         self.unmount()?;
         self.subject.format(self.device)?;
+        self.is_delayed = false;
         self.mount()
     }
 
@@ -134,6 +155,7 @@ impl<'a> Volume<'a> {
         while let Some(mount) = self.mounts.pop() {
             match mount {
                 Mount::Kernel(dir) => detach(&dir).and_then(|()| self.await_release())?,
+                Mount::Stacked(dir) => detach(&dir)?,
                 Mount::Wappa(dir) => drop(program::run(program::wappa()?.arg("umount").arg(dir))?),
                 Mount::Peer(dir, mut server) => {
                     detach(&dir)?;
@@ -157,7 +179,10 @@ impl<'a> Volume<'a> {
 
     fn mount(&mut self) -> Result<()> {
         self.device.forget_cache()?;
-        let (device, top) = (self.device.path(), self.top());
+        let (device, top, lower) = (self.device.path(), self.top(), self.lower());
+        if self.subject.is_stacked() {
+            self.mount_in_kernel("ext4", ORDERED, self.lower())?;
+        }
         match self.subject.kind {
             Kind::Ext4(options) => self.mount_in_kernel("ext4", options, top),
             Kind::Xfs => self.mount_in_kernel("xfs", "", top),
@@ -166,25 +191,79 @@ impl<'a> Volume<'a> {
             Kind::Wappafs(name, options) if self.host == Host::Kernel => {
                 self.mount_in_kernel(name, options, top)
             }
-            Kind::Wappafs(name, options) => self.mount_server(name, options),
+            Kind::Wappafs(name, options) => {
+                self.mount_wappa(program::wappa()?, name, device, options)
+            }
             Kind::Fuse2fs => {
                 self.start(program::command("fuse2fs")?.arg(device).arg(top).arg("-f"))
             }
-            Kind::Bindfs => {
-                self.mount_in_kernel("ext4", ORDERED, self.lower())?;
-                self.start(program::command("bindfs")?.arg("-f").arg(self.lower()).arg(top))
+            Kind::Bindfs => self.start(program::command("bindfs")?.arg("-f").args([lower, top])),
+            Kind::PassthroughHp => self
+                .start(program::command("passthrough_hp")?.arg("--foreground").args([lower, top])),
+            Kind::Overlayfs => self.mount_overlay(),
+            Kind::Dirfs => self.mount_wappa(program::wappa()?, "dirfs", &lower, ""),
+            Kind::FuseZip => self
+                .start(program::command("fuse-zip")?.args(["-r", "-f"]).args([self.zip()?, top])),
+            Kind::Zipfs => self.mount_wappa(program::wappa()?, "zipfs", &self.zip()?, "ro"),
+            Kind::Rclone => {
+                let mut rclone = self.inputs.store()?.rclone("mount", self.is_delayed)?;
+                // Without this, it makes one more request for each file's time.
+                self.start(rclone.arg(top).args(["--use-server-modtime", "--cache-dir"]).arg(lower))
+            }
+            Kind::Objectfs => {
+                let (store, mut wappa) = (self.inputs.store()?, program::wappa()?);
+                store.admit(&mut wappa);
+                let (endpoint, spool) = (store.endpoint(self.is_delayed), lower.display());
+                let options = format!("endpoint={endpoint},region={REGION},spool={spool}");
+                self.mount_wappa(wappa, "objectfs", format!("s3://{BUCKET}").as_ref(), &options)
             }
         }
     }
 
-    fn mount_server(&mut self, name: &str, options: &str) -> Result<()> {
+    /// The archive on the ext4, where it is put if it is missing. None of it is cached.
+    fn zip(&self) -> Result<PathBuf> {
+        let path = self.lower().join("tree.zip");
+        if !path.exists() {
+            fs::copy(self.inputs.sources()?.zip(), &path).context("cannot copy the archive")?;
+            let file = File::open(&path)?;
+            file.sync_all()?;
+            rustix::fs::fadvise(file, 0, None, Advice::DontNeed)?;
+        }
+        Ok(path)
+    }
+
+    fn mount_overlay(&mut self) -> Result<()> {
+        let mut options = Vec::new();
+        for name in ["lowerdir", "upperdir", "workdir"] {
+            let dir = self.lower().join(name);
+            fs::create_dir_all(&dir)?;
+            options.push(format!("{name}={}", dir.display()));
+        }
+        let options = CString::new(options.join(","))?;
+        rustix::mount::mount("overlay", self.top(), "overlay", MountFlags::empty(), &*options)
+            .context("cannot mount overlayfs")?;
+        self.mounts.push(Mount::Stacked(self.top()));
+        Ok(())
+    }
+
+    /// Mounts through `command`, which is `wappa`.
+    fn mount_wappa(
+        &mut self,
+        mut command: Command,
+        name: &str,
+        source: &Path,
+        options: &str,
+    ) -> Result<()> {
         self.reap()?;
-        let (direct, mut command) = (self.direct(), program::wappa()?);
+        let direct = self.direct();
+        let server = self.inputs.server.as_deref().filter(|_| self.subject.example().is_some());
         let all = self.direct_options.iter().map(String::as_str).chain([options]);
         let options = all.filter(|it| !it.is_empty()).collect::<Vec<_>>().join(",");
-        command.env("XDG_STATE_HOME", self.state()).args(["mount", "--fs", name, "-o", &options]);
+        command.env("XDG_STATE_HOME", self.state()).args(["mount", "-o", &options]);
+        command.arg("--fs").arg(server.unwrap_or(name.as_ref()));
+        command.args((self.host == Host::Kernel).then_some("--host=kernel"));
         command.args(direct.as_ref().map(|_| "--host=direct"));
-        program::run(command.arg(self.device.path()).arg(self.top()))?;
+        program::run(command.arg(source).arg(self.top()))?;
         self.mounts.push(Mount::Wappa(self.top()));
         let Some(direct) = direct else { return Ok(()) };
         self.supervisor = direct.supervisor()?;
@@ -229,8 +308,14 @@ impl Drop for Volume<'_> {
 }
 
 fn detach(dir: &Path) -> Result<()> {
-    let outcome = rustix::mount::unmount(dir, UnmountFlags::empty());
-    outcome.with_context(|| format!("cannot unmount {}", dir.display()))
+    let started = Instant::now();
+    loop {
+        match rustix::mount::unmount(dir, UnmountFlags::empty()) {
+            // The server or the loop device of a mount above may let go of its files a moment later.
+            Err(Errno::BUSY) if started.elapsed() < TIMEOUT => thread::sleep(RETRY),
+            outcome => return outcome.with_context(|| format!("cannot unmount {}", dir.display())),
+        }
+    }
 }
 
 fn freeze_and_thaw(top: &File) -> Result<()> {

@@ -55,7 +55,12 @@ pub fn list(dir: &Path, mut visit: impl FnMut(&CStr)) -> Result<()> {
 }
 
 /// Writes the bytes in `range` of the file numbered `number`, at the file's position.
-pub fn write(mut file: &File, contents: &Contents, number: u64, range: Range<u64>) -> Result<()> {
+pub fn write(
+    mut file: impl Write,
+    contents: &Contents,
+    number: u64,
+    range: Range<u64>,
+) -> Result<()> {
     for offset in range.clone().step_by(CHUNK_BYTES) {
         let len = (range.end - offset).min(CHUNK_BYTES as u64) as usize;
         file.write_all(contents.at(number, offset, len)).context("cannot write")?;

@@ -7,6 +7,7 @@
 //! cheap checks, and afterwards it checks everything that it wrote.
 
 mod ageing;
+mod archive;
 mod client_group;
 mod clients;
 mod contents;
@@ -17,6 +18,7 @@ mod files;
 mod latency;
 mod mixes;
 mod names;
+mod objects;
 mod overheads;
 mod shifting;
 mod sizes;
@@ -30,8 +32,10 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+pub use self::objects::fill_bucket;
 pub use self::sizes::{Scale, Sizes};
 pub use self::{client_group::ClientTask, contents::Contents, files::in_parallel, tree::Sources};
+use crate::subject::Source;
 use crate::trial::Trial;
 
 pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
@@ -59,6 +63,10 @@ pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
         ageing::AGEING,
         upgrade::UNDER_LOAD,
         crash::KILLED,
+        archive::ZIPPED,
+        objects::MANY_KEYS,
+        objects::LARGE_OBJECT,
+        objects::SMALL_OBJECTS,
     ]
 });
 
@@ -77,7 +85,8 @@ type Steps = fn(&mut Trial, &Sizes, &Contents) -> Result<()>;
 
 pub struct Script {
     pub workloads: &'static [&'static Workload],
-    /// Starts in an empty directory of a new volume that was just mounted.
+    /// Starts in an empty directory of a new volume that was just mounted, or at the top of an archive
+    /// or a bucket.
     pub run: Steps,
     pub needs: Needs,
 }
@@ -99,13 +108,15 @@ pub struct Needs {
     pub sources: bool,
     /// Whether it runs only with `--host direct`.
     pub direct_host: bool,
+    /// It runs on the subjects that have this source.
+    pub source: Source,
 }
 
 impl Needs {
     const DIRECT_HOST: Self = Self { direct_host: true, ..Self::programs(&[], &[]) };
 
     const fn programs(programs: &'static [&str], packages: &'static [&str]) -> Self {
-        Self { programs, packages, sources: false, direct_host: false }
+        Self { programs, packages, sources: false, direct_host: false, source: Source::Disk }
     }
 }
 

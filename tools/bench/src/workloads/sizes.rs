@@ -38,6 +38,8 @@ pub struct Sizes {
     pub many_threads: u64,
     /// To a database.
     pub requests: u64,
+    /// In a bucket's listing.
+    pub keys: u64,
     pub crashes: u64,
     /// Of a load for the direct host's manager.
     pub load_seconds: u64,
@@ -61,6 +63,7 @@ const MEDIUM: Sizes = Sizes {
     transfer_bytes: 64 << 20,
     many_threads: 8,
     requests: 50_000,
+    keys: 100_000,
     crashes: 100,
     load_seconds: 6,
     source_part: "*/fs",
@@ -85,6 +88,7 @@ impl Scale {
                 transfer_bytes: 4 << 20,
                 many_threads: 4,
                 requests: 2000,
+                keys: 2500,
                 crashes: 5,
                 load_seconds: 1,
                 source_part: "*/arch/riscv",
@@ -115,6 +119,7 @@ impl Scale {
                 transfer_bytes: 4 << 30,
                 many_threads: 40,
                 requests: 1_000_000,
+                keys: 100_000,
                 crashes: 300,
                 load_seconds: 12,
                 source_part: "*",

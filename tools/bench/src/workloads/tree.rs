@@ -3,11 +3,13 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use wappa_os::report;
 
-use super::{Contents, Needs, Script, Sizes, Unit, Workload};
+use super::{Contents, Needs, Script, Sizes, Unit, Workload, archive};
 use crate::program;
 use crate::trial::Trial;
 
@@ -15,18 +17,22 @@ const UNTAR: Workload = Workload::durable("untar", Unit::Byte);
 const GREP: Workload = Workload::plain("grep", Unit::Byte);
 const TAR: Workload = Workload::durable("tar", Unit::Byte);
 const GIT_CLONE: Workload = Workload::durable("git-clone", Unit::Byte);
+const GIT_STATUS: Workload = Workload::plain("git-status", Unit::Operation);
+
+const STATUSES_IN_A_PASS: u64 = 4;
 
 pub const UNPACKED: Script = Script::new(&[&UNTAR, &GREP, &TAR], unpacked)
     .needing(Needs { sources: true, ..Needs::programs(&["tar", "grep"], &[]) });
-pub const CLONED: Script = Script::new(&[&GIT_CLONE], cloned)
+pub const CLONED: Script = Script::new(&[&GIT_CLONE, &GIT_STATUS], cloned)
     .needing(Needs { sources: true, ..Needs::programs(&["git"], &[]) });
 
-/// A directory with the tree as `tree.tar` and as `tree.git`, and with what grep must find.
+/// A directory with the tree as `tree.tar` and as `tree.git`, and with what grep must find. For the
+/// subjects that read an archive, it also has `tree.zip` and the digest of its files.
 pub struct Sources(pub PathBuf);
 
 impl Sources {
     /// Takes the scale's part of the tree in `tarball`.
-    pub fn prepare(dir: &Path, tarball: &Path, sizes: &Sizes) -> Result<Sources> {
+    pub fn prepare(dir: &Path, tarball: &Path, sizes: &Sizes, is_zipped: bool) -> Result<Sources> {
         report::say("preparing the source tree");
         let tree = dir.join("tree");
         fs::create_dir(&tree)?;
@@ -41,8 +47,20 @@ impl Sources {
         for step in ["add --force .", "commit --quiet --message=tree", "gc --quiet"] {
             run_in(dir, "git", &format!("{git} -c gc.auto=0 {step}"))?;
         }
+        if is_zipped {
+            run_in(dir, "git", &format!("{git} archive --prefix=tree/ --output=tree.zip HEAD"))?;
+            fs::write(dir.join("digest"), archive::digest(&tree)?)?;
+        }
         fs::remove_dir_all(tree)?;
         Ok(Sources(dir.to_owned()))
+    }
+
+    pub fn zip(&self) -> PathBuf {
+        self.0.join("tree.zip")
+    }
+
+    pub fn digest(&self) -> Result<String> {
+        Ok(fs::read_to_string(self.0.join("digest"))?)
     }
 
     fn bytes(&self) -> Result<u64> {
@@ -72,9 +90,22 @@ fn unpacked(trial: &mut Trial, _: &Sizes, _: &Contents) -> Result<()> {
     let tar = |action, file: &Path| {
         program::run(command_in(&dir, "tar", action)?.arg("--file").arg(file)).map(drop)
     };
+    let keeps_times = trial.keeps_times();
+    let compare = |file: &Path| {
+        let output = command_in(&dir, "tar", "--compare --file")?.arg(file).output()?;
+        let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        let fault = said.lines().find(|line| keeps_times || !line.ends_with("Mod time differs"));
+        ensure!(
+            output.status.success() || (fault.is_none() && output.status.code() == Some(1)),
+            "tar failed to compare ({}): {}",
+            output.status,
+            fault.unwrap_or_default()
+        );
+        Ok(())
+    };
     trial.time(&UNTAR, bytes, |_| tar("--extract", &archive))?;
     trial.remount()?;
-    tar("--compare", &archive).context("after untar")?;
+    compare(&archive).context("after untar")?;
     trial.sync()?;
 
     let expected = fs::read_to_string(sources.0.join("found"))?;
@@ -90,20 +121,37 @@ fn unpacked(trial: &mut Trial, _: &Sizes, _: &Contents) -> Result<()> {
         trial.time(&TAR, bytes, |_| tar("--create tree", again))?;
         trial.remount()?;
         ensure!(fs::metadata(dir.join(again))?.len() == bytes, "tar made a different archive");
-        tar("--compare", again).context("after tar")?;
+        compare(again).context("after tar")?;
     }
     Ok(())
 }
 
-fn cloned(trial: &mut Trial, _: &Sizes, _: &Contents) -> Result<()> {
+fn cloned(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
     let (sources, dir) = (trial.sources()?, trial.path().to_owned());
     trial.time(&GIT_CLONE, sources.bytes()?, |_| {
         let mut git = command_in(&dir, "git", "clone --quiet --no-hardlinks")?;
         program::run(git.arg(sources.0.join("tree.git")).arg(".")).map(drop)
     })?;
+    if trial.includes(&GIT_STATUS) {
+        // Git reads every file again that is from the same second as its index.
+        thread::sleep(Duration::from_secs(1));
+    }
     // With no index, git has to read every file.
     trial.remount()?;
     fs::remove_file(dir.join(".git/index"))?;
     run_in(&dir, "git", "reset --quiet --refresh")?;
-    run_in(&dir, "git", "diff --exit-code --stat HEAD").map(drop).context("after git-clone")
+    run_in(&dir, "git", "diff --exit-code --stat HEAD").context("after git-clone")?;
+
+    if trial.includes(&GIT_STATUS) {
+        let status = || {
+            let changes = run_in(&dir, "git", "status --porcelain")?;
+            ensure!(changes.is_empty(), "git sees changes in a new clone: {changes}");
+            Ok(())
+        };
+        status()?;
+        trial.sync()?;
+        let times = sizes.passes * STATUSES_IN_A_PASS;
+        trial.time(&GIT_STATUS, times, |_| (0..times).try_for_each(|_| status()))?;
+    }
+    Ok(())
 }
