@@ -1,25 +1,20 @@
 //! Reading an entry's data, in chunks.
 //!
 //! No byte is given out before the whole entry has matched its checksum. Deflate can only be read
-//! from its start, so that first pass also saves the decoder's state at intervals.
+//! from its start, so that first pass also saves checkpoints from which to read on.
 
 use alloc::collections::VecDeque;
-use alloc::{boxed::Box, sync::Arc, vec::Vec};
+use alloc::{sync::Arc, vec, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 
-use miniz_oxide::inflate::TINFLStatus;
-use miniz_oxide::inflate::core::{DecompressorOxide, decompress, inflate_flags};
 use wappa::block::BlockDevice;
 use wappa::sync::Mutex;
 use wappa::{Errno, Ino, Result};
 
-use crate::format::{Entry, Method};
+use crate::cursor::{CHUNK_BYTES, Checkpoint, Cursor};
+use crate::format::Method;
 use crate::tree::Node;
 
-const CHUNK_BYTES: u64 = 1 << 20;
-/// How far back deflate may refer.
-const WINDOW_BYTES: usize = 32 << 10;
-const INPUT_BYTES: u64 = 128 << 10;
 const MAX_CHUNKS: usize = 32;
 const MAX_CHECKPOINTS: u64 = 128;
 /// How many large entries keep their checkpoints.
@@ -29,7 +24,7 @@ const LOCKS: usize = 16;
 pub struct Contents {
     archive: Arc<dyn BlockDevice>,
     chunks: Recent<(Ino, u64), Chunk, MAX_CHUNKS>,
-    checkpoints: Recent<Ino, Vec<Cursor>, MAX_INDEXED>,
+    checkpoints: Recent<Ino, Vec<Checkpoint>, MAX_INDEXED>,
     /// Read-ahead asks for one chunk from several threads, and only one should decode it.
     locks: Vec<Mutex<()>>,
 }
@@ -51,21 +46,9 @@ impl<K: PartialEq, V, const N: usize> Recent<K, V, N> {
 }
 
 struct Chunk {
-    /// They begin with the window before the chunk.
     bytes: Vec<u8>,
-    start: usize,
-    next: Cursor,
-}
-
-/// All that it takes to read on from the start of a chunk.
-#[derive(Clone)]
-struct Cursor {
-    index: u64,
-    /// What is left of the entry, in the archive.
-    input: core::ops::Range<u64>,
-    /// There is none for a stored entry.
-    decoder: Option<Box<DecompressorOxide>>,
-    window: Vec<u8>,
+    /// The first to read the next chunk takes this.
+    next: Mutex<Option<Cursor>>,
 }
 
 pub fn zeros(len: usize) -> Result<Vec<u8>> {
@@ -92,7 +75,7 @@ impl Contents {
         while done < len {
             let position = offset + done as u64;
             let chunk = self.chunk(ino, node, position / CHUNK_BYTES)?;
-            let bytes = &chunk.bytes[chunk.start + (position % CHUNK_BYTES) as usize..];
+            let bytes = &chunk.bytes[(position % CHUNK_BYTES) as usize..];
             let part = bytes.len().min(len - done);
             buffer[done..][..part].copy_from_slice(&bytes[..part]);
             done += part;
@@ -106,113 +89,53 @@ impl Contents {
         if let Some(chunk) = self.chunks.get((ino, index)) {
             return Ok(chunk);
         }
+        let (archive, entry, start) = (&*self.archive, &node.entry, index * CHUNK_BYTES);
         let previous = index.checked_sub(1).and_then(|index| self.chunks.get((ino, index)));
-        let mut cursor = match (previous, self.checkpoints.get(ino), node.entry.method) {
-            (Some(previous), ..) => previous.next.clone(),
+        let previous = previous.and_then(|chunk| chunk.next.lock().take());
+        let mut cursor = match (previous, self.checkpoints.get(ino), entry.method) {
+            (Some(previous), ..) => previous,
             (_, _, Some(Method::Stored)) if node.is_verified.load(Relaxed) => {
-                let first = self.first_cursor(&node.entry)?;
-                Cursor {
-                    index,
-                    input: first.input.start + index * CHUNK_BYTES..first.input.end,
-                    ..first
-                }
+                Cursor::new(entry, &Checkpoint::first(archive, entry)?.skip_stored(start))
             }
             (_, Some(saved), _) => {
-                saved.iter().rfind(|it| it.index <= index).ok_or(Errno::EIO)?.clone()
+                Cursor::new(entry, saved.iter().rfind(|it| it.position <= start).ok_or(Errno::EIO)?)
             }
-            _ => return self.verify(ino, node, index),
+            _ => return self.verify(ino, node, start),
         };
-        loop {
-            let chunk = self.decode(&node.entry, cursor)?;
-            if chunk.next.index > index {
-                return Ok(self.chunks.add((ino, index), chunk));
-            }
-            cursor = chunk.next;
+        while cursor.position() < start {
+            cursor.read_chunk(archive, &mut |_| {})?;
         }
+        let bytes = cursor.read_chunk(archive, &mut |_| {})?;
+        let next = Some(cursor).filter(|it| it.position() < entry.size).into();
+        Ok(self.chunks.add((ino, index), Chunk { bytes, next }))
     }
 
-    /// Reads the whole entry, and returns one chunk of it.
+    /// Reads the whole entry, and returns the chunk that starts at `wanted`.
     #[inline(never)]
     fn verify(&self, ino: Ino, node: &Node, wanted: u64) -> Result<Arc<Chunk>> {
-        let count = node.entry.size.div_ceil(CHUNK_BYTES);
-        let (mut cursor, mut checksum) =
-            (self.first_cursor(&node.entry)?, crc32fast::Hasher::new());
-        let (mut checkpoints, mut found) = (Vec::new(), None);
-        for index in 0..count {
-            if count > 1 && index % count.div_ceil(MAX_CHECKPOINTS) == 0 {
-                checkpoints.push(cursor.clone());
-            }
-            let chunk = self.decode(&node.entry, cursor)?;
-            checksum.update(&chunk.bytes[chunk.start..]);
-            cursor = chunk.next.clone();
-            found = found.or((index == wanted).then_some(chunk));
+        let (archive, entry) = (&*self.archive, &node.entry);
+        let first = Checkpoint::first(archive, entry)?;
+        let (mut cursor, mut checksum) = (Cursor::new(entry, &first), crc32fast::Hasher::new());
+        let (mut checkpoints, mut found) = (vec![first], None);
+        let interval = (entry.size / MAX_CHECKPOINTS).max(CHUNK_BYTES);
+        while cursor.position() < entry.size {
+            let start = cursor.position();
+            let bytes = cursor.read_chunk(archive, &mut |boundary| {
+                if checkpoints
+                    .last()
+                    .is_some_and(|it| boundary.position() >= it.position + interval)
+                {
+                    checkpoints.extend(boundary.checkpoint());
+                }
+            })?;
+            checksum.update(&bytes);
+            found = found.or((start == wanted).then_some(bytes));
         }
-        let found =
-            found.filter(|_| checksum.finalize() == node.entry.checksum).ok_or(Errno::EIO)?;
+        let bytes = found.filter(|_| checksum.finalize() == entry.checksum).ok_or(Errno::EIO)?;
         node.is_verified.store(true, Relaxed);
-        if count > 1 {
+        if entry.size > CHUNK_BYTES {
             self.checkpoints.add(ino, checkpoints);
         }
-        Ok(self.chunks.add((ino, wanted), found))
-    }
-
-    #[inline(never)]
-    fn first_cursor(&self, entry: &Entry) -> Result<Cursor> {
-        let (method, start) =
-            (entry.method.ok_or(Errno::EOPNOTSUPP)?, entry.data_offset(&*self.archive)?);
-        let decoder = (method == Method::Deflated).then(Box::default);
-        Ok(Cursor {
-            index: 0,
-            input: start..start + entry.compressed_size,
-            decoder,
-            window: Vec::new(),
-        })
-    }
-
-    #[inline(never)]
-    fn decode(&self, entry: &Entry, mut cursor: Cursor) -> Result<Chunk> {
-        let rest = entry.size - cursor.index * CHUNK_BYTES;
-        let (start, len) = (cursor.window.len(), rest.min(CHUNK_BYTES));
-        let mut bytes = zeros(start + len as usize)?;
-        bytes[..start].copy_from_slice(&cursor.window);
-        cursor.index += 1;
-        cursor.window.clear();
-        if let Some(decoder) = &mut cursor.decoder {
-            self.inflate(decoder, &mut cursor.input, &mut bytes, start)?;
-            match rest > CHUNK_BYTES {
-                true => cursor.window.extend_from_slice(&bytes[bytes.len() - WINDOW_BYTES..]),
-                false => cursor.decoder = None,
-            }
-        } else if cursor.input.start + len <= cursor.input.end {
-            self.archive.read_at(cursor.input.start, &mut bytes)?;
-            cursor.input.start += len;
-        } else {
-            return Err(Errno::EIO);
-        }
-        Ok(Chunk { bytes, start, next: cursor })
-    }
-
-    /// Fills `bytes` from `done` on.
-    fn inflate(
-        &self,
-        decoder: &mut DecompressorOxide,
-        input: &mut core::ops::Range<u64>,
-        bytes: &mut [u8],
-        mut done: usize,
-    ) -> Result<()> {
-        let flags = inflate_flags::TINFL_FLAG_USING_NON_WRAPPING_OUTPUT_BUF
-            | inflate_flags::TINFL_FLAG_HAS_MORE_INPUT;
-        let mut buffer = zeros((input.end - input.start).min(INPUT_BYTES) as usize)?;
-        while done < bytes.len() {
-            let part = &mut buffer[..(input.end - input.start).min(INPUT_BYTES) as usize];
-            self.archive.read_at(input.start, part)?;
-            let (status, consumed, produced) = decompress(decoder, part, bytes, done, flags);
-            (input.start, done) = (input.start + consumed as u64, done + produced);
-            let goes_on = status == TINFLStatus::NeedsMoreInput && consumed > 0;
-            if done < bytes.len() && !goes_on {
-                return Err(Errno::EIO);
-            }
-        }
-        Ok(())
+        Ok(self.chunks.add((ino, wanted / CHUNK_BYTES), Chunk { bytes, next: None.into() }))
     }
 }

@@ -58,7 +58,7 @@ fn damaged(what: &str) -> Failure {
 }
 
 impl Catalog {
-    pub fn read(archive: &(dyn BlockDevice + 'static)) -> Result<Catalog, Failure> {
+    pub fn read(archive: &dyn BlockDevice) -> Result<Catalog, Failure> {
         let size = archive.geometry().bytes;
         let most = END64_BYTES + LOCATOR_BYTES + END_BYTES + usize::from(u16::MAX);
         let mut tail = vec![0; size.min(most as u64) as usize];
@@ -178,7 +178,7 @@ impl Entry {
     }
 
     /// Where its data starts.
-    pub fn data_offset(&self, archive: &(dyn BlockDevice + 'static)) -> Result<u64> {
+    pub fn data_offset(&self, archive: &dyn BlockDevice) -> Result<u64> {
         let mut header = [0; LOCAL_HEADER_BYTES];
         archive.read_at(self.header_offset, &mut header)?;
         let offset = self.header_offset

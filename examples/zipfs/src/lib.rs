@@ -5,7 +5,8 @@
 //! ```text
 //! format    reads the archive's list of entries
 //! tree      makes directories of their paths
-//! contents  inflates and checks their data
+//! cursor    inflates an entry
+//! contents  checks and caches their data
 //! ```
 
 #![no_std]
@@ -14,6 +15,7 @@
 extern crate alloc;
 
 mod contents;
+mod cursor;
 mod format;
 mod tree;
 

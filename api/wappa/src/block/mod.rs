@@ -72,7 +72,7 @@ pub trait BlockDevice: Send + Sync {
     }
 }
 
-impl dyn BlockDevice {
+impl dyn BlockDevice + '_ {
     /// Fills `buffer` from any `offset`, aligned or not. It fails with `EIO` if the device ends first.
     pub fn read_at(&self, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         let Geometry { bytes, sector_bytes } = self.geometry();
