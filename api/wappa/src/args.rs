@@ -174,7 +174,7 @@ pub enum Caching {
     Refresh,
     /// Every `read` and `write` of the program reaches the file system, whatever the file's size is
     /// said to be. A read may return less than was asked for, and nothing means the end. This suits
-    /// a file whose size is unknown. It cannot be mapped shared.
+    /// a file whose size is unknown. A shared mapping of it may be refused.
     Uncached,
 }
 

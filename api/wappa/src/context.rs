@@ -219,7 +219,8 @@ impl<'a> Context<'a> {
     /// nothing until it is polled. Any other call holds its thread while it waits.
     ///
     /// If the calling program has got a signal and the wait still lasts a second later, the future
-    /// is dropped and the call fails with `EINTR`. That happens only on the FUSE host.
+    /// is dropped and the call fails with `EINTR`. A change, `flush` and `fsync` are given up only
+    /// if the signal ends the program. All this happens only on the FUSE host.
     pub fn wait<K, T, F>(&self, key: K, future: F) -> Result<T>
     where
         K: PartialEq + Send + 'static,

@@ -114,8 +114,9 @@ impl Declaration {
     /// when it is next needed. So inode numbers and handles need not last. These must hold:
     ///
     /// - A successor sees all that a call had done when it returned.
-    /// - A call that adds, removes or moves a name does so in one step. If the server dies during
-    ///   it, the host looks at the names, and repeats the call only if they are as before.
+    /// - If the server dies during a call that adds, removes or moves a name, the host looks at the
+    ///   names. It takes the call for done if the new name is there, or the old one gone, and else
+    ///   repeats it. So that step must be the call's last.
     /// - Any other call that is cut short is completed by making it again.
     /// - Those lookups may overlap a change in their directory.
     /// - A file that has lost its last name is found again only if `getattr` still knows its

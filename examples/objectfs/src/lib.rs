@@ -93,7 +93,10 @@ impl PathFileSystem for ObjectFs {
     fn getattr(&self, cx: &Context, path: &str) -> Result<Attr> {
         let found = match self.spool.find(path) {
             Some(local) => local,
-            None => cx.wait(path.to_owned(), self.bucket.find(path))?,
+            // An answer that a change has overtaken is asked for again.
+            None => {
+                cx.wait((path.to_owned(), self.objects.version(path)), self.bucket.find(path))?
+            }
         };
         Ok(self.attr(found))
     }
@@ -149,6 +152,11 @@ impl PathFileSystem for ObjectFs {
         self.objects.upload(cx, &file.object)
     }
 
+    /// A mapping may have been written after `close`. If this upload fails, the unmount tries again.
+    fn release(&self, cx: &Context, _: &str, file: &File) {
+        let _ = self.objects.upload(&cx.without_parking(), &file.object);
+    }
+
     /// An object has no owner or permissions, and the bucket sets its time. Changes of those are
     /// ignored, so that `cp -p` and `tar` work.
     fn setattr(
@@ -196,6 +204,9 @@ impl PathFileSystem for ObjectFs {
         self.bucket.check_name(to)?;
         match self.getattr(cx, from)? {
             _ if mode == RenameMode::Exchange => Err(Errno::EINVAL),
+            _ if mode == RenameMode::NoReplace && self.getattr(cx, to).is_ok() => {
+                Err(Errno::EEXIST)
+            }
             attr if attr.mode.is_dir() || attr.size > bucket::MAX_COPY_BYTES => Err(Errno::EXDEV),
             _ => self.objects.rename(cx, from, to),
         }

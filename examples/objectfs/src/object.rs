@@ -4,6 +4,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -15,11 +16,15 @@ use wappa::{Context, Errno, Result};
 use crate::bucket::Bucket;
 use crate::spool::Spool;
 
+const VERSIONS: usize = 256;
+
 /// The files that are in use.
 pub struct Objects {
     bucket: Bucket,
     spool: Arc<Spool>,
     open: Mutex<HashMap<String, Weak<Object>>>,
+    /// How often this mount has changed the bucket, by the hash of the path.
+    versions: [AtomicU64; VERSIONS],
 }
 
 pub struct Object {
@@ -43,11 +48,12 @@ impl Object {
         self.changes.load(SeqCst) != self.uploaded.load(SeqCst)
     }
 
-    async fn upload_as(&self, old_path: &str, new_path: &str) -> Result<()> {
+    /// Returns how many changes it has uploaded.
+    async fn upload_as(&self, old_path: &str, new_path: &str) -> Result<u64> {
         let (changes, Objects { bucket, spool, .. }) = (self.changes.load(SeqCst), &*self.objects);
         bucket.upload(new_path, File::open(spool.path(old_path))?).await?;
-        self.uploaded.store(changes, SeqCst);
-        Ok(())
+        self.objects.count_change(new_path);
+        Ok(changes)
     }
 }
 
@@ -66,7 +72,26 @@ impl Drop for Object {
 
 impl Objects {
     pub fn new(bucket: Bucket, spool: Arc<Spool>) -> Objects {
-        Objects { bucket, spool, open: Mutex::default() }
+        Objects {
+            bucket,
+            spool,
+            open: Mutex::default(),
+            versions: [const { AtomicU64::new(0) }; VERSIONS],
+        }
+    }
+
+    fn counter(&self, path: &str) -> &AtomicU64 {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(path);
+        &self.versions[hash as usize % VERSIONS]
+    }
+
+    fn count_change(&self, path: &str) {
+        self.counter(path).fetch_add(1, SeqCst);
+    }
+
+    /// Grows with each change that this mount makes to an object.
+    pub fn version(&self, path: &str) -> u64 {
+        self.counter(path).load(SeqCst)
     }
 
     pub fn open(self: &Arc<Self>, path: &str) -> Result<Arc<Object>> {
@@ -126,10 +151,10 @@ impl Objects {
         }
         let object = object.clone();
         self.finish(cx, async move {
-            match &*object.path.lock().await {
-                Some(path) if object.is_dirty() => object.upload_as(path, path).await,
-                _ => Ok(()),
+            if let Some(path) = object.path.lock().await.as_ref().filter(|_| object.is_dirty()) {
+                object.uploaded.store(object.upload_as(path, path).await?, SeqCst);
             }
+            Ok(())
         })
     }
 
@@ -138,6 +163,7 @@ impl Objects {
         self.finish(cx, async move {
             let (mut name, objects) = (object.path.lock().await, &object.objects);
             objects.bucket.delete(&path).await?;
+            objects.count_change(&path);
             objects.spool.remove(&path)?;
             objects.open.lock().remove(&path);
             *name = None;
@@ -151,13 +177,16 @@ impl Objects {
         self.finish(cx, async move {
             let (mut new_name, mut lost_name) =
                 (moved.path.lock().await, displaced.path.lock().await);
-            let Objects { bucket, spool, open } = &*moved.objects;
-            match moved.is_dirty() {
+            let Objects { bucket, spool, open, .. } = &*moved.objects;
+            let uploaded = match moved.is_dirty() {
                 true => moved.upload_as(&from, &to).await?,
-                false => bucket.copy(&from, &to).await?,
-            }
+                false => bucket.copy(&from, &to).await.map(|()| moved.uploaded.load(SeqCst))?,
+            };
+            moved.objects.count_change(&to);
             spool.remove(&to)?;
             bucket.delete(&from).await?;
+            moved.objects.count_change(&from);
+            moved.uploaded.store(uploaded, SeqCst);
             let old = spool.prepared_path(&from)?;
             moved.local.get().map(|_| fs::rename(old, spool.path(&to))).transpose()?;
             let mut open = open.lock();

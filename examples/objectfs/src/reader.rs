@@ -41,16 +41,16 @@ impl Reader {
         while done < buffer.len() {
             let position = offset + done as u64;
             let wanted = position..offset + buffer.len() as u64;
-            let Some((start, fetch)) = self.0.lock().part_for(bucket, path, offset, wanted) else {
+            let Some((range, fetch)) = self.0.lock().part_for(bucket, path, offset, wanted) else {
                 break;
             };
-            let part = cx.wait(start, fetch).and_then(|part| self.0.lock().check(part));
+            let part = cx.wait(range.clone(), fetch).and_then(|part| self.0.lock().check(part));
             let part = part.inspect_err(|&errno| {
                 if errno != Errno::EINPROGRESS {
                     self.0.lock().parts.clear();
                 }
             })?;
-            match wappa::path::read_from(&part.bytes, position - start, &mut buffer[done..]) {
+            match wappa::path::read_from(&part.bytes, position - range.start, &mut buffer[done..]) {
                 0 if position < part.version.size => return Err(Errno::EIO),
                 0 => break,
                 len => done += len,
@@ -74,7 +74,7 @@ impl State {
         path: &str,
         offset: u64,
         wanted: Range<u64>,
-    ) -> Option<(u64, Fetch)> {
+    ) -> Option<(Range<u64>, Fetch)> {
         let size = self.version.as_ref().map(|version| version.size);
         if size.is_some_and(|size| wanted.start >= size) {
             return None;
@@ -103,10 +103,7 @@ impl State {
             );
         }
         self.parts.retain(|it| it.0.end > offset);
-        self.parts
-            .iter()
-            .find(|it| it.0.contains(&wanted.start))
-            .map(|it| (it.0.start, it.1.clone()))
+        self.parts.iter().find(|it| it.0.contains(&wanted.start)).cloned()
     }
 
     fn fetch(&mut self, bucket: &Bucket, path: &str, range: Range<u64>) {

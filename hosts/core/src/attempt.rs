@@ -63,6 +63,7 @@ pub struct Attempt<'a> {
     pub(crate) locks: HeldLocks,
     /// There is none unless the transport can park the request.
     pub(crate) parking: RefCell<Option<Parking>>,
+    pub(crate) protected_caller: Cell<Option<u32>>,
     pub(crate) slot: Option<Slot<'a>>,
     mark: Cell<Mark>,
     pub(crate) is_marked: Cell<bool>,
@@ -80,6 +81,7 @@ impl<'a> Attempt<'a> {
             earlier,
             locks: HeldLocks::default(),
             parking: None.into(),
+            protected_caller: None.into(),
             slot: core.log.in_flight.register(id, header.opcode, header.ino.0),
             mark: earlier.unwrap_or_default().into(),
             is_marked: earlier.is_some().into(),

@@ -10,6 +10,7 @@ use wappa::host::{Outcome, Pending, Waiter, block_on};
 use wappa::sync::Mutex;
 use wappa::{Errno, Result};
 use wappa_oplog::Slot;
+use wappa_os::process;
 
 use crate::{Attempt, Core, RESENT};
 
@@ -52,6 +53,14 @@ impl Core {
         interrupts.iter().find(|it| it.0 == id & !RESENT).map(|it| it.1 + INTERRUPT_GRACE)
     }
 
+    /// Likewise for a request that is given up only if the thread `caller` is being killed. Until
+    /// then, the moment keeps moving on.
+    pub fn deadline_for(&self, id: u64, caller: Option<u32>) -> Option<Instant> {
+        let (deadline, now) = (self.interrupt_deadline(id)?, Instant::now());
+        let goes_on = deadline <= now && caller.is_some_and(process::will_live);
+        Some(if goes_on { now + INTERRUPT_GRACE } else { deadline })
+    }
+
     /// How many threads wait for a future. A transport should not count them against its limit.
     pub fn waiting_threads(&self) -> usize {
         self.waits.threads.load(SeqCst)
@@ -66,6 +75,12 @@ impl Attempt<'_> {
         self.parking.replace(Some(Parking { outcomes, pending: None }));
     }
 
+    /// Lets only a signal that kills the thread `caller` end the request's waits.
+    #[inline]
+    pub fn outlast_signals_to(&self, caller: Option<u32>) {
+        self.protected_caller.set(caller);
+    }
+
     /// The future that a call has left, with the earlier outcomes.
     #[inline]
     pub fn take_pending(&self) -> Option<(Pending, Vec<Outcome>)> {
@@ -77,8 +92,8 @@ impl Attempt<'_> {
         let check = || {
             // The watchdog must not take a slow back end for a hang.
             self.slot.iter().for_each(Slot::beat);
-            let is_over =
-                self.core.interrupt_deadline(self.id()).is_some_and(|it| it < Instant::now());
+            let deadline = self.core.deadline_for(self.id(), self.protected_caller.get());
+            let is_over = deadline.is_some_and(|it| it < Instant::now());
             if is_over { Err(Errno::EINTR) } else { Ok(()) }
         };
         self.core.waits.threads.fetch_add(1, SeqCst);

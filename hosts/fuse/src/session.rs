@@ -270,6 +270,7 @@ impl Session {
             _ => Effect::Reads,
         };
         let attempt = self.core.begin(Header { id, opcode, ino, effect, holder: Holder::Kernel });
+        attempt.outlast_signals_to(protected_caller(header));
         if op::is(opcode, Kind::Parks) {
             attempt.allow_parking(outcomes);
         }
@@ -297,6 +298,13 @@ impl Session {
         faults::answered();
         attempt.end();
     }
+}
+
+/// The caller of a request that must not fail for a signal which the caller survives. The change
+/// might happen all the same, and few programs heed `EINTR` from `close`.
+fn protected_caller(header: &InHeader) -> Option<u32> {
+    let is = |kind| op::is(header.opcode, kind);
+    (is(Kind::Changes) || is(Kind::Syncs) || header.opcode == op::FLUSH).then_some(header.pid)
 }
 
 impl Service for Session {
@@ -333,7 +341,8 @@ impl Service for Session {
             if request.future.is_none() {
                 return Some(request);
             }
-            request.deadline = self.core.interrupt_deadline(id);
+            let caller = request::parse(&request.bytes).and_then(|it| protected_caller(&it.0));
+            request.deadline = self.core.deadline_for(id, caller);
             match request.deadline {
                 // Dropping the future is how the file system hears of it.
                 Some(deadline) if deadline <= Instant::now() => {

@@ -40,6 +40,11 @@ pub fn name(pid: u32) -> Option<String> {
     Some(stat(pid)?.comm)
 }
 
+/// Whether a thread can be seen, and has no fatal signal pending. The kernel shows each as `SIGKILL`.
+pub fn will_live(tid: u32) -> bool {
+    stat(tid).is_some_and(|stat| stat.signal & 1 << (libc::SIGKILL - 1) == 0)
+}
+
 /// Whether a debugger is attached to a process.
 pub fn is_traced(pid: u32) -> bool {
     let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();

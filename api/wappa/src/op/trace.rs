@@ -216,8 +216,7 @@ impl Observer for Tracer {
         let _turn = self.0.turn.lock();
         self.begin(cx, op);
         let listening = Listening { tracer: self, outer: cx };
-        // A call that was parked would stand in the trace as one that failed.
-        let result = op.apply(fs, &cx.recorded_by(&listening).without_parking());
+        let result = op.apply(fs, &cx.recorded_by(&listening));
         self.end(op, &result);
         result
     }

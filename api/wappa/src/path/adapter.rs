@@ -19,12 +19,13 @@ use crate::{
 pub struct ByPath<F: PathFileSystem> {
     fs: F,
     inodes: Inodes,
-    files: Mutex<BTreeMap<(Ino, u64), OpenFile<F::File>>>,
+    files: Mutex<OpenFiles<F::File>>,
     listings: Mutex<BTreeMap<u64, Arc<Mutex<Listing>>>>,
     last_handle: AtomicU64,
 }
 
-type OpenFile<File> = (OpenFlags, Arc<File>);
+/// By inode and handle.
+type OpenFiles<File> = BTreeMap<(Ino, u64), (OpenFlags, Arc<File>)>;
 
 /// The pages that an open directory has fetched. A position is an index into their entries.
 #[derive(Default)]
@@ -100,9 +101,14 @@ impl<F: PathFileSystem> ByPath<F> {
 
     /// Notes a change of an inode, whose cached attributes are then either right or expired.
     fn note_change(&self, ino: Ino, is_exact: bool, change: impl FnOnce(&mut Attr)) {
-        if let Some(inode) = self.inodes.lock().get_mut(ino) {
+        let tree = &mut *self.inodes.lock();
+        if let Some(inode) = tree.get_mut(ino) {
             change(&mut inode.attr);
             inode.fetched = inode.fetched.filter(|_| is_exact);
+        }
+        if let Some((dir, name)) = tree.name(ino) {
+            let name = String::from_utf8_lossy(name).into_owned();
+            tree.get_mut(dir).into_iter().for_each(|dir| _ = dir.listed.remove(&name));
         }
     }
 
@@ -131,10 +137,16 @@ impl<F: PathFileSystem> ByPath<F> {
         let mut tree = self.inodes.lock();
         let listed = tree.get_mut(dir)?.listed.remove(str::from_utf8(name.as_bytes()).ok()?);
         let cached = match tree.child(dir, name.as_bytes()).and_then(|ino| tree.get(ino)) {
-            Some(inode) => {
-                let fetched = inode.fetched?;
-                listed.filter(|(_, listed)| *listed > fetched).unwrap_or((inode.attr, fetched))
-            }
+            // A listing may have been made before a change, and so can only confirm what is known.
+            Some(inode) => match (listed, inode.fetched?) {
+                (Some((attr, listed)), fetched)
+                    if Attr { ino: inode.attr.ino, ..attr } == inode.attr =>
+                {
+                    (attr, listed.max(fetched))
+                }
+                (Some((_, listed)), fetched) if listed > fetched => return None,
+                (_, fetched) => (inode.attr, fetched),
+            },
             None => listed?,
         };
         Some(cached).filter(|(_, fetched)| self.inodes.is_fresh(*fetched))

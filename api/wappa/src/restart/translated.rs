@@ -43,9 +43,10 @@ impl Translated {
                     }
                 }
                 Step::Ask { ino, old } => {
-                    // If that number has a name now, it belongs to another file.
+                    // If that number has a name, only a generation tells that it is the same file.
                     let attr = self.fs.getattr(cx, old)?;
-                    if attr.nlink != 0 || !self.table.lock().recognize(ino, &attr)? {
+                    let may_be_another = attr.nlink != 0 && attr.generation == 0;
+                    if may_be_another || !self.table.lock().recognize(ino, &attr)? {
                         return Err(Errno::ESTALE);
                     }
                 }

@@ -74,7 +74,13 @@ pub fn run(declaration: &Declaration, args: &ReplayArgs) -> Result<ExitCode> {
     if args.list {
         return list(args).map(|()| ExitCode::SUCCESS);
     }
-    // The calls would be made a second time, on a live server's files.
+    // The calls would be made a second time, on a live service's files.
+    ensure!(
+        !declaration.is_stateless()
+            || declaration.is_read_only() && declaration.max_directories() == 0,
+        "{} keeps its files outside Wappa, where a replay may not go; read the trace with --list",
+        declaration.name()
+    );
     wappa::host::refuse_network();
     let started = args.with_setting(|setting| start(declaration, &setting, args));
     check_offline(declaration)?;
@@ -83,6 +89,10 @@ pub fn run(declaration: &Declaration, args: &ReplayArgs) -> Result<ExitCode> {
         let _ = report::print([format!("call {}: {panic}", CALL_NUMBER.load(Relaxed))]);
     });
     let differs = for_each_call(args, &mut |number, call| {
+        // A call that was parked has changed nothing, and comes again.
+        if call.result == Some(Err(wappa::Errno::EINPROGRESS)) {
+            return Ok(false);
+        }
         CALL_NUMBER.store(number, Relaxed);
         if call.result.is_none() {
             report::print([format!("call {number} never returned: {}", abbreviated(&call.op))])?;
