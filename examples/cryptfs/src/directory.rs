@@ -177,7 +177,13 @@ impl Layer for Encrypted {
     fn write(&self, cx: &Context, ino: Ino, offset: u64, data: &[u8]) -> Result<()> {
         let _lock = self.lock(ino).write();
         let (id, size) = self.prepare(cx, ino)?;
-        self.store(cx, ino, &id, offset, data, offset + data.len() as u64 > size)
+        let is_last = offset + data.len() as u64 > size;
+        let outcome = self.store(cx, ino, &id, offset, data, is_last);
+        // A part may have been written, and what lies past the end must read as zeros.
+        if outcome.is_err() && is_last {
+            self.store(cx, ino, &id, Layer::getattr(self, cx, ino)?.size, &[], true)?;
+        }
+        outcome
     }
 
     fn seek(&self, cx: &Context, ino: Ino, offset: u64, target: Seek) -> Result<u64> {

@@ -81,6 +81,7 @@ impl Log {
                 log.apply(changes);
             }
             if rest.len() == len {
+                check_is_last(rest, end)?;
                 break;
             }
             end += (len - rest.len()) as u64;
@@ -211,6 +212,16 @@ fn take_commit(bytes: &mut &[u8]) -> Option<Vec<Change>> {
     changes.ok().inspect(|_| *bytes = rest)
 }
 
+/// A crash cuts only the last commit short. After damage, the next commit would erase good ones.
+fn check_is_last(broken: &[u8], position: u64) -> Result<(), Failure> {
+    if (1..broken.len()).all(|start| take_commit(&mut &broken[start..]).is_none()) {
+        return Ok(());
+    }
+    let advice = "restore it, or truncate it there and lose the rest";
+    let message = format!(".wappa in the directory is damaged at byte {position}; {advice}");
+    Err(Failure::new(Errno::EUCLEAN, message))
+}
+
 #[cfg(test)]
 mod tests {
     use wappa::{Caller, Mount};
@@ -253,6 +264,15 @@ mod tests {
         commit(&mut first, 2).unwrap();
         assert_eq!([commit(&mut early, 3), commit(&mut late, 4)], [Err(Errno::EBUSY); 2]);
         assert!(Log::load(&*base, &cx).unwrap().items.into_keys().eq([1, 2]));
+    }
+
+    #[test]
+    fn damage_is_not_taken_for_a_torn_end() {
+        let (base, cx) = start();
+        let mut log = Log::load(&*base, &cx).unwrap();
+        (1..3).for_each(|key| log.commit(&*base, &cx, vec![(key, Some(vec![7; 9]))]).unwrap());
+        base.write(&cx, log.file.unwrap().ino, MAGIC.len() as u64, &[0xff]).unwrap();
+        assert!(Log::load(&*base, &cx).is_err_and(|it| it.to_string().contains("at byte 14")));
     }
 
     #[test]

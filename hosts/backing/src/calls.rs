@@ -65,21 +65,13 @@ impl Backing {
         )
     }
 
-    /// Gives a new inode what this process's umask has taken, and a layer's extended attributes.
-    /// The backing file system has seen to ACLs and labels.
+    /// Gives a new inode a layer's extended attributes. The backing file system has seen to ACLs
+    /// and labels.
     fn complete(&self, cx: &Context, attr: Attr, new: &NewInode) -> Result<Attr> {
         for Xattr { name, value } in Directory::own_xattrs(new) {
             self.setxattr(cx, attr.ino, name, value, XattrMode::Either)?;
         }
-        // Someone else may have replaced the name already.
-        let is_same = attr.mode.file_type() == new.mode.file_type()
-            && (attr.uid == new.uid || attr.uid == rustix::process::geteuid().as_raw());
-        if attr.mode == new.mode || !is_same || attr.mode.file_type() == FileType::Symlink {
-            return Ok(attr);
-        }
-        // A file system with no permissions, such as FAT, refuses.
-        let _ = fs::chmod(path_of(&*self.0.file(attr.ino)?), permissions(new.mode.permissions()));
-        self.0.getattr(attr.ino)
+        Ok(attr)
     }
 
     fn remove(&self, dir: Ino, name: Name, flags: AtFlags) -> Result<()> {
@@ -262,7 +254,7 @@ impl FileSystem for Backing {
             fs::chownat(&*file, "", uid, gid, AtFlags::EMPTY_PATH).or_errno()?;
         }
         if let Some(bits) = changes.permissions {
-            fs::chmod(path_of(&*file), permissions(bits)).or_errno()?;
+            os::chmod(&file, permissions(bits))?;
         }
         if let Some(size) = changes.size {
             fs::ftruncate(&*self.0.data(ino, true)?, size).or_errno()?;
@@ -372,6 +364,10 @@ impl FileSystem for Backing {
 
     fn sync(&self, _: &Context, _: SyncLevel) -> Result<()> {
         fs::syncfs(os::open_dir(&*self.0.file(Ino::ROOT)?)?).or_errno()
+    }
+
+    fn destroy(&self, cx: &Context) -> Result<()> {
+        self.sync(cx, SyncLevel::Settled)
     }
 
     fn getxattr(&self, _: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {

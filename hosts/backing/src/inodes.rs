@@ -270,9 +270,15 @@ impl Inodes {
         let [moved, displaced] =
             [from, to].map(|(dir, name)| self.state.lock().tree.child(dir, name));
         // Until the tree has the new name, the inode must not be sought under the old one.
+        // Counting as open, it keeps the descriptors that it has.
+        let moved = moved.filter(|&ino| {
+            self.state.lock().tree.get_mut(ino).map(|inode| inode.opens += 1).is_some()
+        });
         moved.into_iter().for_each(|ino| _ = self.file(ino));
         displaced.into_iter().for_each(|ino| _ = self.pin(ino, false));
-        change().inspect(|()| self.state.lock().tree.rename(from, to, is_exchange))
+        let outcome = change().inspect(|()| self.state.lock().tree.rename(from, to, is_exchange));
+        moved.into_iter().for_each(|ino| self.release(ino));
+        outcome
     }
 
     pub fn forget(&self, ino: Ino) {

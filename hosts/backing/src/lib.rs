@@ -44,5 +44,6 @@ pub fn open(path: &Path) -> io::Result<OwnedFd> {
 /// Serves the directory that [`open`] has returned. With a store, an open file that loses its last
 /// name can still be found by its number after this process has died.
 pub fn serve(dir: OwnedFd, store: Option<StoreClient>) -> wappa::Result<Directory> {
+    os::obey_quotas()?;
     Ok(Directory::new(Arc::new(calls::Backing::new(dir, store)?)))
 }

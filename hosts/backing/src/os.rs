@@ -2,11 +2,13 @@
 
 use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::{Mutex, OnceLock};
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
-use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getegid, geteuid, getrlimit, setrlimit, umask};
 use rustix::thread::{
-    CapabilitiesSecureBits, capabilities_secure_bits, set_capabilities_secure_bits,
+    CapabilitiesSecureBits, CapabilitySet, capabilities, capabilities_secure_bits,
+    set_capabilities, set_capabilities_secure_bits,
 };
 use wappa::{Errno, NewInode, Result};
 
@@ -38,6 +40,14 @@ pub fn open_dir(dir: &OwnedFd) -> Result<OwnedFd> {
     rustix::fs::open(path_of(dir), flags, Mode::empty()).or_errno()
 }
 
+/// Keeps a change of permissions apart from the passing one that [`reopen`] makes.
+static PERMISSIONS: Mutex<()> = Mutex::new(());
+
+pub fn chmod(file: &OwnedFd, mode: Mode) -> Result<()> {
+    let _alone = PERMISSIONS.lock();
+    rustix::fs::chmod(path_of(file), mode).or_errno()
+}
+
 /// Opens a regular file. The host has checked the caller's rights, which may rest on an earlier
 /// `open`, so the permissions of the mounter's own file do not stand in the way.
 pub fn reopen(file: &OwnedFd, access: OFlags) -> Result<OwnedFd> {
@@ -47,6 +57,7 @@ pub fn reopen(file: &OwnedFd, access: OFlags) -> Result<OwnedFd> {
         Err(errno @ Errno::EACCES) => errno,
         outcome => return outcome,
     };
+    let _alone = PERMISSIONS.lock();
     let old = Mode::from_raw_mode(stat(file, b"")?.stx_mode.into());
     rustix::fs::chmod(&path, old | Mode::RUSR | Mode::WUSR).map_err(|_| refused)?;
     let opened = open();
@@ -81,9 +92,34 @@ pub fn generation(file: &OwnedFd) -> u32 {
     words.fold(0, |hash: u32, &word| hash.wrapping_mul(31).wrapping_add(word))
 }
 
-/// Runs `make` so that what it makes has its owner from the start. Only root can do that, and
-/// anyone else's files are their own.
+/// Runs `make` so that what it makes has all its permissions. The caller's umask has been applied
+/// already, and a `chmod` afterwards might meet another file under that name.
+fn without_umask<T>(new: &NewInode, make: impl FnOnce() -> T) -> T {
+    static UMASK: OnceLock<Mode> = OnceLock::new();
+    thread_local!(static HAS_OWN_UMASK: Cell<bool> = const { Cell::new(false) });
+    // The file system may make files of its own on other threads.
+    if !HAS_OWN_UMASK.replace(true) {
+        // SAFETY: this takes no pointer, and leaves the descriptors shared.
+        unsafe { libc::unshare(libc::CLONE_FS) };
+    }
+    let usual = *UMASK.get_or_init(|| {
+        let usual = umask(Mode::empty());
+        umask(usual);
+        usual
+    });
+    if !usual.intersects(Mode::from_raw_mode(new.mode.permissions().into())) {
+        return make();
+    }
+    umask(Mode::empty());
+    let made = make();
+    umask(usual);
+    made
+}
+
+/// Runs `make` so that what it makes has its owner and its permissions from the start. Only root
+/// can set the owner, and anyone else's files are their own.
 pub fn as_owner<T>(new: &NewInode, make: impl FnOnce() -> rustix::io::Result<T>) -> Result<T> {
+    let make = || without_umask(new, make);
     thread_local! {
         static OWN_IDS: (u32, u32) = (geteuid().as_raw(), getegid().as_raw());
         static KEEPS_RIGHTS: Cell<bool> = const { Cell::new(false) };
@@ -104,6 +140,13 @@ pub fn as_owner<T>(new: &NewInode, make: impl FnOnce() -> rustix::io::Result<T>)
     let made = make();
     switch(own);
     made.or_errno()
+}
+
+/// Makes disk quotas hold for this thread and those that it starts, though they are root's.
+pub fn obey_quotas() -> Result<()> {
+    let mut sets = capabilities(None).or_errno()?;
+    sets.effective.remove(CapabilitySet::SYS_RESOURCE);
+    set_capabilities(None, sets).or_errno()
 }
 
 /// Raises the limit on descriptors as far as it goes, and returns it.

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::io::Errno;
 use rustix::ioctl::{Opcode, opcode};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 use wappa::sync::Mutex;
 use wappa::{BackingFile, Ino, Result};
 use wappa_oplog::Table;
@@ -37,7 +38,7 @@ impl Passthrough {
     pub fn open(
         &self,
         session: &Session,
-        ino: Ino,
+        (ino, uid): (Ino, u32),
         ask: impl FnOnce() -> Option<BackingFile>,
         add: impl FnOnce() -> Result<u64>,
     ) -> Result<(u64, Option<i32>)> {
@@ -48,7 +49,7 @@ impl Passthrough {
         if !is_open() {
             // A server may have died between its last close and this removal.
             unregister(&session.connection.device, &mut ids, ino);
-            match file.map(|file| register(&session.connection.device, &file)) {
+            match file.map(|file| register(&session.connection.device, &file, uid)) {
                 Some(Ok(id)) => _ = ids.insert(ino.0, [id.unsigned_abs().into()]),
                 Some(Err(Errno::PERM)) => self.is_refused.store(true, Relaxed),
                 Some(Err(error)) => log::debug!("the kernel refused a backing file: {error}"),
@@ -69,12 +70,20 @@ impl Passthrough {
     }
 }
 
-fn register(device: &OwnedFd, file: &BackingFile) -> Result<i32, Errno> {
-    ioctl(
-        device,
-        BACKING_OPEN,
-        &BackingMap { fd: file.as_fd().as_raw_fd(), ..BackingMap::default() },
-    )
+/// The kernel will write the file with the rights that this thread has now. A user's write must take
+/// a setuid bit even if that was set behind the mount, where the kernel's own check misses it.
+fn register(device: &OwnedFd, file: &BackingFile, uid: u32) -> Result<i32, Errno> {
+    let map = BackingMap { fd: file.as_fd().as_raw_fd(), ..BackingMap::default() };
+    if uid == 0 {
+        return ioctl(device, BACKING_OPEN, &map);
+    }
+    let own = capabilities(None)?;
+    set_capabilities(
+        None,
+        CapabilitySets { effective: own.effective - CapabilitySet::FSETID, ..own },
+    )?;
+    let id = ioctl(device, BACKING_OPEN, &map);
+    set_capabilities(None, own).and(id)
 }
 
 /// The entry goes first, since the kernel gives an id out again.

@@ -14,6 +14,7 @@
 #include <linux/mount.h>
 #include <linux/namei.h>
 #include <linux/posix_acl.h>
+#include <linux/sched/task_stack.h>
 #include <linux/statfs.h>
 #include <linux/xattr.h>
 
@@ -21,6 +22,8 @@
 
 /* ext4 ends a listing at the greatest position, to which the host has to add two. */
 #define END_OF_LISTING (LLONG_MAX - 2)
+/* For the backing file system and the block layer, which the builder's stack check cannot see. */
+#define MIN_STACK_BYTES (THREAD_SIZE * 3 / 8)
 
 static int change_attributes(const struct path *path, const struct wappa_changes *changes)
 {
@@ -252,6 +255,9 @@ static long call_on_file(struct wappa_directory *dir, const struct path *path, u
 	/* Opening a pipe could wait for ever, and a device lies outside the directory. */
 	if (is_dir ? !d_is_dir(path->dentry) : !d_is_reg(path->dentry))
 		return is_dir ? -ENOTDIR : -EINVAL;
+	result = wappa_backing_may_open(path, access);
+	if (result)
+		return result;
 	file = kernel_file_open(path, access | O_LARGEFILE, current_cred());
 	if (IS_ERR(file))
 		return PTR_ERR(file);
@@ -325,6 +331,11 @@ static long dispatch(struct wappa_directory *dir, const struct path *path, u32 o
 	}
 }
 
+static unsigned long stack_left(void)
+{
+	return current_stack_pointer - (unsigned long)task_stack_page(current);
+}
+
 long wappa_directory_call(u32 index, u32 op, u64 ino, void *args)
 {
 	struct wappa_frame *frame = wappa_current_frame();
@@ -334,6 +345,8 @@ long wappa_directory_call(u32 index, u32 op, u64 ino, void *args)
 	struct path path;
 	long result = 0;
 
+	if (op != WAPPA_FORGET && stack_left() < MIN_STACK_BYTES)
+		return -ENOMEM;
 	/* The backing file system has a use of its own for this field. */
 	current->journal_info = NULL;
 	caller = override_creds(backing->cred);

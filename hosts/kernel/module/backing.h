@@ -23,6 +23,7 @@ struct wappa_backing {
 /* backing_inodes.c */
 u64 wappa_backing_number(const struct wappa_directory *dir, u64 ino);
 int wappa_backing_find(struct wappa_directory *dir, u64 ino, struct path *path);
+int wappa_backing_may_open(const struct path *path, unsigned int flags);
 int wappa_backing_getattr(struct wappa_directory *dir, struct dentry *dentry, struct wappa_attr *attr);
 int wappa_backing_enter(struct wappa_directory *dir, struct dentry *dentry, struct wappa_attr *attr);
 

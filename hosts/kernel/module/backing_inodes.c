@@ -47,6 +47,7 @@ int wappa_backing_open(struct wappa_mount *mount, struct fs_context *fc)
 	const char *separators = wappa_lacks(mount->sb, WAPPA_ON_DIRECTORIES) ? ":" : "";
 	char *source __free(kfree) = NULL;
 	unsigned int count = 1;
+	struct cred *cred;
 	char *rest;
 	int err = 0;
 
@@ -60,7 +61,11 @@ int wappa_backing_open(struct wappa_mount *mount, struct fs_context *fc)
 	mount->backing = kzalloc(struct_size(mount->backing, directories, count), GFP_KERNEL);
 	if (!source || !mount->backing)
 		return -ENOMEM;
-	mount->backing->cred = get_current_cred();
+	mount->backing->cred = cred = prepare_creds();
+	if (!cred)
+		return -ENOMEM;
+	/* With this right, every user would get past their disk quota. */
+	cap_lower(cred->cap_effective, CAP_SYS_RESOURCE);
 	while (rest && !err)
 		err = open_directory(mount, fc, strsep(&rest, separators));
 	return err;
@@ -107,6 +112,18 @@ int wappa_backing_find(struct wappa_directory *dir, u64 ino, struct path *path)
 	return path->dentry ? 0 : -ESTALE;
 }
 
+/* What the VFS checks before it opens a file, and the kernel's own ways to open one do not. */
+int wappa_backing_may_open(const struct path *path, unsigned int flags)
+{
+	struct inode *inode = d_inode(path->dentry);
+
+	if (!(OPEN_FMODE(flags) & FMODE_WRITE))
+		return inode_permission(mnt_idmap(path->mnt), inode, MAY_READ);
+	if (IS_APPEND(inode) && !(flags & O_APPEND))
+		return -EPERM;
+	return inode_permission(mnt_idmap(path->mnt), inode, MAY_WRITE);
+}
+
 static u32 generation(struct inode *inode)
 {
 	u32 handle[MAX_HANDLE_SZ / sizeof(u32)], hash = 0;
@@ -122,7 +139,7 @@ static u32 generation(struct inode *inode)
 
 int wappa_backing_getattr(struct wappa_directory *dir, struct dentry *dentry, struct wappa_attr *attr)
 {
-	struct path path = { dir->mnt, dentry };
+	struct path path = { .mnt = dir->mnt, .dentry = dentry };
 	struct kstat stat;
 	int err = vfs_getattr(&path, &stat, STATX_BASIC_STATS | STATX_BTIME, AT_STATX_SYNC_AS_STAT);
 

@@ -44,12 +44,14 @@ static struct file *open_backing(struct file *file, const struct wappa_backing_f
 	const struct cred *caller;
 	struct file *opened;
 	struct path path;
+	int err;
 
 	if (!backing || which->directory >= backing->count ||
 	    wappa_backing_find(&backing->directories[which->directory], which->ino, &path))
 		return ERR_PTR(-ESTALE);
 	caller = override_creds(backing->cred);
-	opened = !d_is_reg(path.dentry) ? ERR_PTR(-EINVAL) :
+	err = d_is_reg(path.dentry) ? wappa_backing_may_open(&path, file->f_flags) : -EINVAL;
+	opened = err ? ERR_PTR(err) :
 		 backing_file_open(file, file->f_flags & ~(O_CREAT | O_EXCL | O_TRUNC | __O_TMPFILE),
 				   &path, backing->cred);
 	revert_creds(caller);
@@ -88,6 +90,51 @@ static int release(struct inode *inode, struct file *file)
 	return err;
 }
 
+/* Some file systems report a failed write only here. */
+static int flush(struct file *file, fl_owner_t owner)
+{
+	struct file *backing = backing_of(file);
+	int err = 0;
+
+	if (backing && backing->f_op->flush) {
+		const struct cred *caller = override_creds(mounter_of(file));
+
+		err = backing->f_op->flush(backing, owner);
+		revert_creds(caller);
+	}
+	return wappa_flush(file, owner) ?: err;
+}
+
+/* Passes on what fcntl has changed since the file was opened. */
+static int update_flags(struct file *file, struct file *backing)
+{
+	unsigned int changed = (file->f_flags ^ backing->f_flags) & (O_APPEND | O_DIRECT);
+
+	if (!changed)
+		return 0;
+	if ((changed & O_APPEND) && IS_APPEND(file_inode(backing)))
+		return -EPERM;
+	if ((changed & file->f_flags & O_DIRECT) && !(backing->f_mode & FMODE_CAN_ODIRECT))
+		return -EINVAL;
+	guard(spinlock)(&backing->f_lock);
+	backing->f_flags &= ~(O_APPEND | O_DIRECT);
+	backing->f_flags |= file->f_flags & (O_APPEND | O_DIRECT);
+	backing->f_iocb_flags = iocb_flags(backing);
+	return 0;
+}
+
+/*
+ * A write takes the setuid bit that this inode shows, since the backing file is written with the
+ * mounter's rights. Someone may have set the bit there meanwhile. The inode is locked.
+ */
+static int notice_privileges(struct file *file)
+{
+	struct inode *inode = file_inode(file);
+	umode_t mode = file_inode(backing_of(file))->i_mode;
+
+	return is_sxid(mode) && mode != inode->i_mode ? wappa_reload(inode, true) : 0;
+}
+
 static ssize_t read_by_call(struct kiocb *iocb, struct iov_iter *to)
 {
 	size_t len = min_t(size_t, iov_iter_count(to), MAX_READ_BYTES);
@@ -114,7 +161,8 @@ static ssize_t read_iter(struct kiocb *iocb, struct iov_iter *to)
 	if (!backing)
 		return read_by_call(iocb, to);
 	ctx = compat_backing_ctx(file, mounter_of(file));
-	return backing_file_read_iter(backing, to, iocb, iocb->ki_flags, &ctx);
+	return update_flags(file, backing) ?:
+	       backing_file_read_iter(backing, to, iocb, iocb->ki_flags, &ctx);
 }
 
 static ssize_t write_iter(struct kiocb *iocb, struct iov_iter *from)
@@ -131,7 +179,8 @@ static ssize_t write_iter(struct kiocb *iocb, struct iov_iter *from)
 		int sync = IS_SYNC(inode) ? IOCB_DSYNC : 0;
 
 		ctx = compat_backing_ctx(file, mounter_of(file));
-		result = backing_file_write_iter(backing, from, iocb, iocb->ki_flags | sync, &ctx);
+		result = update_flags(file, backing) ?: notice_privileges(file) ?:
+			 backing_file_write_iter(backing, from, iocb, iocb->ki_flags | sync, &ctx);
 	} else {
 		result = generic_write_checks(iocb, from);
 		if (result > 0)
@@ -147,6 +196,8 @@ static int mmap(struct file *file, struct vm_area_struct *vma)
 
 	if (!backing_of(file))
 		return vma->vm_flags & VM_MAYSHARE ? -ENODEV : wappa_mmap(file, vma);
+	if ((vma->vm_flags & VM_SHARED) && IS_APPEND(file_inode(backing_of(file))))
+		return -EACCES;
 	ctx = compat_backing_ctx(file, mounter_of(file));
 	return backing_file_mmap(backing_of(file), vma, &ctx);
 }
@@ -167,7 +218,7 @@ static ssize_t copy_file_range(struct file *in, loff_t pos_in, struct file *out,
 	if (!backing_of(in) || !backing_of(out) || file_inode(in)->i_sb != file_inode(out)->i_sb)
 		return splice_copy_file_range(in, pos_in, out, pos_out, len);
 	inode_lock(file_inode(out));
-	copied = file_remove_privs(out);
+	copied = notice_privileges(out) ?: file_remove_privs(out);
 	caller = override_creds(mounter_of(out));
 	copied = copied ?: vfs_copy_file_range(backing_of(in), pos_in, backing_of(out), pos_out, len, 0);
 	revert_creds(caller);
@@ -177,7 +228,7 @@ static ssize_t copy_file_range(struct file *in, loff_t pos_in, struct file *out,
 }
 
 const struct file_operations wappa_uncached_file_operations = {
-	.flush = wappa_flush,
+	.flush = flush,
 	.release = release,
 	.llseek = wappa_llseek,
 	.read_iter = read_iter,

@@ -60,7 +60,8 @@ impl Inheritance {
     pub fn add_restarts(&mut self, id: u64, files: Vec<OwnedFd>) -> Result<()> {
         let [records, store] = files.try_into().ok().context("the records are missing")?;
         let records = RecordTables::new(&OpLog::adopt(records)?);
-        (self.id, self.records, self.store) = (id, Some(Arc::new(records) as _), Some(store.into()));
+        (self.id, self.records, self.store) =
+            (id, Some(Arc::new(records) as _), Some(store.into()));
         Ok(())
     }
 

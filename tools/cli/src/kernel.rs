@@ -14,6 +14,7 @@ use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MountFlags, MoveMountFlags, fsconfig_create,
     fsconfig_set_fd, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount,
 };
+use wappa::Declaration;
 use wappa_lab::packaged_module;
 use wappa_os::loop_device::LoopDevice;
 use wappa_os::trace_file::NewTrace;
@@ -97,8 +98,16 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
     let file = image.as_ref().filter(|image| !image.is_device());
     let looped = file.map(|image| LoopDevice::attach(image.file())).transpose()?;
     drop(image.as_mut().and_then(Image::take_claim));
-    let limit =
-        choice.built_in().map_or(usize::from(args.image.is_dir()), |it| it.max_directories());
+    // A module does not say what it takes, so the source has to.
+    let is_list = source::directories(&args.image, Declaration::MAX_DIRECTORIES).is_ok();
+    let guess = if args.image.is_dir() {
+        1
+    } else if is_list {
+        Declaration::MAX_DIRECTORIES
+    } else {
+        0
+    };
+    let limit = choice.built_in().map_or(guess, |it| it.max_directories());
     let directories =
         if limit == 0 { Vec::new() } else { source::directories(&args.image, limit)? };
     options.inherit_from(&directories);

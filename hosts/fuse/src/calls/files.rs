@@ -57,9 +57,13 @@ impl Call<'_> {
         let cx = &self.cx.without_parking();
         let ask = || self.fs.backing_file(cx, ino, handle).ok().flatten();
         let add = || self.request.add_open_file(ino, handle, bits);
-        let (fh, backing_id) = self.session.passthrough.open(self.session, ino, ask, add)?;
+        let opener = (ino, cx.caller().uid);
+        let (fh, backing_id) = self.session.passthrough.open(self.session, opener, ask, add)?;
         if let Some(backing_id) = backing_id {
-            return Ok(OpenOut { fh, open_flags: abi::FOPEN_PASSTHROUGH, backing_id });
+            // The backing file would keep `O_DIRECT` when the program drops it for a last, short write.
+            let by_request =
+                if bits & libc::O_DIRECT as u32 == 0 { 0 } else { abi::FOPEN_DIRECT_IO };
+            return Ok(OpenOut { fh, open_flags: abi::FOPEN_PASSTHROUGH | by_request, backing_id });
         }
         let caching =
             self.request.has(Features::OPEN_FILES).then(|| self.fs.caching(cx, ino, handle));
