@@ -72,7 +72,7 @@ impl Project {
         let Some((name, kind)) = text("package", "name").zip(kind_of(&code)) else {
             return Ok(None);
         };
-        let needs_std = kind == Kind::Fs && !code.contains("no_std");
+        let needs_std = kind == Kind::Fs && !code.lines().any(says_no_std);
         Ok(Some(Self { dir: dir.to_owned(), name: name.to_owned(), kind, needs_std }))
     }
 
@@ -187,6 +187,11 @@ impl Project {
 /// A source file without its comments.
 fn code_of(source: &str) -> String {
     source.lines().filter_map(|line| line.split("//").next()).collect::<Vec<_>>().join("\n")
+}
+
+/// Whether a line is `#![no_std]`, perhaps under a condition.
+fn says_no_std(line: &str) -> bool {
+    line.split_once("#![").is_some_and(|(_, attribute)| attribute.contains("no_std"))
 }
 
 /// What a library exports, by the first public item in its root that has one of the two names.

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
+use wappa::Declaration;
 use wappa_lab::{Facts, Kernel, Kind, Lab, Payload, Project, VmOptions};
 use wappa_os::report;
 use wappa_server::source;
@@ -46,13 +47,21 @@ struct Trial {
     kernel: Kernel,
     options: String,
     image: Option<PathBuf>,
+    /// The parts of `image`, if that is a list of directories.
+    directories: Vec<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let project = Project::around(Path::new("."))?;
     let kernel = args.kernel.unwrap_or(project.kind.usual_kernel());
-    let image = args.image.as_deref().map(|image| source::absolute(image, &[])).transpose()?;
-    let trial = Trial { lab: Lab::new()?, project, kernel, options: args.options.join(","), image };
+    let given = args.image.as_deref();
+    let list = given.filter(|it| !it.exists());
+    let directories =
+        list.and_then(|it| source::directories(it, Declaration::MAX_DIRECTORIES).ok());
+    let directories = directories.unwrap_or_default();
+    let image = given.map(|image| source::absolute(image, &directories)).transpose()?;
+    let (lab, options) = (Lab::new()?, args.options.join(","));
+    let trial = Trial { lab, project, kernel, options, image, directories };
     let is_possible = |host| host != Host::Kernel || !trial.project.needs_std;
     let is_chosen =
         |host: &&Host| args.hosts.is_empty() && is_possible(**host) || args.hosts.contains(host);
@@ -88,7 +97,7 @@ impl Trial {
         match &self.image {
             Some(image) if facts.needs_device || facts.needs_directory => {
                 ensure!(
-                    image.exists(),
+                    image.exists() || !self.directories.is_empty(),
                     "there is no {}; give --image one that exists",
                     image.display()
                 );
@@ -155,6 +164,7 @@ impl Trial {
                 .and_then(|it| if it.is_dir() { Some(it) } else { it.parent() })
                 .map(PathBuf::from),
         );
+        machine.shares.extend(self.directories.iter().cloned());
         let payload = Payload { wappa: Some(env::current_exe()?), helpers, modules };
         Ok(self.lab.run(&machine, &payload)? == 0)
     }

@@ -26,6 +26,11 @@ unmount_it() {
 	is_mounted=false
 }
 
+copy() {
+	cp -a --no-preserve=ownership "$(realpath "$1")" "$2"
+	chmod u+w "$2"
+}
+
 as_client() {
 	if [ "$host" = direct ]; then "$wappa" run -- "$@"; else "$@"; fi
 }
@@ -38,9 +43,14 @@ fi
 mkdir "$dir"
 if [ "$storage" != other ]; then
 	image=$scratch/image
-	if [ -n "$given" ]; then
-		cp -a --no-preserve=ownership "$(realpath "$given")" "$image"
-		chmod u+w "$image"
+	if [ -e "$given" ]; then
+		copy "$given" "$image"
+	elif [ -n "$given" ]; then
+		image='' rest=$given:
+		while [ -n "$rest" ]; do
+			copy "${rest%%:*}" "$scratch/part${#rest}"
+			image=${image:+$image:}$scratch/part${#rest} rest=${rest#*:}
+		done
 	elif [ "$storage" = directory ]; then
 		mkdir "$image"
 	else
