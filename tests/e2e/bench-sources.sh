@@ -4,6 +4,8 @@ set -euo pipefail
 examples=$(dirname "$(realpath "$(command -v wappa)")")/examples
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh
+# shellcheck source=tests/suites/bucket.sh
+source tests/suites/bucket.sh
 enter_scratch
 
 if ((EUID != 0)); then
@@ -30,8 +32,5 @@ step "an archive"
 measures 2 --host fuse --source linux.tar --only archive-read --server "$examples/zipfs"
 
 step "a bucket"
-if ! command -v weed || ! command -v rclone; then
-    echo "the bucket needs weed and rclone on the PATH"
-    exit 77
-fi
+install_s3_programs
 measures 6 --host fuse --only 'bucket-*' --server "$examples/objectfs"

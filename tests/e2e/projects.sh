@@ -46,8 +46,8 @@ refused_with() {
 }
 refused_with '/forbid(unsafe_code)/d; /^extern crate alloc/a unsafe fn _f() {}' "runs only safe Rust"
 refused_with '/^extern crate alloc/a use std::fs;' "the kernel has no \`std\`"
-refused_with '/no_std/d' "the kernel has no \`std\`"
-refused_with '/fn statfs/a core::hint::black_box(&mut [0u8; 4096]);' "keep large values in a Vec"
+refused_with '/no_std/d' "lacks #![no_std]"
+refused_with '/fn statfs/a core::hint::black_box(&mut [0u8; 12000]);' "src/lib.rs:"
 refused "cargo is not installed; install Rust" without cargo wappa vm -- true
 refused "ld is not installed; install the package binutils" without ld wappa build
 refused "has no kernel's headers" wappa build --headers src

@@ -16,12 +16,24 @@ run_pjdfstest() {
     pjdfstest -c /tmp/remounting.toml --path /mnt erofs | grep -v " ok$"
 }
 
+new_directory() {
+    mkfs.ext4 -qF "$disk"
+    mount -m "$disk" /tmp/backing
+    wappa mount /tmp/backing /mnt --host "$host" --fs "$FS"
+}
+
+end_directory() {
+    wappa umount /mnt
+    umount /tmp/backing
+    fsck.ext4 -fn "$disk"
+}
+
 for subject in "${@:2}"; do
     FS=${subject%:*} host=${subject#*:}
-    new_volume
+    if [[ $FS == dirfs* ]]; then new_directory; else new_volume; fi
     step "$subject: pjdfstest"
     run_pjdfstest
     step "$subject: fsx, $1 operations"
     run_fsx "$1" /mnt/fsx
-    end_volume
+    if [[ $FS == dirfs* ]]; then end_directory; else end_volume; fi
 done
