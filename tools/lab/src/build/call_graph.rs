@@ -112,10 +112,13 @@ impl CallGraph {
         let callees_first = tarjan_scc(&self.0);
         let mut own = vec![0; self.0.node_count()];
         for cycle in &callees_first {
-            let frames = cycle.iter().map(|&it| self.0[it].frame_bytes + size_of::<u64>() as u64);
-            let is_recursive = cycle.len() > 1 || self.0.contains_edge(cycle[0], cycle[0]);
-            let repeats = if is_recursive { RECURSION_DEPTH } else { 1 };
-            let bytes = frames.clone().sum::<u64>().max(repeats * frames.max().unwrap_or(0));
+            let frame = |it: &NodeIndex| self.0[*it].frame_bytes + size_of::<u64>() as u64;
+            // If a function calls itself, that is taken for the recursion, and the rest of its cycle
+            // is passed once. So it is in the stable sort.
+            let direct = cycle.iter().filter(|&&it| self.0.contains_edge(it, it)).map(frame).max();
+            let mutual = cycle.iter().filter(|_| cycle.len() > 1).map(frame).max();
+            let repeated = direct.or(mutual).unwrap_or(0);
+            let bytes = cycle.iter().map(frame).sum::<u64>() + (RECURSION_DEPTH - 1) * repeated;
             cycle.iter().for_each(|it| own[it.index()] = bytes);
         }
         let sweep = |cycles: &mut dyn Iterator<Item = &Vec<NodeIndex>>, towards| {
