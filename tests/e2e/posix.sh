@@ -1,6 +1,6 @@
 #!/bin/bash
 # posix.sh [FS:HOST...]: pjdfstest and a short fsx. By default the two kernels share the four
-# combinations of file system and host, so that each kernel runs both hosts.
+# combinations of wappafs and host, so that each kernel runs both hosts.
 # kernels: stable latest
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
@@ -8,7 +8,7 @@ source tests/suites/lib.sh
 
 if (($# == 0)); then
     case $KERNEL in
-    stable) set -- wappafs:fuse wappafs-prov:kernel ;;
+    stable) set -- wappafs:fuse wappafs-prov:kernel dirfs:kernel ;;
     latest) set -- wappafs:kernel wappafs-prov:fuse ;;
     esac
 fi

@@ -2,4 +2,4 @@
 # pjdfstest and a short fsx on both hosts, with and without provenance.
 # kernels: stable latest
 # timeout: 3600
-exec bash tests/e2e/posix.sh {wappafs,wappafs-prov}:{kernel,fuse}
+exec bash tests/e2e/posix.sh {wappafs,wappafs-prov,dirfs,dirfs-prov}:{kernel,fuse}
