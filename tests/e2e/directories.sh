@@ -17,7 +17,16 @@ enter_scratch
 check_dirfs fuse
 check_cryptdirfs fuse "$(dirname "$LAB")/cryptdirfs"
 
+step "a direct client sees what others change"
 mkdir back
+wappa mount back mnt --fs dirfs --host direct
+# shellcheck disable=SC2016 # Perl expands them.
+timeout 60 wappa run -- perl -e 'for $size (1 .. 3) {
+    stat "mnt/grows" for 1 .. 100;
+    open F, ">>", "back/grows" and syswrite F, "x" or die;
+    select undef, undef, undef, 0.01 until -s "mnt/grows" == $size }'
+wappa umount mnt
+
 for host in fuse direct; do
     step "dirfs on $host: pjdfstest and fsx"
     wappa mount back mnt --fs dirfs --host $host

@@ -2,11 +2,11 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 use hashbrown::HashSet;
-use wappa::Ino;
+use wappa::{Config, Ino};
 use wappa_balance::{Action, Flow, Memory, Sample, WorkerLoad};
 use wappa_core::{Core, Request};
 
@@ -16,12 +16,19 @@ use crate::stalls::LastSeen;
 
 const TICK: Duration = Duration::from_nanos(wappa_balance::TICK_NS);
 
+/// How long a lease may last on names and attributes that expire. A tick may come late, so there is
+/// none for a short lifetime.
+pub fn lease_term(config: &Config) -> Option<Duration> {
+    let lifetime = [config.entry_lifetime, config.attr_lifetime].into_iter().flatten().min()?;
+    Some(lifetime / 2).filter(|&term| term >= 10 * TICK)
+}
+
 impl Transport {
     /// Runs until the mount ends. `start_worker` starts a worker's thread, and returns whether it could.
     pub(crate) fn manage(self: &Arc<Self>, core: &Arc<Core>, start_worker: impl Fn(usize) -> bool) {
         let (pool, mut memory, mut last) = (&self.pool, Memory::default(), Instant::now());
         let (mut started, mut most) = (pool.active(), pool.workers.len());
-        let mut watch = LastSeen::default();
+        let (mut watch, mut last_recall) = (LastSeen::default(), Instant::now());
         while !pool.has_ended() {
             self.watch_for_stalls(core, &mut watch, TICK);
             let sample = self.sample(mem::replace(&mut last, Instant::now()).elapsed());
@@ -42,11 +49,21 @@ impl Transport {
             if self.setup.options.shuffle {
                 self.move_all(|worker| (worker + 1) % pool.active());
             }
+            if lease_term(&core.config).is_some_and(|term| last_recall.elapsed() >= term) {
+                last_recall = Instant::now();
+                if self.has_expiring_leases.swap(false, SeqCst) {
+                    self.leases.recall_all();
+                }
+            }
             self.start_housekeeping(core);
             let is_least = pool.active() == self.setup.options.workers.unwrap_or(1);
             if sample.flows.is_empty() && is_least {
                 let is_serving = || pool.workers.iter().any(|state| state.heartbeat.is_serving());
-                pool.sleep_until_request(|| !is_serving() && self.write_caches.count() == 0);
+                pool.sleep_until_request(|| {
+                    !is_serving()
+                        && self.write_caches.count() == 0
+                        && !self.has_expiring_leases.load(SeqCst)
+                });
                 last = Instant::now();
             }
         }

@@ -12,6 +12,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::{io, thread};
 
@@ -42,6 +43,8 @@ pub struct Transport {
     pub(crate) handle_table: HandleTable,
     pub(crate) write_caches: WriteCaches,
     pub(crate) leases: LeaseTable,
+    /// Whether the manager has to recall the leases when their term is over.
+    pub(crate) has_expiring_leases: AtomicBool,
     pub(crate) yielded: Yielded,
     pub(crate) paths: Paths,
     pub(crate) watches: Watches,
@@ -73,6 +76,7 @@ impl Transport {
             clients: Clients::default(),
             write_caches: WriteCaches::new(log.table(TABLES - 2)),
             leases: LeaseTable::map(lease_table)?,
+            has_expiring_leases: false.into(),
             yielded: Yielded::default(),
             paths: Paths::default(),
             watches: Watches::default(),

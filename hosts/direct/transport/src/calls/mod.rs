@@ -14,6 +14,8 @@ mod walk;
 use std::sync::Arc;
 
 use rustix::mount::MountFlags;
+use std::sync::atomic::Ordering::SeqCst;
+
 use wappa::posix::Rules;
 use wappa::{Access, Attr, Context, Features, FileSystem, Ino, InodeFlags};
 use wappa_core::{Core, Reference, Request};
@@ -22,6 +24,7 @@ use wappa_ring::{Answer, DATA_BYTES, Error, Lease, REQUEST_BYTES, Request as Rin
 pub use self::fetches::Fetches;
 use crate::Transport;
 use crate::client::{Client, Ticket};
+use crate::manager;
 use crate::options::Leases;
 use crate::origin::{Origin, kind_of};
 
@@ -220,7 +223,25 @@ impl Call<'_> {
     /// On what this request has read of an inode.
     #[inline]
     fn lease(&self, ino: Ino) -> Option<Lease> {
-        let is_possible = self.transport.setup.options.leases >= Leases::Read && self.is_steady();
+        self.is_steady().then(|| self.grant(ino))?
+    }
+
+    /// The same for a name and its attributes, which may also be believed for their lifetime.
+    #[inline]
+    fn name_lease(&self, ino: Ino) -> Option<Lease> {
+        if self.is_steady() {
+            return self.grant(ino);
+        }
+        let is_possible = manager::lease_term(&self.request.core.config).is_some()
+            && !self.transport.paths.is_stale();
+        let lease = is_possible.then(|| self.grant(ino))??;
+        self.transport.has_expiring_leases.store(true, SeqCst);
+        Some(lease)
+    }
+
+    #[inline]
+    fn grant(&self, ino: Ino) -> Option<Lease> {
+        let is_possible = self.transport.setup.options.leases >= Leases::Read;
         // A writer that has closed the file since has changed its version.
         (is_possible && !self.request.core.open_files.has_writers(ino))
             .then(|| self.transport.leases.grant(ino, self.since))?

@@ -16,8 +16,8 @@ const LISTING_BYTES: u32 = 32 << 10;
 impl<'a> Call<'a> {
     pub(super) fn stat(&mut self, at: Place) -> Result<Answer> {
         Ok(match self.examine(at)? {
-            Ok(pin) => Answer::Found(pin.attr, self.lease(pin.attr.ino)),
-            Err(dir) => Answer::Absent(self.lease(dir)),
+            Ok(pin) => Answer::Found(pin.attr, self.name_lease(pin.attr.ino)),
+            Err(dir) => Answer::Absent(self.name_lease(dir)),
         })
     }
 
