@@ -51,8 +51,8 @@ pub struct Facts {
     pub name: String,
     /// Whether it lives on a block device.
     pub needs_device: bool,
-    /// Whether its source is a directory.
-    pub needs_directory: bool,
+    /// How many directories its source may name.
+    pub max_directories: usize,
     /// Whether it implements no changing call.
     pub is_read_only: bool,
 }
@@ -153,7 +153,7 @@ impl Project {
     /// Asks a file system's declaration.
     pub fn facts(&self, lab: &Lab) -> Result<Facts> {
         let line = tool::output(&mut Command::new(lab.program(&self.dir, &build::FACTS)?))?;
-        let [needs_device, needs_directory, is_read_only, name] =
+        let [needs_device, max_directories, is_read_only, name] =
             line.splitn(4, ' ').collect::<Vec<_>>()[..]
         else {
             bail!("the declaration has no name");
@@ -161,7 +161,7 @@ impl Project {
         Ok(Facts {
             name: name.to_owned(),
             needs_device: needs_device.parse()?,
-            needs_directory: needs_directory.parse()?,
+            max_directories: max_directories.parse()?,
             is_read_only: is_read_only.parse()?,
         })
     }

@@ -98,9 +98,13 @@ impl Restartable {
             false => self.table().child(dir, name.as_bytes())?,
         };
         let _ = self.base.own_number(cx, ino);
+        self.reopen_files(cx, ino);
+        Some(ino)
+    }
+
+    fn reopen_files(&self, cx: &Context, ino: Ino) {
         let unopened = self.table().unopened(ino);
         unopened.into_iter().for_each(|handle| _ = self.base.own_handle(cx, handle));
-        Some(ino)
     }
 
     fn remove(
@@ -302,7 +306,9 @@ impl Layer for Restartable {
         outcome
     }
 
+    /// Those who had the file open before come first, in case an open is exclusive.
     fn open(&self, cx: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle> {
+        self.reopen_files(&cx.without_parking(), ino);
         self.opened(cx, ino, Some(flags), self.base.open(cx, ino, flags)?)
     }
 

@@ -95,7 +95,7 @@ impl Trial {
         let server = self.project.build_server(&self.lab, false)?;
         let facts = self.project.facts(&self.lab)?;
         match &self.image {
-            Some(image) if facts.needs_device || facts.needs_directory => {
+            Some(image) if facts.needs_device || facts.max_directories > 0 => {
                 ensure!(
                     image.exists() || !self.directories.is_empty(),
                     "there is no {}; give --image one that exists",
@@ -126,7 +126,8 @@ impl Trial {
         let wappa = if host == Host::Kernel { "wappa".into() } else { env::current_exe()? };
         let storage = match facts {
             Facts { needs_device: true, .. } => "device",
-            Facts { needs_directory: true, .. } => "directory",
+            Facts { max_directories: 1, .. } => "directory",
+            Facts { max_directories: 2.., .. } => "directories",
             _ => "other",
         };
         let words = [host_name, &self.project.name, &facts.name, storage, &self.options];

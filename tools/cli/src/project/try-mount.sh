@@ -53,6 +53,9 @@ if [ "$storage" != other ]; then
 		done
 	elif [ "$storage" = directory ]; then
 		mkdir "$image"
+	elif [ "$storage" = directories ]; then
+		mkdir "$image" "$scratch/second"
+		image=$image:$scratch/second
 	else
 		"$wappa" mkfs "$image" --size 256M --fs "$server" >/dev/null
 	fi

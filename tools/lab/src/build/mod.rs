@@ -66,7 +66,7 @@ pub(crate) const DEBUG_SERVER: Program = Program { kind: "debug-server", opt_lev
 pub(crate) const FACTS: Program = Program {
     kind: "description",
     main: r#"let (it, directories) = (declaration, declaration.max_directories());
-        print!("{} {} {} {}", it.needs_device(), directories > 0, it.is_read_only(), it.name());
+        print!("{} {} {} {}", it.needs_device(), directories, it.is_read_only(), it.name());
         0.into()"#,
     ..SERVER
 };
@@ -135,7 +135,9 @@ impl Lab {
         let wrapper = hosted.program_wrapper(self, program)?;
         let path = self.target.join("release").join(&wrapper.name);
         if !path.exists() {
-            report::say(format_args!("compiling the {} of {}", program.kind, hosted.name));
+            let is_first = !self.target.join("release").exists();
+            let wait = if is_first { ", and Wappa with it; that takes minutes, once" } else { "" };
+            report::say(format_args!("compiling the {} of {}{wait}", program.kind, hosted.name));
         }
         cargo::compile(&mut wrapper.cargo("build", &self.target))
             .with_context(|| format!("cannot build {}", hosted.name))?;
