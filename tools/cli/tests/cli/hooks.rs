@@ -147,12 +147,12 @@ fn the_file_system_keeps_the_locks_and_the_host_does_the_waiting() {
     let wait = r#"open F, "+<mnt/file"; alarm 1; fcntl F, 7, $lock = pack "s x30", 1"#;
     assert_ne!(scratch.run("perl", ["-e", wait]).status, Some(0));
 
-    // More waiters than the server would otherwise have threads.
+    // More waiters than the server may have threads.
     thread::scope(|scope| {
         for _ in 0..80 {
             scope.spawn(|| lock(&open(), libc::F_OFD_SETLKW).unwrap());
         }
-        eventually(|| scratch.status()["counters"]["fuse_threads"].as_u64() > Some(80));
+        eventually(|| scratch.status()["counters"]["fuse_parked_requests"] == 80);
         drop(holder);
     });
 
