@@ -38,6 +38,16 @@ void wappa_copy_size(struct file *file)
 	wappa_doubt_times(inode);
 }
 
+/* Reads, and stores to a mapping, stamp the backing file alone. */
+static void notice_times(struct file *file)
+{
+	struct inode *inode = file_inode(file), *backing = file_inode(backing_of(file));
+
+	if (wappa_get_time(backing, WAPPA_ATIME) != wappa_get_time(inode, WAPPA_ATIME) ||
+	    wappa_get_time(backing, WAPPA_CTIME) != wappa_get_time(inode, WAPPA_CTIME))
+		wappa_doubt_times(inode);
+}
+
 static struct file *open_backing(struct file *file, const struct wappa_backing_file *which)
 {
 	struct wappa_backing *backing = wappa_sb(file_inode(file)->i_sb)->backing;
@@ -96,6 +106,8 @@ static int flush(struct file *file, fl_owner_t owner)
 	struct file *backing = backing_of(file);
 	int err = 0;
 
+	if (backing)
+		notice_times(file);
 	if (backing && backing->f_op->flush) {
 		const struct cred *caller = override_creds(mounter_of(file));
 
@@ -161,6 +173,7 @@ static ssize_t read_iter(struct kiocb *iocb, struct iov_iter *to)
 	if (!backing)
 		return read_by_call(iocb, to);
 	ctx = compat_backing_ctx(file, mounter_of(file));
+	ctx.accessed = notice_times;
 	return update_flags(file, backing) ?:
 	       backing_file_read_iter(backing, to, iocb, iocb->ki_flags, &ctx);
 }
