@@ -44,6 +44,7 @@ wait
 eventually has_waits 0
 
 step "a signal with a handler interrupts a read, but no change"
+# shellcheck disable=SC2016 # Perl expands it.
 (handling_signal 'sysread F, $_, 9') >reader &
 eventually has_waits 1
 kill -USR1 $!

@@ -21,12 +21,12 @@ free_ports() {
 
 # Starts the server in the directory `weed`, with the bucket `test`. It sets `endpoint` and `weed`.
 start_bucket() {
-    local part ports options=()
+    local part ports flags=()
     unset "${!AWS_@}" "${!RCLONE_@}" {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
     export AWS_ACCESS_KEY_ID=key$RANDOM AWS_SECRET_ACCESS_KEY=secret$RANDOM
     read -ra ports <<<"$(free_ports 8)"
     for part in master volume filer s3; do
-        options+=("-$part.port=${ports[0]}" "-$part.port.grpc=${ports[1]}")
+        flags+=("-$part.port=${ports[0]}" "-$part.port.grpc=${ports[1]}")
         endpoint=http://127.0.0.1:${ports[0]} ports=("${ports[@]:2}")
     done
     mkdir weed
@@ -34,7 +34,7 @@ start_bucket() {
     printf '[master.volume_growth]\ncopy_1 = 1\n' >weed/master.toml
     env --chdir weed HOME="$PWD/weed" weed -logtostderr server -s3 -dir=. -master.telemetry=false \
         -ip=127.0.0.1 -ip.bind=127.0.0.1 -s3.port.iceberg=0 -filer.localSocket=filer.sock \
-        -s3.localSocket=s3.sock "${options[@]}" 2>weed/log &
+        -s3.localSocket=s3.sock "${flags[@]}" 2>weed/log &
     # shellcheck disable=SC2034 # The test ends it.
     weed=$!
     eventually s3 mkdir :s3:test 2>/dev/null
