@@ -28,6 +28,40 @@ install_fuse_helpers() {
     echo "$FSTYP" >/etc/filesystems
 }
 
+# A directory on each disk takes the disk's place. The suite knows overlayfs, and is told to treat
+# dirfs as it treats 9p, which has no device either.
+use_directories() {
+    local disk
+    for disk in vda vdb; do
+        mkfs.ext4 -qF -E lazy_journal_init /dev/$disk && mkdir -p /backing/$disk &&
+            mount -o noinit_itable /dev/$disk /backing/$disk && mkdir /backing/$disk/dir || return
+    done
+    TEST_DEV=/backing/vda/dir SCRATCH_DEV=/backing/vdb/dir
+    unset LOGWRITES_DEV
+    [ "$subject" != overlay ] || return 0
+    sed -i "s/\b9p\b/$FSTYP/" common/config common/rc
+    # umount(8) takes a directory on ext4 for a mount point, and never for a source.
+    sed -Ei 's/(_unmount .SCRATCH)_DEV/\1_MNT/; s/(_unmount .TEST)_DEV/\1_DIR/' common/rc
+    echo '_require_names_are_bytes() { true; }' >>common/rc
+}
+
+mount_test() {
+    local options=defaults
+    if [ "$subject" = overlay ]; then
+        mkdir -p "$TEST_DEV"/ovl-{lower,upper,work}
+        options=lowerdir=$TEST_DEV/ovl-lower,upperdir=$TEST_DEV/ovl-upper,workdir=$TEST_DEV/ovl-work
+    fi
+    mount -t "$FSTYP" -o "$options" $TEST_DEV $TEST_DIR
+}
+
+wipe_scratch() {
+    if [ -b $SCRATCH_DEV ]; then
+        wipefs --all --quiet $SCRATCH_DEV
+    else
+        rm -rf $SCRATCH_DEV && mkdir $SCRATCH_DEV
+    fi
+}
+
 set_up() {
     local user
     mkdir -p /xfstests $TEST_DIR $SCRATCH_MNT && mount -t tmpfs -o mode=755 tmpfs /xfstests &&
@@ -41,6 +75,9 @@ set_up() {
     kernel) export FSTYP=wappafs && modprobe wappafs ;;
     fuse) export FSTYP=fuseblk.wappafs && install_fuse_helpers ;;
     ext4) export FSTYP=ext4 ;;
+    dirfs) export FSTYP=dirfs && modprobe dirfs && use_directories ;;
+    dirfs-fuse) export FSTYP=fuse.dirfs && install_fuse_helpers && use_directories ;;
+    overlay) export FSTYP=overlay && modprobe overlay && use_directories ;;
     esac || return
 
     # The configuration is the same for every test: work it out once, and leave its functions.
@@ -53,12 +90,14 @@ set_up() {
     echo 'init_rc() { :; }' >>common/rc
     if [ "$subject" = ext4 ]; then
         export MKFS_OPTIONS=-q
-    else
+    elif [ -b $TEST_DEV ]; then
         export MKFS_OPTIONS=--force FSCK_OPTIONS=
         cat "$snapshot/wappafs.sh" >>common/rc
     fi
-    wipefs --all --quiet $TEST_DEV && "mkfs.$FSTYP" "$MKFS_OPTIONS" $TEST_DEV || return
-    mount -t "$FSTYP" $TEST_DEV $TEST_DIR && mkfifo /run/never
+    if [ -b $TEST_DEV ]; then
+        wipefs --all --quiet $TEST_DEV && "mkfs.$FSTYP" "$MKFS_OPTIONS" $TEST_DEV || return
+    fi
+    mount_test && mkfifo /run/never
 }
 
 # end VERDICT REASON keeps the evidence, and ends this guest.
@@ -93,7 +132,7 @@ unmount() {
 # check_volume DEVICE test|scratch runs fsck if the test asked for it.
 check_volume() {
     unmount "$1"
-    [ -e "$RESULT_DIR/require_$2" ] || return 0
+    [[ -b $1 && -e $RESULT_DIR/require_$2 ]] || return 0
     # shellcheck disable=SC2086 # The options are a list of words.
     "fsck.$FSTYP" $FSCK_OPTIONS "$1" >"$RESULT_DIR/$test.fsck" 2>&1 ||
         end fail "fsck finds the $2 volume damaged"
@@ -116,7 +155,7 @@ run_test() {
     export date_time seqnum=generic/$test
     echo "run fstests $seqnum at $date_time" >/dev/kmsg
     echo 1 >/sys/kernel/debug/clear_warn_once
-    wipefs --all --quiet $SCRATCH_DEV
+    wipe_scratch
 
     "./tests/$seqnum" </dev/null >"$RESULT_DIR/$test.out" 2>&1
     status=$?
@@ -125,7 +164,7 @@ run_test() {
         unmount $SCRATCH_DEV
         check_kernel_log
         read -r reason <"$RESULT_DIR/$test.notrun"
-        mountpoint -q $TEST_DIR || mount -t "$FSTYP" $TEST_DEV $TEST_DIR || end fail "cannot mount again"
+        mountpoint -q $TEST_DIR || mount_test || end fail "cannot mount again"
         echo "notrun $reason"
         return
     fi
@@ -137,7 +176,7 @@ run_test() {
     # Old versions of coreutils quoted `thus', and the suite allows for that.
     output=$RESULT_DIR/$test.out
     tr '`' "'" <"$output" | cmp -s - "tests/$seqnum.out" || end fail "the output differs"
-    mount -t "$FSTYP" $TEST_DEV $TEST_DIR || end fail "the test volume cannot be mounted again"
+    mount_test || end fail "the test volume cannot be mounted again"
     echo pass
 }
 

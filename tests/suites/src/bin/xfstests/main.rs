@@ -71,6 +71,12 @@ enum Subject {
     Fuse,
     /// ext4, to learn whether a failure is ours.
     Ext4,
+    /// dirfs on the kernel host, over ext4.
+    Dirfs,
+    /// dirfs through FUSE, over ext4.
+    DirfsFuse,
+    /// overlayfs over ext4, to learn whether a failure is dirfs's.
+    Overlay,
 }
 
 impl Subject {
@@ -79,6 +85,18 @@ impl Subject {
             Self::Kernel => "kernel",
             Self::Fuse => "fuse",
             Self::Ext4 => "ext4",
+            Self::Dirfs => "dirfs",
+            Self::DirfsFuse => "dirfs-fuse",
+            Self::Overlay => "overlay",
+        }
+    }
+
+    /// The crate in `fs` whose module the guest needs.
+    fn module(self) -> Option<&'static str> {
+        match self {
+            Self::Kernel => Some("wappafs"),
+            Self::Dirfs => Some("dirfs"),
+            _ => None,
         }
     }
 }

@@ -17,7 +17,7 @@ const SCRIPTS: [(&str, &str); 3] = [
     ("fuse-helper.sh", include_str!("../../../xfstests/fuse-helper.sh")),
     ("wappafs.sh", include_str!("../../../xfstests/wappafs.sh")),
 ];
-const MODULES: [&str; 2] = ["wappa.ko", "wappafs.ko"];
+const MODULES: [&str; 3] = ["wappa.ko", "wappafs.ko", "dirfs.ko"];
 
 /// The sparse images, in the order in which `guest.sh` expects them, with their sizes in GiB.
 const DISKS: [(&str, u64); 3] = [("test.img", 12), ("scratch.img", 12), ("log-writes.img", 4)];
@@ -35,17 +35,17 @@ impl Snapshot {
         for (name, gib) in DISKS {
             File::create(dir.join(name))?.set_len(gib << 30)?;
         }
-        if args.subject != Subject::Ext4 {
+        if !matches!(args.subject, Subject::Ext4 | Subject::Overlay) {
             let beside = env::current_exe()?.with_file_name("wappa");
             let wappa = args.wappa.as_ref().unwrap_or(&beside);
             fs::copy(wappa, dir.join("wappa"))
                 .with_context(|| format!("cannot copy {}; build it first", wappa.display()))?;
         }
-        if args.subject == Subject::Kernel {
+        if let Some(fs) = args.subject.module() {
             let lab = Lab::new()?;
-            let wappafs = lab.source_dir().join("fs/wappafs");
-            let built = lab.file_system_modules(&wappafs, args.kernel)?;
-            for (module, name) in built.iter().zip(MODULES) {
+            let crate_dir = lab.source_dir().join("fs").join(fs);
+            let built = lab.file_system_modules(&crate_dir, args.kernel)?;
+            for (module, name) in built.iter().zip([MODULES[0], &format!("{fs}.ko")]) {
                 fs::copy(module, dir.join(name))?;
             }
         }
