@@ -160,7 +160,9 @@ int wappa_getattr(struct mnt_idmap *idmap, const struct path *path, struct kstat
 		stat->result_mask |= STATX_BTIME;
 		stat->btime = ns_to_timespec64(wappa_i(inode)->btime);
 	}
-	if ((mask & STATX_DIOALIGN) && S_ISREG(inode->i_mode)) {
+	/* What a backing file needs is not known here. */
+	if ((mask & STATX_DIOALIGN) && S_ISREG(inode->i_mode) &&
+	    !wappa_has(sb, WAPPA_FEATURE_BACKING_FILES)) {
 		bool mapped = wappa_is_mapped(inode);
 
 		stat->result_mask |= STATX_DIOALIGN;
