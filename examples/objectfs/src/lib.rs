@@ -72,7 +72,7 @@ impl PathFileSystem for ObjectFs {
         let runtime = tokio::runtime::Runtime::new().map_err(Errno::from)?;
         let bucket = Bucket::connect(mount, &runtime)?;
         let spool = Arc::new(Spool::open(cx, mount)?);
-        let objects = Arc::new(Objects::new(bucket.clone(), spool.clone()));
+        let objects = Arc::new(Objects::new(bucket.clone(), spool.clone())?);
         let owner = (cx.caller().uid, cx.caller().gid);
         Ok(ObjectFs {
             objects,
@@ -204,9 +204,6 @@ impl PathFileSystem for ObjectFs {
         self.bucket.check_name(to)?;
         match self.getattr(cx, from)? {
             _ if mode == RenameMode::Exchange => Err(Errno::EINVAL),
-            _ if mode == RenameMode::NoReplace && self.getattr(cx, to).is_ok() => {
-                Err(Errno::EEXIST)
-            }
             attr if attr.mode.is_dir() || attr.size > bucket::MAX_COPY_BYTES => Err(Errno::EXDEV),
             _ => self.objects.rename(cx, from, to),
         }

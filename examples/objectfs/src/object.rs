@@ -9,7 +9,9 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
+use tokio::time::{Instant, sleep_until};
 use wappa::sync::Mutex;
 use wappa::{Context, Errno, Result};
 
@@ -17,6 +19,9 @@ use crate::bucket::Bucket;
 use crate::spool::Spool;
 
 const VERSIONS: usize = 256;
+/// A request that a dead server had sent may still take effect, and must not undo a later one. So
+/// the next server changes nothing for this long.
+const SETTLING_TIME: Duration = Duration::from_secs(2);
 
 /// The files that are in use.
 pub struct Objects {
@@ -25,6 +30,7 @@ pub struct Objects {
     open: Mutex<HashMap<String, Weak<Object>>>,
     /// How often this mount has changed the bucket, by the hash of the path.
     versions: [AtomicU64; VERSIONS],
+    settled_at: Instant,
 }
 
 pub struct Object {
@@ -71,13 +77,12 @@ impl Drop for Object {
 }
 
 impl Objects {
-    pub fn new(bucket: Bucket, spool: Arc<Spool>) -> Objects {
-        Objects {
-            bucket,
-            spool,
-            open: Mutex::default(),
-            versions: [const { AtomicU64::new(0) }; VERSIONS],
-        }
+    pub fn new(bucket: Bucket, spool: Arc<Spool>) -> Result<Objects> {
+        let since = spool.last_interruption()?.map(|time| time.elapsed().unwrap_or_default());
+        let settled_at =
+            Instant::now() + SETTLING_TIME.saturating_sub(since.unwrap_or(Duration::MAX));
+        let versions = [const { AtomicU64::new(0) }; VERSIONS];
+        Ok(Objects { bucket, spool, open: Mutex::default(), versions, settled_at })
     }
 
     fn counter(&self, path: &str) -> &AtomicU64 {
@@ -203,8 +208,19 @@ impl Objects {
         cx: &Context,
         change: impl Future<Output = Result<()>> + Send + 'static,
     ) -> Result<()> {
-        let bucket = self.bucket.clone();
-        cx.wait((), async move { bucket.start(change).await.unwrap_or(Err(Errno::EIO)) })
+        let (bucket, spool) = (self.bucket.clone(), self.spool.clone());
+        let (number, settled_at) = (cx.random(), self.settled_at);
+        cx.wait((), async move {
+            if Instant::now() < settled_at {
+                let _ = bucket.start(async move { sleep_until(settled_at).await }).await;
+            }
+            let mark = spool.mark_change(number)?;
+            let marked = async move {
+                let _mark = mark;
+                change.await
+            };
+            bucket.start(marked).await.unwrap_or(Err(Errno::EIO))
+        })
     }
 }
 

@@ -8,10 +8,13 @@ use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use wappa::{Context, Errno, Failure, Mount, Result, Start, Timestamp};
 
 use crate::bucket::Found;
+
+const MARK: &str = "changing.";
 
 /// Unlike `/tmp`, it is seldom in memory.
 const DEFAULT_PLACE: &str = "/var/tmp";
@@ -72,6 +75,25 @@ impl Spool {
         self.0.join(number.to_string())
     }
 
+    /// Notes that a change of the bucket is under way, until the result is dropped.
+    pub fn mark_change(&self, number: u64) -> Result<Mark> {
+        let path = self.0.join(format!("{MARK}{number}"));
+        Ok(File::create(&path).map(|_| Mark(path))?)
+    }
+
+    /// When a server has last found that its predecessor had ended during a change.
+    pub fn last_interruption(&self) -> Result<Option<SystemTime>> {
+        let stamp = self.0.join("interrupted");
+        for entry in fs::read_dir(&self.0)? {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with(MARK) {
+                File::create(&stamp)?.set_modified(SystemTime::now())?;
+                unless_absent(fs::remove_file(entry.path()))?;
+            }
+        }
+        Ok(fs::metadata(stamp).and_then(|it| it.modified()).ok())
+    }
+
     pub fn find(&self, path: &str) -> Option<Found> {
         fs::metadata(self.path(path)).ok().as_ref().map(found)
     }
@@ -115,6 +137,14 @@ impl Spool {
     /// Likewise.
     pub fn remove(&self, path: &str) -> Result<()> {
         unless_absent(fs::remove_file(self.prepared_path(path)?))
+    }
+}
+
+pub struct Mark(PathBuf);
+
+impl Drop for Mark {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.0);
     }
 }
 
