@@ -17,6 +17,8 @@ run_pjdfstest() {
 }
 
 new_directory() {
+    # Or else mount(8) gives a remount to libfuse's helper, which takes the type for a program.
+    printf '#!/bin/sh\nexec mount --internal-only "$@"\n' | install /dev/stdin "/usr/sbin/mount.fuse.$FS"
     mkfs.ext4 -qF "$disk"
     mount -m "$disk" /tmp/backing
     wappa mount /tmp/backing /mnt --host "$host" --fs "$FS"
