@@ -15,10 +15,11 @@ use wappa::{
     FileType, Handle, Handover, Ino, Mount, Name, NewInode, OpenFlags, Rename, RenameMode, Result,
     Seek, SetAttr, Span, StatFs, SyncLevel, Timestamp, Xattr, XattrMode,
 };
+use wappa_os::process::fd_path;
 
 use crate::StoreClient;
 use crate::inodes::Inodes;
-use crate::os::{self, OrErrno, path_of};
+use crate::os::{self, OrErrno};
 
 /// ext4 ends a listing at the greatest position, to which the host has to add two.
 const END_OF_LISTING: u64 = i64::MAX as u64 - 2;
@@ -86,7 +87,7 @@ impl Backing {
         };
         let set = |last_access, last_modification| {
             let times = Timestamps { last_access, last_modification };
-            fs::utimensat(CWD, path_of(file), &times, AtFlags::empty()).or_errno()
+            fs::utimensat(CWD, fd_path(file), &times, AtFlags::empty()).or_errno()
         };
         let is_touch = |time: Option<Timestamp>| {
             time.is_some_and(|it| it.0.abs_diff(cx.now().0) < 1_000_000_000)
@@ -311,7 +312,7 @@ impl FileSystem for Backing {
         let mode = permissions(new.mode.permissions());
         let file = os::as_owner(new, || fs::openat(&*parent, ".", flags, mode))?;
         // It may be linked and then run, which a descriptor for writing would prevent.
-        let path = fs::open(path_of(&file), OFlags::PATH | OFlags::CLOEXEC, fs::Mode::empty());
+        let path = fs::open(fd_path(&file), OFlags::PATH | OFlags::CLOEXEC, fs::Mode::empty());
         let attr = self.0.enter(None, path.or_errno()?, false)?;
         self.0.pin(attr.ino, true)?;
         self.complete(cx, attr, new)
@@ -319,7 +320,7 @@ impl FileSystem for Backing {
 
     fn link(&self, _: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
         let (file, parent) = (self.0.file(ino)?, self.0.file(dir)?);
-        fs::linkat(CWD, path_of(&*file), &*parent, name.as_bytes(), AtFlags::SYMLINK_FOLLOW)
+        fs::linkat(CWD, fd_path(&*file), &*parent, name.as_bytes(), AtFlags::SYMLINK_FOLLOW)
             .or_errno()?;
         self.0.lookup(dir, name)
     }
@@ -372,7 +373,7 @@ impl FileSystem for Backing {
 
     fn getxattr(&self, _: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
         let file = self.0.file(ino)?;
-        match read_value(|value| fs::getxattr(path_of(&*file), name, spare_capacity(value))) {
+        match read_value(|value| fs::getxattr(fd_path(&*file), name, spare_capacity(value))) {
             // The host asks for ACLs even if the backing file system has none.
             Err(Errno::EOPNOTSUPP) => Err(Errno::ENODATA),
             outcome => outcome,
@@ -381,7 +382,7 @@ impl FileSystem for Backing {
 
     fn listxattr(&self, _: &Context, ino: Ino) -> Result<Vec<u8>> {
         let file = self.0.file(ino)?;
-        read_value(|names| fs::listxattr(path_of(&*file), spare_capacity(names)))
+        read_value(|names| fs::listxattr(fd_path(&*file), spare_capacity(names)))
     }
 
     fn setxattr(
@@ -397,10 +398,10 @@ impl FileSystem for Backing {
             XattrMode::Create => XattrFlags::CREATE,
             XattrMode::Replace => XattrFlags::REPLACE,
         };
-        fs::setxattr(path_of(&*self.0.file(ino)?), name, value, flags).or_errno()
+        fs::setxattr(fd_path(&*self.0.file(ino)?), name, value, flags).or_errno()
     }
 
     fn removexattr(&self, _: &Context, ino: Ino, name: &[u8]) -> Result<()> {
-        fs::removexattr(path_of(&*self.0.file(ino)?), name).or_errno()
+        fs::removexattr(fd_path(&*self.0.file(ino)?), name).or_errno()
     }
 }

@@ -1,7 +1,7 @@
 //! The system calls that need more than a line.
 
 use std::cell::Cell;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::{Mutex, OnceLock};
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, Statx, StatxFlags};
@@ -11,6 +11,7 @@ use rustix::thread::{
     set_capabilities, set_capabilities_secure_bits,
 };
 use wappa::{Errno, NewInode, Result};
+use wappa_os::process::fd_path;
 
 /// Turns rustix's error into Wappa's.
 pub trait OrErrno<T> {
@@ -23,12 +24,6 @@ impl<T> OrErrno<T> for rustix::io::Result<T> {
     }
 }
 
-/// A path that stands for exactly this inode, even a symbolic link. Many calls take no `O_PATH`
-/// descriptor.
-pub fn path_of(file: &impl AsFd) -> String {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
-}
-
 pub fn open_path(dir: &OwnedFd, name: &[u8]) -> Result<OwnedFd> {
     let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV;
@@ -37,7 +32,7 @@ pub fn open_path(dir: &OwnedFd, name: &[u8]) -> Result<OwnedFd> {
 
 pub fn open_dir(dir: &OwnedFd) -> Result<OwnedFd> {
     let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
-    rustix::fs::open(path_of(dir), flags, Mode::empty()).or_errno()
+    rustix::fs::open(fd_path(dir), flags, Mode::empty()).or_errno()
 }
 
 /// Keeps a change of permissions apart from the passing one that [`reopen`] makes.
@@ -45,13 +40,13 @@ static PERMISSIONS: Mutex<()> = Mutex::new(());
 
 pub fn chmod(file: &OwnedFd, mode: Mode) -> Result<()> {
     let _alone = PERMISSIONS.lock();
-    rustix::fs::chmod(path_of(file), mode).or_errno()
+    rustix::fs::chmod(fd_path(file), mode).or_errno()
 }
 
 /// Opens a regular file. The host has checked the caller's rights, which may rest on an earlier
 /// `open`, so the permissions of the mounter's own file do not stand in the way.
 pub fn reopen(file: &OwnedFd, access: OFlags) -> Result<OwnedFd> {
-    let path = path_of(file);
+    let path = fd_path(file);
     let open = || rustix::fs::open(&path, access | OFlags::CLOEXEC, Mode::empty()).or_errno();
     let refused = match open() {
         Err(errno @ Errno::EACCES) => errno,
