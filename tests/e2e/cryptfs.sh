@@ -14,10 +14,6 @@ mount_with() {
     wappa mount image mnt --fs "$cryptfs" -o "reports=$PWD/reports" "$@"
 }
 
-status_of() {
-    wappa status mnt | sed -n "s/^$1  *//p"
-}
-
 step "a volume with plain files is refused, and so is putting the layer on its mount"
 wappa mkfs image --size 32M
 wappa mount image mnt

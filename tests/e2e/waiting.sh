@@ -9,8 +9,6 @@ source tests/suites/live.sh
 server=$(dirname "$LAB")/livefs
 enter_scratch
 
-status_of() { wappa status mnt | sed -n "s/^$1  *//p"; }
-
 # handling_signal CALL: makes the call on `slow` with a handler for SIGUSR1, and prints the outcome.
 handling_signal() {
     exec perl -MPOSIX -e 'sigaction SIGUSR1, POSIX::SigAction->new(sub {});

@@ -45,6 +45,9 @@ drop_caches() {
     echo 3 >/proc/sys/vm/drop_caches
 }
 
+# status_of KEY: one value from the status of the mount on `mnt`.
+status_of() { wappa status mnt | sed -n "s/^$1  *//p"; }
+
 # kernel_status DIR KEY: one value from the status of a mount on the kernel host.
 kernel_status() {
     sed -n "s/^$2=//p" "/sys/fs/wappa/$(mountpoint -d "$1")/status"

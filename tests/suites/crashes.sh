@@ -69,10 +69,6 @@ prepare() {
     done
 }
 
-status_of() {
-    wappa status mnt | awk -v key="$1" '$1 == key { print $2 }'
-}
-
 # run_on_mount PROGRAM DIR
 run_on_mount() {
     mkdir "mnt/$2"

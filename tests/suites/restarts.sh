@@ -1,8 +1,6 @@
 # shellcheck shell=bash
 # Kills and upgrades the server of `mnt`, under programs that check what they read.
 
-status_of() { wappa status mnt | sed -n "s/^$1  *//p"; }
-
 # disturb COUNT SUCCESSOR CHECK...: repeats each check while the server is killed COUNT times and
 # upgraded as often. A check gets the number of its round. On the kernel host there are only upgrades.
 disturb() {
