@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::ioctl::Descriptor;
 use crate::wait::{self, Waiter};
-use crate::{Attr, Errno, Handle, OpenFlags, PrivateChange, Result, Timestamp, Transform, sys};
+use crate::{
+    Attr, Checksum, Errno, Handle, OpenFlags, PrivateChange, Result, Timestamp, Transform, sys,
+};
 
 /// Who makes a call. Writeback and background work come from root, with pid zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,6 +79,7 @@ pub struct Context<'a> {
     witness: Option<&'a dyn Witness>,
     descriptor: Option<&'a dyn Descriptor>,
     private: &'a [PrivateChange<'a>],
+    checksums: &'a [Checksum],
     transform: Option<&'a dyn Transform>,
     waiter: Option<&'a dyn Waiter>,
     handle: Option<Handle>,
@@ -94,6 +97,7 @@ impl<'a> Context<'a> {
             witness: None,
             descriptor: None,
             private: &[],
+            checksums: &[],
             transform: None,
             waiter: None,
             handle: None,
@@ -153,6 +157,17 @@ impl<'a> Context<'a> {
     /// [`Features::PRIVATE_STORAGE`](crate::Features::PRIVATE_STORAGE).
     pub fn carrying(self, private: &'a [PrivateChange<'a>]) -> Context<'a> {
         Context { private, ..self }
+    }
+
+    /// The same context, for a `written` whose blocks have these checksums.
+    pub fn with_checksums(self, checksums: &'a [Checksum]) -> Context<'a> {
+        Context { checksums, ..self }
+    }
+
+    /// In `written`: the checksum of each block that the write touches. Those that are missing are
+    /// not known. A replay has none, since it has no data either.
+    pub fn checksums(&self) -> &'a [Checksum] {
+        self.checksums
     }
 
     /// The same context, for a base whose data passes through `transform`.

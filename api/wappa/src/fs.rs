@@ -8,10 +8,10 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use crate::abilities::{Abilities, abilities_of};
 use crate::{
-    Access, Attr, BackingFile, Caching, Check, Completion, Config, Context, DirEntry, Errno, Fact,
-    Failure, Fallocate, Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Name,
-    NewInode, OpenFlags, Options, Ready, Rename, Report, Result, Seek, SetAttr, Span, StatFs,
-    SyncLevel, Takeover, XattrMode,
+    Access, Attr, BackingFile, Caching, Check, Checksum, Completion, Config, Context, DirEntry,
+    Errno, Fact, Failure, Fallocate, Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping,
+    Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Report, Result, Scrubbed, Seek,
+    SetAttr, Span, StatFs, SyncLevel, Takeover, Tune, XattrMode,
 };
 
 /// A file system, at the level of inodes. Only `init` and `getattr` have no default.
@@ -62,6 +62,20 @@ use crate::{
 /// of a file are arbitrary: the host zeroes them on the device before the file grows over them.
 /// It zeroes the partial blocks at the ends of a punched or zeroed span too. And it writes a
 /// file's cached data before a rename by which that file replaces another.
+///
+/// # Checksums
+///
+/// Where a mapping says [`checksums`](Mapping::checksums), the host computes a [`Checksum`] of each
+/// block that it writes, and verifies each block that it reads. The file system only stores them:
+///
+/// ```text
+/// read        checksums ─► host reads the device ─► mismatch, if one does not match
+/// new blocks               host writes the device ─► written
+/// overwrite   overwrite ─► host writes the device ─► written
+/// ```
+///
+/// The host then moves only whole blocks, calls `written` after every write, and lets nothing else
+/// read or write a block until that call has returned.
 #[expect(unused_variables, reason = "the defaults name their arguments for the documentation")]
 #[wappa_macros::calls]
 pub trait FileSystem: Send + Sync + 'static {
@@ -200,10 +214,49 @@ pub trait FileSystem: Send + Sync + 'static {
         Err(Errno::EROFS)
     }
 
-    /// Mapped: hears of a write that went to unwritten blocks, grew the file, or failed.
+    /// Mapped: hears of a write that went to unwritten blocks, grew the file, or failed. With
+    /// checksums it hears of every write, and finds them in [`Context::checksums`].
     #[call(updates, op = 45)]
     fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
         Ok(())
+    }
+
+    /// Mapped: is offered all the contents of a file of at most [`Mapping::MAX_INLINE_BYTES`], in
+    /// place of a write to a block that holds no data yet. It returns whether it has kept them
+    /// [inline](crate::Extent::Inline), which also grows the file and ends the block's reservation.
+    /// A host offers this only where a mapping has checksums.
+    #[call(changes, op = 54)]
+    fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {
+        Ok(false)
+    }
+
+    #[group = "To keep checksums of file data (mapped)"]
+    /// Fills in the checksums of the blocks from `offset`. They all start as unknown.
+    #[call(internal)]
+    fn checksums(&self, cx: &Context, ino: Ino, offset: u64, out: &mut [Checksum]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Hears that the block at `offset` has the checksum `found`, which is not the stored one, and
+    /// fails with `EIO`. It may instead let the read succeed, if a crash has interrupted a write of
+    /// that block.
+    #[call(internal)]
+    fn mismatch(&self, cx: &Context, ino: Ino, offset: u64, found: Checksum) -> Result<()> {
+        Err(Errno::EIO)
+    }
+
+    /// Hears that the host is about to write over data. Once this has returned, a power cut must
+    /// cause no false alarm in `span`. The host leaves out a block that it
+    /// [only adds to](Checksum::is_continued_by).
+    #[call(updates, op = 55)]
+    fn overwrite(&self, cx: &Context, ino: Ino, span: Span) -> Result<()> {
+        Ok(())
+    }
+
+    /// Checks some megabytes of file data, from `position`: zero, or an earlier [`Scrubbed::next`].
+    #[call(internal)]
+    fn scrub(&self, cx: &Context, position: u128) -> Result<Scrubbed> {
+        Err(Errno::EOPNOTSUPP)
     }
 
     #[group = "To be changed"]
@@ -392,6 +445,12 @@ pub trait FileSystem: Send + Sync + 'static {
     }
 
     #[group = "For optional features"]
+    /// Changes the volume durably, for `wappa tune`, and returns whether its format has changed.
+    #[call(updates, op = 56, tuple)]
+    fn tune(&self, cx: &Context, how: &Tune) -> Result<bool> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
     /// An extended attribute's value, or `ENODATA`.
     #[call(reads, op = 29)]
     fn getxattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {

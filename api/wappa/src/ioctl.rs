@@ -1,5 +1,6 @@
 //! What a host does before it passes on one of a file system's own ioctls.
 
+use crate::maintenance::{self, SCRUB, TUNE};
 use crate::{Context, FileSystem, Ino, OpenFlags, Result};
 
 /// The open file through which an ioctl came.
@@ -9,9 +10,15 @@ pub trait Descriptor {
 
     /// See [`Context::check_writable`].
     fn check_writable(&self) -> Result<()>;
+
+    /// The user who may tune and scrub the mount, besides root.
+    fn mount_owner(&self) -> u32 {
+        0
+    }
 }
 
 /// Calls [`FileSystem::ioctl`], unless the command is a change that the mount does not allow.
+/// The ioctls for tuning and scrubbing go to those calls instead.
 pub fn ioctl(
     fs: &dyn FileSystem,
     cx: &Context,
@@ -20,6 +27,9 @@ pub fn ioctl(
     command: u32,
     data: &mut [u8],
 ) -> Result<u32> {
+    if matches!(command, TUNE | SCRUB) {
+        return maintenance::serve(fs, cx, descriptor, command, data);
+    }
     if is_change(command) {
         descriptor.check_writable()?;
     }

@@ -36,6 +36,7 @@ extern crate std;
 mod abilities;
 mod args;
 mod attr;
+mod checksum;
 mod context;
 mod crc;
 mod declaration;
@@ -49,6 +50,7 @@ mod journal;
 #[cfg(not(target_os = "none"))]
 mod key_file;
 mod layer;
+mod maintenance;
 mod mapping;
 mod mount;
 mod name_tree;
@@ -76,6 +78,7 @@ pub mod worker;
 pub mod host {
     pub use crate::context::Witness;
     pub use crate::ioctl::{Descriptor, ioctl};
+    pub use crate::maintenance::{IOCTL_BYTES, SCRUB, TUNE, pack, unpack};
     pub use crate::name_tree::NameTree;
     #[cfg(not(target_os = "none"))]
     pub use crate::net::refusal::{has_wanted_network, refuse_network};
@@ -99,6 +102,7 @@ pub use args::{
     Ready, Rename, RenameMode, Seek, SyncLevel, Xattr, XattrMode,
 };
 pub use attr::{Attr, FileType, InodeFlags, Mode, SetAttr, StatFs};
+pub use checksum::Checksum;
 pub use context::{Caller, Context, Process, Recorder};
 pub use crc::crc32c;
 pub use declaration::Declaration;
@@ -110,6 +114,7 @@ pub use ids::{DeviceNumber, Handle, Ino, Name};
 pub use journal::{Backlog, CompletedCall, Journal};
 pub use layer::{Layer, Layered};
 pub use log;
+pub use maintenance::{Scrubbed, Tune};
 pub use mapping::{Completion, Extent, Mapping, Span};
 pub use mount::{Config, DataPath, Features, Invalidate, Mount, Options, Start};
 pub use streamed::{Streamed, Transform, streamed};

@@ -37,8 +37,8 @@ pub enum Extent {
     /// Data at this address.
     Written(u64),
     /// Data that the file system keeps itself and gives out through
-    /// [`read`](crate::FileSystem::read). Only `map` returns this, and only for the first block of
-    /// a file that is no longer than that; `reserve` and `allocate` move the data out first.
+    /// [`read`](crate::FileSystem::read). Only a file's first block can be inline. It stays so
+    /// until the host has written that whole block to where `allocate` says.
     Inline,
 }
 
@@ -67,12 +67,18 @@ pub struct Mapping {
     pub device: u8,
     /// Whether this call reserved the whole span, so that a short write may give some back.
     pub fresh: bool,
+    /// Whether the file system keeps [checksums](crate::FileSystem#checksums) of the span's blocks.
+    #[serde(skip)]
+    pub checksums: bool,
 }
 
 impl Mapping {
+    /// The longest file that a host offers to [`write_inline`](crate::FileSystem::write_inline).
+    pub const MAX_INLINE_BYTES: usize = 960;
+
     /// A mapping on the first device.
     pub const fn new(span: Span, extent: Extent) -> Mapping {
-        Mapping { span, extent, source: None, device: 0, fresh: false }
+        Mapping { span, extent, source: None, device: 0, fresh: false, checksums: false }
     }
 }
 

@@ -117,6 +117,9 @@ pub struct Mount {
     /// Whether workers are welcome. Tests that must repeat exactly say no, and then work that
     /// cannot wait is done inside calls.
     pub background: bool,
+    /// Whether the host computes and verifies [checksums](crate::FileSystem#checksums). Only a
+    /// `wappa.ko` from an earlier release does not.
+    pub checksums: bool,
     /// The way to the host's caches.
     pub invalidate: Arc<dyn Invalidate>,
     /// Where changes outlive this process, if the host can recover from its death.
@@ -138,6 +141,7 @@ impl Mount {
             pages: Arc::new(Pages::new()?),
             cache_bytes: 64 << 20,
             background: true,
+            checksums: true,
             invalidate: Arc::new(()),
             journal: None,
         })
@@ -187,7 +191,7 @@ bitflags::bitflags! {
         const PRIVATE_STORAGE = 128;
         /// Data is not overwritten in place. The host asks `reserve` and `allocate` before every
         /// write, whatever mapping it knows. And since `written` frees the old blocks, it lets no
-        /// other I/O on a block overlap a write of it: direct I/O goes through the cache.
+        /// other I/O on a block overlap a write of it.
         const COPY_ON_WRITE = 256;
         /// It wants [`Context::handle`](crate::Context::handle), `caching` and `poll`.
         const OPEN_FILES = 512;

@@ -8,6 +8,8 @@ use alloc::{string::String, vec::Vec};
 pub struct Format {
     /// The volume's label.
     pub label: Vec<u8>,
+    /// The version of the format, if it is not to be the newest.
+    pub version: Option<u32>,
 }
 
 /// How to check a volume.
@@ -16,6 +18,8 @@ pub struct Format {
 pub struct Check<'a> {
     /// Whether to repair what is wrong. A file system that cannot fails with `EOPNOTSUPP`.
     pub repair: bool,
+    /// Whether to read all file data too, if the file system can tell that it is damaged.
+    pub data: bool,
     /// Is called now and then with how much of the work is done and how much there is.
     pub progress: Option<&'a dyn Fn(u64, u64)>,
 }

@@ -5,9 +5,9 @@ use alloc::vec::Vec;
 use core::ops::{ControlFlow, RangeInclusive};
 
 use wappa::{
-    Attr, Completion, Config, Context, DataPath, DirEntry, Errno, Failure, Fallocate, Features,
-    FileSystem, Handle, Ino, Mapping, Mount, Name, NewInode, Options, Rename, Result, SetAttr,
-    Span, StatFs, XattrMode,
+    Attr, Checksum, Completion, Config, Context, DataPath, DirEntry, Errno, Failure, Fallocate,
+    Features, FileSystem, Handle, Ino, Mapping, Mount, Name, NewInode, Options, Rename, Result,
+    SetAttr, Span, StatFs, XattrMode,
 };
 
 use crate::{Shadow, change::FIRST_PRIVATE_KEY, data::MAX_FILE_BYTES};
@@ -39,11 +39,11 @@ impl FileSystem for Shadow {
     }
 
     fn lookup(&self, cx: &Context, dir: Ino, name: Name) -> Result<Attr> {
-        self.read(cx, |draft| draft.lookup(dir, name))
+        self.view(cx, |draft| draft.with_inline(draft.lookup(dir, name)?))
     }
 
     fn parent(&self, cx: &Context, ino: Ino) -> Result<Ino> {
-        let parent = self.read(cx, |draft| draft.inode(ino))?.parent;
+        let parent = self.view(cx, |draft| draft.inode(ino))?.parent;
         if parent.0 == 0 { Err(Errno::ENOENT) } else { Ok(parent) }
     }
 
@@ -53,15 +53,15 @@ impl FileSystem for Shadow {
     }
 
     fn getattr(&self, cx: &Context, ino: Ino) -> Result<Attr> {
-        self.read(cx, |draft| Ok(draft.inode(ino)?.attr))
+        self.view(cx, |draft| draft.with_inline(draft.inode(ino)?.attr))
     }
 
     fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
-        self.change(cx, |draft| draft.setattr(ino, changes))
+        self.change(cx, |draft| draft.setattr(ino, changes).and_then(|it| draft.with_inline(it)))
     }
 
     fn readlink(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
-        self.read(cx, |draft| draft.readlink(ino))
+        self.view(cx, |draft| draft.readlink(ino))
     }
 
     fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
@@ -88,7 +88,7 @@ impl FileSystem for Shadow {
     }
 
     fn link(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
-        self.change(cx, |draft| draft.link(ino, dir, name))
+        self.change(cx, |draft| draft.link(ino, dir, name).and_then(|it| draft.with_inline(it)))
     }
 
     fn unlink(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
@@ -111,15 +111,15 @@ impl FileSystem for Shadow {
         position: u64,
         emit: &mut dyn FnMut(DirEntry) -> ControlFlow<()>,
     ) -> Result<()> {
-        self.read(cx, |draft| draft.readdir(dir, position, emit))
+        self.view(cx, |draft| draft.readdir(dir, position, emit))
     }
 
     fn statfs(&self, cx: &Context) -> Result<StatFs> {
-        self.read(cx, |draft| Ok(draft.statfs()))
+        self.view(cx, |draft| Ok(draft.statfs()))
     }
 
     fn getxattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
-        self.read(cx, |draft| draft.getxattr(ino, name))
+        self.view(cx, |draft| draft.getxattr(ino, name))
     }
 
     fn setxattr(
@@ -134,7 +134,7 @@ impl FileSystem for Shadow {
     }
 
     fn listxattr(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
-        self.read(cx, |draft| draft.listxattr(ino))
+        self.view(cx, |draft| draft.listxattr(ino))
     }
 
     fn removexattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<()> {
@@ -157,15 +157,33 @@ impl FileSystem for Shadow {
     }
 
     fn map(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
-        self.read(cx, |draft| draft.map(ino, span))
+        self.view(cx, |draft| Ok(draft.with_flags(draft.map(ino, span)?)))
     }
 
     fn allocate(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
-        self.change(cx, |draft| draft.allocate(ino, span))
+        self.change(cx, |draft| draft.allocate(ino, span).map(|it| draft.with_flags(it)))
     }
 
     fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
         self.change(cx, |draft| draft.written(ino, completion))
+    }
+
+    fn read(&self, cx: &Context, ino: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        let inline = self.view(cx, |draft| draft.inline(ino))?;
+        let pairs = buffer.iter_mut().zip(inline.into_iter().skip(offset as usize));
+        Ok(pairs.map(|(to, from)| *to = from).count())
+    }
+
+    fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {
+        self.change(cx, |draft| draft.write_inline(ino, data))
+    }
+
+    fn checksums(&self, cx: &Context, ino: Ino, offset: u64, out: &mut [Checksum]) -> Result<()> {
+        self.view(cx, |draft| draft.checksums(ino, offset, out))
+    }
+
+    fn mismatch(&self, cx: &Context, ino: Ino, offset: u64, _: Checksum) -> Result<()> {
+        self.view(cx, |draft| draft.mismatch(ino, offset))
     }
 
     fn private_commit(&self, cx: &Context) -> Result<()> {
@@ -180,7 +198,7 @@ impl FileSystem for Shadow {
         visit: &mut dyn FnMut(u128, &[u8]) -> ControlFlow<()>,
     ) -> Result<()> {
         let Some(first) = FIRST_PRIVATE_KEY.checked_add(*keys.start()) else { return Ok(()) };
-        self.read(cx, |draft| {
+        self.view(cx, |draft| {
             for item in draft.scan(first..=FIRST_PRIVATE_KEY.saturating_add(*keys.end())) {
                 let (key, value) = item?;
                 if visit(key - FIRST_PRIVATE_KEY, &value).is_break() {

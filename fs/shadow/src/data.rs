@@ -94,6 +94,12 @@ impl Draft<'_> {
         self.require_allocatable(&extent.run()).map(|()| extent)
     }
 
+    /// Whether a file's first block lies on the device.
+    pub fn has_first_block(&self, ino: Ino) -> Result<bool> {
+        Ok(self.extent_at(ino, 0)?.device_block.is_some()
+            || self.placer.placed.contains_key(&(ino, 0)))
+    }
+
     /// The whole extent that holds `block`, or else the hole from there on.
     fn extent_at(&self, ino: Ino, block: u64) -> Result<FileExtent> {
         let Some((key, value)) = self.first(keys_from(ino, EXTENT, block))? else {
@@ -136,6 +142,9 @@ impl Draft<'_> {
     /// Puts `new` in the place of a part of `whole`, and joins it to the extents beside it.
     fn replace(&mut self, inode: &mut Inode, whole: FileExtent, mut new: FileExtent) -> Result<()> {
         let (ino, old) = (inode.attr.ino, whole.part(new.start, new.end));
+        if old.has_data {
+            self.set_checksums(ino, old.start..old.end, &[])?;
+        }
         if old.device_block != new.device_block {
             self.step.claims.extend(new.device_block.map(|_| new.run()));
             self.step.releases.extend(old.device_block.map(|_| old.run()));
@@ -166,6 +175,9 @@ impl Draft<'_> {
     }
 
     fn punch(&mut self, inode: &mut Inode, blocks: Range<u64>) -> Result<()> {
+        if blocks.contains(&0) {
+            self.cut_inline(inode.attr.ino, 0)?;
+        }
         self.remap(inode, blocks, |_, old| Ok(FileExtent::hole(old.start..old.end)))
     }
 
@@ -173,6 +185,7 @@ impl Draft<'_> {
     pub fn truncate(&mut self, inode: &mut Inode) -> Result<()> {
         let orphan = orphan_key(inode.attr.ino);
         self.put(orphan, &[]);
+        self.cut_inline(inode.attr.ino, inode.attr.size)?;
         self.punch(inode, inode.attr.size.div_ceil(BLOCK_BYTES)..MAX_FILE_BLOCKS)?;
         if inode.attr.nlink > 0 { self.delete(orphan) } else { Ok(()) }
     }
@@ -223,6 +236,9 @@ impl Draft<'_> {
         };
         let blocks = touched(span)?;
         inode.attr.size = inode.attr.size.max(if keep_size { 0 } else { span.end() });
+        if zeroed.contains(&0) {
+            self.cut_inline(ino, 0)?;
+        }
         self.remap(inode, zeroed, |_, old| Ok(FileExtent { has_data: false, ..old }))?;
         self.remap(inode, blocks, |draft, old| match old.device_block {
             Some(_) => Ok(old),
@@ -233,6 +249,9 @@ impl Draft<'_> {
     pub fn map(&self, ino: Ino, span: Span) -> Result<Mapping> {
         self.file(ino)?;
         let first = touched(Span::new(span.offset, 1))?.start;
+        if first == 0 && !self.inline(ino)?.is_empty() {
+            return Ok(Mapping::new(Span::new(0, BLOCK_BYTES), Extent::Inline));
+        }
         let whole = self.extent_at(ino, first)?;
         Ok(whole.part(first, whole.end).mapping())
     }
@@ -243,7 +262,13 @@ impl Draft<'_> {
         self.finish_truncation(ino, span.end())?;
         let whole = self.extent_at(ino, blocks.start)?;
         let old = whole.part(blocks.start, blocks.end.min(whole.end));
-        if old.device_block.is_some() && !self.volume.copy_on_write {
+        // An overwrite in place would need a durable mark, and the shadow cannot commit.
+        let may_move = match self.placer.recorded {
+            Some(_) => self.placer.has_moved_data,
+            None => self.room().is_ok() || self.placer.placed.contains_key(&(ino, old.start)),
+        };
+        let avoids_overwrite = old.has_data && self.volume.disk.has_checksums() && may_move;
+        if old.device_block.is_some() && !self.volume.copy_on_write && !avoids_overwrite {
             return Ok(old.mapping());
         }
         if !self.placer.placed.contains_key(&(ino, old.start)) {
@@ -282,6 +307,10 @@ impl Draft<'_> {
                 );
                 Ok(new)
             })?;
+            if blocks.start == 0 && end > 0 {
+                self.cut_inline(ino, 0)?;
+            }
+            self.set_checksums(ino, blocks.start..end, self.cx.checksums())?;
         }
         self.placer.placed.retain(|(file, block), _| *file != ino || !blocks.contains(block));
         Ok(())

@@ -39,8 +39,9 @@ impl Disk {
             copies.into_iter().flatten().filter(is_intact).max_by_key(|copy| field(copy, 152, 8));
         let superblock = newest.ok_or_else(|| violated!("neither superblock is intact"))?;
         let at = |offset, len| field(&superblock, offset, len);
-        let is_wappafs_1 = superblock[16..].starts_with(b"wappafs\0") && at(32, 4) == 1;
-        if !is_wappafs_1 || at(12, 4) != 1 || at(64, 8) != 0 || at(56, 8) != 0 && !mount.read_only {
+        let is_known = superblock[16..].starts_with(b"wappafs\0")
+            && [at(12, 4), at(32, 4)].iter().all(|version| (1..=2).contains(version));
+        if !is_known || at(64, 8) != 0 || at(56, 8) != 0 && !mount.read_only {
             let message = "the shadow does not know this volume's format; unmount and mount again";
             return Err(Failure::new(Errno::EINVAL, message));
         }
@@ -48,6 +49,11 @@ impl Disk {
         let log_fits = (256..=8192).contains(&log_blocks) && LOG_START + log_blocks < blocks;
         require!(log_fits && blocks <= 1 << 33, "{blocks} blocks have a log of {log_blocks}");
         Ok(Disk { device, superblock, blocks, log_blocks })
+    }
+
+    /// Whether files may have checksums and inline data.
+    pub fn has_checksums(&self) -> bool {
+        field(&self.superblock, 32, 4) >= 2
     }
 
     pub fn uuid(&self) -> [u8; 16] {
@@ -109,6 +115,10 @@ impl Disk {
             }
             let (mut number, mut payload) = (field(&commit, 24, 8), &commit[32..]);
             require!(number <= sequence + 1, "the log skips from {sequence} to {number}");
+            // The device has not lost power, so the data that a commit lists has arrived.
+            if let Some(listed) = field(payload, 0, 4).checked_sub(1 << 31) {
+                take(&mut payload, 4 + 14 * listed)?;
+            }
             while !payload.is_empty() {
                 let len = field(take(&mut payload, 4)?, 0, 4);
                 let changes = take(&mut payload, len)?;

@@ -14,7 +14,7 @@
 //! |---|---|
 //! | `disk`, `change` | read the checkpoint and the log |
 //! | `draft`, `space` | lay the later changes over those, and collect a call's own |
-//! | `inode`, `names`, `xattr`, `data` | the calls |
+//! | `inode`, `names`, `xattr`, `data`, `inline`, `checksums` | the calls |
 //! | `check` | what must hold after each |
 //! | `replay` | repeats and compares the dead server's calls |
 
@@ -42,9 +42,11 @@ macro_rules! require {
 mod calls;
 mod change;
 mod check;
+mod checksums;
 mod data;
 mod disk;
 mod draft;
+mod inline;
 mod inode;
 mod names;
 mod replay;
@@ -101,7 +103,7 @@ impl Shadow {
         Ok(shadow)
     }
 
-    fn read<T>(&self, cx: &Context, call: impl FnOnce(&Draft) -> Result<T>) -> Result<T> {
+    fn view<T>(&self, cx: &Context, call: impl FnOnce(&Draft) -> Result<T>) -> Result<T> {
         call(&Draft::new(&self.state.lock().volume, cx, Placer::default()))
     }
 

@@ -13,12 +13,14 @@ use wappa::{Backlog, CompletedCall, Context, FileSystem, Ino, Result, Span};
 
 use crate::Shadow;
 use crate::change::{FIRST_PRIVATE_KEY, Key, Run, Transaction, split};
+use crate::checksums::{CHECKSUMS, FIRST_MARK};
 use crate::inode::{HINT, INODE, Inode};
 use crate::space::Placer;
 
-/// The keys that a call's arguments decide.
+/// The keys that a call's arguments decide. The backlog has no data, and so no checksums.
 fn judged_keys(transaction: &Transaction) -> impl Iterator<Item = Key> {
-    transaction.items.range(HINT + 1..FIRST_PRIVATE_KEY).map(|(&key, _)| key)
+    let keys = transaction.items.range(HINT + 1..FIRST_MARK).map(|(&key, _)| key);
+    keys.filter(|&key| split(key).1 != CHECKSUMS)
 }
 
 fn inodes(transaction: &Transaction) -> impl Iterator<Item = Ino> {
@@ -77,7 +79,7 @@ impl Shadow {
 
     /// The first thing in which a call differs from its trial.
     fn judge(&self, cx: &Context, mut record: Record, own: &Transaction) -> Result<Option<String>> {
-        let before = |key| self.read(cx, |draft| draft.get(key));
+        let before = |key| self.view(cx, |draft| draft.get(key));
         // A layer may have chosen numbers too, so the new inode is taken from the changes.
         for (&key, value) in own.items.range(..FIRST_PRIVATE_KEY) {
             if let (ino, INODE, _) = split(key)
@@ -109,7 +111,8 @@ impl Shadow {
 
     fn repeat_call(&self, record: &Record, own: &Transaction) -> (Result<Reply>, Transaction) {
         let recorded = Some(own.claims.iter().cloned().collect());
-        self.state.lock().placer = Placer { recorded, ..Placer::default() };
+        let has_moved_data = !own.releases.is_empty();
+        self.state.lock().placer = Placer { recorded, has_moved_data, ..Placer::default() };
         let (result, _) = record.context.replay(&drop, |cx| {
             let Op::Written { ino, completion } = record.op else {
                 return record.op.apply(self, cx);

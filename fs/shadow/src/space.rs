@@ -38,6 +38,8 @@ pub struct Placer {
     pub sweep: Run,
     /// In a replay, what the recorded call claimed. It takes the sweep's place.
     pub recorded: Option<VecDeque<Run>>,
+    /// In a replay, whether the recorded call released blocks, as a shadow's overwrite does.
+    pub has_moved_data: bool,
     /// Where blocks of files are being written. They are claimed once that is done.
     pub placed: BTreeMap<(Ino, u64), u64>,
 }

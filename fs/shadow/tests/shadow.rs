@@ -349,9 +349,13 @@ fn what_an_interrupted_truncation_has_left_never_comes_back() {
             fs.unlink(CX, ROOT, name("a")).unwrap();
         }
         fs.sync(CX, SyncLevel::Settled).unwrap();
-        fs.shrink(u64::MAX);
-        volume.disk.fail(wappa_testkit::Io::Read, 5);
-        assert!(truncate(&*fs, ino, 0).unwrap().allocated > 0);
+        // The first read whose failure does not fail the whole call.
+        let interrupted = (1..20).find_map(|nth| {
+            fs.shrink(u64::MAX);
+            volume.disk.fail(wappa_testkit::Io::Read, nth);
+            truncate(&*fs, ino, 0).ok()
+        });
+        assert!(interrupted.unwrap().allocated > 0);
         drop(fs);
         let fs = if by_shadow { volume.shadow() } else { volume.wappafs() };
         fs.write(CX, ino, 600 * 8192, b"y").unwrap();

@@ -7,6 +7,7 @@
 //! shared views, with those leaves latched. The others take the exclusive view.
 
 use alloc::vec::Vec;
+use core::sync::atomic::Ordering::Relaxed;
 
 use arrayvec::ArrayVec;
 use wappa::pages::{Exclusive, PageId, PageMut, View};
@@ -330,6 +331,10 @@ impl Engine {
     ) {
         let was_filling = self.commit_is_filling(pending);
         pending.add(view, cx, self.journal.as_ref(), transaction);
+        if !transaction.expected.is_empty() {
+            let is_listed = self.lists_data.load(Relaxed) && self.expected.lock().add(transaction);
+            pending.after_data |= !is_listed;
+        }
         if !pending.worker_notified || self.commit_is_filling(pending) != was_filling {
             pending.worker_notified = true;
             self.doorbell.ring();

@@ -114,6 +114,8 @@ impl Engine {
         let mut view = self.pages.exclusive();
         let mut pending = self.pending.lock();
         let (space_changes, sequence) = (pending.take_space_changes(&view), pending.sequence);
+        // This checkpoint may free blocks that the next commit would list.
+        pending.after_data |= self.expected.lock().is_waiting();
         let header = self.trees.header_mut(&mut view);
         header.epoch += 1;
         header.frozen = core::mem::take(&mut header.writable);

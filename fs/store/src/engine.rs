@@ -13,20 +13,21 @@
 //! | a view of the pages | the shape of the trees            | no                           |
 //! | leaves' latches     | their items; taken by page number | no                           |
 //! | `pending`           | the order of transactions         | no                           |
+//! | `expected`          | the data that commits list        | no                           |
 //! | `space`, `live`     | free space; the log's live part   | no                           |
 
 use alloc::sync::Arc;
 use core::hash::{Hash, Hasher};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
-use wappa::guard::{Guarded, GuardedMutex};
+use wappa::guard::{Flag, Guarded, GuardedMutex};
 use wappa::{Errno, Instant, Journal, Mount, Result, pages::Pages, sync::Mutex, worker::Bell};
 
 use crate::cache::{Limits, Reclaim};
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::layout::Layout;
-use crate::log::{GroupCommit, Live, Pending};
+use crate::log::{Expected, GroupCommit, Live, Pending};
 use crate::memory::{self, Staging};
 use crate::space::Space;
 use crate::superblock::SuperblockBuffer;
@@ -53,6 +54,9 @@ pub(crate) struct Engine {
     pub superblock: Mutex<SuperblockBuffer>,
     pub checkpoints: AtomicU64,
     pub pending: CacheAligned<GuardedMutex<Pending>>,
+    pub expected: Mutex<Expected>,
+    /// Whether the volume's version lets a commit list data.
+    pub lists_data: Flag,
     pub space: CacheAligned<GuardedMutex<Space>>,
     pub live: GuardedMutex<Live>,
     pub doorbell: Bell,
@@ -87,6 +91,8 @@ impl Engine {
             writer: Default::default(),
             checkpoints: 0.into(),
             pending: CacheAligned(GuardedMutex::new(pending)),
+            expected: Default::default(),
+            lists_data: Flag::new(superblock.lists_data()),
             space: CacheAligned(GuardedMutex::new(space)),
             live: GuardedMutex::new(Live { start: superblock.log, end: superblock.log }),
             superblock: Mutex::new(superblock),

@@ -60,12 +60,14 @@ impl Engine {
         let failed = |errno| Failure::new(errno, "the volume has failed; unmount it");
         let (writable, live) = (self.state.needs_writing().map_err(failed)?, *self.live.lock());
         let (saved_space, map_root) = self.space.lock().save();
+        let mut pending = self.pending.lock().clone();
+        pending.after_data |= self.expected.lock().is_waiting();
         Ok(Saved {
             superblock: self.superblock.lock().as_bytes().to_vec(),
             stale,
             writable,
             trees: *self.trees,
-            pending: self.pending.lock().clone(),
+            pending,
             saved_space,
             map_root,
             live_log: [live.start, live.end].map(|mark| zerocopy::transmute!(mark)),

@@ -80,6 +80,6 @@ number! {
 }
 
 number! {
-    /// Counts the versions of the superblock. Each checkpoint makes one, and so does growing.
+    /// Counts the versions of the superblock. Each checkpoint makes one, and so do growing and tuning.
     Generation
 }

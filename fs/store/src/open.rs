@@ -127,6 +127,7 @@ impl Engine {
         let nonce = cx.random();
         let _no_commits = self.writer.lock();
         self.live.lock().end.nonce = nonce.into();
+        self.expected.lock().start_afresh();
         self.state.set_writable(true)?;
         self.checkpoint()
     }

@@ -7,7 +7,7 @@ use core::time::Duration;
 
 use wappa::guard::{Guarded, GuardedMutex};
 use wappa::{
-    Context, Fact, Failure, Grow, Grown, Handover, Mount, Report, Result, Start, Takeover,
+    Context, Fact, Failure, Grow, Grown, Handover, Mount, Report, Result, Start, Takeover, Tune,
     worker::Worker,
 };
 
@@ -197,6 +197,33 @@ impl Store {
     /// who overlap share one commit. If it fails, the store is read-only from then on.
     pub fn sync(&self) -> Result<()> {
         Ok(self.engine.commit()?)
+    }
+
+    /// Comes before a write over blocks that [`Transaction::after_block`] may have been given under
+    /// `names`. It makes a commit if the last one still depends on their contents.
+    pub fn prepare_overwrite(&self, names: RangeInclusive<Key>) -> Result<()> {
+        Ok(self.engine.stop_expecting(names)?)
+    }
+
+    /// Serves [`FileSystem::tune`](wappa::FileSystem::tune). It changes only the superblock, so the
+    /// file system's newest version must accept the items of all earlier ones.
+    pub fn tune(&self, how: &Tune) -> Result<bool> {
+        let engine = &self.engine;
+        let mut superblock = engine.superblock.lock();
+        self.check_writable()?;
+        let (mut next, mut outcome) = (superblock.clone(), Ok(()));
+        next.change(|next| outcome = next.tune(&self.schema, how));
+        outcome.map_err(|failure| failure.errno())?;
+        next.write(&engine.disk).map_err(|error| engine.state.fail("tuning", error))?;
+        engine.lists_data.store(next.lists_data(), Relaxed);
+        let is_upgraded = next.schema_version() != superblock.schema_version();
+        *superblock = next;
+        Ok(is_upgraded)
+    }
+
+    /// The version of the volume's items, which may be older than the schema's.
+    pub fn version(&self) -> u32 {
+        self.engine.superblock.lock().schema_version()
     }
 
     /// Also takes a checkpoint, so that the volume needs no recovery. An unmount ends with this.

@@ -7,7 +7,7 @@
 use alloc::format;
 
 use serde::{Deserialize, Serialize};
-use wappa::{Errno, Fact, Failure, crc32c, log};
+use wappa::{Errno, Fact, Failure, Tune, crc32c, log};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -19,9 +19,11 @@ use crate::numbers::{BlockNumber, Generation, TransactionNumber};
 use crate::{log::Mark, space::MapEntry, tree::Child};
 
 const MAGIC: [u8; 8] = *b"WAPPA\0ST";
-const VERSION: u32 = 1;
+/// From version 2 on, a commit may list data.
+const VERSION: u32 = 2;
 /// The checksum covers everything after the magic and itself, in every version.
 const CHECKED_FROM: usize = 12;
+const LABEL_BYTES: usize = 64;
 
 /// What a store holds. A store opens only under the name that it was formatted with.
 #[derive(Clone, Copy, Debug)]
@@ -36,12 +38,16 @@ pub struct Schema {
     pub write_features: u32,
     /// The features that it understands among those needed for reading.
     pub read_features: u32,
+    /// The version of the store's own structures that it formats. With 1, the default, earlier
+    /// releases can open the volume. [`Transaction::after_block`](crate::Transaction::after_block)
+    /// saves a flush only with 2.
+    pub store_version: u32,
 }
 
 impl Schema {
     /// A schema with no optional features.
     pub const fn new(name: &'static str, version: u32) -> Schema {
-        Schema { name, version, write_features: 0, read_features: 0 }
+        Schema { name, version, write_features: 0, read_features: 0, store_version: 1 }
     }
 }
 
@@ -60,7 +66,7 @@ pub(crate) struct Superblock {
     read_only_compatible: U64,
     incompatible: U64,
     pub uuid: [u8; 16],
-    label: [u8; 64],
+    label: [u8; LABEL_BYTES],
     pub generation: Generation,
     /// The last transaction that the checkpoint includes.
     pub sequence: TransactionNumber,
@@ -78,6 +84,13 @@ const _: () = assert!(size_of::<Superblock>() == 512);
 
 fn padded<const N: usize>(text: &[u8]) -> [u8; N] {
     core::array::from_fn(|index| text.get(index).copied().unwrap_or(0))
+}
+
+fn padded_label(label: &[u8]) -> Result<[u8; LABEL_BYTES], Failure> {
+    if label.len() > LABEL_BYTES || label.contains(&0) {
+        return refuse(Errno::EINVAL, format_args!("use a label of at most {LABEL_BYTES} bytes"));
+    }
+    Ok(padded(label))
 }
 
 fn unpadded(field: &[u8]) -> &[u8] {
@@ -110,17 +123,14 @@ impl SuperblockBuffer {
         label: &[u8],
     ) -> Result<SuperblockBuffer, Failure> {
         let mut superblock = SuperblockBuffer(CheckedPage::default());
-        let limit = superblock.label.len();
-        if label.len() > limit || label.contains(&0) {
-            return refuse(Errno::EINVAL, format_args!("use a label of at most {limit} bytes"));
-        }
+        let label = padded_label(label)?;
         superblock.change(|new| {
-            (new.magic, new.version) = (MAGIC, VERSION.into());
+            (new.magic, new.version) = (MAGIC, schema.store_version.min(VERSION).into());
             new.schema_name = padded(schema.name.as_bytes());
             new.schema_version = schema.version.into();
             (new.blocks, new.log_blocks) =
                 (layout.blocks.into(), U32::new(layout.log_blocks as u32));
-            (new.uuid, new.secret, new.label) = (uuid, secret, padded(label));
+            (new.uuid, new.secret, new.label) = (uuid, secret, label);
         });
         Ok(superblock)
     }
@@ -230,6 +240,26 @@ impl Superblock {
     pub fn enlarge(&mut self, blocks: u64) {
         self.blocks = blocks.into();
         self.generation = self.generation + 1;
+    }
+
+    /// The version of the file system's items.
+    pub fn schema_version(&self) -> u32 {
+        self.schema_version.get()
+    }
+
+    pub fn lists_data(&self) -> bool {
+        self.version.get() >= 2
+    }
+
+    /// Makes the changes that `how` asks for, in a superblock that supersedes this one.
+    pub fn tune(&mut self, schema: &Schema, how: &Tune) -> Result<(), Failure> {
+        self.label = how.label.as_deref().map_or(Ok(self.label), padded_label)?;
+        if how.upgrade_format {
+            self.schema_version = schema.version.into();
+            self.version = self.version.get().max(schema.store_version.min(VERSION)).into();
+        }
+        self.generation = self.generation + 1;
+        Ok(())
     }
 
     pub fn set_root(&mut self, root: Child) {

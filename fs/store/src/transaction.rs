@@ -2,12 +2,18 @@
 
 use alloc::vec::Vec;
 
+use wappa::Checksum;
+
+use crate::log::Expectation;
 use crate::{Key, Need, Run};
 
 const PUT: u8 = 1;
 const DELETE: u8 = 2;
 const CLAIM: u8 = 3;
 const RELEASE: u8 = 4;
+
+/// Bounds what recovery has to read for one transaction.
+const MAX_EXPECTED_BLOCKS: usize = 32;
 
 /// The encoded size of a [`SpaceChange`].
 pub(crate) const SPACE_CHANGE_BYTES: usize = 13;
@@ -29,6 +35,7 @@ pub struct Transaction {
     encoded: [Vec<u8>; 2],
     pub(crate) space_changes: usize,
     pub(crate) after_data: bool,
+    pub(crate) expected: Vec<Expectation>,
     oversized: bool,
 }
 
@@ -40,8 +47,20 @@ impl Transaction {
 
     /// Starts a transaction, which is refused on a full volume according to `need`.
     pub fn new(need: Need) -> Transaction {
-        let encoded = [Vec::new(), Vec::new()];
-        Transaction { need, encoded, space_changes: 0, after_data: false, oversized: false }
+        let (encoded, expected) = ([Vec::new(), Vec::new()], Vec::new());
+        Transaction {
+            need,
+            encoded,
+            space_changes: 0,
+            after_data: false,
+            expected,
+            oversized: false,
+        }
+    }
+
+    /// Changes what the transaction needs space for.
+    pub fn set_need(&mut self, need: Need) {
+        self.need = need;
     }
 
     /// Makes room for changes that take about this much, which saves growing to it in steps.
@@ -86,6 +105,17 @@ impl Transaction {
     /// before the transaction does.
     pub fn after_data(&mut self) {
         self.after_data = true;
+    }
+
+    /// Like [`after_data`](Self::after_data) for one block, whose checksum may save the commit a
+    /// flush. The bytes that it covers must not change on the device before
+    /// [`Store::prepare_overwrite`](crate::Store::prepare_overwrite) has been given `name`, which is
+    /// any key by which the file system knows the block.
+    pub fn after_block(&mut self, name: Key, block: u64, checksum: Checksum) {
+        self.after_data |= !checksum.is_known() || self.expected.len() == MAX_EXPECTED_BLOCKS;
+        if !self.after_data {
+            self.expected.push(Expectation::new(name, block, checksum));
+        }
     }
 
     /// The transaction that the log recorded as `record`, unless that is malformed.

@@ -7,19 +7,18 @@
 //! ```
 //!
 //! A block enters the durable tree, and the size grows over it, only when the host has written it.
-//! The store flushes the device before it commits that, so a crash never exposes old contents.
+//! The store commits that only after the data, so a crash never exposes old contents.
 //! With `data=cow` an overwrite takes the same way as a write to a hole.
 
 use core::ops::Range;
 
-use wappa::{Completion, Context, Errno, Extent, Ino, Mapping, Result, Span};
-use wappa_store::{Need, Transaction, Tree};
+use wappa::{Context, Errno, Extent, Ino, Mapping, Result, Span};
+use wappa_store::Tree;
 
-use crate::WappaFs;
 use crate::extents::Overwrite;
 use crate::format::{BLOCK_BYTES, Backing, FileExtent, MAX_FILE_BYTES};
 use crate::position::Position;
-use crate::preallocated::Conversion;
+use crate::volume::Volume;
 
 /// The blocks that `span` touches, and at least one.
 pub(crate) fn touched(span: Span) -> Range<u64> {
@@ -33,7 +32,7 @@ pub(crate) fn covered(span: Span) -> Range<u64> {
 }
 
 /// The blocks that `span` touches, as far as a file can have them.
-fn writable(span: Span) -> Result<Range<u64>> {
+pub(crate) fn writable(span: Span) -> Result<Range<u64>> {
     let len = MAX_FILE_BYTES.checked_sub(span.offset).filter(|&len| len > 0).ok_or(Errno::EFBIG)?;
     Ok(touched(Span::new(span.offset, span.len.min(len))))
 }
@@ -69,7 +68,14 @@ impl Position {
     }
 }
 
-impl WappaFs {
+impl Volume {
+    /// Adds what holds for all of the volume's mappings.
+    #[inline]
+    pub(crate) fn with_flags(&self, mut mapping: Mapping) -> Mapping {
+        mapping.checksums = self.has_checksums();
+        mapping
+    }
+
     pub(crate) fn map_span(&self, ino: Ino, span: Span) -> Result<Mapping> {
         let blocks = touched(span);
         let _lock = self.locks.read(ino);
@@ -81,6 +87,7 @@ impl WappaFs {
             return Ok(whole);
         }
         Ok(match position.target() {
+            _ if self.is_inline(&position)? => mapping(0..1, Extent::Inline),
             Some(extent) => mapping(extent.first..extent.end(), extent.for_reading()),
             None => mapping(blocks.start..position.end(blocks.end), Extent::Hole),
         })
@@ -98,7 +105,10 @@ impl WappaFs {
             return Ok(whole);
         }
         let (target, present) = (position.target(), position.source().or(position.target()));
-        let backing = present.map_or(Extent::Delayed, FileExtent::for_reading);
+        let (backing, limit) = match self.is_inline(&position)? {
+            true => (Extent::Inline, 1),
+            false => (present.map_or(Extent::Delayed, FileExtent::for_reading), u64::MAX),
+        };
         // Placed blocks may be filled, and so used up, before the copy-on-write that this is for.
         let is_reserved = |extent: FileExtent| {
             matches!(extent.backing, Backing::Reserved | Backing::PlacedAndReserved)
@@ -106,10 +116,10 @@ impl WappaFs {
         let is_provided_for = target
             .is_some_and(|extent| *self.overwrite == Overwrite::InPlace || is_reserved(extent));
         if is_provided_for {
-            return Ok(mapping(blocks.start..position.end(u64::MAX), backing));
+            return Ok(mapping(blocks.start..position.end(limit), backing));
         }
         let mut mapping = mapping(
-            blocks.start..blocks.start + self.reserve_at(cx, &position, blocks.end)?,
+            blocks.start..blocks.start + self.reserve_at(cx, &position, blocks.end.min(limit))?,
             backing,
         );
         mapping.fresh = position.scratch.at.is_none();
@@ -153,56 +163,5 @@ impl WappaFs {
             .filter(|old| old.backing == Backing::Written && extent.backing.is_placed());
         mapping.source = beneath.map(|old| old.within(blocks).address());
         Ok(mapping)
-    }
-
-    /// Serves `written`. A failed write leaves its blocks placed or leased, since another write to
-    /// the same blocks may be in flight.
-    pub(crate) fn complete(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
-        if completion.failed {
-            return Ok(());
-        }
-        let _lock = self.locks.write(ino);
-        let mut inode = self.regular_file(ino)?;
-        let size = completion.size.min(MAX_FILE_BYTES).max(inode.attr.size);
-        let Range { start: mut block, end } = writable(completion.span)?;
-        let end = end.min(size.div_ceil(BLOCK_BYTES));
-        while block < end || inode.attr.size < size {
-            let mut transaction = Transaction::new(Need::Upkeep);
-            let (before, mut exposes) = ((inode.attr.size, inode.attr.allocated), false);
-            let mut reserved = 0;
-            if block < end {
-                let mut position = self.position(ino, block, *self.overwrite)?;
-                block = position.end(end);
-                let was_filled = |extent: &FileExtent| {
-                    self.overwrite.can_use(*extent) && extent.backing != Backing::Written
-                };
-                if let Some(extent) = position.target().filter(was_filled) {
-                    let new = FileExtent { backing: Backing::Written, ..extent.within(0..end) };
-                    if extent.backing == Backing::Unwritten {
-                        Conversion { end: block, reserved } =
-                            self.convert(&mut transaction, &mut inode, &mut position, new, size)?;
-                    } else {
-                        position.put_durable(&mut transaction, &mut inode, new);
-                    }
-                    exposes = true;
-                }
-            }
-            if block >= end {
-                inode.attr.size = size;
-            } else if exposes {
-                inode.attr.size = inode.attr.size.max(block * BLOCK_BYTES);
-            }
-            if before != (inode.attr.size, inode.attr.allocated) {
-                inode.put(&mut transaction);
-            } else if !exposes {
-                continue;
-            }
-            transaction.after_data();
-            self.apply(cx, &mut transaction)?;
-            if reserved > 0 {
-                self.store.unreserve(reserved);
-            }
-        }
-        Ok(())
     }
 }

@@ -5,8 +5,8 @@ use core::ops::ControlFlow::{self, Break, Continue};
 use wappa::{Attr, DirEntry, Errno, Ino, Name, Result};
 use wappa_store::{Key, Tree};
 
-use crate::WappaFs;
 use crate::format::{Entry, Inode, damaged, keys_from, kind, malformed};
+use crate::volume::Volume;
 
 /// Where a name is in a directory, or would go.
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ impl EntrySlot {
     }
 }
 
-impl WappaFs {
+impl Volume {
     /// The inode of a directory that can still be given entries.
     pub(crate) fn directory(&self, dir: Ino) -> Result<Inode> {
         let inode = self.inode(dir)?;

@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 use wappa::{Context, Ino, Result};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::WappaFs;
 use crate::format::{Backing, FileExtent, MAX_FILE_BLOCKS, damaged, keys_from, kind};
 use crate::orphans::STEP_ITEMS;
 use crate::position::{Neighbours, Position, cut, pending_key, put_pending_blocks};
+use crate::volume::Volume;
 
 /// No run on the device is longer, so reserving more would only keep space from other files.
 const MAX_RUN_BLOCKS: u64 = 32 << 10;
@@ -35,7 +35,7 @@ impl Overwrite {
     }
 }
 
-impl WappaFs {
+impl Volume {
     #[inline]
     pub(crate) fn decode_extent(&self, tree: Tree, key: Key, value: &[u8]) -> Option<FileExtent> {
         let extent = FileExtent::decode(tree, key, value)?;

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use wappa::{Failure, Handover, Mount, Start, State, Takeover};
 use wappa_store::Store;
 
-use crate::WappaFs;
 use crate::extents::Overwrite;
 use crate::format::SCHEMA;
 use crate::numbers::Numbers;
+use crate::volume::Volume;
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
@@ -38,7 +38,20 @@ impl State for Unfinished {
     const VERSION: u32 = 1;
 }
 
-impl WappaFs {
+/// Is there if the volume has checksums.
+#[derive(Serialize, Deserialize)]
+struct Checked {
+    is_sweeper_paused: bool,
+    checksum_errors: u64,
+}
+
+impl State for Checked {
+    const NAME: &str = "wappafs-checksums";
+    /// This also counts changes to the scratch items of overwrites.
+    const VERSION: u32 = 1;
+}
+
+impl Volume {
     pub(crate) fn save(&self, handover: &mut Handover) -> Result<(), Failure> {
         handover.put(&Saved {
             overwrite: *self.overwrite,
@@ -50,17 +63,29 @@ impl WappaFs {
         if may_have_excess || self.has_leases()? {
             handover.put(&Unfinished { may_have_excess })?;
         }
+        if self.has_checksums() {
+            let checksum_errors = self.checksum_errors.load(Relaxed);
+            handover
+                .put(&Checked { is_sweeper_paused: self.sweeper.is_paused(), checksum_errors })?;
+        }
         self.store.hand_over(handover)
     }
 
-    pub(crate) fn restore(mount: &Mount, takeover: &Takeover) -> Result<WappaFs, Failure> {
+    pub(crate) fn restore(mount: &Mount, takeover: &Takeover) -> Result<Volume, Failure> {
         let saved: Saved = takeover.get()?;
         let store = Store::take_over(mount, &SCHEMA, takeover)?;
         let start = if saved.has_resumed { Start::Resuming } else { Start::Mounting };
         let numbers = Numbers::from(saved.next_number);
-        let fs = WappaFs::new(mount, store, numbers, saved.overwrite, start)?;
+        let fs = Volume::new(mount, store, numbers, saved.overwrite, start)?;
         if takeover.has::<Unfinished>() {
             fs.may_have_excess.store(takeover.get::<Unfinished>()?.may_have_excess, Relaxed);
+        }
+        if takeover.has::<Checked>() {
+            let Checked { is_sweeper_paused, checksum_errors } = takeover.get()?;
+            fs.checksum_errors.store(checksum_errors, Relaxed);
+            if is_sweeper_paused {
+                fs.sweeper.pause();
+            }
         }
         *fs.needs_sweep.lock() = saved.needs_sweep;
         Ok(fs)

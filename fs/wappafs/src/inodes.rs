@@ -6,8 +6,8 @@ use core::ops::ControlFlow;
 use wappa::{Attr, Context, Errno, FileType, Ino, Result, SetAttr};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::WappaFs;
 use crate::format::{BLOCK_BYTES, CHUNK_BYTES, Inode, MAX_INO, damaged, kind, malformed};
+use crate::volume::Volume;
 
 /// The key `count` chunks after `first`.
 pub(crate) fn chunk_key(first: Key, count: usize) -> Key {
@@ -20,7 +20,7 @@ pub(crate) fn put_chunks(transaction: &mut Transaction, first: Key, bytes: &[u8]
     }
 }
 
-impl WappaFs {
+impl Volume {
     /// Fails with `ESTALE` if there is no such inode.
     pub(crate) fn inode(&self, ino: Ino) -> Result<Inode> {
         if !(Ino::ROOT.0..=MAX_INO).contains(&ino.0) {
@@ -45,6 +45,10 @@ impl WappaFs {
         let mut attr = inode.attr;
         if inode.file_type() == FileType::Regular {
             attr.allocated += self.pending_blocks(attr.ino)? * BLOCK_BYTES;
+        }
+        // Archivers take a file with no blocks for one that is all holes.
+        if inode.file_type() == FileType::Regular && attr.allocated == 0 && attr.size > 0 {
+            attr.allocated = self.inline_bytes(attr.ino)?.next_multiple_of(512);
         }
         Ok(attr)
     }

@@ -6,13 +6,13 @@ use core::ops::ControlFlow::Continue;
 use wappa::{Context, Errno, Fact, Failure, FileType, Ino, Mount, Result};
 use wappa_store::{Store, Tree};
 
-use crate::WappaFs;
 use crate::extents::Overwrite;
-use crate::format::{Backing, FileExtent, Inode, SCHEMA, keys_from, kind};
+use crate::format::{Backing, Checksums, FileExtent, Inode, SCHEMA, keys_from, kind};
+use crate::volume::Volume;
 
 pub(crate) fn inspect(cx: &Context, mount: &Mount, ino: Option<Ino>) -> Result<Fact, Failure> {
     let Some(ino) = ino else { return Store::inspect(mount, &SCHEMA) };
-    let fs = WappaFs::open(cx, &crate::check::offline(mount, true), Overwrite::InPlace)?;
+    let fs = Volume::open(cx, &crate::check::offline(mount, true), Overwrite::InPlace)?;
     fs.inode(ino).and_then(|inode| fs.describe_inode(&inode)).map_err(|errno| match errno {
         Errno::ESTALE => {
             Failure::new(errno, format!("there is no inode {}; `ls -i` shows numbers", ino.0))
@@ -35,13 +35,17 @@ fn type_name(file_type: FileType) -> Fact {
     })
 }
 
-impl WappaFs {
+impl Volume {
     fn describe_inode(&self, inode: &Inode) -> Result<Fact> {
         let (attr, ino) = (&inode.attr, inode.attr.ino);
         let names = self.xattr_names(ino)?;
         let names = names.split(|&byte| byte == 0).filter(|name| !name.is_empty());
         let own = match inode.file_type() {
-            FileType::Regular => vec![("extents", self.describe_extents(ino)?)],
+            FileType::Regular => vec![
+                ("inline_bytes", Fact::Number(self.inline_bytes(ino)?)),
+                ("checksummed_blocks", Fact::Number(self.count_checksums(ino)?)),
+                ("extents", self.describe_extents(ino)?),
+            ],
             FileType::Directory => vec![
                 ("parent", Fact::Number(inode.parent.0)),
                 ("entries", self.describe_entries(ino)?),
@@ -68,6 +72,23 @@ impl WappaFs {
         ];
         fields.extend(own);
         Ok(Fact::Record(fields))
+    }
+
+    fn count_checksums(&self, ino: Ino) -> Result<u64> {
+        let mut count = 0;
+        self.store.scan::<()>(
+            Tree::Durable,
+            keys_from(ino.0, kind::CHECKSUMS, 0),
+            |_, value| {
+                count += Checksums::stored(value)
+                    .into_iter()
+                    .flatten()
+                    .filter(|it| it.is_known())
+                    .count();
+                Continue(())
+            },
+        )?;
+        Ok(count as u64)
     }
 
     fn describe_extents(&self, ino: Ino) -> Result<Fact> {

@@ -14,25 +14,31 @@ extern crate alloc;
 
 mod calls;
 mod check;
+mod checksums;
+mod completion;
 mod data;
 mod directory;
 mod extents;
 mod format;
 mod handover;
+mod inline;
 mod inodes;
 mod inspect;
 mod locks;
 mod names;
 mod numbers;
 mod orphans;
+mod overwrites;
 mod position;
 mod preallocated;
 mod private;
 mod resize;
+mod scrub;
+mod sweeper;
 mod volume;
 mod xattrs;
 
-pub use volume::WappaFs;
+pub use calls::WappaFs;
 
 /// The declaration of wappafs.
 pub static FILE_SYSTEM: wappa::Declaration =

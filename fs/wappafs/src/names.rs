@@ -5,10 +5,10 @@
 use wappa::{Attr, Context, Errno, FileType, Ino, Name, NewInode, Rename, RenameMode, Result};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::WappaFs;
 use crate::directory::EntrySlot;
 use crate::format::{Entry, Inode, MAX_LINKS, MAX_TARGET_BYTES, damaged, kind, orphan_key};
 use crate::inodes::put_chunks;
+use crate::volume::Volume;
 
 impl Inode {
     pub fn entry(&self) -> Entry {
@@ -26,7 +26,7 @@ impl Inode {
     }
 }
 
-impl WappaFs {
+impl Volume {
     /// Makes an inode under `name`. `target` is empty unless it is a symbolic link.
     pub(crate) fn make(
         &self,

@@ -12,8 +12,8 @@ use wappa::guard::GuardedMutex;
 use wappa::{Context, Errno, Ino, Result};
 use wappa_store::{Key, Need, Store, Transaction, Tree};
 
-use crate::WappaFs;
 use crate::format::{MAX_INO, NEXT_INO_KEY};
+use crate::volume::Volume;
 
 const FIRST_INO: u64 = Ino::ROOT.0 + 1;
 const SHARDS: usize = 8;
@@ -76,7 +76,7 @@ impl From<(u64, u32)> for Numbers {
     }
 }
 
-impl WappaFs {
+impl Volume {
     /// An unused inode number, and a generation for it.
     pub(crate) fn new_number(&self, cx: &Context) -> Result<(Ino, u32)> {
         let shard = wappa::sync::lane() % SHARDS;

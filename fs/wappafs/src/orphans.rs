@@ -13,8 +13,8 @@ use core::sync::atomic::Ordering::Relaxed;
 use wappa::{Context, Errno, Ino, Result, log};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::WappaFs;
 use crate::format::{BLOCK_BYTES, Backing, Inode, MAX_INO, keys_from, kind, malformed, orphan_key};
+use crate::volume::Volume;
 
 /// How many items one step removes.
 pub(crate) const STEP_ITEMS: usize = 48;
@@ -28,7 +28,7 @@ enum Left {
     Nothing,
 }
 
-impl WappaFs {
+impl Volume {
     /// Frees what an inode holds once nobody refers to it, and the inode itself if it has no links.
     pub(crate) fn release_inode(&self, cx: &Context, ino: Ino) {
         let release = || {
@@ -128,10 +128,11 @@ impl WappaFs {
         Ok(ino.0 <= MAX_INO && self.store.get(Tree::Durable, orphan_key(ino), |_| ())?.is_some())
     }
 
-    /// Deletes the inode if it has no links, and returns whether it did. Nobody can reach such an
-    /// inode, so this takes no lock.
+    /// Deletes the inode if it has no links, and returns whether it did. Only a scrub can reach such
+    /// an inode.
     fn delete_inode(&self, cx: &Context, ino: Ino) -> Result<bool> {
         loop {
+            let _lock = self.locks.write(ino);
             let mut transaction = Transaction::new(Need::Removal);
             let left = self.plan_deletion(&mut transaction, ino)?;
             if left == Left::Everything {

@@ -18,10 +18,10 @@ use core::ops::{ControlFlow::Break, Range};
 use wappa::{Attr, Context, Errno, Ino, Result};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::WappaFs;
 use crate::extents::Overwrite;
 use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, MAX_INO};
 use crate::position::{Neighbours, Position, cut};
+use crate::volume::Volume;
 
 /// How much is zeroed at a time: the largest allocation that cannot fail in the kernel.
 const ZEROING_BLOCKS: u64 = 32;
@@ -38,7 +38,7 @@ pub(crate) struct Conversion {
     pub reserved: u64,
 }
 
-impl WappaFs {
+impl Volume {
     /// Makes sure that a write to the start of `blocks`, in `extent`, can be completed. Returns
     /// the block at which that guarantee ends.
     #[inline(never)]
@@ -89,6 +89,8 @@ impl WappaFs {
             Some(lease) if lease.backing == Backing::Zeroed => {
                 let end = lease.end().min(extent.end()).min(size.div_ceil(BLOCK_BYTES));
                 blocks = lease.first.max(extent.first)..end;
+                // The zeros have no checksums by which a commit could expect them.
+                transaction.after_data();
                 *position = self.position(ino, blocks.start, Overwrite::InPlace)?;
             }
             Some(lease) => {

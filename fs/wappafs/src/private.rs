@@ -5,8 +5,8 @@ use core::ops::{ControlFlow, RangeInclusive};
 use wappa::{Attr, Context, Errno, PrivateChange, Result};
 use wappa_store::{Key, Transaction, Tree};
 
-use crate::WappaFs;
 use crate::format::FIRST_PRIVATE_KEY;
+use crate::volume::Volume;
 
 const _: () = assert!(FIRST_PRIVATE_KEY.bits() + PrivateChange::MAX_KEY == Key::MAX.bits());
 const _: () = assert!(PrivateChange::MAX_VALUE_BYTES <= Transaction::MAX_VALUE_BYTES);
@@ -15,7 +15,7 @@ fn key(private: u128) -> Key {
     Key::from_bits(FIRST_PRIVATE_KEY.bits() + private.min(PrivateChange::MAX_KEY))
 }
 
-impl WappaFs {
+impl Volume {
     /// Applies a durable change together with what the call carries for a layer.
     #[inline]
     pub(crate) fn apply(&self, cx: &Context, transaction: &mut Transaction) -> Result<()> {

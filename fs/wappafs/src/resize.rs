@@ -1,16 +1,18 @@
 //! Giving space to a file and taking it away: truncation and `fallocate`.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use wappa::{Context, Errno, Fallocate, Ino, Result, Span};
 use wappa_store::{Need, Transaction, Tree};
 
-use crate::WappaFs;
+use crate::checksums::block_name;
 use crate::data::{covered, touched};
 use crate::extents::Overwrite;
 use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, MAX_FILE_BYTES, damaged, orphan_key};
+use crate::volume::Volume;
 
-impl WappaFs {
+impl Volume {
     /// Stores an inode whose size was `old_size`, and frees what lies past the new one.
     ///
     /// The first step changes the size. From then on the call must succeed, or the host would go on
@@ -48,6 +50,7 @@ impl WappaFs {
     fn cut_step(&self, cx: &Context, inode: &mut Inode, is_orphan: bool) -> Result<bool> {
         let (ino, excess) = (inode.attr.ino, inode.attr.size.div_ceil(BLOCK_BYTES)..u64::MAX);
         let (mut transaction, mut new) = (Transaction::new(Need::Removal), *inode);
+        self.cut_inline(&mut transaction, ino, inode.attr.size)?;
         let is_all = self.release_some(&mut transaction, &mut new, excess)?;
         match (is_orphan, inode.attr.nlink == 0 || !is_all) {
             (false, true) => transaction.put(Tree::Durable, orphan_key(ino), &[]),
@@ -86,8 +89,7 @@ impl WappaFs {
         }
         // Zeroing comes last, so that running out of space loses no data.
         self.fill(cx, &mut inode, blocks, Backing::is_placed)?;
-        self.drop_leases(cx, ino, zeroed.clone())?;
-        self.fill(cx, &mut inode, zeroed, |backing| backing == Backing::Written)?;
+        self.zero(cx, &mut inode, zeroed)?;
         if keep_size || span.end() <= inode.attr.size {
             return Ok(());
         }
@@ -95,7 +97,7 @@ impl WappaFs {
         self.put_grown(cx, &inode)
     }
 
-    fn put_grown(&self, cx: &Context, inode: &Inode) -> Result<()> {
+    pub(crate) fn put_grown(&self, cx: &Context, inode: &Inode) -> Result<()> {
         let mut transaction = Transaction::new(Need::Upkeep);
         inode.put(&mut transaction);
         // The host has zeroed the end of the block that used to be the last.
@@ -103,11 +105,45 @@ impl WappaFs {
         self.apply(cx, &mut transaction)
     }
 
+    /// Turns the data in `blocks` into unwritten extents.
+    #[inline(never)]
+    fn zero(&self, cx: &Context, inode: &mut Inode, blocks: Range<u64>) -> Result<()> {
+        let ino = inode.attr.ino;
+        if blocks.is_empty() {
+            return Ok(());
+        }
+        self.drop_leases(cx, ino, blocks.clone())?;
+        let (had_inline, mut had_data) = (blocks.start == 0 && self.inline_bytes(ino)? > 0, false);
+        if had_inline {
+            let mut transaction = Transaction::new(Need::Upkeep);
+            self.cut_inline(&mut transaction, ino, 0)?;
+            self.apply(cx, &mut transaction)?;
+        }
+        self.walk(Tree::Durable, ino, blocks.start, &mut |extent| {
+            had_data = extent.first < blocks.end && extent.backing == Backing::Written;
+            !had_data && extent.end() < blocks.end
+        })?;
+        self.drop_checksums(cx, ino, blocks.clone())?;
+        self.fill(cx, inode, blocks.clone(), |backing| backing == Backing::Written)?;
+        if had_data && self.has_checksums() {
+            // The next write to these blocks comes unannounced. By then no durable checksum may
+            // describe them.
+            self.store.prepare_overwrite(
+                block_name(ino, blocks.start)..=block_name(ino, blocks.end - 1),
+            )?;
+            self.store.sync()?;
+        }
+        Ok(())
+    }
+
     #[inline(never)]
     fn punch(&self, cx: &Context, inode: &mut Inode, blocks: Range<u64>) -> Result<()> {
         self.drop_leases(cx, inode.attr.ino, blocks.clone())?;
         loop {
             let mut transaction = Transaction::new(Need::Upkeep);
+            if blocks.contains(&0) {
+                self.cut_inline(&mut transaction, inode.attr.ino, 0)?;
+            }
             let is_all = self.release_some(&mut transaction, inode, blocks.clone())?;
             self.apply(cx, &mut transaction)?;
             if is_all {
@@ -165,7 +201,11 @@ impl WappaFs {
         blocks: Range<u64>,
     ) -> Result<bool> {
         let ino = inode.attr.ino;
-        let (removed, is_all) = self.cut_some(transaction, Tree::Durable, ino, blocks)?;
+        // The checksums go first, since only data may have any.
+        let (removed, is_all) = match self.cut_checksums(transaction, ino, blocks.clone())? {
+            true => self.cut_some(transaction, Tree::Durable, ino, blocks)?,
+            false => (Vec::new(), false),
+        };
         for extent in removed {
             transaction.release(extent.run);
             let rest = inode.attr.allocated.checked_sub(extent.blocks() * BLOCK_BYTES);

@@ -1,28 +1,32 @@
 //! The volume as a whole: formatting, mounting and its statistics.
 
 use alloc::{format, sync::Arc};
-use core::{mem, str::FromStr, sync::atomic::Ordering::Relaxed, time::Duration};
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use core::{mem, str::FromStr, time::Duration};
 
 use wappa::block::BlockDevice;
 use wappa::guard::{Flag, Guarded, GuardedMutex};
 use wappa::{
-    Config, Context, DataPath, Errno, Failure, Features, FileType, Ino, Mode, Mount, NewInode,
-    Options, Result, Span, Start, StatFs,
+    Config, Context, DataPath, Errno, Failure, Features, FileType, Format, Ino, Mode, Mount,
+    NewInode, Options, Result, Span, Start, StatFs, Tune,
 };
 use wappa_store::{Need, Store, Transaction};
 
 use crate::data::covered;
 use crate::extents::Overwrite;
-use crate::format::{BLOCK_BYTES, Inode, MAX_FILE_BYTES, NameHasher, SCHEMA};
+use crate::format::{
+    BLOCK_BYTES, CHECKSUMS_VERSION, Inode, MAX_FILE_BYTES, NameHasher, SCHEMA, schema,
+};
 use crate::locks::InodeLocks;
 use crate::numbers::Numbers;
+use crate::sweeper::{Sweep, Sweeper};
 
 const DEFAULT_COMMIT_SECONDS: u32 = 5;
 /// The nodes that even a few new extents may take, if they split the leaves that they go to.
 const SPLIT_BLOCKS: u64 = 8;
 
-/// A mounted wappafs.
-pub struct WappaFs {
+/// A mounted volume, which the calls and the sweeper share.
+pub(crate) struct Volume {
     pub(crate) store: Store,
     pub(crate) device: Arc<dyn BlockDevice>,
     pub(crate) hasher: NameHasher,
@@ -34,6 +38,12 @@ pub struct WappaFs {
     pub(crate) has_resumed: Guarded<bool>,
     /// Whether a truncation may be unfinished. If not, the data path need not look for orphans.
     pub(crate) may_have_excess: Flag,
+    /// Whether the volume's version has checksums and inline data.
+    pub(crate) has_checksums: Flag,
+    /// Whether the host can serve such a volume.
+    host_has_checksums: bool,
+    pub(crate) checksum_errors: AtomicU64,
+    pub(crate) sweeper: Sweeper,
 }
 
 fn commit_interval(options: &Options) -> Result<Option<Duration>, Failure> {
@@ -68,21 +78,26 @@ impl FromStr for Overwrite {
     }
 }
 
-impl WappaFs {
-    pub(crate) fn make_volume(cx: &Context, mount: &Mount, label: &[u8]) -> Result<(), Failure> {
+impl Volume {
+    pub(crate) fn make_volume(cx: &Context, mount: &Mount, how: &Format) -> Result<(), Failure> {
+        let version = how.version.unwrap_or(SCHEMA.version);
+        if !(1..=SCHEMA.version).contains(&version) {
+            let message = format!("there is no format {version}; use 1 to {}", SCHEMA.version);
+            return Err(Failure::new(Errno::EINVAL, message));
+        }
         let mut first = Transaction::new(Need::Growth);
         let (mode, owner) = (Mode::new(FileType::Directory, 0o755), cx.caller());
         let root = NewInode::new(mode, owner.uid, owner.gid).attr(Ino::ROOT, cx.now());
         Inode::new(root, Ino::ROOT).put(&mut first);
-        Store::format(cx, mount, &SCHEMA, label, &first)
+        Store::format(cx, mount, &schema(version), &how.label, &first)
     }
 
-    pub(crate) fn mount(cx: &Context, mount: &Mount) -> Result<WappaFs, Failure> {
+    pub(crate) fn mount(cx: &Context, mount: &Mount) -> Result<Volume, Failure> {
         // A bad option is refused before recovery writes anything.
         commit_interval(&mount.options)?;
         check_norecovery(mount.read_only, &mount.options)?;
         let overwrite = overwrite(&mount.options)?.unwrap_or(Overwrite::InPlace);
-        let fs = WappaFs::open(cx, mount, overwrite)?;
+        let fs = Volume::open(cx, mount, overwrite)?;
         fs.directory(Ino::ROOT).map_err(|errno| {
             let advice = "run `wappa fsck --repair`";
             Failure::new(
@@ -92,6 +107,9 @@ impl WappaFs {
         })?;
         fs.may_have_excess.store(fs.first_orphan(Ino(0)) != Ok(None), Relaxed);
         fs.configure(cx, mount.read_only, &mount.options)?;
+        if !mount.background {
+            fs.sweep_marks(cx, Sweep::Idle)?;
+        }
         Ok(fs)
     }
 
@@ -100,10 +118,10 @@ impl WappaFs {
         cx: &Context,
         mount: &Mount,
         overwrite: Overwrite,
-    ) -> Result<WappaFs, Failure> {
+    ) -> Result<Volume, Failure> {
         let store = Store::open(cx, mount, &SCHEMA)?;
         let numbers = Numbers::new(cx, &store);
-        WappaFs::new(mount, store, numbers, overwrite, mount.start)
+        Volume::new(mount, store, numbers, overwrite, mount.start)
     }
 
     #[inline(never)]
@@ -113,12 +131,19 @@ impl WappaFs {
         numbers: Numbers,
         overwrite: Overwrite,
         start: Start,
-    ) -> Result<WappaFs, Failure> {
+    ) -> Result<Volume, Failure> {
+        let has_checksums = store.version() >= CHECKSUMS_VERSION;
+        if has_checksums && !mount.checksums {
+            let advice = "unmount all kernel mounts, so that a newer one is loaded";
+            let message =
+                format!("the loaded wappa.ko cannot keep this volume's checksums; {advice}");
+            return Err(Failure::new(Errno::EOPNOTSUPP, message));
+        }
         let (hasher, locks) = (NameHasher::new(&store.secret()), InodeLocks::new());
         let (overwrite, needs_sweep) = (Guarded::new(overwrite), GuardedMutex::new(true));
         let has_resumed = Guarded::new(start == Start::Resuming);
         let (device, may_have_excess) = (mount.device()?.clone(), Flag::new(false));
-        Ok(WappaFs {
+        Ok(Volume {
             store,
             device,
             hasher,
@@ -128,6 +153,10 @@ impl WappaFs {
             needs_sweep,
             has_resumed,
             may_have_excess,
+            has_checksums: Flag::new(has_checksums),
+            host_has_checksums: mount.checksums,
+            checksum_errors: 0.into(),
+            sweeper: Sweeper::default(),
         })
     }
 
@@ -145,7 +174,13 @@ impl WappaFs {
                 "data= cannot change while mounted; unmount first",
             ));
         }
+        if read_only {
+            self.quiesce(cx);
+        }
         self.store.set_read_only(cx, read_only)?;
+        if !read_only {
+            self.sweeper.resume();
+        }
         if let Some(interval) = interval {
             self.store.set_commit_interval(interval);
         }
@@ -159,7 +194,29 @@ impl WappaFs {
         if self.store.check_writable().is_ok() {
             self.sweep_orphans(cx, true);
         }
+        self.settle(cx)
+    }
+
+    /// Leaves the volume so that it needs no recovery, and changes only if the host asks.
+    pub(crate) fn settle(&self, cx: &Context) -> Result<()> {
+        self.quiesce(cx);
         self.store.settle()
+    }
+
+    fn quiesce(&self, cx: &Context) {
+        self.sweeper.pause();
+        // A mark that stays only makes the next mount read its region.
+        let _ = self.sweep_marks(cx, Sweep::Quick);
+    }
+
+    /// Serves `tune`. Version 1 is version 2 without some items, so converting changes none.
+    pub(crate) fn change_superblock(&self, how: &Tune) -> Result<bool> {
+        if how.upgrade_format && !self.host_has_checksums {
+            return Err(Errno::EPROTO);
+        }
+        let is_upgraded = self.store.tune(how)?;
+        self.has_checksums.store(self.store.version() >= CHECKSUMS_VERSION, Relaxed);
+        Ok(is_upgraded)
     }
 
     pub(crate) fn describe(&self) -> Config {

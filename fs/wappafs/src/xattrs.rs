@@ -6,9 +6,9 @@ use core::ops::ControlFlow::{Break, Continue};
 use wappa::{Context, Errno, Ino, Result, Xattr, XattrMode};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::WappaFs;
 use crate::format::{CHUNK_BYTES, Inode, XattrHead, damaged, keys_from, kind, malformed};
 use crate::inodes::{chunk_key, put_chunks};
+use crate::volume::Volume;
 
 /// Where an attribute is, or would go.
 struct Slot {
@@ -44,7 +44,7 @@ impl Inode {
     }
 }
 
-impl WappaFs {
+impl Volume {
     pub(crate) fn read_xattr(&self, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
         let _lock = self.locks.read(ino);
         let Slot { key: Some(key), found: Some((record_bytes, value_bytes)) } =

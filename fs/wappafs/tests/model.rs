@@ -125,6 +125,16 @@ fn copy_on_write_with_threads() {
 }
 
 #[test]
+fn the_first_format_and_its_conversion() {
+    both_ways(|rig| {
+        (rig.format, rig.power_cuts) = (Some(1), true);
+        rig.test(6);
+        (rig.upgrades_format, rig.upgrades) = (true, true);
+        rig.test(8);
+    });
+}
+
+#[test]
 fn upgrades_between_power_cuts() {
     both_ways(|rig| {
         (rig.upgrades, rig.power_cuts) = (true, true);

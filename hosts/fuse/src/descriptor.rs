@@ -26,6 +26,10 @@ impl Descriptor for CallersFile<'_> {
         self.flags
     }
 
+    fn mount_owner(&self) -> u32 {
+        rustix::process::geteuid().as_raw()
+    }
+
     /// A mount cannot become read-only while it has a file open for writing.
     fn check_writable(&self) -> Result<()> {
         let is_writable = self.flags.contains(OpenFlags::WRITE) || self.is_on_writable_mount();

@@ -84,12 +84,16 @@
 	SAMPLED(RESERVE, "reserve") \
 	SAMPLED(ALLOCATE, "allocate") \
 	SAMPLED(UNRESERVE, "unreserve") /* wappa_range, as are the next two */ \
-	SAMPLED(WRITTEN, "written") \
+	SAMPLED(WRITTEN, "written") /* the detail may point to a wappa_buffer of wappa_checksums */ \
 	SAMPLED(WRITE_FAILED, "write_failed") \
 	TIMED(COPY_FILE_RANGE, "copy_file_range") /* wappa_copy; returns the bytes copied */ \
 	OWN(CACHING) /* u64 handle; returns a WAPPA_CACHE_ value */ \
 	OWN(POLL) /* u64 handle; returns the EPOLL bits */ \
-	OWN(BACKING_FILE) /* wappa_backing_file; returns whether there is one */
+	OWN(BACKING_FILE) /* wappa_backing_file; returns whether there is one */ \
+	SAMPLED(CHECKSUMS, "checksums") /* wappa_transfer, whose length counts wappa_checksums */ \
+	OWN(MISMATCH) /* wappa_range: the block, and the length and the CRC that it has */ \
+	SAMPLED(OVERWRITE, "overwrite") /* wappa_range */ \
+	SAMPLED(WRITE_INLINE, "write_inline") /* wappa_transfer; returns whether it is kept */
 
 #define WAPPA_ENUMERATOR(op, ...) WAPPA_##op,
 enum wappa_op { WAPPA_CALLS(WAPPA_ENUMERATOR, WAPPA_ENUMERATOR, WAPPA_ENUMERATOR) WAPPA_OPS };
@@ -107,6 +111,9 @@ enum {
 	WAPPA_FEATURE_BACKING_FILES = 1024,
 	WAPPA_FEATURE_OWN_TIMES = 2048,
 };
+
+/* What the host can do. It says so in the features of wappa_start, before they become a result. */
+enum { WAPPA_HOST_CHECKSUMS = 1 };
 
 /* What a file system has no code for, and whether it is declared untrusted. */
 enum { WAPPA_LACKS_CHANGES = 1, WAPPA_LACKS_DATA_WRITES = 2, WAPPA_LACKS_TRUST = 4 };
@@ -138,6 +145,8 @@ enum { WAPPA_XATTR_EITHER, WAPPA_XATTR_CREATE, WAPPA_XATTR_REPLACE };
 enum { WAPPA_LOCK_READ, WAPPA_LOCK_WRITE, WAPPA_LOCK_NONE };
 enum { WAPPA_FALLOC_KEEP_SIZE = 1, WAPPA_FALLOC_PUNCH = 2, WAPPA_FALLOC_ZERO = 4 };
 enum { WAPPA_HOLE, WAPPA_DELAYED, WAPPA_UNWRITTEN, WAPPA_DATA, WAPPA_INLINE };
+enum { WAPPA_EXTENT_FRESH = 1, WAPPA_EXTENT_CHECKSUMS = 2 };
+enum { WAPPA_MAX_INLINE_BYTES = 960 };
 enum { WAPPA_IO_READ, WAPPA_IO_WRITE, WAPPA_IO_WRITE_THROUGH };
 enum { WAPPA_LOG_ERROR, WAPPA_LOG_WARNING, WAPPA_LOG_INFO };
 
@@ -295,7 +304,11 @@ struct wappa_copy {
 struct wappa_extent {
 	u64 offset, len, address;
 	u16 kind;
-	u8 device, fresh;
+	u8 device, flags;
+};
+
+struct wappa_checksum {
+	u32 crc, len;
 };
 
 struct wappa_closing {

@@ -168,6 +168,9 @@ int wappa_getattr(struct mnt_idmap *idmap, const struct path *path, struct kstat
 		stat->result_mask |= STATX_DIOALIGN;
 		stat->dio_mem_align = mapped ? bdev_dma_alignment(sb->s_bdev) + 1 : 1;
 		stat->dio_offset_align = mapped ? bdev_logical_block_size(sb->s_bdev) : 1;
+		/* Less than a block would go through the page cache. */
+		if (mapped && !wappa_learn_checksums(inode) && wappa_has_checksums(inode))
+			stat->dio_offset_align = i_blocksize(inode);
 	}
 	if (wappa_has(sb, WAPPA_FEATURE_INODE_FLAGS)) {
 		stat->attributes_mask |= STATX_FLAGS;

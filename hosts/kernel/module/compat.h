@@ -20,7 +20,8 @@
 /* The host's halves of iomap's callbacks, which each kernel wants in another shape. */
 bool wappa_iomap_valid(struct inode *inode, const struct iomap *iomap);
 int wappa_writeback_map(struct inode *inode, struct iomap *iomap, loff_t pos, unsigned int len);
-void wappa_writeback_end_io(struct bio *bio);
+int wappa_prepare_ioend(struct iomap_ioend *ioend, int err);
+struct folio *wappa_get_folio(struct iomap_iter *iter, loff_t pos, unsigned int len);
 
 /* Hears of a write to the backing file of @file. */
 void wappa_copy_size(struct file *file);
@@ -57,7 +58,9 @@ static inline void *compat_acl_to_xattr(const struct posix_acl *acl, size_t *siz
 
 static inline const struct iomap_write_ops *compat_write_ops(void)
 {
-	static const struct iomap_write_ops ops = { .iomap_valid = wappa_iomap_valid };
+	static const struct iomap_write_ops ops = {
+		.get_folio = wappa_get_folio, .iomap_valid = wappa_iomap_valid,
+	};
 
 	return &ops;
 }
@@ -81,10 +84,7 @@ static inline ssize_t compat_writeback_range(struct iomap_writepage_ctx *wpc, st
 
 static inline int compat_writeback_submit(struct iomap_writepage_ctx *wpc, int err)
 {
-	struct iomap_ioend *ioend = wpc->wb_ctx;
-
-	ioend->io_bio.bi_end_io = wappa_writeback_end_io;
-	return iomap_ioend_writeback_submit(wpc, err);
+	return iomap_ioend_writeback_submit(wpc, wappa_prepare_ioend(wpc->wb_ctx, err));
 }
 
 static inline int compat_writepages(struct address_space *mapping, struct writeback_control *wbc)
@@ -113,6 +113,7 @@ static inline void compat_finish_ioend_now(struct iomap_ioend *ioend)
 	bio_put(&ioend->io_bio);
 }
 
+#define COMPAT_NO_FREEZE_OWNER , NULL
 #define COMPAT_NO_DELEGATION , NULL
 #define compat_lookup_positive(idmap, parent, name, len) \
 	lookup_one_positive_unlocked(idmap, &QSTR_LEN(name, len), parent)
@@ -199,10 +200,12 @@ static inline void *compat_acl_to_xattr(const struct posix_acl *acl, size_t *siz
 	return value;
 }
 
-/* Makes iomap ask wappa_iomap_valid() about this mapping whenever it has locked a folio. */
+/* Makes iomap get its folios from the host, and then ask whether this mapping is still valid. */
 static inline void compat_revalidate_iomap(struct iomap *iomap)
 {
-	static const struct iomap_folio_ops ops = { .iomap_valid = wappa_iomap_valid };
+	static const struct iomap_folio_ops ops = {
+		.get_folio = wappa_get_folio, .iomap_valid = wappa_iomap_valid,
+	};
 
 	iomap->folio_ops = &ops;
 }
@@ -220,8 +223,7 @@ static inline int compat_map_blocks(struct iomap_writepage_ctx *wpc, struct inod
 static inline int compat_prepare_ioend(struct iomap_ioend *ioend, int err)
 {
 	ioend->io_bio.bi_private = ioend->io_bio.bi_end_io;
-	ioend->io_bio.bi_end_io = wappa_writeback_end_io;
-	return err;
+	return wappa_prepare_ioend(ioend, err);
 }
 
 static inline int compat_writepages(struct address_space *mapping, struct writeback_control *wbc)
@@ -247,6 +249,7 @@ static inline void compat_finish_ioend_now(struct iomap_ioend *ioend)
 	iomap_end_io(&ioend->io_bio);
 }
 
+#define COMPAT_NO_FREEZE_OWNER
 #define COMPAT_NO_DELEGATION
 #define compat_lookup_positive(idmap, parent, name, len) \
 	lookup_one_positive_unlocked(idmap, name, parent, len)

@@ -3,9 +3,9 @@
  * Direct I/O to a mapped file.
  *
  * Only writes of whole blocks, and overwrites in place, go straight to the device. Any other write
- * of part of a block needs the rest of that block, so -ENOTBLK sends it through the page cache. All
- * I/O to a copy-on-write file goes that way too, because there only a folio keeps a block from
- * being freed.
+ * of part of a block needs the rest of that block, so -ENOTBLK sends it through the page cache. With
+ * checksums, so does any I/O to part of a block. Without them, so does all I/O to a copy-on-write
+ * file, because there only a folio keeps a block from being freed.
  */
 
 #include <linux/blkdev.h>
@@ -33,10 +33,30 @@ static void unlock_inode(struct inode *inode, bool exclusive)
 		inode_unlock_shared(inode);
 }
 
+static bool is_in_sectors(struct inode *inode, struct kiocb *iocb, struct iov_iter *iter)
+{
+	return IS_ALIGNED(iocb->ki_pos | iov_iter_count(iter),
+			  bdev_logical_block_size(inode->i_sb->s_bdev));
+}
+
+static ssize_t read_checked(struct inode *inode, struct kiocb *iocb, struct iov_iter *to)
+{
+	static const struct iomap_dio_ops dio_ops = { .submit_io = wappa_checked_submit };
+
+	if (iocb->ki_pos >= i_size_read(inode))
+		return 0;
+	if (!wappa_suits_checksums(iocb, to))
+		return is_in_sectors(inode, iocb, to) ? -ENOTBLK : -EINVAL;
+	iocb->ki_flags &= ~IOCB_HIPRI;
+	return iomap_dio_rw(iocb, to, &wappa_read_ops, &dio_ops, 0, NULL, 0);
+}
+
 static ssize_t read_locked(struct inode *inode, struct kiocb *iocb, struct iov_iter *to)
 {
 	ssize_t result;
 
+	if (wappa_has_checksums(inode))
+		return read_checked(inode, iocb, to);
 	if (wappa_has(inode->i_sb, WAPPA_FEATURE_COPY_ON_WRITE))
 		return -ENOTBLK;
 	if (unlikely(READ_ONCE(wappa_i(inode)->stored_size) <= i_blocksize(inode))) {
@@ -75,51 +95,67 @@ static int write_begin(struct inode *inode, loff_t pos, loff_t len, unsigned int
 		return -EAGAIN;
 	/* The mapping itself may not be durable yet, so O_DSYNC needs more than FUA. */
 	iomap->flags |= IOMAP_F_DIRTY;
+	/* A write with checksums is copied, to one bio's worth of pages at a time. */
+	if (wappa_has_checksums(inode))
+		iomap->length = min_t(u64, iomap->length,
+				      pos - iomap->offset + BIO_MAX_VECS * PAGE_SIZE);
 	return 0;
 }
 
-/* An overwrite that succeeded may end in an interrupt, and needs nothing done. */
-static int write_ended(struct kiocb *iocb, ssize_t size, int err, unsigned int flags)
+/* Moves i_size after a write whose every part has been reported. */
+static int update_size(struct kiocb *iocb, ssize_t size, int err, unsigned int flags)
 {
 	struct inode *inode = file_inode(iocb->ki_filp);
-	loff_t end = iocb->ki_pos + size;
-	bool grows = end > i_size_read(inode);
+	loff_t end = iocb->ki_pos + size, old_size = i_size_read(inode);
 
-	if (!size || (!err && !grows && !(flags & IOMAP_DIO_UNWRITTEN)))
-		return err;
-	err = wappa_written(inode, iocb->ki_pos, size, err);
 	if (err)
-		end = READ_ONCE(wappa_i(inode)->stored_size);
-	if (grows && end > inode->i_size) {
-		loff_t old_size = inode->i_size;
-
+		end = min(end, READ_ONCE(wappa_i(inode)->stored_size));
+	if (size && end > old_size) {
 		i_size_write(inode, end);
 		pagecache_isize_extended(inode, old_size, iocb->ki_pos);
 	}
 	return err;
 }
 
+/* An overwrite that succeeded may end in an interrupt, and needs nothing done. */
+static int write_ended(struct kiocb *iocb, ssize_t size, int err, unsigned int flags)
+{
+	struct inode *inode = file_inode(iocb->ki_filp);
+	bool grows = iocb->ki_pos + size > i_size_read(inode);
+
+	if (!size || (!err && !grows && !(flags & IOMAP_DIO_UNWRITTEN)))
+		return err;
+	return update_size(iocb, size, wappa_written(inode, iocb->ki_pos, size, err, NULL, true), flags);
+}
+
 static ssize_t write_locked(struct inode *inode, struct kiocb *iocb, struct iov_iter *from)
 {
 	static const struct iomap_ops ops = { .iomap_begin = write_begin };
 	static const struct iomap_dio_ops dio_ops = { .end_io = write_ended };
-	u64 edges = iocb->ki_pos | iov_iter_count(from);
-	bool partial = !IS_ALIGNED(edges, i_blocksize(inode));
+	static const struct iomap_dio_ops checked_ops = {
+		.end_io = update_size, .submit_io = wappa_checked_submit,
+	};
+	bool checked = wappa_has_checksums(inode);
+	bool partial = !IS_ALIGNED(iocb->ki_pos | iov_iter_count(from), i_blocksize(inode));
 	bool grows = iocb->ki_pos + iov_iter_count(from) > inode->i_size;
 	ssize_t result;
 
-	if (!IS_ALIGNED(edges, bdev_logical_block_size(inode->i_sb->s_bdev)))
+	if (!is_in_sectors(inode, iocb, from))
 		return -EINVAL;
-	if (wappa_has(inode->i_sb, WAPPA_FEATURE_COPY_ON_WRITE) ||
-	    (grows && (partial || (iocb->ki_flags & IOCB_NOWAIT))))
+	if (checked ? !wappa_suits_checksums(iocb, from) :
+		      wappa_has(inode->i_sb, WAPPA_FEATURE_COPY_ON_WRITE))
 		return -ENOTBLK;
+	if (grows && (partial || (iocb->ki_flags & IOCB_NOWAIT)))
+		return -ENOTBLK;
+	if (checked)
+		iocb->ki_flags &= ~IOCB_HIPRI;
 	result = kiocb_modified(iocb) ?: (grows ? wappa_prepare_growth(inode) : 0);
 	if (result)
 		return result;
 	/* A write that grows the file ends under the lock, which guards the size. */
-	result = iomap_dio_rw(iocb, from, &ops, &dio_ops,
+	result = iomap_dio_rw(iocb, from, &ops, checked ? &checked_ops : &dio_ops,
 			      partial ? IOMAP_DIO_OVERWRITE_ONLY : grows ? IOMAP_DIO_FORCE_WAIT : 0,
-			      NULL, 0);
+			      is_sync_kiocb(iocb) ? iocb : NULL, 0);
 	return partial && result == -EAGAIN ? -ENOTBLK : result;
 }
 

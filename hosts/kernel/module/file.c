@@ -64,6 +64,8 @@ static int wappa_open(struct inode *inode, struct file *file)
 
 	if (!err && !chooses && wappa_attrs_expire(inode->i_sb))
 		err = wappa_refresh(inode);
+	if (!err && wappa_is_mapped(inode))
+		err = wappa_learn_checksums(inode);
 	err = err ?: generic_file_open(inode, file) ?: wappa_call(inode, WAPPA_OPEN, &handle);
 	file->private_data = (void *)handle;
 	file->f_mode |= FMODE_CAN_ODIRECT;

@@ -20,7 +20,8 @@ static void construct(void *object)
 	mutex_init(&wi->attr_lock);
 	seqlock_init(&wi->last_lock);
 	init_rwsem(&wi->writeback_lock);
-	spin_lock_init(&wi->ioend_lock);
+	spin_lock_init(&wi->io_lock);
+	wi->ranges = RB_ROOT_CACHED;
 	INIT_LIST_HEAD(&wi->ioends);
 	INIT_WORK(&wi->ioend_work, wappa_finish_ioends);
 }

@@ -66,6 +66,7 @@ void wappa_describe_mount(struct wappa_mount *mount, struct wappa_start *start)
 	start->cache_bytes = max_t(u64, ram_bytes / CACHE_SHARE_OF_RAM, MIN_CACHE_BYTES);
 	start->device_bytes = bdev ? wappa_device_bytes(mount) : 0;
 	start->sector_bytes = bdev ? bdev_logical_block_size(bdev) : 0;
+	start->config.features = WAPPA_HOST_CHECKSUMS;
 }
 
 long wappa_mount_bytes(struct wappa_mount *mount)

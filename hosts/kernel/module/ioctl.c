@@ -101,6 +101,23 @@ static long forward(struct file *file, unsigned int command, void __user *arg)
 	return result;
 }
 
+/*
+ * A new format may have checksums. A freeze then waits for the writes that began without them, so
+ * that a scrub can add the checksums that are missing.
+ */
+static long tune(struct file *file, void __user *arg)
+{
+	struct super_block *sb = file_inode(file)->i_sb;
+	long result = forward(file, WAPPA_IOC_TUNE, arg);
+
+	if (result <= 0 || !wappa_sb(sb)->config.mapped)
+		return result;
+	WRITE_ONCE(wappa_sb(sb)->has_checksums, true);
+	if (!freeze_super(sb, FREEZE_HOLDER_KERNEL | FREEZE_MAY_NEST COMPAT_NO_FREEZE_OWNER))
+		thaw_super(sb, FREEZE_HOLDER_KERNEL | FREEZE_MAY_NEST COMPAT_NO_FREEZE_OWNER);
+	return result;
+}
+
 long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 {
 	struct inode *inode = file_inode(file);
@@ -110,6 +127,8 @@ long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 		return shut_down(inode->i_sb, (u32 __user *)arg);
 	case WAPPA_IOC_UPGRADE:
 		return wappa_upgrade(inode->i_sb, (struct wappa_upgrade __user *)arg);
+	case WAPPA_IOC_TUNE:
+		return tune(file, (void __user *)arg);
 	case FITRIM:
 		return trim(inode->i_sb, (struct fstrim_range __user *)arg);
 	case FS_IOC_GETVERSION:

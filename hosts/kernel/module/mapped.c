@@ -23,6 +23,8 @@ static bool read_inline(struct inode *inode, struct folio *folio)
 
 static int wappa_read_folio(struct file *file, struct folio *folio)
 {
+	if (wappa_has_checksums(folio->mapping->host))
+		return wappa_checked_read_folio(folio);
 	if (read_inline(folio->mapping->host, folio))
 		folio_end_read(folio, true);
 	else
@@ -32,7 +34,9 @@ static int wappa_read_folio(struct file *file, struct folio *folio)
 
 static void wappa_readahead(struct readahead_control *control)
 {
-	if (!wappa_is_inline(control->mapping->host))
+	if (wappa_has_checksums(control->mapping->host))
+		wappa_checked_readahead(control);
+	else if (!wappa_is_inline(control->mapping->host))
 		iomap_bio_readahead(control, &wappa_read_ops);
 }
 
@@ -40,6 +44,9 @@ int wappa_writeback_map(struct inode *inode, struct iomap *iomap, loff_t pos, un
 {
 	int err;
 
+	/* The folio is still locked, so nobody has begun to change it under this writeback. */
+	if (wappa_has_checksums(inode) && !mapping_stable_writes(inode->i_mapping))
+		mapping_set_stable_writes(inode->i_mapping);
 	if ((u64)(pos - iomap->offset) < iomap->length && wappa_iomap_valid(inode, iomap) &&
 	    !wappa_is_down(inode->i_sb))
 		return 0;
@@ -55,10 +62,12 @@ int wappa_writeback_map(struct inode *inode, struct iomap *iomap, loff_t pos, un
 static int wappa_writepages(struct address_space *mapping, struct writeback_control *wbc)
 {
 	guard(rwsem_read)(&wappa_i(mapping->host)->writeback_lock);
+	if (wappa_has_checksums(mapping->host) && wappa_write_inline(mapping, wbc))
+		return 0;
 	return compat_writepages(mapping, wbc);
 }
 
-void wappa_writeback_end_io(struct bio *bio)
+static void end_io(struct bio *bio)
 {
 	struct iomap_ioend *ioend = iomap_ioend_from_bio(bio);
 	struct wappa_inode *wi = wappa_i(ioend->io_inode);
@@ -68,10 +77,20 @@ void wappa_writeback_end_io(struct bio *bio)
 		compat_finish_ioend_now(ioend);
 		return;
 	}
-	guard(spinlock_irqsave)(&wi->ioend_lock);
+	guard(spinlock_irqsave)(&wi->io_lock);
 	if (list_empty(&wi->ioends))
 		queue_work(wappa_sb(wi->vfs.i_sb)->completions, &wi->ioend_work);
 	list_add_tail(&ioend->io_list, &wi->ioends);
+}
+
+/* Comes just before iomap submits the ioend, or fails it with the result. */
+int wappa_prepare_ioend(struct iomap_ioend *ioend, int err)
+{
+	ioend->io_bio.bi_end_io = end_io;
+	if (err || !wappa_has_checksums(ioend->io_inode) ||
+	    !mapping_stable_writes(ioend->io_inode->i_mapping))
+		return err;
+	return wappa_checked_writeback(ioend);
 }
 
 /* Only its folios under writeback keep the inode alive, so it may be freed after the last ioend. */
@@ -81,7 +100,7 @@ void wappa_finish_ioends(struct work_struct *work)
 	struct iomap_ioend *ioend;
 	LIST_HEAD(ended);
 
-	scoped_guard(spinlock_irqsave, &wi->ioend_lock)
+	scoped_guard(spinlock_irqsave, &wi->io_lock)
 		list_splice_init(&wi->ioends, &ended);
 	iomap_sort_ioends(&ended);
 	while ((ioend = list_first_entry_or_null(&ended, struct iomap_ioend, io_list))) {
@@ -90,7 +109,8 @@ void wappa_finish_ioends(struct work_struct *work)
 		list_del_init(&ioend->io_list);
 		iomap_ioend_try_merge(ioend, &ended);
 		/* iomap has cut io_size off at the end of the file. */
-		err = wappa_written(ioend->io_inode, ioend->io_offset, ioend->io_size, err);
+		err = wappa_written(ioend->io_inode, ioend->io_offset, ioend->io_size, err, NULL,
+				    true);
 		iomap_finish_ioends(ioend, err);
 		cond_resched();
 	}

@@ -106,7 +106,7 @@ static bool find_cached(struct wappa_inode *wi, enum wappa_op op, u64 pos,
 		if (cached)
 			*extent = cached->extent;
 	} while (read_seqretry(&wi->last_lock, version));
-	extent->fresh = false;
+	extent->flags = 0;
 	return cached;
 }
 
@@ -129,7 +129,8 @@ static bool is_sound(struct inode *inode, enum wappa_op op, u64 pos,
 	if (has_address(extent))
 		return extent->address < device_bytes && extent->len <= device_bytes - extent->address;
 	if (extent->kind == WAPPA_INLINE)
-		return op == WAPPA_MAP && !extent->offset && extent->len == i_blocksize(inode);
+		return (op == WAPPA_MAP || (op == WAPPA_RESERVE && wappa_has_checksums(inode))) &&
+		       !extent->offset && extent->len == i_blocksize(inode);
 	return op == WAPPA_MAP || (op == WAPPA_RESERVE && extent->kind == WAPPA_DELAYED);
 }
 
@@ -155,6 +156,8 @@ static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct w
 	}
 	if (err)
 		return err;
+	if (unlikely((extent->flags & WAPPA_EXTENT_CHECKSUMS) && !wappa_has_checksums(inode)))
+		WRITE_ONCE(wappa_sb(inode->i_sb)->has_checksums, true);
 	/* Only the requested range is reserved, unless the extent needs no reservation. */
 	if (op == WAPPA_RESERVE && (extent->kind != WAPPA_DATA || must_ask(inode, op)))
 		limit = end;
@@ -209,10 +212,30 @@ int wappa_map(struct inode *inode, enum wappa_op op, loff_t pos, u64 len, unsign
 	iomap->length = extent.len;
 	iomap->type = types[extent.kind];
 	iomap->addr = has_address(&extent) ? extent.address : IOMAP_NULL_ADDR;
-	iomap->flags = extent.fresh && op == WAPPA_RESERVE ? IOMAP_F_FRESH : 0;
+	iomap->flags = (extent.flags & WAPPA_EXTENT_FRESH) && op == WAPPA_RESERVE ? IOMAP_F_FRESH : 0;
 	iomap->bdev = inode->i_sb->s_bdev;
+	iomap->private = NULL;
+	if (extent.kind == WAPPA_INLINE && op == WAPPA_RESERVE) {
+		iomap->type = IOMAP_DELALLOC;
+		iomap->private = WAPPA_OVER_INLINE;
+	}
 	compat_revalidate_iomap(iomap);
 	return 0;
+}
+
+/* Only a mapping tells whether the volume has checksums, and a read must know before it starts. */
+int wappa_learn_checksums(struct inode *inode)
+{
+	struct wappa_mount *mount = wappa_sb(inode->i_sb);
+	struct iomap iomap;
+	int err;
+
+	if (likely(smp_load_acquire(&mount->has_mapped)))
+		return 0;
+	err = wappa_map(inode, WAPPA_MAP, 0, 1, 0, &iomap);
+	if (!err)
+		smp_store_release(&mount->has_mapped, true);
+	return err;
 }
 
 /* Inline data is read through the file system, so readers check this before they call iomap. */
@@ -237,6 +260,11 @@ int wappa_read_begin(struct inode *inode, loff_t pos, loff_t len, unsigned int f
 		iomap->type = IOMAP_HOLE;
 	if (iomap->type == IOMAP_MAPPED && iomap->addr + iomap->length > bdev_nr_bytes(iomap->bdev))
 		return wappa_tail_map(inode, pos, iomap);
+	/* This gets the bio to wappa_checked_submit(), which maps it again. */
+	if (iomap->type == IOMAP_INLINE && (flags & IOMAP_DIRECT) && wappa_has_checksums(inode)) {
+		iomap->type = IOMAP_MAPPED;
+		iomap->addr = 0;
+	}
 	return iomap->type == IOMAP_INLINE ? -EIO : 0;
 }
 
@@ -296,13 +324,18 @@ static int zero_begin(struct inode *inode, loff_t pos, loff_t len, unsigned int 
 
 const struct iomap_ops wappa_zero_ops = { .iomap_begin = zero_begin };
 
-/* Tells the file system that a write has ended with @err, and returns the write's outcome. */
-int wappa_written(struct inode *inode, loff_t pos, u64 len, int err)
+/*
+ * Tells the file system that a write has ended with @err, and returns the write's outcome.
+ * @checksums may be NULL. Unless the write @remaps, it has only overwritten data in place.
+ */
+int wappa_written(struct inode *inode, loff_t pos, u64 len, int err,
+		  const struct wappa_buffer *checksums, bool remaps)
 {
-	struct wappa_range range = { .offset = pos, .len = len };
+	struct wappa_range range = { .offset = pos, .len = len, .detail = (u64)checksums };
 	int refused = wappa_call(inode, err ? WAPPA_WRITE_FAILED : WAPPA_WRITTEN, &range);
 
-	wappa_revoke_mappings(inode);
+	if (remaps)
+		wappa_revoke_mappings(inode);
 	if (!err && !refused)
 		wappa_stored_up_to(inode, pos + len);
 	else if (!err)

@@ -5,7 +5,7 @@
  * Locks are taken in this order:
  *
  *   i_rwsem, invalidate_lock, a folio's lock or wappa_inode.attr_lock, wappa_mount.names,
- *   the gate, Rust's own
+ *   a range of a file, the gate, Rust's own
  *   s_umount, wappa_mount.control, the gate
  *
  * Inside the gate a thread touches no user memory, waits for no folio and reclaims from no file
@@ -35,6 +35,8 @@ struct wappa_upgrade {
 };
 
 #define WAPPA_IOC_UPGRADE _IOWR(0xb9, 0x57, struct wappa_upgrade)
+/* What `wappa tune` sends. It returns 1 if the format has changed. */
+#define WAPPA_IOC_TUNE _IOWR(0xb9, 0x58, char[4096])
 
 /* The kinds of thread that pass the gate. Each stage can be closed separately. */
 enum wappa_stage {
@@ -111,6 +113,8 @@ struct wappa_mount {
 	bool needs_nosuid;		/* its programs run only through such a mount */
 	bool read_only;			/* the device refuses writes */
 	bool shut_down;
+	bool has_mapped;		/* so the next is known */
+	bool has_checksums;		/* it never loses them */
 	bool lost_a_write;		/* of the file system's own, or a flush */
 	struct workqueue_struct *completions;
 	struct shrinker *shrinker;
@@ -140,6 +144,7 @@ enum {
 	WAPPA_NO_XATTRS,	/* it is known to have none */
 	WAPPA_SHARED_LOCKS,	/* it has been locked, and other machines may write it too */
 	WAPPA_TAIL_ZEROED,	/* on the device, nothing stale follows the end of the file */
+	WAPPA_DAMAGED,		/* a read has failed, so its folios are kept small */
 };
 
 /* An extent that the file system has returned, with the inode's counters at that time. */
@@ -169,10 +174,39 @@ struct wappa_inode {
 	struct wappa_extent_cache *recent;	/* under last_lock; a direct open allocates it */
 
 	struct rw_semaphore writeback_lock;	/* shared by writepages; a truncation excludes it */
-	spinlock_t ioend_lock;
+	spinlock_t io_lock;		/* guards the next three */
+	u32 tickets;
+	struct rb_root_cached ranges;	/* that are locked, or wait to be */
 	struct list_head ioends;	/* finished writes, not yet reported */
 	struct work_struct ioend_work;
 };
+
+struct wappa_range_lock {
+	struct rb_node node;
+	u64 first, last, subtree_last;
+	u32 ticket;
+	bool exclusive, has_waiters;
+};
+
+/* A read or a write of blocks that have checksums. */
+struct wappa_io {
+	struct wappa_range_lock range;
+	struct inode *inode;
+	struct bio *bio;
+	struct bvec_iter iter;		/* all of the bio */
+	loff_t pos;
+	u32 len;
+	int err;
+	bool remaps;			/* a part of the write goes to blocks that hold no data yet */
+	struct completion *waiter;
+	void (*done)(struct wappa_io *io, int err);
+	void *owner;			/* for done */
+	struct work_struct work;
+	struct wappa_checksum checksums[];
+};
+
+/* The private of an iomap that reserves a block whose present bytes are inline. */
+#define WAPPA_OVER_INLINE ((void *)1)
 
 /* The private_data of a file with wappa_uncached_file_operations. Any other has its handle there. */
 struct wappa_uncached_file {
@@ -212,6 +246,11 @@ static inline bool wappa_lacks(const struct super_block *sb, u32 ability)
 static inline bool wappa_is_mapped(const struct inode *inode)
 {
 	return wappa_sb(inode->i_sb)->config.mapped;
+}
+
+static inline bool wappa_has_checksums(const struct inode *inode)
+{
+	return READ_ONCE(wappa_sb(inode->i_sb)->has_checksums);
 }
 
 static inline bool wappa_attrs_expire(const struct super_block *sb)
@@ -508,7 +547,9 @@ int wappa_read_begin(struct inode *inode, loff_t pos, loff_t len, unsigned int f
 		     struct iomap *iomap, struct iomap *srcmap);
 bool wappa_is_inline(struct inode *inode);
 void wappa_unreserve(struct inode *inode, loff_t pos, loff_t len, struct iomap *unused);
-int wappa_written(struct inode *inode, loff_t pos, u64 len, int err);
+int wappa_written(struct inode *inode, loff_t pos, u64 len, int err,
+		  const struct wappa_buffer *checksums, bool remaps);
+int wappa_learn_checksums(struct inode *inode);
 
 /* mapped.c, direct.c and streamed.c */
 extern const struct address_space_operations wappa_mapped_operations, wappa_streamed_operations;
@@ -518,5 +559,27 @@ ssize_t wappa_mapped_direct_write(struct kiocb *iocb, struct iov_iter *from);
 ssize_t wappa_streamed_direct_read(struct kiocb *iocb, struct iov_iter *to);
 ssize_t wappa_streamed_direct_write(struct kiocb *iocb, struct iov_iter *from);
 int wappa_stream_in(struct inode *inode, struct file *file, loff_t pos, void *data, size_t len);
+
+/* ranges.c */
+void wappa_lock_range(struct inode *inode, struct wappa_range_lock *range, loff_t pos, u64 len,
+		      bool exclusive);
+void wappa_unlock_range(struct inode *inode, struct wappa_range_lock *range);
+
+/* checked.c */
+int wappa_checked_init(void);
+void wappa_checked_exit(void);
+struct wappa_io *wappa_io_new(struct inode *inode, struct bio *bio, loff_t pos, u32 len,
+			      void (*done)(struct wappa_io *io, int err));
+int wappa_io_prepare(struct wappa_io *io);
+void wappa_io_submit(struct wappa_io *io);
+void wappa_io_run(struct wappa_io *io);
+
+/* checked_cache.c and checked_direct.c */
+void wappa_checked_readahead(struct readahead_control *control);
+int wappa_checked_read_folio(struct folio *folio);
+int wappa_checked_writeback(struct iomap_ioend *ioend);
+bool wappa_write_inline(struct address_space *mapping, struct writeback_control *wbc);
+bool wappa_suits_checksums(struct kiocb *iocb, struct iov_iter *iter);
+void wappa_checked_submit(const struct iomap_iter *iter, struct bio *bio, loff_t pos);
 
 #endif

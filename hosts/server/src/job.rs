@@ -11,6 +11,7 @@ use wappa_volume::grow::{self, GrowArgs};
 use wappa_volume::inspect::{self, InspectArgs};
 use wappa_volume::mkfs::{self, MkfsArgs};
 use wappa_volume::replay::{self, ReplayArgs};
+use wappa_volume::tune::{self, TuneArgs};
 
 use crate::{MountArgs, is_detached, mount, server};
 
@@ -23,6 +24,8 @@ pub enum Job {
     Fsck(FsckArgs),
     /// Enlarge an unmounted volume.
     Grow(GrowArgs),
+    /// Change a volume's label or format, mounted or not.
+    Tune(TuneArgs),
     /// Describe an unmounted volume, or one of its inodes.
     Inspect(InspectArgs),
     /// Mount a volume through FUSE.
@@ -50,6 +53,7 @@ impl Job {
             Job::Mkfs(args) => mkfs::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Fsck(args) => fsck::run(declaration, args).map(ExitCode::from),
             Job::Grow(args) => grow::run(declaration, args).map(|()| ExitCode::SUCCESS),
+            Job::Tune(args) => tune::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Inspect(args) => inspect::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Mount(args) => mount::run(declaration, args),
             Job::Replay(args) => replay::run(declaration, args),
@@ -78,10 +82,27 @@ impl Job {
                 let from = args.from.as_ref().map(|path| valued("--from", path.as_ref()));
                 let options = args.options.as_ref().map(|list| valued("--options", list.as_ref()));
                 let force = flag(args.force, "--force");
-                ("mkfs", vec![size(args.size), label, from, options, force], vec![&args.image])
+                let format = args.format.map(|version| format!("--format={version}").into());
+                (
+                    "mkfs",
+                    vec![size(args.size), label, format, from, options, force],
+                    vec![&args.image],
+                )
             }
             Job::Grow(args) => ("grow", vec![size(args.size)], vec![&args.image]),
-            Job::Fsck(args) => ("fsck", vec![flag(args.repair, "--repair")], vec![&args.image]),
+            Job::Fsck(args) => (
+                "fsck",
+                vec![flag(args.repair, "--repair"), flag(args.data, "--data")],
+                vec![&args.image],
+            ),
+            Job::Tune(args) => {
+                let label = args.label.as_ref().map(|label| valued("--label", label));
+                (
+                    "tune",
+                    vec![flag(args.upgrade_format, "--upgrade-format"), label],
+                    vec![&args.volume],
+                )
+            }
             Job::Inspect(args) => {
                 let inode = args.inode.map(|number| format!("--inode={number}").into());
                 ("inspect", vec![inode, flag(args.json, "--json")], vec![&args.image])
@@ -118,13 +139,14 @@ mod tests {
 
     #[test]
     fn a_job_survives_the_trip_through_a_command_line() {
-        let lines: [&[&str]; 7] = [
+        let lines: [&[&str]; 8] = [
+            &["x", "tune", "--upgrade-format", "--label=-a", "i"],
             &["x", "grow", "--size", "1T", "i"],
-            &["x", "mkfs", "--from=-d", "-o", "data=cow,commit=1", "i"],
+            &["x", "mkfs", "--format=1", "--from=-d", "-o", "data=cow,commit=1", "i"],
             &["x", "replay", "--image", "i", "--gdb", "t"],
             &["x", "replay", "--list", "t"],
             &["x", "mkfs", "--size", "4 GB", "--label=-ü =", "--force", "--", "-a b"],
-            &["x", "fsck", "--repair", "a\nb"],
+            &["x", "fsck", "--repair", "--data", "a\nb"],
             &["x", "mount", "-o", "ro,commit=3", "--foreground", "--record=-t", "none", "a,b"],
         ];
         for line in lines {

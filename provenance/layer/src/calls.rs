@@ -359,6 +359,11 @@ impl<F: FileSystem> Layer for Provenance<F> {
         self.base().write(cx, ino, offset, data)
     }
 
+    fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {
+        self.recorder.before_change(cx);
+        self.base().write_inline(cx, ino, data)
+    }
+
     fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
         self.recorder.before_change(cx);
         self.base().written(cx, ino, completion)

@@ -37,6 +37,7 @@ use std::process::ExitCode;
 use wappa_os::report;
 use wappa_server::{Job, parse_arguments};
 use wappa_volume::{fsck::FsckArgs, grow::GrowArgs, inspect::InspectArgs, mkfs::MkfsArgs};
+use wappa_volume::{scrub, tune::TuneArgs};
 
 /// Safe-Rust file systems and CPU schedulers, for a stock Linux kernel.
 #[derive(clap::Parser)]
@@ -53,6 +54,10 @@ enum Command {
     },
     /// Enlarge an unmounted volume.
     Grow(volume::Args<GrowArgs>),
+    /// Change a volume's label or format, mounted or not.
+    Tune(volume::Args<TuneArgs>),
+    /// Check all file data of a mount, and list the damaged files.
+    Scrub(scrub::ScrubArgs),
     /// Describe an unmounted volume, or one of its inodes.
     Inspect(volume::Args<InspectArgs>),
     /// Mount a volume, and return once it is mounted.
@@ -118,6 +123,8 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Mkfs(args) => return Ok(args.run(Job::Mkfs)),
         Command::Fsck { args, .. } => return Ok(args.run(Job::Fsck)),
         Command::Grow(args) => return Ok(args.run(Job::Grow)),
+        Command::Tune(args) => return Ok(args.run(Job::Tune)),
+        Command::Scrub(args) => return scrub::run(&args),
         Command::Inspect(args) => return Ok(args.run(Job::Inspect)),
         Command::Serve(choice) => return Ok(choice.run(&Job::Serve { fs: None })),
         Command::Mount(args) => return mount::run(args),

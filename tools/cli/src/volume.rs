@@ -1,4 +1,4 @@
-//! `wappa mkfs`, `fsck`, `grow` and `inspect`, which pass a job on to the file system that `--fs` names.
+//! `wappa mkfs`, `fsck`, `grow`, `tune` and `inspect`, which pass a job on to the file system that `--fs` names.
 
 use std::process::ExitCode;
 

@@ -80,6 +80,9 @@ fn ops() -> Vec<Op<'static>> {
         Op::CopyFileRange { from: dir, span, to: ino, offset: 8 },
         Op::Caching { ino, handle },
         Op::Poll { ino, handle },
+        Op::WriteInline { ino, data: b"data" },
+        Op::Overwrite { ino, span },
+        Op::Tune(wappa::Tune::default()),
     ]
 }
 
@@ -107,6 +110,7 @@ fn results() -> Vec<Result<Reply>> {
         Reply::Counters(vec![("commits".into(), 3)]),
         Reply::Caching(Caching::Uncached),
         Reply::Ready(Ready::READ),
+        Reply::Flag(true),
     ];
     replies.into_iter().map(Ok).chain([Err(Errno::EUCLEAN)]).collect()
 }

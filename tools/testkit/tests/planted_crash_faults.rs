@@ -92,7 +92,7 @@ planted! { a_missing_flush: "power cut",
     }
 }
 
-planted! { a_block_reused_before_its_freeing_is_durable: "not one of",
+planted! { a_block_reused_before_its_freeing_is_durable: "is damaged",
     fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
         let first = (changes.size == Some(0)).then(|| self.0.map(cx, ino, Span::new(0, 1)));
         let attr = self.0.setattr(cx, ino, changes)?;
@@ -103,17 +103,28 @@ planted! { a_block_reused_before_its_freeing_is_durable: "not one of",
     }
 }
 
-/// Gives the log's first commit the checksum that its bytes have, torn or not.
-fn accept_first_commit(disk: &dyn BlockDevice) -> Result<()> {
+fn word(bytes: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(bytes[at..][..4].try_into().unwrap())
+}
+
+/// Shows `change` the log's first commit, and whether that is whole. If it returns true, the commit
+/// gets the checksum that its bytes then have.
+fn change_first_commit(
+    disk: &dyn BlockDevice,
+    change: impl Fn(&mut [u8], bool) -> bool,
+) -> Result<()> {
     let (mut superblock, mut commit) = ([0; 512], vec![0; 8 * 4096]);
-    let word = |bytes: &[u8], at: usize| u32::from_le_bytes(bytes[at..][..4].try_into().unwrap());
     disk.read(SUPERBLOCKS[0], &mut superblock)?;
     let offset = LOG.start + u64::from(word(&superblock, 200) % 256) * 4096;
     disk.read(offset, &mut commit)?;
+    let checksum = |it: &[u8]| crc32c(word(&superblock, 208), &it[4..32 + word(it, 4) as usize]);
     if commit[8..24] == superblock[192..208] {
-        let checksum = crc32c(word(&superblock, 208), &commit[4..32 + word(&commit, 4) as usize]);
-        commit[..4].copy_from_slice(&checksum.to_le_bytes());
-        disk.write(offset, &commit[..512])?;
+        let is_whole = checksum(&commit) == word(&commit, 0);
+        if change(&mut commit, is_whole) {
+            let sealed = checksum(&commit);
+            commit[..4].copy_from_slice(&sealed.to_le_bytes());
+            disk.write(offset, &commit[..4096])?;
+        }
     }
     Ok(())
 }
@@ -121,7 +132,7 @@ fn accept_first_commit(disk: &dyn BlockDevice) -> Result<()> {
 planted! { a_skipped_checksum: "power cut",
     fn start_base(cx: &Context, mount: &Mount) -> Result<WappaFs, Failure> {
         if !mount.read_only {
-            accept_first_commit(&**mount.device()?)?;
+            change_first_commit(&**mount.device()?, |_, _| true)?;
         }
         WappaFs::init(cx, mount)
     }
@@ -137,6 +148,41 @@ planted! { metadata_before_data: "not one of",
             self.0.sync(cx, SyncLevel::Durable)?;
         }
         Ok(mapping)
+    }
+}
+
+planted! { an_overwrite_without_a_mark: "is damaged",
+    fn overwrite(&self, _: &Context, _: Ino, _: Span) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// Makes the log's first commit expect no bytes of the blocks that it lists.
+fn empty_first_list(disk: &dyn BlockDevice) -> Result<()> {
+    change_first_commit(disk, |commit, is_whole| {
+        if let Some(blocks) = word(commit, 32).checked_sub(1 << 31).filter(|_| is_whole) {
+            commit[36..].chunks_mut(14).take(blocks as usize).for_each(|it| it[8..].fill(0));
+            return true;
+        }
+        false
+    })
+}
+
+planted! { a_commit_accepted_without_its_data: "power cut",
+    fn start_base(cx: &Context, mount: &Mount) -> Result<WappaFs, Failure> {
+        if !mount.read_only {
+            empty_first_list(&**mount.device()?)?;
+        }
+        WappaFs::init(cx, mount)
+    }
+}
+
+planted! { inline_data_in_two_transactions: "power cut",
+    fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {
+        if self.0.write_inline(cx, ino, &vec![0x42; data.len()])? {
+            self.0.sync(cx, SyncLevel::Durable)?;
+        }
+        self.0.write_inline(cx, ino, data)
     }
 }
 

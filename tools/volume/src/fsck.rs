@@ -22,6 +22,11 @@ pub struct FsckArgs {
     /// Repair what is wrong. Without this, nothing is written.
     #[arg(long, short_alias = 'y')]
     pub repair: bool,
+
+    /// Also read all file data, and list the damaged files. With --repair, their damaged parts
+    /// become readable, with whatever they hold.
+    #[arg(long)]
+    pub data: bool,
 }
 
 /// The exit codes of fsck(8).
@@ -64,7 +69,7 @@ pub fn run(declaration: &Declaration, args: &FsckArgs) -> Result<FsckStatus> {
         let meter = Meter::new("checking");
         let progress = |done, total| meter.show(done, total);
         let mut how = Check::default();
-        how.repair = args.repair;
+        (how.repair, how.data) = (args.repair, args.data);
         how.progress = meter.is_seen().then_some(&progress);
         declaration.check(&own_context(), &mount, &how)
     };

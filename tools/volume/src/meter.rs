@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::io::{self, IsTerminal, Write};
 
-/// A percentage on the terminal's last line, which is wiped at the end.
+/// A progress bar on the terminal's last line, which is wiped at the end.
 pub struct Meter {
     activity: &'static str,
     is_seen: bool,
@@ -22,7 +22,8 @@ impl Meter {
     pub fn show(&self, done: u64, total: u64) {
         let percent = u128::from(done.min(total)) * 100 / u128::from(total.max(1));
         if self.is_seen && self.shown.replace(Some(percent)) != Some(percent) {
-            let _ = write!(io::stderr(), "\r{}: {percent:3}%", self.activity);
+            let bar = "#".repeat(percent as usize / 4);
+            let _ = write!(io::stderr(), "\r{}: [{bar:25}] {percent:3}%", self.activity);
         }
     }
 }

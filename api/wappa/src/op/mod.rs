@@ -30,7 +30,7 @@ pub use self::reply::{Entry, PrivateItem, Reply};
 use crate::FileSystem;
 use crate::{
     Access, Completion, Fallocate, Handle, Ino, Lock, Name, NewInode, OpenFlags, Rename, Seek,
-    SetAttr, Span, SyncLevel, XattrMode,
+    SetAttr, Span, SyncLevel, Tune, XattrMode,
 };
 
 crate::fs::define_op! {

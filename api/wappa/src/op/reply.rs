@@ -71,6 +71,8 @@ replies! {
     Caching(Caching),
     /// From `Poll`.
     Ready(Ready),
+    /// From `WriteInline` and `Tune`.
+    Flag(bool),
 }
 
 /// A [`DirEntry`] that owns its name.

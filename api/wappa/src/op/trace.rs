@@ -180,6 +180,9 @@ impl Tracer {
                     .iter()
                     .for_each(|data| call(Op::Write { ino, offset, data }));
             }
+            Op::WriteInline { ino, data } if self.0.hides_data => {
+                self.zeros(data.len()).iter().for_each(|data| call(Op::WriteInline { ino, data }));
+            }
             _ => call(op.clone()),
         }
     }

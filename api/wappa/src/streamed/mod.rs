@@ -1,5 +1,6 @@
 //! The streamed calls for a file system that only maps.
 
+mod blocks;
 mod mover;
 mod range_locks;
 

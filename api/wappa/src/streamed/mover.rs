@@ -11,24 +11,22 @@ use alloc::{boxed::Box, format, sync::Arc, vec, vec::Vec};
 use core::ops::Range;
 
 use super::Transform;
+use super::blocks::Sizes;
 use super::range_locks::{Purpose, RangeGuard, RangeLocks};
 use crate::block::BlockDevice;
 use crate::guard::Guarded;
 use crate::{
-    Attr, Completion, Config, Context, DataPath, Errno, Extent, Failure, Fallocate, FileSystem,
-    Ino, Mapping, Mount, Result, Seek, SetAttr, Span,
+    Attr, Checksum, Completion, Config, Context, DataPath, Errno, Extent, Failure, Fallocate,
+    FileSystem, Ino, Mapping, Mount, Result, Seek, SetAttr, Span,
 };
 
 const WHOLE_FILE: Range<u64> = 0..u64::MAX;
-/// How much is copied at a time for a transform: the largest allocation that cannot fail in the
-/// kernel.
-const COPY_BYTES: usize = 128 << 10;
 
 pub(super) struct Mover {
     devices: Vec<Arc<dyn BlockDevice>>,
-    block_bytes: Guarded<u64>,
+    pub block_bytes: Guarded<u64>,
     /// The largest among the devices. It divides `block_bytes`.
-    sector_bytes: Guarded<u64>,
+    pub sector_bytes: Guarded<u64>,
     max_file_bytes: Guarded<u64>,
     range_locks: RangeLocks,
     pub transform: Option<Box<dyn Transform>>,
@@ -67,25 +65,26 @@ impl Mover {
 
 /// One call on one file.
 pub(super) struct File<'a> {
-    mover: &'a Mover,
-    fs: &'a dyn FileSystem,
-    cx: Context<'a>,
+    pub mover: &'a Mover,
+    pub fs: &'a dyn FileSystem,
+    pub cx: Context<'a>,
     /// For the step that makes the change, which alone carries a layer's private changes.
     last_cx: Context<'a>,
-    ino: Ino,
+    pub ino: Ino,
 }
 
 /// A mapping, cut down to what was asked about.
-struct Run<'a> {
-    len: u64,
-    extent: Extent,
+pub(super) struct Run<'a> {
+    pub len: u64,
+    pub extent: Extent,
+    pub checksums: bool,
     /// How far into the extent the run starts.
     skip: u64,
     device: Option<&'a dyn BlockDevice>,
 }
 
 impl Run<'_> {
-    fn address(&self) -> Result<(&dyn BlockDevice, u64)> {
+    pub fn address(&self) -> Result<(&dyn BlockDevice, u64)> {
         let (Extent::Written(address) | Extent::Unwritten(address)) = self.extent else {
             return Err(Errno::EIO);
         };
@@ -211,6 +210,11 @@ impl<'a> File<'a> {
     /// Writes `data`, filling up the partial blocks at its ends with what they hold.
     fn patch(&self, cx: &Context, offset: u64, data: &[u8], size: u64) -> Result<()> {
         let span = Span::new(offset, data.len() as u64);
+        if size.max(span.end()) <= Mapping::MAX_INLINE_BYTES as u64
+            && self.patch_inline(cx, offset as usize, data, size as usize)?
+        {
+            return Ok(());
+        }
         let (head, rest) = data.split_at((self.ceil(offset) - offset).min(span.len) as usize);
         let (whole, foot) = rest.split_at(self.floor(rest.len() as u64) as usize);
         let fill_up = |offset: u64, part: &[u8]| -> Result<Vec<u8>> {
@@ -223,6 +227,22 @@ impl<'a> File<'a> {
         };
         let (head, foot) = (fill_up(offset, head)?, fill_up(self.floor(span.end()), foot)?);
         self.store(cx, span, [&head, whole, &foot], size)
+    }
+
+    /// Offers a small file, with `data` in it, to be kept inline. Returns whether it is.
+    fn patch_inline(&self, cx: &Context, offset: usize, data: &[u8], size: usize) -> Result<bool> {
+        let run = self.map(Span::new(0, 1))?;
+        let has_block = matches!(run.extent, Extent::Written(_) | Extent::Unwritten(_));
+        if has_block || !run.checksums || self.mover.transform.is_some() {
+            return Ok(false);
+        }
+        if offset == 0 && data.len() >= size {
+            return self.fs.write_inline(cx, self.ino, data);
+        }
+        let mut contents = vec![0; size.max(offset + data.len())];
+        self.fetch(0, &mut contents[..size])?;
+        contents[offset..][..data.len()].copy_from_slice(data);
+        self.fs.write_inline(cx, self.ino, &contents)
     }
 
     /// The block at `offset` with its tail zeroed, and whether the device's copy needs that too.
@@ -244,16 +264,19 @@ impl<'a> File<'a> {
     /// Writes the blocks that `span` touches, which `parts` hold in order, and reports the end.
     fn store(&self, cx: &Context, span: Span, parts: [&[u8]; 3], size: u64) -> Result<()> {
         let (start, end) = (self.floor(span.offset), self.ceil(span.end()));
-        let (mut reached, mut converts, mut outcome) = (start, false, Ok(()));
+        let (mut reached, mut must_report, mut outcome) = (start, false, Ok(()));
+        let (sizes, mut checksums) = (Sizes { old: size, new: size.max(span.end()) }, Vec::new());
         while reached < end && outcome.is_ok() {
-            outcome = self.store_run(Span::new(reached, end - reached), start, parts).map(|run| {
-                converts |= matches!(run.extent, Extent::Unwritten(_));
+            let rest = Span::new(reached, end - reached);
+            outcome = self.store_run(rest, start, parts, sizes, &mut checksums).map(|run| {
+                must_report |= run.checksums || matches!(run.extent, Extent::Unwritten(_));
                 reached += run.len;
             });
         }
         let done = Span::new(span.offset, reached.min(span.end()).saturating_sub(span.offset));
-        if done.len > 0 && (converts || done.end() > size) {
-            outcome.and(self.fs.written(cx, self.ino, &Completion::new(done, done.end())))
+        if done.len > 0 && (must_report || done.end() > size) {
+            let cx = cx.with_checksums(&checksums);
+            outcome.and(self.fs.written(&cx, self.ino, &Completion::new(done, done.end())))
         } else if outcome.is_ok() && !cx.private().is_empty() {
             self.fs.private_commit(cx)
         } else {
@@ -262,9 +285,23 @@ impl<'a> File<'a> {
     }
 
     /// Places and writes the start of `span`. The bytes of `parts` begin at `origin` in the file.
-    fn store_run(&self, span: Span, mut origin: u64, parts: [&[u8]; 3]) -> Result<Run<'a>> {
+    fn store_run(
+        &self,
+        span: Span,
+        mut origin: u64,
+        parts: [&[u8]; 3],
+        sizes: Sizes,
+        checksums: &mut Vec<Checksum>,
+    ) -> Result<Run<'a>> {
         let run = self.cut(self.fs.allocate(&self.cx, self.ino, span)?, span)?;
-        let (device, address) = run.address()?;
+        let (_, address) = run.address()?;
+        if run.checksums {
+            // The volume may have gained checksums since the last run.
+            checksums.resize(
+                ((span.offset - origin) / *self.mover.block_bytes) as usize,
+                Checksum::default(),
+            );
+        }
         let (mut writes, mut count) = ([(0, &[][..]); 3], 0);
         for part in parts {
             let from = span.offset.max(origin);
@@ -276,14 +313,7 @@ impl<'a> File<'a> {
             }
             origin += part.len() as u64;
         }
-        let write_out = |()| {
-            if self.cx.is_direct() { device.write_out(Span::new(address, run.len)) } else { Ok(()) }
-        };
-        let outcome = match &self.mover.transform {
-            None => device.write_all(&writes[..count]),
-            Some(it) => self.write_encoded(&**it, device, span.offset, &writes[..count]),
-        };
-        if let Err(errno) = outcome.and_then(write_out) {
+        if let Err(errno) = self.write_run(&run, span.offset, &writes[..count], sizes, checksums) {
             let failure =
                 Completion { span: Span::new(span.offset, run.len), size: 0, failed: true };
             // The device's error is the cause, whatever the file system makes of it.
@@ -291,35 +321,6 @@ impl<'a> File<'a> {
             return Err(errno);
         }
         Ok(run)
-    }
-
-    /// Makes `writes`, which follow each other in the file from `offset`, from encoded copies.
-    #[inline(never)]
-    fn write_encoded(
-        &self,
-        transform: &dyn Transform,
-        device: &dyn BlockDevice,
-        mut offset: u64,
-        writes: &[(u64, &[u8])],
-    ) -> Result<()> {
-        let file = self.fs.getattr(&self.cx, self.ino)?;
-        for &(mut address, bytes) in writes {
-            for mut copy in bytes.chunks(COPY_BYTES).map(<[u8]>::to_vec) {
-                transform.encode(&file, offset, &mut copy);
-                device.write(address, &copy)?;
-                (offset, address) = (offset + copy.len() as u64, address + copy.len() as u64);
-            }
-        }
-        Ok(())
-    }
-
-    /// Decodes sectors that were just read, if they need it.
-    #[inline(never)]
-    fn decode(&self, offset: u64, sectors: &mut [u8]) -> Result<()> {
-        if let Some(transform) = &self.mover.transform {
-            transform.decode(&self.fs.getattr(&self.cx, self.ino)?, offset, sectors);
-        }
-        Ok(())
     }
 
     /// Fills `buffer` with what the mappings show, whatever the size is.
@@ -341,29 +342,6 @@ impl<'a> File<'a> {
         Ok(())
     }
 
-    /// Reads from the device, copying only the partial sectors at the ends.
-    fn read_run(&self, run: &Run, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
-        let (device, mut address) = run.address()?;
-        let sector_bytes = *self.mover.sector_bytes as usize;
-        while !buffer.is_empty() {
-            let skip = (address % *self.mover.sector_bytes) as usize;
-            let mut len = buffer.len() - buffer.len() % sector_bytes;
-            if skip == 0 && len > 0 {
-                device.read(address, &mut buffer[..len])?;
-                self.decode(offset, &mut buffer[..len])?;
-            } else {
-                let mut sector = vec![0; sector_bytes];
-                device.read(address - skip as u64, &mut sector)?;
-                self.decode(offset.saturating_sub(skip as u64), &mut sector)?;
-                len = buffer.len().min(sector_bytes - skip);
-                buffer[..len].copy_from_slice(&sector[skip..][..len]);
-            }
-            (address, offset) = (address + len as u64, offset + len as u64);
-            buffer = &mut buffer[len..];
-        }
-        Ok(())
-    }
-
     fn map(&self, span: Span) -> Result<Run<'a>> {
         self.cut(self.fs.map(&self.cx, self.ino, span)?, span)
     }
@@ -377,6 +355,7 @@ impl<'a> File<'a> {
         Ok(Run {
             len: asked.len.min(given.end() - asked.offset),
             extent: mapping.extent,
+            checksums: mapping.checksums,
             skip: asked.offset - given.offset,
             device: self.mover.devices.get(usize::from(mapping.device)).map(|device| &**device),
         })

@@ -4,7 +4,7 @@ use wappa::guard::Guarded;
 use wappa::pages::View;
 use zerocopy::IntoBytes;
 
-use super::{HEADER_BYTES, Header, Mark, Pending};
+use super::{Expected, HEADER_BYTES, Header, Mark, Pending};
 use crate::disk::Disk;
 use crate::error::Result;
 use crate::layout::{BLOCK_BYTES, Layout, Run};
@@ -18,7 +18,7 @@ pub(super) struct CommitBuffer<'a> {
     len: usize,
     first_sequence: TransactionNumber,
     last_sequence: Guarded<TransactionNumber>,
-    /// Whether one of the transactions exposes data.
+    /// Whether one of the transactions exposes data that the commit does not list.
     pub after_data: bool,
 }
 
@@ -35,11 +35,21 @@ impl Placement {
 }
 
 impl<'a> CommitBuffer<'a> {
-    /// Takes all the records that wait in `pending`.
-    pub fn fill(staging: &'a mut Staging, view: &View, pending: &mut Pending) -> Self {
-        let len = HEADER_BYTES + pending.records.len();
+    /// Takes all the records that wait in `pending`, and what they expect.
+    pub fn fill(
+        staging: &'a mut Staging,
+        view: &View,
+        pending: &mut Pending,
+        expected: &mut Expected,
+        layout: Layout,
+    ) -> Self {
+        let room = layout.max_payload_bytes().saturating_sub(pending.records.len());
+        let list = expected.take_list(&mut pending.after_data, room);
+        let records_start = HEADER_BYTES + list.len();
+        let len = records_start + pending.records.len();
         staging.grow_to(len.div_ceil(BLOCK_BYTES));
-        for slice in staging.slices_mut(HEADER_BYTES..len) {
+        staging.block(0)[HEADER_BYTES..records_start].copy_from_slice(&list);
+        for slice in staging.slices_mut(records_start..len) {
             pending.records.pop(view, slice);
         }
         let previous = core::mem::replace(&mut pending.taken_sequence, pending.sequence);

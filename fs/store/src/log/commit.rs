@@ -24,7 +24,8 @@ impl Engine {
         let mut commit = {
             let view = self.pages.shared();
             let mut pending = self.pending.lock();
-            CommitBuffer::fill(&mut staging, &view, &mut pending)
+            let expected = &mut self.expected.lock();
+            CommitBuffer::fill(&mut staging, &view, &mut pending, expected, *self.layout)
         };
         self.write_commit(&mut commit).map_err(|error| self.state.fail("a commit", error))?;
         self.report_durable(commit.last_sequence());
@@ -46,6 +47,7 @@ impl Engine {
         commit.write(&self.disk, *self.layout, &placement)?;
         self.disk.flush()?;
 
+        self.expected.lock().finish_commit();
         self.live.lock().end = placement.end();
         if self.log_is_filling() {
             self.doorbell.ring();

@@ -7,15 +7,17 @@
 //! follows a lost one, or one left over from an earlier lap, mount or volume.
 //!
 //! The device may reorder writes. A commit that exposes data therefore flushes before it is
-//! written, and every commit flushes afterwards.
+//! written, unless it [lists that data](expected). Every commit flushes afterwards.
 
 mod buffer;
 mod commit;
+mod expected;
 mod group;
 mod pending;
 mod replay;
 mod resume;
 
+pub(crate) use expected::{Expectation, Expected};
 pub(crate) use group::GroupCommit;
 pub(crate) use pending::Pending;
 pub(crate) use replay::Replay;

@@ -19,8 +19,8 @@ pub(crate) struct Pending {
     pub sequence: TransactionNumber,
     /// The last transaction that a commit has taken from `records`.
     pub(super) taken_sequence: TransactionNumber,
-    /// Whether a transaction in `records` exposes data.
-    pub(super) after_data: bool,
+    /// Whether a transaction in `records` exposes data that the commit is not to list.
+    pub after_data: bool,
     space_changes: Queue,
     /// The blocks that are released, but not yet free.
     pub released: u64,

@@ -3,6 +3,7 @@
 use wappa::Errno;
 use zerocopy::FromBytes;
 
+use super::expected::split_payload;
 use super::{HEADER_BYTES, Header, LENGTH_BYTES, Mark};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -70,8 +71,15 @@ impl Engine {
             if end.position - live.start.position > self.layout.log_blocks {
                 return Err(Error::damage(block, "the log runs into its own start"));
             }
-            let first_sequence = header(buffer).first_sequence;
-            visit(&Commit { block, first_sequence, payload: &buffer[HEADER_BYTES..len] })?;
+            let (list, payload) = split_payload(&buffer[HEADER_BYTES..len])
+                .ok_or(Error::damage(block, "a commit in the log is malformed"))?;
+            // A resumed mount has not lost power, and a commit with a successor was durable.
+            let may_be_torn =
+                !list.is_empty() && what != Replay::Resumed && !self.has_begun(end)?;
+            if may_be_torn && !self.has_arrived(list) {
+                return Ok(());
+            }
+            visit(&Commit { block, first_sequence: header(buffer).first_sequence, payload })?;
             self.live.lock().end = end;
         }
     }
@@ -96,6 +104,15 @@ impl Engine {
         self.read_ring(mark.position.get() + 1, rest)?;
         let end = mark.after([&buffer[..len]]);
         Ok((end.chain == header.checksum).then_some((len, end)))
+    }
+
+    /// Whether a commit has begun at `mark`, though it may be torn.
+    fn has_begun(&self, mark: Mark) -> Result<bool> {
+        let block =
+            self.disk.read_block(LOG_START + mark.position.get() % self.layout.log_blocks)?;
+        let Header { nonce, position, .. } = header(&block);
+        self.disk.pool.put_back(block);
+        Ok((nonce, position) == (mark.nonce, mark.position))
     }
 
     /// Whether a commit began after the one at `mark`. That one was then durable, and so has been

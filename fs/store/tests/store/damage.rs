@@ -89,7 +89,7 @@ fn a_leftover_second_superblock_is_not_a_volume() {
 fn other_and_newer_volumes_are_refused_untouched() {
     let (image, _) = filled();
     assert!(
-        refusal(&with_superblock_byte(&image, 12, 2)).contains("newer format (store version 2")
+        refusal(&with_superblock_byte(&image, 12, 3)).contains("newer format (store version 3")
     );
     assert!(refusal(&with_superblock_byte(&image, 32, 2)).contains("newer format (test version 2"));
     assert!(refusal(&with_superblock_byte(&image, 64, 1)).contains("newer features (0x1)"));

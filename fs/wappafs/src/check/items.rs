@@ -1,15 +1,16 @@
 //! Checks each inode against its own items, which arrive together and in order.
 
 use alloc::vec::Vec;
-use core::ops::RangeInclusive;
+use core::ops::{Range, RangeInclusive};
 
 use wappa::{FileType, Ino, Name};
 use wappa_store::{Audit, Key, Tree};
 
 use super::{Finding, Remedy, links::Links};
 use crate::format::{
-    BLOCK_BYTES, Backing, CHUNK_BYTES, Entry, FIRST_PRIVATE_KEY, FileExtent, Inode, MAX_INO,
-    NEXT_INO_KEY, NameHasher, XattrHead, kind, orphan_key,
+    BLOCK_BYTES, Backing, CHUNK_BYTES, Checksums, Entry, FIRST_PRIVATE_KEY, FileExtent, Inode,
+    MAX_FILE_BLOCKS, MAX_INO, NEXT_INO_KEY, NameHasher, Region, XattrHead, inline_key, kind,
+    orphan_key,
 };
 use crate::inodes::chunk_key;
 
@@ -34,7 +35,9 @@ struct Current {
     is_orphan: bool,
     blocks: u64,
     extents_end: u64,
-    data_end: u64,
+    /// The blocks that hold data, in order.
+    data: Vec<Range<u64>>,
+    has_inline: bool,
     xattr_list_bytes: usize,
     chunks: Option<Chunks>,
     has_target: bool,
@@ -42,6 +45,7 @@ struct Current {
 
 pub(super) struct Items<'a> {
     hasher: &'a NameHasher,
+    has_checksums: bool,
     /// In order, each with whether its inode has been seen.
     orphans: Vec<(Ino, bool)>,
     current: Option<Current>,
@@ -54,9 +58,18 @@ pub(super) struct Items<'a> {
 }
 
 impl<'a> Items<'a> {
-    pub fn new(hasher: &'a NameHasher) -> Items<'a> {
+    pub fn new(hasher: &'a NameHasher, has_checksums: bool) -> Items<'a> {
         let (orphans, bucket, links, findings) = Default::default();
-        Items { hasher, orphans, current: None, missing_inode: 0, bucket, links, findings }
+        Items {
+            hasher,
+            has_checksums,
+            orphans,
+            current: None,
+            missing_inode: 0,
+            bucket,
+            links,
+            findings,
+        }
     }
 
     pub fn visit(&mut self, audit: &mut Audit, key: Key, value: &[u8]) {
@@ -75,6 +88,9 @@ impl<'a> Items<'a> {
             _ if key == NEXT_INO_KEY => require(value.len() == size_of::<u64>(), "is malformed"),
             (0, kind::ORPHAN) => {
                 self.orphans.push((Ino(key.index()), false));
+                require(value.is_empty(), "is malformed")
+            }
+            (_, 0) if self.has_checksums && Region::KEYS.contains(&key) => {
                 require(value.is_empty(), "is malformed")
             }
             (1..=MAX_INO, kind::INODE) if key.index() == 0 => {
@@ -118,7 +134,8 @@ impl<'a> Items<'a> {
             is_orphan,
             blocks: 0,
             extents_end: 0,
-            data_end: 0,
+            data: Vec::new(),
+            has_inline: false,
             xattr_list_bytes: 0,
             chunks: None,
             has_target: false,
@@ -141,8 +158,12 @@ impl<'a> Items<'a> {
         {
             self.find(key, "miscounts its items", Remedy::Recount { blocks, xattr_list_bytes });
         }
-        if current.data_end > inode.attr.size.div_ceil(BLOCK_BYTES) && !current.is_orphan {
-            self.find(key, "has data past its end", Remedy::Grow(current.data_end * BLOCK_BYTES));
+        let data_end = current.data.last().map_or(0, |blocks| blocks.end);
+        if data_end > inode.attr.size.div_ceil(BLOCK_BYTES) && !current.is_orphan {
+            self.find(key, "has data past its end", Remedy::Grow(data_end * BLOCK_BYTES));
+        }
+        if current.has_inline && current.data.first().is_some_and(|blocks| blocks.start == 0) {
+            self.find(inline_key(inode.attr.ino), "lies over a block of data", Remedy::Drop);
         }
     }
 
@@ -151,7 +172,13 @@ impl<'a> Items<'a> {
         let ino = Ino(key.object());
         let file_type = match key.kind() {
             kind::ENTRY => FileType::Directory,
-            _ if is_extent && ino != Ino::ROOT => FileType::Regular,
+            _ if (is_extent || key == inline_key(ino) && self.has_checksums)
+                && ino != Ino::ROOT =>
+            {
+                FileType::Regular
+            }
+            // The inode is about to be made anew, if it had data.
+            kind::CHECKSUMS if self.missing_inode == ino.0 => return Ok(()),
             _ => return Err("belongs to no inode"),
         };
         if core::mem::replace(&mut self.missing_inode, ino.0) != ino.0 {
@@ -174,7 +201,29 @@ impl<'a> Items<'a> {
                 current.blocks += extent.blocks();
                 current.extents_end = extent.end();
                 if extent.backing == Backing::Written {
-                    current.data_end = extent.end();
+                    current.data.push(extent.first..extent.end());
+                }
+                Ok(())
+            }
+            (kind::INLINE, FileType::Regular) if key.index() == 0 && self.has_checksums => {
+                require(!value.is_empty(), "is malformed")?;
+                current.has_inline = true;
+                if value.len() as u64 > attr.size && attr.nlink > 0 {
+                    let remedy = Remedy::Grow(value.len() as u64);
+                    self.find(Inode::key(attr.ino), "has data past its end", remedy);
+                }
+                Ok(())
+            }
+            (kind::CHECKSUMS, FileType::Regular) if self.has_checksums => {
+                require(key <= Checksums::key(attr.ino, MAX_FILE_BLOCKS - 1), "is malformed")?;
+                let stored = Checksums::stored(value).ok_or("is malformed")?;
+                for (block, checksum) in Checksums::blocks(key).zip(stored) {
+                    require(u64::from(checksum.len) <= BLOCK_BYTES, "is malformed")?;
+                    let next = current.data.partition_point(|blocks| blocks.end <= block);
+                    let has_data = current.data.get(next).is_some_and(|it| it.contains(&block));
+                    // An inode that is being erased loses its extents first.
+                    let is_right = has_data || !checksum.is_known() || attr.nlink == 0;
+                    require(is_right, "is for a block that holds no data")?;
                 }
                 Ok(())
             }

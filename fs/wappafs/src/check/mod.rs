@@ -4,10 +4,13 @@
 //! as they go by, and [`links`] then checks the inodes against each other, from about 60 bytes of
 //! notes for each file.
 //!
+//! [`data`] reads the files' contents too, if that is asked for.
+//!
 //! Each [`Finding`] comes with its remedy. A repair has the store salvage itself, and then checks
 //! and applies remedies alternately until nothing is found. Each remedy is an ordinary transaction,
 //! so a repair can be interrupted anywhere.
 
+mod data;
 mod items;
 mod links;
 mod remedy;
@@ -19,9 +22,9 @@ use wappa::{Check, Context, Errno, Failure, Mount, Report, Result};
 use wappa_store::{Key, Store, Tree};
 
 use self::remedy::Remedy;
-use crate::WappaFs;
 use crate::extents::Overwrite;
 use crate::format::{FIRST_PRIVATE_KEY, FileExtent, ItemName, SCHEMA, kind};
+use crate::volume::Volume;
 
 /// How many items go by between reports of progress.
 const PROGRESS_ITEMS: u64 = 4096;
@@ -71,7 +74,7 @@ pub(crate) fn check(cx: &Context, mount: &Mount, how: &Check) -> Result<Report, 
 }
 
 fn check_only(cx: &Context, mount: &Mount, how: &Check) -> Result<Report, Failure> {
-    let fs = match WappaFs::open(cx, &offline(mount, true), Overwrite::InPlace) {
+    let fs = match Volume::open(cx, &offline(mount, true), Overwrite::InPlace) {
         Err(failure) if failure.errno() == Errno::EUCLEAN => {
             let mut report = Report::default();
             report.problem(format_args!("{failure}"));
@@ -82,6 +85,11 @@ fn check_only(cx: &Context, mount: &Mount, how: &Check) -> Result<Report, Failur
     };
     let Examination { mut report, of_items, of_links } = fs.examine(how)?;
     of_items.iter().chain(&of_links).for_each(|finding| report.problem(format_args!("{finding}")));
+    if how.data && report.is_clean() {
+        for (ino, span) in fs.damaged_data(cx, how)? {
+            report.problem(format_args!("{}", fs.describe_damage(ino, span)));
+        }
+    }
     Ok(report)
 }
 
@@ -94,7 +102,7 @@ fn repair(cx: &Context, mount: &Mount, how: &Check, report: &mut Report) -> Resu
     Store::salvage(cx, &mount, &SCHEMA, report, run_of)?;
     report.mended(format_args!("the record of free space was made anew"));
 
-    let fs = WappaFs::open(cx, &mount, Overwrite::InPlace)?;
+    let fs = Volume::open(cx, &mount, Overwrite::InPlace)?;
     for _ in 0..MAX_ROUNDS {
         let Examination { of_items, of_links, .. } = fs.examine(how)?;
         // Links are judged only once every inode is as it is going to be.
@@ -114,15 +122,22 @@ fn repair(cx: &Context, mount: &Mount, how: &Check, report: &mut Report) -> Resu
             report.mended(format_args!("{finding}; {outcome}"));
         }
     }
+    if how.data {
+        for (ino, span) in fs.damaged_data(cx, how)? {
+            fs.accept_damage(cx, ino, span)?;
+            let damage = fs.describe_damage(ino, span);
+            report.mended(format_args!("{damage}; they now read as they are on the disk"));
+        }
+    }
     Ok(fs.store.settle()?)
 }
 
-impl WappaFs {
+impl Volume {
     fn examine(&self, how: &Check) -> Result<Examination> {
         let usage = self.store.usage();
         let used = usage.total - usage.free;
         let (mut report, mut items, mut count) =
-            (Report::default(), items::Items::new(&self.hasher), 0);
+            (Report::default(), items::Items::new(&self.hasher, self.has_checksums()), 0);
         self.store.audit(&mut report, |audit, key, value| {
             items.visit(audit, key, value);
             count += 1;

@@ -6,9 +6,9 @@ use wappa::{Context, Errno, FileType, Ino, Mode, Name, NewInode, Result};
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use super::Finding;
-use crate::WappaFs;
 use crate::directory::EntrySlot;
 use crate::format::{BLOCK_BYTES, Entry, Inode, XattrHead, kind, orphan_key};
+use crate::volume::Volume;
 
 const LOST_AND_FOUND: &str = "lost+found";
 /// How many variants of a name are tried when it is taken.
@@ -39,7 +39,7 @@ fn variants(name: &str) -> impl Iterator<Item = String> {
         .map(move |number| if number == 0 { name.into() } else { format!("{name}.{number}") })
 }
 
-impl WappaFs {
+impl Volume {
     /// Applies a finding's remedy, and says what became of the item.
     pub(super) fn apply_remedy(&self, cx: &Context, finding: &Finding) -> Result<String> {
         let (mut transaction, ino) = (Transaction::new(Need::Removal), Ino(finding.key.object()));

@@ -2,11 +2,13 @@
 //!
 //! Each `decode` checks all that can be checked of one item by itself.
 
+mod checksums;
 mod entry;
 mod extent;
 mod inode;
 mod xattr;
 
+pub(crate) use checksums::{Checksums, Region};
 pub(crate) use entry::Entry;
 pub(crate) use extent::{Backing, FileExtent};
 pub(crate) use inode::{Inode, MAX_LINKS};
@@ -20,7 +22,15 @@ use wappa::guard::Guarded;
 use wappa::{Errno, Ino, log};
 use wappa_store::{Key, Schema, Transaction};
 
-pub(crate) const SCHEMA: Schema = Schema::new("wappafs", 1);
+/// The first version with checksums and inline data. A volume of version 1 has no such items.
+pub(crate) const CHECKSUMS_VERSION: u32 = 2;
+pub(crate) const SCHEMA: Schema = schema(CHECKSUMS_VERSION);
+
+pub(crate) const fn schema(version: u32) -> Schema {
+    let mut schema = Schema::new("wappafs", version);
+    schema.store_version = version;
+    schema
+}
 
 pub(crate) const BLOCK_BYTES: u64 = wappa_store::BLOCK_BYTES as u64;
 /// 1 EiB.
@@ -44,7 +54,10 @@ pub(crate) mod kind {
     /// A chunk of a symbolic link's target.
     pub const TARGET: u8 = 48;
     pub const ENTRY: u8 = 64;
+    /// The bytes of a file's first block, if no extent holds them.
+    pub const INLINE: u8 = 72;
     pub const EXTENT: u8 = 80;
+    pub const CHECKSUMS: u8 = 96;
 }
 
 pub(crate) const NEXT_INO_KEY: Key = Key::new(0, kind::NEXT_INO, 0);
@@ -53,6 +66,10 @@ pub(crate) const FIRST_PRIVATE_KEY: Key = Key::from_bits(3 << 126);
 
 pub(crate) fn orphan_key(ino: Ino) -> Key {
     Key::new(0, kind::ORPHAN, ino.0)
+}
+
+pub(crate) fn inline_key(ino: Ino) -> Key {
+    Key::new(ino.0, kind::INLINE, 0)
 }
 
 /// The keys of one kind that `object` can have, from index `first`.
@@ -85,6 +102,8 @@ impl fmt::Display for ItemName {
             kind::INODE if index == 0 => write!(f, "inode {object}"),
             kind::ENTRY => write!(f, "entry {index} of directory {object}"),
             kind::EXTENT => write!(f, "the extent up to block {index} of inode {object}"),
+            kind::INLINE => write!(f, "the inline data of inode {object}"),
+            kind::CHECKSUMS => write!(f, "checksum item {index} of inode {object}"),
             kind::XATTR => write!(f, "an extended attribute of inode {object}"),
             _ => write!(f, "item {key:?}"),
         }

@@ -126,7 +126,7 @@ fn a_long_truncation_or_deletion_that_is_cut_short_is_finished_by_the_next_mount
         fs.sync(&CX, SyncLevel::Settled).unwrap();
         // Each node is now read only when the work gets to it, so a failing read stops that halfway.
         fs.shrink(u64::MAX);
-        disk.fail(wappa_testkit::Io::Read, 15);
+        disk.fail(wappa_testkit::Io::Read, if deletes { 15 } else { 45 });
         if deletes {
             fs.unlink(&CX, Ino::ROOT, name("comb")).unwrap();
             fs.forget(&CX, ino);

@@ -3,6 +3,7 @@
 
 #![cfg(test)]
 
+mod checksums;
 mod full;
 mod fuzz;
 mod limits;

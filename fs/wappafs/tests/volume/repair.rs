@@ -146,9 +146,12 @@ fn a_loop_of_directories_is_opened() {
 #[test]
 fn a_file_that_loses_its_inode_keeps_its_name_and_data() {
     let image = sample(10, false);
-    let key = Key::new(ino_of(&image, "d2/f3"), INODE, 0);
-    let found = repaired(&with_items(&image, |items| drop(items.remove(&key))), "is missing");
-    assert!(found["/d2/f3"].1.starts_with(b"2 3\0"));
+    // The first is inline.
+    for (path, offset, data) in [("d2/f3", 0, b"2 3"), ("d2/f4", 5000, b"2 4")] {
+        let key = Key::new(ino_of(&image, path), INODE, 0);
+        let found = repaired(&with_items(&image, |items| drop(items.remove(&key))), "is missing");
+        assert!(found[&format!("/{path}")].1[offset..].starts_with(data));
+    }
 }
 
 #[test]
@@ -172,8 +175,8 @@ fn wrong_counts_are_corrected() {
 #[test]
 fn of_two_files_that_share_a_block_the_second_loses_it() {
     let image = sample(10, false);
-    let [first, second] = ["d0/f0", "d0/f3"].map(|path| Key::new(ino_of(&image, path), EXTENT, 0));
+    let [first, second] = ["d0/f1", "d0/f4"].map(|path| Key::new(ino_of(&image, path), EXTENT, 1));
     let disk = with_items(&image, |items| drop(items.insert(second, items[&first].clone())));
     let found = repaired(&disk, "shares some of 1 blocks");
-    assert_eq!((&found["/d0/f0"].1[..], &found["/d0/f3"].1[..]), (&b"0 0"[..], &[0; 3][..]));
+    assert_eq!(["/d0/f1", "/d0/f4"].map(|path| &found[path].1[5000..]), [b"0 1", &[0; 3]]);
 }

@@ -53,7 +53,7 @@ pub fn mount(disk: &Arc<SimDisk>, read_only: bool) -> Result<Box<dyn FileSystem>
 
 pub fn fsck(disk: &Arc<SimDisk>, repair: bool) -> Result<Report, Failure> {
     let mut how = Check::default();
-    how.repair = repair;
+    (how.repair, how.data) = (repair, true);
     FILE_SYSTEM.check(&CX, &host(disk, !repair), &how)
 }
 
@@ -165,7 +165,7 @@ pub fn word(bytes: &[u8], offset: usize) -> u64 {
 /// Changes items behind wappafs's back, with every checksum right.
 pub fn with_items(image: &Image, change: impl FnOnce(&mut Items)) -> Arc<SimDisk> {
     let disk = SimDisk::holding(image.clone());
-    let store = Store::open(&CX, &host(&disk, false), &Schema::new("wappafs", 1)).unwrap();
+    let store = Store::open(&CX, &host(&disk, false), &Schema::new("wappafs", 2)).unwrap();
     let mut old = Items::new();
     let note = |key, value: &[u8]| {
         old.insert(key, value.to_vec());

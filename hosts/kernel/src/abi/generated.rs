@@ -64,7 +64,11 @@ pub const COPY_FILE_RANGE: Op = 58;
 pub const CACHING: Op = 59;
 pub const POLL: Op = 60;
 pub const BACKING_FILE: Op = 61;
-pub const OPS: Op = 62;
+pub const CHECKSUMS: Op = 62;
+pub const MISMATCH: Op = 63;
+pub const OVERWRITE: Op = 64;
+pub const WRITE_INLINE: Op = 65;
+pub const OPS: Op = 66;
 pub type Op = u32;
 pub const FEATURE_XATTRS: BindgenTy1 = 1;
 pub const FEATURE_INODE_FLAGS: BindgenTy1 = 2;
@@ -78,65 +82,72 @@ pub const FEATURE_OPEN_FILES: BindgenTy1 = 512;
 pub const FEATURE_BACKING_FILES: BindgenTy1 = 1024;
 pub const FEATURE_OWN_TIMES: BindgenTy1 = 2048;
 pub type BindgenTy1 = u32;
-pub const LACKS_CHANGES: BindgenTy2 = 1;
-pub const LACKS_DATA_WRITES: BindgenTy2 = 2;
-pub const LACKS_TRUST: BindgenTy2 = 4;
+pub const HOST_CHECKSUMS: BindgenTy2 = 1;
 pub type BindgenTy2 = u32;
-pub const ON_DIRECTORY: BindgenTy3 = 8;
-pub const ON_DIRECTORIES: BindgenTy3 = 16;
+pub const LACKS_CHANGES: BindgenTy3 = 1;
+pub const LACKS_DATA_WRITES: BindgenTy3 = 2;
+pub const LACKS_TRUST: BindgenTy3 = 4;
 pub type BindgenTy3 = u32;
-pub const CACHE_AS_CONFIGURED: BindgenTy4 = 0;
-pub const CACHE_KEEP: BindgenTy4 = 1;
-pub const CACHE_REFRESH: BindgenTy4 = 2;
-pub const CACHE_NONE: BindgenTy4 = 3;
+pub const ON_DIRECTORY: BindgenTy4 = 8;
+pub const ON_DIRECTORIES: BindgenTy4 = 16;
 pub type BindgenTy4 = u32;
-pub const ATIME: BindgenTy5 = 0;
-pub const MTIME: BindgenTy5 = 1;
-pub const CTIME: BindgenTy5 = 2;
-pub const TIMES: BindgenTy5 = 3;
+pub const CACHE_AS_CONFIGURED: BindgenTy5 = 0;
+pub const CACHE_KEEP: BindgenTy5 = 1;
+pub const CACHE_REFRESH: BindgenTy5 = 2;
+pub const CACHE_NONE: BindgenTy5 = 3;
 pub type BindgenTy5 = u32;
-pub const SET_MODE: BindgenTy6 = 8;
-pub const SET_UID: BindgenTy6 = 16;
-pub const SET_GID: BindgenTy6 = 32;
-pub const SET_SIZE: BindgenTy6 = 64;
-pub const SET_FLAGS: BindgenTy6 = 128;
+pub const ATIME: BindgenTy6 = 0;
+pub const MTIME: BindgenTy6 = 1;
+pub const CTIME: BindgenTy6 = 2;
+pub const TIMES: BindgenTy6 = 3;
 pub type BindgenTy6 = u32;
-pub const OPEN_READ: BindgenTy7 = 1;
-pub const OPEN_WRITE: BindgenTy7 = 2;
-pub const OPEN_APPEND: BindgenTy7 = 4;
-pub const OPEN_DIRECT: BindgenTy7 = 8;
-pub const OPEN_EXECUTE: BindgenTy7 = 16;
+pub const SET_MODE: BindgenTy7 = 8;
+pub const SET_UID: BindgenTy7 = 16;
+pub const SET_GID: BindgenTy7 = 32;
+pub const SET_SIZE: BindgenTy7 = 64;
+pub const SET_FLAGS: BindgenTy7 = 128;
 pub type BindgenTy7 = u32;
-pub const RENAME_REPLACE: BindgenTy8 = 0;
-pub const RENAME_NOREPLACE: BindgenTy8 = 1;
-pub const RENAME_EXCHANGE: BindgenTy8 = 2;
+pub const OPEN_READ: BindgenTy8 = 1;
+pub const OPEN_WRITE: BindgenTy8 = 2;
+pub const OPEN_APPEND: BindgenTy8 = 4;
+pub const OPEN_DIRECT: BindgenTy8 = 8;
+pub const OPEN_EXECUTE: BindgenTy8 = 16;
 pub type BindgenTy8 = u32;
-pub const XATTR_EITHER: BindgenTy9 = 0;
-pub const XATTR_CREATE: BindgenTy9 = 1;
-pub const XATTR_REPLACE: BindgenTy9 = 2;
+pub const RENAME_REPLACE: BindgenTy9 = 0;
+pub const RENAME_NOREPLACE: BindgenTy9 = 1;
+pub const RENAME_EXCHANGE: BindgenTy9 = 2;
 pub type BindgenTy9 = u32;
-pub const LOCK_READ: BindgenTy10 = 0;
-pub const LOCK_WRITE: BindgenTy10 = 1;
-pub const LOCK_NONE: BindgenTy10 = 2;
+pub const XATTR_EITHER: BindgenTy10 = 0;
+pub const XATTR_CREATE: BindgenTy10 = 1;
+pub const XATTR_REPLACE: BindgenTy10 = 2;
 pub type BindgenTy10 = u32;
-pub const FALLOC_KEEP_SIZE: BindgenTy11 = 1;
-pub const FALLOC_PUNCH: BindgenTy11 = 2;
-pub const FALLOC_ZERO: BindgenTy11 = 4;
+pub const LOCK_READ: BindgenTy11 = 0;
+pub const LOCK_WRITE: BindgenTy11 = 1;
+pub const LOCK_NONE: BindgenTy11 = 2;
 pub type BindgenTy11 = u32;
-pub const HOLE: BindgenTy12 = 0;
-pub const DELAYED: BindgenTy12 = 1;
-pub const UNWRITTEN: BindgenTy12 = 2;
-pub const DATA: BindgenTy12 = 3;
-pub const INLINE: BindgenTy12 = 4;
+pub const FALLOC_KEEP_SIZE: BindgenTy12 = 1;
+pub const FALLOC_PUNCH: BindgenTy12 = 2;
+pub const FALLOC_ZERO: BindgenTy12 = 4;
 pub type BindgenTy12 = u32;
-pub const IO_READ: BindgenTy13 = 0;
-pub const IO_WRITE: BindgenTy13 = 1;
-pub const IO_WRITE_THROUGH: BindgenTy13 = 2;
+pub const HOLE: BindgenTy13 = 0;
+pub const DELAYED: BindgenTy13 = 1;
+pub const UNWRITTEN: BindgenTy13 = 2;
+pub const DATA: BindgenTy13 = 3;
+pub const INLINE: BindgenTy13 = 4;
 pub type BindgenTy13 = u32;
-pub const LOG_ERROR: BindgenTy14 = 0;
-pub const LOG_WARNING: BindgenTy14 = 1;
-pub const LOG_INFO: BindgenTy14 = 2;
+pub const EXTENT_FRESH: BindgenTy14 = 1;
+pub const EXTENT_CHECKSUMS: BindgenTy14 = 2;
 pub type BindgenTy14 = u32;
+pub const MAX_INLINE_BYTES: BindgenTy15 = 960;
+pub type BindgenTy15 = u32;
+pub const IO_READ: BindgenTy16 = 0;
+pub const IO_WRITE: BindgenTy16 = 1;
+pub const IO_WRITE_THROUGH: BindgenTy16 = 2;
+pub type BindgenTy16 = u32;
+pub const LOG_ERROR: BindgenTy17 = 0;
+pub const LOG_WARNING: BindgenTy17 = 1;
+pub const LOG_INFO: BindgenTy17 = 2;
+pub type BindgenTy17 = u32;
 #[repr(C)]
 pub struct Request {
     pub instance: *mut ::core::ffi::c_void,
@@ -148,8 +159,8 @@ pub struct Request {
     pub gid: u32,
     pub pid: u32,
 }
-pub const HAS_HANDLE: BindgenTy15 = 65536;
-pub type BindgenTy15 = u32;
+pub const HAS_HANDLE: BindgenTy18 = 65536;
+pub type BindgenTy18 = u32;
 #[repr(C)]
 pub struct FileRequest {
     pub request: Request,
@@ -335,7 +346,12 @@ pub struct Extent {
     pub address: u64,
     pub kind: u16,
     pub device: u8,
-    pub fresh: u8,
+    pub flags: u8,
+}
+#[repr(C)]
+pub struct Checksum {
+    pub crc: u32,
+    pub len: u32,
 }
 #[repr(C)]
 pub struct Closing {

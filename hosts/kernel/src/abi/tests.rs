@@ -4,7 +4,7 @@ use std::{env, fs};
 
 use bindgen::callbacks::{EnumVariantValue, IntKind, ItemInfo, ParseCallbacks};
 use heck::ToUpperCamelCase;
-use wappa::{Features, OpenFlags};
+use wappa::{Features, Mapping, OpenFlags};
 
 use super::*;
 
@@ -95,6 +95,7 @@ fn flags_have_the_same_bits_in_c() {
         (OPEN_APPEND, OpenFlags::APPEND.bits()),
         (OPEN_DIRECT, OpenFlags::DIRECT.bits()),
         (OPEN_EXECUTE, OpenFlags::EXECUTE.bits()),
+        (MAX_INLINE_BYTES, Mapping::MAX_INLINE_BYTES as u32),
     ];
     assert_eq!(pairs.map(|it| it.0), pairs.map(|it| it.1));
 }

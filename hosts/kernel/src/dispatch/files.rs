@@ -1,10 +1,10 @@
 //! The calls on a file's contents and locks.
 
-use core::cell::Cell;
+use core::{cell::Cell, slice};
 
 use wappa::{
-    Caching, Completion, Errno, Extent, Fallocate, Handle, Lock, LockKind, OpenFlags, Result, Span,
-    host,
+    Caching, Checksum, Completion, Errno, Extent, Fallocate, Handle, Lock, LockKind, OpenFlags,
+    Result, Span, host,
 };
 
 use super::Call;
@@ -128,13 +128,15 @@ pub fn map(&Call { fs, cx, ino }: &Call, op: u32, extent: &mut abi::Extent) -> R
         Extent::Written(address) => (abi::DATA, address),
         Extent::Inline => (abi::INLINE, 0),
     };
+    let flag = |is_set, bit| if is_set { bit } else { 0 };
     *extent = abi::Extent {
         offset: mapping.span.offset,
         len: mapping.span.len,
         address,
         kind: kind as u16,
         device: mapping.device,
-        fresh: mapping.fresh.into(),
+        flags: (flag(mapping.fresh, abi::EXTENT_FRESH)
+            | flag(mapping.checksums, abi::EXTENT_CHECKSUMS)) as u8,
     };
     Ok(())
 }
@@ -144,5 +146,27 @@ pub fn written(call: &Call, op: u32, range: &abi::Range) -> Result<()> {
     let (span, failed) = (span(range), op == abi::WRITE_FAILED);
     let mut completion = Completion::new(span, if failed { 0 } else { span.end() });
     completion.failed = failed;
-    call.fs.written(call.cx, call.ino, &completion)
+    // SAFETY: the detail is zero, or points to a buffer of so many checksums, which the host lends to
+    // this call. `Checksum` has the layout of `wappa_checksum`.
+    let checksums = unsafe {
+        let buffer = (range.detail as *const abi::Buffer).as_ref();
+        buffer.map_or(&[][..], |it| slice::from_raw_parts(it.data.cast(), it.len))
+    };
+    call.fs.written(&call.cx.with_checksums(checksums), call.ino, &completion)
+}
+
+pub fn checksums(call: &Call, transfer: &abi::Transfer) -> Result<()> {
+    // SAFETY: the host lends so many zeroed checksums to this call alone, in the same layout.
+    let out = unsafe { slice::from_raw_parts_mut(transfer.data.cast(), transfer.len) };
+    call.fs.checksums(call.cx, call.ino, transfer.offset, out)
+}
+
+pub fn mismatch(call: &Call, range: &abi::Range) -> Result<()> {
+    let found = Checksum { crc: range.detail as u32, len: range.len as u32 };
+    call.fs.mismatch(call.cx, call.ino, range.offset, found)
+}
+
+pub fn write_inline(call: &Call, transfer: &abi::Transfer) -> Result<u64> {
+    let data = abi::Bytes { data: transfer.data, len: transfer.len };
+    call.fs.write_inline(call.cx, call.ino, data.get()).map(u64::from)
 }

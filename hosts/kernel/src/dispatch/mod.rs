@@ -162,6 +162,10 @@ unsafe fn serve(module: &'static Module, given: *const Request) -> Result<u64> {
         op @ abi::MAP..=abi::ALLOCATE => files::map(call, op, args!()),
         abi::UNRESERVE => fs.unreserve(cx, ino, files::span(args!())),
         op @ (abi::WRITTEN | abi::WRITE_FAILED) => files::written(call, op, args!()),
+        abi::CHECKSUMS => files::checksums(call, args!()),
+        abi::MISMATCH => files::mismatch(call, args!()),
+        abi::OVERWRITE => fs.overwrite(cx, ino, files::span(args!())),
+        abi::WRITE_INLINE => return files::write_inline(call, args!()),
 
         infallible => {
             match infallible {

@@ -80,6 +80,7 @@ fn mount(module: &Module, start: &abi::Start) -> Result<Mount, Failure> {
     mount.options = options(&start.settings)?;
     mount.key = start.key.get().to_vec();
     mount.cache_bytes = start.cache_bytes;
+    mount.checksums = start.config.features & abi::HOST_CHECKSUMS != 0;
     mount.invalidate = Arc::new(KernelCaches);
     Ok(mount)
 }

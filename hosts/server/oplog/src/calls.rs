@@ -86,6 +86,7 @@ impl Recorder for Running<'_> {
 fn with_data<'a>(op: &Op, data: &'a [u8]) -> Option<(Op<'a>, usize)> {
     match *op {
         Op::Write { ino, offset, data: old } => Some((Op::Write { ino, offset, data }, old.len())),
+        Op::WriteInline { ino, data: old } => Some((Op::WriteInline { ino, data }, old.len())),
         Op::Ioctl { ino, command, data: old } => {
             Some((Op::Ioctl { ino, command, data }, old.len()))
         }

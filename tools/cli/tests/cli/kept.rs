@@ -24,8 +24,11 @@ fn every_kept_image_opens_whole() {
         let expected = fs::read_to_string(format!("{DIR}/images/{name}.txt")).unwrap();
         scratch.shell(&format!("xz --decompress <'{DIR}/images/{name}.img.xz' >img"));
         wappa("fsck img");
-        // Recovered in memory, recovered on disk, and as this version has left it.
-        for options in ["ro", "noatime", "ro"] {
+        // Recovered in memory, recovered on disk, as this version has left it, and converted.
+        for (round, options) in ["ro", "noatime", "ro", "ro"].into_iter().enumerate() {
+            if round == 3 {
+                wappa("tune img --upgrade-format");
+            }
             wappa(&format!("mount img mnt -o {options}"));
             let found = scratch.shell(&format!("cd mnt; bash '{DIR}/describe.sh'"));
             assert_eq!(found, expected, "{name}, {options}");
@@ -35,7 +38,7 @@ fn every_kept_image_opens_whole() {
                 assert_eq!(*files, json!([scratch.path("mnt/original")]), "{name}, {options}");
             }
             scratch.wappa("umount mnt").succeeds();
-            wappa("fsck img");
+            wappa("fsck img --data");
         }
     }
 }
@@ -85,7 +88,9 @@ fn the_json_and_the_metrics_match_their_snapshot() {
     scratch.wappa("mount img mnt --fs wappafs-prov").succeeds();
     scratch.shell("echo x >mnt/a; cp mnt/a mnt/b");
     let queries = ["prov why mnt/b", "prov impact mnt/a", "prov log mnt", "prov sync mnt copy"];
-    facts.extend(queries.into_iter().chain(["status mnt", "metrics mnt"]).flat_map(ask));
+    facts.extend(
+        queries.into_iter().chain(["status mnt", "metrics mnt", "scrub mnt"]).flat_map(ask),
+    );
     let metrics = scratch.wappa("metrics mnt").succeeds();
     facts.extend(metrics.lines().filter(|line| line.starts_with("# TYPE")).map(String::from));
     facts.extend(ask("upgrade mnt --to wappafs-prov"));

@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod checksums;
 mod copies;
 mod crash;
 mod direct;

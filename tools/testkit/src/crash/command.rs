@@ -34,6 +34,12 @@ pub struct Args {
     /// The file system's mount options, separated by commas.
     #[arg(long, short, default_value = "", hide_default_value = true, value_name = "OPTS")]
     options: String,
+    /// The version of the disk format [default: the newest].
+    #[arg(long, value_name = "VERSION")]
+    format: Option<u32>,
+    /// Convert the volume to the newest format during the longer workloads.
+    #[arg(long, requires = "format")]
+    upgrade_format: bool,
     /// The size of the simulated disk. On a small one the log soon wraps.
     #[arg(long, default_value_t = 16, value_name = "MIB", value_parser = value_parser!(u32).range(1..))]
     disk_mib: u32,
@@ -62,7 +68,18 @@ impl Args {
 
     /// The command line that gives these arguments to [`main`].
     pub fn to_arguments(&self) -> Vec<String> {
-        let Args { depth, long, one_in, seed, workload, options, disk_mib, threads } = self;
+        let Args {
+            depth,
+            long,
+            one_in,
+            seed,
+            workload,
+            options,
+            disk_mib,
+            threads,
+            format,
+            upgrade_format,
+        } = self;
         let mut arguments = vec![
             format!("--depth={depth}"),
             format!("--long={long}"),
@@ -72,6 +89,8 @@ impl Args {
             format!("--disk-mib={disk_mib}"),
         ];
         arguments.extend(workload.map(|number| format!("--workload={number}")));
+        arguments.extend(format.map(|version| format!("--format={version}")));
+        arguments.extend(upgrade_format.then(|| "--upgrade-format".into()));
         arguments.extend(threads.map(|count| format!("--threads={count}")));
         arguments
     }
@@ -84,6 +103,7 @@ impl Args {
         let mut rig = Rig::new(declaration);
         (rig.disk_bytes, rig.steps) = (u64::from(self.disk_mib) << 20, LONG_STEPS);
         rig.options = self.options.clone();
+        (rig.format, rig.upgrades_format) = (self.format, self.upgrade_format);
         rig.try_mounting()?;
 
         let mut explorer = Explorer::new(&rig);

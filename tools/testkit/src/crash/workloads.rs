@@ -74,7 +74,8 @@ fn creations() -> Vec<Operation> {
         operation(Id(id), at.0, &[Step::Make(Id(id), at, file_type, variety)])
     };
     let fill = |id| Step::Write(id, Span::new(0, 5000), Writing::Cached);
-    let (written, unnamed) = (Id(16), Id(17));
+    let (written, unnamed, small) = (Id(16), Id(17), Id(19));
+    let append = |offset| Step::Write(small, Span::new(offset, 500), Writing::Cached);
     vec![
         make(10, FREE_IN_ROOT, Regular, 0),
         make(11, FREE_IN_FULL, Regular, 1),
@@ -91,6 +92,11 @@ fn creations() -> Vec<Operation> {
             unnamed,
             FULL_DIR,
             &[Step::Tmpfile(unnamed), fill(unnamed), Step::Link(unnamed, FREE_IN_FULL)],
+        ),
+        operation(
+            small,
+            Id::ROOT,
+            &[Step::Make(small, FREE_IN_ROOT, Regular, 0), append(0), Step::Fsync(small, true), append(500)],
         ),
         operation(OUTER, FULL_DIR, &[Step::Link(OUTER, FREE_IN_FULL)]),
         operation(INNER, Id::ROOT, &[Step::Link(INNER, FREE_IN_ROOT)]),

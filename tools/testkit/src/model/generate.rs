@@ -30,6 +30,7 @@ pub struct Generator {
     fills: bool,
     power_cuts: bool,
     upgrades: bool,
+    upgrades_format: bool,
     shadows: bool,
     failures: bool,
 }
@@ -50,6 +51,7 @@ impl Generator {
             shares,
             fills,
             power_cuts,
+            upgrades_format: rig.upgrades_format,
             upgrades: rig.upgrades,
             shadows: rig.shadow().is_some(),
             failures: rig.failures,
@@ -67,6 +69,8 @@ impl Generator {
                 1..15 if self.upgrades => vec![Step::Upgrade],
                 15..35 if self.shadows => vec![Step::Shadow(self.one_of([0, 0, 0, 1, 8, 40]))],
                 35..110 if self.failures => self.failure(tree),
+                110..116 if self.upgrades_format => vec![Step::Scrub, Step::UpgradeFormat],
+                116..118 => vec![Step::Scrub],
                 _ => vec![self.single(tree)],
             };
         }

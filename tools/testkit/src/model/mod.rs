@@ -72,6 +72,10 @@ pub struct Rig {
     pub cache_bytes: u64,
     /// The mount options.
     pub options: String,
+    /// The version of the format that the volume starts with. The default is the newest.
+    pub format: Option<u32>,
+    /// Whether the steps convert the volume to the newest format.
+    pub upgrades_format: bool,
     /// Whether the file system may start workers, with which a run no longer repeats exactly.
     pub background: bool,
     /// The default is the mover.
@@ -102,6 +106,8 @@ impl Rig {
             sector_bytes: 512,
             cache_bytes: 64 << 20,
             options: String::new(),
+            format: None,
+            upgrades_format: false,
             background: false,
             driving: Driving::Mover,
             steps: 300,

@@ -131,4 +131,8 @@ pub enum Step {
     /// or a `fallocate` may leave a part. A failure of the disk may also fail the volume, which
     /// then counts as a power cut.
     Fail(Failing, u32),
+    /// Converts the volume to the newest format, with all that is open, cached or in flight.
+    UpgradeFormat,
+    /// Checks all file data, of which none may be damaged.
+    Scrub,
 }

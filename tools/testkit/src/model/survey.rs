@@ -6,7 +6,8 @@ use std::sync::Arc;
 use wappa::block::BlockDevice;
 use wappa::op::{Entry, Op, PrivateItem};
 use wappa::{
-    Attr, Errno, Extent, Features, FileType, Handle, Ino, Mapping, Name, OpenFlags, Seek, Span,
+    Attr, Checksum, Errno, Extent, Features, FileType, Handle, Ino, Mapping, Name, OpenFlags, Seek,
+    Span,
 };
 
 use super::bytes::{Bytes, PAGE, between, blocks};
@@ -203,6 +204,9 @@ impl Volume {
             Extent::Written(address) => {
                 let read = self.device(mapping.device)?.read(address, &mut bytes);
                 read.map_err(|errno| format!("cannot read {mapping:?}: {errno}"))?;
+                if mapping.checksums {
+                    self.verify(ino, mapping.span.offset, &mut bytes)?;
+                }
             }
             Extent::Inline => {
                 let inline: Vec<u8> = self.must(&Op::Read { ino, offset: 0, len: 4096 })?;
@@ -212,6 +216,27 @@ impl Volume {
         }
         bytes.truncate((span.end() - mapping.span.offset) as usize);
         Ok(bytes.split_off((span.offset - mapping.span.offset) as usize))
+    }
+
+    /// The stored checksum of the block at `offset`.
+    pub fn checksum(&self, ino: Ino, offset: u64) -> Verdict<Checksum> {
+        let mut stored = [Checksum::default()];
+        let outcome = self.with_fs(|fs, cx| fs.checksums(cx, ino, offset, &mut stored));
+        outcome.map(|()| stored[0]).map_err(|errno| format!("no checksums of {ino:?}: {errno}"))
+    }
+
+    fn verify(&self, ino: Ino, offset: u64, blocks: &mut [u8]) -> Verdict {
+        let block_bytes = self.config.block_bytes as usize;
+        for (block, offset) in blocks.chunks_mut(block_bytes).zip((offset..).step_by(block_bytes)) {
+            let stored = self.checksum(ino, offset)?;
+            if !stored.matches(block) {
+                let found = Checksum::of(&block[..block_bytes.min(stored.len as usize)]);
+                let verdict = self.with_fs(|fs, cx| fs.mismatch(cx, ino, offset, found));
+                ensure!(verdict.is_ok(), "{ino:?} fails its checksum at byte {offset}");
+            }
+            stored.zero_rest(block);
+        }
+        Ok(())
     }
 
     /// Asks for a mapping of `span`, which must be given.

@@ -10,8 +10,9 @@ use wappa::block::{BlockDevice, Geometry};
 use wappa::op::{Message, Op, Reply};
 use wappa::pages::Pages;
 use wappa::{
-    Caller, Check, Config, Context, DataPath, Declaration, Errno, Failure, Features, FileSystem,
-    Format, Handover, Mount, Options, PrivateChange, Recorder, Result, Start, Takeover, Timestamp,
+    Caller, Check, Checksum, Config, Context, DataPath, Declaration, Errno, Failure, Features,
+    FileSystem, Format, Handover, Mount, Options, PrivateChange, Recorder, Result, Start, Takeover,
+    Timestamp,
 };
 
 use super::failures::{ColdCache, Injector};
@@ -57,6 +58,8 @@ pub enum Route<'a> {
     Core,
     /// Past the core, with these changes of a layer's.
     Straight(&'a [PrivateChange<'a>]),
+    /// Past the core, with the checksums of what was written.
+    Completing(&'a [Checksum]),
 }
 
 pub struct Volume {
@@ -81,8 +84,9 @@ impl Volume {
         let geometry = Geometry::new(rig.disk_bytes, rig.sector_bytes);
         let disk = SimDisk::holding(Image::new(geometry, BLANK));
         let (random, mount) = (SeededRandom::new(seed), describe(rig, Some(&disk))?);
-        let formatted =
-            rig.declaration.format(&random.context(Timestamp(1)), &mount, &Format::default());
+        let mut how = Format::default();
+        how.version = rig.format;
+        let formatted = rig.declaration.format(&random.context(Timestamp(1)), &mount, &how);
         formatted.map_err(|failure| format!("format failed: {failure}"))?;
         Volume::recover(rig, disk.power_cut(0), !seed)
     }
@@ -168,10 +172,12 @@ impl Volume {
 
     /// Has the file system resume, unless the shadow is to serve `step`.
     pub fn end_shadow_before(&mut self, step: Step) -> Verdict {
-        use Step::{Fsync, PowerCut, Probe, Remount, Sync, Upgrade};
+        use Step::{Fsync, PowerCut, Probe, Remount, Sync, Upgrade, UpgradeFormat};
         let Some(steps) = self.shadow_steps else { return Ok(()) };
-        let may_sync =
-            matches!(step, Fsync(..) | Sync(_) | Probe(..) | Remount | Upgrade | PowerCut(_));
+        let may_sync = matches!(
+            step,
+            Fsync(..) | Sync(_) | Probe(..) | Remount | Upgrade | UpgradeFormat | PowerCut(_)
+        );
         self.shadow_steps = steps.checked_sub(1).filter(|_| !may_sync);
         if self.shadow_steps.is_none() {
             self.switch_to(self.resume(self.rig.declaration)?)?;
@@ -204,15 +210,32 @@ impl Volume {
     pub fn check(rig: &Rig, image: Image) -> Verdict {
         let mut mount = describe(rig, Some(&SimDisk::holding(image)))?;
         mount.read_only = true;
-        match rig.declaration.check(
-            &SeededRandom::new(0).context(Timestamp(3)),
-            &mount,
-            &Check::default(),
-        ) {
+        let mut how = Check::default();
+        how.data = true;
+        match rig.declaration.check(&SeededRandom::new(0).context(Timestamp(3)), &mount, &how) {
             Ok(report) => ensure!(report.is_clean(), "check found: {}", report.problems.join("; ")),
             Err(failure) => {
                 ensure!(failure.errno() == Errno::EOPNOTSUPP, "check failed: {failure}")
             }
+        }
+        Ok(())
+    }
+
+    /// Makes a call that is no [`Op`].
+    pub fn with_fs<T>(&self, call: impl FnOnce(&dyn FileSystem, &Context) -> T) -> T {
+        self.transport.with_fs(|fs| call(fs, &self.random.context(Timestamp(4))))
+    }
+
+    /// Scrubs the volume, if the file system can.
+    pub fn scrub(&self) -> Verdict {
+        let mut next = Some(0);
+        while let Some(position) = next {
+            let found = match self.with_fs(|fs, cx| fs.scrub(cx, position)) {
+                Err(Errno::EOPNOTSUPP) => break,
+                found => found.map_err(|errno| format!("a scrub failed with {errno:?}"))?,
+            };
+            ensure!(found.damaged.is_empty(), "a scrub found damage: {:?}", found.damaged);
+            next = found.next;
         }
         Ok(())
     }
@@ -250,6 +273,9 @@ impl Volume {
                 Route::Core => self.transport.call(cx, &op),
                 Route::Straight(private) => {
                     self.transport.with_fs(|fs| op.apply(fs, &cx.carrying(private)))
+                }
+                Route::Completing(checksums) => {
+                    self.transport.with_fs(|fs| op.apply(fs, &cx.with_checksums(checksums)))
                 }
             }
         };

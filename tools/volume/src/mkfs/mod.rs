@@ -39,6 +39,11 @@ pub struct MkfsArgs {
     #[arg(long, short = 'L')]
     pub label: Option<OsString>,
 
+    /// The version of the disk format, for a volume that earlier releases are to open [default: the
+    /// newest].
+    #[arg(long, value_name = "VERSION")]
+    pub format: Option<u32>,
+
     /// Fill the volume with a copy of this directory.
     #[arg(long, value_name = "DIR")]
     pub from: Option<PathBuf>,
@@ -148,6 +153,7 @@ fn make(
     let cannot = || format!("cannot format {}", args.image.display());
     let mut how = Format::default();
     how.label = args.label.as_deref().unwrap_or_default().as_bytes().to_vec();
+    how.version = args.format;
     declaration.format(&own_context(), &mount()?, &how).with_context(cannot)?;
     if let Some((top, survey)) = args.from.as_deref().zip(survey) {
         fill::fill(declaration, &mount()?, top, survey)?;

@@ -10,6 +10,7 @@ use wappa_queue::Queue;
 use wappa_ring::Answer;
 
 use super::Call;
+use super::located::Located;
 use crate::Transport;
 use crate::client::{Client, Ticket};
 use crate::handles::Opened;
@@ -19,18 +20,20 @@ pub struct Fetch {
     ticket: Ticket,
     file: Arc<Opened>,
     since: u64,
+    located: Located,
     answer: Answer,
     started: Instant,
 }
 
 impl Fetch {
-    pub(super) fn new(call: &Call, file: &Arc<Opened>, answer: Answer) -> Fetch {
+    pub(super) fn new(call: &Call, file: &Arc<Opened>, located: Located, answer: Answer) -> Fetch {
         let Call { client, ticket, since, .. } = *call;
         Fetch {
             client: client.clone(),
             ticket,
             file: file.clone(),
             since,
+            located,
             answer,
             started: Instant::now(),
         }
@@ -54,9 +57,10 @@ impl Fetches {
         !self.under_way.is_empty()
     }
 
-    pub(super) fn start(&mut self, fetch: Fetch, address: u64, len: usize, bypass: bool) -> bool {
+    pub(super) fn start(&mut self, fetch: Fetch, bypass: bool) -> bool {
         self.last_tag += 1;
-        let is_started = self.queue.read(self.last_tag, address, len, bypass);
+        let is_started =
+            self.queue.read(self.last_tag, fetch.located.address, fetch.located.len, bypass);
         self.under_way.extend(is_started.then_some((self.last_tag, fetch)));
         is_started
     }
@@ -69,14 +73,14 @@ impl Fetches {
         mut ended: impl FnMut(&Arc<Client>, Ticket, Instant, bool),
     ) {
         self.queue.complete(&mut |tag, bytes| {
-            let Some(Fetch { client, ticket, file, since, answer, started }) =
+            let Some(Fetch { client, ticket, file, since, located, answer, started }) =
                 self.under_way.remove(&tag)
             else {
                 return;
             };
             let is_same = file.is_open.try_read().is_some_and(|is_open| *is_open)
                 && transport.leases.grant(file.ino, since).is_some();
-            let bytes = bytes.ok().filter(|_| is_same);
+            let bytes = bytes.ok().filter(|_| is_same).and_then(|it| located.verified(it));
             if let Some(bytes) = bytes {
                 client.ring.data(ticket.slot).copy_from(0, bytes);
                 client.answer(ticket, &Ok(answer));

@@ -6,6 +6,7 @@
 mod directories;
 mod fetches;
 mod files;
+mod located;
 mod names;
 mod opening;
 mod reading;

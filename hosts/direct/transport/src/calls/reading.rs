@@ -1,16 +1,24 @@
 //! Reading an open file.
 
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
-use rustix::io::{Errno, ReadWriteFlags, preadv2};
+use rustix::io::{ReadWriteFlags, preadv2};
 use wappa::posix::AtimePolicy;
-use wappa::{Attr, Extent, OpenFlags, Span};
+use wappa::{Attr, OpenFlags, Span};
 use wappa_ring::{Answer, DATA_BYTES, Result};
 
 use super::fetches::Fetch;
 use super::{Call, Scratch, Served, require};
 use crate::handles::Opened;
+
+/// Fills `buffer` from the device's page cache, or fails with `WouldBlock`.
+fn read_cached(device: &File, address: u64, buffer: &mut [u8]) -> io::Result<()> {
+    let wanted = buffer.len();
+    let len = preadv2(device, &mut [io::IoSliceMut::new(buffer)], address, ReadWriteFlags::NOWAIT)?;
+    if len == wanted { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
+}
 
 impl Call<'_> {
     pub(super) fn read(
@@ -41,18 +49,29 @@ impl Call<'_> {
 
         let data = self.client.ring.data(self.ticket.slot);
         if let Some(device) = self.transport.mapped_device.get()
-            && let Some(address) = self.locate(file, offset, &mut len)?
+            && let Some(located) = self.locate(file.ino, Span::new(offset, len as u64))?
         {
+            len = located.wanted.len();
             let bypass = file.flags.contains(OpenFlags::DIRECT);
-            let cached = match bypass {
-                true => Err(io::ErrorKind::WouldBlock.into()),
-                false => data.read_cached(device, address, len),
+            let cached = if bypass {
+                Err(io::ErrorKind::WouldBlock.into())
+            } else if located.checksums.is_empty() {
+                data.read_cached(device, located.address, len)
+            } else {
+                // The client could change its own memory, and must see no more than it asked for.
+                let blocks = scratch.buffer(located.len as u32)?;
+                read_cached(device, located.address, blocks).map(|()| {
+                    located
+                        .verified(blocks)
+                        .inspect(|it| data.copy_from(0, it))
+                        .map_or(0, <[u8]>::len)
+                })
             };
             match (cached, &mut scratch.fetches) {
                 (Ok(len @ 1..), _) => return Ok(Served::Answered(answer(len))),
                 (Err(error), Some(fetches)) if error.kind() == io::ErrorKind::WouldBlock => {
-                    let fetch = Fetch::new(self, file, answer(len));
-                    let is_queued = fetches.start(fetch, address, len, bypass);
+                    let is_queued =
+                        fetches.start(Fetch::new(self, file, located, answer(len)), bypass);
                     return Ok(if is_queued { Served::Queued } else { Served::WouldWait });
                 }
                 _ => {}
@@ -74,10 +93,9 @@ impl Call<'_> {
         let Some(device) = self.transport.mapped_device.get() else { return false };
         let block_bytes = u64::from(self.request.core.config.block_bytes);
         let is_cold = |block| {
-            self.locate(file, block, &mut 1).ok().flatten().is_some_and(|address| {
-                let byte = &mut [0];
-                preadv2(device, &mut [io::IoSliceMut::new(byte)], address, ReadWriteFlags::NOWAIT)
-                    == Err(Errno::AGAIN)
+            self.locate(file.ino, Span::new(block, 1)).ok().flatten().is_some_and(|located| {
+                read_cached(device, located.address, &mut [0])
+                    .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
             })
         };
         let [head, foot] = [span.offset, span.end()].map(|edge| {
@@ -85,21 +103,6 @@ impl Call<'_> {
             (block < edge && block < size).then_some(block)
         });
         head.is_some_and(is_cold) || foot != head && foot.is_some_and(is_cold)
-    }
-
-    /// Where the data is on the device, if it is there. `len` is cut down to one extent.
-    fn locate(&self, file: &Opened, offset: u64, len: &mut usize) -> Result<Option<u64>> {
-        let mapping = self.fs.map(self.cx, file.ino, Span::new(offset, *len as u64))?;
-        if !(mapping.span.offset..mapping.span.end()).contains(&offset) {
-            return Ok(None);
-        }
-        *len = (mapping.span.end() - offset).min(*len as u64) as usize;
-        Ok(match mapping.extent {
-            Extent::Written(start) if mapping.device == 0 => {
-                start.checked_add(offset - mapping.span.offset)
-            }
-            _ => None,
-        })
     }
 
     /// Sets the access time if that is due, and returns whether the next read has to as well.

@@ -112,9 +112,17 @@ impl Host<'_> {
             Step::Sync(level) => self.sync(level),
             Step::Private(key, len) => self.private(key, len),
             Step::Probe(id, pick) => self.on_any(id, |host, ino| host.probe(ino, pick)),
+            Step::UpgradeFormat => self.upgrade_format(),
+            Step::Scrub => self.volume.scrub(),
             Step::Shadow(_) | Step::Fail(..) => Ok(()),
             Step::Remount | Step::Upgrade | Step::PowerCut(_) => self.audit(),
         }
+    }
+
+    fn upgrade_format(&self) -> Verdict {
+        let mut how = wappa::Tune::default();
+        how.upgrade_format = true;
+        self.must::<bool>(&Op::Tune(how)).map(drop)
     }
 
     /// Closes and forgets everything, and compares the whole tree.

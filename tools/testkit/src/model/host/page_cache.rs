@@ -9,10 +9,11 @@ use std::ops::Range;
 
 use wappa::block::BlockDevice;
 use wappa::op::Op;
-use wappa::{Attr, Completion, Extent, Features, Ino, Mapping, Span};
+use wappa::{Attr, Checksum, Completion, Extent, Features, Ino, Mapping, Span};
 
 use super::Host;
 use crate::model::bytes::{EVERYTHING, between, blocks};
+use crate::model::volume::{Route, failed};
 use crate::model::{Verdict, history::Durability};
 
 #[derive(Default)]
@@ -27,6 +28,17 @@ struct InFlightWrite {
     unwritten: bool,
     /// The file's size when the pages were sent.
     size: u64,
+    /// One for each block, or none if the file system keeps none.
+    checksums: Vec<Checksum>,
+}
+
+impl InFlightWrite {
+    fn part(&self, blocks: Range<u64>) -> InFlightWrite {
+        let own =
+            (blocks.start - self.blocks.start) as usize..(blocks.end - self.blocks.start) as usize;
+        let checksums = self.checksums.get(own).unwrap_or_default().to_vec();
+        InFlightWrite { blocks, checksums, ..*self }
+    }
 }
 
 impl Host<'_> {
@@ -80,7 +92,8 @@ impl Host<'_> {
     fn reserve(&mut self, ino: Ino, span: Span) -> Verdict<Option<Mapping>> {
         let Some(mapping) = self.attempt(&Op::Reserve { ino, span })? else { return Ok(None) };
         let mapping = self.volume.trimmed(mapping, span)?;
-        ensure!(!matches!(mapping.extent, Extent::Hole | Extent::Inline), "reserved {mapping:?}");
+        let is_allowed = mapping.extent != Extent::Inline || mapping.checksums;
+        ensure!(mapping.extent != Extent::Hole && is_allowed, "reserved {mapping:?}");
         self.expect_source(ino, span.offset, &self.volume.read_mapped(ino, &mapping, span)?)?;
         Ok(Some(mapping))
     }
@@ -155,7 +168,8 @@ impl Host<'_> {
         let whole = self.span_of(blocks(span, self.block_bytes()));
         let last = self.volume.config.max_file_bytes / self.block_bytes() * self.block_bytes();
         let span = between(whole.offset, whole.end().min(last));
-        if self.volume.offers(Features::COPY_ON_WRITE) {
+        let has_checksums = self.volume.mapping(&Op::Map { ino, span }, whole)?.checksums;
+        if self.volume.offers(Features::COPY_ON_WRITE) && !has_checksums {
             self.write_cached(ino, span, false)?;
             return self.clean(ino, span);
         }
@@ -164,6 +178,7 @@ impl Host<'_> {
             return Ok(());
         }
         let (data, mut rest, mut unwritten) = (self.fresh_bytes(span.len), span, false);
+        let mut checksums = Vec::new();
         while rest.len > 0
             && let Some(mapping) = self.attempt(&Op::Allocate { ino, span: rest })?
         {
@@ -171,24 +186,58 @@ impl Host<'_> {
             let part = &data[(rest.offset - span.offset) as usize..][..mapping.span.len as usize];
             self.model.tree.data_mut(ino).write(rest.offset, part);
             self.note(Durability::Nothing);
-            unwritten |= self.send(&mapping, part)?;
+            let sent = self.send(ino, &mapping, part)?;
+            unwritten |= sent.unwritten;
+            checksums.extend(sent.checksums);
             rest = between(mapping.span.end(), span.end());
         }
         let blocks = blocks(between(span.offset, rest.offset), self.block_bytes());
         if blocks.is_empty() {
             return Ok(());
         }
-        self.complete(ino, InFlightWrite { blocks, unwritten, size: self.size(ino) })
+        self.complete(ino, InFlightWrite { blocks, unwritten, size: self.size(ino), checksums })
     }
 
-    /// Writes where `allocate` has said, and returns whether those blocks are unwritten.
-    fn send(&self, mapping: &Mapping, data: &[u8]) -> Verdict<bool> {
+    /// Writes where `allocate` has said.
+    fn send(&self, ino: Ino, mapping: &Mapping, data: &[u8]) -> Verdict<InFlightWrite> {
         let (Extent::Written(address) | Extent::Unwritten(address)) = mapping.extent else {
             bail!("allocate gave {mapping:?}");
         };
+        let (span, size, block_bytes) = (mapping.span, self.size(ino), self.block_bytes());
+        let (unwritten, mut checksums) =
+            (matches!(mapping.extent, Extent::Unwritten(_)), Vec::new());
+        if mapping.checksums {
+            let covered = &data[..size.saturating_sub(span.offset).min(span.len) as usize];
+            checksums.extend(covered.chunks(block_bytes as usize).map(Checksum::of));
+            let only_appends = span.len == block_bytes
+                && span.end() > self.model.tree.meta(ino).attr.size
+                && self.volume.checksum(ino, span.offset)?.is_continued_by(covered);
+            if !unwritten && !only_appends {
+                self.must::<()>(&Op::Overwrite { ino, span })?;
+            }
+        }
         let written = self.volume.device(mapping.device)?.write(address, data);
         written.map_err(|errno| format!("cannot write {mapping:?}: {errno}"))?;
-        Ok(matches!(mapping.extent, Extent::Unwritten(_)))
+        Ok(InFlightWrite { blocks: blocks(span, block_bytes), unwritten, size, checksums })
+    }
+
+    /// Offers a small file whose page is dirty to be kept inline.
+    fn write_inline(&mut self, ino: Ino) -> Verdict {
+        let (size, page) = (self.size(ino), self.span_of(0..1));
+        let is_small = (1..=Mapping::MAX_INLINE_BYTES as u64).contains(&size);
+        if !is_small || !self.pages(ino).dirty.contains(&0) {
+            return Ok(());
+        }
+        self.wait(ino, page)?;
+        let data = &self.model.tree.data(ino).read(Span::new(0, size));
+        if self.volume.mapping(&Op::Map { ino, span: page }, page)?.checksums
+            && self.must(&Op::WriteInline { ino, data })?
+        {
+            self.pages(ino).dirty.remove(&0);
+            self.model.tree.meta_mut(ino).attr.size = size;
+            self.settle(&[ino])?;
+        }
+        Ok(())
     }
 
     /// Places the dirty pages of `span`, which must work since they are reserved.
@@ -209,12 +258,12 @@ impl Host<'_> {
     }
 
     pub(super) fn write_back(&mut self, ino: Ino, span: Span) -> Verdict {
+        self.write_inline(ino)?;
         for mapping in self.place(ino, span)? {
-            let unwritten = self.send(&mapping, &self.model.tree.data(ino).read(mapping.span))?;
-            let (blocks, size) = (blocks(mapping.span, self.block_bytes()), self.size(ino));
+            let write = self.send(ino, &mapping, &self.model.tree.data(ino).read(mapping.span))?;
             let pages = self.pages(ino);
-            pages.dirty.retain(|block| !blocks.contains(block));
-            pages.in_flight.push(InFlightWrite { blocks, unwritten, size });
+            pages.dirty.retain(|block| !write.blocks.contains(block));
+            pages.in_flight.push(write);
         }
         Ok(())
     }
@@ -229,7 +278,7 @@ impl Host<'_> {
             // The data arrives all the same. It is the file's own, since a block that was just
             // zeroed may still be live on disk, and then this is an overwrite like any other.
             if let Extent::Unwritten(_) = mapping.extent {
-                self.send(&mapping, &self.model.tree.data(ino).read(span))?;
+                self.send(ino, &mapping, &self.model.tree.data(ino).read(span))?;
             }
             let mut completion = Completion::new(span, span.end().min(self.size(ino)));
             completion.failed = true;
@@ -255,8 +304,8 @@ impl Host<'_> {
         let first = if rng.bool() { start } else { rng.u64(start..end) };
         let last = if rng.bool() { end } else { rng.u64(first..end) + 1 };
         let others = [start..first, last..end].into_iter().filter(|blocks| !blocks.is_empty());
-        in_flight.extend(others.map(|blocks| InFlightWrite { blocks, ..write }));
-        self.complete(ino, InFlightWrite { blocks: first..last, ..write })
+        in_flight.extend(others.map(|blocks| write.part(blocks)));
+        self.complete(ino, write.part(first..last))
     }
 
     fn complete(&mut self, ino: Ino, write: InFlightWrite) -> Verdict {
@@ -265,8 +314,11 @@ impl Host<'_> {
         // Some kernels end the span with the file, and others with the block.
         let span = if size % 2 == 1 { between(whole.offset, size) } else { whole };
         let stored = self.model.tree.meta(ino).attr.size;
-        if write.unwritten || size > stored {
-            self.must::<()>(&Op::Written { ino, completion: Completion::new(span, size) })?;
+        if write.unwritten || size > stored || !write.checksums.is_empty() {
+            let op = Op::Written { ino, completion: Completion::new(span, size) };
+            let outcome =
+                self.volume.call(self.model.now, Route::Completing(&write.checksums), &op);
+            outcome.map_err(|errno| failed(&op, errno))?;
             self.model.tree.meta_mut(ino).attr.size = stored.max(size);
         }
         self.settle(&[ino])

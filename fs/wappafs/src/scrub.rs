@@ -1,0 +1,158 @@
+//! Reading file data in order to check it.
+
+use alloc::{format, string::String, vec, vec::Vec};
+use core::ops::ControlFlow::{Break, Continue};
+use core::ops::Range;
+
+use wappa::{Checksum, Context, Errno, Ino, Result, Scrubbed, Span};
+use wappa_store::{Key, Need, Transaction, Tree};
+
+use crate::format::{BLOCK_BYTES, Backing, Checksums, Entry, MAX_INO, keys_from, kind};
+use crate::volume::Volume;
+
+/// How much is read at a time: the largest allocation that cannot fail in the kernel. It divides
+/// the blocks of an item of checksums.
+const READ_BLOCKS: u64 = 32;
+/// One step of a scrub makes about this many reads.
+const STEP_READS: usize = 64;
+/// A search for the next extent gives up after this many other items, to keep a step short.
+const SEARCH_ITEMS: usize = 1024;
+/// A search for a file's name gives up after this many entries.
+const NAME_SEARCH_ENTRIES: usize = 100_000;
+
+impl Volume {
+    /// Serves `scrub`. If the volume can be written, this also adds the checksums that are missing.
+    pub(crate) fn scrub_step(&self, cx: &Context, position: u128) -> Result<Scrubbed> {
+        let _progress = self.sweeper.lock();
+        let may_write = self.has_checksums()
+            && !self.sweeper.is_paused()
+            && self.store.check_writable().is_ok();
+        let (mut found, mut next) = (Scrubbed::default(), Some(Key::from_bits(position)));
+        for _ in 0..STEP_READS {
+            let has_room = found.damaged.len() + READ_BLOCKS as usize <= Scrubbed::MAX_DAMAGED;
+            let Some(from) = next.filter(|_| has_room) else { break };
+            next = match self.next_extent(from)? {
+                Some(key) if key.kind() == kind::EXTENT => {
+                    let ino = Ino(key.object());
+                    let is_begun = (from.object(), from.kind()) == (ino.0, kind::EXTENT);
+                    let blocks = if is_begun { from.index() } else { 0 }..u64::MAX;
+                    Some(match self.check_some(cx, ino, blocks, may_write, &mut found)? {
+                        Some(block) => Key::new(ino.0, kind::EXTENT, block),
+                        None => Key::new(ino.0 + 1, 0, 0),
+                    })
+                }
+                other => other,
+            };
+        }
+        found.next = next.map(Key::bits);
+        Ok(found)
+    }
+
+    /// The key of the next extent, or of the item at which the search gave up.
+    fn next_extent(&self, from: Key) -> Result<Option<Key>> {
+        let mut passed = 0;
+        self.store.scan(Tree::Durable, from..=Key::new(MAX_INO, u8::MAX, 0), |key, _| {
+            passed += 1;
+            if key.kind() == kind::EXTENT || passed > SEARCH_ITEMS {
+                Break(key)
+            } else {
+                Continue(())
+            }
+        })
+    }
+
+    /// Checks the first data in `blocks`, and returns where that ends. The caller holds the
+    /// sweeper's lock, so nobody else changes checksums while holding the inode's lock for reading.
+    #[inline(never)]
+    pub(crate) fn check_some(
+        &self,
+        cx: &Context,
+        ino: Ino,
+        blocks: Range<u64>,
+        may_write: bool,
+        found: &mut Scrubbed,
+    ) -> Result<Option<u64>> {
+        let _lock = self.locks.read(ino);
+        let mut data = None;
+        self.walk(Tree::Durable, ino, blocks.start, &mut |extent| {
+            data = Some(extent.within(blocks.clone())).filter(|it| it.backing == Backing::Written);
+            data.is_none() && extent.end() < blocks.end
+        })?;
+        let Some(data) = data.filter(|it| it.blocks() > 0) else { return Ok(None) };
+        let data = data.within(0..(data.first + 1).next_multiple_of(READ_BLOCKS));
+        let mut item = Checksums::empty(Checksums::key(ino, data.first));
+        self.load_checksums(&mut item)?;
+        let is_doubtful = self.is_doubtful(ino, data.first)?;
+
+        let mut buffer = vec![0; (data.blocks() * BLOCK_BYTES) as usize];
+        let is_read = self.device.read(data.run.start * BLOCK_BYTES, &mut buffer).is_ok();
+        let (mut is_changed, mut unchecked_bytes) = (false, 0);
+        for (index, bytes) in (0..).zip(buffer.chunks_mut(BLOCK_BYTES as usize)) {
+            let (block, address) = (data.first + index, (data.run.start + index) * BLOCK_BYTES);
+            let stored = item.get(block);
+            if !is_read && self.device.read(address, bytes).is_err() {
+                found.note_damage(ino, Span::new(block * BLOCK_BYTES, BLOCK_BYTES));
+            } else if stored.is_known() && stored.matches(bytes)
+                || self.is_overwriting(ino, block..block + 1)?
+            {
+                continue;
+            } else if stored.is_known() && !is_doubtful {
+                found.note_damage(ino, Span::new(block * BLOCK_BYTES, BLOCK_BYTES));
+            } else {
+                let covered = bytes.get(..stored.len as usize).filter(|_| stored.is_known());
+                item.set(block, Checksum::of(covered.unwrap_or(bytes)));
+                (is_changed, unchecked_bytes) = (true, unchecked_bytes + BLOCK_BYTES);
+            }
+        }
+        found.bytes += buffer.len() as u64;
+        if !(is_changed && may_write && self.replace_checksums(cx, &mut item)?) {
+            found.unchecked_bytes += unchecked_bytes;
+        }
+        Ok(Some(data.end()))
+    }
+
+    /// Stores checksums that were computed from the device. Returns whether all had room.
+    fn replace_checksums(&self, cx: &Context, item: &mut Checksums) -> Result<bool> {
+        let store = |item: &Checksums, need| {
+            let mut transaction = Transaction::new(need);
+            item.put(&mut transaction);
+            transaction.after_data();
+            self.store.apply(cx, &transaction)
+        };
+        match store(item, if item.has_grown() { Need::Growth } else { Need::Upkeep }) {
+            Err(Errno::ENOSPC) if item.has_grown() => {
+                item.undo_growth();
+                store(item, Need::Upkeep).map(|()| false)
+            }
+            outcome => outcome.map(|()| true),
+        }
+    }
+
+    /// A file, for a message: its path in the volume if that is easy to find, and its number.
+    #[cold]
+    pub(crate) fn describe_file(&self, ino: Ino) -> String {
+        match self.path_of(ino) {
+            Some(path) => format!("{:?} (inode {})", String::from_utf8_lossy(&path), ino.0),
+            None => format!("inode {}", ino.0),
+        }
+    }
+
+    /// Nothing is locked, so a rename may hide the path.
+    fn path_of(&self, mut ino: Ino) -> Option<Vec<u8>> {
+        let (mut path, mut entries) = (Vec::new(), 0);
+        while ino != Ino::ROOT {
+            let parent = self.inode(ino).ok()?.parent;
+            let name =
+                self.store.scan(Tree::Durable, keys_from(parent.0, kind::ENTRY, 0), |_, value| {
+                    entries += 1;
+                    match Entry::decode(value) {
+                        _ if entries > NAME_SEARCH_ENTRIES || path.len() > 4096 => Break(None),
+                        Some((entry, name)) if entry.ino == ino => Break(Some(name.to_vec())),
+                        _ => Continue(()),
+                    }
+                });
+            (path, ino) = ([b"/", &*name.ok()???, &path].concat(), parent);
+        }
+        Some(path)
+    }
+}

@@ -1,0 +1,141 @@
+//! The sweeper, which removes the marks of [overwrites](crate::overwrites) that are over, and
+//! computes the checksums of doubtful regions again.
+
+use core::ops::ControlFlow::Break;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::time::Duration;
+
+use wappa::sync::{Mutex, MutexGuard};
+use wappa::worker::Bell;
+use wappa::{Caller, Context, Instant, Result, Scrubbed};
+use wappa_store::{Key, Need, Transaction, Tree};
+
+use crate::format::Region;
+use crate::overwrites::Use;
+use crate::volume::Volume;
+
+/// A mark goes when its region has been idle for one to two of these. That is longer than the
+/// kernel waits between two writebacks of a busy file.
+const INTERVAL: Duration = Duration::from_secs(40);
+
+#[derive(Default)]
+pub(crate) struct Sweeper {
+    pub bell: Bell,
+    /// Whether nothing may be written in the background, as during a freeze.
+    is_paused: AtomicBool,
+    /// Is held by whoever sweeps or scrubs.
+    progress: Mutex<Progress>,
+}
+
+#[derive(Default)]
+pub(crate) struct Progress {
+    /// Where the present sweep goes on.
+    next: Option<Key>,
+    last_sweep: Option<Instant>,
+}
+
+/// Which marks a sweep removes, if no overwrite is in flight.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sweep {
+    /// Those of regions that have been idle since the last sweep.
+    Idle,
+    /// All but the doubtful ones, which would take long.
+    Quick,
+}
+
+impl Sweeper {
+    pub fn resume(&self) {
+        self.is_paused.store(false, Relaxed);
+        self.bell.ring();
+    }
+
+    /// Waits for the present step, and allows no other.
+    pub fn pause(&self) {
+        let _progress = self.lock();
+        self.is_paused.store(true, Relaxed);
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.is_paused.load(Relaxed)
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Progress> {
+        self.progress.lock()
+    }
+}
+
+impl Volume {
+    /// The worker's step: deals with one region, and returns how long the worker may sleep.
+    pub(crate) fn sweep_step(&self) -> Option<Duration> {
+        let mut progress = self.sweeper.lock();
+        if self.sweeper.is_paused() || !self.has_checksums() || self.store.check_writable().is_err()
+        {
+            return None;
+        }
+        let from = progress.next.take();
+        let region = self.next_mark(from.unwrap_or(*Region::KEYS.start())).ok().flatten();
+        let rest = progress.last_sweep.and_then(|last| INTERVAL.checked_sub(last.elapsed()));
+        match (from, region) {
+            (None, None) => None,
+            (None, Some(_)) if rest.is_some() => rest,
+            (Some(_), None) => {
+                progress.last_sweep = Some(Instant::now());
+                Some(INTERVAL)
+            }
+            (_, Some(region)) => {
+                // After a failure the mark stays, and the next sweep tries again.
+                let _ =
+                    self.sweep_region(&Context::current(Caller::default()), region, Sweep::Idle);
+                progress.next = Some(after(region));
+                Some(Duration::ZERO)
+            }
+        }
+    }
+
+    /// Deals with all regions.
+    pub(crate) fn sweep_marks(&self, cx: &Context, sweep: Sweep) -> Result<()> {
+        if !self.has_checksums() || self.store.check_writable().is_err() {
+            return Ok(());
+        }
+        let (_progress, mut from) = (self.sweeper.lock(), *Region::KEYS.start());
+        while let Some(region) = self.next_mark(from)? {
+            self.sweep_region(cx, region, sweep)?;
+            from = after(region);
+        }
+        Ok(())
+    }
+
+    fn next_mark(&self, from: Key) -> Result<Option<Region>> {
+        self.store.scan(Tree::Durable, from..=*Region::KEYS.end(), |key, _| Break(Region(key)))
+    }
+
+    fn sweep_region(&self, cx: &Context, region: Region, sweep: Sweep) -> Result<()> {
+        let ino = region.ino();
+        if self.use_of(region)?.is_some_and(|it| it.is_doubtful) {
+            if sweep == Sweep::Quick {
+                return Ok(());
+            }
+            let mut blocks = region.blocks();
+            while let Some(next) =
+                self.check_some(cx, ino, blocks.clone(), true, &mut Scrubbed::default())?
+            {
+                blocks.start = next;
+            }
+        }
+        let _lock = self.locks.write(ino);
+        let Some(used) = self.use_of(region)? else { return Ok(()) };
+        let mut transaction = Transaction::new(Need::Removal);
+        if sweep == Sweep::Idle && used.is_recent || self.is_overwriting(ino, region.blocks())? {
+            Use { is_recent: false, is_doubtful: false, ..used }.put(&mut transaction, region);
+        } else {
+            transaction.delete(Tree::Durable, region.0);
+            transaction.delete(Tree::Scratch, region.0);
+            transaction.after_data();
+        }
+        self.store.apply(cx, &transaction)
+    }
+}
+
+fn after(region: Region) -> Key {
+    Key::from_bits(region.0.bits() + 1)
+}

@@ -1,0 +1,196 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * The page cache of a file whose blocks have checksums.
+ *
+ * iomap would mark a folio up to date before it could be verified, so the host reads for itself, in
+ * whole folios. That includes the reads for writes of part of a block. iomap does the rest.
+ */
+
+#include <linux/blkdev.h>
+#include <linux/writeback.h>
+
+#include "wappa.h"
+
+static void end_readahead(struct wappa_io *io, int err)
+{
+	struct folio_iter fi;
+
+	bio_for_each_folio_all(fi, io->bio)
+		folio_end_read(fi.folio, !err);
+	bio_put(io->bio);
+}
+
+/* The VFS then reads single pages, so that damage spoils no more than its own. */
+static void cancel_readahead(struct readahead_control *control)
+{
+	struct folio *folio;
+
+	while ((folio = readahead_folio(control))) {
+		folio_get(folio);
+		generic_error_remove_folio(control->mapping, folio);
+		folio_unlock(folio);
+		folio_put(folio);
+	}
+}
+
+void wappa_checked_readahead(struct readahead_control *control)
+{
+	struct inode *inode = control->mapping->host;
+	struct folio *folio;
+
+	if (test_bit(WAPPA_DAMAGED, &wappa_i(inode)->state))
+		return cancel_readahead(control);
+	for (folio = readahead_folio(control); folio;) {
+		struct bio *bio = bio_alloc(inode->i_sb->s_bdev, bio_max_segs(readahead_count(control)),
+					    REQ_OP_READ, GFP_NOFS);
+		loff_t pos = folio_pos(folio);
+
+		while (folio && bio_add_folio(bio, folio, folio_size(folio), 0))
+			folio = readahead_folio(control);
+		wappa_io_submit(wappa_io_new(inode, bio, pos, 0, end_readahead));
+	}
+}
+
+static void note_outcome(struct wappa_io *io, int err)
+{
+	*(int *)io->owner = err;
+}
+
+/*
+ * Brings a locked folio up to date. AOP_TRUNCATED_PAGE says that it has been unlocked, and has to be
+ * looked up again.
+ */
+static int fill_folio(struct folio *folio)
+{
+	struct address_space *mapping = folio->mapping;
+	struct inode *inode = mapping->host;
+	struct wappa_io *io;
+	struct bio_vec vec;
+	struct bio bio;
+	int err;
+
+	/* Some of its blocks are newer than the device's, and only iomap knows which. */
+	if (folio_test_dirty(folio) || folio_test_writeback(folio)) {
+		folio_unlock(folio);
+		filemap_fdatawrite_range(mapping, folio_pos(folio),
+					 folio_pos(folio) + folio_size(folio) - 1);
+		folio_wait_writeback(folio);
+		return AOP_TRUNCATED_PAGE;
+	}
+	iomap_release_folio(folio, GFP_NOFS);
+	bio_init(&bio, inode->i_sb->s_bdev, &vec, 1, REQ_OP_READ);
+	bio_add_folio_nofail(&bio, folio, folio_size(folio), 0);
+	io = wappa_io_new(inode, &bio, folio_pos(folio), 0, note_outcome);
+	io->owner = &err;
+	wappa_io_run(io);
+	bio_uninit(&bio);
+	if (!err)
+		folio_mark_uptodate(folio);
+	if (err != -EIO || !folio_test_large(folio))
+		return err;
+	set_bit(WAPPA_DAMAGED, &wappa_i(inode)->state);
+	generic_error_remove_folio(mapping, folio);
+	folio_unlock(folio);
+	return AOP_TRUNCATED_PAGE;
+}
+
+int wappa_checked_read_folio(struct folio *folio)
+{
+	int err = fill_folio(folio);
+
+	if (err != AOP_TRUNCATED_PAGE)
+		folio_unlock(folio);
+	return err;
+}
+
+/* Whether a write into @folio keeps some bytes that iomap would have to fetch. */
+static bool keeps_old_bytes(const struct iomap_iter *iter, struct folio *folio, loff_t pos, size_t len)
+{
+	struct inode *inode = iter->inode;
+	loff_t end = min_t(loff_t, pos + len, folio_pos(folio) + folio_size(folio));
+
+	return !folio_test_uptodate(folio) && wappa_has_checksums(inode) &&
+	       (iter->iomap.type == IOMAP_MAPPED || iter->iomap.private == WAPPA_OVER_INLINE) &&
+	       !IS_ALIGNED(pos | end, i_blocksize(inode)) &&
+	       round_down(pos, i_blocksize(inode)) < i_size_read(inode);
+}
+
+/* Gives iomap the locked folio for a write. */
+struct folio *wappa_get_folio(struct iomap_iter *iter, loff_t pos, unsigned int len)
+{
+	for (;;) {
+		bool is_damaged = test_bit(WAPPA_DAMAGED, &wappa_i(iter->inode)->state);
+		struct folio *folio = iomap_get_folio(iter, pos, is_damaged ? 1 : len);
+		int err;
+
+		if (IS_ERR(folio) || !keeps_old_bytes(iter, folio, pos, len))
+			return folio;
+		err = fill_folio(folio);
+		if (!err)
+			return folio;
+		if (err != AOP_TRUNCATED_PAGE)
+			folio_unlock(folio);
+		folio_put(folio);
+		if (err != AOP_TRUNCATED_PAGE)
+			return ERR_PTR(err);
+	}
+}
+
+static void end_writeback(struct wappa_io *io, int err)
+{
+	iomap_finish_ioends(iomap_ioend_from_bio(io->bio), err);
+}
+
+/* Comes just before iomap submits the ioend. */
+int wappa_checked_writeback(struct iomap_ioend *ioend)
+{
+	return wappa_io_prepare(wappa_io_new(ioend->io_inode, &ioend->io_bio, ioend->io_offset,
+					     ioend->io_size, end_writeback));
+}
+
+/* Offers a file's locked first folio to be kept inline, and returns whether it is. */
+static bool offer_inline(struct inode *inode, struct folio *folio)
+{
+	struct wappa_transfer contents = { 0, folio_address(folio), i_size_read(inode) };
+	struct wappa_range_lock range;
+	bool is_kept;
+
+	if (!contents.len || contents.len > WAPPA_MAX_INLINE_BYTES || folio_test_private(folio) ||
+	    !folio_test_uptodate(folio) || folio_test_writeback(folio) ||
+	    !folio_clear_dirty_for_io(folio))
+		return false;
+	wappa_lock_range(inode, &range, 0, i_blocksize(inode), true);
+	is_kept = wappa_call(inode, WAPPA_WRITE_INLINE, &contents) > 0;
+	if (is_kept) {
+		wappa_revoke_mappings(inode);
+		wappa_stored_up_to(inode, contents.len);
+	} else {
+		folio_mark_dirty(folio);
+	}
+	wappa_unlock_range(inode, &range);
+	return is_kept;
+}
+
+/* Returns whether that has left nothing to write. */
+bool wappa_write_inline(struct address_space *mapping, struct writeback_control *wbc)
+{
+	struct folio *folio;
+	bool is_kept;
+
+	if (i_size_read(mapping->host) > WAPPA_MAX_INLINE_BYTES)
+		return false;
+	folio = filemap_lock_folio(mapping, 0);
+	if (IS_ERR(folio))
+		return false;
+	is_kept = offer_inline(mapping->host, folio);
+	/* Only a writeback takes the folio's dirty tag off. */
+	if (is_kept)
+		folio_start_writeback(folio);
+	folio_unlock(folio);
+	if (is_kept) {
+		folio_end_writeback(folio);
+		wbc->nr_to_write--;
+	}
+	folio_put(folio);
+	return !mapping_tagged(mapping, PAGECACHE_TAG_DIRTY);
+}

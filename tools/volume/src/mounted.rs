@@ -1,0 +1,76 @@
+//! The calls for tuning and scrubbing, on a mounted volume.
+
+use std::fs::File;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rustix::ioctl::{Ioctl, IoctlOutput, Opcode, ioctl};
+use wappa::host::{IOCTL_BYTES, SCRUB, TUNE, pack, unpack};
+use wappa::{Errno, Scrubbed, Tune};
+use wappa_os::mount_table::{self, Entry};
+
+/// A mount, by its top directory.
+pub struct Mounted {
+    pub entry: Entry,
+    top: File,
+}
+
+/// One of the two ioctls, with its data.
+struct Request<'a>(u32, &'a mut [u8; IOCTL_BYTES]);
+
+// SAFETY: both commands encode the size of the buffer, which the kernel reads and writes.
+unsafe impl Ioctl for Request<'_> {
+    type Output = IoctlOutput;
+    const IS_MUTATING: bool = true;
+
+    fn opcode(&self) -> Opcode {
+        self.0
+    }
+
+    fn as_ptr(&mut self) -> *mut std::ffi::c_void {
+        self.1.as_mut_ptr().cast()
+    }
+
+    unsafe fn output_from_ptr(
+        output: IoctlOutput,
+        _: *mut std::ffi::c_void,
+    ) -> rustix::io::Result<IoctlOutput> {
+        Ok(output)
+    }
+}
+
+impl Mounted {
+    /// The mount at `dir`. A directory inside one is refused, since a job affects all of it.
+    pub fn at(dir: &Path) -> Result<Mounted> {
+        let (entry, path) = mount_table::holding(dir)?;
+        let (shown, top) = (dir.display(), entry.dir.display());
+        ensure!(path == entry.dir, "{shown} is no mount point; it lies in the mount at {top}");
+        let top = File::open(&path).with_context(|| format!("cannot open {shown}"))?;
+        Ok(Mounted { entry, top })
+    }
+
+    pub fn tune(&self, how: &Tune) -> wappa::Result<bool> {
+        let data = &mut [0; IOCTL_BYTES];
+        pack(how, data).map_err(|_| Errno::EINVAL)?;
+        Ok(self.call(TUNE, data)? != 0)
+    }
+
+    pub fn scrub(&self, position: u128) -> wappa::Result<Scrubbed> {
+        let data = &mut [0; IOCTL_BYTES];
+        pack(&position, data)?;
+        self.call(SCRUB, data)?;
+        unpack(data)
+    }
+
+    /// How much the volume holds, which is a little more than its files' data.
+    pub fn used_bytes(&self) -> u64 {
+        let stats = rustix::fs::fstatvfs(&self.top);
+        stats.map_or(0, |it| it.f_blocks.saturating_sub(it.f_bfree) * it.f_frsize)
+    }
+
+    fn call(&self, command: u32, data: &mut [u8; IOCTL_BYTES]) -> wappa::Result<IoctlOutput> {
+        // SAFETY: `Request` describes the command. Another file system does not know its number.
+        unsafe { ioctl(&self.top, Request(command, data)) }
+            .map_err(|errno| Errno::new(errno.raw_os_error()))
+    }
+}
