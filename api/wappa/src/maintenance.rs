@@ -10,7 +10,7 @@ use crate::{Context, Errno, FileSystem, Ino, Result, Span};
 
 /// The size of the ioctls' data: four bytes of length, and then an encoded message.
 pub const IOCTL_BYTES: usize = 4096;
-/// Takes a [`Tune`], and returns 1 if the format has changed. `wappa.ko` knows this number too.
+/// Takes a [`Tune`], and returns 1 if the format has changed. `wappa.ko` knows both numbers too.
 pub const TUNE: u32 = read_write_command(0x58);
 /// Takes a position, and gives a [`Scrubbed`].
 pub const SCRUB: u32 = read_write_command(0x59);

@@ -9,8 +9,8 @@ use crate::change::{Key, field, key, split};
 use crate::{disk::BLOCK_BYTES, draft::Draft};
 
 pub const CHECKSUMS: u8 = 96;
-/// The first key of the items that mark regions in which data is being overwritten.
-pub const FIRST_MARK: Key = key(Ino(1 << 57), 0, 0);
+/// The first key of the write intents, which name the regions in which data is being overwritten.
+pub const FIRST_INTENT: Key = key(Ino(1 << 57), 0, 0);
 const ITEM_BLOCKS: u64 = 64;
 const REGION_BLOCKS: u64 = 4096;
 const SLOT_BYTES: usize = 6;
@@ -45,9 +45,9 @@ impl Draft<'_> {
         Ok(())
     }
 
-    /// Every mark is an earlier server's, and so excuses a mismatch.
+    /// Every intent is an earlier server's, and so excuses a mismatch.
     pub fn mismatch(&self, ino: Ino, offset: u64) -> Result<()> {
-        if self.get(FIRST_MARK + key(ino, 0, offset / BLOCK_BYTES / REGION_BLOCKS))?.is_some() {
+        if self.get(FIRST_INTENT + key(ino, 0, offset / BLOCK_BYTES / REGION_BLOCKS))?.is_some() {
             return Ok(());
         }
         wappa::log::error!("shadow: inode {} is damaged at byte {offset}", ino.0);

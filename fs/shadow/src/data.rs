@@ -262,7 +262,7 @@ impl Draft<'_> {
         self.finish_truncation(ino, span.end())?;
         let whole = self.extent_at(ino, blocks.start)?;
         let old = whole.part(blocks.start, blocks.end.min(whole.end));
-        // An overwrite in place would need a durable mark, and the shadow cannot commit.
+        // An overwrite in place would need a durable intent, and the shadow cannot commit.
         let may_move = match self.placer.recorded {
             Some(_) => self.placer.has_moved_data,
             None => self.room().is_ok() || self.placer.placed.contains_key(&(ino, old.start)),

@@ -13,13 +13,13 @@ use wappa::{Backlog, CompletedCall, Context, FileSystem, Ino, Result, Span};
 
 use crate::Shadow;
 use crate::change::{FIRST_PRIVATE_KEY, Key, Run, Transaction, split};
-use crate::checksums::{CHECKSUMS, FIRST_MARK};
+use crate::checksums::{CHECKSUMS, FIRST_INTENT};
 use crate::inode::{HINT, INODE, Inode};
 use crate::space::Placer;
 
 /// The keys that a call's arguments decide. The backlog has no data, and so no checksums.
 fn judged_keys(transaction: &Transaction) -> impl Iterator<Item = Key> {
-    let keys = transaction.items.range(HINT + 1..FIRST_MARK).map(|(&key, _)| key);
+    let keys = transaction.items.range(HINT + 1..FIRST_INTENT).map(|(&key, _)| key);
     keys.filter(|&key| split(key).1 != CHECKSUMS)
 }
 

@@ -92,6 +92,9 @@ impl Volume {
         }
         self.apply(cx, &mut transaction)?;
         *stored = inode;
+        if filled.is_none() {
+            self.end_overwrite(ino, blocks.start..end);
+        }
         if reserved > 0 {
             self.store.unreserve(reserved);
         }
@@ -110,10 +113,8 @@ impl Volume {
     ) -> Result<()> {
         let blocks = data.first..data.end();
         let covers_the_same = self.put_checksums(transaction, ino, blocks.clone(), checksums)?;
-        if data.backing == Backing::Written
-            && self.end_overwrite(transaction, ino, blocks.clone())?
-        {
-            // The region is marked, so either contents will do, unless the old ones would then
+        if data.backing == Backing::Written && self.is_overwriting(ino, blocks.clone()) {
+            // The region has an intent, so either contents will do, unless the old ones would then
             // show bytes that were not part of the file.
             if is_last || !covers_the_same {
                 transaction.after_data();

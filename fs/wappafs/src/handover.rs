@@ -1,5 +1,6 @@
 //! Upgrades. The store carries nearly everything.
 
+use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use wappa_store::Store;
 use crate::extents::Overwrite;
 use crate::format::SCHEMA;
 use crate::numbers::Numbers;
+use crate::overwrites::Intent;
 use crate::volume::Volume;
 
 #[derive(Serialize, Deserialize)]
@@ -43,11 +45,11 @@ impl State for Unfinished {
 struct Checked {
     is_sweeper_paused: bool,
     checksum_errors: u64,
+    intents: Vec<(u128, Intent)>,
 }
 
 impl State for Checked {
     const NAME: &str = "wappafs-checksums";
-    /// This also counts changes to the scratch items of overwrites.
     const VERSION: u32 = 1;
 }
 
@@ -65,8 +67,11 @@ impl Volume {
         }
         if self.has_checksums() {
             let checksum_errors = self.checksum_errors.load(Relaxed);
-            handover
-                .put(&Checked { is_sweeper_paused: self.sweeper.is_paused(), checksum_errors })?;
+            handover.put(&Checked {
+                is_sweeper_paused: self.sweeper.is_paused(),
+                checksum_errors,
+                intents: self.intents.save(),
+            })?;
         }
         self.store.hand_over(handover)
     }
@@ -81,7 +86,8 @@ impl Volume {
             fs.may_have_excess.store(takeover.get::<Unfinished>()?.may_have_excess, Relaxed);
         }
         if takeover.has::<Checked>() {
-            let Checked { is_sweeper_paused, checksum_errors } = takeover.get()?;
+            let Checked { is_sweeper_paused, checksum_errors, intents } = takeover.get()?;
+            fs.intents.restore(intents);
             fs.checksum_errors.store(checksum_errors, Relaxed);
             if is_sweeper_paused {
                 fs.sweeper.pause();

@@ -1,54 +1,97 @@
 //! Overwrites in place, after which a power cut can leave a block and its checksum of different ages.
 //!
-//! So before the first overwrite in a [`Region`], an item that *marks* the region is made durable.
-//! Later overwrites there cost no commit. The [sweeper](crate::sweeper) removes the mark once the
-//! region is idle.
+//! So before the first overwrite in a [`Region`], an item called a *write intent* is made durable
+//! for it. Later overwrites there cost no transaction. The [sweeper](crate::sweeper) removes the
+//! intent once the region is idle.
 //!
-//! A mark that an earlier instance left makes its region *doubtful*: a mismatch there proves no
-//! damage, until the sweeper has computed the checksums again.
-//!
-//! The scratch tree has the [`Use`] of each mark that this instance relies on. It also has the
-//! overwrites that are in flight, as extents under a number that no inode has.
+//! An intent that a crash has left makes its region *doubtful*: a mismatch there proves no damage,
+//! until the sweeper has computed the checksums again.
 
+use alloc::{boxed::Box, collections::BTreeMap, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
+use serde::{Deserialize, Serialize};
+use wappa::guard::Guarded;
+use wappa::sync::{Mutex, MutexGuard};
 use wappa::{Checksum, Context, Errno, Ino, Result, Span, log};
-use wappa_store::{Need, Transaction, Tree};
+use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::checksums::block_name;
 use crate::data::touched;
-use crate::format::{BLOCK_BYTES, FileExtent, MAX_FILE_BLOCKS, MAX_INO, Region};
+use crate::format::{BLOCK_BYTES, MAX_FILE_BLOCKS, MAX_INO, Region};
 use crate::volume::Volume;
 
-/// The number under which a file's overwrites in flight lie.
-fn overwrites_of(ino: Ino) -> Ino {
-    Ino(ino.0 + 3 * (MAX_INO + 1))
-}
+const SHARDS: u64 = 61;
 
-/// What this instance knows of a marked region.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Use {
-    /// Whether the mark is known to be durable.
-    pub is_durable: bool,
+/// What this mount knows of a write intent that it relies on.
+#[derive(Clone, Default, Hash, Serialize, Deserialize)]
+pub(crate) struct Intent {
+    is_durable: bool,
     /// Whether there was an overwrite since the sweeper last came by.
     pub is_recent: bool,
     pub is_doubtful: bool,
+    /// A bit for each block of the region that is being overwritten. A completion that fails leaves
+    /// its bits set.
+    in_flight: [u128; 32],
 }
 
-impl Use {
-    /// That of a mark which an earlier instance has left.
-    const INHERITED: Use = Use { is_durable: false, is_recent: false, is_doubtful: true };
-
-    pub fn put(self, transaction: &mut Transaction, region: Region) {
-        let flags = [self.is_durable, self.is_recent, self.is_doubtful];
-        transaction.put(Tree::Scratch, region.0, &flags.map(u8::from));
+impl Intent {
+    pub fn is_busy(&self) -> bool {
+        self.in_flight != [0; 32]
     }
 
-    fn decode(value: &[u8]) -> Use {
-        let is_set = |index| value.get(index) == Some(&1);
-        Use { is_durable: is_set(0), is_recent: is_set(1), is_doubtful: is_set(2) }
+    fn is_in_flight(&self, block: u64) -> bool {
+        self.in_flight[block as usize / 128 % 32] >> (block % 128) & 1 == 1
     }
+
+    fn set_in_flight(&mut self, blocks: Range<u64>, value: bool) {
+        for block in blocks {
+            let differs = self.is_in_flight(block) != value;
+            self.in_flight[block as usize / 128 % 32] ^= u128::from(differs) << (block % 128);
+        }
+    }
+}
+
+pub(crate) type Shard = BTreeMap<Key, Box<Guarded<Intent>>>;
+
+/// The intents in use, by key. A shard's lock is taken after an inode's, and is held while an
+/// intent's item is put or deleted.
+pub(crate) struct Intents(Box<[Mutex<Shard>]>);
+
+impl Intents {
+    pub fn new() -> Intents {
+        Intents((0..SHARDS).map(|_| Mutex::default()).collect())
+    }
+
+    pub fn lock(&self, region: Region) -> MutexGuard<'_, Shard> {
+        self.0[((region.ino().0 + region.0.index()) % SHARDS) as usize].lock()
+    }
+
+    pub fn save(&self) -> Vec<(u128, Intent)> {
+        let mut all = Vec::new();
+        for shard in &self.0 {
+            all.extend(shard.lock().iter().map(|(key, it)| (key.bits(), Intent::clone(it))));
+        }
+        all
+    }
+
+    pub fn restore(&self, saved: Vec<(u128, Intent)>) {
+        for (key, intent) in saved {
+            let key = Key::from_bits(key);
+            self.lock(Region(key)).insert(key, Box::new(Guarded::new(intent)));
+        }
+    }
+}
+
+/// Each region that `blocks` touch, with its part of them.
+fn by_region(ino: Ino, mut blocks: Range<u64>) -> impl Iterator<Item = (Region, Range<u64>)> {
+    core::iter::from_fn(move || {
+        let region = Region::of(ino, blocks.start);
+        let part = blocks.start..blocks.end.min(region.blocks().end);
+        blocks.start = part.end;
+        (!part.is_empty()).then_some((region, part))
+    })
 }
 
 impl Volume {
@@ -58,101 +101,80 @@ impl Volume {
         if !self.has_checksums() || ino.0 > MAX_INO || blocks.end > MAX_FILE_BLOCKS {
             return Ok(());
         }
-        let mut first = blocks.start;
-        while first < blocks.end {
-            let region = Region::of(ino, first);
-            let part = first..blocks.end.min(region.blocks().end);
-            first = part.end;
-            if !self.mark(cx, region, part)? {
+        self.store.check_writable()?;
+        for (region, part) in by_region(ino, blocks.clone()) {
+            if !self.intend(cx, region, part)? {
                 self.store.sync()?;
-                self.note_durable(cx, region)?;
+                if let Some(intent) = self.intents.lock(region).get_mut(&region.0) {
+                    intent.change(|it| it.is_durable = true);
+                }
             }
         }
         self.store
             .prepare_overwrite(block_name(ino, blocks.start)..=block_name(ino, blocks.end - 1))
     }
 
-    /// Notes an overwrite of `blocks`, and returns whether its region's mark is durable.
-    fn mark(&self, cx: &Context, region: Region, blocks: Range<u64>) -> Result<bool> {
-        let ino = region.ino();
-        let _lock = self.locks.write(ino);
-        let mut transaction = Transaction::new(Need::Upkeep);
-        let before = self.use_of(region)?;
-        let now = Use {
-            is_recent: true,
-            ..before.unwrap_or(Use { is_doubtful: false, ..Use::INHERITED })
-        };
-        if before.is_none() {
-            transaction.put(Tree::Durable, region.0, &[]);
-        }
-        if before != Some(now) {
-            now.put(&mut transaction, region);
-        }
-        // A completion that failed has left its extent behind.
-        while !self.cut_some(&mut transaction, Tree::Scratch, overwrites_of(ino), blocks.clone())?.1
-        {
-            self.store
-                .apply(cx, &core::mem::replace(&mut transaction, Transaction::new(Need::Upkeep)))?;
-        }
-        FileExtent::reservation(blocks.start, blocks.end - blocks.start)
-            .put(&mut transaction, overwrites_of(ino));
-        self.store.apply(cx, &transaction)?;
-        if !now.is_durable {
+    /// Notes an overwrite of `blocks`, and returns whether its region's intent is durable.
+    fn intend(&self, cx: &Context, region: Region, blocks: Range<u64>) -> Result<bool> {
+        let mut shard = self.intents.lock(region);
+        if !shard.contains_key(&region.0) {
+            let is_doubtful = self.has_intent(region)?;
+            if !is_doubtful {
+                let mut transaction = Transaction::new(Need::Upkeep);
+                transaction.put(Tree::Durable, region.0, &[]);
+                self.store.apply(cx, &transaction)?;
+            }
+            shard.insert(
+                region.0,
+                Box::new(Guarded::new(Intent { is_doubtful, ..Intent::default() })),
+            );
             self.sweeper.resume();
         }
-        Ok(now.is_durable)
+        Ok(shard.get_mut(&region.0).is_some_and(|intent| {
+            intent.change(|it| {
+                it.set_in_flight(blocks, true);
+                it.is_recent = true;
+                it.is_durable
+            })
+        }))
     }
 
-    fn note_durable(&self, cx: &Context, region: Region) -> Result<()> {
-        let _lock = self.locks.write(region.ino());
-        let mut transaction = Transaction::new(Need::Upkeep);
-        if let Some(before) = self.use_of(region)? {
-            Use { is_durable: true, ..before }.put(&mut transaction, region);
+    fn has_intent(&self, region: Region) -> Result<bool> {
+        Ok(self.store.get(Tree::Durable, region.0, |_| ())?.is_some())
+    }
+
+    /// Notes that the checksums of `blocks` are up to date again.
+    pub(crate) fn end_overwrite(&self, ino: Ino, blocks: Range<u64>) {
+        for (region, part) in by_region(ino, blocks) {
+            if let Some(intent) = self.intents.lock(region).get_mut(&region.0) {
+                intent.change(|it| it.set_in_flight(part, false));
+            }
         }
-        self.store.apply(cx, &transaction)
     }
 
-    /// The region's use, if it is marked. The caller holds the inode's lock.
-    pub(crate) fn use_of(&self, region: Region) -> Result<Option<Use>> {
-        match self.store.get(Tree::Scratch, region.0, Use::decode)? {
-            None => self.store.get(Tree::Durable, region.0, |_| Use::INHERITED),
-            known => Ok(known),
-        }
-    }
-
-    /// Ends the overwrites in `blocks`, and returns whether there were any.
-    pub(crate) fn end_overwrite(
-        &self,
-        transaction: &mut Transaction,
-        ino: Ino,
-        blocks: Range<u64>,
-    ) -> Result<bool> {
-        Ok(!self.cut_some(transaction, Tree::Scratch, overwrites_of(ino), blocks)?.0.is_empty())
-    }
-
-    /// Hears that a write to `blocks` has failed. If it was an overwrite, nobody knows what they
-    /// hold. The caller holds the inode's lock.
+    /// Hears that a write to `blocks` has failed. Nobody knows what the overwritten ones hold. The
+    /// caller holds the inode's lock.
     #[cold]
     pub(crate) fn fail_overwrite(&self, cx: &Context, ino: Ino, blocks: Range<u64>) -> Result<()> {
-        let mut transaction = Transaction::new(Need::Upkeep);
-        let (ended, _) =
-            self.cut_some(&mut transaction, Tree::Scratch, overwrites_of(ino), blocks)?;
-        ended.iter().try_for_each(|it| self.drop_checksums(cx, ino, it.first..it.end()))?;
-        self.store.apply(cx, &transaction)
+        if self.is_overwriting(ino, blocks.clone()) {
+            self.drop_checksums(cx, ino, blocks.clone())?;
+            self.end_overwrite(ino, blocks);
+        }
+        Ok(())
     }
 
-    /// Whether an overwrite is in flight in `blocks`. The caller holds the inode's lock.
-    pub(crate) fn is_overwriting(&self, ino: Ino, blocks: Range<u64>) -> Result<bool> {
-        let mut is_any = false;
-        self.walk(Tree::Scratch, overwrites_of(ino), blocks.start, &mut |extent| {
-            is_any = extent.first < blocks.end;
-            false
-        })?;
-        Ok(is_any)
+    /// Whether an overwrite is in flight in `blocks`. None ends while the inode is locked.
+    pub(crate) fn is_overwriting(&self, ino: Ino, blocks: Range<u64>) -> bool {
+        by_region(ino, blocks).any(|(region, mut part)| {
+            let shard = self.intents.lock(region);
+            let intent = shard.get(&region.0).map(|it| &***it);
+            intent.is_some_and(|it| part.any(|block| it.is_in_flight(block)))
+        })
     }
 
-    pub(crate) fn is_doubtful(&self, ino: Ino, block: u64) -> Result<bool> {
-        Ok(self.use_of(Region::of(ino, block))?.is_some_and(|it| it.is_doubtful))
+    pub(crate) fn is_doubtful(&self, region: Region) -> Result<bool> {
+        let shard = self.intents.lock(region);
+        shard.get(&region.0).map_or_else(|| self.has_intent(region), |it| Ok(it.is_doubtful))
     }
 
     /// Serves `mismatch`.
@@ -161,11 +183,10 @@ impl Volume {
         let (block, mut stored) = (offset / BLOCK_BYTES, [Checksum::default()]);
         let is_excused = {
             let _lock = self.locks.read(ino);
-            // The sweeper may have corrected the checksum since the host asked for it.
+            // The sweeper corrects the checksums first, and only then ends the doubt.
+            let is_doubtful = self.is_doubtful(Region::of(ino, block))?;
             self.read_checksums(ino, offset, &mut stored)?;
-            stored == [found]
-                || self.is_doubtful(ino, block)?
-                || self.is_overwriting(ino, block..block + 1)?
+            is_doubtful || stored == [found] || self.is_overwriting(ino, block..block + 1)
         };
         if is_excused {
             return Ok(());

@@ -88,7 +88,9 @@ impl Volume {
         match around.at {
             Some(lease) if lease.backing == Backing::Zeroed => {
                 let end = lease.end().min(extent.end()).min(size.div_ceil(BLOCK_BYTES));
-                blocks = lease.first.max(extent.first)..end;
+                // The zeros must not take the place of inline data.
+                let spares_first = written.first > 0 && self.inline_bytes(ino)? > 0;
+                blocks = lease.first.max(extent.first).max(spares_first.into())..end;
                 // The zeros have no checksums by which a commit could expect them.
                 transaction.after_data();
                 *position = self.position(ino, blocks.start, Overwrite::InPlace)?;

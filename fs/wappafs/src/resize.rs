@@ -124,16 +124,16 @@ impl Volume {
             !had_data && extent.end() < blocks.end
         })?;
         self.drop_checksums(cx, ino, blocks.clone())?;
-        self.fill(cx, inode, blocks.clone(), |backing| backing == Backing::Written)?;
+        let outcome = self.fill(cx, inode, blocks.clone(), |backing| backing == Backing::Written);
         if had_data && self.has_checksums() {
             // The next write to these blocks comes unannounced. By then no durable checksum may
-            // describe them.
+            // describe them, even if only a part was zeroed.
             self.store.prepare_overwrite(
                 block_name(ino, blocks.start)..=block_name(ino, blocks.end - 1),
             )?;
             self.store.sync()?;
         }
-        Ok(())
+        outcome
     }
 
     #[inline(never)]

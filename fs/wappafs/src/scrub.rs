@@ -7,7 +7,7 @@ use core::ops::Range;
 use wappa::{Checksum, Context, Errno, Ino, Result, Scrubbed, Span};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::format::{BLOCK_BYTES, Backing, Checksums, Entry, MAX_INO, keys_from, kind};
+use crate::format::{BLOCK_BYTES, Backing, Checksums, Entry, MAX_INO, Region, keys_from, kind};
 use crate::volume::Volume;
 
 /// How much is read at a time: the largest allocation that cannot fail in the kernel. It divides
@@ -82,7 +82,7 @@ impl Volume {
         let data = data.within(0..(data.first + 1).next_multiple_of(READ_BLOCKS));
         let mut item = Checksums::empty(Checksums::key(ino, data.first));
         self.load_checksums(&mut item)?;
-        let is_doubtful = self.is_doubtful(ino, data.first)?;
+        let is_doubtful = self.is_doubtful(Region::of(ino, data.first))?;
 
         let mut buffer = vec![0; (data.blocks() * BLOCK_BYTES) as usize];
         let is_read = self.device.read(data.run.start * BLOCK_BYTES, &mut buffer).is_ok();
@@ -93,7 +93,7 @@ impl Volume {
             if !is_read && self.device.read(address, bytes).is_err() {
                 found.note_damage(ino, Span::new(block * BLOCK_BYTES, BLOCK_BYTES));
             } else if stored.is_known() && stored.matches(bytes)
-                || self.is_overwriting(ino, block..block + 1)?
+                || self.is_overwriting(ino, block..block + 1)
             {
                 continue;
             } else if stored.is_known() && !is_doubtful {

@@ -1,6 +1,7 @@
-//! The sweeper, which removes the marks of [overwrites](crate::overwrites) that are over, and
+//! The sweeper, which removes the intents of [overwrites](crate::overwrites) that are over, and
 //! computes the checksums of doubtful regions again.
 
+use core::mem;
 use core::ops::ControlFlow::Break;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use core::time::Duration;
@@ -10,11 +11,11 @@ use wappa::worker::Bell;
 use wappa::{Caller, Context, Instant, Result, Scrubbed};
 use wappa_store::{Key, Need, Transaction, Tree};
 
+use crate::data::touched;
 use crate::format::Region;
-use crate::overwrites::Use;
 use crate::volume::Volume;
 
-/// A mark goes when its region has been idle for one to two of these. That is longer than the
+/// An intent goes when its region has been idle for one to two of these. That is longer than the
 /// kernel waits between two writebacks of a busy file.
 const INTERVAL: Duration = Duration::from_secs(40);
 
@@ -34,7 +35,7 @@ pub(crate) struct Progress {
     last_sweep: Option<Instant>,
 }
 
-/// Which marks a sweep removes, if no overwrite is in flight.
+/// Which intents a sweep removes, if no overwrite is in flight.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Sweep {
     /// Those of regions that have been idle since the last sweep.
@@ -73,7 +74,7 @@ impl Volume {
             return None;
         }
         let from = progress.next.take();
-        let region = self.next_mark(from.unwrap_or(*Region::KEYS.start())).ok().flatten();
+        let region = self.next_intent(from.unwrap_or(*Region::KEYS.start())).ok().flatten();
         let rest = progress.last_sweep.and_then(|last| INTERVAL.checked_sub(last.elapsed()));
         match (from, region) {
             (None, None) => None,
@@ -83,7 +84,7 @@ impl Volume {
                 Some(INTERVAL)
             }
             (_, Some(region)) => {
-                // After a failure the mark stays, and the next sweep tries again.
+                // After a failure the intent stays, and the next sweep tries again.
                 let _ =
                     self.sweep_region(&Context::current(Caller::default()), region, Sweep::Idle);
                 progress.next = Some(after(region));
@@ -93,46 +94,55 @@ impl Volume {
     }
 
     /// Deals with all regions.
-    pub(crate) fn sweep_marks(&self, cx: &Context, sweep: Sweep) -> Result<()> {
+    pub(crate) fn sweep_intents(&self, cx: &Context, sweep: Sweep) -> Result<()> {
         if !self.has_checksums() || self.store.check_writable().is_err() {
             return Ok(());
         }
         let (_progress, mut from) = (self.sweeper.lock(), *Region::KEYS.start());
-        while let Some(region) = self.next_mark(from)? {
+        while let Some(region) = self.next_intent(from)? {
             self.sweep_region(cx, region, sweep)?;
             from = after(region);
         }
         Ok(())
     }
 
-    fn next_mark(&self, from: Key) -> Result<Option<Region>> {
+    fn next_intent(&self, from: Key) -> Result<Option<Region>> {
         self.store.scan(Tree::Durable, from..=*Region::KEYS.end(), |key, _| Break(Region(key)))
     }
 
     fn sweep_region(&self, cx: &Context, region: Region, sweep: Sweep) -> Result<()> {
-        let ino = region.ino();
-        if self.use_of(region)?.is_some_and(|it| it.is_doubtful) {
+        if self.is_doubtful(region)? {
             if sweep == Sweep::Quick {
                 return Ok(());
             }
-            let mut blocks = region.blocks();
-            while let Some(next) =
-                self.check_some(cx, ino, blocks.clone(), true, &mut Scrubbed::default())?
-            {
-                blocks.start = next;
-            }
+            self.recompute(cx, region)?;
         }
-        let _lock = self.locks.write(ino);
-        let Some(used) = self.use_of(region)? else { return Ok(()) };
-        let mut transaction = Transaction::new(Need::Removal);
-        if sweep == Sweep::Idle && used.is_recent || self.is_overwriting(ino, region.blocks())? {
-            Use { is_recent: false, is_doubtful: false, ..used }.put(&mut transaction, region);
-        } else {
+        let mut shard = self.intents.lock(region);
+        let is_needed = shard.get_mut(&region.0).is_some_and(|intent| {
+            intent.change(|it| {
+                it.is_doubtful = false;
+                mem::take(&mut it.is_recent) && sweep == Sweep::Idle || it.is_busy()
+            })
+        });
+        if !is_needed {
+            let mut transaction = Transaction::new(Need::Removal);
             transaction.delete(Tree::Durable, region.0);
-            transaction.delete(Tree::Scratch, region.0);
             transaction.after_data();
+            self.store.apply(cx, &transaction)?;
+            shard.remove(&region.0);
         }
-        self.store.apply(cx, &transaction)
+        Ok(())
+    }
+
+    /// Makes a doubtful region's checksums agree with the device.
+    fn recompute(&self, cx: &Context, region: Region) -> Result<()> {
+        let (ino, mut blocks, mut found) = (region.ino(), region.blocks(), Scrubbed::default());
+        while let Some(next) = self.check_some(cx, ino, blocks.clone(), true, &mut found)? {
+            blocks.start = next;
+        }
+        // These could not be read, which may pass.
+        let _lock = self.locks.write(ino);
+        found.damaged.iter().try_for_each(|&(_, span)| self.drop_checksums(cx, ino, touched(span)))
     }
 }
 

@@ -19,6 +19,7 @@ use crate::format::{
 };
 use crate::locks::InodeLocks;
 use crate::numbers::Numbers;
+use crate::overwrites::Intents;
 use crate::sweeper::{Sweep, Sweeper};
 
 const DEFAULT_COMMIT_SECONDS: u32 = 5;
@@ -43,6 +44,7 @@ pub(crate) struct Volume {
     /// Whether the host can serve such a volume.
     host_has_checksums: bool,
     pub(crate) checksum_errors: AtomicU64,
+    pub(crate) intents: Intents,
     pub(crate) sweeper: Sweeper,
 }
 
@@ -108,7 +110,7 @@ impl Volume {
         fs.may_have_excess.store(fs.first_orphan(Ino(0)) != Ok(None), Relaxed);
         fs.configure(cx, mount.read_only, &mount.options)?;
         if !mount.background {
-            fs.sweep_marks(cx, Sweep::Idle)?;
+            fs.sweep_intents(cx, Sweep::Idle)?;
         }
         Ok(fs)
     }
@@ -156,6 +158,7 @@ impl Volume {
             has_checksums: Flag::new(has_checksums),
             host_has_checksums: mount.checksums,
             checksum_errors: 0.into(),
+            intents: Intents::new(),
             sweeper: Sweeper::default(),
         })
     }
@@ -205,8 +208,8 @@ impl Volume {
 
     fn quiesce(&self, cx: &Context) {
         self.sweeper.pause();
-        // A mark that stays only makes the next mount read its region.
-        let _ = self.sweep_marks(cx, Sweep::Quick);
+        // An intent that stays only makes the next mount read its region.
+        let _ = self.sweep_intents(cx, Sweep::Quick);
     }
 
     /// Serves `tune`. Version 1 is version 2 without some items, so converting changes none.

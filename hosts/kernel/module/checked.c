@@ -300,13 +300,18 @@ void wappa_io_submit(struct wappa_io *io)
 		submit_bio(io->bio);
 }
 
-/* The same, but it waits and calls the io's done itself, which saves waking a worker. */
+/* Ends an I/O that has a waiter, on this thread. That saves waking a worker. */
+void wappa_io_wait(struct wappa_io *io)
+{
+	wait_for_completion_io(io->waiter);
+	finish(io);
+}
+
 void wappa_io_run(struct wappa_io *io)
 {
 	DECLARE_COMPLETION_ONSTACK(ended);
 
 	io->waiter = &ended;
 	wappa_io_submit(io);
-	wait_for_completion_io(&ended);
-	finish(io);
+	wappa_io_wait(io);
 }

@@ -136,6 +136,13 @@ struct folio *wappa_get_folio(struct iomap_iter *iter, loff_t pos, unsigned int 
 	}
 }
 
+/* A thread that is about to wait for the file's data, and so can end the last write itself. */
+struct wappa_syncer {
+	struct task_struct *task;
+	struct wappa_io *last;
+	struct completion ended;
+};
+
 static void end_writeback(struct wappa_io *io, int err)
 {
 	iomap_finish_ioends(iomap_ioend_from_bio(io->bio), err);
@@ -144,8 +151,20 @@ static void end_writeback(struct wappa_io *io, int err)
 /* Comes just before iomap submits the ioend. */
 int wappa_checked_writeback(struct iomap_ioend *ioend)
 {
-	return wappa_io_prepare(wappa_io_new(ioend->io_inode, &ioend->io_bio, ioend->io_offset,
-					     ioend->io_size, end_writeback));
+	struct inode *inode = ioend->io_inode;
+	struct wappa_inode *wi = wappa_i(inode);
+	struct wappa_io *io = wappa_io_new(inode, &ioend->io_bio, ioend->io_offset, ioend->io_size,
+					   end_writeback);
+
+	/* Nothing follows the file's end, so the syncer cannot block before it has ended this. */
+	if (READ_ONCE(wi->syncer) && io->pos + io->len >= i_size_read(inode)) {
+		guard(spinlock_irqsave)(&wi->io_lock);
+		if (wi->syncer && wi->syncer->task == current && !wi->syncer->last) {
+			wi->syncer->last = io;
+			io->waiter = &wi->syncer->ended;
+		}
+	}
+	return wappa_io_prepare(io);
 }
 
 /* Offers a file's locked first folio to be kept inline, and returns whether it is. */
@@ -172,7 +191,7 @@ static bool offer_inline(struct inode *inode, struct folio *folio)
 }
 
 /* Returns whether that has left nothing to write. */
-bool wappa_write_inline(struct address_space *mapping, struct writeback_control *wbc)
+static bool write_inline(struct address_space *mapping, struct writeback_control *wbc)
 {
 	struct folio *folio;
 	bool is_kept;
@@ -193,4 +212,32 @@ bool wappa_write_inline(struct address_space *mapping, struct writeback_control 
 	}
 	folio_put(folio);
 	return !mapping_tagged(mapping, PAGECACHE_TAG_DIRTY);
+}
+
+static bool replace_syncer(struct wappa_inode *wi, struct wappa_syncer *old, struct wappa_syncer *new)
+{
+	guard(spinlock_irqsave)(&wi->io_lock);
+	if (wi->syncer != old)
+		return false;
+	wi->syncer = new;
+	return true;
+}
+
+int wappa_checked_writepages(struct address_space *mapping, struct writeback_control *wbc)
+{
+	struct wappa_syncer syncer = { .task = current };
+	struct wappa_inode *wi = wappa_i(mapping->host);
+	int err;
+
+	if (write_inline(mapping, wbc))
+		return 0;
+	init_completion(&syncer.ended);
+	/* sync(2) starts the writes of all files before it waits for any. */
+	if (wbc->sync_mode != WB_SYNC_ALL || wbc->for_sync || !replace_syncer(wi, NULL, &syncer))
+		return compat_writepages(mapping, wbc);
+	err = compat_writepages(mapping, wbc);
+	replace_syncer(wi, &syncer, NULL);
+	if (syncer.last)
+		wappa_io_wait(syncer.last);
+	return err;
 }

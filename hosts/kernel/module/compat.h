@@ -84,7 +84,10 @@ static inline ssize_t compat_writeback_range(struct iomap_writepage_ctx *wpc, st
 
 static inline int compat_writeback_submit(struct iomap_writepage_ctx *wpc, int err)
 {
-	return iomap_ioend_writeback_submit(wpc, wappa_prepare_ioend(wpc->wb_ctx, err));
+	err = iomap_ioend_writeback_submit(wpc, wappa_prepare_ioend(wpc->wb_ctx, err));
+	/* After a failure, iomap would go on adding to the ioend that has just ended. */
+	wpc->wb_ctx = NULL;
+	return err;
 }
 
 static inline int compat_writepages(struct address_space *mapping, struct writeback_control *wbc)

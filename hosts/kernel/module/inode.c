@@ -51,6 +51,7 @@ struct inode *wappa_alloc_inode(struct super_block *sb)
 	atomic_set(&wi->revocations, 0);
 	wi->last.extent.len = 0;
 	wi->recent = NULL;
+	wi->syncer = NULL;
 	return &wi->vfs;
 }
 

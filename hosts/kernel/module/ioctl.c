@@ -118,6 +118,18 @@ static long tune(struct file *file, void __user *arg)
 	return result;
 }
 
+static long maintain(struct file *file, unsigned int command, void __user *arg)
+{
+	struct mutex *lock = &wappa_sb(file_inode(file)->i_sb)->maintenance;
+	long result = mutex_lock_killable(lock);
+
+	if (result)
+		return result;
+	result = command == WAPPA_IOC_TUNE ? tune(file, arg) : forward(file, command, arg);
+	mutex_unlock(lock);
+	return result;
+}
+
 long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 {
 	struct inode *inode = file_inode(file);
@@ -128,7 +140,8 @@ long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 	case WAPPA_IOC_UPGRADE:
 		return wappa_upgrade(inode->i_sb, (struct wappa_upgrade __user *)arg);
 	case WAPPA_IOC_TUNE:
-		return tune(file, (void __user *)arg);
+	case WAPPA_IOC_SCRUB:
+		return maintain(file, command, (void __user *)arg);
 	case FITRIM:
 		return trim(inode->i_sb, (struct fstrim_range __user *)arg);
 	case FS_IOC_GETVERSION:

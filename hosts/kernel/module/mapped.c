@@ -62,8 +62,8 @@ int wappa_writeback_map(struct inode *inode, struct iomap *iomap, loff_t pos, un
 static int wappa_writepages(struct address_space *mapping, struct writeback_control *wbc)
 {
 	guard(rwsem_read)(&wappa_i(mapping->host)->writeback_lock);
-	if (wappa_has_checksums(mapping->host) && wappa_write_inline(mapping, wbc))
-		return 0;
+	if (wappa_has_checksums(mapping->host))
+		return wappa_checked_writepages(mapping, wbc);
 	return compat_writepages(mapping, wbc);
 }
 

@@ -167,6 +167,7 @@ static int new_mount(struct super_block *sb, struct fs_context *fc)
 	atomic64_set(&mount->version_floor, ktime_get_real_ns());
 	spin_lock_init(&mount->lock);
 	mutex_init(&mount->control);
+	mutex_init(&mount->maintenance);
 	init_rwsem(&mount->names);
 	INIT_LIST_HEAD(&mount->invalidations);
 	INIT_WORK(&mount->invalidator, wappa_invalidate_queued);

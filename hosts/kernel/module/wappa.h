@@ -35,8 +35,9 @@ struct wappa_upgrade {
 };
 
 #define WAPPA_IOC_UPGRADE _IOWR(0xb9, 0x57, struct wappa_upgrade)
-/* What `wappa tune` sends. It returns 1 if the format has changed. */
+/* What `wappa tune` and `wappa scrub` send. The first returns 1 if the format has changed. */
 #define WAPPA_IOC_TUNE _IOWR(0xb9, 0x58, char[4096])
+#define WAPPA_IOC_SCRUB _IOWR(0xb9, 0x59, char[4096])
 
 /* The kinds of thread that pass the gate. Each stage can be closed separately. */
 enum wappa_stage {
@@ -97,6 +98,7 @@ struct wappa_mount {
 	struct super_block *sb;
 	struct wappa_instance *instance;	/* changes only while the gate is closed */
 	struct mutex control;		/* held while closing the gate */
+	struct mutex maintenance;	/* held while tuning or scrubbing */
 	unsigned long upgrades;
 	u64 last_pause_ns;
 	struct wappa_trace *trace;	/* if it is recorded */
@@ -173,8 +175,9 @@ struct wappa_inode {
 	struct wappa_cached_extent last;
 	struct wappa_extent_cache *recent;	/* under last_lock; a direct open allocates it */
 
+	struct wappa_syncer *syncer;	/* see wappa_checked_writepages() */
 	struct rw_semaphore writeback_lock;	/* shared by writepages; a truncation excludes it */
-	spinlock_t io_lock;		/* guards the next three */
+	spinlock_t io_lock;		/* guards the syncer and the next three */
 	u32 tickets;
 	struct rb_root_cached ranges;	/* that are locked, or wait to be */
 	struct list_head ioends;	/* finished writes, not yet reported */
@@ -572,13 +575,14 @@ struct wappa_io *wappa_io_new(struct inode *inode, struct bio *bio, loff_t pos, 
 			      void (*done)(struct wappa_io *io, int err));
 int wappa_io_prepare(struct wappa_io *io);
 void wappa_io_submit(struct wappa_io *io);
+void wappa_io_wait(struct wappa_io *io);
 void wappa_io_run(struct wappa_io *io);
 
 /* checked_cache.c and checked_direct.c */
 void wappa_checked_readahead(struct readahead_control *control);
 int wappa_checked_read_folio(struct folio *folio);
 int wappa_checked_writeback(struct iomap_ioend *ioend);
-bool wappa_write_inline(struct address_space *mapping, struct writeback_control *wbc);
+int wappa_checked_writepages(struct address_space *mapping, struct writeback_control *wbc);
 bool wappa_suits_checksums(struct kiocb *iocb, struct iov_iter *iter);
 void wappa_checked_submit(const struct iomap_iter *iter, struct bio *bio, loff_t pos);
 

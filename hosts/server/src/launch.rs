@@ -97,7 +97,7 @@ impl<'a> Parts<'a> {
         let mut mount = Mount::new(device.iter().map(|device| device.clone() as _).collect())?;
         (mount.source, mount.options) = (spec.source.into_vec(), spec.options);
         (mount.read_only, mount.invalidate) = (spec.read_only, notifier.clone());
-        mount.cache_bytes = spec.cache_bytes.unwrap_or(mount.cache_bytes);
+        mount.cache_bytes = spec.cache_bytes.unwrap_or_else(wappa_os::memory::default_cache_bytes);
         mount.key = spec.key.into_vec();
         inheritance.equip(&mut mount)?;
         let restart = inheritance.records.map(|records| Restart::new(&mut mount, Some(records)));

@@ -1,7 +1,9 @@
 //! How wappafs and the store scale, with no host in the way: in this process, on a simulated disk,
-//! with the server's cache of 64 MiB.
+//! with the cache that a server would have.
 
+use std::sync::LazyLock;
 use std::time::Instant;
+use std::{iter, thread};
 
 use anyhow::{Result, anyhow};
 use wappa::{Caller, Context, FileSystem, FileType, Format, Ino, Mode, Mount, Name, NewInode};
@@ -31,20 +33,35 @@ const fn variant(name: &'static str) -> Subject {
 
 static SIZES: [(Subject, u64); 2] =
     [(variant("100,000 files"), 100_000), (variant("1,000,000 files"), 1_000_000)];
-static THREAD_COUNTS: [(Subject, u64); 2] = [(variant("1 thread"), 1), (variant("2 threads"), 2)];
+/// Powers of two, up to the number of processors.
+static THREAD_COUNTS: LazyLock<Vec<(Subject, u64)>> = LazyLock::new(|| {
+    let most = thread::available_parallelism().map_or(2, usize::from).max(2) as u64;
+    let counts = iter::successors(Some(1), |&count| (count < most).then(|| most.min(2 * count)));
+    let name = |count| format!("{count} thread{}", if count == 1 { "" } else { "s" }).leak();
+    counts.map(|count| (variant(name(count)), count)).collect()
+});
 
 pub fn measure(rounds: u32) -> Result<Vec<Row>> {
     let mut samples = Vec::new();
-    for round in 0..rounds as usize {
+    for round in 0..rounds {
         report::say(format_args!("round {} of {rounds}", round + 1));
-        for index in [round % 2, 1 - round % 2] {
-            let ((size, files), (threading, threads)) = (&SIZES[index], &THREAD_COUNTS[index]);
+        let in_order = |subjects: &'static [(Subject, u64)]| {
+            let mut subjects = Vec::from_iter(subjects);
+            if round % 2 == 1 {
+                subjects.reverse();
+            }
+            subjects
+        };
+        for (size, files) in in_order(&SIZES) {
             samples.push(time(&SPREAD, size, files / FILES_PER_DIRECTORY, FILES_PER_DIRECTORY, 1)?);
             samples.push(time(&TOGETHER, size, 1, *files, 1)?);
+        }
+        for (threading, threads) in in_order(&THREAD_COUNTS) {
             samples.push(time(&THREADS, threading, *threads, FILES_PER_DIRECTORY, *threads)?);
         }
     }
-    let subjects: Vec<_> = SIZES.iter().chain(&THREAD_COUNTS).map(|(subject, _)| subject).collect();
+    let subjects: Vec<_> =
+        SIZES.iter().chain(&*THREAD_COUNTS).map(|(subject, _)| subject).collect();
     Ok(Row::summarise(&[&SPREAD, &TOGETHER, &THREADS], &subjects, &samples, &[]))
 }
 
@@ -68,7 +85,11 @@ fn time(
     threads: u64,
 ) -> Result<Sample> {
     let (cx, disk) = (context(), SimDisk::new(DISK_BYTES));
-    let mount = || Mount::new(vec![disk.clone()]);
+    let mount = || -> Result<Mount> {
+        let mut mount = Mount::new(vec![disk.clone()])?;
+        mount.cache_bytes = wappa_os::memory::default_cache_bytes();
+        Ok(mount)
+    };
     let explain = |failure| anyhow!("{failure}");
     wappafs::FILE_SYSTEM.format(&cx, &mount()?, &Format::default()).map_err(explain)?;
     let fs = &*wappafs::FILE_SYSTEM.init(&cx, &mount()?).map_err(explain)?;

@@ -10,6 +10,7 @@ mod trace_reader;
 pub mod installed;
 pub mod logging;
 pub mod loop_device;
+pub mod memory;
 pub mod mount_table;
 pub mod process;
 pub mod report;

@@ -151,7 +151,7 @@ planted! { metadata_before_data: "not one of",
     }
 }
 
-planted! { an_overwrite_without_a_mark: "is damaged",
+planted! { an_overwrite_without_an_intent: "is damaged",
     fn overwrite(&self, _: &Context, _: Ino, _: Span) -> Result<()> {
         Ok(())
     }

@@ -10,7 +10,7 @@ use self::mover::Mover;
 use crate::abilities::Abilities;
 use crate::{
     Attr, Config, Context, DataPath, Errno, Failure, Fallocate, FileSystem, Handle, Ino, Layer,
-    Layered, Mount, Name, NewInode, OpenFlags, Result, Seek, SetAttr, Span,
+    Layered, Mount, Name, NewInode, OpenFlags, Result, Scrubbed, Seek, SetAttr, Span, Tune,
 };
 
 /// A layer that moves a mapped base's data itself, and so offers `read`, `write` and `seek`. It
@@ -100,6 +100,20 @@ impl<F: FileSystem> Layer for Streamed<F> {
             Some(mover) => mover.file(&self.base, cx, ino).fallocate(span, how),
             None => self.base.fallocate(cx, ino, span, how),
         }
+    }
+
+    /// A new format may have checksums. A scrub must not add any for a block whose write began
+    /// without them.
+    fn tune(&self, cx: &Context, how: &Tune) -> Result<bool> {
+        let _no_scrub = self.mover.as_ref().map(|mover| mover.maintenance.lock());
+        let outcome = self.base.tune(cx, how);
+        self.mover.iter().for_each(|mover| mover.range_locks.drain());
+        outcome
+    }
+
+    fn scrub(&self, cx: &Context, position: u128) -> Result<Scrubbed> {
+        let _no_tuning = self.mover.as_ref().map(|mover| mover.maintenance.lock());
+        self.base.scrub(cx, position)
     }
 
     fn read(&self, cx: &Context, ino: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {

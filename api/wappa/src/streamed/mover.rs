@@ -15,6 +15,7 @@ use super::blocks::Sizes;
 use super::range_locks::{Purpose, RangeGuard, RangeLocks};
 use crate::block::BlockDevice;
 use crate::guard::Guarded;
+use crate::sync::Mutex;
 use crate::{
     Attr, Checksum, Completion, Config, Context, DataPath, Errno, Extent, Failure, Fallocate,
     FileSystem, Ino, Mapping, Mount, Result, Seek, SetAttr, Span,
@@ -28,7 +29,9 @@ pub(super) struct Mover {
     /// The largest among the devices. It divides `block_bytes`.
     pub sector_bytes: Guarded<u64>,
     max_file_bytes: Guarded<u64>,
-    range_locks: RangeLocks,
+    pub range_locks: RangeLocks,
+    /// Keeps a scrub from starting in the middle of a conversion.
+    pub maintenance: Mutex<()>,
     pub transform: Option<Box<dyn Transform>>,
 }
 
@@ -53,6 +56,7 @@ impl Mover {
             sector_bytes: Guarded::new(sector.into()),
             max_file_bytes: Guarded::new(config.max_file_bytes.min(i64::MAX as u64)),
             range_locks: RangeLocks::new(),
+            maintenance: Mutex::new(()),
             transform: None,
         }))
     }

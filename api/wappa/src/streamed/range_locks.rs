@@ -79,6 +79,19 @@ impl RangeLocks {
         }
         RangeGuard { shard, ticket }
     }
+
+    /// Waits until every range that is held or wanted now has been released.
+    pub fn drain(&self) {
+        for shard in &self.0 {
+            let mut queue = shard.queue.lock();
+            let last = queue.tickets;
+            while queue.requests.first().is_some_and(|oldest| oldest.ticket <= last) {
+                queue.waiting += 1;
+                shard.released.wait(&mut queue);
+                queue.waiting -= 1;
+            }
+        }
+    }
 }
 
 impl Drop for RangeGuard<'_> {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use wappa::block::BlockDevice;
-use wappa::{Errno, Extent, FileSystem, FileType, Format, Ino, Scrubbed, Span, SyncLevel, Tune};
+use wappa::{
+    Errno, Extent, Fallocate, FileSystem, FileType, Format, Ino, Scrubbed, Span, SyncLevel, Tune,
+};
 use wappa_testkit::{Recording, SimDisk};
 
 use crate::rig::*;
@@ -139,7 +141,7 @@ fn an_append_and_a_repeated_overwrite_take_one_flush() {
         assert_eq!(flushes(size, len), 1, "appending {len} bytes");
         size += len as u64;
     }
-    assert_eq!(flushes(4096, 4096), 2, "the first overwrite marks its region");
+    assert_eq!(flushes(4096, 4096), 2, "the first overwrite commits an intent");
     assert_eq!([flushes(4096, 4096), flushes(0, 8192)], [1, 1]);
 }
 
@@ -219,4 +221,22 @@ fn a_host_that_cannot_keep_checksums_serves_only_the_first_format() {
     let mut how = Tune::default();
     how.upgrade_format = true;
     assert_eq!(old_host(&old).unwrap().tune(&CX, &how), Err(Errno::EPROTO));
+}
+
+#[test]
+fn zeroing_preallocated_space_on_a_full_volume_spares_inline_data() {
+    let disk = formatted(16 << 20);
+    let (fs, how) = (mount(&disk, false).unwrap(), Fallocate::Allocate { keep_size: false });
+    let (ino, filler, mut end) = (make(&*fs, "a", &contents(100)), make(&*fs, "filler", b""), 0);
+    fs.fallocate(&CX, ino, Span::new(0, 1 << 20), how).unwrap();
+    for len in [1 << 18, 1 << 12] {
+        while fs.fallocate(&CX, filler, Span::new(end, len), how).is_ok() {
+            end += len;
+        }
+    }
+    fs.write(&CX, ino, 5 * 4096, b"data").unwrap();
+    assert!(address(&*fs, ino, 4096).is_some(), "nothing was zeroed");
+    assert_eq!(read(&*fs, ino, 0, 100), Ok(contents(100)));
+    fs.destroy(&CX).unwrap();
+    assert_clean(&disk);
 }

@@ -20,6 +20,7 @@ mod mixes;
 mod names;
 mod objects;
 mod overheads;
+mod scalefs;
 mod shifting;
 mod sizes;
 mod transfers;
@@ -42,11 +43,14 @@ pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
     vec![
         names::EMPTY_FILES,
         names::UNCACHED_FILES,
+        names::TINY_FILES,
         names::SMALL_FILES,
         names::SMALL_FILES_ON_THREADS,
         data::LOG,
         data::LARGE_FILE,
         data::UNSYNCED_FILE,
+        scalefs::SMALL_FILES,
+        scalefs::LARGE_FILE,
         mixes::MAIL_SPOOL,
         mixes::FILE_SERVER,
         mixes::WEB_SERVER,

@@ -17,18 +17,22 @@ const FIRST_STAT: Workload = Workload::plain("first-stat", Unit::Operation);
 const LIST: Workload = Workload::plain("list", Unit::Operation);
 const RENAME: Workload = Workload::durable("rename", Unit::Operation);
 const UNLINK: Workload = Workload::durable("unlink", Unit::Operation);
+const CREATE_500: Workload = Workload::durable("create-500", Unit::Operation);
 const CREATE_16K: Workload = Workload::durable("create-16k", Unit::Operation);
 const CREATE_THREADS: Workload = Workload::durable("create-threads", Unit::Operation);
 
 pub const EMPTY_FILES: Script =
     Script::new(&[&CREATE, &STAT, &LIST, &RENAME, &UNLINK], empty_files);
 pub const UNCACHED_FILES: Script = Script::new(&[&FIRST_STAT], uncached_files);
+pub const TINY_FILES: Script = Script::new(&[&CREATE_500], |trial, sizes, contents| {
+    small_files(trial, &CREATE_500, 500, 1, sizes, contents)
+});
 pub const SMALL_FILES: Script = Script::new(&[&CREATE_16K], |trial, sizes, contents| {
-    small_files(trial, &CREATE_16K, 1, sizes, contents)
+    small_files(trial, &CREATE_16K, SMALL_FILE_BYTES, 1, sizes, contents)
 });
 pub const SMALL_FILES_ON_THREADS: Script =
     Script::new(&[&CREATE_THREADS], |trial, sizes, contents| {
-        small_files(trial, &CREATE_THREADS, CREATORS, sizes, contents)
+        small_files(trial, &CREATE_THREADS, SMALL_FILE_BYTES, CREATORS, sizes, contents)
     });
 
 const CREATORS: usize = 32;
@@ -75,6 +79,7 @@ fn uncached_files(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> 
 fn small_files(
     trial: &mut Trial,
     workload: &'static Workload,
+    file_bytes: u64,
     threads: usize,
     sizes: &Sizes,
     contents: &Contents,
@@ -83,7 +88,7 @@ fn small_files(
     trial.time(workload, sizes.small_files, |dir| {
         in_parallel(&mut Vec::from_iter(0..threads), |&mut first| {
             (0..).zip(&names).skip(first).step_by(threads).try_for_each(|(number, name)| {
-                files::write(&files::create(dir, name)?, contents, number, 0..SMALL_FILE_BYTES)
+                files::write(&files::create(dir, name)?, contents, number, 0..file_bytes)
             })
         })
     })?;
@@ -92,7 +97,7 @@ fn small_files(
     let (dir, mut reader) = (trial.dir()?, Reader::new(contents));
     for (number, name) in (0..).zip(&names) {
         let file = files::open(&dir, name, OFlags::RDONLY)?;
-        let checked = reader.whole(&file, number, SMALL_FILE_BYTES, Check::Everything);
+        let checked = reader.whole(&file, number, file_bytes, Check::Everything);
         checked.with_context(|| format!("after {}", workload.name))?;
     }
     Ok(())

@@ -96,7 +96,12 @@ fn creations() -> Vec<Operation> {
         operation(
             small,
             Id::ROOT,
-            &[Step::Make(small, FREE_IN_ROOT, Regular, 0), append(0), Step::Fsync(small, true), append(500)],
+            &[
+                Step::Make(small, FREE_IN_ROOT, Regular, 0),
+                append(0),
+                Step::Fsync(small, true),
+                append(500),
+            ],
         ),
         operation(OUTER, FULL_DIR, &[Step::Link(OUTER, FREE_IN_FULL)]),
         operation(INNER, Id::ROOT, &[Step::Link(INNER, FREE_IN_ROOT)]),
