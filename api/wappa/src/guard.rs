@@ -112,6 +112,12 @@ impl<T: Hash> GuardedMutex<T> {
         held.seal.verify(&held.value);
         Locked(held)
     }
+
+    /// Whether anyone holds it at this moment.
+    #[inline(always)]
+    pub fn is_locked(&self) -> bool {
+        self.0.is_locked()
+    }
 }
 
 impl<T: Hash + Default> Default for GuardedMutex<T> {

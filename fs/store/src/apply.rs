@@ -158,8 +158,9 @@ impl Engine {
             latched.push(page);
         }
 
-        if !transaction.record().is_empty() {
-            let mut pending = self.pending.lock();
+        self.note_scratch(transaction);
+        if !transaction.record().is_empty() && !self.enqueue_in_lane(cx, transaction) {
+            let mut pending = self.all_pending(&view);
             self.admit(&pending, cx, transaction)?;
             if !pending.has_room(transaction) {
                 return Err(Blocker::NeedsExclusive);
@@ -190,7 +191,8 @@ impl Engine {
     ) -> Result<(), Blocker> {
         let mut view = self.pages.exclusive();
         let nodes = self.worst_case(&view, transaction)?;
-        let mut pending = self.pending.lock();
+        self.note_scratch(transaction);
+        let mut pending = self.all_pending(&view);
         let is_durable = !transaction.record().is_empty();
         if is_durable {
             self.admit(&pending, cx, transaction)?;
@@ -239,25 +241,46 @@ impl Engine {
             .map(|tree| estimates[tree as usize].nodes(self.levels(view, tree))))
     }
 
-    fn levels(&self, view: &View, tree: Tree) -> usize {
+    /// The caller holds a view until it has made the change.
+    #[inline]
+    fn note_scratch(&self, transaction: &Transaction) {
+        if transaction.changes_scratch() && !self.has_scratch.load(Relaxed) {
+            self.has_scratch.store(true, Relaxed);
+        }
+    }
+
+    pub fn levels(&self, view: &View, tree: Tree) -> usize {
         self.trees.root(view, tree).level.get() as usize + 1
     }
 
     /// Merges or removes the sparse nodes on the way to `key`.
     #[cold]
     fn rebalance(&self, tree: Tree, key: Key) -> Result<()> {
+        if tree == Tree::Durable && self.touches_boundary(&self.pages.shared(), key) {
+            return Ok(());
+        }
         let mut view = self.pages.exclusive();
-        let levels = self.levels(&view, tree);
-        if levels == 1 || self.trees.leaf(&view, tree, key).is_none() {
+        let mut pending = self.all_pending(&view);
+        self.rebalance_in(&mut view, &mut pending, tree, key)
+    }
+
+    pub fn rebalance_in(
+        &self,
+        view: &mut Exclusive,
+        pending: &mut Pending,
+        tree: Tree,
+        key: Key,
+    ) -> Result<()> {
+        let levels = self.levels(view, tree);
+        let is_kept = tree == Tree::Durable && self.touches_boundary(view, key);
+        if is_kept || levels == 1 || self.trees.leaf(view, tree, key).is_none() {
             return Ok(());
         }
         // The path, a neighbour and a former root at each level, and a new root.
         let mut nodes = [0; 2];
         nodes[tree as usize] = 3 * levels + 1;
-        let (mut pending, nothing) = (self.pending.lock(), Transaction::new(Need::Removal));
-        self.reshape(&mut view, &mut pending, &nothing, nodes, |editor, _| {
-            editor.rebalance(tree, key)
-        })
+        let nothing = Transaction::new(Need::Removal);
+        self.reshape(view, pending, &nothing, nodes, |editor, _| editor.rebalance(tree, key))
     }
 
     /// Cuts out the node on the way to `key` that cannot be loaded, with all below it.
@@ -269,7 +292,7 @@ impl Engine {
         {}
         let mut view = self.pages.exclusive();
         let nodes = [self.levels(&view, Tree::Durable), 0];
-        let (mut pending, nothing) = (self.pending.lock(), Transaction::new(Need::Recovery));
+        let (mut pending, nothing) = (self.all_pending(&view), Transaction::new(Need::Recovery));
         self.reshape(&mut view, &mut pending, &nothing, nodes, |editor, _| {
             editor.replace_absent(key)
         })
@@ -277,7 +300,7 @@ impl Engine {
 
     /// Reserves pages and blocks for a change that touches at most this many nodes of each tree,
     /// makes the change, and gives back the blocks that it did not need.
-    fn reshape(
+    pub fn reshape(
         &self,
         view: &mut Exclusive,
         pending: &mut Pending,
@@ -329,15 +352,10 @@ impl Engine {
         cx: Option<&Context>,
         transaction: &Transaction,
     ) {
-        let was_filling = self.commit_is_filling(pending);
-        pending.add(view, cx, self.journal.as_ref(), transaction);
+        self.notifying_worker(pending, |it| it.add(view, cx, self.journal.as_ref(), transaction));
         if !transaction.expected.is_empty() {
             let is_listed = self.lists_data.load(Relaxed) && self.expected.lock().add(transaction);
             pending.after_data |= !is_listed;
-        }
-        if !pending.worker_notified || self.commit_is_filling(pending) != was_filling {
-            pending.worker_notified = true;
-            self.doorbell.ring();
         }
     }
 }

@@ -30,6 +30,17 @@ impl Engine {
         pending.record_bytes() >= self.layout.max_payload_bytes() / 2
     }
 
+    /// Makes a change that adds records, and wakes the worker if that is news to it.
+    #[inline]
+    pub fn notifying_worker(&self, pending: &mut Pending, add: impl FnOnce(&mut Pending)) {
+        let was_filling = self.commit_is_filling(pending);
+        add(pending);
+        if !pending.worker_notified || self.commit_is_filling(pending) != was_filling {
+            pending.worker_notified = true;
+            self.doorbell.ring();
+        }
+    }
+
     /// Does what is due, and returns how long the worker may sleep.
     pub fn background_step(&self, timers: &mut Timers) -> Option<Duration> {
         if let Some(rest) = self

@@ -112,7 +112,9 @@ impl Engine {
     /// checkpoint.
     fn freeze(&self, next: &mut SuperblockBuffer) -> (List<Frozen>, List<SpaceChange>) {
         let mut view = self.pages.exclusive();
-        let mut pending = self.pending.lock();
+        let mut pending = self.all_pending(&view);
+        self.end_boundaries(&mut view, &mut pending);
+        self.has_scratch.store(!self.trees.is_empty(&view, Tree::Scratch), Relaxed);
         let (space_changes, sequence) = (pending.take_space_changes(&view), pending.sequence);
         // This checkpoint may free blocks that the next commit would list.
         pending.after_data |= self.expected.lock().is_waiting();

@@ -13,21 +13,24 @@
 //! | a view of the pages | the shape of the trees            | no                           |
 //! | leaves' latches     | their items; taken by page number | no                           |
 //! | `pending`           | the order of transactions         | no                           |
+//! | a lane              | the records that wait with a CPU  | no                           |
 //! | `expected`          | the data that commits list        | no                           |
 //! | `space`, `live`     | free space; the log's live part   | no                           |
 
 use alloc::sync::Arc;
 use core::hash::{Hash, Hasher};
-use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
+use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use wappa::guard::{Flag, Guarded, GuardedMutex};
 use wappa::{Errno, Instant, Journal, Mount, Result, pages::Pages, sync::Mutex, worker::Bell};
 
+use crate::Tree;
+use crate::boundaries::Boundaries;
 use crate::cache::{Limits, Reclaim};
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::layout::Layout;
-use crate::log::{Expected, GroupCommit, Live, Pending};
+use crate::log::{Expected, GroupCommit, Lanes, Live, Pending};
 use crate::memory::{self, Staging};
 use crate::space::Space;
 use crate::superblock::SuperblockBuffer;
@@ -54,6 +57,10 @@ pub(crate) struct Engine {
     pub superblock: Mutex<SuperblockBuffer>,
     pub checkpoints: AtomicU64,
     pub pending: CacheAligned<GuardedMutex<Pending>>,
+    pub lanes: Lanes,
+    pub boundaries: Boundaries,
+    /// False if the scratch tree is known to be empty, which saves looking there.
+    pub has_scratch: Flag,
     pub expected: Mutex<Expected>,
     /// Whether the volume's version lets a commit list data.
     pub lists_data: Flag,
@@ -91,6 +98,9 @@ impl Engine {
             writer: Default::default(),
             checkpoints: 0.into(),
             pending: CacheAligned(GuardedMutex::new(pending)),
+            lanes: Default::default(),
+            boundaries: Default::default(),
+            has_scratch: Flag::new(false),
             expected: Default::default(),
             lists_data: Flag::new(superblock.lists_data()),
             space: CacheAligned(GuardedMutex::new(space)),
@@ -100,6 +110,11 @@ impl Engine {
             commit_interval_ms: DEFAULT_COMMIT_INTERVAL_MS.into(),
             handover_announced: Default::default(),
         })
+    }
+
+    #[inline]
+    pub fn may_have_items(&self, tree: Tree) -> bool {
+        tree == Tree::Durable || self.has_scratch.load(Relaxed)
     }
 
     /// The counters that run for as long as the mount.

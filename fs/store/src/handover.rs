@@ -51,6 +51,9 @@ impl Engine {
             drop(self.writer.lock())
         }
         self.checkpoint_if(|| self.log_is_filling() || self.evaluate(Engine::needs_checkpoint))?;
+        let mut view = self.pages.exclusive();
+        let mut pending = self.all_pending(&view);
+        self.end_boundaries(&mut view, &mut pending);
         announce();
         Ok(())
     }
@@ -60,7 +63,7 @@ impl Engine {
         let failed = |errno| Failure::new(errno, "the volume has failed; unmount it");
         let (writable, live) = (self.state.needs_writing().map_err(failed)?, *self.live.lock());
         let (saved_space, map_root) = self.space.lock().save();
-        let mut pending = self.pending.lock().clone();
+        let mut pending = self.all_pending(&self.pages.shared()).clone();
         pending.after_data |= self.expected.lock().is_waiting();
         Ok(Saved {
             superblock: self.superblock.lock().as_bytes().to_vec(),
@@ -91,6 +94,7 @@ impl Engine {
         let [start, end] = saved.live_log.map(|mark| zerocopy::transmute!(mark));
         *engine.live.lock() = Live { start, end };
         *engine.pending.lock() = saved.pending;
+        engine.has_scratch.store(true, Relaxed);
         engine.commit_interval_ms.store(saved.commit_interval_ms, Relaxed);
         engine.totals().iter().zip(saved.counters).for_each(|(total, it)| total.store(it, Relaxed));
         engine.state.set_writable(saved.writable)?;

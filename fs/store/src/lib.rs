@@ -19,6 +19,7 @@ extern crate alloc;
 mod apply;
 mod audit;
 mod background;
+mod boundaries;
 mod cache;
 mod checkpoint;
 mod disk;

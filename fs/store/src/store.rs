@@ -167,7 +167,9 @@ impl Store {
         mut read: impl FnMut(&[u8]) -> T,
     ) -> Result<Option<T>> {
         let mut found = None;
-        self.engine.get(tree, key, &mut |value| found = Some(read(value)))?;
+        if self.engine.may_have_items(tree) {
+            self.engine.get(tree, key, &mut |value| found = Some(read(value)))?;
+        }
         Ok(found)
     }
 
@@ -181,9 +183,11 @@ impl Store {
         mut visit: impl FnMut(Key, &[u8]) -> ControlFlow<T>,
     ) -> Result<Option<T>> {
         let mut found = None;
-        self.engine.scan(tree, keys, &mut |key, value| {
-            visit(key, value).map_break(|it| found = Some(it))
-        })?;
+        if self.engine.may_have_items(tree) {
+            self.engine.scan(tree, keys, &mut |key, value| {
+                visit(key, value).map_break(|it| found = Some(it))
+            })?;
+        }
         Ok(found)
     }
 
@@ -191,6 +195,15 @@ impl Store {
     pub fn apply(&self, cx: &Context, transaction: &Transaction) -> Result<()> {
         self.engine.check_transaction(transaction)?;
         self.engine.apply(Some(cx), transaction)
+    }
+
+    /// Hints that one thread is about to work on the items from each of `keys`, and others on those
+    /// before. If threads are busy, they then get leaves of their own. The hint replaces the last one
+    /// with the same `owner`, a small number, and lasts until the next checkpoint at most.
+    pub fn keep_apart(&self, owner: usize, keys: [Key; 3]) {
+        if self.engine.lanes.is_contended.load(Relaxed) {
+            let _ = self.engine.set_boundaries(owner, keys);
+        }
     }
 
     /// Makes durable every transaction, and every write to the device, that came before. Callers
@@ -303,7 +316,7 @@ impl Store {
 
     /// The number of the last transaction. Right after `open`, that is the last that survived.
     pub fn sequence(&self) -> u64 {
-        self.engine.pending.lock().sequence.get()
+        self.engine.all_pending(&self.engine.pages.shared()).sequence.get()
     }
 
     /// Serves [`FileSystem::shrink`](wappa::FileSystem::shrink).

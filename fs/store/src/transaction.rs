@@ -131,6 +131,15 @@ impl Transaction {
         })
     }
 
+    /// Whether its record is all that a commit or a checkpoint needs to know of it.
+    pub(crate) fn changes_only_items(&self) -> bool {
+        self.space_changes == 0 && !self.after_data && self.expected.is_empty()
+    }
+
+    pub(crate) fn changes_scratch(&self) -> bool {
+        !self.encoded[Tree::Scratch as usize].is_empty()
+    }
+
     pub(crate) fn is_oversized(&self) -> bool {
         self.oversized || self.encoded.iter().any(|bytes| bytes.len() > Self::MAX_BYTES)
     }

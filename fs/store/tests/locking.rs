@@ -107,3 +107,23 @@ fn blocks_are_placed_and_freed_beside_a_trim_and_a_checkpoint() {
     }
     explore(0, &[churn, churn, |store, _| _ = store.trim(0..u64::MAX, 1).unwrap(), settle]);
 }
+
+/// Small changes, which go through the lanes once the threads have met.
+fn churn<const OBJECT: u64>(store: &Store, disk: &SimDisk) {
+    let key = |index| Key::new(OBJECT, 0, index);
+    for index in 0..12 {
+        change(store, key(index), Some(b"small"));
+        store.keep_apart(OBJECT as usize, [key(index), Key::MIN, Key::MIN]);
+        change(store, key(index / 2), None);
+    }
+    store.sync().unwrap();
+    let survivor = open_read_only(&SimDisk::holding(disk.power_cut(0))).unwrap();
+    let found =
+        (0..12).filter(|&index| survivor.get(Tree::Durable, key(index), |_| ()) != Ok(None));
+    assert!(found.eq(6..12));
+}
+
+#[test]
+fn lanes_and_boundaries_keep_the_order_beside_a_checkpoint() {
+    explore(4, &[churn::<1>, churn::<2>, churn::<3>, settle]);
+}

@@ -12,7 +12,7 @@ use wappa::guard::GuardedMutex;
 use wappa::{Context, Errno, Ino, Result};
 use wappa_store::{Key, Need, Store, Transaction, Tree};
 
-use crate::format::{MAX_INO, NEXT_INO_KEY};
+use crate::format::{Inode, MAX_INO, NEXT_INO_KEY, orphan_key};
 use crate::volume::Volume;
 
 const FIRST_INO: u64 = Ino::ROOT.0 + 1;
@@ -126,6 +126,9 @@ impl Volume {
         let mut transaction = Transaction::new(Need::Upkeep);
         transaction.put(Tree::Durable, NEXT_INO_KEY, &numbers.end.to_le_bytes());
         self.store.apply(cx, &transaction)?;
+        // The batch's inodes and their orphan items, and the end of all orphan items.
+        let [first, root] = [Ino(numbers.start), Ino::ROOT];
+        self.store.keep_apart(shard, [Inode::key(first), orphan_key(first), Inode::key(root)]);
         search.given[shard] = numbers.clone();
         Ok(Batch { numbers, generation: search.generation })
     }

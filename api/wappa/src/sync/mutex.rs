@@ -47,6 +47,11 @@ unsafe impl lock_api::RawMutex for RawMutex {
     }
 
     #[inline]
+    fn is_locked(&self) -> bool {
+        self.0.load(Relaxed) != FREE
+    }
+
+    #[inline]
     unsafe fn unlock(&self) {
         if self.0.swap(FREE, Release) == CONTENDED {
             sys::wake_one(&self.0);

@@ -1,5 +1,7 @@
 //! Appending the waiting transactions to the log.
 
+use core::sync::atomic::Ordering::Relaxed;
+
 use super::buffer::CommitBuffer;
 use crate::engine::Engine;
 use crate::error::Result;
@@ -23,7 +25,8 @@ impl Engine {
         let number = self.group.begin();
         let mut commit = {
             let view = self.pages.shared();
-            let mut pending = self.pending.lock();
+            let mut pending = self.all_pending(&view);
+            self.lanes.is_contended.store(false, Relaxed);
             let expected = &mut self.expected.lock();
             CommitBuffer::fill(&mut staging, &view, &mut pending, expected, *self.layout)
         };

@@ -13,12 +13,14 @@ mod buffer;
 mod commit;
 mod expected;
 mod group;
+mod lanes;
 mod pending;
 mod replay;
 mod resume;
 
 pub(crate) use expected::{Expectation, Expected};
 pub(crate) use group::GroupCommit;
+pub(crate) use lanes::Lanes;
 pub(crate) use pending::Pending;
 pub(crate) use replay::Replay;
 

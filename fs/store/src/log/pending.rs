@@ -26,11 +26,25 @@ pub(crate) struct Pending {
     pub released: u64,
     /// Whether the background worker knows that there is work.
     pub worker_notified: bool,
+    /// The credit that the [lanes](super::lanes) have got, whether they have used it or not.
+    #[serde(skip)]
+    pub(super) promised_bytes: usize,
 }
 
 impl Pending {
     pub fn record_bytes(&self) -> usize {
-        self.records.len()
+        self.records.len() + self.promised_bytes
+    }
+
+    /// Whether both the queue and a commit of at most `limit` have room for `bytes` more credit.
+    pub(super) fn can_promise(&self, bytes: usize, limit: usize) -> bool {
+        self.records.room() >= self.promised_bytes + bytes && self.record_bytes() + bytes <= limit
+    }
+
+    /// Queues the next transaction, which changes only items and has got its number in a lane.
+    pub(super) fn add_record(&mut self, view: &View, record: &[u8]) {
+        self.sequence = self.sequence + 1;
+        self.records.push(view, &(record.len() as u32).to_le_bytes(), record);
     }
 
     pub fn record_bytes_with(&self, transaction: &Transaction) -> usize {

@@ -37,8 +37,32 @@ impl<'a, 'v> Editor<'a, 'v> {
 
     pub fn put(&mut self, tree: Tree, key: Key, value: &[u8]) {
         let mut path = self.writable_path(tree, key);
-        let Some((mut page, _)) = path.pop() else { return };
-        let mut split = self.put_in(page, key, value);
+        let Some((page, _)) = path.pop() else { return };
+        let split = self.put_in(page, key, value);
+        self.add_to_parents(path, page, split);
+    }
+
+    /// Makes a leaf of the durable tree start at `key`.
+    pub fn split_at(&mut self, key: Key) {
+        if self.trees.descend(self.view, Tree::Durable, key, |_| ()).bounds.low == key {
+            return;
+        }
+        let mut path = self.writable_path(Tree::Durable, key);
+        let Some((page, _)) = path.pop() else { return };
+        let new = self.new_node(0);
+        let (left, right) = self.view.pair_mut(page, new);
+        let left = Node::of_mut(left);
+        left.move_from(left.search(key).unwrap_or_else(|index| index), Node::of_mut(right));
+        self.add_to_parents(path, page, Some((key, new)));
+    }
+
+    /// Links in the node that was split off `page`, whose parents are `path`.
+    fn add_to_parents(
+        &mut self,
+        mut path: Path,
+        mut page: PageId,
+        mut split: Option<(Key, PageId)>,
+    ) {
         while let Some((separator, right)) = split {
             page = path.pop().map_or_else(|| self.raise_root(page), |(parent, _)| parent);
             split = self.put_in(page, separator, Child::dirty(right).as_bytes());

@@ -174,6 +174,11 @@ impl Trees {
         TreeHeader::of(&view.read(self.0)).roots[tree as usize]
     }
 
+    pub fn is_empty(self, view: &View, tree: Tree) -> bool {
+        let root = self.root(view, tree).child.resident();
+        root.is_some_and(|page| Node::of(&view.read(page)).len() == 0)
+    }
+
     /// The leaf for `key`, unless a node on the way is absent.
     #[inline]
     pub fn leaf(self, view: &View, tree: Tree, key: Key) -> Option<PageId> {

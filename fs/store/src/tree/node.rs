@@ -237,7 +237,11 @@ impl Node {
             bytes += SLOT_BYTES + self.value(index).len();
             bytes <= target
         };
-        let kept = (0..self.len()).take_while(stays).count();
+        self.move_from((0..self.len()).take_while(stays).count(), right);
+    }
+
+    /// Keeps so many items, and moves the rest to the empty node `right`.
+    pub fn move_from(&mut self, kept: usize, right: &mut Node) {
         for index in kept..self.len() {
             right.insert(index - kept, self.key(index), self.value(index));
         }
