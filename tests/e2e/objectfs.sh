@@ -9,6 +9,7 @@ source tests/suites/bucket.sh
 # shellcheck source=tests/suites/restarts.sh
 source tests/suites/restarts.sh
 count=${1:-10} server=$(dirname "$LAB")/objectfs
+proxy=$PWD/tests/suites/slow-proxy.pl
 install_s3_programs
 enter_scratch
 export XDG_STATE_HOME=$SCRATCH/state
@@ -46,6 +47,15 @@ rm mnt/copy
 same "the keys" "$(s3 lsf :s3:test/top | xargs -d '\n')" "a b/ large many/ moved"
 same "the moved object" "$(s3 cat :s3:test/top/moved)" 677
 
+cp tree/large mnt/unmoved
+: >mnt/empty
+s3 copyto tree/many/aaa :s3:test/top/typed --header-upload "Content-Type: text/x-kept"
+for name in unmoved empty typed; do mv mnt/$name "mnt/a b/ü%20#/$name"; done
+for name in unmoved empty typed; do mv "mnt/a b/ü%20#/$name" mnt/$name; done
+s3 cat :s3:test/top/unmoved | cmp - tree/large
+same "moved objects" "$(s3 lsf --format ps :s3:test/top --include '/{empty,typed}' | xargs)" "empty;0 typed;2"
+same "a moved object's type" "$(s3 lsf --format m :s3:test/top/typed)" text/x-kept
+
 step "$count kills and upgrades"
 read_large() { cmp tree/large mnt/large; }
 write_slowly() {
@@ -57,4 +67,84 @@ write_slowly() {
 }
 (disturb "$count" "$server" read_large write_slowly change_names)
 wappa umount mnt
+same "the spool" "$(ls -A spool)" ""
+
+read -r port <<<"$(free_ports 1)"
+perl "$proxy" "$port" "${endpoint##*:}" &
+trap 'kill -KILL $weed; kill '$! EXIT
+eventually test -e listening
+
+# cut_at PATTERN COMMAND...: kills the server while the proxy holds the request that matches. The
+# command must succeed all the same.
+cut_at() {
+    local command
+    rm -f held release answer
+    echo "$1" >pattern && mv pattern hold
+    "${@:2}" &
+    command=$!
+    eventually test -e held
+    kill -KILL "$(status_of server_pid)"
+    wait $command
+}
+
+# arrives_late KEY CONTENT: lets the held request go, after which the object must have this content.
+arrives_late() {
+    touch release
+    eventually test -s answer
+    echo "the late request got $(<answer)"
+    same "the object $1" "$(s3 cat ":s3:test/$host/$1" 2>/dev/null | md5sum)" "$(printf %s "$2" | md5sum)"
+}
+
+# A redirection would close the file twice, and so upload it while it is empty.
+put() { printf %s "$2" | perl -0777 -e 'open F, ">", shift and syswrite F, <STDIN> and close F or die $!' "mnt/$1"; }
+end_of_upload() { echo "^(POST \S*/$1\?uploadId|PUT \S*/$1 )"; }
+deletion='^(DELETE (?!\S*uploadId)|POST \S*\?delete)'
+large=$(seq 1500000)
+
+for host in fuse direct; do
+    wappa mount s3://test/$host mnt --fs "$server" --host $host -o "${options/$endpoint/http://127.0.0.1:$port}"
+
+    step "$host: late uploads"
+    cut_at "$(end_of_upload a)" put a old
+    put a new
+    arrives_late a new
+    cut_at "$(end_of_upload a)" put a between
+    put a new
+    arrives_late a new
+    cut_at "$(end_of_upload b)" put b deleted
+    rm mnt/b
+    arrives_late b ""
+    cut_at "$(end_of_upload b)" put b "$large"
+    put b small
+    arrives_late b small
+
+    step "$host: a late copy"
+    cut_at "$(end_of_upload b)" mv mnt/a mnt/b
+    put a new
+    put b newer
+    arrives_late b newer
+
+    step "$host: late deletions, of other content and of the same"
+    cut_at "$deletion" rm mnt/a
+    put a other
+    arrives_late a other
+    for content in same "$large"; do
+        put c "$content"
+        cut_at "$deletion" rm mnt/c
+        put c "$content"
+        arrives_late c "$content"
+    done
+
+    step "$host: a rename that must not replace is cut after its copy"
+    if [[ $host == direct ]]; then runners=(env "wappa run --"); else runners=(env); fi
+    for runner in "${runners[@]}"; do
+        put d "$runner"
+        # shellcheck disable=SC2086 # It has several words.
+        cut_at "$deletion" $runner mv --no-clobber mnt/d mnt/e
+        [[ ! -e mnt/d ]] || fail "the old name is left"
+        arrives_late e "$runner"
+        rm mnt/e
+    done
+    wappa umount mnt
+done
 same "the spool" "$(ls -A spool)" ""

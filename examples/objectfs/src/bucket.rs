@@ -10,25 +10,33 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::join;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::buffered::BufWriter;
+use object_store::client::{
+    HttpClient, HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector,
+};
 use object_store::list::{PaginatedListOptions, PaginatedListResult, PaginatedListStore};
 use object_store::path::Path;
-use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig};
-use tokio::io::{AsyncWriteExt, BufReader};
+use object_store::signer::{HeaderName, Method, SignedUrlOptions, Signer};
+use object_store::{
+    ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig,
+};
+use tokio::io::AsyncWriteExt;
 use tokio::runtime::{Handle, Runtime};
 use tokio_util::task::AbortOnDropHandle;
 use wappa::{Attr, Errno, Failure, FileType, Mount, Result, Start, Timestamp};
 
-/// S3 copies no larger object in one request.
+/// A larger object is left to `mv`, which can be interrupted.
 pub const MAX_COPY_BYTES: u64 = 5 << 30;
 const MAX_KEY_BYTES: usize = 1024;
-const MAX_PARTS: u64 = 10_000;
-const MIN_PART_BYTES: u64 = 8 << 20;
 const RETRY_TIME: Duration = Duration::from_secs(60);
+/// As long as S3 takes any other signed request.
+const SIGNATURE_LIFETIME: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Clone)]
 pub struct Bucket {
-    store: Arc<AmazonS3>,
+    pub store: Arc<AmazonS3>,
+    client: HttpClient,
+    is_anonymous: bool,
+    name: Arc<str>,
     /// It is empty, or starts with a slash.
     prefix: Arc<str>,
     runtime: Handle,
@@ -83,10 +91,11 @@ impl Found {
     }
 }
 
-fn errno_of(error: object_store::Error) -> Errno {
+pub fn errno_of(error: object_store::Error) -> Errno {
     use object_store::Error::*;
     match error {
         NotFound { .. } => Errno::ENOENT,
+        Precondition { .. } => Errno::ESTALE,
         PermissionDenied { .. } | Unauthenticated { .. } => Errno::EACCES,
         error => {
             wappa::log::error!("{error}");
@@ -106,15 +115,19 @@ impl Bucket {
 
         let retries = RetryConfig { retry_timeout: RETRY_TIME, ..RetryConfig::default() };
         let mut builder = AmazonS3Builder::from_env().with_bucket_name(name).with_retry(retries);
+        let mut options = client_options();
         if let Some(endpoint) = mount.options.get("endpoint") {
-            builder =
-                builder.with_endpoint(endpoint).with_allow_http(endpoint.starts_with("http:"));
+            builder = builder.with_endpoint(endpoint);
+            options = options.with_allow_http(endpoint.starts_with("http:"));
         }
         if let Some(region) = mount.options.get("region") {
             builder = builder.with_region(region);
         }
         let has_key = builder.get_config_value(&AmazonS3ConfigKey::AccessKeyId).is_some();
-        if mount.options.get("anonymous").is_some() {
+        let is_anonymous = mount.options.get("anonymous").is_some();
+        if is_anonymous {
+            // Only the signer gives out an object's URL, and it must not go looking for a key.
+            builder = builder.with_access_key_id("none").with_secret_access_key("none");
             builder = builder.with_skip_signature(true);
         } else if !has_key && mount.options.get("role").is_none() {
             return Err(refuse(
@@ -122,8 +135,16 @@ impl Bucket {
                     .into(),
             ));
         }
-        let store = builder.build().map_err(|error| refuse(error.to_string()))?.into();
-        let bucket = Bucket { store, prefix: prefix.into(), runtime: runtime.handle().clone() };
+        let client = ReqwestConnector::default().connect(&options);
+        let store = builder.with_client_options(options).build();
+        let bucket = Bucket {
+            store: store.map_err(|error| refuse(error.to_string()))?.into(),
+            client: client.map_err(|error| refuse(error.to_string()))?,
+            is_anonymous,
+            name: name.into(),
+            prefix: prefix.into(),
+            runtime: runtime.handle().clone(),
+        };
         // A successor must start even while the bucket is out of reach.
         if mount.start == Start::Mounting {
             let listed = runtime.block_on(bucket.page("/", None, Some(1)));
@@ -152,7 +173,7 @@ impl Bucket {
         self.runtime.spawn(request)
     }
 
-    fn key(&self, path: &str) -> object_store::Result<Path> {
+    pub fn key(&self, path: &str) -> object_store::Result<Path> {
         Ok(Path::parse(format!("{}{path}", self.prefix))?)
     }
 
@@ -249,39 +270,65 @@ impl Bucket {
         Ok(to.flush().await?)
     }
 
-    pub async fn upload(&self, path: &str, from: File) -> Result<()> {
-        let part_bytes = from.metadata()?.len().div_ceil(MAX_PARTS).max(MIN_PART_BYTES) as usize;
-        let mut from = BufReader::with_capacity(1 << 20, tokio::fs::File::from_std(from));
-        let mut to = BufWriter::with_capacity(
-            self.store.clone(),
-            self.key(path).map_err(errno_of)?,
-            part_bytes,
-        );
-        if let Err(error) = tokio::io::copy_buf(&mut from, &mut to).await {
-            // The parts that have arrived would be charged for.
-            let _ = to.abort().await;
-            return Err(failed_upload(path, error));
-        }
-        to.shutdown().await.map_err(|error| failed_upload(path, error))
+    /// How a request to copy an object names it.
+    pub fn copy_source(&self, key: &Path) -> String {
+        let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) {
+            true => char::from(byte).to_string(),
+            false => format!("%{byte:02X}"),
+        };
+        format!("{}/{key}", self.name).bytes().map(escape).collect()
     }
 
-    pub async fn copy(&self, from: &str, to: &str) -> Result<()> {
-        let (from, to) = (self.key(from).map_err(errno_of)?, self.key(to).map_err(errno_of)?);
-        self.store.copy(&from, &to).await.map_err(errno_of)
-    }
-
-    /// It does no harm if the object is not there.
-    pub async fn delete(&self, path: &str) -> Result<()> {
-        match self.store.delete(&self.key(path).map_err(errno_of)?).await.map_err(errno_of) {
-            Err(Errno::ENOENT) => Ok(()),
-            outcome => outcome,
+    /// Sends, once, a request that `object_store` lacks. It gives the body of the answer or the
+    /// refusal, or `None` if the request may yet take effect.
+    pub async fn send(
+        &self,
+        method: Method,
+        key: &Path,
+        query: &[(&str, &str)],
+        headers: &[(&'static str, String)],
+    ) -> Result<Option<Result<String>>> {
+        let mut options = SignedUrlOptions::new().with_query(query.iter().copied());
+        for (name, value) in headers {
+            let value = value.parse().map_err(|_| Errno::EIO)?;
+            options = options.with_signed_header(HeaderName::from_static(name), value);
         }
+        let url = self.store.signed_url_opts(method.clone(), key, SIGNATURE_LIFETIME, &options);
+        let mut url = url.await.map_err(errno_of)?;
+        if self.is_anonymous {
+            url.query_pairs_mut().clear().extend_pairs(query);
+        }
+        let mut request = HttpRequest::new(HttpRequestBody::empty());
+        *request.uri_mut() = url.as_str().parse().map_err(|_| Errno::EIO)?;
+        *request.headers_mut() = options.signed_headers;
+        request.headers_mut().insert("content-length", 0.into());
+        *request.method_mut() = method.clone();
+        let Ok(response) = self.client.execute(request).await else {
+            wappa::log::error!("{method} {key} got no answer");
+            return Ok(None);
+        };
+        let (status, body) = (response.status(), response.into_body().bytes().await);
+        Ok(match status.as_u16() {
+            200..300 => Some(Ok(String::from_utf8_lossy(&body.unwrap_or_default()).into())),
+            401 | 403 => Some(Err(Errno::EACCES)),
+            404 => Some(Err(Errno::ENOENT)),
+            409 | 412 => Some(Err(Errno::ESTALE)),
+            other => {
+                wappa::log::error!("{method} {key} got the status {status}");
+                (!matches!(other, 408 | 429 | 500 | 502..)).then_some(Err(Errno::EIO))
+            }
+        })
     }
 }
 
-fn failed_upload(path: &str, error: std::io::Error) -> Errno {
-    wappa::log::error!("cannot upload {path}: {error}");
-    error.downcast().map_or(Errno::EIO, errno_of)
+/// Those that `AmazonS3Builder::from_env` takes, and does not give out.
+fn client_options() -> ClientOptions {
+    let given = std::env::vars_os().filter_map(|(name, value)| {
+        let name = name.to_str().filter(|it| it.starts_with("AWS_"))?.to_ascii_lowercase();
+        let AmazonS3ConfigKey::Client(key) = name.parse().ok()? else { return None };
+        Some((key, value.into_string().ok()?))
+    });
+    given.fold(ClientOptions::new(), |options, (key, value)| options.with_config(key, value))
 }
 
 fn last_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {

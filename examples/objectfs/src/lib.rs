@@ -4,15 +4,17 @@
 //! [`Context::wait`], which holds no thread.
 //!
 //! ```text
-//! bucket  the requests to the bucket, on tokio
-//! reader  reading an object, and reading ahead
-//! spool   the local copies of files that are being written, and of empty directories
-//! object  what all who have one file open share
+//! bucket   the requests to the bucket, on tokio
+//! reader   reading an object, and reading ahead
+//! spool    the local copies of files that are being written, and of empty directories
+//! changes  writing and deleting objects, so that a late request does no harm
+//! object   what all who have one file open share
 //! ```
 
 #![forbid(unsafe_code)]
 
 mod bucket;
+mod changes;
 mod object;
 mod reader;
 mod spool;
@@ -72,7 +74,7 @@ impl PathFileSystem for ObjectFs {
         let runtime = tokio::runtime::Runtime::new().map_err(Errno::from)?;
         let bucket = Bucket::connect(mount, &runtime)?;
         let spool = Arc::new(Spool::open(cx, mount)?);
-        let objects = Arc::new(Objects::new(bucket.clone(), spool.clone())?);
+        let objects = Arc::new(Objects::new(bucket.clone(), spool.clone()));
         let owner = (cx.caller().uid, cx.caller().gid);
         Ok(ObjectFs {
             objects,
@@ -202,9 +204,13 @@ impl PathFileSystem for ObjectFs {
     /// After `EXDEV`, `mv` copies a directory file by file.
     fn rename(&self, cx: &Context, from: &str, to: &str, mode: RenameMode) -> Result<()> {
         self.bucket.check_name(to)?;
-        match self.getattr(cx, from)? {
+        match self.getattr(cx, from) {
             _ if mode == RenameMode::Exchange => Err(Errno::EINVAL),
-            attr if attr.mode.is_dir() || attr.size > bucket::MAX_COPY_BYTES => Err(Errno::EXDEV),
+            Ok(attr) if attr.mode.is_dir() || attr.size > bucket::MAX_COPY_BYTES => {
+                Err(Errno::EXDEV)
+            }
+            Err(errno) if errno != Errno::ENOENT => Err(errno),
+            // If the file is gone, an earlier attempt may have moved it.
             _ => self.objects.rename(cx, from, to),
         }
     }
@@ -213,6 +219,7 @@ impl PathFileSystem for ObjectFs {
     fn destroy(&self, cx: &Context) -> Result<()> {
         let upload = |path: &String| self.objects.upload(cx, &self.objects.open(path)?);
         let outcomes: Vec<_> = self.spool.files("/")?.iter().map(upload).collect();
-        self.spool.close(outcomes.into_iter().collect())
+        let aborted = self.objects.abort_uploads(cx);
+        self.spool.close(outcomes.into_iter().collect()).and(aborted)
     }
 }

@@ -9,19 +9,15 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until};
 use wappa::sync::Mutex;
 use wappa::{Context, Errno, Result};
 
 use crate::bucket::Bucket;
+use crate::changes::Changes;
 use crate::spool::Spool;
 
 const VERSIONS: usize = 256;
-/// A request that a dead server had sent may still take effect, and must not undo a later one. So
-/// the next server changes nothing for this long.
-const SETTLING_TIME: Duration = Duration::from_secs(2);
 
 /// The files that are in use.
 pub struct Objects {
@@ -30,7 +26,6 @@ pub struct Objects {
     open: Mutex<HashMap<String, Weak<Object>>>,
     /// How often this mount has changed the bucket, by the hash of the path.
     versions: [AtomicU64; VERSIONS],
-    settled_at: Instant,
 }
 
 pub struct Object {
@@ -56,8 +51,8 @@ impl Object {
 
     /// Returns how many changes it has uploaded.
     async fn upload_as(&self, old_path: &str, new_path: &str) -> Result<u64> {
-        let (changes, Objects { bucket, spool, .. }) = (self.changes.load(SeqCst), &*self.objects);
-        bucket.upload(new_path, File::open(spool.path(old_path))?).await?;
+        let (changes, file) = (self.changes.load(SeqCst), self.objects.spool.path(old_path));
+        self.objects.changes().upload(new_path, File::open(file)?).await?;
         self.objects.count_change(new_path);
         Ok(changes)
     }
@@ -77,12 +72,13 @@ impl Drop for Object {
 }
 
 impl Objects {
-    pub fn new(bucket: Bucket, spool: Arc<Spool>) -> Result<Objects> {
-        let since = spool.last_interruption()?.map(|time| time.elapsed().unwrap_or_default());
-        let settled_at =
-            Instant::now() + SETTLING_TIME.saturating_sub(since.unwrap_or(Duration::MAX));
+    pub fn new(bucket: Bucket, spool: Arc<Spool>) -> Objects {
         let versions = [const { AtomicU64::new(0) }; VERSIONS];
-        Ok(Objects { bucket, spool, open: Mutex::default(), versions, settled_at })
+        Objects { bucket, spool, open: Mutex::default(), versions }
+    }
+
+    fn changes(&self) -> Changes<'_> {
+        Changes { bucket: &self.bucket, spool: &self.spool }
     }
 
     fn counter(&self, path: &str) -> &AtomicU64 {
@@ -167,7 +163,7 @@ impl Objects {
         let (object, path) = (self.open(path)?, path.to_owned());
         self.finish(cx, async move {
             let (mut name, objects) = (object.path.lock().await, &object.objects);
-            objects.bucket.delete(&path).await?;
+            objects.changes().delete(&path, "").await?;
             objects.count_change(&path);
             objects.spool.remove(&path)?;
             objects.open.lock().remove(&path);
@@ -182,14 +178,14 @@ impl Objects {
         self.finish(cx, async move {
             let (mut new_name, mut lost_name) =
                 (moved.path.lock().await, displaced.path.lock().await);
-            let Objects { bucket, spool, open, .. } = &*moved.objects;
+            let (Objects { spool, open, .. }, changes) = (&*moved.objects, moved.objects.changes());
             let uploaded = match moved.is_dirty() {
                 true => moved.upload_as(&from, &to).await?,
-                false => bucket.copy(&from, &to).await.map(|()| moved.uploaded.load(SeqCst))?,
+                false => changes.copy(&from, &to).await.map(|()| moved.uploaded.load(SeqCst))?,
             };
             moved.objects.count_change(&to);
             spool.remove(&to)?;
-            bucket.delete(&from).await?;
+            changes.delete(&from, &to).await?;
             moved.objects.count_change(&from);
             moved.uploaded.store(uploaded, SeqCst);
             let old = spool.prepared_path(&from)?;
@@ -202,6 +198,12 @@ impl Objects {
         })
     }
 
+    /// Aborts the uploads that are left over, before the spool forgets them.
+    pub fn abort_uploads(self: &Arc<Self>, cx: &Context) -> Result<()> {
+        let objects = self.clone();
+        self.finish(cx, async move { objects.changes().abort_uploads(None).await })
+    }
+
     /// Waits for a change, which runs to its end even if the caller is interrupted.
     fn finish(
         &self,
@@ -209,18 +211,11 @@ impl Objects {
         change: impl Future<Output = Result<()>> + Send + 'static,
     ) -> Result<()> {
         let (bucket, spool) = (self.bucket.clone(), self.spool.clone());
-        let (number, settled_at) = (cx.random(), self.settled_at);
-        cx.wait((), async move {
-            if Instant::now() < settled_at {
-                let _ = bucket.start(async move { sleep_until(settled_at).await }).await;
-            }
-            let mark = spool.mark_change(number)?;
-            let marked = async move {
-                let _mark = mark;
-                change.await
-            };
-            bucket.start(marked).await.unwrap_or(Err(Errno::EIO))
-        })
+        let claimed = async move {
+            spool.claim().await?;
+            change.await
+        };
+        cx.wait((), async move { bucket.start(claimed).await.unwrap_or(Err(Errno::EIO)) })
     }
 }
 

@@ -1,25 +1,39 @@
 //! A local directory that lies over the bucket, and outlives a server.
 //!
 //! It has the files that are open for writing or not yet uploaded, under their own paths. It also
-//! has the directories, since a bucket has none that is empty.
+//! has the directories, since a bucket has none that is empty, and the notes of requests whose
+//! end is not known.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, Metadata};
-use std::io::ErrorKind;
+use std::fs::{self, DirBuilder, File, Metadata, TryLockError};
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use wappa::{Context, Errno, Failure, Mount, Result, Start, Timestamp};
 
 use crate::bucket::Found;
 
-const MARK: &str = "changing.";
-
 /// Unlike `/tmp`, it is seldom in memory.
 const DEFAULT_PLACE: &str = "/var/tmp";
 
-pub struct Spool(PathBuf);
+pub struct Spool {
+    dir: PathBuf,
+    /// The server that changes the bucket has it locked.
+    notes: File,
+    next_note: AtomicU64,
+}
+
+/// A request that may yet change the bucket.
+pub enum Note {
+    Upload { path: String, id: String },
+    Deletion { path: String, tag: String, moved_to: String },
+}
+
+/// Where a note is kept.
+pub struct NoteFile(PathBuf);
 
 fn found(metadata: &Metadata) -> Found {
     let modified = Timestamp::from_parts(metadata.mtime(), 0);
@@ -48,19 +62,21 @@ impl Spool {
                 |error| format!("cannot write to {}: {error}; give -o spool=DIR", place.display());
             made.map_err(|error| Failure::new(Errno::EIO, advice(error)))?;
         }
-        Ok(Spool(dir))
+        let notes = dir.join("notes");
+        let notes = fs::create_dir_all(&notes).and_then(|()| File::open(notes));
+        Ok(Spool { dir, notes: notes.map_err(Errno::from)?, next_note: cx.random().into() })
     }
 
     /// Removes the spool, unless there has been a failure to upload something in it.
     pub fn close(&self, uploaded: Result<()>) -> Result<()> {
         uploaded.inspect_err(|_| {
-            wappa::log::error!("the files that are not uploaded are in {}", self.0.display())
+            wappa::log::error!("the files that are not uploaded are in {}", self.dir.display())
         })?;
-        Ok(fs::remove_dir_all(&self.0)?)
+        Ok(fs::remove_dir_all(&self.dir)?)
     }
 
     pub fn path(&self, path: &str) -> PathBuf {
-        self.0.join(format!("files{path}"))
+        self.dir.join(format!("files{path}"))
     }
 
     /// Likewise, and makes the directories above it.
@@ -72,26 +88,52 @@ impl Spool {
 
     /// A place for a download, until it is complete.
     pub fn temporary_path(&self, number: u64) -> PathBuf {
-        self.0.join(number.to_string())
+        self.dir.join(number.to_string())
     }
 
-    /// Notes that a change of the bucket is under way, until the result is dropped.
-    pub fn mark_change(&self, number: u64) -> Result<Mark> {
-        let path = self.0.join(format!("{MARK}{number}"));
-        Ok(File::create(&path).map(|_| Mark(path))?)
-    }
-
-    /// When a server has last found that its predecessor had ended during a change.
-    pub fn last_interruption(&self) -> Result<Option<SystemTime>> {
-        let stamp = self.0.join("interrupted");
-        for entry in fs::read_dir(&self.0)? {
-            let entry = entry?;
-            if entry.file_name().to_string_lossy().starts_with(MARK) {
-                File::create(&stamp)?.set_modified(SystemTime::now())?;
-                unless_absent(fs::remove_file(entry.path()))?;
+    /// Waits until no other server can change the bucket. After an upgrade, the old one lives on for
+    /// a moment.
+    pub async fn claim(&self) -> Result<()> {
+        loop {
+            match self.notes.try_lock() {
+                Ok(()) => return Ok(()),
+                Err(TryLockError::Error(error)) => return Err(error.into()),
+                Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(5)).await,
             }
         }
-        Ok(fs::metadata(stamp).and_then(|it| it.modified()).ok())
+    }
+
+    pub fn add_note(&self, note: &Note) -> Result<NoteFile> {
+        let text = match note {
+            Note::Upload { path, id } => format!("upload\0{path}\0{id}\0"),
+            Note::Deletion { path, tag, moved_to } => {
+                format!("deletion\0{path}\0{tag}\0{moved_to}\0")
+            }
+        };
+        let place = self.dir.join(format!("notes/{}", self.next_note.fetch_add(1, Relaxed)));
+        File::create_new(&place)?.write_all(text.as_bytes())?;
+        Ok(NoteFile(place))
+    }
+
+    pub fn notes(&self) -> Result<Vec<(NoteFile, Note)>> {
+        let mut notes = Vec::new();
+        for entry in fs::read_dir(self.dir.join("notes"))? {
+            let place = entry?.path();
+            let bytes = match fs::read(&place) {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                bytes => bytes?,
+            };
+            let note = match String::from_utf8_lossy(&bytes).split('\0').collect::<Vec<_>>()[..] {
+                ["upload", path, id, ""] => Note::Upload { path: path.into(), id: id.into() },
+                ["deletion", path, tag, moved_to, ""] => {
+                    Note::Deletion { path: path.into(), tag: tag.into(), moved_to: moved_to.into() }
+                }
+                // No request is sent before its note is whole.
+                _ => continue,
+            };
+            notes.push((NoteFile(place), note));
+        }
+        Ok(notes)
     }
 
     pub fn find(&self, path: &str) -> Option<Found> {
@@ -140,11 +182,14 @@ impl Spool {
     }
 }
 
-pub struct Mark(PathBuf);
+impl NoteFile {
+    pub fn age(&self) -> Duration {
+        let written = fs::metadata(&self.0).and_then(|it| it.modified());
+        written.ok().and_then(|time| time.elapsed().ok()).unwrap_or_default()
+    }
 
-impl Drop for Mark {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+    pub fn remove(self) -> Result<()> {
+        unless_absent(fs::remove_file(self.0))
     }
 }
 

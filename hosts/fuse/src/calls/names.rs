@@ -110,6 +110,8 @@ impl Call<'_> {
         // then checked nothing of what has it.
         let is_known = self.request.holders(found.ino).0;
         let fits = match mode {
+            // An earlier attempt has found the name free, and may have given it to a copy.
+            RenameMode::NoReplace if self.request.is_resumed() => return Ok(()),
             RenameMode::NoReplace => return Err(Errno::EEXIST),
             RenameMode::Exchange => true,
             RenameMode::Replace => moved.mode.is_dir() == found.mode.is_dir(),

@@ -93,9 +93,11 @@ impl<'a> Call<'a> {
             rename.mode = RenameMode::NoReplace;
         }
         self.lock_directories(&source, &target)?;
+        // An earlier attempt has found the name free, and may have given it to a copy.
+        let must_be_free = no_replace && !self.request.is_resumed();
         let admit = |moved: &Attr, displaced: Option<&Attr>| {
             match displaced {
-                Some(_) if no_replace => return Err(Errno::EEXIST.into()),
+                Some(_) if must_be_free => return Err(Errno::EEXIST.into()),
                 Some(displaced) if displaced.ino == moved.ino => return Err(Error::Declined),
                 Some(displaced) => self.claim_name(&target, displaced)?,
                 None => {}
