@@ -7,6 +7,8 @@ source tests/e2e/lib.sh
 source tests/suites/lib.sh
 # shellcheck source=tests/suites/directory.sh
 source tests/suites/directory.sh
+# shellcheck source=tests/suites/restarts.sh
+source tests/suites/restarts.sh
 if ((EUID != 0)); then echo "it needs root" && exit 77; fi
 suites=$PWD/tests/suites
 install_crates
@@ -17,8 +19,27 @@ enter_scratch
 check_dirfs fuse
 check_cryptdirfs fuse "$(dirname "$LAB")/cryptdirfs"
 
-step "a direct client sees what others change"
+step "each append counts once, though the server is killed"
 mkdir back
+wappa mount back mnt --fs dirfs
+append_lines() {
+    rm -f mnt/lines
+    perl -e 'open F, ">>", "mnt/lines" or die; syswrite F, "$_\n" or die for 1 .. 500'
+    seq 500 | cmp - back/lines
+}
+if [[ $(status_of standby_pid) ]]; then (disturb 50 dirfs append_lines); fi
+wappa umount mnt
+
+step "RWF_NOAPPEND"
+wappa mount back mnt --fs dirfs
+if [[ $(uname -m) == x86_64 ]]; then pwritev2=328; else pwritev2=287; fi
+perl -e 'open F, ">>", "mnt/placed" and syswrite F, "old" or die "$!";
+    my $vector = pack "p Q", "new", 3;
+    syscall(0 + shift, fileno F, $vector, 1, 0, 0, 0x20) == 3 or exit !$!{EOPNOTSUPP};
+    open G, "<", "back/placed" and <G> eq "new" or die "it was appended"' $pwritev2
+wappa umount mnt
+
+step "a direct client sees what others change"
 wappa mount back mnt --fs dirfs --host direct
 # shellcheck disable=SC2016 # Perl expands them.
 timeout 60 wappa run -- perl -e 'for $size (1 .. 3) {

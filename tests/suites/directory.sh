@@ -44,6 +44,7 @@ check_dirfs() {
     head -c 5000 /dev/urandom >odd
     dd if=odd of=mnt/odd bs=4k oflag=direct status=none
     cmp odd back/odd
+    check_appends
     if chattr +a back/old; then
         refused "not permitted" dd if=odd of=mnt/old conv=notrunc
         chattr -a back/old
@@ -60,6 +61,33 @@ check_dirfs() {
     [[ -s back/.wappa && ! -e mnt/.wappa ]] || fail "the record is missing, or not hidden"
     wappa umount mnt
     rm -r back outside
+}
+
+# Appends go to the backing file's true end, and only while the open file has the flag.
+check_appends() {
+    perl -MFcntl -e '
+        sub put { syswrite $_[0], $_[1] or die "$!" }
+        open my $own, ">>", "mnt/log" and open my $other, ">>", "back/log" or die "$!";
+        put $own, "gone";
+        truncate $other, 0;
+        put $own, "a1"; put $other, "b2"; put $own, "c3";
+        fcntl $own, F_SETFL, 0;
+        sysseek $own, 0, 0;
+        put $own, "A";
+        fcntl $own, F_SETFL, O_APPEND;
+        put $other, "d4"; put $own, "e5";
+        open my $plain, "+<", "mnt/log" or die "$!";
+        fcntl $plain, F_SETFL, O_APPEND;
+        put $other, "f6"; put $plain, "g7";
+        fcntl $plain, F_SETFL, 0;
+        sysseek $plain, 2, 0;
+        put $plain, "B"'
+    same "a file whose O_APPEND changes" "$(<back/log)" A1B2c3d4e5f6g7
+    perl -e 'my $is_other = fork;
+        open my $log, ">>", $is_other ? "back/race" : "mnt/race" or die "$!";
+        for (1 .. 2000) { syswrite $log, "$is_other $_\n" or die "$!"; select undef, undef, undef, 1e-5 }
+        wait'
+    same "the lines of two appenders" "$(sort -u back/race | wc -l)" 4000
 }
 
 # check_cryptdirfs HOST FS

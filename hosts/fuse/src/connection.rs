@@ -202,10 +202,12 @@ fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
         |feature, with, without| if config.features.contains(feature) { with } else { without };
     let has_handles = config.features.contains(Features::EXPORT)
         && (request.wants_handles || offered_minor < EPOCHS_SINCE_MINOR);
+    let async_dio = if kernel::is_from(ASYNC_DIO_SINCE) { abi::FUSE_ASYNC_DIO } else { 0 };
     always
         | listing
         | caching
-        | if kernel::is_from(ASYNC_DIO_SINCE) { abi::FUSE_ASYNC_DIO } else { 0 }
+        // The pieces of a long append to a backing file must arrive in order.
+        | choose(Features::BACKING_FILES, if is_shared { async_dio } else { 0 }, async_dio)
         | choose(Features::XATTRS, abi::FUSE_POSIX_ACL | abi::FUSE_SECURITY_CTX, 0)
         | choose(Features::BACKING_FILES, if is_shared { 0 } else { abi::FUSE_PASSTHROUGH }, 0)
         | choose(Features::LOCKS, abi::FUSE_POSIX_LOCKS, 0)

@@ -49,6 +49,13 @@ pub fn number(thread: u32) -> Option<i64> {
     describe(thread)?.split(' ').next()?.parse().ok()
 }
 
+/// Whether the call is a write with `RWF_NOAPPEND`.
+pub fn declines_to_append(thread: u32) -> bool {
+    registers(thread).is_some_and(|(number, [.., flags])| {
+        number == libc::SYS_pwritev2 && flags as i32 & libc::RWF_NOAPPEND != 0
+    })
+}
+
 /// The call's number and its arguments.
 fn registers(thread: u32) -> Option<(i64, [u64; 6])> {
     parse_registers(&describe(thread)?)

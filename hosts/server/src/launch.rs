@@ -193,7 +193,7 @@ impl<'a> Parts<'a> {
         mounted: Mounted,
     ) -> Result<Server> {
         let report = report.map(TraceFile::new);
-        let reporter = report.clone().map(|file| Tracer::new(file, &self.mount));
+        let reporter = report.clone().map(|file| Tracer::for_report(file, &self.mount));
         let journal = Arc::new(Journal::inherited(self.log.clone(), is_shadow, reporter.clone()));
         let reporter = reporter.filter(|_| reports_calls);
         self.tracers.extend(reporter.clone());

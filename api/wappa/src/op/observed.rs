@@ -19,6 +19,11 @@ pub trait Observer: Send + Sync + 'static {
     /// Whether it wants the calls that change nothing, too.
     fn wants_reads(&self) -> bool;
 
+    /// Whether the host must leave backing files alone, so that their data goes by here.
+    fn wants_backed_data(&self) -> bool {
+        self.wants_reads()
+    }
+
     /// Makes the call on `fs`.
     fn observe(&self, fs: &dyn FileSystem, cx: &Context, op: &Op) -> Result<Reply>;
 }
@@ -53,9 +58,11 @@ impl<O: Observer> Layer for Observed<O> {
 
     observed_calls!();
 
-    /// An observer that wants the reads has to see the data go by.
     fn backing_file(&self, cx: &Context, ino: Ino, handle: Handle) -> Result<Option<BackingFile>> {
-        if self.observer.wants_reads() { Ok(None) } else { self.base.backing_file(cx, ino, handle) }
+        if self.observer.wants_backed_data() {
+            return Ok(None);
+        }
+        self.base.backing_file(cx, ino, handle)
     }
 
     // The rest take a buffer or a callback, so the table of calls cannot derive them.

@@ -120,13 +120,25 @@ struct Shared {
     sink: Arc<dyn Sink>,
     turn: Mutex<()>,
     hides_data: bool,
+    is_report: bool,
 }
 
 impl Tracer {
     /// Appends to a trace that has its [`MAGIC`]. If the mount has a key, zeros stand for the data
     /// of reads and writes.
     pub fn new(sink: Arc<dyn Sink>, mount: &Mount) -> Tracer {
-        Tracer(Arc::new(Shared { sink, turn: ().into(), hides_data: !mount.key.is_empty() }))
+        Tracer::of_kind(sink, mount, false)
+    }
+
+    /// Likewise, for the report of a death. That must not change how the requests in flight are
+    /// served, so the host goes on using backing files.
+    pub fn for_report(sink: Arc<dyn Sink>, mount: &Mount) -> Tracer {
+        Tracer::of_kind(sink, mount, true)
+    }
+
+    fn of_kind(sink: Arc<dyn Sink>, mount: &Mount, is_report: bool) -> Tracer {
+        let hides_data = !mount.key.is_empty();
+        Tracer(Arc::new(Shared { sink, turn: ().into(), hides_data, is_report }))
     }
 
     /// Appends an entry.
@@ -207,6 +219,10 @@ impl Tracer {
 impl Observer for Tracer {
     fn wants_reads(&self) -> bool {
         self.0.sink.is_open()
+    }
+
+    fn wants_backed_data(&self) -> bool {
+        !self.0.is_report && self.wants_reads()
     }
 
     fn observe(&self, fs: &dyn FileSystem, cx: &Context, op: &Op) -> Result<Reply> {

@@ -71,10 +71,16 @@ impl Request<'_> {
             }
             Err(errno) => return Err(errno),
         };
+        self.finish_write(file, how).map(|()| written)
+    }
+
+    /// Makes a write durable, if it or its file asks for that.
+    #[inline]
+    pub(super) fn finish_write(&self, file: &Attr, how: WriteOptions) -> Result<()> {
         if how.is_synchronous || file.flags.contains(InodeFlags::SYNC) {
             self.fs.fsync(self.cx, file.ino, false)?;
         }
-        Ok(written)
+        Ok(())
     }
 
     /// Gives space to a span of a file, or takes it away.
@@ -134,7 +140,7 @@ impl Request<'_> {
 
     /// Changes the attributes that go with a change of data, where the kernel leaves that to us.
     #[inline]
-    fn note_change(&self, file: &Attr, drops_privileges: bool) -> Result<()> {
+    pub(super) fn note_change(&self, file: &Attr, drops_privileges: bool) -> Result<()> {
         let mut changes = SetAttr::default();
         if drops_privileges {
             changes.permissions = self.without_privileges(file);

@@ -4,6 +4,7 @@
 //! repeated after the death of a server. No other request has touched the same names in between, so
 //! the names tell how far the earlier attempt got.
 
+mod append;
 mod attributes;
 mod creation;
 mod data;

@@ -1,7 +1,7 @@
 //! The contents of regular files.
 
 use rustix::fs::{FallocateFlags, OFlags};
-use wappa::{Attr, Errno, Extent, Fallocate, Ino, Result, Seek, Span};
+use wappa::{Attr, Errno, Extent, Fallocate, Features, Ino, Result, Seek, Span};
 use wappa_core::{WriteOptions, open_flags};
 
 use super::Call;
@@ -9,6 +9,7 @@ use crate::abi::{self, ReadIn, structures};
 use crate::notifier::Notice;
 use crate::reply::Answer;
 use crate::request::Body;
+use crate::system_call;
 
 structures! {
     WriteIn = fuse_write_in {
@@ -80,17 +81,39 @@ impl Call<'_> {
         };
         let _lock = self.request.lock_shared(self.ino);
         let file = self.attr()?;
-        let written = self.request.write(&file, self.true_offset(write, &file), data, how)?;
+        let is_backed = self.request.has(Features::BACKING_FILES) && !self.is_shared();
+        if is_backed && self.goes_to_true_end(write, &file) {
+            let handle = self.open_files().get(write.fh)?.handle;
+            let backing = self.fs.backing_file(self.cx, self.ino, handle)?;
+            let len = self.request.append(&file, backing.as_ref(), data, how)?;
+            if write.offset != file.size {
+                self.session.notifier.post(Notice::Inode(self.ino));
+            }
+            return Ok(WriteOut { size: len as u32, _pad: 0 });
+        }
+        let offset = if is_backed { write.offset } else { self.true_offset(write, &file) };
+        let written = self.request.write(&file, offset, data, how)?;
         Ok(WriteOut { size: written.len as u32, _pad: 0 })
+    }
+
+    /// Whether the write is an append whose offset is only the kernel's belief about the size.
+    fn is_append(&self, write: &WriteIn) -> bool {
+        OFlags::from_bits_retain(write.flags).contains(OFlags::APPEND)
+            && write.write_flags & abi::FUSE_WRITE_CACHE == 0
+            && !self.caches_writes()
+    }
+
+    /// Whether a write is to go to the end of a backing file, which others may have moved.
+    fn goes_to_true_end(&self, write: &WriteIn, file: &Attr) -> bool {
+        // The request has only the flags of the open file.
+        let declines = || system_call::declines_to_append(self.cx.caller().pid);
+        self.is_append(write) && (write.offset == file.size || !declines())
     }
 
     /// An append must not overwrite another because the kernel has been misled about the size.
     fn true_offset(&self, write: &WriteIn, file: &Attr) -> u64 {
-        let is_append = OFlags::from_bits_retain(write.flags).contains(OFlags::APPEND)
-            && write.write_flags & abi::FUSE_WRITE_CACHE == 0
-            && !self.caches_writes();
         let offset = match self.request.note_from_last_attempt() {
-            _ if !is_append => return write.offset,
+            _ if !self.is_append(write) => return write.offset,
             Some(noted @ 1..) => noted,
             None if write.offset < file.size && self.open_files().is_size_doubtful(self.ino) => {
                 file.size

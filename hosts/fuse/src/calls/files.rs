@@ -60,9 +60,10 @@ impl Call<'_> {
         let opener = (ino, cx.caller().uid);
         let (fh, backing_id) = self.session.passthrough.open(self.session, opener, ask, add)?;
         if let Some(backing_id) = backing_id {
-            // The backing file would keep `O_DIRECT` when the program drops it for a last, short write.
-            let by_request =
-                if bits & libc::O_DIRECT as u32 == 0 { 0 } else { abi::FOPEN_DIRECT_IO };
+            // The backing file would keep these flags when `fcntl` clears them.
+            let is_kept = flags.contains(OpenFlags::DIRECT)
+                || flags.contains(OpenFlags::WRITE | OpenFlags::APPEND);
+            let by_request = if is_kept { abi::FOPEN_DIRECT_IO } else { 0 };
             return Ok(OpenOut { fh, open_flags: abi::FOPEN_PASSTHROUGH | by_request, backing_id });
         }
         let caching =
