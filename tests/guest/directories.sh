@@ -1,6 +1,6 @@
 #!/bin/bash
 # File systems with no disk format in the kernel: on a directory, on an archive, and computed.
-# vm: --fs examples/cryptfs/dir --fs examples/zipfs --fs tests/livefs
+# vm: --fs examples/cryptfs/dir --fs examples/zipfs --fs tests/livefs --fs tests/forgetfulfs
 # kernels: stable latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
@@ -24,6 +24,13 @@ step "dirfs: upgrades"
 mkdir back
 mount -t dirfs back mnt
 disturb 3 dirfs change_names keep_files_open
+umount mnt
+
+step "a forget that overtakes a lookup"
+mkdir -p back/found
+echo text >back/found/file
+mount -t forgetfulfs back mnt
+same "what was found" "$(cat mnt/found/file)" text
 umount mnt
 
 step "zipfs"

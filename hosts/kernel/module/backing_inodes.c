@@ -9,12 +9,114 @@
 #include <linux/cred.h>
 #include <linux/exportfs.h>
 #include <linux/fs_context.h>
+#include <linux/hashtable.h>
 #include <linux/mount.h>
 #include <linux/namei.h>
 
 #include "backing.h"
 
 #define MAX_DIRECTORIES 64
+
+/*
+ * Where a thread has last found an inode in a directory. The host takes its reference only after a
+ * lookup has returned, and until then the forget of an earlier one can still come. The thread then
+ * finds the inode again by this name. Keeping the inode itself would keep a deleted file's space.
+ */
+struct last_found {
+	struct hlist_node node;
+	struct wappa_directory *dir;
+	struct pid *thread;
+	u64 ino;
+	struct dentry *parent;
+	struct name_snapshot name;
+};
+
+/* By thread. While a thread lives and its directory is mounted, no other frees its entry. */
+static DEFINE_HASHTABLE(last_found, 8);
+static DEFINE_SPINLOCK(last_found_lock);
+
+static void free_found(struct hlist_head *list)
+{
+	struct hlist_node *next;
+	struct last_found *found;
+
+	hlist_for_each_entry_safe(found, next, list, node) {
+		release_dentry_name_snapshot(&found->name);
+		dput(found->parent);
+		put_pid(found->thread);
+		kfree(found);
+	}
+}
+
+static int note_found(struct wappa_directory *dir, struct dentry *dentry, u64 ino)
+{
+	struct last_found *old, *found = kmalloc(sizeof(*found), GFP_NOFS);
+	struct hlist_node *next;
+	HLIST_HEAD(spent);
+
+	if (!found)
+		return -ENOMEM;
+	found->dir = dir;
+	found->thread = get_pid(task_pid(current));
+	found->ino = ino;
+	found->parent = dget_parent(dentry);
+	take_dentry_name_snapshot(&found->name, dentry);
+	spin_lock(&last_found_lock);
+	hash_for_each_possible_safe(last_found, old, next, node, (unsigned long)found->thread) {
+		if (old->dir == dir &&
+		    (old->thread == found->thread || !pid_has_task(old->thread, PIDTYPE_PID))) {
+			hash_del(&old->node);
+			hlist_add_head(&old->node, &spent);
+		}
+	}
+	hash_add(last_found, &found->node, (unsigned long)found->thread);
+	spin_unlock(&last_found_lock);
+	free_found(&spent);
+	return 0;
+}
+
+static void drop_all_found(struct wappa_directory *dir)
+{
+	struct hlist_node *next;
+	struct last_found *found;
+	HLIST_HEAD(spent);
+	int bucket;
+
+	spin_lock(&last_found_lock);
+	hash_for_each_safe(last_found, bucket, next, found, node) {
+		if (found->dir == dir) {
+			hash_del(&found->node);
+			hlist_add_head(&found->node, &spent);
+		}
+	}
+	spin_unlock(&last_found_lock);
+	free_found(&spent);
+}
+
+/* Enters @ino again, if it is what this thread has last found and still has that name. */
+static noinline struct dentry *find_again(struct wappa_directory *dir, u64 ino)
+{
+	struct pid *thread = task_pid(current);
+	struct last_found *found;
+	struct wappa_attr attr;
+	struct dentry *dentry;
+
+	spin_lock(&last_found_lock);
+	hash_for_each_possible(last_found, found, node, (unsigned long)thread)
+		if (found->dir == dir && found->thread == thread)
+			break;
+	spin_unlock(&last_found_lock);
+	if (!found || found->ino != ino)
+		return NULL;
+	dentry = compat_lookup_positive(mnt_idmap(dir->mnt), found->parent, found->name.name.name,
+					found->name.name.len);
+	if (IS_ERR(dentry))
+		return NULL;
+	if (!wappa_backing_enter(dir, dget(dentry), &attr) && attr.ino == ino)
+		return dentry;
+	dput(dentry);
+	return NULL;
+}
 
 static int open_directory(struct wappa_mount *mount, struct fs_context *fc, const char *name)
 {
@@ -79,6 +181,7 @@ void wappa_backing_free(struct wappa_backing *backing)
 	if (!backing)
 		return;
 	for (unsigned int i = 0; i < backing->count; i++) {
+		drop_all_found(&backing->directories[i]);
 		xa_for_each(&backing->directories[i].dentries, ino, dentry)
 			dput(dentry);
 		xa_destroy(&backing->directories[i].dentries);
@@ -109,6 +212,7 @@ int wappa_backing_find(struct wappa_directory *dir, u64 ino, struct path *path)
 	xa_lock(&dir->dentries);
 	path->dentry = dget(ino == WAPPA_ROOT_INO ? dir->mnt->mnt_root : xa_load(&dir->dentries, ino));
 	xa_unlock(&dir->dentries);
+	path->dentry = path->dentry ?: find_again(dir, ino);
 	return path->dentry ? 0 : -ESTALE;
 }
 
@@ -171,7 +275,7 @@ int wappa_backing_enter(struct wappa_directory *dir, struct dentry *dentry, stru
 
 	if (IS_ERR(dentry))
 		return PTR_ERR(dentry);
-	err = wappa_backing_getattr(dir, dentry, attr);
+	err = wappa_backing_getattr(dir, dentry, attr) ?: note_found(dir, dentry, attr->ino);
 	earlier = err ? NULL : xa_store(&dir->dentries, attr->ino, dentry, GFP_NOFS);
 	err = err ?: xa_err(earlier);
 	dput(err ? dentry : earlier);
