@@ -53,7 +53,9 @@ pub fn measure(plan: &Plan, sources: Option<&Sources>, mut payload: Payload) -> 
         // A freeze waits for RCU, which would add 32 idle milliseconds to every short phase.
         machine.append.push("rcupdate.rcu_expedited=1".into());
         machine.kernel = options.kernel.unwrap_or_default();
-        machine.icount = clock == Clock::Icount;
+        if clock == Clock::Icount {
+            (machine.icount, machine.cpus) = (true, 1);
+        }
         machine.memory_mib = MEMORY_MIB;
         machine.shares.push(outbox_path.clone());
 

@@ -58,8 +58,9 @@ pub struct VmOptions {
     #[arg(long = "package", value_name = "NAME")]
     pub packages: Vec<String>,
 
-    /// Emulate one CPU whose clock counts instructions, so that timings repeat.
-    #[arg(long, conflicts_with = "cpus")]
+    /// Emulate with a clock that counts instructions, so that timings repeat. It implies one CPU,
+    /// unless --cpus is given.
+    #[arg(long)]
     pub icount: bool,
 
     /// When emulating, run the CPUs in turns on one thread.
@@ -73,7 +74,7 @@ pub struct VmOptions {
 
     /// The number of CPUs.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
-    #[arg(default_value_t = DEFAULT_CPUS)]
+    #[arg(default_value_t = DEFAULT_CPUS, default_value_if("icount", "true", "1"))]
     pub cpus: u32,
 
     /// Stop the guest and fail after this long, such as 90, 90s, 10m or 2h.

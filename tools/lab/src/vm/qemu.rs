@@ -167,11 +167,10 @@ impl Machine<'_> {
         words.extend((self.accelerator != Accelerator::Kvm).then_some(EMULATION_WORDS));
         words.extend(options.icount.then_some(ICOUNT_WORDS));
         words.extend(options.append.iter().map(String::as_str));
-        let cpus = if options.icount { 1 } else { options.cpus };
 
         let mut command = Command::new(QEMU);
         command.args(BARE_MACHINE).args(self.accelerator.args());
-        command.args(["-smp", &cpus.to_string(), "-m", &options.memory_mib.to_string()]);
+        command.args(["-smp", &options.cpus.to_string(), "-m", &options.memory_mib.to_string()]);
         command.arg("-kernel").arg(&self.boot.vmlinux).arg("-append").arg(words.join(" "));
         command.arg("-initrd").arg(format!("/proc/self/fd/{}", self.initrd.as_raw_fd()));
         command.args(["-device", "virtio-serial-pci,max_ports=5"]);
