@@ -1,7 +1,7 @@
 #!/bin/bash
 # Whatever a policy does wrong, the default scheduler takes over and the status says why.
 # kernels: latest
-# vm: --sched sched/host/tests/faulty --take-turns
+# vm: --sched sched/host/tests/faulty --take-turns --cpus 4
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
@@ -9,7 +9,7 @@ set -euo pipefail
 install "${TARGET:?}/debug/examples/faulty-client" /usr/local/bin/client
 cd /tmp
 
-start() { wappa sched start faulty --timeout-ms "${timeout_ms:-30000}"; }
+start() { wappa sched start faulty --timeout-ms "${timeout_ms:-30000}" "$@"; }
 has_fallen_back() { [[ $(sched_status state) == failed ]]; }
 
 # falls_back REASON COMMAND...
@@ -26,7 +26,7 @@ falls_back() {
     same "sched_ext" "$(</sys/kernel/sched_ext/state) $(sched_status tasks)" "disabled 0"
 }
 
-# This keeps the other CPU calling the policy, and so waiting for its locks.
+# This keeps the other CPUs calling the policy, and so waiting for its locks.
 perf bench sched pipe -l 1000000000 -T >/dev/null &
 load=$!
 
@@ -35,19 +35,28 @@ falls_back "panic: a planted panic in a hint" client PanicInHint
 falls_back "deadlock" client Relock
 falls_back "memory allocation of 100000 bytes failed" client Hoard
 falls_back "there is no CPU 9999" client NoSuchCpu
+line=$(grep -n 'the planted loop' "$OLDPWD/sched/host/tests/faulty/src/lib.rs" | cut -d : -f 1)
+falls_back "endless loop: a call has used up its steps (src/lib.rs:$line)" client Loop
+for order in Search Copy Branch; do
+    falls_back "endless loop: a call has used up its steps (src/lib.rs:" client $order
+done
+falls_back "endless recursion: a call has used up its stack (src/lib.rs:" client Recurse
+falls_back "panic: on and on and" client PanicSlowly
 kill $load
 wait
 
 falls_back "deadlock" client CrossLocks
+falls_back "deadlock" client Forget
 timeout_ms=5000 falls_back "failed to run for" client Lose
 [[ $(sched_status reason) == client* ]] || fail "another task is blamed: $(sched_status reason)"
-falls_back "cpu 1 going offline" chcpu --disable 1
 
-step "with a CPU offline"
-start
-same "an echo" "$(client timer:3 receive)" 3
-wappa sched stop
-chcpu --enable 1
+step "an endless loop in a new version, and in a recording"
+start --record looped
+refused "endless loop" wappa sched upgrade faulty -o takeover=5
+same "an echo" "$(client send:3 receive)" 3
+client Loop || true
+eventually has_fallen_back
+[[ $(wappa replay looped --list) == *Runnable*"no answer"* ]] || fail "the last call is not recorded"
 
 step "stale tokens and wrong CPUs come back to the policy"
 start

@@ -4,8 +4,8 @@ use core::marker::PhantomData;
 
 use serde::{Deserialize, Serialize};
 
-use crate::host::{Action, Message};
-use crate::{Cpu, CpuSet, ProcessId, Scheduler};
+use crate::host::{Action, GroupField, Host, Message};
+use crate::{Cpu, CpuSet, Group, GroupId, Limit, ProcessId, Scheduler, sys};
 
 /// The `Hint` or `Notice` of a policy that has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ pub struct Context<'a, S> {
     pub(crate) cpu: Cpu,
     pub(crate) now_ns: u64,
     pub(crate) online: &'a CpuSet,
-    pub(crate) act: &'a dyn Fn(Action),
+    pub(crate) host: &'a dyn Host,
     pub(crate) policy: PhantomData<fn(S)>,
 }
 
@@ -33,29 +33,45 @@ impl<S: Scheduler> Context<'_, S> {
         self.now_ns
     }
 
+    /// The group of the task that the call is about, which in `pick` is the current task. It is the
+    /// root if there is no such task. A task that changes its group stops or is withdrawn first.
+    #[inline(always)]
+    pub fn group(&self) -> GroupId {
+        GroupId(sys::observe(self.host.group().0.into()) as u32)
+    }
+
+    /// The settings of a group, unless it is the root or has been removed.
+    pub fn group_settings(&self, group: GroupId) -> Option<Group> {
+        let read = |field| sys::observe(self.host.read_group(group, field));
+        let weight = Some(read(GroupField::Weight) as u32).filter(|&weight| weight > 0)?;
+        let quota_ns = read(GroupField::Quota);
+        let limit = (quota_ns > 0).then(|| Limit { quota_ns, period_ns: read(GroupField::Period) });
+        Some(Group { parent: GroupId(read(GroupField::Parent) as u32), weight, limit })
+    }
+
     /// Makes `cpu` call `pick` soon, if it is idle or about to be.
     #[track_caller]
     pub fn wake(&self, cpu: Cpu) {
-        (self.act)(Action::Wake(self.checked(cpu)));
+        self.host.act(Action::Wake(self.checked(cpu)));
     }
 
     /// Ends the current slice on `cpu`, so that it calls `pick` soon, whether or not it is idle.
     #[track_caller]
     pub fn preempt(&self, cpu: Cpu) {
-        (self.act)(Action::Preempt(self.checked(cpu)));
+        self.host.act(Action::Preempt(self.checked(cpu)));
     }
 
     /// Sets the timer of `cpu`. Each CPU has one, and it stays set through task switches and
     /// upgrades.
     #[track_caller]
     pub fn set_timer(&self, cpu: Cpu, after_ns: u64) {
-        (self.act)(Action::SetTimer { cpu: self.checked(cpu), after_ns });
+        self.host.act(Action::SetTimer { cpu: self.checked(cpu), after_ns });
     }
 
     /// Cancels the timer of `cpu`. When this is called from another CPU, the timer may still fire.
     #[track_caller]
     pub fn cancel_timer(&self, cpu: Cpu) {
-        (self.act)(Action::CancelTimer(self.checked(cpu)));
+        self.host.act(Action::CancelTimer(self.checked(cpu)));
     }
 
     /// Queues a notice for each [`Client`](crate::Client) that `process` has open. If a queue is
@@ -65,7 +81,7 @@ impl<S: Scheduler> Context<'_, S> {
         let Some(message) = Message::encode(notice) else {
             panic!("a notice takes more than {} bytes", Message::CAPACITY);
         };
-        (self.act)(Action::Notify { process, message });
+        self.host.act(Action::Notify { process, message });
     }
 
     #[track_caller]

@@ -101,8 +101,8 @@ pub struct Place {
     pub node: u16,
 }
 
-/// The online CPUs. The topology never changes while a policy runs, since CPU hotplug stops the
-/// policy.
+/// The online CPUs. A policy's topology never changes: after CPU hotplug, the host starts the policy
+/// afresh from `init`, and tells it of each task.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Topology(Vec<Place>);
 

@@ -52,6 +52,7 @@ mod client;
 mod context;
 mod cpus;
 mod declaration;
+mod group;
 #[doc(hidden)]
 pub mod host;
 mod scheduler;
@@ -67,6 +68,7 @@ pub use client::{Client, Thread};
 pub use context::{Context, Nothing};
 pub use cpus::{Cpu, CpuSet, Place, Topology};
 pub use declaration::{Declaration, Failure, Setup};
+pub use group::{Group, GroupId, Limit};
 pub use scheduler::{Current, End, Pick, Reason, Refusal, Scheduler, Stop, Waker};
 pub use sync::{Gauge, PerCpu, SpinGuard, SpinLock, TaskMap};
 pub use task::{ProcessId, Schedulable, Task, TaskId};

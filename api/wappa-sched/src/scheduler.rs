@@ -102,7 +102,8 @@ pub enum Refusal {
 /// - An idle CPU picks when a task becomes runnable on it. To make another idle CPU pick, call
 ///   [`Context::wake`].
 ///
-/// Calls run on all CPUs at once, with interrupts off, so they must be short. Calls about one task
+/// Calls run on all CPUs at once, with interrupts off, so they must be short. One that takes
+/// too many steps, or too much stack, ends the policy as a panic does. Calls about one task
 /// never overlap, except that `hint` may overlap any call but `task_new` and `task_ended`. Share
 /// state only through [`SpinLock`](crate::SpinLock) and [`Gauge`](crate::Gauge), or a recording
 /// will not replay.

@@ -75,9 +75,22 @@ pub struct Schedulable {
     pub(crate) task: Task,
     /// Distinguishes this token from the task's earlier and later ones.
     pub(crate) serial: u32,
+    _niche: Niche,
+}
+
+/// Gives an `Option` a place for its tag in a token's padding. The compiler would otherwise use a
+/// byte inside the task, and copy the task around it in unaligned pieces.
+#[derive(Debug)]
+#[repr(u32)]
+enum Niche {
+    Zero,
 }
 
 impl Schedulable {
+    pub(crate) fn new(task: Task, serial: u32) -> Schedulable {
+        Schedulable { task, serial, _niche: Niche::Zero }
+    }
+
     /// The task as it was when it began to wait. If that changes, the token is withdrawn.
     pub fn task(&self) -> &Task {
         &self.task

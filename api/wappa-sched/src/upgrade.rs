@@ -26,7 +26,7 @@ pub struct Ticket(u32);
 /// which is faster than serializing it.
 type Packed = [u8; 56];
 
-fn pack(&Schedulable { task, serial }: &Schedulable) -> Packed {
+fn pack(&Schedulable { task, serial, .. }: &Schedulable) -> Packed {
     let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
     let [cpu_low, cpu_high] = task.cpu.0.to_le_bytes();
     let small = u32::from_le_bytes([cpu_low, cpu_high, task.nice as u8, task.is_kernel.into()]);
@@ -49,7 +49,7 @@ fn unpack(packed: &Packed) -> Schedulable {
         nice: nice as i8,
         is_kernel: is_kernel != 0,
     };
-    Schedulable { task, serial: (word(1) >> 32) as u32 }
+    Schedulable::new(task, (word(1) >> 32) as u32)
 }
 
 /// What the old version writes.

@@ -6,8 +6,9 @@
 #include <linux/build_bug.h>
 #include <linux/types.h>
 
-#define WAPPA_SCHED_ABI_VERSION	1
+#define WAPPA_SCHED_ABI_VERSION	2
 #define WAPPA_MAX_CPUS		256
+#define WAPPA_ROOT_GROUP	0
 
 enum wappa_op {
 	/* The variants of wappa_sched::host::Event. */
@@ -23,6 +24,9 @@ enum wappa_op {
 /* Why a task waits, and also why it stopped. For a stop, WAPPA_WOKEN means that it blocked. */
 enum wappa_why { WAPPA_WOKEN, WAPPA_PREEMPTED, WAPPA_YIELDED, WAPPA_CHANGED };
 enum wappa_answer { WAPPA_DONE, WAPPA_REFUSED, WAPPA_RUN, WAPPA_KEEP };
+enum wappa_group_field {
+	WAPPA_GROUP_PARENT, WAPPA_GROUP_WEIGHT, WAPPA_GROUP_QUOTA, WAPPA_GROUP_PERIOD,
+};
 
 struct wappa_task {
 	u32 id, process;
@@ -47,6 +51,7 @@ struct wappa_request {
 	u32 serial;			/* RUNNABLE; PICK writes it */
 	u32 why;			/* RUNNABLE, STOPPED, PICK */
 	u32 other_task;			/* SELECT_CPU's waker; STALE; PICK writes it */
+	u32 group;			/* the task's */
 	u16 cpu;
 	u16 other_cpu;			/* PICK, MIGRATED, MOVE_FAILED; SELECT_CPU writes it */
 	bool has_task;			/* SELECT_CPU has a waker, or PICK a current task */
@@ -59,7 +64,7 @@ struct wappa_request {
 	struct wappa_bytes state;	/* HAND_OVER writes it, for TAKE_OVER */
 	void *journal;			/* Rust's own, for the call that it is recording */
 };
-static_assert(sizeof(struct wappa_request) == 224);
+static_assert(sizeof(struct wappa_request) == 232);
 
 /* The module is a void pointer so that the symbols' checksums do not cover the kernel's structures. */
 int wappa_sched_register(u32 abi_version, void *module, long (*call)(void *request));
@@ -69,7 +74,9 @@ void wappa_sched_unregister(void *module);
 struct wappa_request *wappa_sched_request(void);
 void *wappa_sched_alloc(size_t size, size_t align);
 void wappa_sched_free(void *block, size_t size, size_t align);
-bool wappa_sched_acquire(u32 *holder);
+bool wappa_sched_wait_for_lock(u32 *lock);
+/* Zero for the root, and for a group that does not exist. */
+u64 wappa_sched_read_group(u32 id, enum wappa_group_field field);
 
 void wappa_sched_reschedule(u16 cpu, bool preempt);
 void wappa_sched_set_timer(u16 cpu, u64 after_ns);
@@ -78,7 +85,7 @@ void wappa_sched_notify(u32 process, const struct wappa_message *message);
 
 /* Appends to the message that explains a refusal or a panic. */
 void wappa_sched_explain(const char *text, size_t len);
-/* False if this call has panicked already. */
+/* Extends the budget, for the panic's message. False if this call has panicked already. */
 bool wappa_sched_begin_panic(void);
 void wappa_sched_escape(void);
 

@@ -124,20 +124,21 @@ static struct miscdevice control_device = {
 
 static int __init host_init(void)
 {
-	int error = wappa_tasks_init();
+	int error = wappa_stacks_init();
 
 	if (error)
 		return error;
 	wappa_cpus_init();
-	error = wappa_kfuncs_init() ?: misc_register(&wappa_hints_device);
+	error = wappa_tasks_init() ?: wappa_kfuncs_init() ?: misc_register(&wappa_hints_device);
 	if (error)
-		goto free_tasks;
+		goto free_memory;
 	error = misc_register(&control_device);
 	if (!error)
 		return 0;
 	misc_deregister(&wappa_hints_device);
-free_tasks:
+free_memory:
 	wappa_tasks_exit();
+	wappa_stacks_exit();
 	return error;
 }
 
@@ -146,7 +147,9 @@ static void __exit host_exit(void)
 	misc_deregister(&control_device);
 	misc_deregister(&wappa_hints_device);
 	wappa_policy_exit();
+	wappa_limits_exit();
 	wappa_tasks_exit();
+	wappa_stacks_exit();
 }
 
 module_init(host_init);

@@ -70,6 +70,7 @@ static void post_request(u16 number, int request)
 
 void wappa_sched_reschedule(u16 cpu, bool preempt)
 {
+	__this_cpu_sub(wappa_sched_steps_left, WAPPA_ACTION_STEPS);
 	if (cpu == smp_processor_id() && this_cpu_read(wappa_cpus.is_outside_schedule))
 		reschedule_here(preempt);
 	else
@@ -81,6 +82,7 @@ static void change_timer(u16 number, s64 request)
 {
 	struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
 
+	__this_cpu_sub(wappa_sched_steps_left, WAPPA_ACTION_STEPS);
 	if (number == smp_processor_id()) {
 		atomic64_set(&cpu->pending_timer, TIMER_UNCHANGED);
 		change_timer_here(cpu, request);
@@ -116,11 +118,13 @@ static bool is_too_early(const struct wappa_cpu *cpu)
 
 static enum hrtimer_restart expire(struct hrtimer *timer)
 {
-	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	struct wappa_cpu *cpu = container_of(timer, struct wappa_cpu, timer);
 
-	/* It has been moved here from a CPU that went offline. */
-	if (timer != &cpu->timer)
+	/* It has been moved here from a CPU that went offline, as all do in a suspend. */
+	if (cpu->number != smp_processor_id()) {
+		change_timer(cpu->number, SHORTEST_TIMER_NS);
 		return HRTIMER_NORESTART;
+	}
 	if (is_too_early(cpu)) {
 		hrtimer_set_expires(timer, ktime_get() + cpu->timer_grace_ns);
 		cpu->timer_grace_ns *= 2;
@@ -129,7 +133,8 @@ static enum hrtimer_restart expire(struct hrtimer *timer)
 	guard(wappa_gate)(cpu);
 	cpu->is_outside_schedule = true;
 	cpu->request.now_ns = local_clock();
-	wappa_tell(cpu, WAPPA_TIMER);
+	if (cpu->instance)
+		wappa_tell(cpu, WAPPA_TIMER);
 	return HRTIMER_NORESTART;
 }
 
@@ -140,11 +145,18 @@ void wappa_cpus_init(void)
 	for_each_possible_cpu(number) {
 		struct wappa_cpu *cpu = per_cpu_ptr(&wappa_cpus, number);
 
-		cpu->request.cpu = number;
+		cpu->number = number;
+		per_cpu(wappa_sched_lock_holder, number) = number + 1;
 		cpu->own_work = IRQ_WORK_INIT_HARD(run_own_pending);
 		INIT_CSD(&cpu->remote_call, run_pending, cpu);
 		hrtimer_setup(&cpu->timer, expire, CLOCK_MONOTONIC, HRTIMER_MODE_REL_PINNED_HARD);
 	}
+}
+
+/* No interrupt could tell the CPU of the work that was posted while it was offline. */
+void wappa_cpu_came_online(unsigned int number)
+{
+	smp_call_function_single(number, run_pending, per_cpu_ptr(&wappa_cpus, number), true);
 }
 
 static void do_nothing(void *unused)
@@ -164,7 +176,7 @@ void wappa_cpus_quiesce(void)
 
 		/*
 		 * A CPU runs synchronous calls before asynchronous ones, so only the second call is
-		 * sure to come after remote_csd.
+		 * sure to come after remote_call.
 		 */
 		smp_call_function_single(number, do_nothing, NULL, true);
 		smp_call_function_single(number, do_nothing, NULL, true);

@@ -66,6 +66,7 @@ void wappa_sched_notify(u32 process, const struct wappa_message *message)
 {
 	struct client *client;
 
+	__this_cpu_sub(wappa_sched_steps_left, WAPPA_ACTION_STEPS);
 	guard(rcu)();
 	hash_for_each_possible_rcu(clients, client, by_process, process) {
 		if (pid_nr(client->process) != process || !is_connected(client))

@@ -3,13 +3,15 @@
  * wappa_sched.ko connects a fixed sched_ext shim to a policy's module.
  *
  * A *run* lasts from a start to a stop or a fall-back. An *instance* is one version of the policy,
- * with its heap; an upgrade replaces the instance, and the run goes on.
+ * with its heap; an upgrade or a restart replaces the instance, and the run goes on.
  *
  * Locks, outermost first:
  *
- * wappa_control_lock      starts, upgrades and stops pi_lock, rq lock     the kernel's, which order
- * the events of one task a CPU's gate   held by that CPU for a call, and by an upgrade on every CPU
- * the policy's own a client's notice_lock
+ *   wappa_control_lock	starts, upgrades, restarts and stops
+ *   pi_lock, rq lock	the kernel's, which order the events of one task
+ *   the CPUs' gates	highest CPU first; a call holds its CPU's, and an upgrade holds all
+ *   the policy's own
+ *   a client's notice_lock, or a limit's lock
  */
 #ifndef WAPPA_SCHED_HOST_H
 #define WAPPA_SCHED_HOST_H
@@ -28,6 +30,15 @@
 
 #define WAPPA_NAME_BYTES	32
 #define WAPPA_TEXT_BYTES	256
+/* It cannot go offline on x86, so every topology has it. */
+#define WAPPA_BOOT_CPU		0
+/* A call's budget. A step is an iteration of a loop, a function call, or 64 bytes of memcpy(). */
+#define WAPPA_STEPS		(1 << 24)
+/* What an action costs of it, since that takes far longer than most iterations. */
+#define WAPPA_ACTION_STEPS	64
+
+struct cgroup;
+struct wappa_group;
 
 struct wappa_instance {
 	long (*call)(void *request);
@@ -40,17 +51,17 @@ struct wappa_instance {
 	char failure[WAPPA_TEXT_BYTES];
 };
 
-/* The stack and frame pointers to which a panic jumps. enter.S depends on the layout. */
-struct wappa_frame { unsigned long sp, bp; };
+/* The top of the policy's stack, and the caller's frame pointer. enter.S depends on the layout. */
+struct wappa_frame { void *stack_top, *bp; };
 
 struct wappa_cpu {
 	/* A spin lock that guards the fields from `instance` to `text`. */
 	u32 gate;
-	/* NULL outside a run, and on a CPU that came online during one. */
+	/* NULL outside a run, and on a CPU that is not in the policy's topology. */
 	struct wappa_instance *instance;
 	struct wappa_request request;
 
-	/* The call in progress. */
+	/* The call in progress, or NULL. */
 	struct wappa_instance *callee;
 	struct wappa_frame frame;
 	/*
@@ -68,6 +79,7 @@ struct wappa_cpu {
 	struct task_struct *picked_over;
 	u64 calls, stale_picks;
 
+	unsigned int number;
 	struct hrtimer timer;
 	u64 timer_grace_ns;
 	/*
@@ -82,8 +94,20 @@ struct wappa_cpu {
 
 DECLARE_PER_CPU_ALIGNED(struct wappa_cpu, wappa_cpus);
 
-/* The CPUs of this run. */
+/* The code that the builder adds to a policy counts the first down, and compares with the second. */
+DECLARE_PER_CPU(long, wappa_sched_steps_left);
+DECLARE_PER_CPU(void *, wappa_sched_stack_limit);
+
+/* What this CPU writes into a lock. The policy reads it, to take a free lock without a call. */
+DECLARE_PER_CPU(u32, wappa_sched_lock_holder);
+
+/* The CPUs of the policy's topology. It changes only while all gates are held. */
 extern DECLARE_BITMAP(wappa_online, WAPPA_MAX_CPUS);
+
+static inline bool wappa_is_in_topology(unsigned int cpu)
+{
+	return cpu < WAPPA_MAX_CPUS && test_bit(cpu, wappa_online);
+}
 
 static inline void wappa_close_gate(struct wappa_cpu *cpu)
 {
@@ -100,7 +124,10 @@ static inline void wappa_open_gate(struct wappa_cpu *cpu)
 DEFINE_GUARD(wappa_gate, struct wappa_cpu *, wappa_close_gate(_T), wappa_open_gate(_T))
 
 /* call.c, enter.S */
-long wappa_sched_enter(long (*function)(void *), void *argument, struct wappa_frame *frame);
+int wappa_stacks_init(void);
+void wappa_stacks_exit(void);
+long wappa_sched_enter(void *request, long (*function)(void *), struct wappa_frame *frame);
+long wappa_tell_as_boot_cpu(struct wappa_cpu *cpu, enum wappa_op op);
 struct wappa_frame *wappa_sched_landing(void);
 void wappa_note_failure(struct wappa_cpu *cpu, struct wappa_instance *instance);
 void wappa_copy_line(char *to, size_t size, const char *text, size_t len);
@@ -111,12 +138,16 @@ static inline long wappa_call(struct wappa_cpu *cpu, struct wappa_instance *inst
 {
 	long answer;
 
-	cpu->callee = instance;
+	/* lock.c depends on the order of these two. */
+	WRITE_ONCE(cpu->callee, instance);
+	WRITE_ONCE(cpu->calls, cpu->calls + (op < WAPPA_INIT));
 	cpu->request.instance = instance->rust;
 	cpu->request.op = op;
-	answer = wappa_sched_enter(instance->call, &cpu->request, &cpu->frame);
+	__this_cpu_write(wappa_sched_steps_left, WAPPA_STEPS);
+	answer = wappa_sched_enter(&cpu->request, instance->call, &cpu->frame);
 	if (unlikely(answer < 0))
 		wappa_note_failure(cpu, instance);
+	WRITE_ONCE(cpu->callee, NULL);
 	return answer;
 }
 
@@ -125,9 +156,10 @@ static __always_inline long wappa_tell(struct wappa_cpu *cpu, enum wappa_op op)
 {
 	struct wappa_instance *instance = cpu->instance;
 
-	if (unlikely(!instance || READ_ONCE(instance->has_failed)))
+	if (unlikely(!instance))
+		return wappa_tell_as_boot_cpu(cpu, op);
+	if (unlikely(READ_ONCE(instance->has_failed)))
 		return -EIO;
-	cpu->calls++;
 	return wappa_call(cpu, instance, op);
 }
 
@@ -138,15 +170,16 @@ void wappa_heap_destroy(struct wappa_heap *heap);
 /* cpus.c */
 void wappa_cpus_init(void);
 void wappa_cpus_quiesce(void);
+void wappa_cpu_came_online(unsigned int number);
 
 /* kfuncs.c */
 int wappa_kfuncs_init(void);
 
 /* tasks.c */
-bool wappa_on_enable(struct task_struct *task);
+bool wappa_on_enable(struct task_struct *task, struct cgroup *cgroup);
 void wappa_on_disable(struct task_struct *task);
 s32 wappa_on_select_cpu(struct task_struct *task, bool waker_will_sleep);
-bool wappa_on_enqueue(struct task_struct *task, u64 now_ns);
+s32 wappa_on_enqueue(struct task_struct *task, u64 now_ns);
 struct task_struct *wappa_on_pick(s32 number, struct task_struct *prev, u64 *slice_ns);
 bool wappa_on_claim(s32 number, struct task_struct *task);
 bool wappa_on_running(struct task_struct *task);
@@ -155,10 +188,29 @@ void wappa_on_yield(struct task_struct *task);
 bool wappa_on_tick(struct task_struct *task);
 void wappa_on_set_weight(struct task_struct *task);
 void wappa_on_set_cpumask(struct task_struct *task);
+void wappa_on_move(struct task_struct *task, struct cgroup *to);
+void wappa_introduce_tasks(struct wappa_instance *instance);
+u32 wappa_current_group(void);
+void wappa_end_throttling(void);
 int wappa_tasks_init(void);
 void wappa_tasks_exit(void);
 unsigned int wappa_task_count(void);
 int wappa_deliver_hint(struct task_struct *task, u64 run, const struct wappa_message *message);
+
+/* groups.c */
+int wappa_on_group_init(struct cgroup *cgroup);
+void wappa_on_group_exit(struct cgroup *cgroup);
+void wappa_on_group_weight(struct cgroup *cgroup, u32 weight);
+void wappa_on_group_idle(struct cgroup *cgroup, bool is_idle);
+void wappa_on_group_limit(struct cgroup *cgroup, u64 period_us, u64 quota_us, u64 burst_us);
+u32 wappa_group_id(struct cgroup *cgroup);
+
+/* limits.c */
+/* How many groups have a limit. */
+extern atomic_t wappa_limit_count;
+struct wappa_group *wappa_charge_group(u32 id, u64 ran_ns);
+bool wappa_throttle(struct task_struct *task);
+void wappa_limits_exit(void);
 
 /* hints.c */
 extern struct miscdevice wappa_hints_device;
@@ -166,6 +218,7 @@ void wappa_hang_up_clients(void);
 
 /* record.c */
 int wappa_record_start(int fd);
+int wappa_record_add_cpus(const unsigned long *cpus);
 void wappa_record_stop(struct wappa_instance *instance);
 const char *wappa_record_state(void);
 
@@ -173,14 +226,16 @@ const char *wappa_record_state(void);
 __printf(3, 4) int wappa_refuse(char *reply, int error, const char *format, ...);
 
 /* instance.c */
-int wappa_read_topology(char *reply);
+int wappa_read_topology(unsigned long *cpus, char *reply);
 struct wappa_instance *wappa_create_instance(const char *module, const char *options, char *reply);
 void wappa_destroy_instance(struct wappa_instance *instance);
+void wappa_begin(struct wappa_instance *instance);
+void wappa_end(void);
 s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *reply);
 
 /* policy.c */
 extern struct mutex wappa_control_lock;
-/* The current run's number, counted from one, or zero between runs. */
+/* The current run's number, or zero between runs. A restart changes it, to disconnect clients. */
 extern u64 wappa_run;
 int wappa_start(const char *module, int record_fd, const char *options, char *reply);
 int wappa_adopt(int link_fd);
@@ -190,6 +245,7 @@ void wappa_abandon_start(u64 run);
 u64 wappa_run_of(const struct wappa_message *name);
 ssize_t wappa_describe(char *page);
 void wappa_fall_back(void);
+void wappa_follow_hotplug(void);
 int wappa_shim_attached(void);
 void wappa_shim_detached(const char *why, size_t len);
 void wappa_policy_exit(void);

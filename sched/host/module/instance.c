@@ -18,21 +18,24 @@ struct provider {
 DECLARE_BITMAP(wappa_online, WAPPA_MAX_CPUS) __read_mostly;
 
 static LIST_HEAD(providers);
+/* The topology that new instances get. */
 static struct wappa_place places[WAPPA_MAX_CPUS];
+static size_t place_count;
 
-int wappa_read_topology(char *reply)
+/* Also writes the topology's CPUs to `cpus`. */
+int wappa_read_topology(unsigned long *cpus, char *reply)
 {
-	struct wappa_place *place = places;
 	unsigned int cpu;
 
 	guard(cpus_read_lock)();
 	if (cpumask_last(cpu_online_mask) >= WAPPA_MAX_CPUS)
 		return wappa_refuse(reply, -E2BIG, "a policy can have at most %d CPUs",
 				    WAPPA_MAX_CPUS);
-	bitmap_zero(wappa_online, WAPPA_MAX_CPUS);
+	bitmap_zero(cpus, WAPPA_MAX_CPUS);
+	place_count = 0;
 	for_each_online_cpu(cpu) {
-		__set_bit(cpu, wappa_online);
-		*place++ = (struct wappa_place){
+		__set_bit(cpu, cpus);
+		places[place_count++] = (struct wappa_place){
 			.cpu = cpu,
 			.core = cpumask_first(topology_sibling_cpumask(cpu)),
 			.cache = cpu_data(cpu).topo.llc_id,
@@ -108,11 +111,10 @@ static int init_instance(struct wappa_instance *instance, const char *options, c
 	guard(irq)();
 	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
 	struct wappa_request *request = &cpu->request;
-	size_t count = bitmap_weight(wappa_online, WAPPA_MAX_CPUS);
 	int error;
 
 	guard(wappa_gate)(cpu);
-	request->places = (struct wappa_bytes){ places, count };
+	request->places = (struct wappa_bytes){ places, place_count };
 	request->options = (struct wappa_bytes){ options, strlen(options) };
 	error = step(instance, WAPPA_INIT, reply);
 	if (error)
@@ -148,30 +150,78 @@ struct wappa_instance *wappa_create_instance(const char *module, const char *opt
 	return ERR_PTR(error);
 }
 
+static void close_all_gates(void)
+{
+	for (int cpu = nr_cpu_ids - 1; cpu >= 0; cpu--)
+		if (cpu_possible(cpu))
+			wappa_close_gate(per_cpu_ptr(&wappa_cpus, cpu));
+}
+
+static void open_all_gates(void)
+{
+	unsigned int cpu;
+
+	for_each_possible_cpu(cpu)
+		wappa_open_gate(per_cpu_ptr(&wappa_cpus, cpu));
+}
+
+static void switch_to_instance(struct wappa_instance *instance)
+{
+	unsigned int cpu;
+
+	for_each_possible_cpu(cpu)
+		per_cpu(wappa_cpus, cpu).instance = wappa_is_in_topology(cpu) ? instance : NULL;
+}
+
 /*
- * Stops all scheduling, and replaces `old` with `new`. Either may be NULL. On failure `old` has
- * only been read, and carries on. Returns the length of the pause in nanoseconds, or an error.
+ * Puts an instance in charge that takes over no state, with the topology that it was created with,
+ * and tells it of every task. If it fails in that, it fails as the running policy.
+ */
+void wappa_begin(struct wappa_instance *instance)
+{
+	unsigned int cpu;
+
+	guard(irq)();
+	close_all_gates();
+	bitmap_zero(wappa_online, WAPPA_MAX_CPUS);
+	for (size_t at = 0; at < place_count; at++)
+		__set_bit(places[at].cpu, wappa_online);
+	for_each_possible_cpu(cpu)
+		per_cpu(wappa_cpus, cpu).request.cpu =
+			wappa_is_in_topology(cpu) ? cpu : WAPPA_BOOT_CPU;
+	switch_to_instance(instance);
+	wappa_call(this_cpu_ptr(&wappa_cpus), instance, WAPPA_BEGIN);
+	wappa_introduce_tasks(instance);
+	open_all_gates();
+}
+
+/*
+ * Stops all scheduling, and upgrades `old` to `new`. On failure `old` has only been read, and
+ * carries on. Returns the length of the pause in nanoseconds, or an error.
  */
 s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *reply)
 {
-	unsigned int cpu;
-	int error = 0;
+	int error;
 	u64 began;
 
 	guard(irq)();
 	began = ktime_get_ns();
-	for_each_possible_cpu(cpu)
-		wappa_close_gate(per_cpu_ptr(&wappa_cpus, cpu));
-	if (old && new && old->has_failed)
+	close_all_gates();
+	if (old->has_failed)
 		error = wappa_refuse(reply, -EIO, "the running version has just failed");
-	else if (old && new)
+	else
 		error = step(old, WAPPA_HAND_OVER, reply) ?: step(new, WAPPA_TAKE_OVER, reply);
-	else if (new)
-		error = step(new, WAPPA_BEGIN, reply);
-	for_each_possible_cpu(cpu) {
-		if (!error && cpu < WAPPA_MAX_CPUS && test_bit(cpu, wappa_online))
-			per_cpu(wappa_cpus, cpu).instance = new;
-		wappa_open_gate(per_cpu_ptr(&wappa_cpus, cpu));
-	}
+	if (!error)
+		switch_to_instance(new);
+	open_all_gates();
 	return error ?: (s64)(ktime_get_ns() - began);
+}
+
+/* When this returns, no CPU calls the policy any more. */
+void wappa_end(void)
+{
+	guard(irq)();
+	close_all_gates();
+	switch_to_instance(NULL);
+	open_all_gates();
 }

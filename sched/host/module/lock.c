@@ -8,6 +8,9 @@
 
 #include "host.h"
 
+DEFINE_PER_CPU(u32, wappa_sched_lock_holder);
+EXPORT_PER_CPU_SYMBOL_GPL(wappa_sched_lock_holder);
+
 /* Whether the holder of `lock` seems to wait, perhaps through others, for this CPU. */
 static bool is_deadlock(const u32 *lock, u32 me)
 {
@@ -24,9 +27,27 @@ static bool is_deadlock(const u32 *lock, u32 me)
 	return false;
 }
 
-static noinline bool wait_for(u32 *lock, u32 me)
+/* Whether the lock's holder has returned from its call, as it can after mem::forget() of a guard. */
+static bool is_abandoned(const u32 *lock, const struct wappa_instance *instance)
+{
+	u32 holder = READ_ONCE(*lock);
+	struct wappa_cpu *cpu;
+	u64 calls;
+
+	if (!holder)
+		return false;
+	cpu = per_cpu_ptr(&wappa_cpus, holder - 1);
+	calls = smp_load_acquire(&cpu->calls);
+	/* The count tells whether a new call has taken the lock since `callee` was read. */
+	return smp_load_acquire(&cpu->callee) != instance && smp_load_acquire(lock) == holder &&
+	       READ_ONCE(cpu->calls) == calls;
+}
+
+/* Takes a lock that a first attempt has found held. False if it will never be released. */
+bool wappa_sched_wait_for_lock(u32 *lock)
 {
 	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	u32 me = __this_cpu_read(wappa_sched_lock_holder);
 	unsigned int sightings = 0;
 	bool is_held = false;
 
@@ -36,7 +57,8 @@ static noinline bool wait_for(u32 *lock, u32 me)
 	 * waits for our lock really is stuck. So a second walk proves that the CPU before it is
 	 * stuck too, and so on, and one walk per CPU proves the whole cycle.
 	 */
-	while (!is_held && sightings <= WAPPA_MAX_CPUS && !READ_ONCE(cpu->callee->has_failed)) {
+	while (!is_held && sightings <= WAPPA_MAX_CPUS && !READ_ONCE(cpu->callee->has_failed) &&
+	       !is_abandoned(lock, cpu->callee)) {
 		sightings = is_deadlock(lock, me) ? sightings + 1 : 0;
 		cpu_relax();
 		is_held = !READ_ONCE(*lock) && !cmpxchg(lock, 0, me);
@@ -44,12 +66,4 @@ static noinline bool wait_for(u32 *lock, u32 me)
 	WRITE_ONCE(cpu->awaited_lock, NULL);
 	return is_held;
 }
-
-/* False if the lock will never be released. */
-bool wappa_sched_acquire(u32 *holder)
-{
-	u32 me = smp_processor_id() + 1;
-
-	return likely(!cmpxchg(holder, 0, me)) || wait_for(holder, me);
-}
-EXPORT_SYMBOL_GPL(wappa_sched_acquire);
+EXPORT_SYMBOL_GPL(wappa_sched_wait_for_lock);

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * The life of a run: its start, its upgrades, and its end by a stop or a fall-back.
+ * The life of a run: its start, its upgrades and restarts, and its end by a stop or a fall-back.
  *
  * The module holds the shim's BPF link, so no process has to stay alive. Dropping the link gives
  * every task back to the default scheduler. After a failure a worker must drop it, and that worker
@@ -10,12 +10,14 @@
 
 #include "host.h"
 
+#include <linux/cpu.h>
 #include <linux/file.h>
 #include <linux/sysfs.h>
 
 DEFINE_MUTEX(wappa_control_lock);
 u64 wappa_run __read_mostly;
 
+static u64 runs;
 static struct wappa_instance *running;
 static struct file *shim_link;
 
@@ -27,52 +29,58 @@ static char detach_reason[WAPPA_TEXT_BYTES];
 static struct {
 	char name[WAPPA_NAME_BYTES], version[WAPPA_NAME_BYTES], module[MODULE_NAME_LEN];
 	char options[WAPPA_TEXT_BYTES], reason[WAPPA_TEXT_BYTES];
-	u64 upgrades;
+	u64 upgrades, restarts;
 } facts;
 
-static s64 install(const char *module, const char *options, char *reply)
+/* Notes that `new` has taken the place of the running instance, if there was one. */
+static void note_installed(struct wappa_instance *new, const char *options)
 {
-	struct wappa_instance *new = wappa_create_instance(module, options, reply);
 	struct wappa_instance *old = running;
-	s64 pause_ns;
 
-	if (IS_ERR(new))
-		return PTR_ERR(new);
-	pause_ns = wappa_replace(old, new, reply);
-	if (pause_ns < 0) {
-		wappa_destroy_instance(new);
-		return pause_ns;
-	}
 	running = new;
 	if (old)
 		wappa_destroy_instance(old);
 	strscpy(facts.name, new->name);
 	strscpy(facts.version, new->version);
-	strscpy(facts.module, module);
+	strscpy(facts.module, new->module->name);
 	if (options != facts.options)
 		wappa_copy_line(facts.options, sizeof(facts.options), options, strlen(options));
-	return pause_ns;
+}
+
+/* Starts the policy from `init`, on the CPUs that are online now. */
+static int start_afresh(const char *module, const char *options, char *reply)
+{
+	DECLARE_BITMAP(cpus, WAPPA_MAX_CPUS);
+	struct wappa_instance *new;
+	int error = wappa_read_topology(cpus, reply) ?: wappa_record_add_cpus(cpus);
+
+	if (error)
+		return error;
+	new = wappa_create_instance(module, options, reply);
+	if (IS_ERR(new))
+		return PTR_ERR(new);
+	wappa_begin(new);
+	note_installed(new, options);
+	WRITE_ONCE(wappa_run, ++runs);
+	return 0;
 }
 
 /* Starts a run. The policy gets no calls until the shim is attached. */
 int wappa_start(const char *module, int record_fd, const char *options, char *reply)
 {
-	static u64 runs;
 	unsigned int cpu;
-	s64 outcome;
+	int error;
 
 	if (running || READ_ONCE(shim) == SHIM_ATTACHED)
 		return wappa_refuse(reply, -EBUSY, "%s is running; upgrade or stop it", facts.name);
-	outcome = wappa_read_topology(reply) ?: wappa_record_start(record_fd) ?:
-		  install(module, options, reply);
-	if (outcome < 0) {
+	error = wappa_record_start(record_fd) ?: start_afresh(module, options, reply);
+	if (error) {
 		wappa_record_stop(NULL);
-		return outcome;
+		return error;
 	}
 	for_each_possible_cpu(cpu)
 		per_cpu(wappa_cpus, cpu).calls = per_cpu(wappa_cpus, cpu).stale_picks = 0;
-	facts.upgrades = facts.reason[0] = 0;
-	WRITE_ONCE(wappa_run, ++runs);
+	facts.upgrades = facts.restarts = facts.reason[0] = 0;
 	WRITE_ONCE(shim, SHIM_AWAITED);
 	return 0;
 }
@@ -82,22 +90,39 @@ int wappa_adopt(int link_fd)
 	if (!running || shim_link || READ_ONCE(shim) != SHIM_ATTACHED)
 		return -ENODEV;
 	shim_link = fget(link_fd);
-	return shim_link ? 0 : -EBADF;
+	if (!shim_link)
+		return -EBADF;
+	/* CPUs may have come or gone since the start. */
+	wappa_follow_hotplug();
+	return 0;
 }
 
 /* If `options` is empty, the new version gets the old one's options. */
 int wappa_upgrade(const char *module, const char *options, char *reply)
 {
+	struct wappa_instance *new;
 	s64 pause_ns;
 
 	if (!shim_link)
 		return wappa_refuse(reply, -ENODEV, "no policy is running");
-	pause_ns = install(module, *options ? options : facts.options, reply);
-	if (pause_ns < 0)
+	options = *options ? options : facts.options;
+	new = wappa_create_instance(module, options, reply);
+	if (IS_ERR(new))
+		return PTR_ERR(new);
+	pause_ns = wappa_replace(running, new, reply);
+	if (pause_ns < 0) {
+		wappa_destroy_instance(new);
 		return pause_ns;
+	}
+	note_installed(new, options);
 	facts.upgrades++;
 	snprintf(reply, WAPPA_TEXT_BYTES, "%lld", pause_ns);
 	return 0;
+}
+
+static void log_failure(void)
+{
+	pr_err("%s has given way to the default scheduler: %s\n", facts.name, facts.reason);
 }
 
 int wappa_stop(void)
@@ -114,14 +139,14 @@ int wappa_stop(void)
 		__fput_sync(shim_link);
 	shim_link = NULL;
 	cmpxchg(&shim, SHIM_AWAITED, SHIM_DETACHED);
-	wappa_replace(running, NULL, NULL);
+	wappa_end();
 	WRITE_ONCE(wappa_run, 0);
 	wappa_cpus_quiesce();
 	wappa_hang_up_clients();
 
 	if (running->has_failed || was_ejected) {
 		strscpy(facts.reason, running->has_failed ? running->failure : detach_reason);
-		pr_err("%s has given way to the default scheduler: %s\n", facts.name, facts.reason);
+		log_failure();
 	}
 	wappa_record_stop(running);
 	wappa_destroy_instance(running);
@@ -159,15 +184,48 @@ void wappa_fall_back(void)
 	irq_work_queue(&ending_irq_work);
 }
 
+static bool have_cpus_changed(void)
+{
+	unsigned int cpu;
+
+	guard(cpus_read_lock)();
+	for_each_possible_cpu(cpu)
+		if (cpu_online(cpu) != wappa_is_in_topology(cpu))
+			return true;
+	return false;
+}
+
+/* A policy's topology never changes, so other CPUs need another instance. */
+static void restart_if_cpus_changed(struct work_struct *work)
+{
+	char reply[WAPPA_TEXT_BYTES] = "there is not enough memory";
+
+	guard(mutex)(&wappa_control_lock);
+	if (!shim_link || READ_ONCE(running->has_failed) || !have_cpus_changed())
+		return;
+	if (start_afresh(facts.module, facts.options, reply)) {
+		wappa_stop();
+		snprintf(facts.reason, sizeof(facts.reason), "no restart after CPU hotplug: %.200s",
+			 reply);
+		log_failure();
+		return;
+	}
+	facts.restarts++;
+	wappa_hang_up_clients();
+}
+static DECLARE_WORK(restart, restart_if_cpus_changed);
+
 /*
- * sched_ext blocks CPU hotplug during this call, and detaches the shim if a CPU comes or goes
- * later.
+ * The worker is frozen during a suspend. Afterwards it finds the same CPUs as before, and so the
+ * policy keeps its state.
  */
+void wappa_follow_hotplug(void)
+{
+	queue_work(system_freezable_wq, &restart);
+}
+
 int wappa_shim_attached(void)
 {
-	if (!bitmap_equal(wappa_online, cpumask_bits(cpu_online_mask),
-			  min_t(unsigned int, nr_cpu_ids, WAPPA_MAX_CPUS)))
-		return -EAGAIN;
 	return cmpxchg(&shim, SHIM_AWAITED, SHIM_ATTACHED) == SHIM_AWAITED ? 0 : -ENODEV;
 }
 
@@ -198,14 +256,16 @@ ssize_t wappa_describe(char *page)
 	}
 	return sysfs_emit(page,
 			  "state=%s\npolicy=%s\nversion=%s\nmodule=%s\noptions=%s\nreason=%s\n"
-			  "recording=%s\ntasks=%u\nupgrades=%llu\ncalls=%llu\nstale_picks=%llu\n",
+			  "recording=%s\ntasks=%u\nupgrades=%llu\ncalls=%llu\nstale_picks=%llu\n"
+			  "restarts=%llu\n",
 			  state, facts.name, facts.version, facts.module, facts.options,
 			  facts.reason, wappa_record_state(), wappa_task_count(), facts.upgrades,
-			  calls, stale_picks);
+			  calls, stale_picks, facts.restarts);
 }
 
 void wappa_policy_exit(void)
 {
 	irq_work_sync(&ending_irq_work);
 	cancel_work_sync(&ending);
+	cancel_work_sync(&restart);
 }

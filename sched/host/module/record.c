@@ -35,7 +35,7 @@ EXPORT_SYMBOL_GPL(wappa_sched_take_turn);
 
 void wappa_sched_record(const void *entry, size_t len)
 {
-	struct kfifo *ring = this_cpu_ptr(&rings);
+	struct kfifo *ring = per_cpu_ptr(&rings, wappa_sched_request()->cpu);
 
 	/* A call that was in progress at an overrun has not noted all its steps, so drop it. */
 	if (!READ_ONCE(wappa_sched_is_recording) &&
@@ -98,15 +98,31 @@ static void release(void)
 	file = NULL;
 }
 
+/* Makes a ring for each of these CPUs that has none, if there is a recording. */
+int wappa_record_add_cpus(const unsigned long *cpus)
+{
+	size_t bytes = roundup_pow_of_two(max_t(size_t, READ_ONCE(ring_kib), 1) * SZ_1K);
+	unsigned int cpu;
+
+	for_each_set_bit(cpu, cpus, WAPPA_MAX_CPUS) {
+		struct kfifo *ring = per_cpu_ptr(&rings, cpu);
+		void *buffer;
+
+		if (!file || ring->kfifo.data)
+			continue;
+		buffer = vmalloc_node(bytes, cpu_to_node(cpu));
+		if (!buffer || kfifo_init(ring, buffer, bytes))
+			return -ENOMEM;
+	}
+	return 0;
+}
+
 /*
  * Starts recording to `fd`, to which the caller has written the magic. A negative `fd` means no
  * recording.
  */
 int wappa_record_start(int fd)
 {
-	size_t bytes = roundup_pow_of_two(max_t(size_t, READ_ONCE(ring_kib), 1) * SZ_1K);
-	unsigned int cpu;
-
 	was_asked_for = is_overrun = is_unwritable = false;
 	if (fd < 0)
 		return 0;
@@ -116,14 +132,6 @@ int wappa_record_start(int fd)
 	if (!(file->f_mode & FMODE_WRITE) || !S_ISREG(file_inode(file)->i_mode)) {
 		release();
 		return -EBADF;
-	}
-	for_each_set_bit(cpu, wappa_online, WAPPA_MAX_CPUS) {
-		void *buffer = vmalloc_node(bytes, cpu_to_node(cpu));
-
-		if (!buffer || kfifo_init(per_cpu_ptr(&rings, cpu), buffer, bytes)) {
-			release();
-			return -ENOMEM;
-		}
 	}
 	atomic64_set(&turns, 0);
 	was_asked_for = wappa_sched_is_recording = true;

@@ -7,6 +7,9 @@
  * that claims its pick, or by the task's own next event, which then withdraws the token from the
  * policy. So no dequeue callback is needed.
  *
+ * During CPU hotplug, a task can be on a CPU that is not in the policy's topology. sched_ext's own
+ * queue serves it there, and to the policy it seems asleep.
+ *
  * The callbacks that return bool return false once the policy has failed. All run with interrupts
  * off.
  */
@@ -19,19 +22,25 @@
 #define NOWHERE		U16_MAX
 #define IDLE_NICE	20
 
+/* What the shim does with a task that has become runnable. Keep shim.bpf.c in step. */
+enum { ENQUEUE_FAILED, ENQUEUE_HELD, ENQUEUE_LOCALLY };
+
 struct slot {
 	/*
 	 * Tasks are freed after an RCU grace period, so this pointer is safe to use while
 	 * interrupts stay off.
 	 */
 	struct task_struct *task;
+	/* The runtime up to which its group has been charged. */
+	u64 charged_ns;
 	u32 serial;
+	u32 group;
 	/* The CPU that the policy was last told of, and the CPU that it has sent the task to. */
 	u16 cpu, bound_for;
 	/* The wappa_why of its next wait. */
 	u8 why;
 	s8 nice;
-	bool is_running, has_yielded;
+	bool is_running, has_yielded, is_throttled;
 };
 
 static struct slot *slots;
@@ -68,6 +77,7 @@ static __always_inline void describe(struct wappa_cpu *cpu, const struct task_st
 	facts->cpu = slot->cpu;
 	facts->nice = slot->nice;
 	facts->is_kernel = task->flags & PF_KTHREAD;
+	cpu->request.group = slot->group;
 }
 
 /* Takes this CPU's gate for the rest of the block, and describes the task in the request. */
@@ -110,6 +120,38 @@ static __always_inline void catch_up(struct wappa_cpu *cpu, const struct task_st
 	}
 }
 
+/* Whether the task is on a CPU that the policy does not know. If so, its token is withdrawn. */
+static __always_inline bool is_outside_topology(struct wappa_cpu *cpu,
+						const struct task_struct *task, struct slot *slot)
+{
+	if (task_cpu(task) == slot->cpu || likely(wappa_is_in_topology(task_cpu(task))))
+		return false;
+	if (spend(slot, READ_ONCE(slot->serial)))
+		tell(cpu, WAPPA_WITHDRAWN);
+	return true;
+}
+
+static u16 cpu_in_topology(const struct task_struct *task)
+{
+	unsigned int cpu = task_cpu(task);
+
+	return wappa_is_in_topology(cpu) ? cpu : WAPPA_BOOT_CPU;
+}
+
+static noinline void enforce_limits(struct task_struct *task, struct slot *slot, bool will_run)
+{
+	u64 ran_ns = task->se.sum_exec_runtime - slot->charged_ns;
+
+	slot->charged_ns += ran_ns;
+	if (wappa_charge_group(slot->group, ran_ns) && will_run && !READ_ONCE(slot->is_throttled))
+		WRITE_ONCE(slot->is_throttled, wappa_throttle(task));
+}
+
+static __always_inline bool may_be_limited(const struct slot *slot)
+{
+	return slot->group != WAPPA_ROOT_GROUP && atomic_read(&wappa_limit_count);
+}
+
 static void refuse_stale_pick(struct wappa_cpu *cpu)
 {
 	cpu->stale_picks++;
@@ -144,7 +186,7 @@ static long ask_for_pick(struct wappa_cpu *cpu, s32 number, struct task_struct *
 	return answer;
 }
 
-bool wappa_on_enable(struct task_struct *task)
+bool wappa_on_enable(struct task_struct *task, struct cgroup *cgroup)
 {
 	struct slot *slot;
 	unsigned long id;
@@ -155,15 +197,17 @@ bool wappa_on_enable(struct task_struct *task)
 			return false;
 	} while (test_and_set_bit_lock(id, ids_in_use));
 	slot = &slots[id];
-	slot->cpu = task_cpu(task);
+	slot->group = wappa_group_id(cgroup);
 	slot->bound_for = NOWHERE;
 	slot->why = WAPPA_WOKEN;
 	slot->nice = nice_of(task);
-	slot->is_running = slot->has_yielded = false;
-	WRITE_ONCE(slot->task, task);
+	slot->is_running = slot->has_yielded = slot->is_throttled = false;
 	task->scx.dsq_vtime = id + 1;
 
 	BEGIN_EVENT(cpu, task, slot, local_clock(), false);
+	/* A restart must come wholly before or after these. */
+	cpu->request.task.cpu = slot->cpu = cpu_in_topology(task);
+	WRITE_ONCE(slot->task, task);
 	tell(cpu, WAPPA_NEW);
 	return true;
 }
@@ -200,13 +244,15 @@ s32 wappa_on_select_cpu(struct task_struct *task, bool waker_will_sleep)
 	return cpu->request.other_cpu;
 }
 
-bool wappa_on_enqueue(struct task_struct *task, u64 now_ns)
+s32 wappa_on_enqueue(struct task_struct *task, u64 now_ns)
 {
 	struct slot *slot = slot_of(task);
 
 	if (!slot)
-		return false;
+		return ENQUEUE_FAILED;
 	BEGIN_EVENT(cpu, task, slot, now_ns, slot->why == WAPPA_WOKEN);
+	if (is_outside_topology(cpu, task, slot))
+		return ENQUEUE_LOCALLY;
 	catch_up(cpu, task, slot);
 	cpu->request.why = slot->why;
 	cpu->request.serial = slot->serial + 1;
@@ -215,10 +261,10 @@ bool wappa_on_enqueue(struct task_struct *task, u64 now_ns)
 	 * Its CPU may have gone idle after picking the old token, and the kernel kicks an idle CPU
 	 * only for wakeups.
 	 */
-	if (slot->why == WAPPA_CHANGED && cpu->instance)
+	if (slot->why == WAPPA_CHANGED && READ_ONCE(wappa_run))
 		wappa_sched_reschedule(slot->cpu, false);
 	slot->why = WAPPA_CHANGED;
-	return tell(cpu, WAPPA_RUNNABLE);
+	return tell(cpu, WAPPA_RUNNABLE) ? ENQUEUE_HELD : ENQUEUE_FAILED;
 }
 
 /*
@@ -233,6 +279,12 @@ struct task_struct *wappa_on_pick(s32 number, struct task_struct *prev, u64 *sli
 	long answer;
 
 	guard(wappa_gate)(cpu);
+	if (unlikely(!cpu->instance)) {
+		*slice_ns = SCX_SLICE_DFL;
+		if (prev && !has_blocked)
+			prev->scx.slice = *slice_ns;
+		return NULL;
+	}
 	cpu->is_outside_schedule = false;
 	/*
 	 * If prev has blocked, the request still has the time of that event, which is recent
@@ -299,9 +351,15 @@ bool wappa_on_running(struct task_struct *task)
 
 	if (!slot || slot->is_running)
 		return slot;
+	slot->charged_ns = task->se.sum_exec_runtime;
+	if (may_be_limited(slot))
+		enforce_limits(task, slot, true);
+
 	BEGIN_EVENT(cpu, task, slot, time_of_running(cpu, slot), false);
-	catch_up(cpu, task, slot);
 	slot->is_running = true;
+	if (is_outside_topology(cpu, task, slot))
+		return true;
+	catch_up(cpu, task, slot);
 	return tell(cpu, WAPPA_RUNNING);
 }
 
@@ -321,9 +379,13 @@ bool wappa_on_stopping(struct task_struct *task, bool is_runnable, u64 now_ns)
 		slot->why = WAPPA_WOKEN;
 	else
 		slot->why = slot->has_yielded ? WAPPA_YIELDED : WAPPA_PREEMPTED;
-	slot->is_running = slot->has_yielded = false;
+	if (may_be_limited(slot))
+		enforce_limits(task, slot, false);
 
 	BEGIN_EVENT(cpu, task, slot, now_ns, false);
+	slot->is_running = slot->has_yielded = false;
+	if (is_outside_topology(cpu, task, slot))
+		return true;
 	cpu->request.why = slot->why;
 	return tell(cpu, WAPPA_STOPPED);
 }
@@ -343,8 +405,12 @@ bool wappa_on_tick(struct task_struct *task)
 
 	if (!slot)
 		return false;
+	if (may_be_limited(slot))
+		enforce_limits(task, slot, true);
+	slot->charged_ns = task->se.sum_exec_runtime;
+
 	BEGIN_EVENT(cpu, task, slot, local_clock(), true);
-	return tell(cpu, WAPPA_TICK);
+	return is_outside_topology(cpu, task, slot) || tell(cpu, WAPPA_TICK);
 }
 
 void wappa_on_set_weight(struct task_struct *task)
@@ -366,6 +432,68 @@ void wappa_on_set_cpumask(struct task_struct *task)
 		return;
 	BEGIN_EVENT(cpu, task, slot, local_clock(), false);
 	tell(cpu, WAPPA_AFFINITY_CHANGED);
+}
+
+/* The task is neither waiting nor running now, so the policy's next event has the new group. */
+void wappa_on_move(struct task_struct *task, struct cgroup *to)
+{
+	struct slot *slot = slot_of(task);
+
+	if (slot)
+		WRITE_ONCE(slot->group, wappa_group_id(to));
+}
+
+/* The root, if the calling task is not under the policy. */
+u32 wappa_current_group(void)
+{
+	struct slot *slot = slot_of(current);
+
+	return slot && READ_ONCE(slot->task) == current ? READ_ONCE(slot->group) : WAPPA_ROOT_GROUP;
+}
+
+void wappa_end_throttling(void)
+{
+	guard(irq)();
+	struct slot *slot = slot_of(current);
+
+	if (slot && slot->task == current)
+		WRITE_ONCE(slot->is_throttled, false);
+}
+
+static void introduce(struct wappa_instance *instance, struct task_struct *task, struct slot *slot)
+{
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	u32 serial = READ_ONCE(slot->serial);
+	/* A CPU may have picked the old token and be about to claim it. Only one of us can win. */
+	bool is_waiting = spend(slot, serial);
+
+	slot->cpu = cpu_in_topology(task);
+	WRITE_ONCE(slot->bound_for, NOWHERE);
+	describe(cpu, task, slot);
+	if (wappa_call(cpu, instance, WAPPA_NEW) < 0)
+		return;
+	if (is_waiting) {
+		cpu->request.why = WAPPA_CHANGED;
+		cpu->request.serial = serial + 2;
+		smp_store_release(&slot->serial, serial + 2);
+		wappa_call(cpu, instance, WAPPA_RUNNABLE);
+		wappa_sched_reschedule(slot->cpu, false);
+	} else if (slot->is_running && slot->cpu == task_cpu(task)) {
+		wappa_call(cpu, instance, WAPPA_RUNNING);
+	}
+}
+
+/* Tells a restarted policy of each task, and whether it waits or runs. All gates are held. */
+void wappa_introduce_tasks(struct wappa_instance *instance)
+{
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	unsigned long id;
+
+	cpu->is_outside_schedule = false;
+	cpu->request.now_ns = local_clock();
+	for_each_set_bit(id, ids_in_use, MAX_TASKS)
+		if (slots[id].task && !instance->has_failed)
+			introduce(instance, slots[id].task, &slots[id]);
 }
 
 /* pi_lock keeps the task from entering or leaving the policy meanwhile. */

@@ -3,8 +3,8 @@
 use core::cell::Cell;
 use core::sync::atomic::AtomicBool;
 
-use wappa_sched::host::Message;
-use wappa_sched::{Cpu, Place, ProcessId, Task, TaskId};
+use wappa_sched::host::{GroupField, Message};
+use wappa_sched::{Cpu, GroupId, Place, ProcessId, Task, TaskId};
 
 use crate::dispatch::Instance;
 use crate::journal::Journal;
@@ -84,6 +84,7 @@ pub struct Request {
     pub serial: Cell<u32>,
     pub why: Why,
     pub other_task: Cell<TaskId>,
+    pub group: GroupId,
     pub cpu: Cpu,
     pub other_cpu: Cell<Cpu>,
     pub has_task: bool,
@@ -97,7 +98,7 @@ pub struct Request {
     pub journal: Cell<*mut Journal>,
 }
 
-const _: () = assert!(size_of::<Request>() == 224);
+const _: () = assert!(size_of::<Request>() == 232);
 
 // The safe functions require only that they run within a call from the host, as all of this crate
 // does, and that CPU numbers are valid, which the driver has checked.
@@ -106,6 +107,7 @@ unsafe extern "C" {
     pub safe fn wappa_sched_request() -> *const Request;
     pub safe fn wappa_sched_alloc(size: usize, align: usize) -> *mut u8;
     pub fn wappa_sched_free(block: *mut u8, size: usize, align: usize);
+    pub safe fn wappa_sched_read_group(group: GroupId, field: GroupField) -> u64;
 
     pub safe fn wappa_sched_reschedule(cpu: Cpu, preempt: bool);
     pub safe fn wappa_sched_set_timer(cpu: Cpu, after_ns: u64);

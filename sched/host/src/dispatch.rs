@@ -3,9 +3,9 @@
 use alloc::{boxed::Box, string::String, vec::Vec};
 use core::cell::UnsafeCell;
 
-use wappa_sched::host::{Action, Answer, Call, Driver, Event};
+use wappa_sched::host::{Action, Answer, Call, Driver, Event, GroupField, Host};
 use wappa_sched::{
-    Current, Declaration, End, Failure, PerCpu, Reason, Setup, Stop, Topology, Waker,
+    Current, Declaration, End, Failure, GroupId, PerCpu, Reason, Setup, Stop, Topology, Waker,
 };
 
 use crate::abi::{self, Op, Outcome, Request, Slice, Why};
@@ -55,7 +55,7 @@ unsafe fn serve_event(declaration: &Declaration, request: &Request, op: Op) -> O
     // SAFETY: the host sends events only to an instance that `Init` made from this declaration, and
     // not while `manage` runs on it.
     reply(request, unsafe {
-        (*request.instance.get()).driver.call_directly(declaration, call, &act)
+        (*request.instance.get()).driver.call_directly(declaration, call, request)
     })
 }
 
@@ -75,7 +75,7 @@ unsafe fn serve_any(declaration: &Declaration, request: &Request) -> Outcome {
             // SAFETY: it is this CPU's journal.
             unsafe { journal::record(request, journals[call.cpu].get(), &instance.driver, call) }
         }
-        _ => instance.driver.call(call, &act),
+        _ => instance.driver.call(call, request),
     };
     reply(request, answer)
 }
@@ -150,13 +150,31 @@ fn reply(request: &Request, answer: Answer) -> Outcome {
     }
 }
 
-pub fn act(action: Action) {
-    match action {
-        Action::Wake(cpu) => abi::wappa_sched_reschedule(cpu, false),
-        Action::Preempt(cpu) => abi::wappa_sched_reschedule(cpu, true),
-        Action::SetTimer { cpu, after_ns } => abi::wappa_sched_set_timer(cpu, after_ns),
-        Action::CancelTimer(cpu) => abi::wappa_sched_cancel_timer(cpu),
-        Action::Notify { process, message } => abi::wappa_sched_notify(process, &message),
+impl Host for Request {
+    fn act(&self, action: Action) {
+        if journal::is_recording() {
+            journal::note_action(action);
+        }
+        match action {
+            Action::Wake(cpu) => abi::wappa_sched_reschedule(cpu, false),
+            Action::Preempt(cpu) => abi::wappa_sched_reschedule(cpu, true),
+            Action::SetTimer { cpu, after_ns } => abi::wappa_sched_set_timer(cpu, after_ns),
+            Action::CancelTimer(cpu) => abi::wappa_sched_cancel_timer(cpu),
+            Action::Notify { process, message } => abi::wappa_sched_notify(process, &message),
+        }
+    }
+
+    #[inline(always)]
+    fn group(&self) -> GroupId {
+        match self.op {
+            Op::Timer | Op::Stale => GroupId::ROOT,
+            Op::Pick if !self.has_task => GroupId::ROOT,
+            _ => self.group,
+        }
+    }
+
+    fn read_group(&self, group: GroupId, field: GroupField) -> u64 {
+        abi::wappa_sched_read_group(group, field)
     }
 }
 

@@ -5,11 +5,10 @@ use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use wappa_sched::host::trace::{Entry, Step};
-use wappa_sched::host::{Answer, Call, Driver};
+use wappa_sched::host::{Action, Answer, Call, Driver};
 use wappa_sched::{Declaration, Setup};
 
 use crate::abi::{self, Request};
-use crate::dispatch;
 
 /// A call with more steps, or a larger entry, counts as an overrun.
 const MAX_STEPS: usize = 1024;
@@ -50,10 +49,7 @@ pub unsafe fn record(
 ) -> Answer {
     request.journal.set(journal);
     with_journal(|journal| journal.call = Some((abi::wappa_sched_take_turn(), *call)));
-    let answer = driver.call(call, &|action| {
-        note(|| Step::Did(action));
-        dispatch::act(action);
-    });
+    let answer = driver.call(call, request);
     finish(Some(answer));
     request.journal.set(ptr::null_mut());
     answer
@@ -75,6 +71,11 @@ fn note(step: impl FnOnce() -> Step) {
             journal.call = None;
         }
     });
+}
+
+#[inline(never)]
+pub fn note_action(action: Action) {
+    note(|| Step::Did(action));
 }
 
 /// Writes out the call that is being recorded, if there is one.

@@ -1,4 +1,5 @@
-//! What Rust needs of its surroundings: an allocator and a panic handler.
+//! What Rust needs of its surroundings: an allocator, and handlers for a panic and for a call
+//! that has used up its budget.
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::fmt::{self, Display, Write};
@@ -49,6 +50,27 @@ fn fail(panic: &PanicInfo) -> ! {
         explain(&format_args!("panic: {}", panic.message()));
         panic.location().inspect(|at| explain(&format_args!(" ({}:{})", at.file(), at.line())));
     }
+    escape()
+}
+
+/// The checks that the builder adds call this, with a message that names the cause and the place.
+/// It has no checks itself, and calls nothing that has until the budget is extended.
+///
+/// # Safety
+///
+/// `text` must point to `len` bytes.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn wappa_budget_exceeded(text: *const u8, len: usize) -> ! {
+    if abi::wappa_sched_begin_panic() {
+        // SAFETY: the caller guarantees that the bytes are valid.
+        unsafe { abi::wappa_sched_explain(text, len) };
+        journal::finish(None);
+    }
+    escape()
+}
+
+#[inline(always)]
+fn escape() -> ! {
     loop {
         // SAFETY: the host never runs this instance again, and frees its memory only after every
         // CPU has left it.

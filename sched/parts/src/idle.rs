@@ -43,7 +43,7 @@ impl IdleCpus {
     }
 
     /// The nearest idle CPU on which `task` may run.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, task: &Task) -> Option<Cpu> {
         self.around(task.cpu).find(|&cpu| task.allowed.contains(cpu) && self.contains(cpu))
     }
@@ -55,7 +55,7 @@ impl IdleCpus {
     }
 
     /// Wakes an idle CPU for a task that has just become runnable. Returns false if none is idle.
-    #[inline]
+    #[inline(always)]
     pub fn announce<S: Scheduler>(&self, cx: &Context<S>, task: &Task) -> bool {
         let Some(cpu) = self.find(task) else { return false };
         self.leave(cpu);

@@ -10,6 +10,7 @@ use anyhow::anyhow;
 use parking_lot::Mutex;
 use wappa_sched::Declaration;
 use wappa_sched::host::trace::{Entry, Step};
+use wappa_sched::host::watchdog::watch;
 use wappa_sched::host::{Action, Driver, Observer, set_observer};
 
 use crate::recording::describe;
@@ -83,7 +84,7 @@ impl Replayer {
             Entry::Call { call, answer: recorded, .. } => {
                 let Some(driver) = driver.lock().clone() else { return };
                 set_observer(Some(self.clone()));
-                let answer = driver.call(call, &|action| self.did(action));
+                let answer = watch(|| driver.call(call, &|action| self.did(action)));
                 if let Some(step) = self.next_step() {
                     Halt::Differs(format!("returns in position of {step:?}")).now();
                 }

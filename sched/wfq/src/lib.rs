@@ -11,6 +11,7 @@
 
 extern crate alloc;
 
+mod groups;
 mod queue;
 mod time;
 mod waiters;
@@ -24,6 +25,7 @@ use wappa_sched::{
 };
 use wappa_sched_parts::IdleCpus;
 
+use crate::groups::Loads;
 use crate::queue::{Queue, SavedQueue};
 use crate::time::VirtualTime;
 
@@ -32,7 +34,7 @@ pub static SCHEDULER: Declaration = Declaration::new::<Wfq>(env!("CARGO_PKG_VERS
 
 const SLICE_NS: u64 = 3_000_000;
 
-const LAYOUT: u32 = 1;
+const LAYOUT: u32 = 2;
 /// The upgrade state. `last_runs` is left out, so that sleeping tasks add nothing to the pause.
 /// They wake with full credit.
 type Saved = (Vec<SavedQueue>, CpuSet);
@@ -41,6 +43,9 @@ struct Wfq {
     queues: PerCpu<SpinLock<Queue>>,
     /// The weight that waits in each queue.
     lengths: PerCpu<Gauge>,
+    /// Each queue's progress in virtual time, as of its last attempt to steal.
+    progress: PerCpu<Gauge>,
+    loads: SpinLock<Loads>,
     idle: IdleCpus,
     last_runs: TaskMap<Option<LastRun>>,
 }
@@ -63,7 +68,7 @@ impl Wfq {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     fn save_vruntime(&self, task: &Task, vruntime: VirtualTime) {
         self.last_runs.with(task.id, |it| *it = Some(LastRun { vruntime, cpu: task.cpu }));
     }
@@ -75,6 +80,7 @@ impl Wfq {
         Some(if cpu == task.cpu { vruntime } else { self.convert(vruntime, cpu, task.cpu) })
     }
 
+    #[inline(never)]
     fn convert(&self, vruntime: VirtualTime, from: Cpu, to: Cpu) -> VirtualTime {
         let lead_ns = vruntime - self.clock(from);
         self.clock(to) + lead_ns
@@ -84,30 +90,37 @@ impl Wfq {
         self.queues[cpu].lock().clock()
     }
 
-    /// Periodically steals a task for a CPU that is busy. Otherwise two busy CPUs could keep
-    /// unequal loads for ever.
-    fn balance_weights(&self, cpu: Cpu, now_ns: u64) -> Option<Schedulable> {
-        let own_weight = self.queues[cpu].lock().weight_if_balance_due(now_ns)?;
-        self.steal(cpu, own_weight)
+    /// The other CPUs at which tasks wait, nearest first, with the weights of those tasks.
+    fn victims(&self, thief: Cpu) -> impl Iterator<Item = (Cpu, u64)> + Clone {
+        let others = self.idle.around(thief).skip(1);
+        others.map(|cpu| (cpu, self.lengths[cpu].get())).filter(|it| it.1 > 0)
     }
 
-    /// Steals a task from the heaviest queue. An idle thief also tries the other queues, nearest
-    /// first. A busy thief, whose load is `own_weight`, must end up with less load than the victim
-    /// had.
-    fn steal(&self, thief: Cpu, own_weight: u64) -> Option<Schedulable> {
-        let others = self.idle.around(thief).skip(1);
-        let victims = others.map(|cpu| (cpu, self.lengths[cpu].get())).filter(|it| it.1 > 0);
-        let longest = victims.clone().min_by_key(|&(_, length)| Reverse(length))?;
-        let fallback = victims.take_while(|_| own_weight == 0);
-        let (token, lead_ns) = [longest].into_iter().chain(fallback).find_map(|(victim, _)| {
-            self.change(victim, |queue| queue.give_away(thief, own_weight))
-        })?;
-        self.queues[thief].lock().adopt(token.task(), lead_ns);
-        Some(token)
+    /// Periodically steals a task for a CPU that is busy, from the longest queue or else from the
+    /// one that is furthest behind. Otherwise two busy CPUs could keep unequal loads for ever.
+    #[inline(never)]
+    fn steal_for_busy(&self, thief: Cpu, now_ns: u64) -> Option<Schedulable> {
+        let demand = self.queues[thief].lock().demand_if_due(now_ns)?;
+        self.progress[thief].set(demand.progress.0);
+        let (longest, _) = self.victims(thief).min_by_key(|&(_, length)| Reverse(length))?;
+        let lead_ns = |&cpu: &Cpu| VirtualTime(self.progress[cpu].get()) - demand.progress;
+        let give = |victim| self.change(victim, |queue| queue.give_to_busy(thief, demand));
+        let furthest_behind = || self.victims(thief).map(|it| it.0).min_by_key(lead_ns);
+        let transfer = give(longest).or_else(|| furthest_behind().and_then(give))?;
+        Some(self.queues[thief].lock().adopt(transfer))
+    }
+
+    /// Steals a task from the longest queue, or else from the nearest that has one for `thief`.
+    fn steal_for_idle(&self, thief: Cpu) -> Option<Schedulable> {
+        let longest = self.victims(thief).min_by_key(|&(_, length)| Reverse(length))?;
+        let mut victims = [longest].into_iter().chain(self.victims(thief));
+        let transfer =
+            victims.find_map(|it| self.change(it.0, |queue| queue.give_to_idle(thief)))?;
+        Some(self.queues[thief].lock().adopt(transfer))
     }
 }
 
-#[inline]
+#[inline(always)]
 fn preempt_if_due(cx: &Context<Wfq>, cpu: Cpu, queue: &mut Queue) {
     match queue.plan_preemption(cx.now_ns()) {
         Some(0) => cx.preempt(cpu),
@@ -116,6 +129,7 @@ fn preempt_if_due(cx: &Context<Wfq>, cpu: Cpu, queue: &mut Queue) {
     }
 }
 
+// The four calls of a task switch are inlined into the host, which spares copies of the task.
 impl Scheduler for Wfq {
     const NAME: &str = "wfq";
     type Hint = Nothing;
@@ -125,6 +139,8 @@ impl Scheduler for Wfq {
         Ok(Self {
             queues: PerCpu::new(topology, |_| SpinLock::new(Queue::new())),
             lengths: PerCpu::new(topology, |_| Gauge::new(0)),
+            progress: PerCpu::new(topology, |_| Gauge::new(0)),
+            loads: SpinLock::default(),
             idle: IdleCpus::new(topology),
             last_runs: TaskMap::default(),
         })
@@ -145,11 +161,13 @@ impl Scheduler for Wfq {
         self.idle.find(task).or_else(about_to_be_idle).or_else(nearest).unwrap_or(task.cpu)
     }
 
+    #[inline(always)]
     fn task_runnable(&self, cx: &Context<Self>, token: Schedulable, why: Reason) {
         let task = *token.task();
         let vruntime = self.last_vruntime(&task);
         let mut queue = self.queues[task.cpu].lock();
-        queue.push(token, vruntime, why, cx.now_ns());
+        let rank = queue.rank(cx, &self.loads, &task, vruntime, why);
+        queue.push(token, rank, cx.now_ns());
         self.lengths[task.cpu].set(queue.waiting_weight());
         if !self.idle.announce(cx, &task) && why == Reason::Woken {
             preempt_if_due(cx, task.cpu, &mut queue);
@@ -162,14 +180,18 @@ impl Scheduler for Wfq {
         Some(token)
     }
 
+    #[inline(always)]
     fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
         if current.is_some()
-            && let Some(token) = self.balance_weights(cpu, cx.now_ns())
+            && let Some(token) = self.steal_for_busy(cpu, cx.now_ns())
         {
             return Pick::Run { token, slice_ns: SLICE_NS };
         }
         let mut queue = self.queues[cpu].lock();
         let Some(token) = queue.pick(cpu, current, cx.now_ns()) else {
+            if current.is_none() {
+                queue.become_idle(cx, &self.loads);
+            }
             return Pick::Keep { slice_ns: SLICE_NS };
         };
         self.lengths[cpu].set(queue.waiting_weight());
@@ -178,18 +200,22 @@ impl Scheduler for Wfq {
 
     fn balance(&self, _: &Context<Self>, cpu: Cpu) -> Pick {
         self.idle.enter(cpu);
-        self.steal(cpu, 0).map_or(Pick::Idle, |token| Pick::Run { token, slice_ns: SLICE_NS })
+        self.steal_for_idle(cpu).map_or(Pick::Idle, |token| Pick::Run { token, slice_ns: SLICE_NS })
     }
 
+    #[inline(always)]
     fn task_running(&self, cx: &Context<Self>, task: &Task) {
         self.idle.leave(task.cpu);
         let was_picked = self.queues[task.cpu].lock().start_picked(task, cx.now_ns());
         if !was_picked {
             let vruntime = self.last_vruntime(task);
-            self.queues[task.cpu].lock().start_unpicked(task, vruntime, cx.now_ns());
+            let mut queue = self.queues[task.cpu].lock();
+            let rank = queue.rank(cx, &self.loads, task, vruntime, Reason::Changed);
+            queue.start(task, rank, cx.now_ns());
         }
     }
 
+    #[inline(always)]
     fn task_stopped(&self, cx: &Context<Self>, task: &Task, _: Stop) {
         let vruntime = self.queues[task.cpu].lock().stop(task, cx.now_ns());
         self.save_vruntime(task, vruntime);
@@ -197,7 +223,8 @@ impl Scheduler for Wfq {
 
     fn tick(&self, cx: &Context<Self>, task: &Task) {
         let mut queue = self.queues[task.cpu].lock();
-        queue.tick(task, cx.now_ns());
+        queue.tick(cx, &self.loads, task);
+        self.lengths[task.cpu].set(queue.waiting_weight());
         if queue.waiting_weight() > 0 {
             self.idle.summon(cx, |cpu| queue.has_work_for(cpu));
         }

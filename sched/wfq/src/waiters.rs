@@ -4,9 +4,9 @@ use alloc::collections::BinaryHeap;
 use core::{cmp::Ordering, mem};
 
 use serde::{Deserialize, Serialize};
-use wappa_sched::Schedulable;
+use wappa_sched::{GroupId, Schedulable};
 
-use crate::time::VirtualTime;
+use crate::time::{VirtualTime, Weight};
 
 /// The initial capacity, which keeps the scheduling path and an upgrade's pause from allocating in
 /// most cases.
@@ -22,6 +22,9 @@ pub struct Waiters {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Rank {
     pub vruntime: VirtualTime,
+    /// Its weight, with its group's taken into account.
+    pub weight: Weight,
+    pub group: GroupId,
     pub was_preempted: bool,
 }
 
@@ -50,25 +53,24 @@ impl Waiters {
     }
 
     pub fn insert(&mut self, waiter: Waiter) {
-        self.weight += u64::from(waiter.token.task().weight());
+        self.weight += waiter.rank.weight.get();
         self.heap.push(waiter);
     }
 
     /// Takes out the first waiter that `fits`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
         let waiter =
             if fits(self.heap.peek()?) { self.heap.pop() } else { self.search_and_remove(fits) }?;
-        self.weight -= u64::from(waiter.token.task().weight());
+        self.weight -= waiter.rank.weight.get();
         Some(waiter)
     }
 
-    /// Gives `vruntime` to all that have waited since before `cutoff_ns`.
-    pub fn promote(&mut self, cutoff_ns: u64, vruntime: VirtualTime) {
+    /// Changes each of them. This takes linear time.
+    pub fn update(&mut self, change: impl FnMut(&mut Waiter)) {
         let mut waiters = mem::take(&mut self.heap).into_vec();
-        for waiter in waiters.iter_mut().filter(|waiter| waiter.since_ns < cutoff_ns) {
-            waiter.rank.vruntime = vruntime;
-        }
+        waiters.iter_mut().for_each(change);
+        self.weight = waiters.iter().map(|waiter| waiter.rank.weight.get()).sum();
         self.heap = waiters.into();
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use wappa_sched::{Cpu, Setup, TaskId, Topology};
+use wappa_sched::{Cpu, GroupId, Setup, TaskId, Topology};
 use wappa_sched_sim::{Check, Fault, Job, Machine};
 use wfq::SCHEDULER;
 
@@ -44,6 +44,103 @@ fn busy_cpus_even_out_their_weights() -> Result<(), Fault> {
     let tasks = [0, 5, 0, 5, 0, 0].map(|nice| machine.spawn(Job { nice, ..Job::HOG }));
     machine.run_for(10_000 * MS)?;
     assert_shares(&mut machine, tasks, [1024.0, 335.0, 1024.0, 335.0, 1024.0, 1024.0]);
+    Ok(())
+}
+
+#[test]
+fn tasks_take_turns_on_the_heavier_cpu() -> Result<(), Fault> {
+    let mut machine = machine(2)?;
+    let tasks = [Job::HOG; 3].map(|job| machine.spawn(job));
+    machine.run_for(60_000 * MS)?;
+    assert_shares(&mut machine, tasks, [1.0; 3]);
+    Ok(())
+}
+
+/// Lets the groups' tasks run for ten seconds, and compares each group's time with its weight.
+#[track_caller]
+fn assert_group_shares(machine: &mut Machine, groups: &[(f64, Vec<TaskId>)]) -> Result<(), Fault> {
+    let mut times = Vec::new();
+    for seconds in [1, 10] {
+        machine.run_for(seconds * 1000 * MS)?;
+        let mut time = |task: &TaskId| machine.take_usage(*task).runtime.as_secs_f64();
+        times = groups.iter().map(|(_, tasks)| tasks.iter().map(&mut time).sum::<f64>()).collect();
+    }
+    let per_weight = times.iter().sum::<f64>() / groups.iter().map(|it| it.0).sum::<f64>();
+    let errors = times.iter().zip(groups).map(|(time, it)| (time / it.0 / per_weight - 1.0).abs());
+    let worst = errors.fold(0.0, f64::max);
+    assert!(worst < 0.03, "{times:?} is off by {worst}");
+    Ok(())
+}
+
+fn hogs(machine: &mut Machine, group: GroupId, count: usize) -> Vec<TaskId> {
+    (0..count).map(|_| machine.spawn_in(group, Job::HOG)).collect()
+}
+
+#[test]
+fn groups_share_by_weight_however_many_tasks_they_have() -> Result<(), Fault> {
+    let loads: [(u16, &[(u32, usize)]); 10] = [
+        (1, &[(1, 5), (4, 1)]),
+        (2, &[(100, 1), (200, 1), (300, 1), (400, 1)]),
+        (2, &[(1, 5), (2, 2), (3, 3), (4, 4)]),
+        (4, &[(1, 4), (2, 4), (3, 4), (4, 4)]),
+        (4, &[(100, 4), (400, 4)]),
+        (4, &[(100, 5), (400, 5)]),
+        (4, &[(100, 40), (400, 6)]),
+        (4, &[(100, 7), (200, 2), (300, 3), (400, 5)]),
+        (8, &[(100, 9), (200, 5), (300, 7), (400, 6)]),
+        (80, &[(100, 100), (200, 50), (300, 70), (400, 90)]),
+    ];
+    for (cpus, load) in loads {
+        let mut machine = machine(cpus)?;
+        // Like a kernel thread, it outweighs the groups whenever it runs.
+        machine.spawn(Job::periodic(MS / 5, 10 * MS));
+        let start = |&(weight, count): &(u32, usize)| {
+            let group = machine.add_group(GroupId::ROOT, weight);
+            (weight.into(), hogs(&mut machine, group, count))
+        };
+        let groups: Vec<_> = load.iter().map(start).collect();
+        assert_group_shares(&mut machine, &groups)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_group_divides_its_share_among_its_busy_children() -> Result<(), Fault> {
+    let mut machine = machine(2)?;
+    let parent = machine.add_group(GroupId::ROOT, 400);
+    let [light, heavy, _empty] = [50, 150, 800].map(|weight| machine.add_group(parent, weight));
+    let groups = [(1.0, light, 6), (3.0, heavy, 2), (2.0, GroupId::ROOT, 2)];
+    let groups = groups.map(|(share, group, count)| (share, hogs(&mut machine, group, count)));
+    machine.run_for(100 * MS)?;
+    machine.upgrade(&SCHEDULER)?;
+    assert_group_shares(&mut machine, &groups)
+}
+
+#[test]
+fn a_task_that_moves_takes_its_new_group_s_weight() -> Result<(), Fault> {
+    let mut machine = machine(1)?;
+    let group = machine.add_group(GroupId::ROOT, 300);
+    let [stays, moves] = [Job::HOG; 2].map(|job| machine.spawn(job));
+    machine.run_for(100 * MS)?;
+    machine.move_to_group(moves, group);
+    assert_group_shares(&mut machine, &[(1.0, vec![stays]), (3.0, vec![moves])])
+}
+
+#[test]
+fn a_group_gains_nothing_from_short_lived_tasks() -> Result<(), Fault> {
+    let mut machine = machine(1)?;
+    let [forking, steady] = [100, 400].map(|weight| machine.add_group(GroupId::ROOT, weight));
+    let hog = machine.spawn_in(steady, Job::HOG);
+    let mut child = machine.spawn_in(forking, Job::HOG);
+    for _ in 0..10_000 {
+        machine.run_for(MS)?;
+        if !machine.take_usage(child).runtime.is_zero() {
+            machine.remove(child);
+            child = machine.spawn_in(forking, Job::HOG);
+        }
+    }
+    let share = machine.take_usage(hog).runtime.as_secs_f64() / 10.0;
+    assert!((share - 0.8).abs() < 0.02, "{share}");
     Ok(())
 }
 

@@ -40,6 +40,8 @@ pub enum FaultKind {
     Panic,
     /// It has refused to start, or to be upgraded.
     Failure,
+    /// A call has not returned, because of an endless loop or recursion.
+    Endless,
 }
 
 /// A fault, with a description from which it can be reproduced.

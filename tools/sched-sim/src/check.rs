@@ -4,8 +4,8 @@ use std::panic::{self, AssertUnwindSafe};
 use std::time::Duration;
 
 use serde::Serialize;
-use wappa_sched::host::Message;
-use wappa_sched::{Cpu, CpuSet, Declaration, Place, ProcessId, Setup, TaskId, Topology};
+use wappa_sched::host::{Message, watchdog};
+use wappa_sched::{Cpu, CpuSet, Declaration, GroupId, Place, ProcessId, Setup, TaskId, Topology};
 
 use crate::machine::State;
 use crate::{Fault, FaultKind, Job, Limits, Machine};
@@ -79,15 +79,31 @@ impl<'a> Check<'a> {
     pub fn run(&self) -> Result<(), Fault> {
         for cpus in CPU_COUNTS {
             for load in LOADS {
-                let outcome = panic::catch_unwind(AssertUnwindSafe(|| self.bear(load, cpus)));
-                let panicked = |_| Err(Fault { kind: FaultKind::Panic, story: "see above".into() });
-                outcome.unwrap_or_else(panicked).map_err(|Fault { kind, story }| {
+                self.supervise(load, cpus).map_err(|Fault { kind, story }| {
                     let story = format!("{load:?} on {cpus} CPUs with seed {}: {story}", self.seed);
                     Fault { kind, story }
                 })?;
             }
         }
         Ok(())
+    }
+
+    /// Runs a load on a thread of its own, which is abandoned if a call does not return.
+    fn supervise(&self, load: Load, cpus: u16) -> Result<(), Fault> {
+        let Self { limits, has_upgrades, seed, .. } = *self;
+        let (policy, options, hints) = (*self.policy, self.options.to_owned(), self.hints.clone());
+        let bear = move || {
+            let (policy, options) = (&policy, &options[..]);
+            Check { policy, options, limits, has_upgrades, hints, seed }.bear(load, cpus)
+        };
+        let (kind, story) =
+            match panic::catch_unwind(AssertUnwindSafe(|| watchdog::supervise(bear))) {
+                Ok(Ok(Ok(outcome))) => return outcome,
+                Ok(Ok(Err(why))) => (FaultKind::Endless, why),
+                Ok(Err(error)) => (FaultKind::Failure, format!("cannot start a thread: {error}")),
+                Err(_) => (FaultKind::Panic, "see above".into()),
+            };
+        Err(Fault { kind, story })
     }
 
     fn bear(&self, load: Load, cpus: u16) -> Result<(), Fault> {
@@ -105,7 +121,9 @@ impl<'a> Check<'a> {
             let mut alive = machine.alive();
             for number in alive.len()..count {
                 let job = machine.invent(load, number);
-                alive.push(machine.spawn(job));
+                let is_grouped = matches!(load, Load::Pinned | Load::Churn);
+                let group = if is_grouped { machine.group_for(number) } else { GroupId::ROOT };
+                alive.push(machine.spawn_in(group, job));
             }
             let task = alive[machine.random.usize(..alive.len())];
             if let Some(&message) = machine.random.choice(&self.hints) {
@@ -149,6 +167,16 @@ impl Machine {
 
     fn a_few_cpus(&mut self) -> CpuSet {
         (0..self.random.u32(1..=3)).map(|_| self.any_of(self.online)).collect()
+    }
+
+    /// One of the root and four nested groups. It draws no random number, so that a seed gives the
+    /// same run as it would without groups.
+    fn group_for(&mut self, number: usize) -> GroupId {
+        const WEIGHTS: [u32; 4] = [100, 1, 10_000, 30];
+        while let Some(&weight) = WEIGHTS.get(self.groups.len()) {
+            self.add_group(GroupId(self.groups.len() as u32 / 2), weight);
+        }
+        GroupId((number % (WEIGHTS.len() + 1)) as u32)
     }
 
     fn disturb(&mut self, task: TaskId) {

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use wappa_sched::host::{Action, Answer, Call, Event};
-use wappa_sched::{Cpu, CpuSet, Current, End, Reason, Stop, TaskId, Waker};
+use wappa_sched::{Cpu, CpuSet, Current, End, GroupId, Reason, Stop, TaskId, Waker};
 
 use crate::machine::{Appointment, Machine, State, Thread};
 use crate::nanoseconds;
@@ -69,7 +69,9 @@ impl Machine {
     }
 
     pub(crate) fn call(&mut self, cpu: Cpu, event: Event) -> Answer {
-        let (answer, actions) = self.policy.call(Call { cpu, now_ns: self.now_ns, event });
+        let group = subject(&event).map_or(GroupId::ROOT, |task| self.thread(task).group);
+        let call = Call { cpu, now_ns: self.now_ns, event };
+        let (answer, actions) = self.policy.call(call, group, &self.groups);
         for action in actions {
             match action {
                 Action::Wake(cpu) => self.interrupt(Happening::Wake(cpu)),
@@ -280,12 +282,45 @@ impl Machine {
         }
     }
 
+    pub(crate) fn regroup(&mut self, id: TaskId, group: GroupId) {
+        let Thread { task, state, .. } = *self.thread(id);
+        if state == State::Running {
+            self.stop(task.cpu, Stop::Preempted);
+        }
+        self.thread(id).group = group;
+        self.renew_token(id);
+        if state == State::Running {
+            self.start(id, task.cpu);
+        }
+    }
+
     /// Gives a CPU to a higher scheduling class for a while, without asking the policy.
     pub(crate) fn borrow(&mut self, cpu: Cpu, for_ns: u64) {
         if !std::mem::replace(&mut self.core(cpu).is_borrowed, true) {
             self.put_back(cpu, Stop::Preempted);
             self.plan(for_ns, Happening::Return(cpu));
         }
+    }
+}
+
+/// The task that an event is about.
+fn subject(event: &Event) -> Option<TaskId> {
+    match *event {
+        Event::New(task)
+        | Event::Withdrawn(task)
+        | Event::Running(task)
+        | Event::PriorityChanged(task)
+        | Event::AffinityChanged(task)
+        | Event::Tick(task)
+        | Event::SelectCpu { task, .. }
+        | Event::Runnable { task, .. }
+        | Event::Stopped { task, .. }
+        | Event::Migrated { task, .. }
+        | Event::Ended { task, .. }
+        | Event::Hint { task, .. } => Some(task.id),
+        Event::Pick { current, .. } => current.map(|it| it.task.id),
+        Event::MoveFailed { task, .. } => Some(task),
+        Event::Timer | Event::Stale(_) => None,
     }
 }
 

@@ -1,7 +1,7 @@
 //! A simulated machine on which `cargo test` runs a scheduling policy.
 //!
 //! [`Check`] puts any policy through a set of loads on 2 to 80 CPUs, and fails if it loses a task,
-//! starves one, or leaves a CPU idle while a task waits:
+//! starves one, leaves a CPU idle while a task waits, or does not return from a call:
 //!
 //! ```no_run
 //! # fn test(scheduler: &wappa_sched::Declaration) -> Result<(), wappa_sched_sim::Fault> {

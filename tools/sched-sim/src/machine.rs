@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use serde::{Serialize, de::DeserializeOwned};
 use wappa_sched::host::{Answer, Event, Message};
-use wappa_sched::{Cpu, CpuSet, Declaration, Failure, ProcessId, Setup, Task, TaskId};
+use wappa_sched::{Cpu, CpuSet, Declaration, Failure, GroupId, ProcessId, Setup, Task, TaskId};
 
 use crate::kernel::{Happening, TICK_NS};
-use crate::policy::Policy;
+use crate::policy::{Group, Policy};
 use crate::{Fault, Job, Limits, Usage, nanoseconds};
 
 /// CPUs and tasks under one policy, with a tick of 4 ms.
@@ -27,6 +27,7 @@ pub struct Machine {
     pub(crate) online: CpuSet,
     pub(crate) cores: Vec<Core>,
     pub(crate) threads: Vec<Thread>,
+    pub(crate) groups: Vec<Group>,
     pub(crate) serials: u32,
     pub(crate) notices: Vec<(ProcessId, Message)>,
 }
@@ -50,6 +51,7 @@ pub struct Core {
 pub struct Thread {
     pub task: Task,
     pub job: Job,
+    pub group: GroupId,
     pub state: State,
     /// What is left of the burst.
     pub work_ns: u64,
@@ -86,6 +88,7 @@ impl Machine {
             online,
             cores: vec![Core::default(); CpuSet::CAPACITY],
             threads: Vec::new(),
+            groups: Vec::new(),
             serials: 0,
             notices: Vec::new(),
         };
@@ -102,6 +105,11 @@ impl Machine {
     ///
     /// If it is allowed none.
     pub fn spawn(&mut self, job: Job) -> TaskId {
+        self.spawn_in(GroupId::ROOT, job)
+    }
+
+    /// The same, in a group.
+    pub fn spawn_in(&mut self, group: GroupId, job: Job) -> TaskId {
         let allowed = job.allowed.unwrap_or(self.online).intersection(&self.online);
         let cpu = allowed.iter().next().expect("the job is allowed none of the machine's CPUs");
         // Ids are used again, as in the kernel.
@@ -110,7 +118,7 @@ impl Machine {
         let (id, Job { process, nice, .. }) = (TaskId(place as u32), job);
         let task = Task { id, process, runtime_ns: 0, allowed, cpu, nice, is_kernel: false };
         let (work_ns, usage) = (self.vary(job.work), Usage::default());
-        let thread = Thread { task, job, state: State::Asleep(None), work_ns, usage };
+        let thread = Thread { task, job, group, state: State::Asleep(None), work_ns, usage };
         match vacant {
             Some(place) => self.threads[place] = thread,
             None => self.threads.push(thread),
@@ -118,6 +126,18 @@ impl Machine {
         self.call(cpu, Event::New(task));
         self.wake(id);
         id
+    }
+
+    /// Makes a group below `parent`, with a `cpu.weight` of 1 to 10,000.
+    pub fn add_group(&mut self, parent: GroupId, cpu_weight: u32) -> GroupId {
+        let weight = (cpu_weight.clamp(1, 10_000) * Task::NORMAL_WEIGHT + 50) / 100;
+        self.groups.push(Group { parent, weight });
+        GroupId(self.groups.len() as u32)
+    }
+
+    /// Moves a task to a group, whatever it is doing.
+    pub fn move_to_group(&mut self, task: TaskId, group: GroupId) {
+        self.regroup(task, group);
     }
 
     /// Lets `time` pass, unless the policy breaks a limit first.

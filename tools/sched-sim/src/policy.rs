@@ -4,8 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use wappa_sched::host::trace::{Entry, MAGIC, Step};
-use wappa_sched::host::{Action, Answer, Call, Driver, Observer, set_observer};
-use wappa_sched::{Declaration, Failure, Setup};
+use wappa_sched::host::watchdog::watch;
+use wappa_sched::host::{Action, Answer, Call, Driver, GroupField, Host, Observer, set_observer};
+use wappa_sched::{Declaration, Failure, GroupId, Setup};
 
 pub struct Policy {
     driver: Driver,
@@ -20,38 +21,71 @@ struct Recorder {
     entries: RefCell<Vec<Entry<'static>>>,
 }
 
+/// A group's settings. Its id is its index plus one.
+#[derive(Clone, Copy)]
+pub struct Group {
+    pub parent: GroupId,
+    pub weight: u32,
+}
+
+/// What the policy reaches during one call.
+struct Surroundings<'a> {
+    group: GroupId,
+    groups: &'a [Group],
+    actions: RefCell<Vec<Action>>,
+    recorder: Option<&'a Recorder>,
+}
+
+impl Host for Surroundings<'_> {
+    fn act(&self, action: Action) {
+        self.recorder.inspect(|it| it.steps.borrow_mut().push(Step::Did(action)));
+        self.actions.borrow_mut().push(action);
+    }
+
+    fn group(&self) -> GroupId {
+        self.group
+    }
+
+    fn read_group(&self, group: GroupId, field: GroupField) -> u64 {
+        let group = self.groups.get((group.0 as usize).wrapping_sub(1));
+        group.map_or(0, |group| match field {
+            GroupField::Parent => group.parent.0.into(),
+            GroupField::Weight => group.weight.into(),
+            GroupField::Quota | GroupField::Period => 0,
+        })
+    }
+}
+
 impl Policy {
     pub fn start(declaration: &Declaration, setup: Setup, records: bool) -> Result<Self, Failure> {
-        let driver = Driver::start(declaration, &setup)?;
+        let driver = watch(|| Driver::start(declaration, &setup))?;
         let policy = Self { driver, setup, recorder: records.then(Rc::default) };
         policy.record_start(declaration, None);
         Ok(policy)
     }
 
     pub fn upgrade(&mut self, declaration: &Declaration) -> Result<(), Failure> {
-        let mut successor = Driver::start(declaration, &self.setup)?;
-        let state = self.driver.hand_over()?;
-        successor.take_over(&state)?;
+        let mut successor = watch(|| Driver::start(declaration, &self.setup))?;
+        let state = watch(|| self.driver.hand_over())?;
+        watch(|| successor.take_over(&state))?;
         self.driver = successor;
         self.record_start(declaration, Some(state));
         Ok(())
     }
 
-    pub fn call(&self, call: Call) -> (Answer, Vec<Action>) {
-        let actions = RefCell::new(Vec::new());
-        let act = |action| actions.borrow_mut().push(action);
+    /// `group` is that of the task that the call is about.
+    pub fn call(&self, call: Call, group: GroupId, groups: &[Group]) -> (Answer, Vec<Action>) {
+        let recorder = self.recorder.as_deref();
+        let host = Surroundings { group, groups, actions: RefCell::default(), recorder };
         let Some(recorder) = &self.recorder else {
-            return (self.driver.call(&call, &act), actions.take());
+            return (watch(|| self.driver.call(&call, &host)), host.actions.take());
         };
         let (turn, earlier) = (recorder.next_turn(), set_observer(Some(recorder.clone())));
-        let answer = self.driver.call(&call, &|action| {
-            recorder.steps.borrow_mut().push(Step::Did(action));
-            act(action);
-        });
+        let answer = watch(|| self.driver.call(&call, &host));
         set_observer(earlier);
         let steps = recorder.steps.take().into();
         recorder.entries.borrow_mut().push(Entry::Call { turn, call, steps, answer: Some(answer) });
-        (answer, actions.take())
+        (answer, host.actions.take())
     }
 
     pub fn recording(&self) -> Option<Vec<u8>> {

@@ -1,6 +1,7 @@
 //! The check passes a sound policy, and names the fault in each of its broken variants.
 
 use std::collections::VecDeque;
+use std::hint::black_box;
 use std::time::Duration;
 
 use wappa_sched::{
@@ -22,6 +23,13 @@ enum Bug {
     WakesNobody,
     ForgetsCpusPast64,
     LocksTwice,
+    Loops,
+    LoopsAndAllocates,
+    Recurses,
+}
+
+fn descend(depth: u64) -> u64 {
+    if black_box(depth) == u64::MAX { 0 } else { black_box(descend(depth + 1)) + 1 }
 }
 
 /// One line for all CPUs.
@@ -55,6 +63,11 @@ impl Scheduler for Planted {
             _ if self.has(Bug::DropsOneToken) && self.arrivals.get() == 500 => drop(token),
             Reason::Changed if self.has(Bug::DropsChangedTasks) => drop(token),
             Reason::Yielded if self.has(Bug::LocksTwice) => self.line.lock().push_back(token),
+            Reason::Preempted if self.has(Bug::Loops) => while black_box(true) {},
+            Reason::Preempted if self.has(Bug::LoopsAndAllocates) => loop {
+                black_box(vec![0u8; 5000]);
+            },
+            Reason::Preempted if self.has(Bug::Recurses) => _ = descend(0),
             Reason::Woken if self.has(Bug::FavoursSleepers) => line.push_front(token),
             _ => line.push_back(token),
         }
@@ -124,6 +137,21 @@ fn a_fault_of_large_machines_is_caught() {
 #[test]
 fn a_deadlock_is_caught() {
     is_caught(Bug::LocksTwice, FaultKind::Panic, "Churn");
+}
+
+#[test]
+fn endless_calls_are_caught_with_their_place() {
+    for (bug, cause) in [
+        (Bug::Loops, "endless loop"),
+        (Bug::LoopsAndAllocates, "endless loop"),
+        (Bug::Recurses, "endless recursion"),
+    ] {
+        let options = format!("bug={}", bug as u64);
+        let fault = Check::new(&PLANTED).with_options(&options).run().expect_err("it returned");
+        let is_named =
+            [cause, "planted_faults.rs:"].iter().all(|it| fault.to_string().contains(it));
+        assert!(fault.kind == FaultKind::Endless && is_named, "{fault:?}");
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::encoding;
-use crate::{Cpu, Current, End, ProcessId, Reason, Stop, Task, TaskId, Waker};
+use crate::{Cpu, Current, End, GroupId, ProcessId, Reason, Stop, Task, TaskId, Waker};
 
 /// One call to a policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +71,39 @@ pub enum Action {
     SetTimer { cpu: Cpu, after_ns: u64 },
     CancelTimer(Cpu),
     Notify { process: ProcessId, message: Message },
+}
+
+/// What a policy reaches during a call. A closure that takes the actions is a host with no groups.
+pub trait Host {
+    /// Carries out an action.
+    fn act(&self, action: Action);
+
+    /// The group of the task that the call is about, or the root if there is none.
+    fn group(&self) -> GroupId {
+        GroupId::ROOT
+    }
+
+    /// One of a group's settings. It is zero for the root, and for a group that does not exist.
+    fn read_group(&self, _: GroupId, _: GroupField) -> u64 {
+        0
+    }
+}
+
+impl<F: Fn(Action)> Host for F {
+    fn act(&self, action: Action) {
+        self(action);
+    }
+}
+
+/// A number in a [`Group`](crate::Group). Each reading is recorded, as a gauge's is.
+#[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "the group explains them")]
+#[repr(u32)]
+pub enum GroupField {
+    Parent,
+    Weight,
+    Quota,
+    Period,
 }
 
 /// An encoded hint or notice. Any bytes are a valid value.

@@ -5,7 +5,7 @@ use core::marker::PhantomData;
 use core::ptr;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use super::{Action, Answer, Call, Event};
+use super::{Answer, Call, Event, Host};
 use crate::{
     Context, Cpu, CpuSet, Current, Declaration, Failure, Handover, PerCpu, Pick, Refusal,
     Schedulable, Scheduler, Setup, Takeover, Task, Waker,
@@ -26,11 +26,11 @@ impl Driver {
         declaration.init(setup).map(Driver)
     }
 
-    /// Makes one call. `act` receives each action that the policy asks for, possibly while the
+    /// Makes one call. `host` receives each action that the policy asks for, possibly while the
     /// policy holds its locks.
     #[inline]
-    pub fn call(&self, call: &Call, act: &dyn Fn(Action)) -> Answer {
-        self.0.call(call, act)
+    pub fn call(&self, call: &Call, host: &dyn Host) -> Answer {
+        self.0.call(call, host)
     }
 
     /// Like [`call`](Self::call), but without dynamic dispatch. If `declaration` is a constant, the
@@ -44,11 +44,11 @@ impl Driver {
         &self,
         declaration: &Declaration,
         call: &Call,
-        act: &dyn Fn(Action),
+        host: &dyn Host,
     ) -> Answer {
         // SAFETY: the caller guarantees that the policy came from this declaration's `init`, and a
         // declaration's `init` and `call` are for the same type.
-        unsafe { (declaration.call)(&*self.0, call, act) }
+        unsafe { (declaration.call)(&*self.0, call, host) }
     }
 
     /// How many tokens the policy has got and not given back.
@@ -69,7 +69,7 @@ impl Driver {
 
 /// A [`Checked`] with the policy's type erased.
 pub trait Policy: Send + Sync {
-    fn call(&self, call: &Call, act: &dyn Fn(Action)) -> Answer;
+    fn call(&self, call: &Call, host: &dyn Host) -> Answer;
     fn tokens_held(&self) -> usize;
     fn hand_over(&self) -> Result<Vec<u8>, Failure>;
     fn take_over(&mut self, state: &[u8]) -> Result<(), Failure>;
@@ -83,15 +83,15 @@ pub fn init<S: Scheduler>(setup: &Setup) -> Result<Box<dyn Policy>, Failure> {
     }))
 }
 
-pub type DirectCall = unsafe fn(&dyn Policy, &Call, &dyn Fn(Action)) -> Answer;
+pub type DirectCall = unsafe fn(&dyn Policy, &Call, &dyn Host) -> Answer;
 
 /// # Safety
 ///
 /// `policy` must come from `init::<S>`.
 #[inline(always)]
-pub unsafe fn call<S: Scheduler>(policy: &dyn Policy, call: &Call, act: &dyn Fn(Action)) -> Answer {
+pub unsafe fn call<S: Scheduler>(policy: &dyn Policy, call: &Call, host: &dyn Host) -> Answer {
     // SAFETY: the caller guarantees that `init::<S>` made `policy`, so it is a `Checked<S>`.
-    unsafe { &*ptr::from_ref(policy).cast::<Checked<S>>() }.call(call, act)
+    unsafe { &*ptr::from_ref(policy).cast::<Checked<S>>() }.call(call, host)
 }
 
 struct Checked<S> {
@@ -103,6 +103,7 @@ struct Checked<S> {
 }
 
 impl<S: Scheduler> Checked<S> {
+    #[inline(always)]
     fn count_tokens(&self, cpu: Cpu, change: isize) {
         let count = &self.tokens[cpu];
         count.store(count.load(Relaxed).wrapping_add_signed(change), Relaxed);
@@ -155,9 +156,9 @@ impl<S: Scheduler> Checked<S> {
 
 impl<S: Scheduler> Policy for Checked<S> {
     #[inline(always)]
-    fn call(&self, call: &Call, act: &dyn Fn(Action)) -> Answer {
+    fn call(&self, call: &Call, host: &dyn Host) -> Answer {
         let (cpu, now_ns, policy) = (call.cpu, call.now_ns, &self.policy);
-        let cx = &Context { cpu, now_ns, online: &self.online, act, policy: PhantomData };
+        let cx = &Context { cpu, now_ns, online: &self.online, host, policy: PhantomData };
         match &call.event {
             Event::SelectCpu { task, waker } => {
                 return Answer::Cpu(self.select_cpu(cx, task, *waker));
@@ -169,7 +170,7 @@ impl<S: Scheduler> Policy for Checked<S> {
             }
             Event::Runnable { task, serial, why } => {
                 self.count_tokens(cpu, 1);
-                policy.task_runnable(cx, Schedulable { task: *task, serial: *serial }, *why);
+                policy.task_runnable(cx, Schedulable::new(*task, *serial), *why);
             }
             Event::New(task) => policy.task_new(cx, task),
             Event::Withdrawn(task) => self.withdraw(cx, task),

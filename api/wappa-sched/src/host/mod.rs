@@ -27,8 +27,10 @@ mod call;
 pub(crate) mod driver;
 pub(crate) mod encoding;
 pub mod trace;
+#[cfg(not(target_os = "none"))]
+pub mod watchdog;
 
-pub use self::call::{Action, Answer, Call, Event, Message};
+pub use self::call::{Action, Answer, Call, Event, GroupField, Host, Message};
 pub use self::driver::{Driver, MAX_SLICE_NS};
 #[cfg(not(target_os = "none"))]
 pub use crate::sys::{Observer, set_observer};

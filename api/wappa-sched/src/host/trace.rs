@@ -28,7 +28,7 @@ pub const MAGIC: [u8; 12] =
 pub enum Step {
     /// The policy took a lock, in this turn.
     Locked(u64),
-    /// The policy read this value from a gauge.
+    /// The policy read this value from a gauge or a group.
     Read(u64),
     /// The policy asked for this action.
     Did(Action),

@@ -56,15 +56,20 @@ impl<T> Default for TaskMap<T> {
     }
 }
 
+#[cold]
+fn grow<T: Default>(values: &mut Vec<T>, len: usize) {
+    values.resize_with(len, T::default);
+}
+
 impl<T: Default> TaskMap<T> {
     /// Calls `visit` on the task's value. It runs under a lock, so it must not use this map.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn with<R>(&self, task: TaskId, visit: impl FnOnce(&mut T) -> R) -> R {
         let (row, shard) = (task.0 as usize / SHARDS, task.0 as usize % SHARDS);
         let mut values = self.0[shard].0.lock();
         if row >= values.len() {
-            values.resize_with(row + 1, T::default);
+            grow(&mut values, row + 1);
         }
         visit(&mut values[row])
     }

@@ -45,5 +45,6 @@ fn order(name: &str) -> Option<Order> {
     use Order::*;
     [Count, PanicInHint, Lose, Panic, Relock, CrossLocks, Hoard, NoSuchCpu, Careless]
         .into_iter()
+        .chain([Loop, Search, Copy, Recurse, Branch, PanicSlowly, Forget])
         .find(|order| format!("{order:?}") == name)
 }

@@ -13,7 +13,7 @@ const FILE: &str = "/sys/class/misc/wappa-sched/status";
 
 const TEXTS: [&str; 8] =
     ["state", "policy", "version", "module", "options", "scope", "recording", "reason"];
-const COUNTS: [&str; 4] = ["tasks", "upgrades", "calls", "stale_picks"];
+const COUNTS: [&str; 5] = ["tasks", "upgrades", "restarts", "calls", "stale_picks"];
 
 /// Lines of `key=value`.
 pub struct Status(String);

@@ -11,6 +11,8 @@ use petgraph::Direction;
 use petgraph::algo::tarjan_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 
+use super::budget::HANDLER;
+
 /// How deep a recursion is taken to go. The sorts of `core` halve their input at each level.
 pub const RECURSION_DEPTH: u64 = 16;
 
@@ -68,7 +70,8 @@ impl CallGraph {
             let callee = target_of(elf, &relocation).filter(|it| it.0 == text.index());
             let (caller, callee) = (graph.at(site), callee.and_then(|it| graph.at(it.1)));
             // A panic may seem to recurse, but its few frames come only once.
-            let callee = callee.filter(|&it| !graph.0[it].name.starts_with("core::panicking"));
+            let is_panic = |name: &str| name.starts_with("core::panicking") || name == HANDLER;
+            let callee = callee.filter(|&it| !is_panic(&graph.0[it].name));
             caller.zip(callee).map(|(caller, callee)| graph.0.add_edge(caller, callee, site));
         }
         // The assembler resolves a function's call of itself, which leaves no relocation.

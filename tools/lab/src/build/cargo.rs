@@ -41,6 +41,11 @@ pub fn command(dir: &Path) -> Command {
 /// Runs a build and shows its messages, on a terminal with its progress. If it fails, the error is
 /// the remedy.
 pub fn compile(cargo: &mut Command) -> Result<()> {
+    compile_with(cargo, &[])
+}
+
+/// The same for `cargo rustc`, which passes `for_rustc` to the compiler of the last crate.
+pub fn compile_with(cargo: &mut Command, for_rustc: &[String]) -> Result<()> {
     match rustix::termios::tcgetwinsize(io::stderr()) {
         Ok(terminal) => {
             cargo.env("CARGO_TERM_PROGRESS_WHEN", "always");
@@ -49,6 +54,7 @@ pub fn compile(cargo: &mut Command) -> Result<()> {
         }
         Err(_) => cargo.arg("--quiet"),
     };
+    cargo.args((!for_rustc.is_empty()).then_some("--")).args(for_rustc);
     let mut child =
         cargo.stderr(Stdio::piped()).spawn().map_err(|error| tool::not_started(cargo, error))?;
     let mut messages = Vec::new();

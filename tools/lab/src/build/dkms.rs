@@ -33,8 +33,6 @@ struct Family {
     host: KernelHost,
     /// What DKMS calls the host's tree, and that of the hosted modules.
     trees: [&'static str; 2],
-    /// Files that the host shares with the other.
-    borrowed: &'static [&'static str],
     /// What the kernel puts before a name when it asks for the module, if it ever does.
     alias_prefix: Option<&'static str>,
     /// Lines of `dkms.conf` that name the kernels that the host was written for. On another,
@@ -47,7 +45,6 @@ struct Family {
 const FILE_SYSTEMS: Family = Family {
     host: super::KERNEL,
     trees: ["wappa", "wappa-fs"],
-    borrowed: &[],
     alias_prefix: Some("fs-"),
     kernels: r"BUILD_EXCLUSIVE_KERNEL='^(6\.12|7\.3)([^0-9]|$)'",
     needs_btf: false,
@@ -56,7 +53,6 @@ const FILE_SYSTEMS: Family = Family {
 const POLICIES: Family = Family {
     host: super::policy::KERNEL,
     trees: ["wappa-sched", "wappa-policies"],
-    borrowed: &["hosts/kernel/module/enter.S"],
     alias_prefix: None,
     kernels: "BUILD_EXCLUSIVE_KERNEL='^7\\.3([^0-9]|$)'\n\
               BUILD_EXCLUSIVE_CONFIG=CONFIG_SCHED_CLASS_EXT",
@@ -111,7 +107,6 @@ impl Lab {
         let tree = root.join(format!("usr/src/{name}-{VERSION}"));
         let dir = tree.join(family.host.module);
         copy_files(&self.source.join(family.host.rust.dir).join("module"), &dir)?;
-        family.borrowed.iter().try_for_each(|file| copy(&self.source.join(file), &dir))?;
 
         // By this the tools tell that the loaded host is not the installed one.
         let stamp = format!("#include <linux/module.h>\n\nMODULE_VERSION(\"{VERSION}\");\n");

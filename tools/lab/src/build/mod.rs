@@ -3,7 +3,7 @@
 //! `hosted` finds the Wappa that a crate depends on, `wrapper` generates the crate that joins it to
 //! a host from there, `rust_object` compiles that for the kernel, `checks` refuses what the kernel
 //! cannot contain, and `module` and `kbuild` make the modules. `policy` does the same for
-//! schedulers. All crates share the lab's target directory:
+//! schedulers, whose loops and recursion `budget` bounds. All crates share the lab's target directory:
 //!
 //! ```text
 //! lab/crates/ID-KIND/                 the generated crates
@@ -14,6 +14,7 @@
 //!
 //! ID is the package's name and a digest of its path, so two versions can be built side by side.
 
+mod budget;
 mod call_graph;
 pub(crate) mod cargo;
 mod checks;
@@ -45,7 +46,7 @@ use crate::{Kind, Lab};
 const HOST_SOURCES: &str = "hosts/kernel/module";
 
 const fn file_system_host(package: &'static str, dir: &'static str) -> Host {
-    Host { package, dir, declaration: "FILE_SYSTEM" }
+    Host { package, dir, declaration: "FILE_SYSTEM", has_budget: false }
 }
 
 const KERNEL: KernelHost = KernelHost {

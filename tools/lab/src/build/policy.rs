@@ -9,10 +9,10 @@ use super::hosted::HostedCrate;
 use super::kbuild::Sources;
 use super::module::KernelHost;
 use super::wrapper::{Host, Program};
-use crate::{Lab, files};
+use crate::Lab;
 
 const fn policy_host(package: &'static str, dir: &'static str) -> Host {
-    Host { package, dir, declaration: "SCHEDULER" }
+    Host { package, dir, declaration: "SCHEDULER", has_budget: true }
 }
 
 pub const KERNEL: KernelHost = KernelHost {
@@ -50,7 +50,6 @@ impl Lab {
 
 fn host_sources(top: &Path) -> Result<Sources> {
     let mut sources = Sources::from_dir(&top.join("sched/host/module"))?;
-    sources.add("enter.S", files::read(&top.join(super::HOST_SOURCES).join("enter.S"))?);
     sources.needs_btf = true;
     Ok(sources)
 }

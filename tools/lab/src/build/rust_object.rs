@@ -1,6 +1,6 @@
 //! Compiling a file system or a policy into one object file that any of the kernels can link.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -8,7 +8,7 @@ use wappa_os::report;
 
 use super::hosted::HostedCrate;
 use super::wrapper::{Host, Wrapper};
-use super::{cargo, checks, rust_src};
+use super::{budget, cargo, checks, rust_src};
 use crate::{Lab, files, tool};
 
 /// This target has the kernel's code model, no red zone and no floating-point registers.
@@ -68,16 +68,26 @@ pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
     if !object.exists() {
         report::say(format_args!("compiling {name} for the kernel"));
     }
-    cargo::compile(&mut kernel_cargo(lab, &wrapper, "build")?)
+    let assembly = wrapper.dir.join("module.s");
+    let mut cargo = kernel_cargo(lab, &wrapper, if host.has_budget { "rustc" } else { "build" })?;
+    let mut for_rustc = Vec::new();
+    if host.has_budget {
+        // The policy is inlined into the wrapper, and would lose its lines if that had none.
+        for_rustc.push("-Cdebuginfo=line-tables-only".into());
+        for_rustc.push(format!("--emit=asm={}", assembly.display()));
+    }
+    cargo::compile_with(&mut cargo, &for_rustc)
         .with_context(|| format!("cannot compile {name} for the kernel"))?;
 
     let wrapper_crate = wrapper.name.replace('-', "_");
     let archive = lab.build_dir().join(format!("cargo/{TARGET}/release/lib{wrapper_crate}.a"));
     let built_at = archive.metadata()?.modified()?;
-    let digest = files::digest((built_at, LINKER_SCRIPT, FROM_KERNEL, checks::LIMITS));
+    let digest =
+        files::digest((built_at, LINKER_SCRIPT, FROM_KERNEL, checks::LIMITS, budget::VERSION));
     if !files::holds(&stamp, &digest) {
         let linked = wrapper.dir.join("linked.o");
-        link(&archive, &linked)?;
+        let checked = host.has_budget.then(|| add_budget(&assembly, &hosted.dir)).transpose()?;
+        link(checked.as_deref(), &archive, &linked)?;
         checks::enforce(&linked, &wrapper_crate, &hosted.dir)
             .with_context(|| format!("{name} cannot run in the kernel"))?;
         hide_symbols(&linked, &object)?;
@@ -111,14 +121,26 @@ fn kernel_cargo(lab: &Lab, wrapper: &Wrapper, subcommand: &str) -> Result<Comman
     Ok(cargo)
 }
 
-/// Keeps what the entry point reaches.
-fn link(archive: &Path, linked: &Path) -> Result<()> {
+/// Assembles the compiler's output with the budget's checks, and returns the object's path.
+fn add_budget(assembly: &Path, source_dir: &Path) -> Result<PathBuf> {
+    let (source, object) =
+        (assembly.with_file_name("checked.s"), assembly.with_file_name("checked.o"));
+    let text = String::from_utf8(files::read(assembly)?)?;
+    files::update(&source, budget::add_checks(&text, source_dir))?;
+    tool::output(Command::new("as").arg("-o").arg(&object).arg(source))?;
+    Ok(object)
+}
+
+/// Keeps what the entry point reaches. `checked` takes the place of the archive's main object, and
+/// leaves it only the compiler's arithmetic routines to supply.
+fn link(checked: Option<&Path>, archive: &Path, linked: &Path) -> Result<()> {
     let script = linked.with_extension("lds");
     files::update(&script, LINKER_SCRIPT)?;
     let mut ld = Command::new("ld");
     ld.args(["--relocatable", "--gc-sections", "--require-defined", ENTRY]);
     ld.args(FROM_KERNEL.map(|name| format!("--wrap={name}")));
-    tool::output(ld.arg("--script").arg(script).arg("-o").arg(linked).arg(archive)).map(drop)
+    ld.arg("--script").arg(script).arg("-o").arg(linked);
+    tool::output(ld.args(checked).arg(archive)).map(drop)
 }
 
 fn hide_symbols(linked: &Path, object: &Path) -> Result<()> {

@@ -20,6 +20,8 @@ pub struct Host {
     pub dir: &'static str,
     /// The static that the hosted crate must export.
     pub declaration: &'static str,
+    /// Whether each call in the kernel has a budget of steps and stack.
+    pub has_budget: bool,
 }
 
 /// A program made of a host and a hosted crate.
@@ -70,6 +72,8 @@ impl HostedCrate {
         if !self.is_built_in() {
             settings +=
                 &self.own_profile("rustflags = [\"-Funsafe-code\"]\ndebug = \"line-tables-only\"");
+        } else if host.has_budget {
+            settings += &self.own_profile("debug = \"line-tables-only\"");
         }
         self.wrap(lab, "module", &[host], &source, |packages, _| {
             format!("cargo-features = [\"profile-rustflags\"]\n{packages}{settings}")

@@ -5,9 +5,9 @@
 
 extern crate alloc;
 
-use alloc::{collections::VecDeque, vec::Vec};
+use alloc::{collections::VecDeque, vec, vec::Vec};
 use core::hint::{black_box, spin_loop};
-use core::mem;
+use core::{fmt, mem};
 
 use serde::{Deserialize, Serialize};
 use wappa_sched::*;
@@ -45,6 +45,40 @@ pub enum Order {
     NoSuchCpu,
     /// Ignores affinity and withdrawals from now on. This is not fatal.
     Careless,
+    /// Loops for ever, with the lock that every CPU needs.
+    Loop,
+    /// Loops for ever in `core`, on an iterator that has no end.
+    Search,
+    /// Copies a megabyte again and again.
+    Copy,
+    /// Recurses without end.
+    Recurse,
+    /// Recurses only 90 deep, but twice at each level.
+    Branch,
+    /// Panics with a message that takes for ever to write.
+    PanicSlowly,
+    /// Returns from a hint with a lock held, which only another CPU then takes.
+    Forget,
+}
+
+#[inline(never)]
+fn descend(depth: u64) -> u64 {
+    if black_box(depth) == u64::MAX { 0 } else { black_box(descend(depth + 1)) + 1 }
+}
+
+#[inline(never)]
+fn branch(depth: u64) -> u64 {
+    if depth == 0 { 0 } else { black_box(branch(depth - 1)) | black_box(branch(depth - 1)) }
+}
+
+struct Endless;
+
+impl fmt::Display for Endless {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        loop {
+            out.write_str("on and ")?;
+        }
+    }
 }
 
 /// The policy.
@@ -58,6 +92,7 @@ pub struct Faulty {
     refusals: [Gauge; 3],
     crossed: [SpinLock<()>; 2],
     crossers: Gauge,
+    forgotten: SpinLock<()>,
 }
 
 #[derive(Default)]
@@ -109,6 +144,19 @@ impl Scheduler for Faulty {
                 mem::forget(black_box(Vec::<u8>::with_capacity(100_000)));
             },
             Some(Order::NoSuchCpu) => cx.preempt(Cpu(9999)),
+            Some(Order::Loop) => while black_box(true) {}, // the planted loop
+            Some(Order::Search) => {
+                _ = black_box([1, 2].iter().cycle().find(|it| black_box(**it) == 3))
+            }
+            Some(Order::Copy) => {
+                let (from, mut to) = (vec![1u8; 1 << 20], vec![0u8; 1 << 20]);
+                loop {
+                    black_box(&mut to).copy_from_slice(black_box(&from));
+                }
+            }
+            Some(Order::Recurse) => _ = black_box(descend(0)),
+            Some(Order::Branch) => _ = black_box(branch(black_box(90))),
+            Some(Order::PanicSlowly) => panic!("{Endless}"),
             _ => {}
         }
         token.task().allowed.iter().for_each(|cpu| cx.wake(cpu));
@@ -136,6 +184,7 @@ impl Scheduler for Faulty {
         if self.crossers.get() > 0 {
             self.cross_locks(1);
         }
+        drop(self.forgotten.lock());
         if let Some((process, number)) = self.queue.lock().echo.take() {
             cx.notify(process, &number.into());
         }
@@ -169,6 +218,10 @@ impl Scheduler for Faulty {
                 cx.set_timer(self.another_cpu(cx), 1_000_000);
                 self.cross_locks(0);
             }
+            Order::Forget => {
+                mem::forget(self.forgotten.lock());
+                cx.set_timer(self.another_cpu(cx), 10_000);
+            }
             Order::Careless => self.is_careless.set(1),
             fault => self.queue.lock().armed = Some((task.id, fault)),
         }
@@ -189,6 +242,9 @@ impl Scheduler for Faulty {
                 let _twice = [self.queue.lock(), self.queue.lock()];
                 return Ok(());
             }
+            5 => loop {
+                black_box(());
+            },
             _ => from.get(LAYOUT)?,
         };
         let tokens = tickets.into_iter().map(|ticket| from.redeem(ticket));
