@@ -13,6 +13,7 @@ use wappa_os::report;
 use wappa_sched::host::trace;
 
 use super::host::{Control, PolicyModule, SCHED_EXT_DIR};
+use super::reservation;
 use super::status::Status;
 
 #[derive(clap::Args)]
@@ -29,7 +30,7 @@ struct Policy {
 pub struct Start {
     #[command(flatten)]
     policy: Policy,
-    /// Schedule only the programs of `wappa sched run`. All other tasks come before those.
+    /// Schedule only the programs of `wappa sched run`. They get half of a CPU that other tasks want too.
     #[arg(long)]
     partial: bool,
     /// Record to this new file, for `wappa replay`, until the policy stops.
@@ -56,6 +57,7 @@ pub fn start(args: &Start) -> Result<()> {
     ensure!(!last.is_running(), "{} is running; upgrade or stop it", last.get("policy"));
     // A fall-back leaves its module behind, which would stand in for a newer one of that name.
     drop(last.module());
+    reservation::restore()?;
 
     let recording = args.record.as_deref().map(create_recording).transpose()?;
     let outcome = launch(control, args, recording.as_ref());
@@ -64,7 +66,16 @@ pub fn start(args: &Start) -> Result<()> {
     {
         fs::remove_file(path)?;
     }
-    outcome.with_context(|| format!("cannot start {}", args.policy.name.display()))
+    outcome.with_context(|| format!("cannot start {}", args.policy.name.display()))?;
+    // A kernel in lockdown allows no writes to debugfs, and the policy is still of use there.
+    if args.partial
+        && let Err(error) = reservation::raise()
+    {
+        report::say(format_args!(
+            "cannot reserve half of each CPU, so busy tasks outside the policy leave it 5%: {error:#}"
+        ));
+    }
+    Ok(())
 }
 
 fn launch(control: Control, args: &Start, recording: Option<&File>) -> Result<()> {
@@ -129,6 +140,7 @@ pub fn upgrade(args: &Upgrade) -> Result<()> {
 pub fn stop() -> Result<()> {
     let (control, before) = (Control::open()?, Status::read()?);
     let _unloaded_last = before.module();
+    reservation::restore()?;
     before.require_running()?;
     let outcome = control.ask("stop");
     let after = Status::read()?;

@@ -2,6 +2,7 @@
 
 mod host;
 mod lifecycle;
+mod reservation;
 mod status;
 
 use std::ffi::OsString;
