@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use crate::Options;
 use crate::workloads::Workload;
 
-/// Runs a local copy of the program. A page fault on a file that is shared with the host waits for
+/// Runs a local copy of the program, and of the BPF peer. A page fault on a file that is shared with the host waits for
 /// the host, which would distort the figures.
-const COPY_AND_RUN: &str = r#"cp "$0" /tmp/sched-bench && cd /tmp && exec ./sched-bench "$@""#;
+const COPY_AND_RUN: &str = r#"cp "$0" /tmp/sched-bench && cd /tmp &&
+    { cp "${0%/*}/wappa-sched-peer" . 2>/dev/null; exec ./sched-bench "$@"; }"#;
 
 /// Returns only if `wappa` cannot be started.
 pub fn measure(options: &Options) -> Result<()> {
@@ -21,7 +22,8 @@ pub fn measure(options: &Options) -> Result<()> {
     let mut vm = Command::new(sibling.unwrap_or_else(|| "wappa".into()));
 
     vm.args(["vm", "--kernel=latest"]);
-    vm.arg(options.cpus.map_or("--icount".into(), |cpus| format!("--cpus={cpus}")));
+    vm.args(options.cpus.map(|cpus| format!("--cpus={cpus}")));
+    vm.args((options.icount || options.cpus.is_none()).then_some("--icount"));
     vm.args(options.take_turns.then_some("--take-turns"));
     let packages = workloads.iter().flat_map(|workload| workload.packages());
     vm.args(packages.map(|name| format!("--package={name}")));

@@ -38,6 +38,9 @@ struct Options {
     /// Give the guest this many CPUs and use the wall clock [default: one, counting instructions]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
     cpus: Option<u32>,
+    /// Count instructions on those CPUs too. The clock then advances for the work of any of them.
+    #[arg(long, requires = "cpus")]
+    icount: bool,
     /// Emulate those CPUs on one thread. It distorts latencies, but avoids a crash of old QEMUs.
     #[arg(long, requires = "cpus")]
     take_turns: bool,

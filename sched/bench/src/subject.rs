@@ -1,8 +1,8 @@
 //! The schedulers that are compared, and putting one in charge of the machine.
 
-use std::fmt;
-use std::fs;
-use std::process::Command;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::{env, fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -11,6 +11,8 @@ use crate::workloads::{Workload, output};
 pub const DEFAULT: &str = "default";
 /// Runs the default scheduler as a second subject, which shows how much the ratios vary by chance.
 const DEFAULT_AGAIN: &str = "default-again";
+/// The policy of `wfq` as a BPF program, which shows what sched_ext costs without Wappa.
+const PEER: &str = "bpf-wfq";
 
 pub struct Subject {
     pub name: String,
@@ -40,6 +42,9 @@ impl Subject {
         if self.name == DEFAULT || self.name == DEFAULT_AGAIN {
             return work();
         }
+        if self.name == PEER {
+            return with_peer(work);
+        }
         let slice = format!("-oslice_us={}", 10 * stretch);
         let options = (self.name == "shinjuku" && stretch > 1).then_some(slice.as_str());
         sched(&[&["start", &self.name, "--timeout-ms=30000"], options.as_slice()].concat())?;
@@ -56,6 +61,19 @@ impl fmt::Display for Subject {
         let hints = if self.hinted { " with hints" } else { "" };
         write!(out, "{}{hints}", self.name)
     }
+}
+
+fn with_peer<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut peer = Command::new(env::current_exe()?.with_file_name("wappa-sched-peer"));
+    let peer = peer.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+    let mut peer = peer.context("cannot run wappa-sched-peer; build it beside this program")?;
+    let said = peer.stdout.take().and_then(|it| BufReader::new(it).lines().next());
+    let outcome = said.context("the BPF peer did not start").and_then(|_| work());
+    let has_lasted = a_policy_runs()?;
+    // This closes its input first, which ends it.
+    peer.wait()?;
+    ensure!(has_lasted || outcome.is_err(), "the BPF peer fell back; see the kernel's log");
+    outcome
 }
 
 pub fn check_ready() -> Result<()> {

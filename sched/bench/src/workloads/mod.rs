@@ -1,7 +1,9 @@
 //! The list of workloads, and what they share.
 
+mod barriers;
 mod cores;
 mod dispersive;
+mod pipe;
 mod programs;
 mod shares;
 mod wakeup;
@@ -19,10 +21,12 @@ use crate::threads::Burner;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Workload {
-    /// `perf bench sched pipe`.
+    /// `perf bench sched pipe`, and a strict round trip.
     Pipe,
     /// A parallel build, zstd, Redis, RocksDB and hackbench.
     Programs,
+    /// Parallel kernels whose threads meet at barriers.
+    Barriers,
     /// How closely CPU shares follow nice weights.
     Shares,
     /// Requests of 4 µs with a few of 10 ms, alone and beside a batch job.
@@ -44,7 +48,7 @@ impl Workload {
 
     pub fn policies(self) -> &'static [&'static str] {
         match self {
-            Self::Pipe | Self::Programs | Self::Shares => &["wfq"],
+            Self::Pipe | Self::Programs | Self::Barriers | Self::Shares => &["wfq"],
             Self::Dispersive => &["shinjuku"],
             Self::Wakeup => &["wfq", "shinjuku", "locality", "arbiter"],
             Self::Cores => &["arbiter"],
@@ -59,7 +63,7 @@ impl Workload {
     /// Makes the inputs and warms the caches.
     pub fn prepare(self, setting: &Setting) -> Result<()> {
         match self {
-            Self::Pipe => programs::pipe(setting).map(drop),
+            Self::Pipe => pipe::run(setting).map(drop),
             Self::Programs => programs::prepare(setting),
             _ => Ok(()),
         }
@@ -67,8 +71,9 @@ impl Workload {
 
     pub fn run(self, setting: &Setting, subject: &Subject) -> Result<Vec<Figure>> {
         match self {
-            Self::Pipe => programs::pipe(setting),
+            Self::Pipe => pipe::run(setting),
             Self::Programs => programs::run(setting),
+            Self::Barriers => barriers::run(setting),
             Self::Shares => shares::run(setting),
             Self::Dispersive => dispersive::run(setting),
             Self::Wakeup => wakeup::run(setting, subject.hinted),

@@ -21,14 +21,6 @@ const PROGRAMS: [(&str, Program); 5] = [
 
 const C_FILES: usize = 8;
 
-pub fn pipe(setting: &Setting) -> Result<Vec<Figure>> {
-    let loops = setting.amount(10_000);
-    let report = shell(setting, &format!("perf bench sched pipe --loop {loops}"))?;
-    let line = report.lines().find_map(|line| line.trim().strip_suffix(" usecs/op"));
-    let time_us = line.and_then(|it| it.parse().ok()).context("perf gave no time")?;
-    Ok(vec![Figure::new("pipe", time_us, "us")])
-}
-
 pub fn prepare(setting: &Setting) -> Result<()> {
     for file in 0..setting.amount(C_FILES) {
         let function = |number| {
@@ -104,6 +96,6 @@ fn timed(setting: &Setting, line: &str) -> Result<Duration> {
     Ok(start.elapsed())
 }
 
-fn shell(setting: &Setting, line: &str) -> Result<String> {
+pub fn shell(setting: &Setting, line: &str) -> Result<String> {
     output(Command::new("sh").args(["-c", line]).current_dir(&setting.scratch))
 }
