@@ -10,8 +10,13 @@ set -euo pipefail
 cd /sys/fs/cgroup
 echo +cpu >cgroup.subtree_control
 
-# A loop of long instructions would be slow to emulate, and one with system calls slower still.
-gcc -O1 -x c -o /tmp/spin - <<<'int main(void) { for (;;) __asm__(".rept 400; nop; .endr"); }'
+# QEMU runs one CPU at a time, and turns to the next at `pause`. Without one, turns last 100 ms.
+gcc -O1 -x c -o /tmp/spin - <<<'int main(void) {
+    for (;;) {
+        for (int n = 0; n < 500; n++) __asm__ volatile(".rept 400; nop; .endr");
+        __asm__ volatile("pause");
+    }
+}'
 
 spinners=()
 # spin GROUP COUNT [WRAPPER...]
@@ -43,7 +48,7 @@ expect() {
     shift
     sleep 0.5
     before=$(usage "${@%=*}")
-    sleep "${seconds:-5}"
+    sleep 10
     awk -v kind="$kind" -v wanted="${*#*=}" -v before="$before" -v after="$(usage "${@%=*}")" 'BEGIN {
         count = split(wanted, due); split(before, start); split(after, end)
         for (n = 1; n <= count; n++) { total += got[n] = end[n + 1] - start[n + 1]; parts += due[n] }
@@ -70,8 +75,7 @@ spin b 2
 spin c 3
 spin d 5
 wappa sched upgrade wfq >/dev/null
-# QEMU 7.2 may leave a CPU standing for 100 ms, which is charged to the task there.
-seconds=30 expect shares a=1 b=2 c=3 d=4
+expect shares a=1 b=2 c=3 d=4
 end_spinners
 wappa sched stop
 
@@ -104,7 +108,7 @@ sleep 0.1
 wappa sched stop
 echo max >a/cpu.max
 end_spinners
-eventually rmmod wappa_sched
+eventually rmmod wappa_sched 2>/dev/null
 
 step "the policy's tasks and the others share a CPU"
 reservation() { cat /sys/kernel/debug/sched/ext_server/cpu0/{runtime,period}; }

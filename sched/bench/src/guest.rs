@@ -29,6 +29,7 @@ pub fn measure(options: &Options) -> Result<()> {
     vm.args(packages.map(|name| format!("--package={name}")));
 
     vm.args(["--", "sh", "-c", COPY_AND_RUN]).arg(&program).arg("--here");
+    vm.args((options.icount && options.cpus > Some(1)).then_some("--shared-clock"));
     vm.args(workloads.iter().map(Workload::to_string));
     vm.args(options.policies.iter().map(|name| format!("--policies={name}")));
     vm.args([format!("--rounds={}", options.rounds), format!("--stretch={}", options.stretch)]);

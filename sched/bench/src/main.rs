@@ -56,6 +56,9 @@ struct Options {
     /// Print every sample, as JSON.
     #[arg(long)]
     json: bool,
+    /// Inside the guest: one counted clock serves several CPUs.
+    #[arg(long, hide = true)]
+    shared_clock: bool,
     /// Be one of the two servers of `cores`.
     #[arg(long, hide = true)]
     serve: Option<String>,
@@ -82,7 +85,7 @@ fn measure(options: &Options) -> Result<()> {
     let cpus = thread::available_parallelism()?.get();
     let workloads = Workload::choose(&options.workloads, cpus)?;
     subject::check_ready()?;
-    let setting = Setting::new(cpus, options.stretch, options.quick)?;
+    let setting = Setting::new(cpus, options.stretch, options.quick, options.shared_clock)?;
     let mut table = Table::new(cpus, options.rounds);
     for workload in workloads {
         let mut subjects = Subject::list(workload, &options.policies);

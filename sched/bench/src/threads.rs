@@ -1,6 +1,6 @@
 //! What the synthetic workloads do with threads: compute, sleep, and be timed.
 
-use std::hint::black_box;
+use std::hint::{black_box, spin_loop};
 use std::num::NonZero;
 use std::panic;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,20 +17,36 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Burner {
     steps_per_second: f64,
+    /// Whether one counted clock advances for the instructions of all CPUs. Counting would then take
+    /// longer the more CPUs are busy, so the thread watches its own CPU time instead.
+    shares_clock: bool,
 }
 
 impl Burner {
-    pub fn calibrate() -> Self {
+    pub fn calibrate(shares_clock: bool) -> Self {
         const STEPS: u64 = 2_000_000;
         let trial = |_| {
             let before = cpu_time();
             count(STEPS);
             STEPS as f64 / (cpu_time() - before).as_secs_f64()
         };
-        Self { steps_per_second: (0..5).map(trial).fold(0.0, f64::max) }
+        Self { steps_per_second: (0..5).map(trial).fold(0.0, f64::max), shares_clock }
     }
 
     pub fn burn(self, time: Duration) {
+        if !self.shares_clock {
+            return self.count_for(time);
+        }
+        let end = cpu_time() + time;
+        while cpu_time() < end {
+            // Most of the time is to pass in user space, where a short timer can preempt the thread.
+            self.count_for(Duration::from_micros(1));
+            // This makes the emulator turn to the next CPU.
+            spin_loop();
+        }
+    }
+
+    fn count_for(self, time: Duration) {
         count((time.as_secs_f64() * self.steps_per_second) as u64);
     }
 

@@ -98,9 +98,9 @@ pub struct Setting {
 }
 
 impl Setting {
-    pub fn new(cpus: usize, stretch: u32, quick: bool) -> Result<Self> {
+    pub fn new(cpus: usize, stretch: u32, quick: bool, shared_clock: bool) -> Result<Self> {
         let scratch = tempfile::tempdir().context("cannot make a temporary directory")?;
-        Ok(Self { cpus, stretch, quick, burner: Burner::calibrate(), scratch })
+        Ok(Self { cpus, stretch, quick, burner: Burner::calibrate(shared_clock), scratch })
     }
 
     /// Scales a count down for a quick run. `full` is the count for a real measurement.
