@@ -27,8 +27,11 @@ pub static SCHEDULER: Declaration =
     Declaration::new::<Shinjuku>(env!("CARGO_PKG_VERSION")).with_options(&["slice_us"]);
 
 const DEFAULT_SLICE_US: u64 = 10;
+/// While only long requests wait, a task runs for this many slices. Switching between them sooner
+/// would gain nothing, and would often catch a short request that is just over its slice.
+const SLICES_AMONG_LONG: u64 = 25;
 
-const LAYOUT: u32 = 1;
+const LAYOUT: u32 = 2;
 type Saved = (SavedLines, Vec<Slice>, CpuSet);
 
 struct Shinjuku {
@@ -47,16 +50,26 @@ struct State {
 struct Slice {
     /// When its task began to run, or `None` if it has no task or is already being preempted.
     since_ns: Option<u64>,
-    has_timer: bool,
+    /// Whether its task has been preempted before, or is a batch task.
+    is_long: bool,
+    /// The class of the waiting task for which its timer is set.
+    timer_for: Option<Class>,
 }
 
 impl Shinjuku {
-    /// Among the CPUs where `task` may run and that have no timer set, takes the one whose task has
-    /// run longest, and makes sure that it is preempted when its slice is over.
+    fn long_slice_ns(&self) -> u64 {
+        SLICES_AMONG_LONG * self.slice_ns
+    }
+
+    /// Among the CPUs where `task` may run and that are not already due to take a fresh task, takes
+    /// the one whose task has run longest, and makes sure that it is preempted when its slice is over.
     fn make_room(&self, cx: &Context<Self>, slices: &mut PerCpu<Slice>, task: &Task) {
         let cpus = self.idle.around(task.cpu).filter(|&cpu| task.allowed.contains(cpu));
-        let open_ended = cpus.filter(|&cpu| !slices[cpu].has_timer);
-        let longest = open_ended.filter_map(|cpu| Some((slices[cpu].since_ns?, cpu))).min();
+        let open_ended = cpus.filter(|&cpu| slices[cpu].timer_for != Some(Class::Fresh));
+        let running = open_ended.filter_map(|cpu| Some((slices[cpu].since_ns?, cpu)));
+        let head_start_ns = |cpu: Cpu| u64::from(slices[cpu].is_long) * self.long_slice_ns();
+        let longest =
+            running.min_by_key(|&(since_ns, cpu)| since_ns.saturating_sub(head_start_ns(cpu)));
         let Some((since_ns, cpu)) = longest else { return };
         match (since_ns + self.slice_ns).saturating_sub(cx.now_ns()) {
             0 => {
@@ -64,7 +77,7 @@ impl Shinjuku {
                 cx.preempt(cpu);
             }
             left_ns => {
-                slices[cpu].has_timer = true;
+                slices[cpu].timer_for = Some(Class::Fresh);
                 cx.set_timer(cpu, left_ns);
             }
         }
@@ -111,10 +124,21 @@ impl Scheduler for Shinjuku {
     fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
         let (State { lines, slices }, slice_ns) = (&mut *self.state.lock(), self.slice_ns);
         let is_spare = current.is_none_or(|it| it.has_yielded || lines::is_batch(&it.task));
+        let since_ns = slices[cpu].since_ns;
         let is_due = |&(class, arrival_ns): &(Class, u64)| {
-            class != Class::Batch || is_spare || arrival_ns <= cx.now_ns()
+            // A tick, or a preemption that was meant for the last task, must not cut a slice short.
+            let is_over = |slice_ns| since_ns.is_none_or(|it| it + slice_ns <= cx.now_ns());
+            is_spare
+                || match class {
+                    Class::Fresh => is_over(slice_ns),
+                    Class::Long => is_over(self.long_slice_ns()),
+                    Class::Batch => is_over(slice_ns) && arrival_ns <= cx.now_ns(),
+                }
         };
-        let next = lines.next(cpu).filter(is_due).and_then(|(class, _)| lines.take(class, cpu));
+        let next = lines.next(cpu).filter(is_due).and_then(|(class, _)| {
+            slices[cpu].is_long = class != Class::Fresh;
+            lines.take(class, cpu)
+        });
         match (next, current) {
             (Some(token), _) => return Pick::Run { token, slice_ns },
             // Another CPU may have taken the task for which this one was preempted. Mark the
@@ -128,13 +152,14 @@ impl Scheduler for Shinjuku {
     fn task_running(&self, cx: &Context<Self>, task: &Task) {
         let (cpu, mut state) = (task.cpu, self.state.lock());
         self.idle.leave(cpu);
-        let has_timer = state.lines.has_request_for(cpu);
-        let last =
-            mem::replace(&mut state.slices[cpu], Slice { since_ns: Some(cx.now_ns()), has_timer });
-        if has_timer {
-            cx.set_timer(cpu, self.slice_ns);
-        } else if last.has_timer {
-            cx.cancel_timer(cpu);
+        let timer_for = state.lines.first_request_for(cpu);
+        state.slices[cpu].since_ns = Some(cx.now_ns());
+        match (timer_for, mem::replace(&mut state.slices[cpu].timer_for, timer_for)) {
+            (Some(Class::Fresh), _) => cx.set_timer(cpu, self.slice_ns),
+            (Some(_), _) if lines::is_batch(task) => cx.set_timer(cpu, self.slice_ns),
+            (Some(_), _) => cx.set_timer(cpu, self.long_slice_ns()),
+            (None, Some(_)) => cx.cancel_timer(cpu),
+            (None, None) => {}
         }
     }
 
@@ -144,9 +169,17 @@ impl Scheduler for Shinjuku {
 
     fn timer(&self, cx: &Context<Self>) {
         let (cpu, State { lines, slices }) = (cx.cpu(), &mut *self.state.lock());
-        if mem::take(&mut slices[cpu].has_timer) && lines.has_request_for(cpu) {
-            slices[cpu].since_ns = None;
-            cx.preempt(cpu);
+        match (slices[cpu].timer_for.take(), lines.first_request_for(cpu)) {
+            (None, _) | (_, None) => {}
+            // Another CPU has taken the fresh task.
+            (Some(Class::Fresh), Some(Class::Long)) => {
+                slices[cpu].timer_for = Some(Class::Long);
+                cx.set_timer(cpu, self.long_slice_ns() - self.slice_ns);
+            }
+            _ => {
+                slices[cpu].since_ns = None;
+                cx.preempt(cpu);
+            }
         }
     }
 

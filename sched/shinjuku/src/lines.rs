@@ -1,5 +1,6 @@
 //! The queues of waiting tasks.
 
+use serde::{Deserialize, Serialize};
 use wappa_sched::{Cpu, Failure, Handover, Reason, Schedulable, Takeover, Task, TaskId};
 use wappa_sched_parts::{Line, SavedLine};
 
@@ -9,7 +10,7 @@ pub fn is_batch(task: &Task) -> bool {
 
 /// Tasks are served in order of arrival, but each class adds a penalty to its tasks' arrival times.
 /// That gives the classes an order of priority without starving any.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Class {
     /// It has just woken, and may well be done within a slice.
     Fresh,
@@ -67,10 +68,11 @@ impl Lines {
         self.0[class as usize].take(allowed_on(cpu))
     }
 
-    /// Whether a task that is not `Batch` is waiting and may run on `cpu`. The slice there must
-    /// then end on time.
-    pub fn has_request_for(&self, cpu: Cpu) -> bool {
-        self.0[..Class::Batch as usize].iter().any(|line| line.has(allowed_on(cpu)))
+    /// The first class, other than `Batch`, in which a task waits that may run on `cpu`. The slice
+    /// there must then end on time.
+    pub fn first_request_for(&self, cpu: Cpu) -> Option<Class> {
+        let has_one = |&class: &Class| self.0[class as usize].has(allowed_on(cpu));
+        [Class::Fresh, Class::Long].into_iter().find(has_one)
     }
 
     pub fn is_empty(&self) -> bool {

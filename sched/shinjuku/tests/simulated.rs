@@ -37,6 +37,17 @@ fn a_short_request_waits_only_a_few_slices_behind_long_ones() -> Result<(), Faul
 }
 
 #[test]
+fn long_requests_take_longer_turns_among_themselves() -> Result<(), Fault> {
+    let mut machine = machine(1, "")?;
+    let tasks = [Job::HOG; 2].map(|job| machine.spawn(job));
+    machine.run_for(50_000 * US)?;
+    for usage in tasks.map(|task| machine.take_usage(task)) {
+        assert!((250 * US..260 * US).contains(&usage.longest_wait), "{usage:?}");
+    }
+    Ok(())
+}
+
+#[test]
 fn batch_tasks_get_what_is_left_and_delay_nobody() -> Result<(), Fault> {
     let mut machine = machine(1, "")?;
     let [request, batch @ ..] = [REQUEST, BATCH, BATCH].map(|job| machine.spawn(job));
