@@ -69,6 +69,7 @@ fn negotiate(
         if !(bounds[0]..=bounds[1]).contains(&cores) {
             cores = cores.clamp(bounds[0], bounds[1]);
             link.send(Hint::Want { cores, priority })?;
+            pool.announce(|state| state.wanted_cores = cores.into());
         }
     }
     Ok(())

@@ -15,7 +15,7 @@
 //! ```
 //!
 //! A *worker* is a kernel thread that runs user-level threads in turn, each on a stack of its own.
-//! There is one for each core, and a spare that works while the process has none. The *agent* asks
+//! There is one for each core, and a spare that works while the process has too few. The *agent* asks
 //! for cores, and passes the arbiter's notices on to the workers.
 //!
 //! A thread stays with the worker that starts it, so it may keep anything across a yield. A worker

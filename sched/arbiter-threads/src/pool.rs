@@ -27,6 +27,8 @@ pub struct State {
     /// Notices that their workers have yet to act on.
     pub notices: VecDeque<Notice>,
     pub cores: usize,
+    /// How many the agent has asked for.
+    pub wanted_cores: usize,
     /// The number of active workers that have nothing to do.
     pub idle_workers: usize,
     pub is_closing: bool,

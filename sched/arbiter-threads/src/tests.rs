@@ -76,6 +76,27 @@ fn cores_follow_the_load_and_the_arbiter() -> io::Result<()> {
 }
 
 #[test]
+fn the_spare_worker_helps_while_cores_are_short() -> io::Result<()> {
+    // The agent asks for no more cores than there are.
+    if std::thread::available_parallelism()?.get() < 2 {
+        return Ok(());
+    }
+    let (runtime, hints, notices) = mocked();
+    let has_core = notices.send(Notice::Granted(Cpu(3))).is_ok()
+        && hints.iter().any(|hint| hint == Hint::Occupy(Cpu(3)));
+    while has_core && runtime.cores() == 0 {
+        std::thread::yield_now();
+    }
+    // Neither thread yields, so they can meet only on two workers.
+    let ((here, there), (met, news)) = (mpsc::sync_channel(0), mpsc::channel());
+    runtime.spawn(move |_| _ = met.send(there.recv_timeout(Duration::from_secs(60))));
+    runtime.spawn(move |_| _ = here.send(()));
+    runtime.finish()?;
+    assert_eq!(news.try_recv(), Ok(Ok(())));
+    Ok(())
+}
+
+#[test]
 fn threads_outlast_the_arbiter() {
     let (runtime, _hints, notices) = mocked();
     drop(notices);

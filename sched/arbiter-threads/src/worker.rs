@@ -19,7 +19,7 @@ const STACK_BYTES: usize = 256 << 10;
 const SPARE_STACKS: usize = 16;
 
 pub enum Role {
-    /// Active while the process has no core.
+    /// Active while the process has no core, or fewer than it wants.
     Spare,
     /// Active while the process has this core.
     Core(Cpu, Arc<dyn Link>),
@@ -67,7 +67,8 @@ impl Worker {
             if let Some(place) = state.notices.iter().position(is_mine) {
                 return state.notices.remove(place).map(Work::Notice);
             }
-            let is_active = self.has_core || (matches!(self.role, Role::Spare) && state.cores == 0);
+            let is_short = state.cores < state.wanted_cores.max(1);
+            let is_active = self.has_core || (matches!(self.role, Role::Spare) && is_short);
             // A thread cannot move later, so it is left to an idle worker if there is one.
             if is_active
                 && (self.started.is_empty() || state.idle_workers == 0)

@@ -62,6 +62,10 @@ impl CoreTable {
         self.grants.iter().any(|grant| grant.cpu == cpu && grant.occupant.is_some())
     }
 
+    pub fn holds_core(&self, process: ProcessId) -> bool {
+        self.grants.iter().any(|grant| grant.process == process)
+    }
+
     /// Whether `task` may use `cpu` while no occupant is running there.
     pub fn may_borrow(&self, task: &Task, cpu: Cpu) -> bool {
         task.allowed.contains(cpu) && self.occupied_core(task).is_none()
@@ -70,6 +74,12 @@ impl CoreTable {
     /// Whether `task` may run on some CPU that is not granted.
     pub fn has_shared_cpu(&self, task: &Task) -> bool {
         task.allowed.contains(self.shared) || !task.allowed.intersection(&self.free).is_empty()
+    }
+
+    /// The CPU that is never granted, if it is the only one left and `task` may run there.
+    pub fn last_shared_cpu(&self, task: &Task) -> Option<Cpu> {
+        let is_last = self.free.is_empty() && !self.grants.is_empty();
+        (is_last && task.allowed.contains(self.shared)).then_some(self.shared)
     }
 
     /// Sets the request of the task's process. Returns false if the table is full.

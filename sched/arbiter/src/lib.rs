@@ -35,6 +35,8 @@ const DEFAULT_GRACE_MS: u64 = 50;
 const SLICE_NS: u64 = 1_000_000;
 /// An occupant's slice. Between two slices, a task that can run only on granted cores gets to run.
 const OCCUPANT_SLICE_NS: u64 = 20_000_000;
+/// On the shared CPUs, the tasks of a process that holds a core let others go first for this long.
+const DEFERENCE_NS: u64 = 4_000_000;
 
 const LAYOUT: u32 = 1;
 type Saved = (SavedLine, CoreTable, CpuSet);
@@ -117,7 +119,9 @@ impl Scheduler for Arbiter {
             Some(core)
                 if core == task.cpu && matches!(why, Reason::Preempted | Reason::Yielded) => {}
             Some(core) => cx.preempt(core),
-            None => _ = self.idle.announce(cx, &task),
+            None if self.idle.announce(cx, &task) || why != Reason::Woken => {}
+            // All other tasks share that CPU with what overflows from the granted cores.
+            None => _ = state.table.last_shared_cpu(&task).inspect(|&cpu| cx.preempt(cpu)),
         }
     }
 
@@ -125,7 +129,7 @@ impl Scheduler for Arbiter {
         self.state.lock().line.take(|other| other.id == task.id)
     }
 
-    fn pick(&self, _: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
+    fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
         let State { line, table } = &mut *self.state.lock();
         if table.is_occupied(cpu)
             && let Some(token) = line.take(|task| table.occupied_core(task) == Some(cpu))
@@ -136,7 +140,17 @@ impl Scheduler for Arbiter {
         let is_in_use = current_core == Some(cpu);
         let fits =
             |task: &Task| table.may_borrow(task, cpu) && !(is_in_use && table.has_shared_cpu(task));
-        match line.take(fits) {
+        let has_no_core = |task: &Task| !table.holds_core(task.process);
+        let is_overdue =
+            line.first_arrival_ns(fits).is_some_and(|it| it + DEFERENCE_NS < cx.now_ns());
+        let keeps_turn = current.is_some_and(|it| !it.has_yielded && has_no_core(&it.task));
+        let next = match is_overdue {
+            true => line.take(fits),
+            false => line
+                .take(|task| fits(task) && has_no_core(task))
+                .or_else(|| line.take(|task| !keeps_turn && fits(task))),
+        };
+        match next {
             Some(token) => Pick::Run { token, slice_ns: SLICE_NS },
             None if is_in_use => Pick::Keep { slice_ns: OCCUPANT_SLICE_NS },
             None if current.is_some() && current_core.is_none() => {

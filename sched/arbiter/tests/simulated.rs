@@ -110,3 +110,19 @@ fn an_occupant_has_its_core_but_for_tasks_that_are_bound_to_it() -> Result<(), F
     assert!(machine.take_usage(occupant).runtime > 800 * MS);
     Ok(())
 }
+
+#[test]
+fn a_process_with_no_core_goes_first_on_the_last_shared_cpu() -> Result<(), Fault> {
+    let (mut machine, busy, quiet) = two_processes(2)?;
+    assert_eq!(busy.want(&mut machine, 2, 0), [Granted(Cpu(1))]);
+    let [occupant, overflow] = [Job { process: busy.0, ..Job::HOG }; 2].map(|it| machine.spawn(it));
+    assert!(machine.hint(occupant, &Occupy(Cpu(1))));
+    let request = machine.spawn(Job { process: quiet.0, ..Job::periodic(MS, 30 * MS) });
+    machine.run_for(100 * MS)?;
+    machine.take_usage(request);
+    machine.run_for(2000 * MS)?;
+    let (request, overflow) = (machine.take_usage(request), machine.take_usage(overflow));
+    assert!(request.runtime > 40 * MS && request.longest_wait < MS / 10, "{request:?}");
+    assert!(overflow.runtime > 1900 * MS, "{overflow:?}");
+    Ok(())
+}
