@@ -20,4 +20,9 @@ at_most "worst error of a share" wfq $median 5
 at_most "requests alone, p99" shinjuku $ratio 0.1
 at_most "requests beside batch, p99" shinjuku $ratio 0.1
 
-wappa-sched-bench --cpus 4 --take-turns --rounds 1 --stretch 2 cores wakeup
+wappa-sched-bench --cpus 2 --icount pipe --policies wfq,bpf-wfq | tee "$SCRATCH/table"
+at_most pipe wfq $ratio 1.10
+at_most "round trip" wfq $ratio 1.10
+
+wappa-sched-bench --cpus 4 --icount barriers dispersive wakeup cores | tee "$SCRATCH/table"
+at_most "barriers, geometric mean" wfq $ratio 1.02

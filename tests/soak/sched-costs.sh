@@ -18,20 +18,23 @@ wappa sched start wfq --record /tmp/trace
 recorded=$(pipe_us)
 wappa sched stop
 echo "recording: $(($(stat -c %s /tmp/trace) / $(sched_status calls))) bytes a call"
-wappa sched start wfq
+wappa sched start wfq --timeout-ms 30000
 plain=$(pipe_us)
 echo "a round trip through a pipe: $default us by default, $plain us under wfq, $recorded us recorded"
 holds "$recorded < 2 * $plain"
 
+# As a real-time task, this shell does not queue behind the spinners.
+chrt --fifo --pid 1 $$
 spinners=()
-for waiting in 0 4 8 16; do
+for waiting in 0 4 8 16 1000; do
     while ((${#spinners[@]} < waiting)); do
-        while :; do :; done &
+        chrt --other 0 sh -c 'while :; do :; done' &
         spinners+=($!)
     done
+    sleep 0.01
     pause=$(pause_us)
     echo "an upgrade with $waiting tasks waiting: $pause us"
     ((waiting > 4)) || holds "$pause < 10"
 done
-kill "${spinners[@]}"
 wappa sched stop
+kill "${spinners[@]}"

@@ -281,6 +281,7 @@ impl Queue {
 
     pub fn restore(&mut self, saved: SavedQueue, from: &mut Takeover) -> Result<(), Failure> {
         (self.running, self.clock) = (saved.running, saved.clock);
+        self.waiting.reserve(saved.waiting.len());
         for (rank, since_ns, ticket) in saved.waiting {
             self.waiting.insert(Waiter { rank, since_ns, token: from.redeem(ticket)? });
         }

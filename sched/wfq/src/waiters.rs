@@ -52,6 +52,10 @@ impl Waiters {
         self.heap.iter()
     }
 
+    pub fn reserve(&mut self, count: usize) {
+        self.heap.reserve(count);
+    }
+
     pub fn insert(&mut self, waiter: Waiter) {
         self.weight += waiter.rank.weight.get();
         self.heap.push(waiter);

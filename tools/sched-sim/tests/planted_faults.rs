@@ -1,7 +1,9 @@
 //! The check passes a sound policy, and names the fault in each of its broken variants.
 
 use std::collections::VecDeque;
+use std::env;
 use std::hint::black_box;
+use std::process::Command;
 use std::time::Duration;
 
 use wappa_sched::{
@@ -152,6 +154,22 @@ fn endless_calls_are_caught_with_their_place() {
             [cause, "planted_faults.rs:"].iter().all(|it| fault.to_string().contains(it));
         assert!(fault.kind == FaultKind::Endless && is_named, "{fault:?}");
     }
+}
+
+#[test]
+fn an_endless_call_outside_a_check_ends_the_program() {
+    const IS_CHILD: &str = "PLANTED_LOOP";
+    if env::var_os(IS_CHILD).is_some() {
+        let setup = Setup::new(Topology::flat(1), &format!("bug={}", Bug::Loops as u64));
+        let mut machine = Machine::new(&PLANTED, setup, 0).expect("it starts");
+        _ = [Job::HOG; 2].map(|job| machine.spawn(job));
+        return machine.run_for(Duration::from_secs(1)).expect("only the loop is wrong");
+    }
+    let mut child = Command::new(env::current_exe().expect("it has a path"));
+    let ended = child.arg("outside_a_check").env(IS_CHILD, "").output().expect("it runs");
+    let said = String::from_utf8_lossy(&ended.stderr);
+    assert!(!ended.status.success() && said.contains("endless loop"), "{ended:?}");
+    assert!(said.contains("planted_faults.rs:"), "{said}");
 }
 
 #[test]
