@@ -38,6 +38,9 @@ struct Options {
     /// Give the guest this many CPUs and use the wall clock [default: one, counting instructions]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=64))]
     cpus: Option<u32>,
+    /// Count instructions on those CPUs too. The clock then advances for the work of any of them.
+    #[arg(long, requires = "cpus")]
+    icount: bool,
     /// Emulate those CPUs on one thread. It distorts latencies, but avoids a crash of old QEMUs.
     #[arg(long, requires = "cpus")]
     take_turns: bool,
@@ -53,6 +56,9 @@ struct Options {
     /// Print every sample, as JSON.
     #[arg(long)]
     json: bool,
+    /// Inside the guest: one counted clock serves several CPUs.
+    #[arg(long, hide = true)]
+    shared_clock: bool,
     /// Be one of the two servers of `cores`.
     #[arg(long, hide = true)]
     serve: Option<String>,
@@ -79,7 +85,7 @@ fn measure(options: &Options) -> Result<()> {
     let cpus = thread::available_parallelism()?.get();
     let workloads = Workload::choose(&options.workloads, cpus)?;
     subject::check_ready()?;
-    let setting = Setting::new(cpus, options.stretch, options.quick)?;
+    let setting = Setting::new(cpus, options.stretch, options.quick, options.shared_clock)?;
     let mut table = Table::new(cpus, options.rounds);
     for workload in workloads {
         let mut subjects = Subject::list(workload, &options.policies);

@@ -1,6 +1,9 @@
 //! The check passes a sound policy, and names the fault in each of its broken variants.
 
 use std::collections::VecDeque;
+use std::env;
+use std::hint::black_box;
+use std::process::Command;
 use std::time::Duration;
 
 use wappa_sched::{
@@ -22,6 +25,13 @@ enum Bug {
     WakesNobody,
     ForgetsCpusPast64,
     LocksTwice,
+    Loops,
+    LoopsAndAllocates,
+    Recurses,
+}
+
+fn descend(depth: u64) -> u64 {
+    if black_box(depth) == u64::MAX { 0 } else { black_box(descend(depth + 1)) + 1 }
 }
 
 /// One line for all CPUs.
@@ -55,6 +65,11 @@ impl Scheduler for Planted {
             _ if self.has(Bug::DropsOneToken) && self.arrivals.get() == 500 => drop(token),
             Reason::Changed if self.has(Bug::DropsChangedTasks) => drop(token),
             Reason::Yielded if self.has(Bug::LocksTwice) => self.line.lock().push_back(token),
+            Reason::Preempted if self.has(Bug::Loops) => while black_box(true) {},
+            Reason::Preempted if self.has(Bug::LoopsAndAllocates) => loop {
+                black_box(vec![0u8; 5000]);
+            },
+            Reason::Preempted if self.has(Bug::Recurses) => _ = descend(0),
             Reason::Woken if self.has(Bug::FavoursSleepers) => line.push_front(token),
             _ => line.push_back(token),
         }
@@ -124,6 +139,37 @@ fn a_fault_of_large_machines_is_caught() {
 #[test]
 fn a_deadlock_is_caught() {
     is_caught(Bug::LocksTwice, FaultKind::Panic, "Churn");
+}
+
+#[test]
+fn endless_calls_are_caught_with_their_place() {
+    for (bug, cause) in [
+        (Bug::Loops, "endless loop"),
+        (Bug::LoopsAndAllocates, "endless loop"),
+        (Bug::Recurses, "endless recursion"),
+    ] {
+        let options = format!("bug={}", bug as u64);
+        let fault = Check::new(&PLANTED).with_options(&options).run().expect_err("it returned");
+        let is_named =
+            [cause, "planted_faults.rs:"].iter().all(|it| fault.to_string().contains(it));
+        assert!(fault.kind == FaultKind::Endless && is_named, "{fault:?}");
+    }
+}
+
+#[test]
+fn an_endless_call_outside_a_check_ends_the_program() {
+    const IS_CHILD: &str = "PLANTED_LOOP";
+    if env::var_os(IS_CHILD).is_some() {
+        let setup = Setup::new(Topology::flat(1), &format!("bug={}", Bug::Loops as u64));
+        let mut machine = Machine::new(&PLANTED, setup, 0).expect("it starts");
+        _ = [Job::HOG; 2].map(|job| machine.spawn(job));
+        return machine.run_for(Duration::from_secs(1)).expect("only the loop is wrong");
+    }
+    let mut child = Command::new(env::current_exe().expect("it has a path"));
+    let ended = child.arg("outside_a_check").env(IS_CHILD, "").output().expect("it runs");
+    let said = String::from_utf8_lossy(&ended.stderr);
+    assert!(!ended.status.success() && said.contains("endless loop"), "{ended:?}");
+    assert!(said.contains("planted_faults.rs:"), "{said}");
 }
 
 #[test]
