@@ -15,3 +15,5 @@ wappa crashtest --threads 1 --depth 1 --long 4
 wappa crashtest --threads 1 --one-in 200
 wappa crashtest --threads 1 --one-in 400 --seed 1 -o data=cow
 wappa crashtest --threads 1 --one-in 400 --seed 2 --fs wappafs-prov
+wappa crashtest --threads 1 --one-in 400 --seed 3 --format 1
+wappa crashtest --threads 1 --one-in 400 --seed 4 --format 1 --upgrade-format

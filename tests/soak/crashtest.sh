@@ -8,3 +8,5 @@ wappa=${CARGO_TARGET_DIR:-target}/release/wappa
 "$wappa" crashtest --seed 1 --one-in 10 -o data=cow
 "$wappa" crashtest --seed 2 --depth 1 --fs fs/wappafs
 "$wappa" crashtest --seed 3 --one-in 10 --fs wappafs-prov
+"$wappa" crashtest --seed 4 --one-in 10 --format 1
+"$wappa" crashtest --seed 5 --one-in 10 --format 1 --upgrade-format
