@@ -38,7 +38,8 @@ refused "Input/output error" cmp /mnt/dir/a /tmp/data
 logged "\"/dir/a\" (inode $(stat -c %i /mnt/dir/a)) is damaged at byte 1228800" || fail "the log does not name the file"
 for how in iflag=fullblock iflag=direct; do
     refused "Input/output error" block /mnt/dir/a 300 $how
-    is_readable /mnt/dir/a 299 $how && is_readable /mnt/dir/a 301 $how
+    is_readable /mnt/dir/a 299 $how
+    is_readable /mnt/dir/a 301 $how
 done
 cp /tmp/data /mnt/rescued
 dd if=/mnt/dir/a of=/mnt/rescued bs=4096 conv=noerror,sync status=none 2>/dev/null || true
@@ -60,7 +61,8 @@ drop_caches
 same "sectors" "$(stat -c %b /mnt/small)" 1
 cmp <(block /mnt/small 0 iflag=direct) <(head -c 500 /tmp/data)
 for end in 900 1000 9000; do
-    head -c $end /tmp/data | tail -c +$(($(stat -c %s /mnt/small) + 1)) >>/mnt/small
+    size=$(stat -c %s /mnt/small)
+    head -c $end /tmp/data | tail -c +$((size + 1)) >>/mnt/small
     drop_caches
     cmp /mnt/small <(head -c $end /tmp/data)
 done

@@ -75,7 +75,8 @@ impl Engine {
         }
         let commit = {
             let pending = self.pending.lock();
-            self.commit_is_filling(&pending) || commit_is_late && pending.record_bytes() > 0
+            let is_waiting = pending.record_bytes() > 0 || self.has_postponed_commit();
+            self.commit_is_filling(&pending) || commit_is_late && is_waiting
         };
         if commit {
             self.commit()?;

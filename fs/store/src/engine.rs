@@ -30,7 +30,7 @@ use crate::cache::{Limits, Reclaim};
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::layout::Layout;
-use crate::log::{Expected, GroupCommit, Lanes, Live, Pending};
+use crate::log::{Expected, GroupCommit, Lanes, Live, Pending, Postponed};
 use crate::memory::{self, Staging};
 use crate::space::Space;
 use crate::superblock::SuperblockBuffer;
@@ -54,6 +54,8 @@ pub(crate) struct Engine {
     pub group: GroupCommit,
     /// The right to write the log, and the blocks in which a commit is built.
     pub writer: GuardedMutex<Staging>,
+    /// Changes only under `writer`, and no other lock is taken while this one is held.
+    pub postponed: Mutex<Guarded<Option<Postponed>>>,
     pub superblock: Mutex<SuperblockBuffer>,
     pub checkpoints: AtomicU64,
     pub pending: CacheAligned<GuardedMutex<Pending>>,
@@ -96,6 +98,7 @@ impl Engine {
             reclaim: Default::default(),
             group: Default::default(),
             writer: Default::default(),
+            postponed: Mutex::new(Guarded::new(None)),
             checkpoints: 0.into(),
             pending: CacheAligned(GuardedMutex::new(pending)),
             lanes: Default::default(),

@@ -45,7 +45,7 @@ impl Engine {
         let announce = || *self.handover_announced.lock() = Some(Instant::now());
         announce();
         let is_filling = self.commit_is_filling(&self.pending.lock());
-        if is_filling {
+        if is_filling || self.has_postponed_commit() {
             self.commit()?
         } else {
             drop(self.writer.lock())
@@ -62,6 +62,9 @@ impl Engine {
     pub fn save(&self, stale: Option<Stale>) -> Result<Saved, Failure> {
         let failed = |errno| Failure::new(errno, "the volume has failed; unmount it");
         let (writable, live) = (self.state.needs_writing().map_err(failed)?, *self.live.lock());
+        if self.has_postponed_commit() {
+            return Err(Failure::new(Errno::EIO, "the device has just failed a write; try again"));
+        }
         let (saved_space, map_root) = self.space.lock().save();
         let mut pending = self.all_pending(&self.pages.shared()).clone();
         pending.after_data |= self.expected.lock().is_waiting();

@@ -212,8 +212,14 @@ impl Store {
         Ok(self.engine.commit()?)
     }
 
+    /// Like [`sync`](Self::sync), for a caller whose own write can fail instead. If the device
+    /// refuses to write the commit, the store stays writable, and the next commit tries again.
+    pub fn try_sync(&self) -> Result<()> {
+        Ok(self.engine.try_commit()?)
+    }
+
     /// Comes before a write over blocks that [`Transaction::after_block`] may have been given under
-    /// `names`. It makes a commit if the last one still depends on their contents.
+    /// `names`. It calls [`try_sync`](Self::try_sync) if the last commit depends on their contents.
     pub fn prepare_overwrite(&self, names: RangeInclusive<Key>) -> Result<()> {
         Ok(self.engine.stop_expecting(names)?)
     }

@@ -7,7 +7,8 @@
 //! An intent that a crash has left makes its region *doubtful*: a mismatch there proves no damage,
 //! until the sweeper has computed the checksums again.
 
-use alloc::{boxed::Box, collections::BTreeMap, vec::Vec};
+use alloc::collections::btree_map::{BTreeMap, Entry};
+use alloc::{boxed::Box, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -102,9 +103,15 @@ impl Volume {
             return Ok(());
         }
         self.store.check_writable()?;
+        self.commit_intents(cx, ino, blocks.clone())
+            .inspect_err(|_| self.end_overwrite(ino, blocks))
+    }
+
+    /// Makes it safe to overwrite `blocks`. A device that fails here costs only this write.
+    fn commit_intents(&self, cx: &Context, ino: Ino, blocks: Range<u64>) -> Result<()> {
         for (region, part) in by_region(ino, blocks.clone()) {
             if !self.intend(cx, region, part)? {
-                self.store.sync()?;
+                self.store.try_sync()?;
                 if let Some(intent) = self.intents.lock(region).get_mut(&region.0) {
                     intent.change(|it| it.is_durable = true);
                 }
@@ -117,25 +124,25 @@ impl Volume {
     /// Notes an overwrite of `blocks`, and returns whether its region's intent is durable.
     fn intend(&self, cx: &Context, region: Region, blocks: Range<u64>) -> Result<bool> {
         let mut shard = self.intents.lock(region);
-        if !shard.contains_key(&region.0) {
-            let is_doubtful = self.has_intent(region)?;
-            if !is_doubtful {
-                let mut transaction = Transaction::new(Need::Upkeep);
-                transaction.put(Tree::Durable, region.0, &[]);
-                self.store.apply(cx, &transaction)?;
+        let intent = match shard.entry(region.0) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let is_doubtful = self.has_intent(region)?;
+                if !is_doubtful {
+                    let mut transaction = Transaction::new(Need::Upkeep);
+                    transaction.put(Tree::Durable, region.0, &[]);
+                    self.store.apply(cx, &transaction)?;
+                }
+                let intent = Intent { is_doubtful, ..Intent::default() };
+                let intent = entry.insert(Box::new(Guarded::new(intent)));
+                self.sweeper.resume();
+                intent
             }
-            shard.insert(
-                region.0,
-                Box::new(Guarded::new(Intent { is_doubtful, ..Intent::default() })),
-            );
-            self.sweeper.resume();
-        }
-        Ok(shard.get_mut(&region.0).is_some_and(|intent| {
-            intent.change(|it| {
-                it.set_in_flight(blocks, true);
-                it.is_recent = true;
-                it.is_durable
-            })
+        };
+        Ok(intent.change(|it| {
+            it.set_in_flight(blocks, true);
+            it.is_recent = true;
+            it.is_durable
         }))
     }
 

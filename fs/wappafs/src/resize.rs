@@ -127,10 +127,10 @@ impl Volume {
         let outcome = self.fill(cx, inode, blocks.clone(), |backing| backing == Backing::Written);
         if had_data && self.has_checksums() {
             // The next write to these blocks comes unannounced. By then no durable checksum may
-            // describe them, even if only a part was zeroed.
-            self.store.prepare_overwrite(
-                block_name(ino, blocks.start)..=block_name(ino, blocks.end - 1),
-            )?;
+            // describe them, even if only a part was zeroed. If the first commit fails, the second
+            // completes it or makes the volume read-only.
+            let names = block_name(ino, blocks.start)..=block_name(ino, blocks.end - 1);
+            let _ = self.store.prepare_overwrite(names);
             self.store.sync()?;
         }
         outcome

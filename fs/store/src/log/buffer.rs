@@ -22,6 +22,14 @@ pub(super) struct CommitBuffer<'a> {
     pub after_data: bool,
 }
 
+/// A commit that the device refused to write. Its bytes stay in the staging blocks.
+#[derive(Hash)]
+pub(crate) struct Postponed {
+    len: usize,
+    first_sequence: TransactionNumber,
+    last_sequence: TransactionNumber,
+}
+
 /// Where a commit starts and ends in the log.
 pub(super) struct Placement {
     start: Guarded<Mark>,
@@ -60,6 +68,18 @@ impl<'a> CommitBuffer<'a> {
             last_sequence: Guarded::new(pending.sequence),
             after_data: core::mem::take(&mut pending.after_data),
         }
+    }
+
+    /// Sets aside a commit whose data has been flushed, if that was needed.
+    pub fn postpone(self) -> Postponed {
+        let CommitBuffer { len, first_sequence, last_sequence, .. } = self;
+        Postponed { len, first_sequence, last_sequence: *last_sequence }
+    }
+
+    pub fn resume(staging: &'a mut Staging, commit: Postponed) -> Self {
+        let Postponed { len, first_sequence, last_sequence } = commit;
+        let last_sequence = Guarded::new(last_sequence);
+        CommitBuffer { staging, len, first_sequence, last_sequence, after_data: false }
     }
 
     pub fn is_empty(&self) -> bool {

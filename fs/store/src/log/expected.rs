@@ -130,7 +130,7 @@ impl Engine {
             expected.is_commit_needed |= is_listed;
             is_listed
         };
-        if is_listed { self.commit() } else { Ok(()) }
+        if is_listed { self.try_commit() } else { Ok(()) }
     }
 
     /// Whether the device has the listed data. A block that cannot be read gives no reason to drop

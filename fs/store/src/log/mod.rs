@@ -18,6 +18,7 @@ mod pending;
 mod replay;
 mod resume;
 
+pub(crate) use buffer::Postponed;
 pub(crate) use expected::{Expectation, Expected};
 pub(crate) use group::GroupCommit;
 pub(crate) use lanes::Lanes;

@@ -8,7 +8,7 @@ use wappa::block::BlockDevice;
 use wappa::{
     Errno, Extent, Fallocate, FileSystem, FileType, Format, Ino, Scrubbed, Span, SyncLevel, Tune,
 };
-use wappa_testkit::{Recording, SimDisk};
+use wappa_testkit::{Io, Recording, SimDisk};
 
 use crate::rig::*;
 
@@ -159,6 +159,28 @@ fn damage_is_noticed_again_after_a_power_cut_in_an_overwrite() {
     let fs = mount(&disk, false).unwrap();
     flip(&disk, address(&*fs, ino, 5000).unwrap(), 0);
     assert_eq!(read(&*fs, ino, 4096, 4096), Err(Errno::EIO));
+}
+
+#[test]
+fn an_overwrite_that_the_device_fails_leaves_the_volume_writable() {
+    let disk = formatted(32 << 20);
+    let fs = mount(&disk, false).unwrap();
+    let mut bytes = contents(20_000);
+    let ino = make(&*fs, "a", &bytes);
+    fs.fsync(&CX, ino, false).unwrap();
+    let unsynced = make(&*fs, "b", b"in the refused commit");
+
+    disk.fail_from(Io::Write, 0);
+    for offset in [0, 4096] {
+        assert_eq!(fs.write(&CX, ino, offset, &[7; 4096]), Err(Errno::EIO));
+    }
+    disk.heal();
+    bytes[8192..12288].fill(9);
+    fs.write(&CX, ino, 8192, &[9; 4096]).and_then(|()| fs.fsync(&CX, ino, false)).unwrap();
+
+    let fs = mount(&SimDisk::holding(disk.power_cut(Recording::LOSE_NOTHING)), false).unwrap();
+    assert_eq!(read(&*fs, ino, 0, 20_000), Ok(bytes));
+    assert_eq!(read(&*fs, unsynced, 0, 100).unwrap(), b"in the refused commit");
 }
 
 #[test]
