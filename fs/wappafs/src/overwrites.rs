@@ -34,19 +34,21 @@ pub(crate) struct Intent {
     pub is_doubtful: bool,
     /// A bit for each block of the region that is being overwritten. A completion that fails leaves
     /// its bits set.
-    in_flight: [u128; 32],
+    in_flight: Vec<u128>,
 }
 
 impl Intent {
     pub fn is_busy(&self) -> bool {
-        self.in_flight != [0; 32]
+        self.in_flight.iter().any(|&word| word != 0)
     }
 
     fn is_in_flight(&self, block: u64) -> bool {
-        self.in_flight[block as usize / 128 % 32] >> (block % 128) & 1 == 1
+        let word = self.in_flight.get(block as usize / 128 % 32);
+        word.is_some_and(|word| word >> (block % 128) & 1 == 1)
     }
 
     fn set_in_flight(&mut self, blocks: Range<u64>, value: bool) {
+        self.in_flight.resize(32, 0);
         for block in blocks {
             let differs = self.is_in_flight(block) != value;
             self.in_flight[block as usize / 128 % 32] ^= u128::from(differs) << (block % 128);
@@ -54,7 +56,7 @@ impl Intent {
     }
 }
 
-pub(crate) type Shard = BTreeMap<Key, Box<Guarded<Intent>>>;
+pub(crate) type Shard = BTreeMap<Key, Guarded<Intent>>;
 
 /// The intents in use, by key. A shard's lock is taken after an inode's, and is held while an
 /// intent's item is put or deleted.
@@ -80,7 +82,7 @@ impl Intents {
     pub fn restore(&self, saved: Vec<(u128, Intent)>) {
         for (key, intent) in saved {
             let key = Key::from_bits(key);
-            self.lock(Region(key)).insert(key, Box::new(Guarded::new(intent)));
+            self.lock(Region(key)).insert(key, Guarded::new(intent));
         }
     }
 }
@@ -134,7 +136,7 @@ impl Volume {
                     self.store.apply(cx, &transaction)?;
                 }
                 let intent = Intent { is_doubtful, ..Intent::default() };
-                let intent = entry.insert(Box::new(Guarded::new(intent)));
+                let intent = entry.insert(Guarded::new(intent));
                 self.sweeper.resume();
                 intent
             }
@@ -174,7 +176,7 @@ impl Volume {
     pub(crate) fn is_overwriting(&self, ino: Ino, blocks: Range<u64>) -> bool {
         by_region(ino, blocks).any(|(region, mut part)| {
             let shard = self.intents.lock(region);
-            let intent = shard.get(&region.0).map(|it| &***it);
+            let intent = shard.get(&region.0).map(|it| &**it);
             intent.is_some_and(|it| part.any(|block| it.is_in_flight(block)))
         })
     }
