@@ -49,12 +49,13 @@ preallocated() {
     wappa umount /mnt
 }
 
-# Leaves /mnt/comb open, with only the first and the last of its leaves in memory.
+# Leaves /mnt/comb open, with only its start and its end in memory. The start is enough for the first
+# step of a truncation, which removes the checksums of 12 MiB.
 open_comb() {
     remount
     exec 3<>/mnt/comb
     # Readahead would load the others.
-    xfs_io -d -c "pread -q -b 1m 0 1m" -c "pread -q -b 64k 8064k 64k" /mnt/comb
+    xfs_io -d -c "pread -q -b 1m 0 13m" -c "pread -q -b 64k 16256k 64k" /mnt/comb
     touch /mnt/comb /mnt/other
 }
 
@@ -64,30 +65,30 @@ write_at() { printf precious | dd of=/mnt/comb bs=4k seek="$1" conv=sync,notrunc
 # A server reads its device through a cache, so only the kernel meets these failures for certain.
 truncations() {
     mount_new
-    fio --name=comb --filename=/mnt/comb --rw=write:4k --bs=4k --size=8m --io_size=4m \
+    fio --name=comb --filename=/mnt/comb --rw=write:4k --bs=4k --size=16m --io_size=8m \
         --fallocate=none >/dev/null
 
     step "$host: a truncation that fails keeps the size and the cached data"
     open_comb
-    write_at 2100
+    write_at 4148
     break_reads
-    refused "$EIO" truncate -s 5m /mnt/comb
+    refused "$EIO" truncate -s 14m /mnt/comb
     repair_disk
-    same "the size" "$(stat -c %s /mnt/comb)" $((2101 * 4096))
+    same "the size" "$(stat -c %s /mnt/comb)" $((4149 * 4096))
     exec 3>&-
     open_comb
-    same "what was cached" "$(word_at 2100)" precious
+    same "what was cached" "$(word_at 4148)" precious
 
     step "$host: one that has freed a part of the file stands"
     break_reads
     truncate -s 0 /mnt/comb
     repair_disk
     logged "cannot free the space of inode" || fail "no read failed"
-    write_at 1800
+    write_at 3848
     exec 3>&-
     remount
-    same "what was written afterwards" "$(word_at 1800)" precious
-    cmp -n $((1800 * 4096)) /mnt/comb /dev/zero
+    same "what was written afterwards" "$(word_at 3848)" precious
+    cmp -n $((3848 * 4096)) /mnt/comb /dev/zero
     wappa umount /mnt
 }
 

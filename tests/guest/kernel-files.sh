@@ -110,14 +110,15 @@ same "blocks of the copy" "$(stat -c %b "$memory/holey-copy")" 8
 [[ $(xfs_io -f -c "copy_range $memory/holey" "$disk/holey-copy" 2>&1) == *cross-device* ]] ||
     fail "a copy between two mounts was not refused"
 
-step "cached stat and repeated direct I/O stay out of Rust"
+step "cached stat stays out of Rust, and repeated direct I/O enters it only for checksums"
 xfs_io -f -d -c "pwrite -q -b 1m 0 1m" "$disk/direct"
 stat "$disk/direct" "$disk/absent" &>/dev/null || true
 before=$(calls "$disk")
 # shellcheck disable=SC2046 # The paths have no spaces.
 stat $(printf "$disk/direct $disk/absent %.0s" {1..100}) &>/dev/null || true
 xfs_io -d -c "pread -q 0 1m" -c "pwrite -q 0 1m" "$disk/direct"
-(($(calls "$disk") - before < 30)) || fail "$(($(calls "$disk") - before)) calls"
+# Each of the 256 blocks takes one call to be read, and two to be overwritten.
+(($(calls "$disk") - before < 3 * 256 + 30)) || fail "$(($(calls "$disk") - before)) calls"
 
 step "stale bytes past the end stay hidden"
 xfs_io -f -c "pwrite -q -S 1 0 4k" -c fsync -c "truncate 10" "$disk/tail"
