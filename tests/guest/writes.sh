@@ -46,7 +46,8 @@ for scope in 0 1; do
     cd "$(mktemp -d)"
     chown 65534 .
     user "mkdir mnt; wappa mkfs image --size 64M >/dev/null; wappa mount image mnt"
-    accepted=$(user "fill mnt/large 16M; fill mnt/small 30000")
+    # The large file may leave no room to make another.
+    accepted=$(user "touch mnt/small; fill mnt/large 16M; fill mnt/small 30000")
     same "the mode" "$(user "stat -c %a mnt/small")" "$(user "touch plain; stat -c %a plain")"
     same "blocks left" "$(user "stat -f -c %a mnt" | awk '{ print ($1 < 16) }')" 1
     user "wappa umount mnt; wappa fsck image >/dev/null; wappa mount image mnt"
