@@ -38,7 +38,7 @@ fn every_kind_of_death_is_a_pause_and_is_reported() {
         assert_eq!(status["counters"]["commits"], 0, "nothing is flushed early");
         let report = status["last_report"].as_str().unwrap();
         let listing = scratch.wappa(&format!("replay {report} --list")).succeeds();
-        assert!(listing.contains(cause) && listing.contains("Written"), "{listing}");
+        assert!(listing.contains(cause) && listing.contains("WriteInline"), "{listing}");
         assert!(scratch.wappa(&format!("replay {report}")).succeeds().ends_with("as recorded\n"));
     }
     finish(&scratch);
