@@ -262,12 +262,13 @@ impl Draft<'_> {
         self.finish_truncation(ino, span.end())?;
         let whole = self.extent_at(ino, blocks.start)?;
         let old = whole.part(blocks.start, blocks.end.min(whole.end));
-        // An overwrite in place would need a durable intent, and the shadow cannot commit.
+        // An overwrite in place would need a durable intent, and the shadow cannot commit. An
+        // unwritten block is no exception: it may be data that was zeroed since the last commit.
         let may_move = match self.placer.recorded {
             Some(_) => self.placer.has_moved_data,
             None => self.room().is_ok() || self.placer.placed.contains_key(&(ino, old.start)),
         };
-        let avoids_overwrite = old.has_data && self.volume.disk.has_checksums() && may_move;
+        let avoids_overwrite = self.volume.disk.has_checksums() && may_move;
         if old.device_block.is_some() && !self.volume.copy_on_write && !avoids_overwrite {
             return Ok(old.mapping());
         }

@@ -404,3 +404,25 @@ fn calls_that_overlap_are_not_disputed() {
         assert_eq!(volume.journal.disputes(), [""; 0]);
     }
 }
+
+#[test]
+fn a_write_where_the_shadow_has_zeroed_causes_no_false_alarm_after_a_power_cut() {
+    for writer in [Volume::shadow, Volume::wappafs] {
+        let volume = Volume::new();
+        let fs = volume.wappafs();
+        let ino = make(&*fs, "a");
+        fs.write(CX, ino, 0, &[1; 4096]).unwrap();
+        fs.sync(CX, SyncLevel::Settled).unwrap();
+        drop(fs);
+        let zero = Fallocate::Zero { keep_size: true };
+        volume.shadow().fallocate(CX, ino, Span::new(0, 4096), zero).unwrap();
+        writer(&volume).write(CX, ino, 0, &[2; 4096]).unwrap();
+
+        // The journal is lost, and the device keeps all that was written.
+        let (mut mount, mut how) =
+            (Mount::new(vec![volume.disk.clone()]).unwrap(), Check::default());
+        (mount.read_only, how.data) = (true, true);
+        let report = wappafs::FILE_SYSTEM.check(CX, &mount, &how).unwrap();
+        assert!(report.is_clean(), "{:?}", report.problems);
+    }
+}

@@ -219,7 +219,8 @@ impl Store {
     }
 
     /// Comes before a write over blocks that [`Transaction::after_block`] may have been given under
-    /// `names`. It calls [`try_sync`](Self::try_sync) if the last commit depends on their contents.
+    /// `names`. It calls [`try_sync`](Self::try_sync) if the last commit depends on their contents,
+    /// or was made by an earlier instance.
     pub fn prepare_overwrite(&self, names: RangeInclusive<Key>) -> Result<()> {
         Ok(self.engine.stop_expecting(names)?)
     }

@@ -15,6 +15,7 @@ use core::ops::Range;
 use wappa::{Context, Errno, Extent, Ino, Mapping, Result, Span};
 use wappa_store::Tree;
 
+use crate::checksums::block_name;
 use crate::extents::Overwrite;
 use crate::format::{BLOCK_BYTES, Backing, FileExtent, MAX_FILE_BYTES};
 use crate::position::Position;
@@ -155,6 +156,12 @@ impl Volume {
         let mut extent = self.place(cx, &position, blocks.end, *self.overwrite)?;
         if let Some(whole) = position.durable.at.filter(|_| extent.backing == Backing::Unwritten) {
             extent = extent.within(0..self.lease(cx, ino, whole, blocks.clone())?);
+            if self.has_checksums() {
+                // An earlier instance may have zeroed these blocks without a commit. Then the
+                // device still has them as data, with checksums that this write would make wrong.
+                let names = block_name(ino, extent.first)..=block_name(ino, extent.end() - 1);
+                self.store.prepare_overwrite(names)?;
+            }
         }
         let mut mapping = mapping(extent.first..extent.end(), extent.for_writing());
         let beneath = position
