@@ -78,9 +78,7 @@ fn cores_follow_the_load_and_the_arbiter() -> io::Result<()> {
 #[test]
 fn the_spare_worker_helps_while_cores_are_short() -> io::Result<()> {
     // The agent asks for no more cores than there are.
-    if std::thread::available_parallelism()?.get() < 2 {
-        return Ok(());
-    }
+    assert!(std::thread::available_parallelism()?.get() >= 2, "this test needs two CPUs");
     let (runtime, hints, notices) = mocked();
     let has_core = notices.send(Notice::Granted(Cpu(3))).is_ok()
         && hints.iter().any(|hint| hint == Hint::Occupy(Cpu(3)));
