@@ -61,10 +61,24 @@ impl Volume {
         })
     }
 
+    /// Checks all the data in `blocks`, and stores the checksums that are missing or doubtful.
+    pub(crate) fn renew_checksums(
+        &self,
+        cx: &Context,
+        ino: Ino,
+        mut blocks: Range<u64>,
+    ) -> Result<Scrubbed> {
+        let mut found = Scrubbed::default();
+        while let Some(next) = self.check_some(cx, ino, blocks.clone(), true, &mut found)? {
+            blocks.start = next;
+        }
+        Ok(found)
+    }
+
     /// Checks the first data in `blocks`, and returns where that ends. The caller holds the
     /// sweeper's lock, so nobody else changes checksums while holding the inode's lock for reading.
     #[inline(never)]
-    pub(crate) fn check_some(
+    fn check_some(
         &self,
         cx: &Context,
         ino: Ino,

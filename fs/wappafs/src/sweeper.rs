@@ -8,7 +8,7 @@ use core::time::Duration;
 
 use wappa::sync::{Mutex, MutexGuard};
 use wappa::worker::Bell;
-use wappa::{Caller, Context, Instant, Result, Scrubbed};
+use wappa::{Caller, Context, Instant, Result};
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::data::touched;
@@ -136,10 +136,8 @@ impl Volume {
 
     /// Makes a doubtful region's checksums agree with the device.
     fn recompute(&self, cx: &Context, region: Region) -> Result<()> {
-        let (ino, mut blocks, mut found) = (region.ino(), region.blocks(), Scrubbed::default());
-        while let Some(next) = self.check_some(cx, ino, blocks.clone(), true, &mut found)? {
-            blocks.start = next;
-        }
+        let ino = region.ino();
+        let found = self.renew_checksums(cx, ino, region.blocks())?;
         // These could not be read, which may pass.
         let _lock = self.locks.write(ino);
         found.damaged.iter().try_for_each(|&(_, span)| self.drop_checksums(cx, ino, touched(span)))

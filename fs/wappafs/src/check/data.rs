@@ -2,7 +2,7 @@
 
 use alloc::{format, string::String, vec::Vec};
 
-use wappa::{Check, Context, Ino, Result, Scrubbed, Span};
+use wappa::{Check, Context, Ino, Result, Span};
 
 use crate::data::touched;
 use crate::volume::Volume;
@@ -27,13 +27,7 @@ impl Volume {
 
     /// Makes damaged blocks readable, with whatever they hold.
     pub(super) fn accept_damage(&self, cx: &Context, ino: Ino, span: Span) -> Result<()> {
-        let mut blocks = touched(span);
-        self.drop_checksums(cx, ino, blocks.clone())?;
-        while let Some(next) =
-            self.check_some(cx, ino, blocks.clone(), true, &mut Scrubbed::default())?
-        {
-            blocks.start = next;
-        }
-        Ok(())
+        self.drop_checksums(cx, ino, touched(span))?;
+        self.renew_checksums(cx, ino, touched(span)).map(drop)
     }
 }

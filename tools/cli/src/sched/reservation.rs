@@ -5,11 +5,12 @@
 
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use wappa_os::process::fd_path;
 
 /// What the reservations were before, as lines of `cpuN RUNTIME PERIOD`. No process stays behind to
 /// remember them.
@@ -31,7 +32,7 @@ impl Servers {
     }
 
     fn dir(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/sched/ext_server", self.0.as_raw_fd()).into()
+        fd_path(&self.0).join("sched/ext_server")
     }
 }
 
