@@ -1,6 +1,7 @@
 //! Checking a whole store: every node, and the space map against the blocks in use.
 
-use alloc::vec::Vec;
+use alloc::{collections::BTreeMap, vec::Vec};
+use core::ops::ControlFlow::Continue;
 
 use wappa::pages::Page;
 use wappa::{Report, Result};
@@ -8,10 +9,11 @@ use wappa::{Report, Result};
 use crate::engine::Engine;
 use crate::layout::{BLOCK_BYTES, Layout};
 use crate::numbers::BlockNumber;
+use crate::shares::{Count, Item, SharesObject, Tally};
 use crate::space::map::{self, Part};
 use crate::transaction::SpaceChange;
 use crate::walk::{BlockSet, WalkEvent};
-use crate::{Key, Run};
+use crate::{Key, Run, Tree};
 
 /// A check under way.
 pub struct Audit<'a> {
@@ -20,6 +22,10 @@ pub struct Audit<'a> {
     layout: Layout,
     /// The blocks that someone was seen to use.
     seen: BlockSet,
+    /// The counts of owners, by their last blocks.
+    counts: BTreeMap<u64, Count>,
+    /// The owners that shared blocks were seen to have, less those that are counted.
+    surplus: Tally,
 }
 
 impl Audit<'_> {
@@ -29,9 +35,32 @@ impl Audit<'_> {
         if !self.layout.holds(run) {
             self.report
                 .problem(format_args!("item {key:?} has {len} impossible blocks at {start}"));
-        } else if !self.seen.add(run) {
+            return;
+        }
+        let mut is_alone = true;
+        for (part, count) in Count::split(&self.counts, run) {
+            match count {
+                Some(_) => self.surplus.add(part, 1),
+                None => is_alone &= self.seen.add(part),
+            }
+        }
+        if !is_alone {
             self.report
                 .problem(format_args!("item {key:?} shares some of {len} blocks at {start}"));
+        }
+    }
+
+    /// Checks one of the store's own items. All counts are known already.
+    fn visit_own(&mut self, key: Key, value: &[u8]) {
+        match Item::decode(self.layout, key, value) {
+            Some(Item::Count(count)) => {
+                self.surplus.add(count.run, -i64::from(count.owners));
+                if !self.seen.add(count.run) {
+                    self.report.problem(format_args!("item {key:?} counts blocks that are taken"));
+                }
+            }
+            Some(Item::Deferred(run)) => self.uses(key, run),
+            None => self.report.problem(format_args!("item {key:?} is malformed")),
         }
     }
 
@@ -62,9 +91,21 @@ impl Engine {
     pub fn audit(
         &self,
         report: &mut Report,
+        shares: Option<SharesObject>,
         visit: &mut dyn FnMut(&mut Audit, Key, &[u8]),
     ) -> Result<()> {
-        let mut audit = Audit { report, layout: *self.layout, seen: BlockSet::default() };
+        let (seen, counts, surplus) = Default::default();
+        let mut audit = Audit { report, layout: *self.layout, seen, counts, surplus };
+        let shares = shares.filter(|_| self.can_share());
+        if let Some(shares) = shares {
+            // The walk reports any damage that ends this early.
+            let _ = self.scan(Tree::Durable, shares.keys(), &mut |key, value| {
+                if let Some(Item::Count(count)) = Item::decode(audit.layout, key, value) {
+                    audit.counts.insert(count.last(), count);
+                }
+                Continue(())
+            });
+        }
         self.walk(&mut |event| match event {
             WalkEvent::Node(step) => {
                 let block = step.child.block;
@@ -72,9 +113,17 @@ impl Engine {
                     audit.report.problem(format_args!("the node in block {block} shares it"));
                 }
             }
+            WalkEvent::Item(key, value) if shares.is_some_and(|it| it.keys().contains(&key)) => {
+                audit.visit_own(key, value);
+            }
             WalkEvent::Item(key, value) => visit(&mut audit, key, value),
             WalkEvent::Damage(_, damage) => audit.report.problem(format_args!("{damage}")),
         })?;
+        for (Run { start, len }, _) in audit.surplus.runs() {
+            audit
+                .report
+                .problem(format_args!("the owners of {len} blocks at {start} are miscounted"));
+        }
         self.audit_space(&mut audit)
     }
 

@@ -7,6 +7,7 @@
 //!
 //! | Lock                | Protects                          | Held across I/O              |
 //! |---------------------|-----------------------------------|------------------------------|
+//! | the store's shares  | the counts of blocks' owners      | yes                          |
 //! | `group`             | who leads a commit                | no                           |
 //! | `writer`            | writing the log                   | yes; only committers wait    |
 //! | `superblock`        | taking a checkpoint               | yes; only checkpointers wait |
@@ -58,6 +59,8 @@ pub(crate) struct Engine {
     pub postponed: Mutex<Guarded<Option<Postponed>>>,
     pub superblock: Mutex<SuperblockBuffer>,
     pub checkpoints: AtomicU64,
+    /// The last transaction that this instance has made durable.
+    pub durable: AtomicU64,
     pub pending: CacheAligned<GuardedMutex<Pending>>,
     pub lanes: Lanes,
     pub boundaries: Boundaries,
@@ -100,6 +103,7 @@ impl Engine {
             writer: Default::default(),
             postponed: Mutex::new(Guarded::new(None)),
             checkpoints: 0.into(),
+            durable: 0.into(),
             pending: CacheAligned(GuardedMutex::new(pending)),
             lanes: Default::default(),
             boundaries: Default::default(),

@@ -17,6 +17,7 @@ use crate::layout::BLOCK_BYTES;
 use crate::log::Replay;
 use crate::memory::Buffer;
 use crate::numbers::BlockNumber;
+use crate::shares::{Count, SharesObject, Tally};
 use crate::space::map::{Basis, Part};
 use crate::space::{MapEntry, Need};
 use crate::superblock::{self, Schema, Stale};
@@ -72,7 +73,7 @@ pub(crate) fn salvage(
         let damage = as_damage(error)?;
         salvage.report.mended(format_args!("{damage}; the changes from there on are lost"));
     }
-    salvage.account_for_items()?;
+    salvage.account_for_items(schema)?;
     salvage.claim_all()?;
     Ok(salvage.engine.start_writing(cx, found.stale)?)
 }
@@ -177,28 +178,49 @@ impl Salvage<'_> {
         self.apply(&transaction)
     }
 
-    /// Adds the items' blocks to `used`, and drops the items whose blocks cannot be theirs.
-    fn account_for_items(&mut self) -> Result<()> {
-        let mut impossible = Vec::new();
+    /// Adds the items' blocks to `used`, counts their owners anew, and drops the items whose blocks
+    /// cannot be theirs.
+    fn account_for_items(&mut self, schema: &Schema) -> Result<()> {
+        let shares = schema.shares_object.map(SharesObject).filter(|_| self.engine.can_share());
+        let (mut impossible, mut outdated, mut owners) = (Vec::new(), Vec::new(), Tally::default());
         self.engine.walk(&mut |event| match event {
-            WalkEvent::Item(key, value) => {
-                if let Some(run) = (self.run_of)(key, value)
-                    && !(self.engine.layout.holds(run) && self.used.add(run))
-                {
+            WalkEvent::Item(key, _) if shares.is_some_and(|it| it.keys().contains(&key)) => {
+                outdated.push(key);
+            }
+            WalkEvent::Item(key, value) => match (self.run_of)(key, value) {
+                Some(run) if !self.engine.layout.holds(run) || self.used.has_any(run) => {
                     impossible.push(key);
                 }
-            }
+                Some(run) if shares.is_some() => owners.add(run, 1),
+                Some(run) => _ = self.used.add(run),
+                None => {}
+            },
             WalkEvent::Damage(_, error) => error.log(),
             WalkEvent::Node(_) => {}
         })?;
+        for key in outdated {
+            self.delete(key)?;
+        }
+        for (run, owners) in owners.runs() {
+            self.used.add(run);
+            if let Some(shares) = shares.filter(|_| owners > 1) {
+                let mut transaction = Transaction::new(Need::Recovery);
+                shares.put_count(&mut transaction, Count { run, owners: owners as u32 });
+                self.apply(&transaction)?;
+            }
+        }
         for key in impossible {
             self.report
                 .mended(format_args!("item {key:?} had blocks that are not its own, and is lost"));
-            let mut transaction = Transaction::new(Need::Recovery);
-            transaction.delete(Tree::Durable, key);
-            self.apply(&transaction)?;
+            self.delete(key)?;
         }
         Ok(())
+    }
+
+    fn delete(&self, key: Key) -> Result<()> {
+        let mut transaction = Transaction::new(Need::Recovery);
+        transaction.delete(Tree::Durable, key);
+        self.apply(&transaction)
     }
 
     fn claim_all(&self) -> Result<()> {

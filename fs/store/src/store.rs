@@ -15,13 +15,15 @@ use crate::background::Timers;
 use crate::engine::Engine;
 use crate::handover::Saved;
 use crate::numbers::BlockNumber;
+use crate::shares::Shares;
 use crate::space::Stream;
 use crate::superblock::{Stale, Superblock};
 use crate::{Audit, Key, Need, Run, Schema, Transaction, Tree, Usage, open, superblock};
 
 /// An open store. Dropping it without [`settle`](Self::settle) is like a crash.
 pub struct Store {
-    engine: Arc<Engine>,
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) shares: Shares,
     schema: Guarded<Schema>,
     uuid: Guarded<[u8; 16]>,
     secret: Guarded<[u8; 16]>,
@@ -93,7 +95,7 @@ impl Store {
         let Superblock { uuid, secret, .. } = **engine.superblock.lock();
         let (uuid, secret) = (Guarded::new(uuid), Guarded::new(secret));
         let (schema, stale) = (Guarded::new(*schema), GuardedMutex::new(stale));
-        Store { engine, schema, uuid, secret, stale, _worker: None }
+        Store { engine, shares: Shares::new(&schema), schema, uuid, secret, stale, _worker: None }
     }
 
     fn with_worker(mut self, mount: &Mount) -> Result<Store, Failure> {
@@ -143,6 +145,7 @@ impl Store {
             Failure::new(error.errno, format!("cannot write to the volume ({error}); {advice}"))
         })?;
         *stale = None;
+        self.release_deferred(cx);
         Ok(())
     }
 
@@ -194,6 +197,9 @@ impl Store {
     /// Applies a transaction, or fails and changes nothing. It is durable after the next `sync`.
     pub fn apply(&self, cx: &Context, transaction: &Transaction) -> Result<()> {
         self.engine.check_transaction(transaction)?;
+        if !transaction.shared.is_empty() || transaction.has_releases && self.has_shared()? {
+            return self.apply_counting(cx, transaction);
+        }
         self.engine.apply(Some(cx), transaction)
     }
 
@@ -363,6 +369,6 @@ impl Store {
             let advice = "a writable mount restores it from its copy";
             report.problem(format_args!("the superblock in block {block} is damaged; {advice}"));
         }
-        self.engine.audit(report, &mut visit)
+        self.engine.audit(report, self.shares.object(), &mut visit)
     }
 }

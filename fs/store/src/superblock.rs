@@ -42,12 +42,24 @@ pub struct Schema {
     /// releases can open the volume. [`Transaction::after_block`](crate::Transaction::after_block)
     /// saves a flush only with 2.
     pub store_version: u32,
+    /// An object that the file system leaves to the store, if it wants to
+    /// [share](crate::Transaction::share) blocks. The store counts their owners there. This needs
+    /// `store_version` 2.
+    pub shares_object: Option<u64>,
 }
 
 impl Schema {
     /// A schema with no optional features.
     pub const fn new(name: &'static str, version: u32) -> Schema {
-        Schema { name, version, write_features: 0, read_features: 0, store_version: 1 }
+        let (write_features, read_features) = (0, 0);
+        Schema {
+            name,
+            version,
+            write_features,
+            read_features,
+            store_version: 1,
+            shares_object: None,
+        }
     }
 }
 

@@ -36,6 +36,9 @@ pub struct Transaction {
     pub(crate) space_changes: usize,
     pub(crate) after_data: bool,
     pub(crate) expected: Vec<Expectation>,
+    /// The runs that get one more owner.
+    pub(crate) shared: Vec<Run>,
+    pub(crate) has_releases: bool,
     oversized: bool,
 }
 
@@ -44,6 +47,8 @@ impl Transaction {
     pub const MAX_VALUE_BYTES: usize = 960;
     /// The most that one tree's changes may take. Each takes 19 bytes or fewer, plus its value.
     pub const MAX_BYTES: usize = 192 << 10;
+    /// How many blocks one transaction can always [share](Self::share), if it holds little else.
+    pub const MAX_SHARED_BLOCKS: u64 = 2048;
 
     /// Starts a transaction, which is refused on a full volume according to `need`.
     pub fn new(need: Need) -> Transaction {
@@ -54,6 +59,8 @@ impl Transaction {
             space_changes: 0,
             after_data: false,
             expected,
+            shared: Vec::new(),
+            has_releases: false,
             oversized: false,
         }
     }
@@ -66,6 +73,11 @@ impl Transaction {
     /// Makes room for changes that take about this much, which saves growing to it in steps.
     pub fn reserve(&mut self, tree: Tree, bytes: usize) {
         self.encoded[tree as usize].reserve(bytes.min(Self::MAX_BYTES));
+    }
+
+    /// How much its changes to the durable tree take so far.
+    pub fn bytes(&self) -> usize {
+        self.record().len()
     }
 
     /// Adds or replaces an item.
@@ -96,8 +108,17 @@ impl Transaction {
         self.space_change(SpaceChange::Claim(run));
     }
 
-    /// Frees claimed blocks. They are reused only after a checkpoint has made that durable.
+    /// Gives claimed blocks one more owner, who has to release them too. It needs a
+    /// [`Schema::shares_object`](crate::Schema::shares_object). The caller keeps their present owner
+    /// from releasing or overwriting them meanwhile.
+    pub fn share(&mut self, run: Run) {
+        self.shared.push(run);
+    }
+
+    /// Gives up claimed blocks. Once no owner is left, they are reused after a checkpoint has made
+    /// that durable.
     pub fn release(&mut self, run: Run) {
+        self.has_releases = true;
         self.space_change(SpaceChange::Release(run));
     }
 
@@ -129,6 +150,30 @@ impl Transaction {
             space_changes,
             ..Transaction::new(Need::Recovery)
         })
+    }
+
+    pub(crate) fn releases(&self) -> impl Iterator<Item = Run> {
+        SpaceChange::all_in(self.record()).filter_map(|change| match change {
+            SpaceChange::Release(run) => Some(run),
+            SpaceChange::Claim(_) => None,
+        })
+    }
+
+    /// A copy that neither shares nor releases anything.
+    pub(crate) fn without_owner_changes(&self) -> Transaction {
+        let mut rest = Transaction::new(self.need);
+        (rest.after_data, rest.expected) = (self.after_data, self.expected.clone());
+        rest.encoded[Tree::Scratch as usize] = self.encoded[Tree::Scratch as usize].clone();
+        rest.reserve(Tree::Durable, self.record().len());
+        for change in Changes(self.record()) {
+            match change {
+                Change::Item(key, Some(value)) => rest.put(Tree::Durable, key, value),
+                Change::Item(key, None) => rest.delete(Tree::Durable, key),
+                Change::Space(SpaceChange::Claim(run)) => rest.claim(run),
+                Change::Space(SpaceChange::Release(_)) => {}
+            }
+        }
+        rest
     }
 
     /// Whether its record is all that a commit or a checkpoint needs to know of it.

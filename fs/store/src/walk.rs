@@ -76,6 +76,11 @@ impl BlockSet {
         is_new
     }
 
+    pub fn has_any(&self, run: Run) -> bool {
+        self.group(run.group())
+            .is_some_and(|it| bitmap::find(it, run.bits(), true) < run.bits().end)
+    }
+
     pub fn group(&self, group: u64) -> Option<&Page> {
         self.groups.get(&group).map(|bitmap| &**bitmap)
     }

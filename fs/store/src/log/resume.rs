@@ -44,6 +44,7 @@ impl Engine {
 
     /// Tells the host that it may drop the transactions up to `sequence`.
     pub fn report_durable(&self, sequence: TransactionNumber) {
+        self.durable.fetch_max(sequence.get(), core::sync::atomic::Ordering::SeqCst);
         if let Some(journal) = self.journal.as_ref() {
             journal.durable(sequence.get());
         }

@@ -1,0 +1,158 @@
+//! The items in which the store counts the owners of shared blocks.
+
+use alloc::collections::BTreeMap;
+use core::iter;
+use core::ops::RangeInclusive;
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::layout::Layout;
+use crate::{Key, Run, Transaction, Tree};
+
+/// In the scratch tree only: says that this mount has had shared blocks.
+const MARKER: u8 = 0;
+/// The index is the run's last block.
+const COUNT: u8 = 1;
+/// The index is any number.
+const DEFERRED: u8 = 2;
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct CountValue {
+    len: U32,
+    owners: U32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct DeferredValue {
+    start: U64,
+    len: U32,
+}
+
+/// Blocks that have the same number of owners, which is two or more.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Count {
+    pub run: Run,
+    pub owners: u32,
+}
+
+impl Count {
+    pub fn last(self) -> u64 {
+        self.run.end() - 1
+    }
+
+    /// Cuts `run` into parts that each lie in one of `counts`, which go by their last blocks, or in
+    /// none.
+    pub fn split(
+        counts: &BTreeMap<u64, Count>,
+        run: Run,
+    ) -> impl Iterator<Item = (Run, Option<Count>)> {
+        let mut start = run.start;
+        iter::from_fn(move || {
+            let next = counts.range(start..).next().map(|(_, count)| *count);
+            let holder = next.filter(|count| count.run.start <= start);
+            let end = holder.map(|it| it.run.end()).or(next.map(|it| it.run.start));
+            let part = between(start, end.unwrap_or(u64::MAX).min(run.end()))?;
+            start = part.end();
+            Some((part, holder))
+        })
+    }
+}
+
+/// The blocks from `start` to `end`, if there are any.
+pub(crate) fn between(start: u64, end: u64) -> Option<Run> {
+    (start < end).then(|| Run::new(start, (end - start) as u32))
+}
+
+pub(crate) enum Item {
+    Count(Count),
+    /// A release that has not been counted yet. Until then it stands for an owner.
+    Deferred(Run),
+}
+
+impl Item {
+    pub fn decode(layout: Layout, key: Key, value: &[u8]) -> Option<Item> {
+        match key.kind() {
+            COUNT => {
+                let value = CountValue::ref_from_bytes(value).ok()?;
+                let (len, owners) = (value.len.get(), value.owners.get());
+                let run = Run::new((key.index() + 1).checked_sub(len.into())?, len);
+                (layout.holds(run) && owners > 1).then_some(Item::Count(Count { run, owners }))
+            }
+            DEFERRED => {
+                let value = DeferredValue::ref_from_bytes(value).ok()?;
+                let run = Run::new(value.start.get(), value.len.get());
+                layout.holds(run).then_some(Item::Deferred(run))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The object that has these items.
+#[derive(Clone, Copy, Hash)]
+pub(crate) struct SharesObject(pub u64);
+
+impl SharesObject {
+    pub fn keys(self) -> RangeInclusive<Key> {
+        self.marker()..=Key::new(self.0, u8::MAX, Key::MAX_INDEX)
+    }
+
+    fn marker(self) -> Key {
+        Key::new(self.0, MARKER, 0)
+    }
+
+    /// The keys of the counts that end after `block`.
+    pub fn counts_from(self, block: u64) -> RangeInclusive<Key> {
+        Key::new(self.0, COUNT, block)..=Key::new(self.0, COUNT, Key::MAX_INDEX)
+    }
+
+    pub fn deferred(self) -> RangeInclusive<Key> {
+        Key::new(self.0, DEFERRED, 0)..=Key::new(self.0, DEFERRED, Key::MAX_INDEX)
+    }
+
+    pub fn put_marker(self, transaction: &mut Transaction) {
+        transaction.put(Tree::Scratch, self.marker(), &[]);
+    }
+
+    pub fn put_count(self, transaction: &mut Transaction, count: Count) {
+        let value = CountValue { len: count.run.len.into(), owners: count.owners.into() };
+        transaction.put(Tree::Durable, Key::new(self.0, COUNT, count.last()), value.as_bytes());
+    }
+
+    pub fn delete_count(self, transaction: &mut Transaction, count: Count) {
+        transaction.delete(Tree::Durable, Key::new(self.0, COUNT, count.last()));
+    }
+
+    pub fn put_deferred(self, transaction: &mut Transaction, index: u64, run: Run) {
+        let value = DeferredValue { start: run.start.into(), len: run.len.into() };
+        transaction.put(Tree::Durable, Key::new(self.0, DEFERRED, index), value.as_bytes());
+    }
+}
+
+/// A number for each block, which starts as zero. It is kept as the steps between blocks.
+#[derive(Default)]
+pub(crate) struct Tally(BTreeMap<u64, i64>);
+
+impl Tally {
+    pub fn add(&mut self, run: Run, amount: i64) {
+        for (block, change) in [(run.start, amount), (run.end(), -amount)] {
+            let step = self.0.entry(block).or_default();
+            *step += change;
+            if *step == 0 {
+                self.0.remove(&block);
+            }
+        }
+    }
+
+    /// The runs whose number is not zero, in order.
+    pub fn runs(&self) -> impl Iterator<Item = (Run, i64)> {
+        let mut sum = 0;
+        self.0.iter().zip(self.0.keys().skip(1)).filter_map(move |((&start, step), &end)| {
+            sum += step;
+            between(start, end).filter(|_| sum != 0).map(|run| (run, sum))
+        })
+    }
+}
