@@ -8,10 +8,10 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use crate::abilities::{Abilities, abilities_of};
 use crate::{
-    Access, Attr, BackingFile, Caching, Check, Checksum, Completion, Config, Context, DirEntry,
-    Errno, Fact, Failure, Fallocate, Format, Grow, Grown, Handle, Handover, Ino, Lock, Mapping,
-    Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Report, Result, Scrubbed, Seek,
-    SetAttr, Span, StatFs, SyncLevel, Takeover, Tune, XattrMode,
+    Access, Attr, BackingFile, Caching, Check, Checksum, Completion, Config, Context, CopyOptions,
+    Difference, DirEntry, Errno, Fact, Failure, Fallocate, Format, Grow, Grown, Handle, Handover,
+    Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Report, Result,
+    Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode,
 };
 
 /// A file system, at the level of inodes. Only `init` and `getattr` have no default.
@@ -228,6 +228,18 @@ pub trait FileSystem: Send + Sync + 'static {
     #[call(changes, op = 54)]
     fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {
         Ok(false)
+    }
+
+    /// Mapped: makes `span` of `from` appear at `offset` in `to`, with the same blocks, and grows
+    /// `to` if need be. A failure may leave a part.
+    ///
+    /// Both places start at a block, and do not overlap. The span lies within `from`, and ends at a
+    /// block unless it reaches the end of both files. The host has written its cached data in both
+    /// places, and the call excludes on both files what a `fallocate` would. An empty span only
+    /// asks whether the volume can share blocks, and may come at any time.
+    #[call(changes, op = 57)]
+    fn share_range(&self, cx: &Context, from: Ino, span: Span, to: Ino, offset: u64) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
     }
 
     #[group = "To keep checksums of file data (mapped)"]
@@ -516,6 +528,59 @@ pub trait FileSystem: Send + Sync + 'static {
     })]
     fn ioctl(&self, cx: &Context, ino: Ino, command: u32, data: &mut [u8]) -> Result<u32> {
         Err(Errno::ENOTTY)
+    }
+
+    #[group = "To have subvolumes"]
+    /// Makes an empty [subvolume](Subvolume), as `mkdir` makes a directory.
+    #[call(changes, op = 58)]
+    fn make_subvolume(&self, cx: &Context, dir: Ino, name: Name<'_>, new: &NewInode) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Makes a subvolume that is a copy of the directory `source` at one instant, without the
+    /// subvolumes in that.
+    #[call(changes, op = 59)]
+    fn copy_subvolume(
+        &self,
+        cx: &Context,
+        source: Ino,
+        dir: Ino,
+        name: Name<'_>,
+        how: &CopyOptions,
+    ) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Removes a subvolume with all its files, or fails with `ENOTEMPTY` if it holds another. Calls
+    /// on its inodes fail with `ESTALE` from then on. The host does not lock `dir`, so this fails with
+    /// `EAGAIN` if the name no longer leads to `root`.
+    #[call(changes, op = 60)]
+    fn delete_subvolume(&self, cx: &Context, dir: Ino, name: Name<'_>, root: Ino) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Sets how many bytes the subvolume with this root may use. Zero stands for no limit.
+    #[call(changes, op = 61)]
+    fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// The first subvolume at or below `dir` whose number is `first` or more.
+    #[call(internal)]
+    fn next_subvolume(&self, cx: &Context, dir: Ino, first: u64) -> Result<Option<Subvolume>> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// How many bytes the data and the metadata of an inode's subvolume take, shared or not.
+    #[call(internal)]
+    fn subvolume_usage(&self, cx: &Context, ino: Ino) -> Result<u64> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// How two inodes differ. Of their data, it considers the bytes from `offset` on.
+    #[call(internal)]
+    fn compare(&self, cx: &Context, old: Ino, new: Ino, offset: u64) -> Result<Difference> {
+        Err(Errno::EOPNOTSUPP)
     }
 
     #[group = "For the tools, on an unmounted volume"]

@@ -58,6 +58,7 @@ mod record_mark;
 mod restart;
 mod size;
 mod streamed;
+mod subvolume;
 mod sys;
 mod time;
 mod volume;
@@ -89,6 +90,9 @@ pub mod host {
     };
     pub use crate::restart::{Record, Records, Restart};
     pub use crate::size::{SizeError, parse_size};
+    pub use crate::subvolume::requests::{
+        CHANGE_SUBVOLUME, Change, QUERY_SUBVOLUMES, Query, RelativePath,
+    };
     pub use crate::sys::PageMemory;
     #[cfg(not(any(target_os = "none", feature = "shuttle")))]
     pub use crate::sys::pause::{pause_workers, resume_workers};
@@ -118,5 +122,6 @@ pub use maintenance::{Scrubbed, Tune};
 pub use mapping::{Completion, Extent, Mapping, Span};
 pub use mount::{Config, DataPath, Features, Invalidate, Mount, Options, Start};
 pub use streamed::{Streamed, Transform, streamed};
+pub use subvolume::{CopyOptions, Difference, Subvolume};
 pub use time::{Instant, Timestamp};
 pub use volume::{Check, Fact, Format, Grow, Grown, Report};

@@ -15,7 +15,7 @@ pub const TUNE: u32 = read_write_command(0x58);
 /// Takes a position, and gives a [`Scrubbed`].
 pub const SCRUB: u32 = read_write_command(0x59);
 
-const fn read_write_command(number: u32) -> u32 {
+pub(crate) const fn read_write_command(number: u32) -> u32 {
     3 << 30 | (IOCTL_BYTES as u32) << 16 | 0xb9 << 8 | number
 }
 

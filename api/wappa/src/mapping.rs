@@ -46,12 +46,12 @@ pub enum Extent {
 ///
 /// It starts at the block that holds the first byte asked about, and may end before or after the
 /// last. It is valid until the file's next `reserve`, `unreserve`, `allocate`, `written`,
-/// `fallocate` or change of size. The host makes all those calls, so it is the host that keeps
+/// `fallocate`, `share_range` or change of size, or the next change of any subvolume. The host makes all those calls, so it is the host that keeps
 /// each file's validity sequence, and checks a mapping without entering the file system.
 ///
 /// A written extent may also start earlier, and outlasts `reserve` and `allocate`. Without
 /// [`Features::COPY_ON_WRITE`](crate::Features::COPY_ON_WRITE), a host that knows of one overwrites
-/// it without asking.
+/// it without asking, unless it is [shared](Self::shared).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Mapping {
@@ -70,6 +70,10 @@ pub struct Mapping {
     /// Whether the file system keeps [checksums](crate::FileSystem#checksums) of the span's blocks.
     #[serde(skip)]
     pub checksums: bool,
+    /// Whether other files may have the span's data too. The host then treats the span as if the
+    /// file system had [`Features::COPY_ON_WRITE`](crate::Features::COPY_ON_WRITE).
+    #[serde(skip)]
+    pub shared: bool,
 }
 
 impl Mapping {
@@ -78,7 +82,8 @@ impl Mapping {
 
     /// A mapping on the first device.
     pub const fn new(span: Span, extent: Extent) -> Mapping {
-        Mapping { span, extent, source: None, device: 0, fresh: false, checksums: false }
+        let (fresh, checksums, shared) = (false, false, false);
+        Mapping { span, extent, source: None, device: 0, fresh, checksums, shared }
     }
 }
 

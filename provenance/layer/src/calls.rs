@@ -6,9 +6,10 @@ use core::ops::{ControlFlow, RangeInclusive};
 use serde::{Deserialize, Serialize};
 use wappa::host::RECORD_KEYS;
 use wappa::{
-    Attr, BackingFile, Caller, Completion, Context, Errno, Failure, Fallocate, FileSystem, Handle,
-    Handover, Ino, Layer, Mount, Name, NewInode, OpenFlags, Options, Rename, RenameMode, Result,
-    SetAttr, Span, Start, SyncLevel, Takeover, XattrMode, sync::Mutex, worker::Worker,
+    Attr, BackingFile, Caller, Completion, Context, CopyOptions, Errno, Failure, Fallocate,
+    FileSystem, Handle, Handover, Ino, Layer, Mount, Name, NewInode, OpenFlags, Options, Rename,
+    RenameMode, Result, SetAttr, Span, Start, SyncLevel, Takeover, XattrMode, sync::Mutex,
+    worker::Worker,
 };
 
 use crate::LIMIT_OPTION;
@@ -357,6 +358,37 @@ impl<F: FileSystem> Layer for Provenance<F> {
     fn write(&self, cx: &Context, ino: Ino, offset: u64, data: &[u8]) -> Result<()> {
         self.recorder.before_change(cx);
         self.base().write(cx, ino, offset, data)
+    }
+
+    fn share_range(&self, cx: &Context, from: Ino, span: Span, to: Ino, offset: u64) -> Result<()> {
+        if span.len > 0 {
+            self.recorder.before_change(cx);
+        }
+        self.base().share_range(cx, from, span, to, offset)
+    }
+
+    fn make_subvolume(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<()> {
+        self.base().make_subvolume(cx, dir, name, new)
+    }
+
+    /// The copy's files have no history, like those from before the record began.
+    fn copy_subvolume(
+        &self,
+        cx: &Context,
+        source: Ino,
+        dir: Ino,
+        name: Name,
+        how: &CopyOptions,
+    ) -> Result<()> {
+        self.base().copy_subvolume(cx, source, dir, name, how)
+    }
+
+    fn delete_subvolume(&self, cx: &Context, dir: Ino, name: Name, root: Ino) -> Result<()> {
+        self.base().delete_subvolume(cx, dir, name, root)
+    }
+
+    fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {
+        self.base().limit_subvolume(cx, root, bytes)
     }
 
     fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {

@@ -27,7 +27,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde::{Deserialize, Serialize};
 
 use crate::guard::VERIFIES;
-use crate::sync::{ReadGuard, RwLock, ShardedLock, WriteGuard, Writer};
+use crate::sync::{ReadGuard, RwLock, ShardedLock, ShardedWriteGuard, WriteGuard};
 use crate::{Errno, Result, sys};
 
 /// The size of a page.
@@ -132,7 +132,7 @@ impl Pages {
     pub fn new() -> Result<Pages> {
         let (spare, vacant) = Default::default();
         let view = View::new(sys::PageTable::new()?, 0, spare, vacant);
-        Ok(Pages { lock: ShardedLock::new(), view: UnsafeCell::new(view) })
+        Ok(Pages { lock: ShardedLock::default(), view: UnsafeCell::new(view) })
     }
 
     /// For tests: fails the `nth` reservation from now, or none for zero. Returns how far away the
@@ -249,7 +249,7 @@ impl Deref for Shared<'_> {
 /// The only view.
 pub struct Exclusive<'a> {
     pages: &'a Pages,
-    _held: Writer<'a>,
+    _held: ShardedWriteGuard<'a>,
 }
 
 impl Deref for Exclusive<'_> {

@@ -9,11 +9,12 @@ use alloc::boxed::Box;
 use self::mover::Mover;
 use crate::abilities::Abilities;
 use crate::{
-    Attr, Config, Context, DataPath, Errno, Failure, Fallocate, FileSystem, Handle, Ino, Layer,
-    Layered, Mount, Name, NewInode, OpenFlags, Result, Scrubbed, Seek, SetAttr, Span, Tune,
+    Attr, Config, Context, CopyOptions, DataPath, Errno, Failure, Fallocate, FileSystem, Handle,
+    Ino, Layer, Layered, Mount, Name, NewInode, OpenFlags, Result, Scrubbed, Seek, SetAttr, Span,
+    Tune,
 };
 
-/// A layer that moves a mapped base's data itself, and so offers `read`, `write` and `seek`. It
+/// A layer that moves a mapped base's data itself, and so offers `read`, `write`, `seek` and `copy_file_range`. It
 /// changes nothing about a base that is streamed already.
 ///
 /// A layer that wants the data takes `Layered<Streamed<F>>` as its base, and may give it a
@@ -128,6 +129,50 @@ impl<F: FileSystem> Layer for Streamed<F> {
             Some(mover) => mover.file(&self.base, cx, ino).write(offset, data),
             None => self.base.write(cx, ino, offset, data),
         }
+    }
+
+    fn copy_file_range(
+        &self,
+        cx: &Context,
+        from: Ino,
+        span: Span,
+        to: Ino,
+        offset: u64,
+    ) -> Result<u64> {
+        match &self.mover {
+            Some(mover) => mover.file(&self.base, cx, to).share_from(from, span, offset),
+            None => self.base.copy_file_range(cx, from, span, to, offset),
+        }
+    }
+
+    fn make_subvolume(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<()> {
+        self.base.make_subvolume(cx, dir, name, new)
+    }
+
+    /// No write in place may be on its way to a block that becomes shared. And a transform may
+    /// depend on the inode's number, which a copy does not keep.
+    fn copy_subvolume(
+        &self,
+        cx: &Context,
+        source: Ino,
+        dir: Ino,
+        name: Name,
+        how: &CopyOptions,
+    ) -> Result<()> {
+        if self.mover.as_ref().is_some_and(|mover| mover.transform.is_some()) {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let _no_writes = self.mover.as_ref().map(|mover| mover.range_locks.take_all());
+        self.base.copy_subvolume(cx, source, dir, name, how)
+    }
+
+    fn delete_subvolume(&self, cx: &Context, dir: Ino, name: Name, root: Ino) -> Result<()> {
+        let _no_writes = self.mover.as_ref().map(|mover| mover.range_locks.take_all());
+        self.base.delete_subvolume(cx, dir, name, root)
+    }
+
+    fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {
+        self.base.limit_subvolume(cx, root, bytes)
     }
 
     fn seek(&self, cx: &Context, ino: Ino, offset: u64, target: Seek) -> Result<u64> {

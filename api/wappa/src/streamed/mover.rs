@@ -12,7 +12,7 @@ use core::ops::Range;
 
 use super::Transform;
 use super::blocks::Sizes;
-use super::range_locks::{Purpose, RangeGuard, RangeLocks};
+use super::range_locks::{Purpose, RangeGuard, RangeLocks, WHOLE_FILE};
 use crate::block::BlockDevice;
 use crate::guard::Guarded;
 use crate::sync::Mutex;
@@ -20,8 +20,6 @@ use crate::{
     Attr, Checksum, Completion, Config, Context, DataPath, Errno, Extent, Failure, Fallocate,
     FileSystem, Ino, Mapping, Mount, Result, Seek, SetAttr, Span,
 };
-
-const WHOLE_FILE: Range<u64> = 0..u64::MAX;
 
 pub(super) struct Mover {
     devices: Vec<Arc<dyn BlockDevice>>,
@@ -182,6 +180,33 @@ impl<'a> File<'a> {
             self.zero_ends(span, size)?;
         }
         Ok(())
+    }
+
+    /// Serves `copy_file_range` with as many of the blocks as can be shared.
+    pub fn share_from(&self, from: Ino, span: Span, offset: u64) -> Result<u64> {
+        if self.mover.transform.is_some() {
+            return Err(Errno::ENOSYS);
+        }
+        if span.len == 0 {
+            return self.fs.share_range(&self.cx, from, span, self.ino, offset).map(|()| 0);
+        }
+        if self.floor(span.offset | offset) != span.offset | offset {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let _guards = self.mover.range_locks.take_both(from, self.ino);
+        let rest = self.fs.getattr(&self.cx, from)?.size.saturating_sub(span.offset);
+        let size = self.size()?;
+        let reaches_both_ends = span.len >= rest && offset.saturating_add(rest) >= size;
+        let len = if reaches_both_ends { rest } else { self.floor(span.len.min(rest)) };
+        if len == 0 {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        self.within_limit(offset.saturating_add(len))?;
+        if size < offset {
+            self.clear_tail(size)?;
+        }
+        let span = Span::new(span.offset, len);
+        self.fs.share_range(&self.last_cx, from, span, self.ino, offset).map(|()| len)
     }
 
     /// Zeroes the partial blocks at the ends of `span`.

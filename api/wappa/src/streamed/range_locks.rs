@@ -7,6 +7,7 @@ use crate::Ino;
 use crate::sync::{Condvar, Mutex};
 
 const SHARDS: u64 = 64;
+pub(super) const WHOLE_FILE: Range<u64> = 0..u64::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
@@ -16,14 +17,15 @@ pub(super) enum Purpose {
 
 struct Request {
     ticket: u64,
-    ino: Ino,
+    /// `None` stands for all the files of a shard.
+    ino: Option<Ino>,
     bytes: Range<u64>,
     purpose: Purpose,
 }
 
 impl Request {
     fn conflicts_with(&self, other: &Request) -> bool {
-        self.ino == other.ino
+        self.ino.zip(other.ino).is_none_or(|(own, other)| own == other)
             && (self.purpose == Purpose::Change || other.purpose == Purpose::Change)
             && self.bytes.start < other.bytes.end
             && other.bytes.start < self.bytes.end
@@ -55,7 +57,8 @@ struct Shard {
 
 pub(super) struct RangeLocks(Box<[Shard]>);
 
-/// A held range. A thread holds one at a time, so these locks cannot deadlock.
+/// A held range. A thread holds one in a shard at most, and takes shards in order, so these locks
+/// cannot deadlock.
 pub(super) struct RangeGuard<'a> {
     shard: &'a Shard,
     ticket: u64,
@@ -67,7 +70,33 @@ impl RangeLocks {
     }
 
     pub fn take(&self, ino: Ino, bytes: Range<u64>, purpose: Purpose) -> RangeGuard<'_> {
-        let shard = &self.0[(ino.0 % SHARDS) as usize];
+        self.take_in(ino.0 % SHARDS, Some(ino), bytes, purpose)
+    }
+
+    /// Locks two whole files for a change.
+    pub fn take_both(&self, a: Ino, b: Ino) -> [Option<RangeGuard<'_>>; 2] {
+        let take = |shard, ino| Some(self.take_in(shard, ino, WHOLE_FILE, Purpose::Change));
+        let [a, b] = [a, b].map(|ino| (ino.0 % SHARDS, Some(ino)));
+        match a.0 == b.0 {
+            true => [take(a.0, None), None],
+            false => [a.min(b), a.max(b)].map(|(shard, ino)| take(shard, ino)),
+        }
+    }
+
+    /// Keeps changes out of all files.
+    pub fn take_all(&self) -> Vec<RangeGuard<'_>> {
+        (0..SHARDS).map(|shard| self.take_in(shard, None, WHOLE_FILE, Purpose::Read)).collect()
+    }
+
+    #[inline]
+    fn take_in(
+        &self,
+        shard: u64,
+        ino: Option<Ino>,
+        bytes: Range<u64>,
+        purpose: Purpose,
+    ) -> RangeGuard<'_> {
+        let shard = &self.0[shard as usize];
         let mut queue = shard.queue.lock();
         queue.tickets += 1;
         let ticket = queue.tickets;

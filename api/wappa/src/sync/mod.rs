@@ -11,7 +11,7 @@ mod sharded;
 
 pub use condvar::Condvar;
 pub(crate) use rwlock::RawRwLock;
-pub(crate) use sharded::{ShardedLock, Writer};
+pub use sharded::{ShardedLock, ShardedWriteGuard};
 
 /// Mutual exclusion.
 pub type Mutex<T> = lock_api::Mutex<mutex::RawMutex, T>;

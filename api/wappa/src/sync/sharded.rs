@@ -15,46 +15,52 @@ struct Shard(RwLock<()>);
 
 impl Shard {
     fn raw(&self) -> &RawRwLock {
-        // SAFETY: only `Writer` unlocks through this, and only shards that it locked itself.
+        // SAFETY: only `ShardedWriteGuard` unlocks through this, and only shards that it locked itself.
         unsafe { self.0.raw() }
     }
 }
 
-pub(crate) struct ShardedLock {
+/// A lock for many readers at little cost, and a rare writer. It guards no data of its own.
+pub struct ShardedLock {
     /// A power of two of them.
     shards: Box<[Shard]>,
 }
 
-/// Invariant: the first `held` shards are locked exclusively, on this guard's behalf.
-pub(crate) struct Writer<'a> {
+/// A [`ShardedLock`] held for writing.
+pub struct ShardedWriteGuard<'a> {
     shards: &'a [Shard],
+    /// Invariant: so many shards are locked exclusively, on this guard's behalf.
     held: usize,
 }
 
-impl ShardedLock {
-    pub fn new() -> ShardedLock {
+impl Default for ShardedLock {
+    fn default() -> ShardedLock {
         let count = crate::sys::cpu_slots().next_power_of_two().min(MAX_SHARDS);
         ShardedLock { shards: (0..count).map(|_| Shard::default()).collect() }
     }
+}
 
+impl ShardedLock {
+    /// Locks it for reading, which must not nest.
     #[inline]
     pub fn read(&self) -> ReadGuard<'_, ()> {
         self.shards[super::lane() & (self.shards.len() - 1)].0.read()
     }
 
-    pub fn write(&self) -> Writer<'_> {
+    /// Waits for all readers, and keeps new ones out.
+    pub fn write(&self) -> ShardedWriteGuard<'_> {
         self.shards.iter().for_each(|shard| shard.raw().lock_exclusive());
-        Writer { shards: &self.shards, held: self.shards.len() }
+        ShardedWriteGuard { shards: &self.shards, held: self.shards.len() }
     }
 
-    pub fn try_write(&self) -> Option<Writer<'_>> {
+    pub(crate) fn try_write(&self) -> Option<ShardedWriteGuard<'_>> {
         let held = self.shards.iter().take_while(|shard| shard.raw().try_lock_exclusive()).count();
-        let writer = Writer { shards: &self.shards, held };
+        let writer = ShardedWriteGuard { shards: &self.shards, held };
         (held == self.shards.len()).then_some(writer)
     }
 }
 
-impl Drop for Writer<'_> {
+impl Drop for ShardedWriteGuard<'_> {
     fn drop(&mut self) {
         for shard in self.shards[..self.held].iter().rev() {
             // SAFETY: by the invariant, this guard holds the shard.
