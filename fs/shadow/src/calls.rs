@@ -6,11 +6,11 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use wappa::{
     Attr, Checksum, Completion, Config, Context, DataPath, DirEntry, Errno, Failure, Fallocate,
-    Features, FileSystem, Handle, Ino, Mapping, Mount, Name, NewInode, Options, Rename, Result,
-    SetAttr, Span, StatFs, XattrMode,
+    Features, FileSystem, Handle, Ino, Mapping, Mount, Name, NewInode, OpenFlags, Options, Rename,
+    Result, SetAttr, Span, StatFs, XattrMode,
 };
 
-use crate::{Shadow, change::FIRST_PRIVATE_KEY, data::MAX_FILE_BYTES};
+use crate::{Shadow, change::FIRST_PRIVATE_KEY, data::MAX_FILE_BYTES, draft::Draft};
 
 const FS_IOC_GETFSLABEL: u32 = 0x8100_9431;
 
@@ -52,12 +52,22 @@ impl FileSystem for Shadow {
         let _ = self.change(cx, |draft| draft.forget(ino));
     }
 
+    fn open(&self, cx: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle> {
+        let check = |draft: &Draft| match flags.contains(OpenFlags::WRITE) {
+            true => draft.require_changeable(ino),
+            false => draft.require_live(ino),
+        };
+        self.view(cx, check).map(|()| Handle::default())
+    }
+
     fn getattr(&self, cx: &Context, ino: Ino) -> Result<Attr> {
         self.view(cx, |draft| draft.with_inline(draft.inode(ino)?.attr))
     }
 
     fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
-        self.change(cx, |draft| draft.setattr(ino, changes).and_then(|it| draft.with_inline(it)))
+        self.change_inode(cx, ino, |draft| {
+            draft.setattr(ino, changes).and_then(|it| draft.with_inline(it))
+        })
     }
 
     fn readlink(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
@@ -65,11 +75,11 @@ impl FileSystem for Shadow {
     }
 
     fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
-        self.change(cx, |draft| draft.make(dir, name, new, &[]))
+        self.change_inode(cx, dir, |draft| draft.make(dir, name, new, &[]))
     }
 
     fn mkdir(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
-        self.change(cx, |draft| draft.make(dir, name, new, &[]))
+        self.change_inode(cx, dir, |draft| draft.make(dir, name, new, &[]))
     }
 
     fn symlink(
@@ -80,27 +90,29 @@ impl FileSystem for Shadow {
         new: &NewInode,
         to: &[u8],
     ) -> Result<Attr> {
-        self.change(cx, |draft| draft.make(dir, name, new, to))
+        self.change_inode(cx, dir, |draft| draft.make(dir, name, new, to))
     }
 
     fn tmpfile(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
-        self.change(cx, |draft| draft.tmpfile(dir, new))
+        self.change_inode(cx, dir, |draft| draft.tmpfile(dir, new))
     }
 
     fn link(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
-        self.change(cx, |draft| draft.link(ino, dir, name).and_then(|it| draft.with_inline(it)))
+        self.change_inode(cx, dir, |draft| {
+            draft.link(ino, dir, name).and_then(|it| draft.with_inline(it))
+        })
     }
 
     fn unlink(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
-        self.change(cx, |draft| draft.remove(dir, name, false))
+        self.change_inode(cx, dir, |draft| draft.remove(dir, name, false))
     }
 
     fn rmdir(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
-        self.change(cx, |draft| draft.remove(dir, name, true))
+        self.change_inode(cx, dir, |draft| draft.remove(dir, name, true))
     }
 
     fn rename(&self, cx: &Context, rename: &Rename) -> Result<()> {
-        self.change(cx, |draft| draft.rename(rename))
+        self.change_inode(cx, rename.from_dir, |draft| draft.rename(rename))
     }
 
     fn readdir(
@@ -130,7 +142,7 @@ impl FileSystem for Shadow {
         value: &[u8],
         mode: XattrMode,
     ) -> Result<()> {
-        self.change(cx, |draft| draft.setxattr(ino, name, value, mode))
+        self.change_inode(cx, ino, |draft| draft.setxattr(ino, name, value, mode))
     }
 
     fn listxattr(&self, cx: &Context, ino: Ino) -> Result<Vec<u8>> {
@@ -138,7 +150,7 @@ impl FileSystem for Shadow {
     }
 
     fn removexattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<()> {
-        self.change(cx, |draft| draft.removexattr(ino, name))
+        self.change_inode(cx, ino, |draft| draft.removexattr(ino, name))
     }
 
     fn ioctl(&self, _: &Context, _: Ino, command: u32, data: &mut [u8]) -> Result<u32> {
@@ -153,7 +165,7 @@ impl FileSystem for Shadow {
     }
 
     fn fallocate(&self, cx: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
-        self.change(cx, |draft| draft.fallocate(ino, span, how))
+        self.change_inode(cx, ino, |draft| draft.fallocate(ino, span, how))
     }
 
     fn map(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
@@ -161,11 +173,11 @@ impl FileSystem for Shadow {
     }
 
     fn allocate(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
-        self.change(cx, |draft| draft.allocate(ino, span).map(|it| draft.with_flags(it)))
+        self.change_inode(cx, ino, |draft| draft.allocate(ino, span).map(|it| draft.with_flags(it)))
     }
 
     fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
-        self.change(cx, |draft| draft.written(ino, completion))
+        self.change_inode(cx, ino, |draft| draft.written(ino, completion))
     }
 
     fn read(&self, cx: &Context, ino: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {
@@ -175,7 +187,7 @@ impl FileSystem for Shadow {
     }
 
     fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {
-        self.change(cx, |draft| draft.write_inline(ino, data))
+        self.change_inode(cx, ino, |draft| draft.write_inline(ino, data))
     }
 
     fn checksums(&self, cx: &Context, ino: Ino, offset: u64, out: &mut [Checksum]) -> Result<()> {

@@ -45,6 +45,12 @@ impl Draft<'_> {
         Ok(())
     }
 
+    /// Whether the checksums of `blocks` may be others in the last commit.
+    pub fn has_changed_checksums(&self, ino: Ino, blocks: Range<u64>) -> bool {
+        let keys = item_key(ino, blocks.start)..=item_key(ino, blocks.end - 1);
+        self.volume.overlay.range(keys).next().is_some()
+    }
+
     /// Every intent is an earlier server's, and so excuses a mismatch.
     pub fn mismatch(&self, ino: Ino, offset: u64) -> Result<()> {
         if self.get(FIRST_INTENT + key(ino, 0, offset / BLOCK_BYTES / REGION_BLOCKS))?.is_some() {

@@ -147,7 +147,9 @@ impl Draft<'_> {
         }
         if old.device_block != new.device_block {
             self.step.claims.extend(new.device_block.map(|_| new.run()));
-            self.step.releases.extend(old.device_block.map(|_| old.run()));
+            if old.device_block.is_some() {
+                self.release(old.run())?;
+            }
             let [gained, lost] =
                 [new, old].map(|it| it.device_block.map_or(0, |_| it.len() * BLOCK_BYTES));
             let allocated = (inode.attr.allocated + gained).checked_sub(lost);
@@ -239,10 +241,13 @@ impl Draft<'_> {
         if zeroed.contains(&0) {
             self.cut_inline(ino, 0)?;
         }
-        self.remap(inode, zeroed, |_, old| Ok(FileExtent { has_data: false, ..old }))?;
+        self.remap(inode, zeroed, |draft, old| match old.has_data && draft.may_share()? {
+            true => Ok(FileExtent::hole(old.start..old.end)),
+            false => Ok(FileExtent { has_data: false, ..old }),
+        })?;
         self.remap(inode, blocks, |draft, old| match old.device_block {
             Some(_) => Ok(old),
-            None => Ok(old.at(draft.take_blocks(old.len())?)),
+            None => Ok(old.at(draft.take_blocks(old.len(), false)?)),
         })
     }
 
@@ -262,20 +267,14 @@ impl Draft<'_> {
         self.finish_truncation(ino, span.end())?;
         let whole = self.extent_at(ino, blocks.start)?;
         let old = whole.part(blocks.start, blocks.end.min(whole.end));
-        // An overwrite in place would need a durable intent, and the shadow cannot commit. An
-        // unwritten block is no exception: it may be data that was zeroed since the last commit.
-        let may_move = match self.placer.recorded {
-            Some(_) => self.placer.has_moved_data,
-            None => self.room().is_ok() || self.placer.placed.contains_key(&(ino, old.start)),
-        };
-        let avoids_overwrite = self.volume.disk.has_checksums() && may_move;
-        if old.device_block.is_some() && !self.volume.copy_on_write && !avoids_overwrite {
+        if old.device_block.is_some() && self.writes_in_place(ino, old) {
             return Ok(old.mapping());
         }
         if !self.placer.placed.contains_key(&(ino, old.start)) {
             let next = self.placer.placed.range((ino, old.start)..(ino, old.end)).next();
+            let len = next.map_or(old.end, |(&(_, block), _)| block) - old.start;
             let run =
-                self.take_blocks(next.map_or(old.end, |(&(_, block), _)| block) - old.start)?;
+                self.take_blocks(len, old.device_block.is_some() && !self.volume.copy_on_write)?;
             self.placer.placed.extend((old.start..).map(|block| (ino, block)).zip(run));
         }
         let mut mapping = FileExtent { has_data: false, ..self.as_placed(ino, old) }.mapping();
@@ -284,6 +283,19 @@ impl Draft<'_> {
             .filter(|_| old.has_data)
             .map(|device_block| device_block * BLOCK_BYTES);
         Ok(mapping)
+    }
+
+    /// With checksums, an overwrite in place would need a durable intent, and the shadow cannot
+    /// commit. An unwritten block may be data that was zeroed since the last commit.
+    fn writes_in_place(&self, ino: Ino, old: FileExtent) -> bool {
+        if self.volume.copy_on_write || self.placer.placed.contains_key(&(ino, old.start)) {
+            return false;
+        }
+        match self.placer.recorded {
+            _ if !self.volume.disk.has_checksums() => true,
+            Some(_) => !self.placer.has_moved_data,
+            None => !old.has_data && !self.has_changed_checksums(ino, old.start..old.end),
+        }
     }
 
     /// The start of `old`, where it is being written.

@@ -9,6 +9,7 @@ use wappa::{
 
 use crate::change::{Key, MAX_INDEX, field, key, keys_from, keys_of, split};
 use crate::data::{EXTENT, MAX_FILE_BYTES};
+use crate::subvolumes::MAX_LOCAL;
 use crate::{disk::BLOCK_BYTES, draft::Draft};
 
 pub const INODE: u8 = 16;
@@ -78,6 +79,7 @@ fn is_special(attr: &Attr) -> bool {
 
 impl Draft<'_> {
     pub fn inode(&self, ino: Ino) -> Result<Inode> {
+        self.require_live(ino)?;
         let in_range = (1..=MAX_INDEX).contains(&ino.0);
         let bytes = self.get(key(ino, INODE, 0))?.filter(|_| in_range).ok_or(Errno::ESTALE)?;
         Inode::decode(ino, &bytes).ok_or_else(|| violated!("{ino:?} is malformed"))
@@ -115,7 +117,7 @@ impl Draft<'_> {
     /// Makes an inode that counts its one name, which the caller adds. Only a link has a `target`.
     pub fn make_inode(&mut self, parent: Ino, new: &NewInode, target: &[u8]) -> Result<Attr> {
         self.room()?;
-        let mut attr = new.attr(self.take_number()?, self.cx.now());
+        let mut attr = new.attr(self.take_number(parent)?, self.cx.now());
         attr.generation = self.cx.random() as u32;
         attr.size = if new.mode.is_dir() { BLOCK_BYTES } else { target.len() as u64 };
         self.save(&Inode { attr, names_bytes: 0, parent });
@@ -127,22 +129,24 @@ impl Draft<'_> {
         Ok(attr)
     }
 
-    fn take_number(&mut self) -> Result<Ino> {
+    /// An unused number in the subvolume of `dir`.
+    fn take_number(&mut self, dir: Ino) -> Result<Ino> {
         let mut number = field(&self.get(HINT)?.unwrap_or_default(), 0, 8);
+        let base = dir.0 & !MAX_LOCAL;
         // The overlay also knows the inodes that were deleted lately.
-        let is_taken = |ino: Ino| -> Result<bool> {
-            let is_recent = self.volume.overlay.range(keys_of(ino)).next().is_some();
-            Ok(!(2..=MAX_INDEX).contains(&ino.0)
-                || is_recent
-                || self.first(keys_of(ino))?.is_some())
+        let is_taken = |number: u64| -> Result<bool> {
+            let keys = keys_of(Ino(base | number));
+            let is_recent = self.volume.overlay.range(keys.clone()).next().is_some();
+            Ok(!(2..=MAX_LOCAL).contains(&number) || is_recent || self.first(keys)?.is_some())
         };
-        while self.placer.recorded.is_none() && is_taken(Ino(number))? {
-            number = if number < MAX_INDEX { number + 1 } else { 2 };
+        while self.placer.recorded.is_none() && is_taken(number)? {
+            number = if number < MAX_LOCAL { number + 1 } else { 2 };
         }
-        let ino = Ino(self.cx.fresh(number));
-        let is_unused = (2..=MAX_INDEX).contains(&ino.0) && self.first(keys_of(ino))?.is_none();
+        let ino = Ino(self.cx.fresh(base | number));
+        let is_unused =
+            (base + 2..=base + MAX_LOCAL).contains(&ino.0) && self.first(keys_of(ino))?.is_none();
         require!(is_unused, "{ino:?} cannot be a new inode's number");
-        self.put(HINT, &(ino.0 + 1).to_le_bytes());
+        self.put(HINT, &(ino.0 - base + 1).to_le_bytes());
         Ok(ino)
     }
 
@@ -176,7 +180,7 @@ impl Draft<'_> {
         let (own, last) = (key(ino, INODE, 0), *keys_of(ino).end());
         for (key, value) in self.scan(own + 1..=last).collect::<Result<Vec<_>>>()? {
             if split(key).1 == EXTENT {
-                self.step.releases.push(self.decode_extent(key, &value)?.run());
+                self.release(self.decode_extent(key, &value)?.run())?;
             }
             self.delete(key)?;
             self.pause()?;

@@ -15,6 +15,7 @@
 //! | `disk`, `change` | read the checkpoint and the log |
 //! | `draft`, `space` | lay the later changes over those, and collect a call's own |
 //! | `inode`, `names`, `xattr`, `data`, `inline`, `checksums` | the calls |
+//! | `sharing`, `subvolumes` | what shared blocks and subvolumes ask of those |
 //! | `check` | what must hold after each |
 //! | `replay` | repeats and compares the dead server's calls |
 
@@ -50,12 +51,14 @@ mod inline;
 mod inode;
 mod names;
 mod replay;
+mod sharing;
 mod space;
+mod subvolumes;
 mod xattr;
 
 use alloc::sync::Arc;
 
-use wappa::{Context, Errno, Failure, Journal, Mount, Result, sync::Mutex};
+use wappa::{Context, Errno, Failure, Ino, Journal, Mount, Result, sync::Mutex};
 
 use crate::change::{Items, Transaction};
 use crate::disk::Disk;
@@ -105,6 +108,16 @@ impl Shadow {
 
     fn view<T>(&self, cx: &Context, call: impl FnOnce(&Draft) -> Result<T>) -> Result<T> {
         call(&Draft::new(&self.state.lock().volume, cx, Placer::default()))
+    }
+
+    /// A change of an inode, or of a directory's names.
+    fn change_inode<T>(
+        &self,
+        cx: &Context,
+        ino: Ino,
+        call: impl FnOnce(&mut Draft) -> Result<T>,
+    ) -> Result<T> {
+        self.change(cx, |draft| draft.require_changeable(ino).and_then(|()| call(draft)))
     }
 
     /// Drafts a call's changes and checks them. Only then do they take effect, which cannot fail.

@@ -7,7 +7,7 @@ use siphasher::sip::SipHasher13;
 use wappa::{Attr, DirEntry, Errno, FileType, Ino, Name, NewInode, Rename, RenameMode, Result};
 
 use crate::change::{Key, MAX_INDEX, field, key, keys_from, split};
-use crate::draft::Draft;
+use crate::{draft::Draft, subvolumes::subvolume};
 
 pub const ENTRY: u8 = 64;
 pub const SLOTS: Key = 16;
@@ -128,6 +128,9 @@ impl Draft<'_> {
 
     pub fn link(&mut self, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
         let slot = self.find_vacant(dir, name)?;
+        if subvolume(ino) != subvolume(dir) {
+            return Err(Errno::EXDEV);
+        }
         self.finish_truncation(ino, u64::MAX)?;
         let attr = self.touch(ino, |inode| inode.add_links(1))?;
         if attr.nlink == 1 {
@@ -150,6 +153,14 @@ impl Draft<'_> {
         let to = self.find(rename.to_dir, rename.to)?;
         let moved = from.named.ok_or(Errno::ENOENT)?;
         require!(to.named != from.named, "a rename joins two names of {:?}", moved.ino);
+        self.require_changeable(to.dir)?;
+        let exchanged = to.named.filter(|_| rename.mode == RenameMode::Exchange);
+        let stays = |named: Attr, dir| subvolume(named.ino) == subvolume(dir);
+        if subvolume(from.dir) != subvolume(to.dir)
+            && (stays(moved, from.dir) || exchanged.is_some_and(|other| stays(other, to.dir)))
+        {
+            return Err(Errno::EXDEV);
+        }
         let mut left = match (rename.mode, to.named) {
             (RenameMode::NoReplace, Some(_)) => return Err(Errno::EEXIST),
             (RenameMode::Exchange, None) => return Err(Errno::ENOENT),

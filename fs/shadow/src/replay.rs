@@ -14,13 +14,13 @@ use wappa::{Backlog, CompletedCall, Context, FileSystem, Ino, Result, Span};
 use crate::Shadow;
 use crate::change::{FIRST_PRIVATE_KEY, Key, Run, Transaction, split};
 use crate::checksums::{CHECKSUMS, FIRST_INTENT};
-use crate::inode::{HINT, INODE, Inode};
-use crate::space::Placer;
+use crate::inode::{INODE, Inode, orphan_key};
+use crate::{space::Placer, subvolumes::SUBVOLUME};
 
 /// The keys that a call's arguments decide. The backlog has no data, and so no checksums.
 fn judged_keys(transaction: &Transaction) -> impl Iterator<Item = Key> {
-    let keys = transaction.items.range(HINT + 1..FIRST_INTENT).map(|(&key, _)| key);
-    keys.filter(|&key| split(key).1 != CHECKSUMS)
+    let keys = transaction.items.range(orphan_key(Ino(0))..FIRST_INTENT).map(|(&key, _)| key);
+    keys.filter(|&key| !matches!(split(key).1, CHECKSUMS | SUBVOLUME))
 }
 
 fn inodes(transaction: &Transaction) -> impl Iterator<Item = Ino> {
@@ -79,6 +79,11 @@ impl Shadow {
 
     /// The first thing in which a call differs from its trial.
     fn judge(&self, cx: &Context, mut record: Record, own: &Transaction) -> Result<Option<String>> {
+        // Which blocks move or become free then depends on counts that the shadow does not read.
+        let may_share = self.view(cx, |draft| draft.may_share())?;
+        if may_share && matches!(record.op, Op::Written { .. } | Op::Fallocate { .. }) {
+            return Ok(None);
+        }
         let before = |key| self.view(cx, |draft| draft.get(key));
         // A layer may have chosen numbers too, so the new inode is taken from the changes.
         for (&key, value) in own.items.range(..FIRST_PRIVATE_KEY) {
@@ -106,7 +111,8 @@ impl Shadow {
             }
         }
         let [theirs, ours] = [own, &trial].map(|it| (joined(&it.claims), joined(&it.releases)));
-        Ok((theirs != ours).then(|| format!("it claimed and released {theirs:?}, not {ours:?}")))
+        Ok((theirs != ours && !may_share)
+            .then(|| format!("it claimed and released {theirs:?}, not {ours:?}")))
     }
 
     fn repeat_call(&self, record: &Record, own: &Transaction) -> (Result<Reply>, Transaction) {

@@ -12,6 +12,9 @@ use crate::change::{Run, Transaction};
 use crate::disk::{BLOCK_BYTES, Disk, GROUP_BLOCKS};
 use crate::draft::Draft;
 
+/// What wappafs needs free in order to change anything.
+const UPKEEP_BLOCKS: u64 = 320;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Block {
     Free,
@@ -96,8 +99,8 @@ impl Draft<'_> {
         Ok(states)
     }
 
-    /// From one to `most` free blocks.
-    pub fn take_blocks(&mut self, most: u64) -> Result<Run> {
+    /// From one to `most` free blocks. If they `replace` as many, even a full volume has some.
+    pub fn take_blocks(&mut self, most: u64, replace: bool) -> Result<Run> {
         if let Some(recorded) = &mut self.placer.recorded {
             let run = recorded.pop_front().ok_or(Errno::ENOSPC)?;
             let end = run.end.min(run.start.saturating_add(most));
@@ -106,7 +109,11 @@ impl Draft<'_> {
             }
             return self.require_allocatable(&run).map(|()| run.start..end);
         }
-        let most = most.min(self.room()?) as usize;
+        let room = if replace { self.free_beyond(UPKEEP_BLOCKS) } else { self.room()? };
+        if room == 0 {
+            return Err(Errno::ENOSPC);
+        }
+        let most = most.min(room) as usize;
         while !self.placer.sweep.is_empty() {
             let from = self.placer.sweep.start % self.volume.disk.blocks;
             let allocatable = self.volume.disk.allocatable(from);
@@ -130,15 +137,22 @@ impl Draft<'_> {
         if room > 0 || self.placer.recorded.is_some() { Ok(room) } else { Err(Errno::ENOSPC) }
     }
 
+    /// How many blocks are free, beyond those `held_back` and those that the successor needs for nodes.
+    fn free_beyond(&self, held_back: u64) -> u64 {
+        self.free_blocks().saturating_sub(held_back + self.volume.space.item_bytes / BLOCK_BYTES)
+    }
+
+    fn free_blocks(&self) -> u64 {
+        let drafted = count(&self.done.claims) + count(&self.step.claims);
+        self.volume.space.free_blocks.saturating_sub(drafted + self.placer.placed.len() as u64)
+    }
+
     pub fn statfs(&self) -> StatFs {
         let (disk, space, mut stats) = (&self.volume.disk, &self.volume.space, StatFs::default());
-        let drafted = count(&self.done.claims) + count(&self.step.claims);
-        let free = space.free_blocks.saturating_sub(drafted + self.placer.placed.len() as u64);
-        // The successor needs these for nodes.
-        let held_back = (disk.blocks / 100).clamp(640, 16_384) + space.item_bytes / BLOCK_BYTES;
         stats.blocks = disk.capacity();
-        stats.blocks_free = stats.blocks.min(free + space.released_blocks);
-        stats.blocks_available = free.saturating_sub(held_back);
+        stats.blocks_free = stats.blocks.min(self.free_blocks() + space.released_blocks);
+        stats.blocks_available =
+            self.free_beyond((disk.blocks / 100).clamp(2 * UPKEEP_BLOCKS, 16_384));
         stats
     }
 }

@@ -44,6 +44,11 @@ fn power_cuts_and_upgrades() {
 }
 
 #[test]
+fn shared_blocks() {
+    both_ways(12, |rig| (rig.shares_blocks, rig.power_cuts) = (true, true));
+}
+
+#[test]
 fn under_the_provenance_layer() {
     static LAYERED: Declaration =
         Declaration::new::<Layered<Provenance<wappafs::WappaFs>>>("wappafs-prov", "0")

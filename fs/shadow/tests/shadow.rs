@@ -426,3 +426,63 @@ fn a_write_where_the_shadow_has_zeroed_causes_no_false_alarm_after_a_power_cut()
         assert!(report.is_clean(), "{:?}", report.problems);
     }
 }
+
+#[test]
+fn an_overwrite_on_a_full_volume_causes_no_false_alarm_after_a_power_cut() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    let (ino, filler) = (make(&*fs, "a"), make(&*fs, "filler"));
+    fs.write(CX, ino, 0, &[1; 8192]).unwrap();
+    let (mut offset, how) = (0, Fallocate::Allocate { keep_size: true });
+    for len in [1 << 24, 1 << 12] {
+        while fs.fallocate(CX, filler, Span::new(offset, len), how).is_ok() {
+            offset += len;
+        }
+    }
+    fs.sync(CX, SyncLevel::Settled).unwrap();
+    drop(fs);
+    let shadow = volume.shadow();
+    assert_eq!(shadow.statfs(CX).unwrap().blocks_available, 0);
+    shadow.write(CX, ino, 0, &[2; 8192]).unwrap();
+    shadow.write(CX, filler, 0, &[3; 4 << 20]).unwrap();
+
+    let (mut mount, mut how) = (Mount::new(vec![volume.disk.clone()]).unwrap(), Check::default());
+    (mount.read_only, how.data) = (true, true);
+    let report = wappafs::FILE_SYSTEM.check(CX, &mount, &how).unwrap();
+    assert!(report.is_clean(), "{:?}", report.problems);
+    Volume::expect_clean(volume.mount());
+}
+
+#[test]
+fn the_shadow_keeps_the_rules_of_subvolumes() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    fs.write(CX, make(&*fs, "a"), 0, &[1; 8192]).unwrap();
+    let [(snapshot, old), (fork, new), (gone_root, gone)] =
+        [("snapshot", true), ("fork", false), ("gone", false)].map(|(text, read_only)| {
+            let mut how = wappa::CopyOptions::default();
+            how.read_only = read_only;
+            fs.copy_subvolume(CX, ROOT, ROOT, name(text), &how).unwrap();
+            let root = fs.lookup(CX, ROOT, name(text)).unwrap().ino;
+            (root, fs.lookup(CX, root, name("a")).unwrap().ino)
+        });
+    fs.delete_subvolume(CX, ROOT, name("gone"), gone_root).unwrap();
+    fs.mknod(CX, fork, name("b"), FILE).unwrap();
+    drop(fs);
+
+    let shadow = volume.shadow();
+    assert_eq!(volume.journal.disputes(), [""; 0]);
+    assert_eq!(shadow.write(CX, old, 0, b"x"), Err(Errno::EROFS));
+    assert_eq!(shadow.unlink(CX, snapshot, name("a")), Err(Errno::EROFS));
+    assert_eq!(shadow.getattr(CX, gone), Err(Errno::ESTALE));
+    assert_eq!(shadow.link(CX, new, ROOT, name("c")), Err(Errno::EXDEV));
+    shadow.mknod(CX, fork, name("c"), FILE).unwrap();
+    shadow.write(CX, new, 0, &[2; 4096]).and(truncate(&*shadow, new, 4096)).unwrap();
+    drop(shadow);
+
+    let (fs, mut bytes) = (volume.wappafs(), [0; 8192]);
+    assert_eq!((fs.read(CX, old, 0, &mut bytes), bytes), (Ok(8192), [1; 8192]));
+    assert_eq!((fs.read(CX, new, 0, &mut bytes), bytes[4095]), (Ok(4096), 2));
+    drop(fs);
+    Volume::expect_clean(volume.mount());
+}

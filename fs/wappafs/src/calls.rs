@@ -5,14 +5,15 @@ use core::ops::{ControlFlow, RangeInclusive};
 use core::sync::atomic::Ordering::Relaxed;
 
 use wappa::{
-    Attr, Check, Checksum, Completion, Config, Context, DirEntry, Errno, Fact, Failure, Fallocate,
-    FileSystem, Format, Grow, Grown, Handle, Handover, Ino, Mapping, Mount, Name, NewInode,
-    Options, Rename, Report, Result, Scrubbed, SetAttr, Span, StatFs, SyncLevel, Takeover, Tune,
-    XattrMode, worker::Worker,
+    Attr, Check, Checksum, Completion, Config, Context, CopyOptions, Difference, DirEntry, Errno,
+    Fact, Failure, Fallocate, FileSystem, Format, Grow, Grown, Handle, Handover, Ino, Mapping,
+    Mount, Name, NewInode, OpenFlags, Options, Rename, Report, Result, Scrubbed, SetAttr, Span,
+    StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode, worker::Worker,
 };
 use wappa_store::{Need, Store, Transaction};
 
-use crate::format::SCHEMA;
+use crate::format::{SCHEMA, SubvolumeId};
+use crate::subvolumes::Contents;
 use crate::volume::Volume;
 
 const FS_IOC_GETFSLABEL: u32 = 0x8100_9431;
@@ -31,6 +32,13 @@ impl WappaFs {
             || Worker::spawn("wappa-sweeper", &volume.sweeper.bell, move || swept.sweep_step());
         Ok(WappaFs { _sweeper: mount.background.then(spawn).transpose()?, volume })
     }
+}
+
+/// Whether the changes are what a read causes.
+fn is_access(changes: &SetAttr) -> bool {
+    let mut others = *changes;
+    others.atime = None;
+    others == SetAttr::default()
 }
 
 impl FileSystem for WappaFs {
@@ -79,35 +87,57 @@ impl FileSystem for WappaFs {
     }
 
     fn lookup(&self, _: &Context, dir: Ino, name: Name) -> Result<Attr> {
-        self.volume.look_up(dir, name)
+        self.volume.reading(dir, || self.volume.look_up(dir, name))
     }
 
     fn parent(&self, _: &Context, ino: Ino) -> Result<Ino> {
-        Some(self.volume.inode(ino)?.parent).filter(|parent| parent.0 != 0).ok_or(Errno::ENOTDIR)
+        self.volume.reading(ino, || {
+            Some(self.volume.inode(ino)?.parent)
+                .filter(|parent| parent.0 != 0)
+                .ok_or(Errno::ENOTDIR)
+        })
     }
 
     fn forget(&self, cx: &Context, ino: Ino) {
+        let _change = self.volume.subvolumes.gate.read();
         self.volume.release_inode(cx, ino);
     }
 
+    /// A host may cache a write, so a snapshot has to refuse it here.
+    fn open(&self, _: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle> {
+        if SubvolumeId::of(ino).is_read_only() && flags.contains(OpenFlags::WRITE) {
+            return Err(Errno::EROFS);
+        }
+        self.volume.reading(ino, || Ok(Handle::default()))
+    }
+
     fn getattr(&self, _: &Context, ino: Ino) -> Result<Attr> {
-        let _lock = self.volume.locks.read(ino);
-        self.volume.attributes(&self.volume.inode(ino)?)
+        self.volume.reading(ino, || {
+            let _lock = self.volume.locks.read(ino);
+            self.volume.attributes(&self.volume.inode(ino)?)
+        })
     }
 
     fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
+        // Reading a snapshot must not fail for the sake of its access times.
+        if SubvolumeId::of(ino).is_read_only() && is_access(changes) {
+            return self.getattr(cx, ino);
+        }
+        let _change = self.volume.changing([ino])?;
         self.volume.change_attributes(cx, ino, changes)
     }
 
     fn readlink(&self, _: &Context, ino: Ino) -> Result<Vec<u8>> {
-        self.volume.link_target(ino)
+        self.volume.reading(ino, || self.volume.link_target(ino))
     }
 
     fn mknod(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
+        let _change = self.volume.changing([dir])?;
         self.volume.make(cx, dir, name, new, &[])
     }
 
     fn mkdir(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<Attr> {
+        let _change = self.volume.changing([dir])?;
         self.volume.make(cx, dir, name, new, &[])
     }
 
@@ -119,26 +149,32 @@ impl FileSystem for WappaFs {
         new: &NewInode,
         target: &[u8],
     ) -> Result<Attr> {
+        let _change = self.volume.changing([dir])?;
         self.volume.make(cx, dir, name, new, target)
     }
 
     fn tmpfile(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
+        let _change = self.volume.changing([dir])?;
         self.volume.make_nameless(cx, dir, new)
     }
 
     fn link(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
+        let _change = self.volume.changing([dir])?;
         self.volume.add_name(cx, ino, dir, name)
     }
 
     fn unlink(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
+        let _change = self.volume.changing([dir])?;
         self.volume.remove_name(cx, dir, name, false)
     }
 
     fn rmdir(&self, cx: &Context, dir: Ino, name: Name) -> Result<()> {
+        let _change = self.volume.changing([dir])?;
         self.volume.remove_name(cx, dir, name, true)
     }
 
     fn rename(&self, cx: &Context, rename: &Rename) -> Result<()> {
+        let _change = self.volume.changing([rename.from_dir, rename.to_dir])?;
         self.volume.move_name(cx, rename)
     }
 
@@ -150,7 +186,7 @@ impl FileSystem for WappaFs {
         position: u64,
         emit: &mut dyn FnMut(DirEntry) -> ControlFlow<()>,
     ) -> Result<()> {
-        self.volume.list(dir, position, emit)
+        self.volume.reading(dir, || self.volume.list(dir, position, emit))
     }
 
     fn sync(&self, cx: &Context, level: SyncLevel) -> Result<()> {
@@ -178,7 +214,7 @@ impl FileSystem for WappaFs {
     }
 
     fn getxattr(&self, _: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
-        self.volume.read_xattr(ino, name)
+        self.volume.reading(ino, || self.volume.read_xattr(ino, name))
     }
 
     fn setxattr(
@@ -189,14 +225,17 @@ impl FileSystem for WappaFs {
         value: &[u8],
         mode: XattrMode,
     ) -> Result<()> {
+        let _change = self.volume.changing([ino])?;
+        self.volume.charge(ino, (name.len() + value.len()) as u64, 1)?;
         self.volume.change_xattr(cx, ino, name, Some(value), mode)
     }
 
     fn listxattr(&self, _: &Context, ino: Ino) -> Result<Vec<u8>> {
-        self.volume.xattr_names(ino)
+        self.volume.reading(ino, || self.volume.xattr_names(ino))
     }
 
     fn removexattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<()> {
+        let _change = self.volume.changing([ino])?;
         self.volume.change_xattr(cx, ino, name, None, XattrMode::Replace)
     }
 
@@ -209,14 +248,17 @@ impl FileSystem for WappaFs {
     }
 
     fn fallocate(&self, cx: &Context, ino: Ino, span: Span, how: Fallocate) -> Result<()> {
+        let _change = self.volume.changing([ino])?;
         self.volume.change_space(cx, ino, span, how)
     }
 
     fn map(&self, _: &Context, ino: Ino, span: Span) -> Result<Mapping> {
-        self.volume.map_span(ino, span).map(|it| self.volume.with_flags(it))
+        self.volume
+            .reading(ino, || self.volume.map_span(ino, span).map(|it| self.volume.with_flags(it)))
     }
 
     fn reserve(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
+        let _change = self.volume.changing([ino])?;
         self.volume.reserve_span(cx, ino, span).map(|it| self.volume.with_flags(it))
     }
 
@@ -225,31 +267,79 @@ impl FileSystem for WappaFs {
     }
 
     fn allocate(&self, cx: &Context, ino: Ino, span: Span) -> Result<Mapping> {
+        let _change = self.volume.changing([ino])?;
         self.volume.allocate_span(cx, ino, span).map(|it| self.volume.with_flags(it))
     }
 
     fn written(&self, cx: &Context, ino: Ino, completion: &Completion) -> Result<()> {
+        let _change = self.volume.changing([ino])?;
         self.volume.complete(cx, ino, completion)
     }
 
     fn read(&self, _: &Context, ino: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {
-        self.volume.read_inline(ino, offset, buffer)
+        self.volume.reading(ino, || self.volume.read_inline(ino, offset, buffer))
     }
 
     fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {
+        let _change = self.volume.changing([ino])?;
         self.volume.store_inline(cx, ino, data)
     }
 
     fn checksums(&self, _: &Context, ino: Ino, offset: u64, out: &mut [Checksum]) -> Result<()> {
-        self.volume.read_checksums(ino, offset, out)
+        self.volume.reading(ino, || self.volume.read_checksums(ino, offset, out))
     }
 
     fn mismatch(&self, _: &Context, ino: Ino, offset: u64, found: Checksum) -> Result<()> {
-        self.volume.judge_mismatch(ino, offset, found)
+        self.volume.reading(ino, || self.volume.judge_mismatch(ino, offset, found))
     }
 
     fn overwrite(&self, cx: &Context, ino: Ino, span: Span) -> Result<()> {
+        let _change = self.volume.changing([ino])?;
         self.volume.begin_overwrite(cx, ino, span)
+    }
+
+    fn share_range(&self, cx: &Context, from: Ino, span: Span, to: Ino, offset: u64) -> Result<()> {
+        if span.len == 0 {
+            return self.volume.check_can_share();
+        }
+        let _change = self.volume.changing([to])?;
+        self.volume.reading(from, || self.volume.share_span(cx, from, span, to, offset))
+    }
+
+    fn make_subvolume(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<()> {
+        self.volume.add_subvolume(cx, dir, name, Contents::Empty(new))
+    }
+
+    fn copy_subvolume(
+        &self,
+        cx: &Context,
+        source: Ino,
+        dir: Ino,
+        name: Name,
+        how: &CopyOptions,
+    ) -> Result<()> {
+        self.volume.add_subvolume(cx, dir, name, Contents::CopyOf(source, how))
+    }
+
+    fn delete_subvolume(&self, cx: &Context, dir: Ino, name: Name, root: Ino) -> Result<()> {
+        self.volume.remove_subvolume(cx, dir, name, root)
+    }
+
+    fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {
+        self.volume.set_limit(cx, root, bytes)
+    }
+
+    fn next_subvolume(&self, _: &Context, dir: Ino, first: u64) -> Result<Option<Subvolume>> {
+        self.volume.find_subvolume(dir, first)
+    }
+
+    fn subvolume_usage(&self, _: &Context, ino: Ino) -> Result<u64> {
+        self.volume.reading(ino, || self.volume.used_bytes(SubvolumeId::of(ino)))
+    }
+
+    fn compare(&self, _: &Context, old: Ino, new: Ino, offset: u64) -> Result<Difference> {
+        let fs = &self.volume;
+        fs.reading(old, || fs.reading(new, || fs.difference(old, new, offset)))
     }
 
     fn scrub(&self, cx: &Context, position: u128) -> Result<Scrubbed> {

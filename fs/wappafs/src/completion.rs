@@ -53,11 +53,11 @@ impl Volume {
     ) -> Result<u64> {
         let (mut inode, ino) = (*stored, stored.attr.ino);
         let mut transaction = Transaction::new(Need::Upkeep);
-        let mut position = self.position(ino, blocks.start, *self.overwrite)?;
+        let mut position = self.write_position(ino, blocks.start)?;
         let (mut end, mut reserved) = (position.end(blocks.end.min(blocks.start + STEP_BLOCKS)), 0);
         let target = position.target().map(|extent| extent.within(0..end));
         let filled =
-            target.filter(|it| self.overwrite.can_use(*it) && it.backing != Backing::Written);
+            target.filter(|it| position.overwrite.can_use(*it) && it.backing != Backing::Written);
         if let Some(extent) = filled {
             if self.is_inline(&position)? {
                 self.cut_inline(&mut transaction, ino, 0)?;

@@ -8,7 +8,7 @@
 //!
 //! A block enters the durable tree, and the size grows over it, only when the host has written it.
 //! The store commits that only after the data, so a crash never exposes old contents.
-//! With `data=cow` an overwrite takes the same way as a write to a hole.
+//! With `data=cow`, or where blocks are shared, an overwrite takes the same way as a write to a hole.
 
 use core::ops::Range;
 
@@ -61,11 +61,19 @@ impl FileExtent {
 }
 
 impl Position {
-    /// The mapping of the whole durable extent at this position, if it holds data. A host that
-    /// keeps this mapping need not ask about the rest of the extent.
+    /// The mapping of the whole durable extent at this position, if it holds data that is
+    /// overwritten in place. A host that keeps this mapping need not ask about the rest of the extent.
     fn whole_extent(&self) -> Option<Mapping> {
         let extent = self.durable.at.filter(|extent| extent.backing == Backing::Written)?;
-        Some(mapping(extent.first..extent.end(), extent.for_reading()))
+        let is_uniform = self.overwrite == Overwrite::InPlace && self.sharing_end.is_none();
+        is_uniform.then(|| mapping(extent.first..extent.end(), extent.for_reading()))
+    }
+
+    /// A mapping of blocks from this position on.
+    fn mapping(&self, blocks: Range<u64>, extent: Extent) -> Mapping {
+        let mut mapping = mapping(blocks, extent);
+        mapping.shared = self.sharing_end.is_some() && self.overwrite == Overwrite::Elsewhere;
+        mapping
     }
 }
 
@@ -83,13 +91,14 @@ impl Volume {
         if self.is_excess(ino, blocks.start)? {
             return Ok(mapping(blocks, Extent::Hole));
         }
-        let position = self.position(ino, blocks.start, Overwrite::InPlace)?;
+        let mut position = self.position(ino, blocks.start, Overwrite::InPlace)?;
+        self.consider_sharing(&mut position)?;
         if let Some(whole) = position.whole_extent() {
             return Ok(whole);
         }
-        Ok(match position.target() {
+        Ok(match position.source().or(position.target()) {
             _ if self.is_inline(&position)? => mapping(0..1, Extent::Inline),
-            Some(extent) => mapping(extent.first..extent.end(), extent.for_reading()),
+            Some(extent) => position.mapping(extent.first..extent.end(), extent.for_reading()),
             None => mapping(blocks.start..position.end(blocks.end), Extent::Hole),
         })
     }
@@ -99,10 +108,8 @@ impl Volume {
         let blocks = writable(span)?;
         let _lock = self.locks.write(ino);
         self.clear_excess(cx, ino, blocks.end)?;
-        let position = self.position(ino, blocks.start, *self.overwrite)?;
-        if let Some(whole) =
-            position.whole_extent().filter(|_| *self.overwrite == Overwrite::InPlace)
-        {
+        let position = self.write_position(ino, blocks.start)?;
+        if let Some(whole) = position.whole_extent() {
             return Ok(whole);
         }
         let (target, present) = (position.target(), position.source().or(position.target()));
@@ -115,11 +122,11 @@ impl Volume {
             matches!(extent.backing, Backing::Reserved | Backing::PlacedAndReserved)
         };
         let is_provided_for = target
-            .is_some_and(|extent| *self.overwrite == Overwrite::InPlace || is_reserved(extent));
+            .is_some_and(|extent| position.overwrite == Overwrite::InPlace || is_reserved(extent));
         if is_provided_for {
-            return Ok(mapping(blocks.start..position.end(limit), backing));
+            return Ok(position.mapping(blocks.start..position.end(limit), backing));
         }
-        let mut mapping = mapping(
+        let mut mapping = position.mapping(
             blocks.start..blocks.start + self.reserve_at(cx, &position, blocks.end.min(limit))?,
             backing,
         );
@@ -133,7 +140,7 @@ impl Volume {
         let Range { start: mut block, end } = covered(span);
         let _lock = self.locks.write(ino);
         while block < end {
-            let position = self.position(ino, block, *self.overwrite)?;
+            let position = self.write_position(ino, block)?;
             if position.target().is_some_and(|extent| extent.backing == Backing::Reserved) {
                 self.drop_pending(cx, ino, block..position.end(end))?;
             }
@@ -147,13 +154,11 @@ impl Volume {
         let blocks = writable(span)?;
         let _lock = self.locks.write(ino);
         self.clear_excess(cx, ino, blocks.end)?;
-        let position = self.position(ino, blocks.start, *self.overwrite)?;
-        if let Some(whole) =
-            position.whole_extent().filter(|_| *self.overwrite == Overwrite::InPlace)
-        {
+        let position = self.write_position(ino, blocks.start)?;
+        if let Some(whole) = position.whole_extent() {
             return Ok(whole);
         }
-        let mut extent = self.place(cx, &position, blocks.end, *self.overwrite)?;
+        let mut extent = self.place(cx, &position, blocks.end)?;
         if let Some(whole) = position.durable.at.filter(|_| extent.backing == Backing::Unwritten) {
             extent = extent.within(0..self.lease(cx, ino, whole, blocks.clone())?);
             if self.has_checksums() {
@@ -163,7 +168,7 @@ impl Volume {
                 self.store.prepare_overwrite(names)?;
             }
         }
-        let mut mapping = mapping(extent.first..extent.end(), extent.for_writing());
+        let mut mapping = position.mapping(extent.first..extent.end(), extent.for_writing());
         let beneath = position
             .durable
             .at

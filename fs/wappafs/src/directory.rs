@@ -1,5 +1,6 @@
 //! Reading directories.
 
+use alloc::vec::Vec;
 use core::ops::ControlFlow::{self, Break, Continue};
 
 use wappa::{Attr, DirEntry, Errno, Ino, Name, Result};
@@ -7,6 +8,9 @@ use wappa_store::{Key, Tree};
 
 use crate::format::{Entry, Inode, damaged, keys_from, kind, malformed};
 use crate::volume::Volume;
+
+/// With one more name, a path still fits into an ioctl.
+const MAX_PATH_BYTES: usize = 3584;
 
 /// Where a name is in a directory, or would go.
 #[derive(Clone, Copy)]
@@ -82,6 +86,27 @@ impl Volume {
         let (key, entry) = self.find(dir, name)?.taken()?;
         let _lock = self.locks.read(entry.ino);
         self.attributes(&self.named(key, entry)?)
+    }
+
+    /// The way from `top` down to an inode, with a slash before each name, unless finding it takes
+    /// more than `most_entries`. Nothing is locked, so a rename may hide it.
+    #[cold]
+    pub(crate) fn path_of(&self, mut ino: Ino, top: Ino, most_entries: usize) -> Option<Vec<u8>> {
+        let (mut path, mut entries) = (Vec::new(), 0);
+        while ino != top {
+            let parent = self.inode(ino).ok()?.parent;
+            let name =
+                self.store.scan(Tree::Durable, keys_from(parent.0, kind::ENTRY, 0), |_, value| {
+                    entries += 1;
+                    match Entry::decode(value) {
+                        _ if entries > most_entries || path.len() > MAX_PATH_BYTES => Break(None),
+                        Some((entry, name)) if entry.ino == ino => Break(Some(name.to_vec())),
+                        _ => Continue(()),
+                    }
+                });
+            (path, ino) = ([b"/", &*name.ok()???, &path].concat(), parent);
+        }
+        Some(path)
     }
 
     pub(crate) fn check_empty(&self, dir: Ino) -> Result<()> {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use wappa::{Context, Ino, Result};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::format::{Backing, FileExtent, MAX_FILE_BLOCKS, damaged, keys_from, kind};
+use crate::format::{BLOCK_BYTES, Backing, FileExtent, MAX_FILE_BLOCKS, damaged, keys_from, kind};
 use crate::orphans::STEP_ITEMS;
 use crate::position::{Neighbours, Position, cut, pending_key, put_pending_blocks};
 use crate::volume::Volume;
@@ -52,7 +52,9 @@ impl Volume {
     #[inline(never)]
     pub(crate) fn position(&self, ino: Ino, block: u64, overwrite: Overwrite) -> Result<Position> {
         let (durable, scratch) = Default::default();
-        let mut position = Position { ino, block, durable, scratch, pending_blocks: 0 };
+        let (pending_blocks, sharing_end) = (0, None);
+        let mut position =
+            Position { ino, block, durable, scratch, pending_blocks, overwrite, sharing_end };
         if block < MAX_FILE_BLOCKS {
             self.find_neighbours(Tree::Durable, ino, block, &mut position.durable)?;
         }
@@ -63,6 +65,13 @@ impl Volume {
             self.find_neighbours(Tree::Scratch, ino, block, &mut position.scratch)?;
         }
         Ok(position)
+    }
+
+    /// The same for a write, which goes elsewhere if the block is shared.
+    #[inline]
+    pub(crate) fn write_position(&self, ino: Ino, block: u64) -> Result<Position> {
+        let mut position = self.position(ino, block, *self.overwrite)?;
+        self.consider_sharing(&mut position).map(|()| position)
     }
 
     /// Cuts `blocks` out of one step's worth of extents. Returns what went, and whether that is
@@ -115,8 +124,8 @@ impl Volume {
     /// Reserves for one more write at the position, up to `end` at most, and returns how many
     /// blocks.
     pub(crate) fn reserve_at(&self, cx: &Context, position: &Position, end: u64) -> Result<u64> {
-        let blocks =
-            self.store.reserve((position.end(end) - position.block).min(FileExtent::MAX_BLOCKS))?;
+        let wanted = (position.end(end) - position.block).min(FileExtent::MAX_BLOCKS);
+        let blocks = self.reserve_for(position, wanted)?;
         let new =
             position.scratch.at.map_or(FileExtent::reservation(position.block, blocks), |placed| {
                 FileExtent {
@@ -132,14 +141,8 @@ impl Volume {
     /// `end`, except that a reservation for a write in place is placed whole, to keep the file
     /// contiguous.
     #[inline(never)]
-    pub(crate) fn place(
-        &self,
-        cx: &Context,
-        position: &Position,
-        end: u64,
-        overwrite: Overwrite,
-    ) -> Result<FileExtent> {
-        let asked = position.end(end) - position.block;
+    pub(crate) fn place(&self, cx: &Context, position: &Position, end: u64) -> Result<FileExtent> {
+        let (asked, overwrite) = (position.end(end) - position.block, position.overwrite);
         // Blocks that are reserved just for this call, and the most to place.
         let (borrowed, wanted) = match position.target() {
             Some(extent) if overwrite.can_use(extent) => return Ok(extent),
@@ -147,7 +150,7 @@ impl Volume {
                 (0, if overwrite == Overwrite::InPlace { extent.blocks() } else { asked })
             }
             _ => {
-                let borrowed = self.store.reserve(asked.min(MAX_RUN_BLOCKS))?;
+                let borrowed = self.reserve_for(position, asked.min(MAX_RUN_BLOCKS))?;
                 (borrowed, borrowed)
             }
         };
@@ -158,6 +161,15 @@ impl Volume {
         });
         self.store.unreserve(borrowed.saturating_sub(placed.map_or(0, FileExtent::blocks)));
         placed
+    }
+
+    /// Reserves up to `wanted` blocks. Those that replace others do not count towards a limit.
+    #[inline]
+    fn reserve_for(&self, position: &Position, mut wanted: u64) -> Result<u64> {
+        if position.target().is_none() {
+            wanted = self.charge(position.ino, BLOCK_BYTES, wanted)?;
+        }
+        self.store.reserve(wanted)
     }
 
     fn put_pending(&self, cx: &Context, position: &Position, new: FileExtent) -> Result<()> {

@@ -56,6 +56,9 @@ impl Volume {
         if has_block || inode.attr.size > data.len() as u64 {
             return Ok(false);
         }
+        if data.len() as u64 > inode.attr.size && reservation.is_none() {
+            self.charge(ino, data.len() as u64 - inode.attr.size, 1)?;
+        }
         let mut transaction = Transaction::new(Need::Growth);
         transaction.reserve(Tree::Durable, data.len() + 128);
         inode.attr.size = data.len() as u64;

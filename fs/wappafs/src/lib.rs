@@ -34,6 +34,8 @@ mod preallocated;
 mod private;
 mod resize;
 mod scrub;
+mod sharing;
+mod subvolumes;
 mod sweeper;
 mod volume;
 mod xattrs;

@@ -6,9 +6,14 @@ use wappa::{Attr, Context, Errno, FileType, Ino, Name, NewInode, Rename, RenameM
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::directory::EntrySlot;
-use crate::format::{Entry, Inode, MAX_LINKS, MAX_TARGET_BYTES, damaged, kind, orphan_key};
+use crate::format::{
+    Entry, Inode, MAX_LINKS, MAX_TARGET_BYTES, SubvolumeId, damaged, kind, orphan_key,
+};
 use crate::inodes::put_chunks;
 use crate::volume::Volume;
+
+/// What an inode and a name take at most, towards a subvolume's limit.
+const NEW_FILE_BYTES: u64 = 384;
 
 impl Inode {
     pub fn entry(&self) -> Entry {
@@ -24,6 +29,13 @@ impl Inode {
         };
         Ok(())
     }
+}
+
+/// An inode's number ties it to its subvolume, so only the root of one can move between others.
+#[inline]
+fn check_move(entry: Entry, from: Ino, to: Ino) -> Result<()> {
+    let [own, from, to] = [entry.ino, from, to].map(SubvolumeId::of);
+    if from == to || own != from { Ok(()) } else { Err(Errno::EXDEV) }
 }
 
 impl Volume {
@@ -71,6 +83,9 @@ impl Volume {
 
     pub(crate) fn add_name(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {
         let key = self.find(dir, name)?.vacant()?;
+        if SubvolumeId::of(ino) != SubvolumeId::of(dir) {
+            return Err(Errno::EXDEV);
+        }
         let _locks = self.locks.write_all([dir, ino]);
         // A first name takes the inode off the orphan list, so its truncation must be finished
         // first.
@@ -121,6 +136,10 @@ impl Volume {
         if other == Some(moved) {
             return Ok(());
         }
+        check_move(moved, rename.from_dir, rename.to_dir)?;
+        if let Some(other) = other.filter(|_| rename.mode == RenameMode::Exchange) {
+            check_move(other, rename.to_dir, rename.from_dir)?;
+        }
         let is_longer =
             other.is_none() && rename.to.as_bytes().len() > rename.from.as_bytes().len();
         let need = match rename.whiteout {
@@ -130,7 +149,7 @@ impl Volume {
         };
         let mut transaction = Transaction::new(need);
         let mut left_behind = match &rename.whiteout {
-            Some(new) => Some(self.new_whiteout(cx, &mut transaction, new)?),
+            Some(new) => Some(self.new_whiteout(cx, &mut transaction, rename.from_dir, new)?),
             None => None,
         };
 
@@ -171,7 +190,20 @@ impl Volume {
         dir: Ino,
         new: &NewInode,
     ) -> Result<Inode> {
-        let (ino, generation) = self.new_number(cx)?;
+        self.charge(dir, NEW_FILE_BYTES, 1)?;
+        self.new_inode_in(cx, transaction, SubvolumeId::of(dir), dir, new)
+    }
+
+    #[inline]
+    pub(crate) fn new_inode_in(
+        &self,
+        cx: &Context,
+        transaction: &mut Transaction,
+        subvolume: SubvolumeId,
+        dir: Ino,
+        new: &NewInode,
+    ) -> Result<Inode> {
+        let (ino, generation) = self.new_number(cx, subvolume)?;
         let mut inode = Inode::new(new.attr(ino, cx.now()), dir);
         inode.attr.generation = generation;
         if !new.xattrs.is_empty() {
@@ -185,12 +217,13 @@ impl Volume {
         &self,
         cx: &Context,
         transaction: &mut Transaction,
+        dir: Ino,
         new: &NewInode,
     ) -> Result<Entry> {
         if matches!(new.mode.file_type(), FileType::Directory | FileType::Symlink) {
             return Err(Errno::EINVAL);
         }
-        let inode = self.new_inode(cx, transaction, Ino::ROOT, new)?;
+        let inode = self.new_inode(cx, transaction, dir, new)?;
         inode.put(transaction);
         Ok(inode.entry())
     }

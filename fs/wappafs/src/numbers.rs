@@ -4,21 +4,25 @@
 //! are spread over shards, and each shard takes a batch of numbers that it has checked to be
 //! unused, so that threads do not contend for one leaf. The search wraps around at 32 bits, and
 //! goes beyond that only if it finds no gap for a long stretch.
+//!
+//! All subvolumes draw their local numbers from that one search, so a file that is new in a fork
+//! does not look like a copy of one that is new in its source.
 
 use alloc::boxed::Box;
 use core::ops::{ControlFlow, Range};
 
 use wappa::guard::GuardedMutex;
-use wappa::{Context, Errno, Ino, Result};
+use wappa::{Context, Errno, Ino, Result, Subvolume};
 use wappa_store::{Key, Need, Store, Transaction, Tree};
 
-use crate::format::{Inode, MAX_INO, NEXT_INO_KEY, orphan_key};
+use crate::format::{Inode, NEXT_INO_KEY, SubvolumeId, orphan_key};
 use crate::volume::Volume;
 
 const FIRST_INO: u64 = Ino::ROOT.0 + 1;
 const SHARDS: usize = 8;
 const BATCH: u64 = 512;
 const LAP_END: u64 = 1 << 32;
+const LOCAL_END: u64 = 1 << Subvolume::LOCAL_BITS;
 /// How many used numbers in a row are stepped over before the low ones count as exhausted.
 const MAX_PROBES: u32 = 1 << 16;
 
@@ -54,7 +58,7 @@ impl Numbers {
         let next = hint
             .ok()
             .flatten()
-            .filter(|hint| (FIRST_INO..MAX_INO / 2).contains(hint))
+            .filter(|hint| (FIRST_INO..LOCAL_END / 2).contains(hint))
             .unwrap_or(FIRST_INO);
         Numbers::from((next, cx.random() as u32))
     }
@@ -77,15 +81,21 @@ impl From<(u64, u32)> for Numbers {
 }
 
 impl Volume {
-    /// An unused inode number, and a generation for it.
-    pub(crate) fn new_number(&self, cx: &Context) -> Result<(Ino, u32)> {
+    /// An unused inode number in a subvolume, and a generation for it.
+    pub(crate) fn new_number(&self, cx: &Context, subvolume: SubvolumeId) -> Result<(Ino, u32)> {
         let shard = wappa::sync::lane() % SHARDS;
-        let (proposed, generation) = {
+        let (proposed, generation) = loop {
             let mut batch = self.numbers.shards[shard].0.lock();
             if batch.numbers.is_empty() {
                 *batch = self.find_batch(cx, shard)?;
             }
-            (batch.numbers.next().ok_or(Errno::ENOSPC)?, batch.generation)
+            let ino = subvolume.ino(Ino(batch.numbers.next().ok_or(Errno::ENOSPC)?));
+            // A batch is only known to be unused in the top subvolume.
+            if subvolume.is_top()
+                || self.store.get(Tree::Durable, Inode::key(ino), |_| ())?.is_none()
+            {
+                break (ino.0, batch.generation);
+            }
         };
         let ino = cx.fresh(proposed);
         if ino != proposed {
@@ -107,7 +117,7 @@ impl Volume {
                 (search.next, search.generation) = (FIRST_INO, search.generation.wrapping_add(1));
             }
             let first = search.next;
-            let mut end = (first + BATCH).min(if first < LAP_END { LAP_END } else { MAX_INO });
+            let mut end = (first + BATCH).min(if first < LAP_END { LAP_END } else { LOCAL_END });
             if first == end {
                 return Err(Errno::ENOSPC);
             }

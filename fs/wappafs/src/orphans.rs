@@ -13,7 +13,9 @@ use core::sync::atomic::Ordering::Relaxed;
 use wappa::{Context, Errno, Ino, Result, log};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::format::{BLOCK_BYTES, Backing, Inode, MAX_INO, keys_from, kind, malformed, orphan_key};
+use crate::format::{
+    BLOCK_BYTES, Backing, Inode, MAX_INO, SubvolumeId, keys_from, kind, malformed, orphan_key,
+};
 use crate::volume::Volume;
 
 /// How many items one step removes.
@@ -34,8 +36,11 @@ impl Volume {
         let release = || {
             self.drop_leases(cx, ino, 0..u64::MAX)?;
             self.drop_pending(cx, ino, 0..u64::MAX)?;
-            if self.store.check_writable().is_err() || self.delete_inode(cx, ino)? {
+            if self.store.check_writable().is_err() || !self.is_in_live_subvolume(ino)? {
                 return Ok(());
+            }
+            if self.delete_inode(cx, ino)? {
+                return self.drop_if_empty(cx, SubvolumeId::of(ino));
             }
             if self.is_orphan(ino)? { self.finish_truncation(cx, ino) } else { Ok(()) }
         };
@@ -50,8 +55,10 @@ impl Volume {
         let (mut next, mut is_done) = (Ino(0), true);
         while let Ok(Some(ino)) = self.first_orphan(next).inspect_err(|_| is_done = false) {
             let finish = || {
-                if delete && self.delete_inode(cx, ino)? {
+                if !self.is_in_live_subvolume(ino)? {
                     Ok(())
+                } else if delete && self.delete_inode(cx, ino)? {
+                    self.drop_if_empty(cx, SubvolumeId::of(ino))
                 } else {
                     self.finish_truncation(cx, ino)
                 }

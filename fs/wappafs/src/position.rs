@@ -7,6 +7,7 @@ use core::ops::Range;
 use wappa::Ino;
 use wappa_store::{Key, Transaction, Tree};
 
+use crate::extents::Overwrite;
 use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, kind};
 
 /// One tree's extents around a block.
@@ -43,6 +44,10 @@ pub(crate) struct Position {
     pub scratch: Neighbours,
     /// How many blocks the whole file has pending.
     pub pending_blocks: u64,
+    /// What a write there does.
+    pub overwrite: Overwrite,
+    /// Where the durable extent becomes shared or stops being so, if it has any such part.
+    pub sharing_end: Option<u64>,
 }
 
 impl Position {
@@ -52,6 +57,7 @@ impl Position {
             (Some(extent), _) => extent.end(),
             (None, after) => after.map_or(u64::MAX, |extent| extent.first),
         };
+        let limit = limit.min(self.sharing_end.unwrap_or(u64::MAX));
         limit.min(change(&self.durable)).min(change(&self.scratch))
     }
 

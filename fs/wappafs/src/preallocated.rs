@@ -128,7 +128,8 @@ impl Volume {
 
     /// Whether any file has a lease.
     pub(crate) fn has_leases(&self) -> Result<bool> {
-        let keys = Key::new(leases_of(Ino(0)).0, 0, 0)..=Key::MAX;
+        let keys =
+            Key::new(leases_of(Ino(0)).0, 0, 0)..=Key::new(leases_of(Ino(MAX_INO)).0, u8::MAX, 0);
         Ok(self.store.scan(Tree::Scratch, keys, |_, _| Break(()))?.is_some())
     }
 

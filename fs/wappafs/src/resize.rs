@@ -113,6 +113,7 @@ impl Volume {
             return Ok(());
         }
         self.drop_leases(cx, ino, blocks.clone())?;
+        self.replace_shared(cx, inode, blocks.clone())?;
         let (had_inline, mut had_data) = (blocks.start == 0 && self.inline_bytes(ino)? > 0, false);
         if had_inline {
             let mut transaction = Transaction::new(Need::Upkeep);
@@ -136,8 +137,39 @@ impl Volume {
         outcome
     }
 
+    /// Puts unwritten blocks of the file's own in the place of the shared ones in `blocks`.
     #[inline(never)]
-    fn punch(&self, cx: &Context, inode: &mut Inode, blocks: Range<u64>) -> Result<()> {
+    fn replace_shared(
+        &self,
+        cx: &Context,
+        inode: &mut Inode,
+        mut blocks: Range<u64>,
+    ) -> Result<()> {
+        let ino = inode.attr.ino;
+        while !blocks.is_empty() && self.store.has_shared()? {
+            let mut position = self.position(ino, blocks.start, Overwrite::InPlace)?;
+            self.consider_sharing(&mut position)?;
+            let mut end = position.end(blocks.end);
+            if position.overwrite == Overwrite::Elsewhere {
+                let placed = self.place(cx, &position, end)?;
+                end = placed.end().min(end).min(blocks.start + Transaction::MAX_SHARED_BLOCKS);
+                let unwritten = FileExtent { backing: Backing::Unwritten, ..placed.within(0..end) };
+                let mut transaction = Transaction::new(Need::Rearrangement);
+                self.cut_checksums(&mut transaction, ino, blocks.start..end)?;
+                self.write_position(ino, blocks.start)?.put_durable(
+                    &mut transaction,
+                    inode,
+                    unwritten,
+                );
+                self.apply(cx, &mut transaction)?;
+            }
+            blocks.start = end;
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    pub(crate) fn punch(&self, cx: &Context, inode: &mut Inode, blocks: Range<u64>) -> Result<()> {
         self.drop_leases(cx, inode.attr.ino, blocks.clone())?;
         loop {
             let mut transaction = Transaction::new(Need::Upkeep);
@@ -170,8 +202,7 @@ impl Volume {
                 blocks.start = position.end(blocks.end);
                 continue;
             }
-            let extent =
-                self.place(cx, &position, blocks.end, Overwrite::InPlace)?.within(blocks.clone());
+            let extent = self.place(cx, &position, blocks.end)?.within(blocks.clone());
             if extent.backing.is_placed() {
                 position = self.position(ino, blocks.start, Overwrite::InPlace)?;
             }
@@ -194,7 +225,7 @@ impl Volume {
 
     /// Releases one step's worth of the extents in `blocks`, puts the inode, and returns whether
     /// that was all of them.
-    fn release_some(
+    pub(crate) fn release_some(
         &self,
         transaction: &mut Transaction,
         inode: &mut Inode,

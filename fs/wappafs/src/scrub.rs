@@ -1,13 +1,13 @@
 //! Reading file data in order to check it.
 
-use alloc::{format, string::String, vec, vec::Vec};
+use alloc::{format, string::String, vec};
 use core::ops::ControlFlow::{Break, Continue};
 use core::ops::Range;
 
 use wappa::{Checksum, Context, Errno, Ino, Result, Scrubbed, Span};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::format::{BLOCK_BYTES, Backing, Checksums, Entry, MAX_INO, Region, keys_from, kind};
+use crate::format::{BLOCK_BYTES, Backing, Checksums, MAX_INO, Region, SubvolumeId, kind};
 use crate::volume::Volume;
 
 /// How much is read at a time: the largest allocation that cannot fail in the kernel. It divides
@@ -32,6 +32,9 @@ impl Volume {
             let has_room = found.damaged.len() + READ_BLOCKS as usize <= Scrubbed::MAX_DAMAGED;
             let Some(from) = next.filter(|_| has_room) else { break };
             next = match self.next_extent(from)? {
+                Some(key) if !self.is_in_live_subvolume(Ino(key.object()))? => {
+                    Some(SubvolumeId::of(Ino(key.object())).next_key())
+                }
                 Some(key) if key.kind() == kind::EXTENT => {
                     let ino = Ino(key.object());
                     let is_begun = (from.object(), from.kind()) == (ino.0, kind::EXTENT);
@@ -145,28 +148,9 @@ impl Volume {
     /// A file, for a message: its path in the volume if that is easy to find, and its number.
     #[cold]
     pub(crate) fn describe_file(&self, ino: Ino) -> String {
-        match self.path_of(ino) {
+        match self.path_of(ino, Ino::ROOT, NAME_SEARCH_ENTRIES) {
             Some(path) => format!("{:?} (inode {})", String::from_utf8_lossy(&path), ino.0),
             None => format!("inode {}", ino.0),
         }
-    }
-
-    /// Nothing is locked, so a rename may hide the path.
-    fn path_of(&self, mut ino: Ino) -> Option<Vec<u8>> {
-        let (mut path, mut entries) = (Vec::new(), 0);
-        while ino != Ino::ROOT {
-            let parent = self.inode(ino).ok()?.parent;
-            let name =
-                self.store.scan(Tree::Durable, keys_from(parent.0, kind::ENTRY, 0), |_, value| {
-                    entries += 1;
-                    match Entry::decode(value) {
-                        _ if entries > NAME_SEARCH_ENTRIES || path.len() > 4096 => Break(None),
-                        Some((entry, name)) if entry.ino == ino => Break(Some(name.to_vec())),
-                        _ => Continue(()),
-                    }
-                });
-            (path, ino) = ([b"/", &*name.ok()???, &path].concat(), parent);
-        }
-        Some(path)
     }
 }

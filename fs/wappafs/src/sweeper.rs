@@ -1,14 +1,14 @@
 //! The sweeper, which removes the intents of [overwrites](crate::overwrites) that are over, and
-//! computes the checksums of doubtful regions again.
+//! computes the checksums of doubtful regions again. It also erases deleted subvolumes.
 
 use core::mem;
-use core::ops::ControlFlow::Break;
+use core::ops::{ControlFlow::Break, RangeInclusive};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use core::time::Duration;
 
 use wappa::sync::{Mutex, MutexGuard};
 use wappa::worker::Bell;
-use wappa::{Caller, Context, Instant, Result};
+use wappa::{Caller, Context, Ino, Instant, Result};
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::data::touched;
@@ -68,10 +68,16 @@ impl Sweeper {
 impl Volume {
     /// The worker's step: deals with one region, and returns how long the worker may sleep.
     pub(crate) fn sweep_step(&self) -> Option<Duration> {
+        // Whoever adds a subvolume goes first, since all changes wait meanwhile.
+        drop(self.subvolumes.gate.read());
         let mut progress = self.sweeper.lock();
         if self.sweeper.is_paused() || !self.has_checksums() || self.store.check_writable().is_err()
         {
             return None;
+        }
+        // After a failure the subvolume stays dead, and the next deletion or mount tries again.
+        if self.erase_step(&Context::current(Caller::default())) == Ok(true) {
+            return Some(Duration::ZERO);
         }
         let from = progress.next.take();
         let region = self.next_intent(from.unwrap_or(*Region::KEYS.start())).ok().flatten();
@@ -104,6 +110,23 @@ impl Volume {
             from = after(region);
         }
         Ok(())
+    }
+
+    /// Ends the doubt about the regions of these files, so that their checksums can be copied. The
+    /// caller holds the sweeper's lock.
+    pub(crate) fn resolve_doubts(&self, cx: &Context, inos: RangeInclusive<Ino>) -> Result<()> {
+        let mut from = Region::of(*inos.start(), 0).0;
+        while let Some(region) = self.next_intent(from)?.filter(|it| inos.contains(&it.ino())) {
+            if self.is_doubtful(region)? {
+                self.sweep_region(cx, region, Sweep::Idle)?;
+            }
+            from = after(region);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_intents(&self, ino: Ino) -> Result<bool> {
+        Ok(self.next_intent(Region::of(ino, 0).0)?.is_some_and(|region| region.ino() == ino))
     }
 
     fn next_intent(&self, from: Key) -> Result<Option<Region>> {

@@ -20,6 +20,7 @@ use crate::format::{
 use crate::locks::InodeLocks;
 use crate::numbers::Numbers;
 use crate::overwrites::Intents;
+use crate::subvolumes::Subvolumes;
 use crate::sweeper::{Sweep, Sweeper};
 
 const DEFAULT_COMMIT_SECONDS: u32 = 5;
@@ -39,13 +40,14 @@ pub(crate) struct Volume {
     pub(crate) has_resumed: Guarded<bool>,
     /// Whether a truncation may be unfinished. If not, the data path need not look for orphans.
     pub(crate) may_have_excess: Flag,
-    /// Whether the volume's version has checksums and inline data.
+    /// Whether the volume's version has checksums, and all that came with them.
     pub(crate) has_checksums: Flag,
     /// Whether the host can serve such a volume.
     host_has_checksums: bool,
     pub(crate) checksum_errors: AtomicU64,
     pub(crate) intents: Intents,
     pub(crate) sweeper: Sweeper,
+    pub(crate) subvolumes: Subvolumes,
 }
 
 fn commit_interval(options: &Options) -> Result<Option<Duration>, Failure> {
@@ -111,6 +113,7 @@ impl Volume {
         fs.configure(cx, mount.read_only, &mount.options)?;
         if !mount.background {
             fs.sweep_intents(cx, Sweep::Idle)?;
+            fs.erase_soon(cx);
         }
         Ok(fs)
     }
@@ -160,6 +163,7 @@ impl Volume {
             checksum_errors: 0.into(),
             intents: Intents::new(),
             sweeper: Sweeper::default(),
+            subvolumes: Subvolumes::new(mount),
         })
     }
 

@@ -144,3 +144,31 @@ fn upgrades_between_power_cuts() {
         rig.test(8);
     });
 }
+
+#[test]
+fn shared_blocks_between_power_cuts_and_upgrades() {
+    both_ways(|rig| {
+        (rig.shares_blocks, rig.power_cuts, rig.upgrades) = (true, true, true);
+        rig.test(16);
+        rig.options = "data=cow".into();
+        rig.test(4);
+    });
+}
+
+#[test]
+fn shared_blocks_on_a_full_disk_that_fails() {
+    both_ways(|rig| {
+        (rig.shares_blocks, rig.disk_bytes, rig.fills) = (true, SMALLEST_DISK_BYTES, true);
+        rig.test(12);
+        rig.failures = true;
+        rig.test(8);
+    });
+}
+
+#[test]
+fn shared_blocks_with_threads() {
+    both_ways(|rig| {
+        (rig.shares_blocks, rig.background, rig.power_cuts) = (true, true, true);
+        rig.test_threads(3, 4);
+    });
+}

@@ -6,11 +6,11 @@ use core::ops::{Range, RangeInclusive};
 use wappa::{FileType, Ino, Name};
 use wappa_store::{Audit, Key, Tree};
 
-use super::{Finding, Remedy, links::Links};
+use super::{Finding, Remedy, links::Links, subvolumes::Subvolumes};
 use crate::format::{
     BLOCK_BYTES, Backing, CHUNK_BYTES, Checksums, Entry, FIRST_PRIVATE_KEY, FileExtent, Inode,
-    MAX_FILE_BLOCKS, MAX_INO, NEXT_INO_KEY, NameHasher, Region, XattrHead, inline_key, kind,
-    orphan_key,
+    MAX_FILE_BLOCKS, MAX_INO, NEXT_INO_KEY, NEXT_SUBVOLUME_KEY, NameHasher, Region, SubvolumeId,
+    XattrHead, inline_key, kind, orphan_key,
 };
 use crate::inodes::chunk_key;
 
@@ -54,12 +54,13 @@ pub(super) struct Items<'a> {
     /// The first key of the last bucket, and the names in it.
     bucket: (Option<Key>, Vec<Vec<u8>>),
     links: Links,
+    subvolumes: Subvolumes,
     findings: Vec<Finding>,
 }
 
 impl<'a> Items<'a> {
     pub fn new(hasher: &'a NameHasher, has_checksums: bool) -> Items<'a> {
-        let (orphans, bucket, links, findings) = Default::default();
+        let (orphans, bucket, links, subvolumes, findings) = Default::default();
         Items {
             hasher,
             has_checksums,
@@ -68,6 +69,7 @@ impl<'a> Items<'a> {
             missing_inode: 0,
             bucket,
             links,
+            subvolumes,
             findings,
         }
     }
@@ -85,7 +87,16 @@ impl<'a> Items<'a> {
             audit.uses(key, extent.run);
         }
         let verdict = match (key.object(), key.kind()) {
-            _ if key == NEXT_INO_KEY => require(value.len() == size_of::<u64>(), "is malformed"),
+            _ if key == NEXT_INO_KEY || key == NEXT_SUBVOLUME_KEY => {
+                require(value.len() == size_of::<u64>(), "is malformed")
+            }
+            (0, kind::SUBVOLUME | kind::DEAD_SUBVOLUME) if self.has_checksums => {
+                require(self.subvolumes.note_item(key, value), "is malformed")
+            }
+            // What is left of these is only waiting to be erased.
+            (object @ 1..=MAX_INO, _) if self.subvolumes.is_dead(Ino(object)) => {
+                require(key.kind() != kind::EXTENT || extent.is_some(), "is malformed")
+            }
             (0, kind::ORPHAN) => {
                 self.orphans.push((Ino(key.index()), false));
                 require(value.is_empty(), "is malformed")
@@ -107,8 +118,14 @@ impl<'a> Items<'a> {
 
     pub fn finish(mut self) -> (Vec<Finding>, Links) {
         self.end_inode();
-        for (ino, _) in core::mem::take(&mut self.orphans).into_iter().filter(|(_, seen)| !seen) {
-            self.find(orphan_key(ino), "lists an orphan that is missing", Remedy::Drop);
+        for (ino, is_seen) in core::mem::take(&mut self.orphans) {
+            if !is_seen && !self.subvolumes.is_dead(ino) {
+                self.find(orphan_key(ino), "lists an orphan that is missing", Remedy::Drop);
+            }
+        }
+        // Another remedy may bring a root back.
+        if self.findings.is_empty() {
+            self.findings = self.subvolumes.check();
         }
         (self.findings, self.links)
     }
@@ -128,7 +145,9 @@ impl<'a> Items<'a> {
         if inode.attr.nlink == 0 && !is_orphan {
             self.find(Inode::key(ino), "has no links but is not an orphan", Remedy::Orphan);
         }
+        require(self.has_checksums || SubvolumeId::of(ino).is_top(), "has too high a number")?;
         self.links.note_inode(&inode);
+        self.subvolumes.note_inode(&inode);
         self.current = Some(Current {
             inode,
             is_orphan,
@@ -248,6 +267,7 @@ impl<'a> Items<'a> {
                 require(attr.nlink > 0, "is in a removed directory")?;
                 let (entry, name) = Entry::decode(value).ok_or("is malformed")?;
                 let name = Name::new(name).map_err(|_| "has an impossible name")?;
+                require(self.subvolumes.may_name(attr.ino, entry), "leads into another subvolume")?;
                 self.hashed_name(key, Entry::bucket(self.hasher, attr.ino, name), name.as_bytes())?;
                 self.links.note_entry(key, entry);
                 Ok(())

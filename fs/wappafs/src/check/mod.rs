@@ -14,6 +14,7 @@ mod data;
 mod items;
 mod links;
 mod remedy;
+mod subvolumes;
 
 use alloc::{format, string::String, vec::Vec};
 use core::fmt;

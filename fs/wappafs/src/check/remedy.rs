@@ -7,7 +7,7 @@ use wappa_store::{Key, Need, Transaction, Tree};
 
 use super::Finding;
 use crate::directory::EntrySlot;
-use crate::format::{BLOCK_BYTES, Entry, Inode, XattrHead, kind, orphan_key};
+use crate::format::{BLOCK_BYTES, Entry, Inode, Record, SubvolumeId, XattrHead, kind, orphan_key};
 use crate::volume::Volume;
 
 const LOST_AND_FOUND: &str = "lost+found";
@@ -31,12 +31,18 @@ pub(super) enum Remedy {
     Grow(u64),
     Relink(u32),
     Reparent(Ino),
+    /// Records the subvolume anew, with this root or else an empty one.
+    Register(Option<Ino>),
 }
 
 /// `name`, `name.1`, `name.2` and so on.
 fn variants(name: &str) -> impl Iterator<Item = String> {
     (0..MAX_VARIANTS)
         .map(move |number| if number == 0 { name.into() } else { format!("{name}.{number}") })
+}
+
+fn private_directory() -> NewInode {
+    NewInode::new(Mode::new(FileType::Directory, 0o700), 0, 0)
 }
 
 impl Volume {
@@ -62,6 +68,9 @@ impl Volume {
             Remedy::Reparent(parent) => change(&|inode| inode.parent = parent)?,
             Remedy::Drop => self.drop_item(&mut transaction, finding.key)?,
             Remedy::Reconnect => self.reconnect(cx, &mut transaction, ino)?,
+            Remedy::Register(root) => {
+                self.register(cx, &mut transaction, SubvolumeId(finding.key.index()), root)?
+            }
             Remedy::Orphan => {
                 transaction.put(Tree::Durable, orphan_key(ino), &[]);
                 "the next mount deletes it".into()
@@ -71,7 +80,9 @@ impl Volume {
                     file_type,
                     if file_type == FileType::Directory { 0o700 } else { 0o600 },
                 );
-                Inode::new(NewInode::new(mode, 0, 0).attr(ino, cx.now()), Ino::ROOT)
+                // Only a subvolume's root has its parent outside.
+                let parent = self.root_for(ino)?;
+                Inode::new(NewInode::new(mode, 0, 0).attr(ino, cx.now()), parent)
                     .put(&mut transaction);
                 "its owner, mode, times and exact size are lost".into()
             }
@@ -98,7 +109,8 @@ impl Volume {
     }
 
     fn reconnect(&self, cx: &Context, transaction: &mut Transaction, ino: Ino) -> Result<String> {
-        let (dir, dir_name) = self.lost_and_found(cx)?;
+        let root = self.root_for(ino)?;
+        let (dir, dir_name) = self.lost_and_found(cx, root)?;
         let mut inode = self.inode(ino)?;
         for name in variants(&format!("#{}", ino.0)) {
             let checked = Name::new(name.as_bytes())?;
@@ -109,26 +121,60 @@ impl Volume {
                 if inode.attr.mode.is_dir() {
                     self.change_dir(cx, transaction, dir, 1)?;
                 }
-                return Ok(format!("it is now /{dir_name}/{name}"));
+                return Ok(match SubvolumeId::of(root) {
+                    subvolume if subvolume.is_top() => format!("it is now /{dir_name}/{name}"),
+                    subvolume => {
+                        format!("it is now {dir_name}/{name} in subvolume {}", subvolume.0)
+                    }
+                });
             }
         }
         Err(Errno::EEXIST)
     }
 
-    fn lost_and_found(&self, cx: &Context) -> Result<(Ino, String)> {
+    fn register(
+        &self,
+        cx: &Context,
+        transaction: &mut Transaction,
+        id: SubvolumeId,
+        root: Option<Ino>,
+    ) -> Result<String> {
+        let (root, outcome) = match root {
+            Some(root) => (root, "its identity and its limit are lost"),
+            None => {
+                let inode =
+                    self.new_inode_in(cx, transaction, id, Ino::ROOT, &private_directory())?;
+                inode.put(transaction);
+                (inode.attr.ino, "it has a new one")
+            }
+        };
+        Record::new(cx, root).put(transaction);
+        Ok(outcome.into())
+    }
+
+    /// The root below which an inode with no name gets one.
+    fn root_for(&self, ino: Ino) -> Result<Ino> {
+        let root = self.record(SubvolumeId::of(ino))?.map(|record| record.root);
+        Ok(root.filter(|&root| root != ino).unwrap_or(Ino::ROOT))
+    }
+
+    fn lost_and_found(&self, cx: &Context, root: Ino) -> Result<(Ino, String)> {
         for name in variants(LOST_AND_FOUND) {
             let checked = Name::new(name.as_bytes())?;
-            match self.find(Ino::ROOT, checked)? {
-                EntrySlot::Taken(_, entry) if entry.is_dir() => return Ok((entry.ino, name)),
+            match self.find(root, checked)? {
+                EntrySlot::Taken(_, entry)
+                    if entry.is_dir() && SubvolumeId::of(entry.ino) == SubvolumeId::of(root) =>
+                {
+                    return Ok((entry.ino, name));
+                }
                 EntrySlot::Vacant(key) => {
-                    let (mut transaction, new) = (
-                        Transaction::new(Need::Removal),
-                        NewInode::new(Mode::new(FileType::Directory, 0o700), 0, 0),
-                    );
-                    let inode = self.new_inode(cx, &mut transaction, Ino::ROOT, &new)?;
+                    let (mut transaction, id) =
+                        (Transaction::new(Need::Removal), SubvolumeId::of(root));
+                    let inode =
+                        self.new_inode_in(cx, &mut transaction, id, root, &private_directory())?;
                     inode.put(&mut transaction);
                     inode.entry().put(&mut transaction, key, checked);
-                    self.change_dir(cx, &mut transaction, Ino::ROOT, 1)?;
+                    self.change_dir(cx, &mut transaction, root, 1)?;
                     self.store.apply(cx, &transaction)?;
                     return Ok((inode.attr.ino, name));
                 }

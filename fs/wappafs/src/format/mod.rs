@@ -6,12 +6,14 @@ mod checksums;
 mod entry;
 mod extent;
 mod inode;
+mod subvolume;
 mod xattr;
 
 pub(crate) use checksums::{Checksums, Region};
 pub(crate) use entry::Entry;
 pub(crate) use extent::{Backing, FileExtent};
 pub(crate) use inode::{Inode, MAX_LINKS};
+pub(crate) use subvolume::{Record, SubvolumeId};
 pub(crate) use xattr::XattrHead;
 
 use core::fmt;
@@ -22,13 +24,15 @@ use wappa::guard::Guarded;
 use wappa::{Errno, Ino, log};
 use wappa_store::{Key, Schema, Transaction};
 
-/// The first version with checksums and inline data. A volume of version 1 has no such items.
+/// The first version with checksums, inline data, shared blocks and subvolumes. A volume of
+/// version 1 has no such items.
 pub(crate) const CHECKSUMS_VERSION: u32 = 2;
 pub(crate) const SCHEMA: Schema = schema(CHECKSUMS_VERSION);
 
 pub(crate) const fn schema(version: u32) -> Schema {
     let mut schema = Schema::new("wappafs", version);
     schema.store_version = version;
+    schema.shares_object = Some(3 * (MAX_INO + 1));
     schema
 }
 
@@ -41,12 +45,17 @@ pub(crate) const MAX_TARGET_BYTES: u64 = 4095;
 /// What is longer than this is cut into chunks, under consecutive keys.
 pub(crate) const CHUNK_BYTES: usize = Transaction::MAX_VALUE_BYTES;
 
-/// The kinds of item. The first two belong to object zero, and the others to an inode.
+/// The kinds of item. The first four belong to object zero, and the others to an inode.
 pub(crate) mod kind {
-    /// Where to look for unused inode numbers. It is only a hint, and may be missing.
+    /// Where to look for unused numbers, of inodes and of subvolumes. These are only hints, and may
+    /// be missing.
     pub const NEXT_INO: u8 = 0;
     /// An inode with no name, or with extents past its end. The index is its number.
     pub const ORPHAN: u8 = 1;
+    /// A subvolume that exists. The index is its number.
+    pub const SUBVOLUME: u8 = 2;
+    /// One whose items are to be erased, since it was deleted or is not finished.
+    pub const DEAD_SUBVOLUME: u8 = 3;
     pub const INODE: u8 = 16;
     /// In the scratch tree only: how many blocks the file's extents there add up to.
     pub const PENDING: u8 = 17;
@@ -61,6 +70,7 @@ pub(crate) mod kind {
 }
 
 pub(crate) const NEXT_INO_KEY: Key = Key::new(0, kind::NEXT_INO, 0);
+pub(crate) const NEXT_SUBVOLUME_KEY: Key = Key::new(0, kind::NEXT_INO, 1);
 /// The keys from here on are the layers' private storage.
 pub(crate) const FIRST_PRIVATE_KEY: Key = Key::from_bits(3 << 126);
 
@@ -98,6 +108,7 @@ impl fmt::Display for ItemName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let (key, object, index) = (self.0, self.0.object(), self.0.index());
         match key.kind() {
+            kind::SUBVOLUME if object == 0 => write!(f, "subvolume {index}"),
             _ if object == 0 => write!(f, "item {key:?}"),
             kind::INODE if index == 0 => write!(f, "inode {object}"),
             kind::ENTRY => write!(f, "entry {index} of directory {object}"),

@@ -9,3 +9,4 @@ mod fuzz;
 mod limits;
 mod repair;
 mod rig;
+mod subvolumes;

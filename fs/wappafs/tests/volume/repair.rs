@@ -173,10 +173,10 @@ fn wrong_counts_are_corrected() {
 }
 
 #[test]
-fn of_two_files_that_share_a_block_the_second_loses_it() {
+fn two_files_that_have_one_block_come_to_share_it() {
     let image = sample(10, false);
     let [first, second] = ["d0/f1", "d0/f4"].map(|path| Key::new(ino_of(&image, path), EXTENT, 1));
     let disk = with_items(&image, |items| drop(items.insert(second, items[&first].clone())));
     let found = repaired(&disk, "shares some of 1 blocks");
-    assert_eq!(["/d0/f1", "/d0/f4"].map(|path| &found[path].1[5000..]), [b"0 1", &[0; 3]]);
+    assert_eq!(["/d0/f1", "/d0/f4"].map(|path| &found[path].1[5000..]), [b"0 1"; 2]);
 }

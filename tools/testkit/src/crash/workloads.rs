@@ -176,6 +176,17 @@ fn changes() -> Vec<Operation> {
     outer.into_iter().chain(inner.map(|step| operation(INNER, FULL_DIR, &[step]))).collect()
 }
 
+/// The second overwrites blocks whose other owner has only just gone.
+fn shares() -> Vec<Operation> {
+    let share = Step::Share(OUTER, Span::new(0, OUTER_BYTES), INNER, 0);
+    let (sync, write) =
+        (Step::Sync(SyncLevel::Durable), Step::Write(INNER, Span::new(0, 4096), Writing::Direct));
+    vec![
+        operation(INNER, FULL_DIR, &[share]),
+        operation(INNER, FULL_DIR, &[write, share, sync, Step::Truncate(OUTER, 0), write]),
+    ]
+}
+
 pub struct Catalogue {
     /// Each operation with each way to sync it.
     parts: Vec<Vec<Step>>,
@@ -183,7 +194,7 @@ pub struct Catalogue {
 
 impl Catalogue {
     pub fn new() -> Catalogue {
-        let operations = [creations(), removals(), renames(), changes()];
+        let operations = [creations(), removals(), renames(), changes(), shares()];
         Catalogue { parts: operations.iter().flatten().flat_map(Operation::variants).collect() }
     }
 

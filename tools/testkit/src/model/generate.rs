@@ -31,6 +31,7 @@ pub struct Generator {
     power_cuts: bool,
     upgrades: bool,
     upgrades_format: bool,
+    shares_blocks: bool,
     shadows: bool,
     failures: bool,
 }
@@ -52,6 +53,7 @@ impl Generator {
             fills,
             power_cuts,
             upgrades_format: rig.upgrades_format,
+            shares_blocks: rig.shares_blocks,
             upgrades: rig.upgrades,
             shadows: rig.shadow().is_some(),
             failures: rig.failures,
@@ -170,6 +172,14 @@ impl Generator {
         let (id, span, keep_size) = (file.id, self.span(file), self.rng.bool());
         let wide = if self.rng.bool() { span } else { Span::new(0, 1 << 62) };
         self.focus = id;
+        if self.shares_blocks && self.rng.u8(..6) == 0 {
+            let to = self.node(tree, is_file);
+            let whole = (Span::new(0, file.data.size().min(300_000)), 0);
+            let part = (span, self.span(to).offset);
+            let (span, offset) = self.one_of([whole, part, part]);
+            self.focus = self.one_of([id, to.id]);
+            return Step::Share(id, span, to.id, offset);
+        }
         match self.rng.u32(..100) {
             0..30 => Step::Write(id, span, Writing::Cached),
             30..34 => Step::Write(id, span, Writing::Short),

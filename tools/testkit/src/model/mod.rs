@@ -76,6 +76,8 @@ pub struct Rig {
     pub format: Option<u32>,
     /// Whether the steps convert the volume to the newest format.
     pub upgrades_format: bool,
+    /// Whether the steps have files share blocks.
+    pub shares_blocks: bool,
     /// Whether the file system may start workers, with which a run no longer repeats exactly.
     pub background: bool,
     /// The default is the mover.
@@ -108,6 +110,7 @@ impl Rig {
             options: String::new(),
             format: None,
             upgrades_format: false,
+            shares_blocks: false,
             background: false,
             driving: Driving::Mover,
             steps: 300,

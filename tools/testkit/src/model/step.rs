@@ -135,4 +135,7 @@ pub enum Step {
     UpgradeFormat,
     /// Checks all file data, of which none may be damaged.
     Scrub,
+    /// Shares or copies the whole blocks in a span of one file to an offset in another, if the file
+    /// system can.
+    Share(Id, Span, Id, u64),
 }

@@ -119,6 +119,39 @@ impl Host<'_> {
         Ok(())
     }
 
+    pub(super) fn share(&mut self, from: Ino, span: Span, to: Ino, offset: u64) -> Verdict {
+        let floor = |bytes: u64| bytes - bytes % u64::from(self.volume.config.block_bytes);
+        let (start, offset) = (floor(span.offset), floor(offset));
+        let rest = self.size(from).saturating_sub(start);
+        let reaches_both_ends = span.len >= rest && offset.saturating_add(rest) >= self.size(to);
+        let span =
+            Span::new(start, if reaches_both_ends { rest } else { floor(span.len.min(rest)) });
+        let target = Span::new(offset, span.len);
+        let overlaps = from == to && start < target.end() && offset < span.end();
+        if span.len == 0 || overlaps || self.permitted(target) != target {
+            return Ok(());
+        }
+        let outcome = if self.volume.is_mapped() {
+            self.clean(from, EVERYTHING).and(self.clean(to, EVERYTHING))?;
+            if !self.clear_tail(to, offset)? {
+                return Ok(());
+            }
+            self.call_once::<()>(&Op::ShareRange { from, span, to, offset })
+                .map(|it| it.map(|()| span.len))
+        } else {
+            self.call_once::<u64>(&Op::CopyFileRange { from, span, to, offset })
+        };
+        let copied = match outcome {
+            Err(Errno::EOPNOTSUPP | Errno::ENOSYS) => return Ok(()),
+            Err(Errno::ENOSPC) if self.volume.rig.fills => None,
+            outcome => outcome.map_err(|errno| format!("sharing {span:?} has failed: {errno}"))?,
+        };
+        let data = self.model.tree.data(from).read(Span::new(start, copied.unwrap_or(span.len)));
+        self.conclude(to, copied.is_some(), offset + data.len() as u64, |it| {
+            it.write(offset, &data)
+        })
+    }
+
     pub(super) fn fill(&mut self, ino: Ino, spare_blocks: u64) -> Verdict {
         let block_bytes = u64::from(self.volume.config.block_bytes);
         let mut offset = self.size(ino).saturating_add((self.model.now.0 as u64 % 64) << 26);

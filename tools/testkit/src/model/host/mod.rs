@@ -102,6 +102,9 @@ impl Host<'_> {
             Step::Fallocate(id, span, how) => {
                 self.on_file(id, |h, ino| h.fallocate(ino, span, how))
             }
+            Step::Share(from, span, to, offset) => self.on_file(from, |host, from| {
+                host.on_file(to, |host, to| host.share(from, span, to, offset))
+            }),
             Step::Fill(id, spare) => self.on_file(id, |host, ino| host.fill(ino, spare)),
             Step::WriteBack(id, span) => self.on_file(id, |host, ino| host.write_back(ino, span)),
             Step::FailWriteBack(id, span) => {

@@ -113,7 +113,7 @@ impl Host<'_> {
     }
 
     /// Zeroes the device past the end of a file that is to grow to `size`. False means `ENOSPC`.
-    fn clear_tail(&mut self, ino: Ino, size: u64) -> Verdict<bool> {
+    pub(super) fn clear_tail(&mut self, ino: Ino, size: u64) -> Verdict<bool> {
         let (end, block_bytes) = (self.size(ino), self.block_bytes());
         if size <= end || end.is_multiple_of(block_bytes) {
             return Ok(true);

@@ -1,0 +1,270 @@
+//! Subvolumes.
+//!
+//! The high bits of an inode's number are its subvolume's, so a subvolume's items are one range of
+//! keys. A copy has items of its own, and shares the data.
+//!
+//! ```text
+//!          add                      add                   remove                  sweeper
+//! unused ───────► dead, being built ───────► recorded ───────────► dead, waiting ─────────► unused
+//! ```
+//!
+//! So one transaction makes a whole subvolume appear or vanish, and a crash leaves at most a dead one.
+
+mod compare;
+mod copy;
+mod erase;
+mod limits;
+
+use alloc::sync::Arc;
+use core::ops::ControlFlow::Break;
+use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use wappa::guard::Flag;
+use wappa::sync::{ReadGuard, ShardedLock};
+use wappa::{
+    Context, CopyOptions, Errno, Ino, Invalidate, Mount, Name, NewInode, Result, Subvolume,
+};
+use wappa_store::{Need, Transaction, Tree};
+
+use self::limits::Estimates;
+use crate::format::{Inode, NEXT_SUBVOLUME_KEY, Record, SubvolumeId, keys_from, kind, malformed};
+use crate::volume::Volume;
+
+pub(crate) struct Subvolumes {
+    /// Every change holds it for reading, before all other locks. Whoever adds or removes a
+    /// subvolume holds it for writing.
+    pub gate: ShardedLock,
+    /// Counts the removals, by which a reader tells that it has to look again.
+    removals: AtomicU64,
+    estimates: Estimates,
+    has_worker: Flag,
+    invalidate: Arc<dyn Invalidate>,
+}
+
+impl Subvolumes {
+    pub fn new(mount: &Mount) -> Subvolumes {
+        let (gate, removals, estimates) = Default::default();
+        let (has_worker, invalidate) = (Flag::new(mount.background), mount.invalidate.clone());
+        Subvolumes { gate, removals, estimates, has_worker, invalidate }
+    }
+
+    fn announce(&self, dir: Ino, name: Name) {
+        self.invalidate.entry(dir, name);
+        self.invalidate.inode(dir);
+    }
+}
+
+/// What a new subvolume starts with.
+#[derive(Clone, Copy)]
+pub(crate) enum Contents<'a> {
+    Empty(&'a NewInode),
+    CopyOf(Ino, &'a CopyOptions),
+}
+
+impl Volume {
+    /// Admits a call that changes these inodes.
+    #[inline]
+    pub(crate) fn changing<const N: usize>(&self, inos: [Ino; N]) -> Result<ReadGuard<'_, ()>> {
+        let guard = self.subvolumes.gate.read();
+        inos.into_iter().try_for_each(|ino| self.check_changeable(ino)).map(|()| guard)
+    }
+
+    /// Makes a call that reads an inode. It does not wait for the gate, so the inode's subvolume may
+    /// be erased meanwhile.
+    #[inline]
+    pub(crate) fn reading<T>(&self, ino: Ino, read: impl FnOnce() -> Result<T>) -> Result<T> {
+        let removals = self.subvolumes.removals.load(SeqCst);
+        self.check_live(ino)?;
+        let outcome = read();
+        if self.subvolumes.removals.load(SeqCst) != removals {
+            self.check_live(ino)?;
+        }
+        outcome
+    }
+
+    #[inline]
+    pub(crate) fn is_in_live_subvolume(&self, ino: Ino) -> Result<bool> {
+        let id = SubvolumeId::of(ino);
+        Ok(id.is_top() || self.record(id)?.is_some())
+    }
+
+    #[inline(never)]
+    pub(crate) fn record(&self, id: SubvolumeId) -> Result<Option<Record>> {
+        let key = id.record_key();
+        let found = self.store.get(Tree::Durable, key, |value| Record::decode(key, value))?;
+        found.map(|record| record.ok_or_else(|| malformed(key))).transpose()
+    }
+
+    /// Serves `make_subvolume` and `copy_subvolume`.
+    #[inline(never)]
+    pub(crate) fn add_subvolume(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        name: Name,
+        contents: Contents,
+    ) -> Result<()> {
+        self.check_can_share()?;
+        let outcome = {
+            let (_gate, _sweeper) = (self.subvolumes.gate.write(), self.sweeper.lock());
+            self.build_and_name(cx, dir, name, contents)
+        };
+        outcome.inspect_err(|_| self.erase_soon(cx))?;
+        self.subvolumes.announce(dir, name);
+        self.store.sync()
+    }
+
+    /// Serves `delete_subvolume`.
+    #[inline(never)]
+    pub(crate) fn remove_subvolume(
+        &self,
+        cx: &Context,
+        dir: Ino,
+        name: Name,
+        root: Ino,
+    ) -> Result<()> {
+        {
+            let _gate = self.subvolumes.gate.write();
+            self.check_changeable(dir)?;
+            let (key, entry) = self.find(dir, name)?.taken()?;
+            if entry.ino != root {
+                return Err(Errno::EAGAIN);
+            }
+            let id = SubvolumeId::of(root);
+            if id == SubvolumeId::of(dir) {
+                return Err(Errno::EINVAL);
+            }
+            self.check_holds_none(id)?;
+            let mut transaction = Transaction::new(Need::Removal);
+            transaction.delete(Tree::Durable, key);
+            transaction.delete(Tree::Durable, id.record_key());
+            transaction.put(Tree::Durable, id.dead_key(), &[]);
+            let (_sweeper, _lock) = (self.sweeper.lock(), self.locks.write(dir));
+            self.change_dir(cx, &mut transaction, dir, -1)?;
+            self.apply(cx, &mut transaction)?;
+            self.subvolumes.removals.fetch_add(1, SeqCst);
+            self.subvolumes.estimates.forget(id);
+        }
+        self.subvolumes.announce(dir, name);
+        self.erase_soon(cx);
+        Ok(())
+    }
+
+    /// Serves `next_subvolume`.
+    #[inline(never)]
+    pub(crate) fn find_subvolume(&self, dir: Ino, mut first: u64) -> Result<Option<Subvolume>> {
+        self.check_can_share()?;
+        if (dir, first) == (Ino::ROOT, 0) {
+            let (uuid, created) = (self.store.uuid(), self.inode(dir)?.attr.btime);
+            return Ok(Some(describe(Record { root: dir, limit_bytes: 0, created, uuid }, &[])));
+        }
+        while let Some(record) = self.next_record(first)? {
+            if let Some(path) = self.path_of(record.root, dir, usize::MAX) {
+                return Ok(Some(describe(record, path.get(1..).unwrap_or_default())));
+            }
+            first = SubvolumeId::of(record.root).0 + 1;
+        }
+        Ok(None)
+    }
+
+    /// Removes the record of a subvolume whose last inode has just been deleted.
+    #[inline]
+    pub(crate) fn drop_if_empty(&self, cx: &Context, id: SubvolumeId) -> Result<()> {
+        if id.is_top() || self.store.scan(Tree::Durable, id.keys(), |_, _| Break(()))?.is_some() {
+            return Ok(());
+        }
+        let mut transaction = Transaction::new(Need::Removal);
+        transaction.delete(Tree::Durable, id.record_key());
+        self.subvolumes.estimates.forget(id);
+        self.store.apply(cx, &transaction)
+    }
+
+    #[inline]
+    fn check_live(&self, ino: Ino) -> Result<()> {
+        if self.is_in_live_subvolume(ino)? { Ok(()) } else { Err(Errno::ESTALE) }
+    }
+
+    #[inline]
+    fn check_changeable(&self, ino: Ino) -> Result<()> {
+        self.check_live(ino)?;
+        if SubvolumeId::of(ino).is_read_only() { Err(Errno::EROFS) } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn build_and_name(&self, cx: &Context, dir: Ino, name: Name, contents: Contents) -> Result<()> {
+        self.check_changeable(dir)?;
+        self.directory(dir)?;
+        let key = self.find(dir, name)?.vacant()?;
+        let id = self
+            .begin_subvolume(cx, matches!(contents, Contents::CopyOf(_, how) if how.read_only))?;
+        let mut transaction = Transaction::new(Need::Growth);
+        let (root, uuid) = match contents {
+            Contents::Empty(new) => (self.new_inode_in(cx, &mut transaction, id, dir, new)?, None),
+            Contents::CopyOf(source, how) => {
+                self.check_live(source)?;
+                (Inode { parent: dir, ..self.copy_tree(cx, source, id)? }, how.uuid)
+            }
+        };
+        root.put(&mut transaction);
+        root.entry().put(&mut transaction, key, name);
+        let record = Record::new(cx, root.attr.ino);
+        Record { uuid: uuid.unwrap_or(record.uuid), ..record }.put(&mut transaction);
+        transaction.delete(Tree::Durable, id.dead_key());
+        // The checksums that were copied may be of overwrites that are not durable yet.
+        transaction.after_data();
+        let _lock = self.locks.write(dir);
+        self.change_dir(cx, &mut transaction, dir, 1)?;
+        self.apply(cx, &mut transaction)
+    }
+
+    /// Takes an unused number, for a subvolume that counts as dead until it is named. Numbers go
+    /// round, since a host may still have inodes of one that was deleted lately.
+    #[inline(never)]
+    fn begin_subvolume(&self, cx: &Context, read_only: bool) -> Result<SubvolumeId> {
+        const NUMBERS: u64 = SubvolumeId::READ_ONLY;
+        let read = |value: &[u8]| value.try_into().map_or(0, u64::from_le_bytes);
+        let hint = self.store.get(Tree::Durable, NEXT_SUBVOLUME_KEY, read)?.unwrap_or(0) % NUMBERS;
+        for number in (hint.max(1)..NUMBERS).chain(1..hint) {
+            let id = SubvolumeId(if read_only { number | NUMBERS } else { number });
+            let is_dead = self.store.get(Tree::Durable, id.dead_key(), |_| ())?.is_some();
+            if !is_dead && self.record(id)?.is_none() {
+                let mut transaction = Transaction::new(Need::Growth);
+                transaction.put(Tree::Durable, NEXT_SUBVOLUME_KEY, &(number + 1).to_le_bytes());
+                transaction.put(Tree::Durable, id.dead_key(), &[]);
+                return self.store.apply(cx, &transaction).map(|()| id);
+            }
+        }
+        Err(Errno::ENOSPC)
+    }
+
+    fn next_record(&self, first: u64) -> Result<Option<Record>> {
+        let keys = keys_from(0, kind::SUBVOLUME, first);
+        let found = self
+            .store
+            .scan(Tree::Durable, keys, |key, value| Break(Record::decode(key, value).ok_or(key)))?;
+        found.transpose().map_err(malformed)
+    }
+
+    #[inline(never)]
+    fn check_holds_none(&self, id: SubvolumeId) -> Result<()> {
+        let mut first = 0;
+        while let Some(Record { root, .. }) = self.next_record(first)? {
+            match self.inode(root) {
+                Ok(root) if root.attr.nlink > 0 && SubvolumeId::of(root.parent) == id => {
+                    return Err(Errno::ENOTEMPTY);
+                }
+                Ok(_) | Err(Errno::ESTALE) => first = SubvolumeId::of(root).0 + 1,
+                Err(errno) => return Err(errno),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn describe(record: Record, path: &[u8]) -> Subvolume {
+    let (id, mut it) = (SubvolumeId::of(record.root), Subvolume::default());
+    (it.number, it.path, it.read_only) = (id.0, path.to_vec(), id.is_read_only());
+    (it.uuid, it.created) = (record.uuid, record.created);
+    it.limit_bytes = Some(record.limit_bytes).filter(|&bytes| bytes > 0);
+    it
+}
