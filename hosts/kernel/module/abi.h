@@ -93,7 +93,8 @@
 	SAMPLED(CHECKSUMS, "checksums") /* wappa_transfer, whose length counts wappa_checksums */ \
 	OWN(MISMATCH) /* wappa_range: the block, and the length and the CRC that it has */ \
 	SAMPLED(OVERWRITE, "overwrite") /* wappa_range */ \
-	SAMPLED(WRITE_INLINE, "write_inline") /* wappa_transfer; returns whether it is kept */
+	SAMPLED(WRITE_INLINE, "write_inline") /* wappa_transfer; returns whether it is kept */ \
+	TIMED(SHARE_RANGE, "share_range") /* wappa_copy */
 
 #define WAPPA_ENUMERATOR(op, ...) WAPPA_##op,
 enum wappa_op { WAPPA_CALLS(WAPPA_ENUMERATOR, WAPPA_ENUMERATOR, WAPPA_ENUMERATOR) WAPPA_OPS };
@@ -145,7 +146,7 @@ enum { WAPPA_XATTR_EITHER, WAPPA_XATTR_CREATE, WAPPA_XATTR_REPLACE };
 enum { WAPPA_LOCK_READ, WAPPA_LOCK_WRITE, WAPPA_LOCK_NONE };
 enum { WAPPA_FALLOC_KEEP_SIZE = 1, WAPPA_FALLOC_PUNCH = 2, WAPPA_FALLOC_ZERO = 4 };
 enum { WAPPA_HOLE, WAPPA_DELAYED, WAPPA_UNWRITTEN, WAPPA_DATA, WAPPA_INLINE };
-enum { WAPPA_EXTENT_FRESH = 1, WAPPA_EXTENT_CHECKSUMS = 2 };
+enum { WAPPA_EXTENT_FRESH = 1, WAPPA_EXTENT_CHECKSUMS = 2, WAPPA_EXTENT_SHARED = 4 };
 enum { WAPPA_MAX_INLINE_BYTES = 960 };
 enum { WAPPA_IO_READ, WAPPA_IO_WRITE, WAPPA_IO_WRITE_THROUGH };
 enum { WAPPA_LOG_ERROR, WAPPA_LOG_WARNING, WAPPA_LOG_INFO };

@@ -4,6 +4,7 @@
 #include <linux/blkdev.h>
 #include <linux/filelock.h>
 #include <linux/mm.h>
+#include <linux/pipe_fs_i.h>
 #include <linux/poll.h>
 #include <linux/splice.h>
 
@@ -173,6 +174,28 @@ static ssize_t wappa_splice_read(struct file *file, loff_t *pos, struct pipe_ino
 	return check_current(file_inode(file)) ?: filemap_splice_read(file, pos, pipe, len, flags);
 }
 
+/*
+ * The VFS holds off freezes for the whole call. A snapshot freezes, and may be taken by the very
+ * program that is to fill the pipe. So this lets go while it waits for data.
+ */
+static ssize_t wappa_splice_write(struct pipe_inode_info *pipe, struct file *file, loff_t *pos,
+				  size_t len, unsigned int flags)
+{
+	for (;;) {
+		ssize_t result = iter_file_splice_write(pipe, file, pos, len, flags | SPLICE_F_NONBLOCK);
+
+		if (result != -EAGAIN || (flags & SPLICE_F_NONBLOCK))
+			return result;
+		file_end_write(file);
+		result = wait_event_interruptible(pipe->rd_wait,
+						  READ_ONCE(pipe->head) != READ_ONCE(pipe->tail) ||
+						  !READ_ONCE(pipe->writers));
+		file_start_write(file);
+		if (result)
+			return result;
+	}
+}
+
 /* A direct write that has to go through the cache still ends on the device, and leaves no copy. */
 static ssize_t write_through_cache(struct kiocb *iocb, struct iov_iter *from)
 {
@@ -311,8 +334,13 @@ static ssize_t wappa_copy_file_range(struct file *in, loff_t pos_in, struct file
 	copied = check_current(from) ?: check_current(to);
 	if (copied)
 		return copied;
+	if (wappa_is_mapped(to)) {
+		copied = wappa_remap_file_range(in, pos_in, out, pos_out,
+						min_t(size_t, len, MAX_RW_COUNT), REMAP_FILE_CAN_SHORTEN);
+		return copied > 0 ? copied : splice_copy_file_range(in, pos_in, out, pos_out, len);
+	}
 	/* An empty copy tells whether the file system has the call, before anything is written back. */
-	if (wappa_is_mapped(to) || wappa_call(to, WAPPA_COPY_FILE_RANGE, &copy))
+	if (wappa_call(to, WAPPA_COPY_FILE_RANGE, &copy))
 		return splice_copy_file_range(in, pos_in, out, pos_out, len);
 
 	copy.len = min_t(size_t, len, MAX_RW_COUNT);
@@ -346,8 +374,9 @@ static ssize_t wappa_copy_file_range(struct file *in, loff_t pos_in, struct file
 	.write_iter = wappa_write_iter, \
 	.iopoll = iocb_bio_iopoll, \
 	.splice_read = wappa_splice_read, \
-	.splice_write = iter_file_splice_write, \
+	.splice_write = wappa_splice_write, \
 	.copy_file_range = wappa_copy_file_range, \
+	.remap_file_range = wappa_remap_file_range, \
 	.mmap = wappa_mmap, \
 	.get_unmapped_area = thp_get_unmapped_area, \
 	.fsync = wappa_fsync, \

@@ -125,7 +125,10 @@ static long maintain(struct file *file, unsigned int command, void __user *arg)
 
 	if (result)
 		return result;
-	result = command == WAPPA_IOC_TUNE ? tune(file, arg) : forward(file, command, arg);
+	if (command == WAPPA_IOC_CHANGE_SUBVOLUME)
+		result = wappa_change_subvolume(file, arg);
+	else
+		result = command == WAPPA_IOC_TUNE ? tune(file, arg) : forward(file, command, arg);
 	mutex_unlock(lock);
 	return result;
 }
@@ -141,6 +144,7 @@ long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 		return wappa_upgrade(inode->i_sb, (struct wappa_upgrade __user *)arg);
 	case WAPPA_IOC_TUNE:
 	case WAPPA_IOC_SCRUB:
+	case WAPPA_IOC_CHANGE_SUBVOLUME:
 		return maintain(file, command, (void __user *)arg);
 	case FITRIM:
 		return trim(inode->i_sb, (struct fstrim_range __user *)arg);

@@ -10,6 +10,8 @@
  *   revocations  counts all but reserve and allocate, which leave earlier extents valid. It
  *                validates an extent that a write or a writeback is in the middle of using, and
  *                a cached extent of written data
+ *
+ * A change of subvolumes concerns any number of files, so a counter in the mount is added to both.
  */
 
 #include <linux/blkdev.h>
@@ -49,20 +51,26 @@ void wappa_revoke_mappings(struct inode *inode)
 	atomic_inc(&wappa_i(inode)->revocations);
 }
 
-bool wappa_iomap_valid(struct inode *inode, const struct iomap *iomap)
+static u32 read_counter(struct wappa_inode *wi, const atomic_t *counter)
 {
-	return iomap->validity_cookie == (u32)atomic_read(&wappa_i(inode)->revocations);
+	return atomic_read_acquire(counter) + atomic_read_acquire(&wappa_sb(wi->vfs.i_sb)->revocations);
 }
 
-/* Whether a cached extent can serve @op. An extent of written data serves all three. */
+bool wappa_iomap_valid(struct inode *inode, const struct iomap *iomap)
+{
+	return iomap->validity_cookie == read_counter(wappa_i(inode), &wappa_i(inode)->revocations);
+}
+
+/* Whether a cached extent can serve @op. Data that is not shared serves all three. */
 static bool can_serve(struct wappa_inode *wi, const struct wappa_cached_extent *cached,
 		      enum wappa_op op, u64 pos)
 {
-	if (pos - cached->extent.offset >= cached->extent.len)
+	if (pos - cached->extent.offset >= cached->extent.len ||
+	    ((cached->extent.flags & WAPPA_EXTENT_SHARED) && op != WAPPA_MAP))
 		return false;
 	if (cached->extent.kind == WAPPA_DATA)
-		return cached->revocations == atomic_read(&wi->revocations);
-	return cached->sequence == atomic_read(&wi->sequence) &&
+		return cached->revocations == read_counter(wi, &wi->revocations);
+	return cached->sequence == read_counter(wi, &wi->sequence) &&
 	       (cached->op == op || (cached->op == WAPPA_RESERVE && op == WAPPA_MAP));
 }
 
@@ -106,7 +114,7 @@ static bool find_cached(struct wappa_inode *wi, enum wappa_op op, u64 pos,
 		if (cached)
 			*extent = cached->extent;
 	} while (read_seqretry(&wi->last_lock, version));
-	extent->flags = 0;
+	extent->flags &= WAPPA_EXTENT_SHARED;
 	return cached;
 }
 
@@ -137,12 +145,13 @@ static bool is_sound(struct inode *inode, enum wappa_op op, u64 pos,
 static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct wappa_extent *extent)
 {
 	struct wappa_inode *wi = wappa_i(inode);
-	u32 revocations = atomic_read_acquire(&wi->revocations);
-	u32 sequence = atomic_read_acquire(&wi->sequence);
+	u32 revocations = read_counter(wi, &wi->revocations);
+	u32 sequence = read_counter(wi, &wi->sequence);
 	u64 start = round_down(pos, i_blocksize(inode));
 	u64 end = round_up(pos + len, i_blocksize(inode));
 	/* A hole may reach past any offset. */
 	u64 limit = round_down(MAX_LFS_FILESIZE, PAGE_SIZE);
+	bool moves;
 	int err;
 
 	*extent = (struct wappa_extent){ .offset = start, .len = end - start };
@@ -158,8 +167,9 @@ static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct w
 		return err;
 	if (unlikely((extent->flags & WAPPA_EXTENT_CHECKSUMS) && !wappa_has_checksums(inode)))
 		WRITE_ONCE(wappa_sb(inode->i_sb)->has_checksums, true);
+	moves = must_ask(inode, op) || (extent->flags & WAPPA_EXTENT_SHARED);
 	/* Only the requested range is reserved, unless the extent needs no reservation. */
-	if (op == WAPPA_RESERVE && (extent->kind != WAPPA_DATA || must_ask(inode, op)))
+	if (op == WAPPA_RESERVE && (extent->kind != WAPPA_DATA || moves))
 		limit = end;
 	extent->len = min(extent->len, limit - min(extent->offset, limit));
 	if (!is_sound(inode, op, pos, extent)) {
@@ -169,7 +179,7 @@ static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct w
 		return -EUCLEAN;
 	}
 	/* Under copy-on-write, the newly allocated blocks do not yet hold the file's data. */
-	if (op != WAPPA_ALLOCATE || !must_ask(inode, op))
+	if (op != WAPPA_ALLOCATE || !moves)
 		cache_extent(wi, &(struct wappa_cached_extent){ *extent, op, sequence, revocations });
 	return 0;
 }
@@ -189,17 +199,19 @@ int wappa_map(struct inode *inode, enum wappa_op op, loff_t pos, u64 len, unsign
 		[WAPPA_INLINE] = IOMAP_INLINE,
 	};
 	struct wappa_inode *wi = wappa_i(inode);
-	struct wappa_extent extent;
+	struct wappa_extent extent = {};
 
 	if (wappa_is_down(inode->i_sb))
 		return -EIO;
-	iomap->validity_cookie = (u32)atomic_read_acquire(&wi->revocations);
-	if (must_ask(inode, op) || !find_cached(wi, op, pos, &extent)) {
+	iomap->validity_cookie = read_counter(wi, &wi->revocations);
+	/* Whether a cached extent is still shared, only the file system knows. */
+	if (must_ask(inode, op) || !find_cached(wi, op, pos, &extent) ||
+	    ((flags & IOMAP_REPORT) && extent.flags)) {
 		int err = flags & IOMAP_NOWAIT ? -EAGAIN : ask(inode, op, pos, len, &extent);
 
 		if (err == -ENOSPC && (flags & (IOMAP_WRITE | IOMAP_FAULT)) == IOMAP_WRITE) {
 			wappa_make_room(inode->i_sb);
-			iomap->validity_cookie = (u32)atomic_read_acquire(&wi->revocations);
+			iomap->validity_cookie = read_counter(wi, &wi->revocations);
 			err = ask(inode, op, pos, len, &extent);
 		}
 		if (err)
@@ -213,6 +225,8 @@ int wappa_map(struct inode *inode, enum wappa_op op, loff_t pos, u64 len, unsign
 	iomap->type = types[extent.kind];
 	iomap->addr = has_address(&extent) ? extent.address : IOMAP_NULL_ADDR;
 	iomap->flags = (extent.flags & WAPPA_EXTENT_FRESH) && op == WAPPA_RESERVE ? IOMAP_F_FRESH : 0;
+	if ((flags & IOMAP_REPORT) && (extent.flags & WAPPA_EXTENT_SHARED))
+		iomap->flags |= IOMAP_F_SHARED;
 	iomap->bdev = inode->i_sb->s_bdev;
 	iomap->private = NULL;
 	if (extent.kind == WAPPA_INLINE && op == WAPPA_RESERVE) {

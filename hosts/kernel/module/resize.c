@@ -89,7 +89,7 @@ static int zero_stale_tail(struct inode *inode, loff_t end)
 	return err;
 }
 
-static int store_appends(struct inode *inode, loff_t end)
+int wappa_store_appends(struct inode *inode, loff_t end)
 {
 	loff_t stored = READ_ONCE(wappa_i(inode)->stored_size);
 
@@ -119,7 +119,7 @@ int wappa_prepare_growth(struct inode *inode)
 
 	zero_cached_tail(inode);
 	return (tail_end ? zero_stale_tail(inode, tail_end) : 0) ?:
-	       store_appends(inode, inode->i_size);
+	       wappa_store_appends(inode, inode->i_size);
 }
 
 static int store_size(struct inode *inode, struct wappa_changes *changes)
@@ -153,7 +153,7 @@ static int shrink(struct inode *inode, struct wappa_changes *changes)
 	int err;
 
 	/* A failure here is for fsync to report. */
-	store_appends(inode, size);
+	wappa_store_appends(inode, size);
 	guard(rwsem_write)(&wi->writeback_lock);
 	filemap_fdatawait_range_keep_errors(inode->i_mapping, size, LLONG_MAX);
 	ends_in_hole = size > READ_ONCE(wi->stored_size);

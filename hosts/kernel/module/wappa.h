@@ -38,6 +38,8 @@ struct wappa_upgrade {
 /* What `wappa tune` and `wappa scrub` send. The first returns 1 if the format has changed. */
 #define WAPPA_IOC_TUNE _IOWR(0xb9, 0x58, char[4096])
 #define WAPPA_IOC_SCRUB _IOWR(0xb9, 0x59, char[4096])
+/* What `wappa subvolume` sends for a change. */
+#define WAPPA_IOC_CHANGE_SUBVOLUME _IOW(0xb9, 0x5a, char[4096])
 
 /* The kinds of thread that pass the gate. Each stage can be closed separately. */
 enum wappa_stage {
@@ -98,7 +100,7 @@ struct wappa_mount {
 	struct super_block *sb;
 	struct wappa_instance *instance;	/* changes only while the gate is closed */
 	struct mutex control;		/* held while closing the gate */
-	struct mutex maintenance;	/* held while tuning or scrubbing */
+	struct mutex maintenance;	/* held while tuning, scrubbing or changing a subvolume */
 	unsigned long upgrades;
 	u64 last_pause_ns;
 	struct wappa_trace *trace;	/* if it is recorded */
@@ -118,6 +120,7 @@ struct wappa_mount {
 	bool has_mapped;		/* so the next is known */
 	bool has_checksums;		/* it never loses them */
 	bool lost_a_write;		/* of the file system's own, or a flush */
+	atomic_t revocations;		/* of all inodes' mappings at once */
 	struct workqueue_struct *completions;
 	struct shrinker *shrinker;
 	struct work_struct reaper;
@@ -535,10 +538,16 @@ void wappa_unlock_all(struct inode *inode, fl_owner_t owner);
 void wappa_zero_past_end(struct inode *inode, struct folio *folio);
 void wappa_stored_up_to(struct inode *inode, loff_t size);
 void wappa_learn_stored_size(struct inode *inode);
+int wappa_store_appends(struct inode *inode, loff_t end);
 int wappa_prepare_cached_write(struct inode *inode, loff_t start, loff_t end);
 int wappa_prepare_growth(struct inode *inode);
 int wappa_truncate(struct inode *inode, struct wappa_changes *changes);
 long wappa_fallocate(struct file *file, int mode, loff_t offset, loff_t len);
+
+/* sharing.c */
+loff_t wappa_remap_file_range(struct file *in, loff_t pos_in, struct file *out, loff_t pos_out,
+			      loff_t len, unsigned int flags);
+long wappa_change_subvolume(struct file *file, void __user *arg);
 
 /* mapping.c */
 extern const struct iomap_ops wappa_read_ops, wappa_write_ops, wappa_zero_ops;

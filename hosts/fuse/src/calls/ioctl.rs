@@ -89,6 +89,7 @@ impl Call<'_> {
             _ if self.core().direct().is_some_and(|it| it.ioctl(self.ino, cmd, &mut argument)) => {}
             // Only the file system knows what it would mean to do this twice.
             _ if self.request.is_resumed() => return Err(Errno::EINTR),
+            host::CHANGE_SUBVOLUME => self.change_subvolume(fh, flags, &mut argument)?,
             _ => {
                 let file = self.callers_file(fh, flags)?;
                 result = host::ioctl(self.fs, self.cx, &file, self.ino, cmd, &mut argument)?;
@@ -96,6 +97,18 @@ impl Call<'_> {
         }
         out.put(&IoctlOut { result, ..IoctlOut::default() })?;
         out.put(&argument[..out_size as usize])
+    }
+
+    /// A snapshot has all that programs have written, and its name shows as soon as this returns.
+    fn change_subvolume(&self, fh: u64, request_flags: u32, argument: &mut [u8]) -> Result<()> {
+        let file = self.callers_file(fh, request_flags)?;
+        self.session.collect_cached_writes();
+        // Clients write out their caches when all space might be needed.
+        self.core().direct().iter().for_each(|direct| direct.make_room(&self.request, u64::MAX));
+        self.request.await_forgets();
+        host::ioctl(self.fs, self.cx, &file, self.ino, host::CHANGE_SUBVOLUME, argument)?;
+        self.session.pool.depend_on_others(|| self.session.notifier.finish());
+        Ok(())
     }
 
     fn callers_file(&self, fh: u64, request_flags: u32) -> Result<CallersFile<'_>> {

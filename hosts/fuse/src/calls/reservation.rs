@@ -147,7 +147,7 @@ impl Call<'_> {
                 let hole = self.fs.seek(self.cx, self.ino, offset, Seek::Hole);
                 return hole.is_ok_and(|hole| hole < span.end());
             };
-            if matches!(mapping.extent, Extent::Hole | Extent::Inline) {
+            if mapping.shared || matches!(mapping.extent, Extent::Hole | Extent::Inline) {
                 return true;
             }
             offset = mapping.span.end().max(offset + 1);

@@ -136,6 +136,7 @@ pub fn map(&Call { fs, cx, ino }: &Call, op: u32, extent: &mut abi::Extent) -> R
         kind: kind as u16,
         device: mapping.device,
         flags: (flag(mapping.fresh, abi::EXTENT_FRESH)
+            | flag(mapping.shared, abi::EXTENT_SHARED)
             | flag(mapping.checksums, abi::EXTENT_CHECKSUMS)) as u8,
     };
     Ok(())

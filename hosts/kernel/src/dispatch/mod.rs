@@ -159,6 +159,10 @@ unsafe fn serve(module: &'static Module, given: *const Request) -> Result<u64> {
                 fs.copy_file_range(cx, Ino(from), Span::new(from_offset, len), ino, offset);
             return copied.map(|copied| copied.min(len));
         }
+        abi::SHARE_RANGE => {
+            let abi::Copy { from, from_offset, len, offset } = *args!();
+            fs.share_range(cx, Ino(from), Span::new(from_offset, len), ino, offset)
+        }
         op @ abi::MAP..=abi::ALLOCATE => files::map(call, op, args!()),
         abi::UNRESERVE => fs.unreserve(cx, ino, files::span(args!())),
         op @ (abi::WRITTEN | abi::WRITE_FAILED) => files::written(call, op, args!()),
