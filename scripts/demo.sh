@@ -55,6 +55,15 @@ show kill -KILL "$(wappa status mnt | awk '$1 == "server_pid" { print $2 }')"
 wait $!
 wappa status mnt | grep recover
 echo "All $(find mnt/fs -type f | wc -l) files are identical."
+
+step "4. Fork the tree, break the fork, and undo that"
+show wappa subvolume snapshot mnt/fs mnt/before
+show wappa subvolume fork mnt/before mnt/work
+show mv mnt/work/ext4 mnt/work/ext5
+show rm mnt/work/Makefile
+show wappa subvolume diff mnt/before mnt/work
+show wappa subvolume restore mnt/work mnt/before
+show diff -r fs mnt/work
 trap - EXIT
 show wappa umount mnt
 show wappa fsck demo.img

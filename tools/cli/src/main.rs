@@ -64,6 +64,10 @@ enum Command {
     Mount(mount::Args),
     /// Unmount, and return once all is durable and the image is released.
     Umount(umount::Args),
+    /// Snapshot, fork, compare, restore, send and limit directory trees.
+    Subvolume(wappa_subvolume::Args),
+    /// Run a command on a fork, show what it has changed, and keep or discard that.
+    Try(wappa_subvolume::TryArgs),
     /// Run a command whose file calls on direct mounts skip the kernel.
     Run(run::Args),
     /// Show what serves a mount, and its counters.
@@ -129,11 +133,13 @@ fn dispatch(command: Command) -> anyhow::Result<ExitCode> {
         Command::Serve(choice) => return Ok(choice.run(&Job::Serve { fs: None })),
         Command::Mount(args) => return mount::run(args),
         Command::Run(args) => return Ok(run::run(&args)),
+        Command::Try(args) => return Ok(wappa_subvolume::try_command(&args)),
         Command::Replay(args) => return replay::run(args),
         Command::Sched(command) => return sched::run(&command),
         Command::Probe(args) => return probe::run(&args),
         Command::Vm(args) => return Ok(vm::run(args)),
         Command::Crashtest(args) => return crashtest::run(&args),
+        Command::Subvolume(args) => wappa_subvolume::run(&args)?,
         Command::Umount(args) => umount::run(&args)?,
         Command::Status(args) => status::run(&args)?,
         Command::Metrics(args) => metrics::run(&args)?,

@@ -11,6 +11,7 @@ pub mod installed;
 pub mod logging;
 pub mod loop_device;
 pub mod memory;
+mod message_ioctl;
 pub mod mount_table;
 pub mod process;
 pub mod report;
@@ -19,4 +20,5 @@ pub mod trace_file;
 
 pub use device::{ImageDevice, Monitor, has_lost_a_write};
 pub use image::{Image, Use, share_lock_with_udev};
+pub use message_ioctl::message_ioctl;
 pub use trace_reader::TraceReader;

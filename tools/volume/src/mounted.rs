@@ -4,39 +4,15 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rustix::ioctl::{Ioctl, IoctlOutput, Opcode, ioctl};
 use wappa::host::{IOCTL_BYTES, SCRUB, TUNE, pack, unpack};
 use wappa::{Errno, Scrubbed, Tune};
+use wappa_os::message_ioctl;
 use wappa_os::mount_table::{self, Entry};
 
 /// A mount, by its top directory.
 pub struct Mounted {
     pub entry: Entry,
     top: File,
-}
-
-/// One of the two ioctls, with its data.
-struct Request<'a>(u32, &'a mut [u8; IOCTL_BYTES]);
-
-// SAFETY: both commands encode the size of the buffer, which the kernel reads and writes.
-unsafe impl Ioctl for Request<'_> {
-    type Output = IoctlOutput;
-    const IS_MUTATING: bool = true;
-
-    fn opcode(&self) -> Opcode {
-        self.0
-    }
-
-    fn as_ptr(&mut self) -> *mut std::ffi::c_void {
-        self.1.as_mut_ptr().cast()
-    }
-
-    unsafe fn output_from_ptr(
-        output: IoctlOutput,
-        _: *mut std::ffi::c_void,
-    ) -> rustix::io::Result<IoctlOutput> {
-        Ok(output)
-    }
 }
 
 impl Mounted {
@@ -52,13 +28,13 @@ impl Mounted {
     pub fn tune(&self, how: &Tune) -> wappa::Result<bool> {
         let data = &mut [0; IOCTL_BYTES];
         pack(how, data).map_err(|_| Errno::EINVAL)?;
-        Ok(self.call(TUNE, data)? != 0)
+        Ok(message_ioctl(&self.top, TUNE, data)? != 0)
     }
 
     pub fn scrub(&self, position: u128) -> wappa::Result<Scrubbed> {
         let data = &mut [0; IOCTL_BYTES];
         pack(&position, data)?;
-        self.call(SCRUB, data)?;
+        message_ioctl(&self.top, SCRUB, data)?;
         unpack(data)
     }
 
@@ -66,11 +42,5 @@ impl Mounted {
     pub fn used_bytes(&self) -> u64 {
         let stats = rustix::fs::fstatvfs(&self.top);
         stats.map_or(0, |it| it.f_blocks.saturating_sub(it.f_bfree) * it.f_frsize)
-    }
-
-    fn call(&self, command: u32, data: &mut [u8; IOCTL_BYTES]) -> wappa::Result<IoctlOutput> {
-        // SAFETY: `Request` describes the command. Another file system does not know its number.
-        unsafe { ioctl(&self.top, Request(command, data)) }
-            .map_err(|errno| Errno::new(errno.raw_os_error()))
     }
 }

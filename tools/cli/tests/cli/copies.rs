@@ -1,4 +1,4 @@
-//! `copy_file_range`, which memfs implements and wappafs leaves to the host.
+//! `copy_file_range`, for which memfs copies and wappafs shares blocks.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};

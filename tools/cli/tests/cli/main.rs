@@ -22,6 +22,7 @@ mod replay;
 mod semantics;
 mod sequences;
 mod shadow;
+mod subvolumes;
 mod support;
 mod top;
 mod volume;

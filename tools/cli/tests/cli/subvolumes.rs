@@ -1,0 +1,165 @@
+//! `wappa subvolume` and `wappa try`, on the hosts in user space.
+
+use std::{fs, path::Path};
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::support::{Scratch, WAPPA, eventually};
+
+/// Has a copy of the command and of the shared checks, which an ordinary user can reach.
+fn prepared(host: &str) -> Scratch {
+    let (scratch, tests) =
+        (Scratch::formatted(), concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests"));
+    scratch.wappa(&format!("mount img mnt --host {host} -o allow_other")).succeeds();
+    scratch.shell(&format!(
+        "mkdir -m 777 bin out; cp {WAPPA} bin; cat {tests}/guest/lib.sh {tests}/suites/subvolumes.sh >checks"
+    ));
+    scratch
+}
+
+fn check(host: &str, prefix: &str, function: &str) {
+    let scratch = prepared(host);
+    scratch.shell(&format!(
+        "export OUT=$PWD/out PATH=$PWD/bin:$PATH; mkdir mnt/home; chown 65534:65534 mnt/home
+         {prefix} bash -euo pipefail -c '. checks; cd mnt/home; {function}'"
+    ));
+    scratch.wappa("umount mnt").succeeds();
+    scratch.wappa("fsck img --data").succeeds();
+}
+
+#[test]
+fn an_ordinary_user_copies_sends_and_restores() {
+    check("fuse", "nobody", "check_copies");
+}
+
+#[test]
+fn an_ordinary_user_tries_commands() {
+    check("fuse", "nobody", "check_trials");
+}
+
+#[test]
+fn the_direct_host_does_the_same() {
+    for function in ["check_copies", "check_trials"] {
+        check("direct", &format!("{WAPPA} run --"), function);
+    }
+}
+
+#[test]
+fn a_copy_gives_no_access() {
+    let scratch = prepared("fuse");
+    scratch.shell(
+        "PATH=$PWD/bin:$PATH; cd mnt; mkdir -p own/secret theirs closed/own; echo x >own/secret/file
+         chmod 700 own/secret closed; chown 65534 own closed/own
+         wappa subvolume create own/roots; wappa subvolume create own/secret/hidden
+         fails nobody wappa subvolume fork theirs own/fork
+         fails nobody wappa subvolume fork closed/own own/fork
+         fails nobody wappa subvolume fork own theirs/fork
+         fails nobody wappa subvolume delete own/roots
+         fails nobody wappa subvolume limit own/roots 1M
+         nobody wappa subvolume snapshot own own/copy
+         fails nobody cat own/copy/secret/file
+         fails nobody wappa subvolume send own/copy >/dev/null
+         [[ $(nobody wappa subvolume list own) != *hidden* && $(wappa subvolume list own) == *hidden* ]]",
+    );
+}
+
+#[test]
+fn each_command_has_json_and_names_the_cause_of_a_failure() {
+    let scratch = Scratch::mounted();
+    let json = |line: &str| -> Value {
+        serde_json::from_str(&scratch.wappa(&format!("subvolume {line} --json")).succeeds())
+            .unwrap()
+    };
+    assert_eq!(json("create mnt/v")["read_only"], false);
+    scratch.shell("echo 1 >mnt/v/a; echo 2 >mnt/v/b; mkdir mnt/plain");
+    assert_eq!(json("snapshot mnt/v mnt/s")["read_only"], true);
+    assert_eq!(json("limit mnt/v 1G")["limit_bytes"], 1 << 30);
+    scratch.shell("cd mnt/v; mv a c; sed -i s/2/3/ b");
+    let changes = json!([{ "kind": "changed", "path": "b" }, { "kind": "renamed", "path": "c", "from": "a" }]);
+    assert_eq!(json("diff mnt/s mnt/v")["changes"], changes);
+    assert_eq!(json("restore mnt/v mnt/s")["limit_bytes"], 1 << 30);
+    let list = json("list mnt");
+    let paths: Vec<_> =
+        list["subvolumes"].as_array().unwrap().iter().map(|it| &it["path"]).collect();
+    assert_eq!(paths, ["mnt", "mnt/s", "mnt/v"]);
+    for (line, words) in [
+        ("create mnt/v", "name is taken"),
+        ("create here", "not on a Wappa mount"),
+        ("create mnt/s/inner", "would change a snapshot"),
+        ("fork mnt/v there", "different mounts"),
+        ("fork mnt/v/a mnt/file", "Not a directory"),
+        ("delete mnt/plain", "plain directory"),
+        ("delete mnt", "top of a mount"),
+        ("limit mnt 1G", "volume's root"),
+        ("restore mnt/s mnt/v", "is a snapshot"),
+        ("send mnt/v", "is no snapshot"),
+        ("receive mnt", "empty or cut short"),
+    ] {
+        scratch.wappa(&format!("subvolume {line}")).refuses(words);
+    }
+    assert_eq!(json("delete mnt/s"), json!({ "path": "mnt/s" }));
+    assert_eq!(scratch.wappa("try mnt/v --discard -- false").status, Some(1));
+    assert_eq!(scratch.wappa("try mnt/v --discard -- no-such-program").status, Some(127));
+}
+
+#[test]
+fn a_mounted_volume_of_format_1_gains_subvolumes_and_its_root_can_be_restored() {
+    let scratch = Scratch::new();
+    scratch.wappa("mkfs img --size 64M --format 1").succeeds();
+    scratch.wappa("mount img mnt").succeeds();
+    scratch.shell("seq 100000 >mnt/a; mkdir mnt/d; cp mnt/a mnt/d/b");
+    scratch.wappa("subvolume snapshot mnt mnt/s").refuses("tune --upgrade-format");
+    scratch.wappa("tune mnt --upgrade-format").succeeds();
+    scratch.wappa("subvolume snapshot mnt mnt/s").succeeds();
+    scratch.shell("rm -r mnt/d; truncate -s 5000 mnt/a; mkdir mnt/c");
+    scratch.wappa("subvolume restore mnt mnt/c").refuses("part of the tree");
+    scratch.wappa("subvolume restore mnt mnt/s").succeeds();
+    scratch.shell("diff -r -x s mnt mnt/s; seq 100000 | cmp - mnt/d/b");
+}
+
+#[test]
+fn copies_outlive_a_crash_of_the_server() {
+    let scratch = Scratch::mounted();
+    scratch.shell("mkdir mnt/d; seq 100000 >mnt/d/a; cp mnt/d/a mnt/d/b");
+    scratch.wappa("subvolume snapshot mnt/d mnt/s").succeeds();
+    scratch.wappa("subvolume fork mnt/s mnt/f").succeeds();
+    scratch.wappa("subvolume delete mnt/f").succeeds();
+    scratch.signal_server(Signal::KILL);
+    fs::write(scratch.path("mnt/d/a"), "new").unwrap();
+    eventually(|| scratch.status()["recoveries"] == 1);
+    scratch.shell("seq 100000 | cmp - mnt/s/a; [[ ! -e mnt/f ]]");
+    scratch.wappa("umount mnt").succeeds();
+    scratch.wappa("fsck img --data").succeeds();
+}
+
+#[test]
+fn the_commands_of_the_guide_work() {
+    let guide = include_str!("../../../../docs/guides/subvolumes.md");
+    let blocks = guide.split("```sh\n").skip(1).filter_map(|it| it.split("```").next());
+    let scratch = Scratch::new();
+    let (bin, script) = (Path::new(WAPPA).with_file_name(""), blocks.collect::<String>());
+    let shown = scratch.shell(&format!("PATH={}:$PATH; exec 2>&1; {script}", bin.display()));
+    let changes = ["\nadded    output", "wappa: removed  Makefile", "wappa: added    output"];
+    assert!(changes.iter().all(|line| shown.contains(line)), "{shown}");
+}
+
+#[test]
+fn a_restore_moves_no_subvolume_through_a_symbolic_link() {
+    let scratch = prepared("fuse");
+    scratch.shell(
+        "PATH=$PWD/bin:$PATH; cd mnt; mkdir tree other; ln -s ../other tree/a; wappa subvolume snapshot tree s
+         rm tree/a; mkdir -p tree/a/b; wappa subvolume create tree/a/b/inner
+         fails wappa subvolume restore tree s; rmdir other; [[ -d $(echo .wappa-replaced-*/a/b/inner) ]]",
+    );
+}
+
+#[test]
+fn the_work_of_a_command_stays_if_it_cannot_be_compared() {
+    let scratch = prepared("fuse");
+    scratch.shell(
+        "PATH=$PWD/bin:$PATH; cd mnt; mkdir own; chown 65534:65534 own; cd own
+         fails nobody wappa try --keep -- sh -c 'echo result >file; mkdir -m 0 closed'
+         [[ $(cat .wappa-try-*/file) == result ]]",
+    );
+}

@@ -1,0 +1,170 @@
+//! The file system's calls on subvolumes, by path.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustix::fs::{Mode, OFlags};
+use wappa::host::{CHANGE_SUBVOLUME, Change, IOCTL_BYTES, QUERY_SUBVOLUMES, Query, pack, unpack};
+use wappa::op::Message;
+use wappa::{CopyOptions, Difference, Errno, Ino, Subvolume};
+use wappa_os::{message_ioctl, mount_table};
+
+/// An open directory, through which the calls reach what lies below it.
+pub struct Dir {
+    /// It is absolute, and has no symbolic links.
+    pub path: PathBuf,
+    file: File,
+}
+
+impl Dir {
+    pub fn open(path: &Path) -> Result<Dir> {
+        let open = || {
+            let flags = OFlags::DIRECTORY | OFlags::CLOEXEC;
+            let file = rustix::fs::open(path, flags, Mode::empty())?.into();
+            anyhow::Ok(Dir { path: fs::canonicalize(path)?, file })
+        };
+        open().with_context(|| format!("cannot open {}", path.display()))
+    }
+
+    /// The subvolume whose root this is, if it is one's.
+    pub fn subvolume(&self) -> Result<Option<Subvolume>> {
+        let first = Subvolume::number_of(Ino(self.file.metadata()?.ino()));
+        let found: Option<Subvolume> = self.query(&Query::Next { first })?;
+        Ok(found.filter(|it| it.path.is_empty()))
+    }
+
+    /// The subvolumes at and below it, in the order of their paths.
+    pub fn subvolumes(&self) -> Result<Vec<Subvolume>> {
+        let (mut all, mut first) = (Vec::new(), 0);
+        while let Some(found) = self.query::<Option<Subvolume>>(&Query::Next { first })? {
+            first = found.number + 1;
+            all.push(found);
+        }
+        all.sort_by(|a, b| relative(a).cmp(relative(b)));
+        Ok(all)
+    }
+
+    pub fn used_bytes(&self, subvolume: &Subvolume) -> Result<u64> {
+        self.query(&Query::Usage { path: subvolume.path.clone() })
+    }
+
+    /// Compares each pair of inodes, and their data from `offset` on.
+    pub fn compare(&self, pairs: &[(Ino, Ino)], offset: u64) -> Result<Vec<Difference>> {
+        let mut all = Vec::with_capacity(pairs.len());
+        for pairs in pairs.chunks(Query::MAX_PAIRS).map(<[_]>::to_vec) {
+            all.extend(self.query::<Vec<Difference>>(&Query::Compare { pairs, offset })?);
+        }
+        Ok(all)
+    }
+
+    /// Has the kernel pass on the times that it keeps for open files.
+    pub fn sync(&self) -> Result<()> {
+        rustix::fs::syncfs(&self.file).context("cannot sync its volume")
+    }
+
+    fn query<T: for<'a> Message<'a>>(&self, query: &Query) -> Result<T> {
+        let data = &mut [0; IOCTL_BYTES];
+        pack(query, data).map_err(|_| explain(Errno::ENAMETOOLONG))?;
+        loop {
+            match message_ioctl(&self.file, QUERY_SUBVOLUMES, data) {
+                Err(Errno::EINTR) => {}
+                outcome => return outcome.and_then(|_| unpack(data)).map_err(explain),
+            }
+        }
+    }
+
+    /// A server that has crashed cannot tell whether it had made the change. If it had, a second
+    /// attempt fails with `repeated`.
+    fn change(&self, change: &Change, repeated: Errno) -> Result<()> {
+        let (data, mut was_interrupted) = (&mut [0; IOCTL_BYTES], false);
+        pack(change, data).map_err(|_| explain(Errno::ENAMETOOLONG))?;
+        loop {
+            match message_ioctl(&self.file, CHANGE_SUBVOLUME, data) {
+                Err(Errno::EINTR) => was_interrupted = true,
+                Err(errno) if was_interrupted && errno == repeated => return self.sync(),
+                outcome => return outcome.map(drop).map_err(explain),
+            }
+        }
+    }
+}
+
+/// A subvolume's path from the directory that has listed it.
+pub fn relative(subvolume: &Subvolume) -> &Path {
+    Path::new(OsStr::from_bytes(&subvolume.path))
+}
+
+pub fn create(path: &Path, umask: u16) -> Result<()> {
+    let (parent, name) = split(path)?;
+    let path = name.as_bytes().to_vec();
+    parent.change(&Change::Create { path, umask }, Errno::EEXIST)
+}
+
+pub fn copy(source: &Path, path: &Path, read_only: bool, uuid: Option<[u8; 16]>) -> Result<()> {
+    let (source, (parent, name)) = (Dir::open(source)?.path, split(path)?);
+    require_one_mount(&source, &parent.path)?;
+    let common = source.ancestors().find(|it| parent.path.starts_with(it)).unwrap_or(&source);
+    let below = |path: &Path| Ok(path.strip_prefix(common)?.as_os_str().as_bytes().to_vec());
+    let (mut how, paths): (_, [Result<_>; 2]) =
+        (CopyOptions::default(), [below(&source), below(&parent.path.join(name))]);
+    (how.read_only, how.uuid) = (read_only, uuid);
+    let ([source, path], top) = (paths, Dir::open(common)?);
+    top.sync()?;
+    top.change(&Change::Copy { source: source?, path: path?, how }, Errno::EEXIST)
+}
+
+pub fn delete(path: &Path) -> Result<()> {
+    let root = Dir::open(path)?.path;
+    ensure!(!path.is_symlink(), "it is a symbolic link");
+    require_no_mounts(&root)?;
+    let (parent, name) = split(&root)?;
+    parent.change(&Change::Delete { path: name.as_bytes().to_vec() }, Errno::ENOENT)
+}
+
+/// Zero stands for no limit.
+pub fn limit(path: &Path, bytes: u64) -> Result<()> {
+    let dir = Dir::open(path)?;
+    let is_top = dir.subvolume()?.is_some_and(|it| it.number == 0);
+    ensure!(!is_top, "it is the volume's root, which only the volume's size limits");
+    dir.change(&Change::Limit { path: Vec::new(), bytes }, Errno::EINTR)
+}
+
+pub fn require_one_mount(a: &Path, b: &Path) -> Result<()> {
+    let is_same = mount_table::holding(a)?.0 == mount_table::holding(b)?.0;
+    ensure!(is_same, "they lie on different mounts; `wappa subvolume send` copies between those");
+    Ok(())
+}
+
+/// `dir` is canonical.
+pub fn require_no_mounts(dir: &Path) -> Result<()> {
+    match mount_table::all()?.iter().find(|mount| mount.dir.starts_with(dir)) {
+        Some(mount) if mount.dir == dir => Err(anyhow!("it is the top of a mount")),
+        Some(mount) => Err(anyhow!("{} is mounted in it", mount.dir.display())),
+        None => Ok(()),
+    }
+}
+
+/// The directory that has the last name of `path`, and that name.
+fn split(path: &Path) -> Result<(Dir, &OsStr)> {
+    let name = path.file_name().ok_or_else(|| explain(Errno::EEXIST))?;
+    let parent = path.parent().filter(|it| !it.as_os_str().is_empty());
+    Ok((Dir::open(parent.unwrap_or(Path::new(".")))?, name))
+}
+
+fn explain(errno: Errno) -> anyhow::Error {
+    anyhow!(match errno {
+        Errno::ENOTTY | Errno::ENOSYS => "it is not on a Wappa mount that has subvolumes",
+        Errno::EOPNOTSUPP => {
+            "its file system has no subvolumes; a wappafs of format 1 gains them by `wappa tune --upgrade-format`"
+        }
+        Errno::EEXIST => "that name is taken",
+        Errno::EINVAL => "it is a plain directory, and no subvolume",
+        Errno::ENOTEMPTY => "it holds other subvolumes; delete or move those first",
+        Errno::EPERM => "only its owner or root may do that, and not if it is immutable",
+        Errno::EROFS => "that would change a snapshot or a read-only mount",
+        _ => return anyhow!("{errno}"),
+    })
+}

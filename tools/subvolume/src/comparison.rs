@@ -1,0 +1,156 @@
+//! Matching the names of two trees.
+//!
+//! Copies of a file have the same local inode number, so listing both trees finds the renames. The
+//! file system then says which copies differ, without reading their data.
+
+use std::collections::HashMap;
+use std::fs::FileType;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use walkdir::{DirEntryExt, WalkDir};
+use wappa::{Difference, Ino, Subvolume};
+
+use crate::calls::{Dir, require_one_mount};
+
+/// One name in a tree.
+pub struct Node {
+    /// From the root, for which it is empty.
+    pub path: PathBuf,
+    /// The index of its directory.
+    pub parent: usize,
+    pub ino: Ino,
+    pub file_type: FileType,
+}
+
+/// Where a name of the new tree comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// This old node, which has the same name in the same directory.
+    Kept(usize),
+    /// This old node, whose name is gone.
+    Moved(usize),
+    /// It is another name of this new node.
+    Linked(usize),
+    Added,
+}
+
+impl Origin {
+    pub fn old(self) -> Option<usize> {
+        if let Origin::Kept(index) | Origin::Moved(index) = self { Some(index) } else { None }
+    }
+}
+
+/// Each tree has its root first, and each directory before its entries.
+pub struct Comparison {
+    pub top: Dir,
+    pub old: Vec<Node>,
+    pub new: Vec<Node>,
+    /// For each new node.
+    pub origins: Vec<Origin>,
+    /// For each new inode that has a copy in the old tree.
+    differences: HashMap<Ino, Difference>,
+}
+
+impl Comparison {
+    /// With no old tree, all but the root is added.
+    pub fn new(old: Option<&Path>, new: &Path) -> Result<Comparison> {
+        let top = Dir::open(new)?;
+        old.map_or(Ok(()), |old| require_one_mount(old, new))?;
+        top.sync()?;
+        let (old, new) = (old.map_or(Ok(Vec::new()), list)?, list(new)?);
+        let by_number: HashMap<_, _> = old.iter().skip(1).map(|it| (local(it), it.ino)).collect();
+        let roots = old.first().zip(new.first()).map(|(old, new)| (old.ino, new.ino));
+        let others =
+            new.iter().skip(1).filter_map(|it| Some((*by_number.get(&local(it))?, it.ino)));
+        let pairs: Vec<_> = roots.into_iter().chain(others).collect();
+        let differences = pairs.iter().map(|pair| pair.1).zip(top.compare(&pairs, 0)?);
+        let differences = differences.filter(|(_, it)| !it.is_unrelated).collect();
+        let mut comparison = Comparison { top, old, new, origins: Vec::new(), differences };
+        comparison.find_kept();
+        comparison.find_moved_and_linked();
+        Ok(comparison)
+    }
+
+    /// How a new node differs from its copy in the old tree, if it has one.
+    pub fn difference(&self, node: &Node) -> Option<Difference> {
+        self.differences.get(&node.ino).copied()
+    }
+
+    /// For each old node, the new one that comes from it.
+    pub fn successors(&self) -> Vec<Option<usize>> {
+        let mut successors = vec![None; self.old.len()];
+        for (index, origin) in self.origins.iter().enumerate() {
+            origin.old().inspect(|&old| successors[old] = Some(index));
+        }
+        successors
+    }
+
+    /// Settles the directories too, since each has only one name.
+    fn find_kept(&mut self) {
+        let old = || self.old.iter().enumerate().skip(1);
+        let by_name: HashMap<_, _> =
+            old().map(|(index, it)| ((it.parent, it.path.file_name()), index)).collect();
+        let dirs: HashMap<_, _> =
+            old().filter(|(_, it)| it.file_type.is_dir()).map(|(at, it)| (local(it), at)).collect();
+        self.origins.push(if self.old.is_empty() { Origin::Added } else { Origin::Kept(0) });
+        for node in self.new.iter().skip(1) {
+            let parent = self.origins[node.parent].old();
+            let same_name = parent.and_then(|parent| by_name.get(&(parent, node.path.file_name())));
+            self.origins.push(match same_name {
+                _ if !self.differences.contains_key(&node.ino) => Origin::Added,
+                Some(&index) if local(&self.old[index]) == local(node) => Origin::Kept(index),
+                _ => dirs.get(&local(node)).map_or(Origin::Added, |&index| Origin::Moved(index)),
+            });
+        }
+    }
+
+    fn find_moved_and_linked(&mut self) {
+        let mut gone = HashMap::<_, Vec<_>>::new();
+        for (index, _) in self.successors().iter().enumerate().rev().filter(|it| it.1.is_none()) {
+            gone.entry(local(&self.old[index])).or_default().push(index);
+        }
+        let nodes = || self.new.iter().enumerate().filter(|(_, it)| !it.file_type.is_dir());
+        let kept = nodes().filter(|&(index, _)| self.origins[index] != Origin::Added);
+        let mut first_names: HashMap<_, _> = kept.map(|(index, it)| (it.ino, index)).collect();
+        for (index, node) in nodes() {
+            if self.origins[index] != Origin::Added {
+                continue;
+            }
+            let former =
+                gone.get_mut(&local(node)).filter(|_| self.differences.contains_key(&node.ino));
+            let first = *first_names.entry(node.ino).or_insert(index);
+            self.origins[index] = match former.and_then(Vec::pop) {
+                Some(old) => Origin::Moved(old),
+                None if first != index => Origin::Linked(first),
+                None => Origin::Added,
+            };
+        }
+    }
+}
+
+fn local(node: &Node) -> u64 {
+    Subvolume::local_number(node.ino)
+}
+
+/// All names in a tree, without the subvolumes and the mounts in it.
+fn list(root: &Path) -> Result<Vec<Node>> {
+    let root = Dir::open(root)?.path;
+    let (mut nodes, mut parents, mut own) = (Vec::new(), Vec::new(), None);
+    let walk = WalkDir::new(&root).same_file_system(true).sort_by_file_name().into_iter();
+    let number = |entry: &walkdir::DirEntry| Subvolume::number_of(Ino(entry.ino()));
+    for entry in walk.filter_entry(|entry| *own.get_or_insert(number(entry)) == number(entry)) {
+        let entry = entry.with_context(|| format!("cannot list {}", root.display()))?;
+        parents.truncate(entry.depth());
+        let (parent, path) =
+            (parents.last().copied().unwrap_or(0), entry.path().strip_prefix(&root)?);
+        parents.push(nodes.len());
+        nodes.push(Node {
+            path: path.into(),
+            parent,
+            ino: Ino(entry.ino()),
+            file_type: entry.file_type(),
+        });
+    }
+    Ok(nodes)
+}

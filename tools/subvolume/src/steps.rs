@@ -1,0 +1,224 @@
+//! The steps that turn an old tree into a new one.
+//!
+//! First the names that go are removed or set aside, deepest first. Then the new names are made,
+//! from the top. So no order of renames has to be found. Attributes come last, since the other steps
+//! change times, and may need permissions that the end result lacks.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rustix::fs::SeekFrom;
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use wappa::{Span, Xattr};
+
+use crate::comparison::{Comparison, Node, Origin};
+
+/// The order of the variants and of their fields is the stream's format. A path starts at the root
+/// of the tree.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Step<'a> {
+    Remove {
+        path: &'a [u8],
+    },
+    /// Takes a name away, and keeps its inode under a number.
+    SetAside {
+        path: &'a [u8],
+        number: u64,
+    },
+    PutBack {
+        path: &'a [u8],
+        number: u64,
+    },
+    /// Of `mode`, only the type counts.
+    Make {
+        path: &'a [u8],
+        mode: u32,
+        device: u64,
+        target: &'a [u8],
+    },
+    Link {
+        path: &'a [u8],
+        to: &'a [u8],
+    },
+    /// Also chooses the file for the next two steps.
+    Resize {
+        path: &'a [u8],
+        size: u64,
+    },
+    Write {
+        offset: u64,
+        #[serde(with = "serde_bytes")]
+        bytes: &'a [u8],
+    },
+    Punch(Span),
+    Attributes {
+        path: &'a [u8],
+        attributes: Attributes,
+    },
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// Seconds and nanoseconds, as is the next.
+    pub atime: (i64, i64),
+    pub mtime: (i64, i64),
+    pub xattrs: Vec<(ByteBuf, ByteBuf)>,
+}
+
+/// Where steps go.
+pub trait Sink {
+    fn take(&mut self, step: &Step) -> Result<()>;
+
+    /// Gives the chosen file this part of `source`.
+    fn copy(&mut self, source: &File, span: Span) -> Result<()>;
+}
+
+fn bytes(node: &Node) -> &[u8] {
+    node.path.as_os_str().as_bytes()
+}
+
+impl Comparison {
+    pub fn steps(&self, sink: &mut dyn Sink) -> Result<()> {
+        // For each new node, whether a step has disturbed its attributes.
+        let mut is_touched = vec![false; self.new.len()];
+        let successors = self.successors();
+        for (index, node) in self.old.iter().enumerate().rev() {
+            let (path, number) = (bytes(node), index as u64);
+            match successors[index].map(|new| self.origins[new]) {
+                Some(Origin::Moved(_)) => sink.take(&Step::SetAside { path, number })?,
+                Some(_) => continue,
+                None => sink.take(&Step::Remove { path })?,
+            }
+            successors[node.parent].inspect(|&parent| is_touched[parent] = true);
+        }
+        let mut filled = HashSet::new();
+        for (index, node) in self.new.iter().enumerate() {
+            let origin = self.origins[index];
+            let has_name = matches!(origin, Origin::Kept(_)) || index == 0;
+            if !has_name {
+                (is_touched[index], is_touched[node.parent]) = (true, true);
+            }
+            let mut make = || {
+                match origin {
+                    Origin::Linked(_) => return Ok(()),
+                    Origin::Moved(old) => {
+                        sink.take(&Step::PutBack { path: bytes(node), number: old as u64 })?
+                    }
+                    _ if has_name => {}
+                    _ => self.make(node, sink)?,
+                }
+                let is_stale = self.difference(node).is_none_or(|it| it.size || it.data.is_some());
+                if node.file_type.is_file() && is_stale && filled.insert(node.ino) {
+                    is_touched[index] = true;
+                    self.fill(node, origin, sink)?;
+                }
+                anyhow::Ok(())
+            };
+            make().with_context(|| node.path.display().to_string())?;
+        }
+        for (node, origin) in self.new.iter().zip(&self.origins) {
+            if let Origin::Linked(first) = *origin {
+                sink.take(&Step::Link { path: bytes(node), to: bytes(&self.new[first]) })?;
+            }
+        }
+        // What was set aside has lain in the root.
+        is_touched[0] |= self.origins.iter().any(|origin| matches!(origin, Origin::Moved(_)));
+        for (node, is_touched) in self.new.iter().zip(is_touched).rev() {
+            if is_touched || self.difference(node).is_none_or(|it| it.metadata || it.mtime) {
+                let attributes = Attributes::of(&self.top.path.join(&node.path));
+                let attributes = attributes.with_context(|| node.path.display().to_string())?;
+                sink.take(&Step::Attributes { path: bytes(node), attributes })?;
+            }
+        }
+        Ok(())
+    }
+
+    fn make(&self, node: &Node, sink: &mut dyn Sink) -> Result<()> {
+        let source = self.top.path.join(&node.path);
+        let inode = fs::symlink_metadata(&source)?;
+        let target =
+            inode.is_symlink().then(|| fs::read_link(&source)).transpose()?.unwrap_or_default();
+        let target = target.as_os_str().as_bytes();
+        sink.take(&Step::Make {
+            path: bytes(node),
+            mode: inode.mode(),
+            device: inode.rdev(),
+            target,
+        })
+    }
+
+    /// Gives a file the data that it does not share with its old copy.
+    fn fill(&self, node: &Node, origin: Origin, sink: &mut dyn Sink) -> Result<()> {
+        let file = File::open(self.top.path.join(&node.path))?;
+        let size = file.metadata()?.len();
+        sink.take(&Step::Resize { path: bytes(node), size })?;
+        let Some(old) = origin.old() else {
+            return copy_data(&file, Span::new(0, size), false, sink);
+        };
+        let mut next = self.difference(node).and_then(|it| it.data);
+        while let Some(span) = next.filter(|span| span.len > 0) {
+            copy_data(&file, span, true, sink)?;
+            let rest = self.top.compare(&[(self.old[old].ino, node.ino)], span.end())?;
+            next = rest.first().and_then(|it| it.data);
+        }
+        Ok(())
+    }
+}
+
+fn copy_data(file: &File, span: Span, punches: bool, sink: &mut dyn Sink) -> Result<()> {
+    let seek = |to| match rustix::fs::seek(file, to) {
+        Err(Errno::NXIO) => Ok(span.end()),
+        found => found.map(|offset| offset.min(span.end())),
+    };
+    let mut offset = span.offset;
+    while offset < span.end() {
+        let start = seek(SeekFrom::Data(offset))?;
+        if punches && offset < start {
+            sink.take(&Step::Punch(Span::new(offset, start - offset)))?;
+        }
+        offset = seek(SeekFrom::Hole(start))?;
+        if start < offset {
+            sink.copy(file, Span::new(start, offset - start))?;
+        }
+    }
+    Ok(())
+}
+
+/// The names in what `listxattr` gives.
+pub fn xattr_names(list: &[u8]) -> impl Iterator<Item = &[u8]> {
+    list.split(|&byte| byte == 0).filter(|name| !name.is_empty())
+}
+
+/// What `call` puts into a buffer that holds any value or list.
+pub fn read_xattr(call: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> Result<Vec<u8>> {
+    let buffer = &mut [0; Xattr::MAX_VALUE_BYTES];
+    Ok(call(buffer).map(|len| buffer[..len].to_vec())?)
+}
+
+impl Attributes {
+    fn of(path: &Path) -> Result<Attributes> {
+        let it = fs::symlink_metadata(path)?;
+        let list = read_xattr(|buffer| rustix::fs::llistxattr(path, buffer))?;
+        let xattr = |name: &[u8]| {
+            let value = read_xattr(|buffer| rustix::fs::lgetxattr(path, name, buffer))?;
+            Ok((ByteBuf::from(name), value.into()))
+        };
+        Ok(Attributes {
+            mode: it.mode(),
+            uid: it.uid(),
+            gid: it.gid(),
+            atime: (it.atime(), it.atime_nsec()),
+            mtime: (it.mtime(), it.mtime_nsec()),
+            xattrs: xattr_names(&list).map(xattr).collect::<Result<_>>()?,
+        })
+    }
+}
