@@ -12,8 +12,7 @@ state() {
 }
 
 alike() { diff <(state "$1") <(state "$2") || fail "$1 and $2 differ"; }
-# A sync reports an earlier failure of a write once.
-free_blocks() { { sync -f . 2>/dev/null || sync -f .; } && stat -f -c %f .; }
+free_blocks() { sync -f . && stat -f -c %f .; }
 has_free() { (($(free_blocks) >= $1)); }
 
 fill() {
@@ -97,7 +96,8 @@ check_copies() {
     diff "$OUT/first" <(state work)
 
     wappa subvolume limit fork 8M
-    refused "quota" dd if=/dev/zero of=fork/too-much bs=1M count=20 conv=fsync
+    refused "error writing 'fork/too-much': Disk quota" dd if=/dev/zero of=fork/too-much bs=64K count=200
+    sync fork/too-much
     for name in work one fork copies/one copies/two; do wappa subvolume delete $name; done
     rmdir copies
     eventually has_free $((free - 4))

@@ -577,6 +577,12 @@ pub trait FileSystem: Send + Sync + 'static {
         Err(Errno::EOPNOTSUPP)
     }
 
+    /// Whether an inode's subvolume has a limit. A host then caches no write without reserving for it.
+    #[call(internal)]
+    fn has_limit(&self, cx: &Context, ino: Ino) -> Result<bool> {
+        Ok(false)
+    }
+
     /// How two inodes differ. Of their data, it considers the bytes from `offset` on.
     #[call(internal)]
     fn compare(&self, cx: &Context, old: Ino, new: Ino, offset: u64) -> Result<Difference> {

@@ -337,6 +337,11 @@ impl FileSystem for WappaFs {
         self.volume.reading(ino, || self.volume.used_bytes(SubvolumeId::of(ino)))
     }
 
+    fn has_limit(&self, _: &Context, ino: Ino) -> Result<bool> {
+        let id = SubvolumeId::of(ino);
+        Ok(!id.is_top() && self.volume.record(id)?.is_some_and(|record| record.limit_bytes > 0))
+    }
+
     fn compare(&self, _: &Context, old: Ino, new: Ino, offset: u64) -> Result<Difference> {
         let fs = &self.volume;
         fs.reading(old, || fs.reading(new, || fs.difference(old, new, offset)))

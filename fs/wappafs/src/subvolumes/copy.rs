@@ -146,8 +146,11 @@ impl Copier<'_> {
                     self.transaction.put(Tree::Durable, moved(key, self.id), value);
                     return Continue(());
                 }
-                let extent = self.fs.decode_extent(Tree::Durable, key, value);
-                extent.map_or(Break(Err(key)), |extent| Continue(extents.push(extent)))
+                let Some(extent) = self.fs.decode_extent(Tree::Durable, key, value) else {
+                    return Break(Err(key));
+                };
+                extents.push(extent);
+                Continue(())
             })?;
             next = stop.transpose().map_err(malformed)?;
             for data in extents.drain(..).filter(|it| it.backing == Backing::Written) {

@@ -133,6 +133,7 @@ impl Transport {
         if cache >= CACHES
             || free_bytes(request) < SPARE_BYTES + ((caches.count() + 1) * CACHE_BYTES) as u64
             || offset.saturating_add(CACHE_BYTES as u64) > config.max_file_bytes
+            || request.fs.has_limit(request.cx, file.ino) == Ok(true)
         {
             return false;
         }

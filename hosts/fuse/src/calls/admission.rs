@@ -3,7 +3,7 @@
 //! The kernel asks nothing before it caches a write, unless the file's attributes have expired. Then
 //! it renews them first, and fails the write if that fails. So a file is *watched* by giving it
 //! attributes that expire at once. That is done while space is [low](crate::free_space), while the
-//! file is immutable or append-only, and [now and then](crate::sampling) otherwise.
+//! file is immutable, append-only or under a limit, and [now and then](crate::sampling) otherwise.
 //!
 //! That request does not say where the write goes, so the server looks in `/proc`. If an ordinary
 //! user's may not, it answers that the file is setuid. The kernel does not cache a write to such a
@@ -34,7 +34,13 @@ impl Call<'_> {
     }
 
     fn must_watch(&self, file: &Attr) -> bool {
-        self.session.free_space.is_low() || posix::may_alter(file).is_err()
+        self.session.free_space.is_low()
+            || posix::may_alter(file).is_err()
+            || self.has_limit(file.ino)
+    }
+
+    fn has_limit(&self, ino: Ino) -> bool {
+        self.fs.has_limit(self.cx, ino) == Ok(true)
     }
 
     fn sample(&self, ino: Ino) -> bool {
@@ -50,7 +56,7 @@ impl Call<'_> {
         // Only such an open is allowed of an append-only file.
         let is_protected = flags.contains(OpenFlags::APPEND)
             && self.fs.getattr(self.cx, ino).is_ok_and(|file| posix::may_alter(&file).is_err());
-        if is_low || is_sampled || is_protected {
+        if is_low || is_sampled || is_protected || self.has_limit(ino) {
             self.session.expire_attributes(ino);
         }
     }
@@ -95,10 +101,14 @@ impl Call<'_> {
             Place::At(_) => posix::may_alter(&file)?,
             Place::End | Place::Unknown => posix::may_extend(&file)?,
         }
-        failure.filter(|errno| *errno != Errno::ENOSPC).map_or(Ok(()), Err)?;
+        failure
+            .filter(|errno| !matches!(*errno, Errno::ENOSPC | Errno::EDQUOT))
+            .map_or(Ok(()), Err)?;
         // A direct write is not cached, and fails by itself.
         if !flags.contains(OpenFlags::DIRECT)
-            && (self.write_back_if_low_after(write.len) || write.len >= LARGE_BYTES)
+            && (self.write_back_if_low_after(write.len)
+                || write.len >= LARGE_BYTES
+                || self.has_limit(self.ino))
         {
             self.reserve_for(write)?;
         }
@@ -111,7 +121,7 @@ impl Call<'_> {
         let file = self.attr()?;
         let span = Span::new(span.offset, file.size.saturating_sub(span.offset).min(span.len));
         let is_in_doubt = posix::may_alter(&file).is_err()
-            || self.is_low_after(span.len) && self.needs_space(span);
+            || (self.is_low_after(span.len) || self.has_limit(self.ino)) && self.needs_space(span);
         if !is_in_doubt || !self.is_mapped_by_caller() {
             return Ok(());
         }

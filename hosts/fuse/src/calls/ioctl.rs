@@ -107,6 +107,11 @@ impl Call<'_> {
         self.core().direct().iter().for_each(|direct| direct.make_room(&self.request, u64::MAX));
         self.request.await_forgets();
         host::ioctl(self.fs, self.cx, &file, self.ino, host::CHANGE_SUBVOLUME, argument)?;
+        // A file that has come under a limit is watched from its next write on.
+        self.open_files()
+            .being_written()
+            .into_iter()
+            .for_each(|ino| self.session.expire_attributes(ino));
         self.session.pool.depend_on_others(|| self.session.notifier.finish());
         Ok(())
     }
