@@ -19,6 +19,7 @@ use object_store::signer::{HeaderName, Method, SignedUrlOptions, Signer};
 use object_store::{
     ClientOptions, GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig,
 };
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use tokio::io::AsyncWriteExt;
 use tokio::runtime::{Handle, Runtime};
 use tokio_util::task::AbortOnDropHandle;
@@ -272,11 +273,9 @@ impl Bucket {
 
     /// How a request to copy an object names it.
     pub fn copy_source(&self, key: &Path) -> String {
-        let escape = |byte: u8| match byte.is_ascii_alphanumeric() || b"/-._~".contains(&byte) {
-            true => char::from(byte).to_string(),
-            false => format!("%{byte:02X}"),
-        };
-        format!("{}/{key}", self.name).bytes().map(escape).collect()
+        const ESCAPED: &AsciiSet =
+            &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+        utf8_percent_encode(&format!("{}/{key}", self.name), ESCAPED).to_string()
     }
 
     /// Sends, once, a request that `object_store` lacks. It gives the body of the answer or the
