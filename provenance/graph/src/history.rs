@@ -21,7 +21,7 @@ pub struct History<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Direction {
+pub(crate) enum Direction {
     Inputs,
     Outputs,
 }
@@ -57,7 +57,12 @@ impl<'a> History<'a> {
         let is_below = |file| self.paths.of(graph, file).iter().any(|path| path.starts_with(&dir));
         files.retain(|&file| self.paths.exists(graph, file) && is_below(file));
         let roots: Vec<_> = files.into_iter().map(|file| graph.current(file).node).collect();
-        self.trace(&roots, Direction::Inputs)
+        let mut lineage = self.trace(&roots, Direction::Inputs)?;
+        // A hidden file may lie below the directory.
+        if self.record.is_filtered && !lineage.gaps.contains(&Gap::Hidden) {
+            lineage.gaps.push(Gap::Hidden);
+        }
+        Ok(lineage)
     }
 
     /// The file, and those that had its name before it.
@@ -130,8 +135,10 @@ impl<'a> History<'a> {
             node.inputs.dedup();
         }
         let since = reached.iter().map(|&node| graph.nodes[node as usize].moment).min();
+        let mut gaps = self.gaps(&owners, since, direction);
+        gaps.extend(self.may_lack_hidden(roots, &owners, direction).then_some(Gap::Hidden));
         let roots = roots.iter().map(|&root| merged[root as usize] as usize).collect();
-        Ok(Lineage { nodes, roots, gaps: self.gaps(&owners, since, direction) })
+        Ok(Lineage { nodes, roots, gaps })
     }
 
     fn subject(&self, owner: Owner) -> Subject {
@@ -197,7 +204,6 @@ impl<'a> History<'a> {
             (Gap::Dropped, record.lacks_start && (has_older || has_unseen_start)),
             (Gap::Older, has_older),
             (Gap::Interrupted, is_after(graph.last_gaps.start)),
-            (Gap::Hidden, record.is_filtered),
         ];
         Gap::those_that_hold(gaps)
     }

@@ -15,6 +15,7 @@
 mod changes;
 mod control;
 mod graph;
+mod hidden;
 mod history;
 mod lineage;
 mod log;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use wappa_provenance::event::{Action, Event};
+use wappa_provenance::event::{Action, Event, FileId, Object, ProcessId};
 
 use crate::control::{Control, TrackerRequest, ask_tracker};
 use crate::{Cursor, History};
@@ -92,6 +92,15 @@ pub(crate) struct Session {
     pub order: Vec<(u64, usize)>,
     /// The time ranges in which the tracker ran, in order.
     pub tracked: Vec<Range<u64>>,
+    /// The markers for what this user may not see, each with its offset.
+    pub markers: Vec<(ProcessId, Access, usize)>,
+}
+
+/// What a marker says that a process has done to a hidden file.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Access {
+    Read,
+    Write,
 }
 
 pub(crate) fn event_at(events: &[u8], offset: usize) -> Option<(Event<'_>, usize)> {
@@ -109,6 +118,12 @@ pub(crate) fn sessions(events: &[u8]) -> (Vec<Session>, bool) {
             Action::Tracked { since_ns } => {
                 session.tracked.pop_if(|earlier| earlier.start == since_ns);
                 session.tracked.push(since_ns..event.at_ns);
+            }
+            Action::Read { object: Object::File(FileId::HIDDEN) } => {
+                session.markers.push((event.process, Access::Read, offset));
+            }
+            Action::Write { object: Object::File(FileId::HIDDEN), .. } => {
+                session.markers.push((event.process, Access::Write, offset));
             }
             _ => session.order.push((event.at_ns, offset)),
         }

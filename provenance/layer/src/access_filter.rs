@@ -3,19 +3,25 @@
 //! Readers see all their own events. Of other users' events they see what was done to files that
 //! they may read now, the names in directories that they may list, and how processes are related,
 //! but no command lines.
+//!
+//! Where a process has read or written a hidden file, a marker says so, with no time and no file. A
+//! query can then tell whether its own answer lacks anything.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::{vec, vec::Vec};
 use core::ops::ControlFlow::{Break, Continue};
 
 use wappa::posix::Rules;
-use wappa::{Access, Context, FileSystem, Ino, Result};
+use wappa::{Access, Context, FileSystem, Ino, OpenFlags, Result};
 
-use crate::event::{Action, Event, FileId, Object, Place};
+use crate::event::{Action, Event, FileId, Object, Place, Writing};
 
 /// The most parent directories to follow. A deeper file, or one in a loop of damaged directories,
 /// counts as unreachable.
 const MAX_DEPTH: usize = 256;
+/// Filtering makes the events at most this many times as long. An event leaves at most two: its
+/// redacted form and a marker, or two markers.
+pub const MAX_GROWTH: usize = 2;
 
 #[derive(Clone, Copy)]
 struct Found {
@@ -120,16 +126,27 @@ impl<'a> AccessFilter<'a> {
             return Ok(false);
         }
         self.examine(inodes_in(events, self.rules.cx.caller().uid));
-        // Redaction can lengthen an event only by its user id, so twice the size is enough.
-        let (mut shown, mut len, mut has_hidden) = (vec![0; 2 * events.len()], 0, false);
+        let (mut shown, mut len, mut has_hidden) = (vec![0; MAX_GROWTH * events.len()], 0, false);
+        // The markers since the last visible event. Repeating one would reveal a count.
+        let mut marked = BTreeSet::new();
         for event in Event::all_in(events) {
             let event = event?;
-            let Some(redacted) = self.redact(event) else {
-                has_hidden |= !matches!(event.action, Action::Text { .. });
+            let redacted = self.redact(event);
+            if let Some(redacted) = &redacted {
+                marked.clear();
+                len += redacted.encode(&mut shown[len..]).unwrap_or(0);
+            }
+            let action = redacted.map(|it| it.action);
+            if action == Some(event.action) || matches!(event.action, Action::Text { .. }) {
                 continue;
-            };
-            has_hidden |= redacted.action != event.action;
-            len += redacted.encode(&mut shown[len..]).unwrap_or(0);
+            }
+            has_hidden = true;
+            let (reads, writes) = hidden_use(&event.action, action.as_ref());
+            for (is_write, _) in [(false, reads), (true, writes)].into_iter().filter(|it| it.1) {
+                if marked.insert((event.process.pid, event.process.started, is_write)) {
+                    len += marker(&event, is_write).encode(&mut shown[len..]).unwrap_or(0);
+                }
+            }
         }
         shown.truncate(len);
         *events = shown;
@@ -209,6 +226,39 @@ impl<'a> AccessFilter<'a> {
         }
         Some(self.keep_file(file)).filter(|&has_file| has_file || has_name)
     }
+}
+
+/// Whether an action that was removed or `redacted` has read a hidden file, and whether it has
+/// written one.
+fn hidden_use(action: &Action, redacted: Option<&Action>) -> (bool, bool) {
+    match (action, redacted) {
+        (Action::Open { flags, .. }, _) => {
+            let flags = OpenFlags::from_bits_retain(*flags);
+            let reads = flags.intersects(OpenFlags::READ | OpenFlags::EXECUTE);
+            (reads, flags.contains(OpenFlags::WRITE))
+        }
+        (Action::Read { .. }, _) => (true, false),
+        (Action::Create { .. }, Some(Action::Create { file, .. })) => {
+            (false, *file == FileId::HIDDEN)
+        }
+        (Action::Create { .. } | Action::Truncate { .. } | Action::Write { .. }, _) => {
+            (false, true)
+        }
+        (Action::Exec { streams, .. }, Some(Action::Exec { streams: shown, .. })) => {
+            (false, streams[1] != shown[1])
+        }
+        _ => (false, false),
+    }
+}
+
+fn marker(event: &Event, is_write: bool) -> Event<'static> {
+    let object = Object::File(FileId::HIDDEN);
+    let action = if is_write {
+        Action::Write { object, how: Writing::Plain }
+    } else {
+        Action::Read { object }
+    };
+    Event { at_ns: 0, unix_ms: 0, process: event.process, uid: event.uid, name: &[], action }
 }
 
 /// The files and directories that are mentioned in the events of users other than `reader`.

@@ -7,7 +7,7 @@ use core::ops::ControlFlow::{self, Break, Continue};
 use serde::Serialize;
 use wappa::{Context, Errno, FileSystem, PrivateChange, Result, SyncLevel};
 
-use crate::access_filter::AccessFilter;
+use crate::access_filter::{AccessFilter, MAX_GROWTH};
 use crate::event::Event;
 use crate::journal::{Item, position_after};
 use crate::protocol::{Identities, MAX_EVENT_BYTES, MAX_INODES, Page, Request};
@@ -86,8 +86,9 @@ impl<F: FileSystem> Control<'_, F> {
         let waiting: Vec<_> =
             journal.seal().iter().filter(|it| it.position >= from).cloned().collect();
         let end = journal.end();
-        let mut builder =
-            PageBuilder { next: from, final_until: journal.final_until(), events: Vec::new() };
+        let max_bytes = MAX_EVENT_BYTES / if self.is_trusted() { 1 } else { MAX_GROWTH };
+        let final_until = journal.final_until();
+        let mut builder = PageBuilder { next: from, final_until, max_bytes, events: Vec::new() };
         drop(state);
 
         builder.fill(self, &waiting)?;
@@ -102,13 +103,14 @@ impl<F: FileSystem> Control<'_, F> {
 struct PageBuilder {
     next: u64,
     final_until: u64,
+    max_bytes: usize,
     events: Vec<u8>,
 }
 
 impl PageBuilder {
     /// Merges the stored items with the `waiting` ones.
     fn fill<F: FileSystem>(&mut self, control: &Control<F>, waiting: &[Item]) -> Result<()> {
-        self.events.try_reserve_exact(MAX_EVENT_BYTES)?;
+        self.events.try_reserve_exact(self.max_bytes)?;
         let (mut waiting, mut room) = (waiting.iter().peekable(), Continue(()));
         control.recorder.storage.scan(control.cx, self.next, &mut |position, bytes| {
             let mut earlier = core::iter::from_fn(|| waiting.next_if(|it| it.position < position));
@@ -127,7 +129,7 @@ impl PageBuilder {
         if position < self.next {
             return Continue(());
         }
-        if position >= self.final_until || self.events.len() + bytes.len() > MAX_EVENT_BYTES {
+        if position >= self.final_until || self.events.len() + bytes.len() > self.max_bytes {
             self.next = self.next.max(position.min(self.final_until));
             return Break(());
         }

@@ -288,18 +288,35 @@ fn a_user_hears_only_of_what_they_may_read() {
     [public, shut, inner].into_iter().for_each(|file| volume.peek(file));
     let hidden =
         |text, kind| Action::Create { place: place(text), kind, target: &[], file: FileId::HIDDEN };
+    let object = Object::File(FileId::HIDDEN);
+    let wrote = Action::Write { object, how: Writing::Plain };
     let expected = [
         Action::Start,
         hidden("private", Kind::Directory),
+        wrote,
         Action::Create { place: place("public"), kind: Kind::File, target: &[], file: public },
         hidden("shut", Kind::File),
+        wrote,
         Action::Open { file: public, flags: 1 },
         Action::Close { file: public, flags: 1 },
+        // One marker stands for both hidden files.
+        Action::Read { object },
     ];
     assert_eq!(volume.actions(&USER), expected);
     let identities =
         volume.ask(&USER, &Request::Identify(vec![public.ino, shut.ino, inner.ino, 999])).unwrap();
     assert_eq!(postcard::from_bytes(&identities), Ok(vec![Some(public), None, None, None]));
+}
+
+#[test]
+fn markers_do_not_overfill_a_page() {
+    let volume = Volume::new("");
+    for number in 0..2000 {
+        let text = char::from_u32(0x100 + number).unwrap().to_string();
+        volume.make(Ino::ROOT, &text, FileType::Regular, 0o600);
+    }
+    let is_marker = |action: &&Action| matches!(action, Action::Write { .. });
+    assert_eq!(volume.actions(&USER).iter().filter(is_marker).count(), 2000);
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod tests;
 use rustc_hash::FxHashMap;
 use wappa_provenance::event::{Action, Event, FileId, Kind, Object, ProcessId, Seen};
 
+use crate::hidden::Hidden;
 use crate::record::{event_at, sessions};
 
 /// An index into one of the graph's lists. A record has far fewer than 2³² events.
@@ -152,6 +153,7 @@ pub struct Graph<'a> {
     /// The renames of each file, oldest first.
     pub moves: FxHashMap<Index, Vec<Move<'a>>>,
     pub last_gaps: LastGaps,
+    pub hidden: Hidden<'a>,
 
     by_ino: FxHashMap<u64, Index>,
     by_process: FxHashMap<ProcessId, Index>,
@@ -175,11 +177,13 @@ impl<'a> Graph<'a> {
             if number > 0 {
                 graph.restart();
             }
+            graph.hidden.begin(session);
             let mut tracked = session.tracked.iter().peekable();
             for &(at_ns, offset) in &session.order {
                 let Some((event, _)) = event_at(events, offset) else { continue };
                 while tracked.next_if(|stretch| stretch.end < at_ns).is_some() {}
                 graph.take(&event, offset, tracked.peek().is_some_and(|it| it.start <= at_ns));
+                graph.note_hidden_use(&event);
             }
         }
         graph.end_all_writing();
@@ -220,6 +224,16 @@ impl<'a> Graph<'a> {
                 }
                 self.steps.push(step);
             }
+        }
+    }
+
+    /// A marker has no time, so it counts for every run in which its process takes part.
+    fn note_hidden_use(&mut self, event: &Event) {
+        let id = if let Action::Fork { parent } = event.action { parent } else { event.process };
+        if self.hidden.has_markers()
+            && let Some(&process) = self.by_process.get(&id)
+        {
+            self.hidden.note_run(id, self.processes[process as usize].run);
         }
     }
 

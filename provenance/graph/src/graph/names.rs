@@ -17,7 +17,10 @@ impl<'a> Graph<'a> {
             places.map(|it| (it != Place::NOWHERE).then(|| (self.directory(it.dir), it.name)));
         step.dirs = locations.map(|location| location.map_or(NONE, |(dir, _)| dir));
         if id == FileId::HIDDEN {
-            return;
+            return self.hidden.names.extend(locations.into_iter().flatten());
+        }
+        if let Action::Rename { displaced: Some((FileId::HIDDEN, _)), .. } = action {
+            self.hidden.names.extend(locations[1]);
         }
         let file = match action {
             Action::Create { kind, .. } => self.create(id, kind, process),
