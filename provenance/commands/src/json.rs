@@ -83,7 +83,7 @@ pub fn write(answer: &Answer, out: &mut Out) -> io::Result<()> {
     let lineage = answer.lineage;
     write!(out, r#"{{"complete":{}"#, lineage.gaps.is_empty())?;
     write_list(out, r#","gaps":"#, lineage.gaps.iter().map(|gap| gap.name()))?;
-    write_list(out, r#","files":"#, lineage.files().into_iter().map(text::unicode))?;
+    write_list(out, r#","files":"#, answer.scope.files(lineage).into_iter().map(text::unicode))?;
     write_list(out, r#","roots":"#, &lineage.roots)?;
     write_list(out, r#","nodes":"#, lineage.nodes.iter().map(|node| entry(answer.history, node)))?;
     writeln!(out, "}}")

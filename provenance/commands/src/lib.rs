@@ -2,9 +2,13 @@
 //! `wappa-prov`.
 
 mod dot;
+mod fold;
+mod gaps;
 mod json;
 mod log;
 mod remake;
+mod scope;
+mod summary;
 mod sync;
 mod text;
 mod track;
@@ -17,6 +21,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use wappa_prov::{History, Lineage, Record};
 
+use self::scope::Scope;
 pub use self::track::{await_tracker, tracker_program};
 
 /// A subcommand of `wappa prov`.
@@ -45,16 +50,20 @@ pub enum Command {
 pub struct Query {
     /// A file on a wappafs-prov mount.
     path: PathBuf,
-    /// The default is tree, and for `graph` dot.
+    /// The default is tree for a short answer and summary for a long one, and for `graph` dot.
     #[arg(long, value_enum)]
     format: Option<Format>,
     /// The same as --format json.
     #[arg(long, conflicts_with = "format")]
     json: bool,
+    #[command(flatten)]
+    scope: Scope,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
+    /// The sources and the commands, with the rest folded.
+    Summary,
     Tree,
     Json,
     /// W3C PROV-JSON.
@@ -69,6 +78,26 @@ struct Answer<'a> {
     lineage: &'a Lineage,
     /// Whether it leads from the roots to their outputs.
     is_impact: bool,
+    scope: &'a Scope,
+    /// The lineage before the scope narrowed it.
+    whole: &'a Lineage,
+}
+
+/// An answer whose tree would be longer is summarized, unless a format is given.
+const MAX_TREE_LINES: usize = 16;
+
+/// For each node, those that lie one step further from the roots.
+fn children(lineage: &Lineage, is_impact: bool) -> Vec<Vec<usize>> {
+    let nodes = &lineage.nodes;
+    if !is_impact {
+        return nodes.iter().map(|node| node.inputs.clone()).collect();
+    }
+    let (mut outputs, mut is_root) = (vec![Vec::new(); nodes.len()], vec![false; nodes.len()]);
+    lineage.roots.iter().for_each(|&root| is_root[root] = true);
+    for (index, node) in nodes.iter().enumerate().filter(|(index, _)| !is_root[*index]) {
+        node.inputs.iter().for_each(|&input| outputs[input].push(index));
+    }
+    outputs
 }
 
 /// Runs `command`, which prints to standard output.
@@ -95,15 +124,23 @@ fn answer(command: &Command, query: &Query) -> Result<()> {
         path.display()
     );
     let mut history = record.history();
-    let lineage = match () {
+    let whole = match () {
         () if is_impact => history.impact(path)?,
         () if path.is_dir() => history.why_all(path)?,
         () => history.why(path)?,
     };
-    let answer = Answer { history: &history, lineage: &lineage, is_impact };
-    let usual = if is_graph { Format::Dot } else { Format::Tree };
+    let (scope, narrowed) = (&query.scope, query.scope.narrow(&whole, is_impact));
+    let lineage = narrowed.as_ref().unwrap_or(&whole);
+    let answer = Answer { history: &history, lineage, is_impact, scope, whole: &whole };
+    let tree_lines = 1 + lineage.nodes.iter().map(|node| node.inputs.len()).sum::<usize>();
+    let usual = match () {
+        () if is_graph => Format::Dot,
+        () if tree_lines > MAX_TREE_LINES => Format::Summary,
+        () => Format::Tree,
+    };
     print(|out| match if query.json { Format::Json } else { query.format.unwrap_or(usual) } {
-        Format::Tree => tree::write(&answer, out),
+        Format::Summary => summary::write(&answer, out).and_then(|()| gaps::write(&answer, out)),
+        Format::Tree => tree::write(&answer, out).and_then(|()| gaps::write(&answer, out)),
         Format::Json => json::write(&answer, out),
         Format::ProvJson => w3c::write(&answer, out),
         Format::Dot => dot::write(&answer, out),

@@ -18,13 +18,16 @@ pub struct Args {
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
+    /// List only what was done since then: an age such as 10m, or a date or time in UTC.
+    #[arg(long, value_name = "TIME", value_parser = crate::scope::parse_since)]
+    since: Option<i64>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let record = Record::read(&args.path)?;
     let mut history = record.history();
     let log = history.log(&args.path)?;
-    let entries = log.entries(&history);
+    let entries = log.entries(&history).filter(|entry| Some(entry.time_ms) >= args.since);
     print(|out| {
         if args.json {
             write!(out, r#"{{"complete":{}"#, log.gaps.is_empty())?;

@@ -68,6 +68,19 @@ pub fn words(words: &[impl AsRef<OsStr>]) -> String {
     words.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
+/// The first `limit` items, and how many more there are.
+pub fn some_of(items: Vec<String>, limit: usize) -> String {
+    match items.split_at_checked(limit) {
+        Some((shown, rest @ [_, ..])) => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => items.join(", "),
+    }
+}
+
+/// A count, with a noun whose plural ends in s.
+pub fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// The path relative to the current directory, if it lies below that.
 pub fn nearby(path: &Path) -> &Path {
     match HERE.as_ref().filter(|here| here.parent().is_some()).map(|here| path.strip_prefix(here)) {

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
-use crate::{Answer, Out, text};
+use crate::{Answer, Out, children, text};
 
 /// A node at this depth is continued as a separate tree.
 const MAX_DEPTH: usize = 24;
 
 pub fn write(answer: &Answer, out: &mut Out) -> io::Result<()> {
-    let (nodes, children) = (&answer.lineage.nodes, children(answer));
+    let (nodes, children) = (&answer.lineage.nodes, children(answer.lineage, answer.is_impact));
     let mut is_shown = vec![false; nodes.len()];
     let mut roots: VecDeque<_> = answer.lineage.roots.iter().copied().collect();
     if answer.is_impact {
@@ -57,18 +57,5 @@ pub fn write(answer: &Answer, out: &mut Out) -> io::Result<()> {
             }
         }
     }
-    answer.lineage.gaps.iter().try_for_each(|gap| writeln!(out, "This may be incomplete: {gap}."))
-}
-
-fn children(answer: &Answer) -> Vec<Vec<usize>> {
-    let (nodes, roots) = (&answer.lineage.nodes, &answer.lineage.roots);
-    if !answer.is_impact {
-        return nodes.iter().map(|node| node.inputs.clone()).collect();
-    }
-    let (mut outputs, mut is_root) = (vec![Vec::new(); nodes.len()], vec![false; nodes.len()]);
-    roots.iter().for_each(|&root| is_root[root] = true);
-    for (index, node) in nodes.iter().enumerate().filter(|(index, _)| !is_root[*index]) {
-        node.inputs.iter().for_each(|&input| outputs[input].push(index));
-    }
-    outputs
+    Ok(())
 }

@@ -34,16 +34,17 @@ fn common_ancestor(history: &History, runs: &[RunId]) -> Option<RunId> {
         .find(|&it| runs.iter().all(|&run| is_within(history, run, &[it])))
 }
 
-/// The closest common ancestor of `runs`, if it looks like a finished build such as `make`, and not
-/// like an interactive shell.
+/// Whether a run looks like a finished build such as `make`, and not like an interactive shell.
+pub fn is_build(run: Run) -> bool {
+    run.status.is_some()
+        && run.command.is_some_and(|it| {
+            !it.is_older_than_tracker
+                && (it.arguments.len() > 1 || run.has_read_files && !run.has_read_stdin)
+        })
+}
+
+/// The closest common ancestor of `runs`, if it is a build.
 pub fn enclosing_build(history: &History, runs: &[RunId]) -> Option<RunId> {
-    let is_build = |run: Run| {
-        run.status.is_some()
-            && run.command.is_some_and(|it| {
-                !it.is_older_than_tracker
-                    && (it.arguments.len() > 1 || run.has_read_files && !run.has_read_stdin)
-            })
-    };
     common_ancestor(history, runs).filter(|&run| is_build(history.run(run)))
 }
 

@@ -2,13 +2,15 @@
 //! record leaves a doubt, it says so and leaves the file alone.
 //!
 //! `plan` finds the files that are out of date, `recipe` finds the inputs of each, `build_step`
-//! derives the commands, and `job` runs them.
+//! derives the commands, and `job` runs them. `incremental` keeps a compiler's cache out of the plan.
 
 mod build_step;
+mod incremental;
 mod job;
 mod plan;
 mod recipe;
 
+use std::collections::HashSet;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -17,12 +19,14 @@ use anyhow::{Result, bail, ensure};
 use wappa_os::report;
 use wappa_prov::Record;
 
-use self::plan::Plan;
+pub use self::build_step::is_build;
+use self::plan::{Plan, Problem};
 use super::text;
 
 /// An environment variable that is set for the commands that a remake runs. Without it, a script
 /// that calls `remake` could rerun itself for ever.
 const REMAKING_VARIABLE: &str = "WAPPA_REMAKING";
+const MAX_REASONS: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -62,9 +66,21 @@ pub fn run(args: &Args) -> Result<()> {
         );
     }
     if !plan.problems.is_empty() {
-        bail!("{}", plan.problems.join("; "));
+        bail!("{}", explain(&plan.problems));
     }
     Ok(())
+}
+
+/// One line, with the first file for each of the first few reasons.
+fn explain(problems: &[Problem]) -> String {
+    let mut reasons = HashSet::new();
+    let distinct = problems.iter().filter(|it| reasons.insert(&it.reason)).take(MAX_REASONS);
+    let mut parts: Vec<_> =
+        distinct.map(|it| format!("cannot remake {}: {}", it.file, it.reason)).collect();
+    if let more @ 1.. = problems.len() - parts.len() {
+        parts.push(format!("nor {}", text::count(more, "more file")));
+    }
+    parts.join("; ")
 }
 
 fn confirm() -> io::Result<bool> {

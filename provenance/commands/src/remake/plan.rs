@@ -1,12 +1,13 @@
 //! Which files are out of date, and in which order to make them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
-use wappa_prov::{Gap, History, Lineage, Moment, Standing, Version};
+use wappa_prov::{Gap, History, Lineage, Moment, Node, RunId, Standing, Subject, Version};
 
+use super::incremental::{superseded_runs, writers};
 use super::job::Job;
 use super::recipe::{Input, Recipe};
 use crate::text;
@@ -18,9 +19,14 @@ const MAX_DEPTH: usize = 1000;
 #[derive(Default)]
 pub struct Plan {
     pub jobs: Vec<Job>,
-    /// Messages about files that are out of date but cannot be remade.
-    pub problems: Vec<String>,
+    pub problems: Vec<Problem>,
     pub gaps: Vec<Gap>,
+}
+
+/// A file that is out of date but cannot be remade.
+pub struct Problem {
+    pub file: String,
+    pub reason: String,
 }
 
 type Key = (u64, u32, u32);
@@ -57,13 +63,20 @@ struct Planner<'a, 'r> {
     verdicts: HashMap<Key, bool>,
     /// The stack of versions that are being examined, to detect cycles.
     stack: Vec<Key>,
+    /// The runs that went into the target.
+    runs: BTreeSet<RunId>,
+    /// Those of them whose results a later run has taken over.
+    superseded: BTreeSet<RunId>,
 }
 
 impl Plan {
     pub fn of(history: &mut History, path: &Path) -> Result<Plan> {
         let lineage = history.why(path)?;
-        let mut planner =
-            Planner { history, plan: Plan::default(), verdicts: HashMap::new(), stack: Vec::new() };
+        let run = |node: &Node| if let Subject::Run(run) = node.subject { Some(run) } else { None };
+        let runs = lineage.nodes.iter().filter_map(run).collect();
+        let superseded = superseded_runs(history, &lineage);
+        let (plan, verdicts, stack) = Default::default();
+        let mut planner = Planner { history, plan, verdicts, stack, runs, superseded };
         lineage
             .roots
             .iter()
@@ -94,7 +107,7 @@ impl Planner<'_, '_> {
         self.stack.push(key(version));
         let verdict = self.examine(
             lineage,
-            &Recipe::of(self.history, lineage, node, version),
+            &Recipe::of(self.history, lineage, node, version, &self.superseded),
             version,
             role,
         )?;
@@ -118,7 +131,7 @@ impl Planner<'_, '_> {
         let (mut is_stale, mut missing, mut doubt) =
             (has_failed || role == Role::Missing, Vec::new(), None);
         for (path, input) in &recipe.inputs {
-            let file_status = self.file_status(lineage, path, input, version)?;
+            let file_status = self.file_status(lineage, recipe, path, input, version)?;
             is_stale |= file_status.has_changed;
             missing.extend((file_status.is_missing && !input.is_earlier).then_some(input.node));
             if file_status.has_changed && input.is_earlier {
@@ -138,8 +151,8 @@ impl Planner<'_, '_> {
         let jobs = match self.jobs(recipe, doubt) {
             Ok(jobs) => jobs,
             Err(why) => {
-                let name = text::file(version.paths.first(), Some(version.ino));
-                self.plan.problems.push(format!("cannot remake {name}: {why:#}"));
+                let file = text::file(version.paths.first(), Some(version.ino));
+                self.plan.problems.push(Problem { file, reason: format!("{why:#}") });
                 return Ok(false);
             }
         };
@@ -159,6 +172,7 @@ impl Planner<'_, '_> {
     fn file_status(
         &mut self,
         lineage: &Lineage,
+        recipe: &Recipe,
         path: &Path,
         input: &Input,
         output: &Version,
@@ -184,9 +198,35 @@ impl Planner<'_, '_> {
         else {
             return Ok(FileStatus::default());
         };
+        if self.is_own_state(&lineage, root, recipe) {
+            return Ok(FileStatus::default());
+        }
         self.visit(&lineage, root, Role::Successor)?;
         let replaced = (successor.moment > output.moment).then_some(successor.moment);
         Ok(FileStatus { has_changed: true, replaced, is_missing: false })
+    }
+
+    /// Whether an input has a new version only because the recipe's program opens it for writing
+    /// too, as it does a lock file. `node` is the new version.
+    fn is_own_state(&self, lineage: &Lineage, mut node: usize, recipe: &Recipe) -> bool {
+        let own: Vec<_> = recipe.steps.iter().flat_map(|step| &step.runs).collect();
+        let name = |run: RunId| self.history.run(run).name;
+        let is_same_tool =
+            |run| self.runs.contains(&run) && own.iter().any(|&&it| name(it) == name(run));
+        loop {
+            if !writers(lineage, node).all(|(_, run)| is_same_tool(run)) {
+                return false;
+            }
+            let mut inputs = lineage.nodes[node].inputs.iter();
+            // The only version among a version's inputs is the one that it builds on.
+            let Some(&earlier) = inputs.find(|&&it| lineage.nodes[it].version().is_some()) else {
+                return false;
+            };
+            if writers(lineage, node).any(|(_, run)| own.contains(&&run)) {
+                return true;
+            }
+            node = earlier;
+        }
     }
 
     fn jobs(&mut self, recipe: &Recipe, doubt: Option<&'static str>) -> Result<Vec<Job>> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use wappa_prov::{History, Lineage, Subject, Version};
+use wappa_prov::{History, Lineage, RunId, Subject, Version};
 
 use super::build_step::{BuildStep, enclosing_build};
 
@@ -25,11 +25,13 @@ pub struct Input<'a> {
 }
 
 impl<'a> Recipe<'a> {
+    /// What the `superseded` runs did is left out, so a file that only they wrote is a source.
     pub fn of(
         history: &History,
         lineage: &'a Lineage,
         node: usize,
         own: &'a Version,
+        superseded: &BTreeSet<RunId>,
     ) -> Recipe<'a> {
         let (mut by_node, mut unvisited) = (BTreeMap::new(), vec![(node, own)]);
         while let Some((node, version)) = unvisited.pop() {
@@ -47,9 +49,8 @@ impl<'a> Recipe<'a> {
 
         let mut recipe = Recipe { steps: Vec::new(), inputs: BTreeMap::new() };
         let (mut writers, mut is_earlier) = (Vec::new(), false);
-        for (build_step, sources) in
-            by_node.into_values().rev().filter(|(it, _)| !it.writers.is_empty())
-        {
+        let counts = |step: &BuildStep| step.writers.iter().any(|run| !superseded.contains(run));
+        for (build_step, sources) in by_node.into_values().rev().filter(|(it, _)| counts(it)) {
             writers.extend(&build_step.writers);
             is_earlier |= !recipe.steps.is_empty() && enclosing_build(history, &writers).is_none();
             for (node, version) in sources {

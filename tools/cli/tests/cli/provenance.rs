@@ -140,6 +140,128 @@ fn names_stay_text_in_every_form() {
     assert_eq!(document["activity"][used["prov:activity"].as_str().unwrap()]["prov:label"], "cp");
 }
 
+fn answer(scratch: &Scratch, script: &str) -> Value {
+    serde_json::from_str(&scratch.shell(&format!("cd mnt; {script} --json"))).unwrap()
+}
+
+/// The names of the answer's files.
+fn files(scratch: &Scratch, query: &str) -> String {
+    let answer = answer(scratch, &format!("{WAPPA} prov {query}"));
+    let paths = answer["files"].as_array().unwrap().iter();
+    Vec::from_iter(paths.map(|it| it.as_str().unwrap().rsplit('/').next().unwrap())).join(" ")
+}
+
+#[test]
+fn an_answer_can_be_narrowed() {
+    let scratch = recording();
+    let since = scratch.shell(
+        "cd mnt; mkdir src; echo 1 | tee src/a other >/dev/null; cp src/a b; sleep 0.05
+        date -u +%FT%T.%3NZ; sleep 0.05; cp b c; sort c other -o d",
+    );
+    assert_eq!(files(&scratch, "why d"), "b c other a");
+    assert_eq!(files(&scratch, "why d --depth 1"), "c other");
+    assert_eq!(files(&scratch, "why d --depth 2"), "b c other");
+    assert_eq!(files(&scratch, "impact src/a --depth 2"), "b c");
+    assert_eq!(files(&scratch, "why d --path src --path ./other"), "other a");
+    assert_eq!(files(&scratch, "why d --path src --depth 2"), "");
+    assert_eq!(files(&scratch, &format!("why d --since {}", since.trim())), "c");
+    assert_eq!(files(&scratch, &format!("impact src/a --since {}", since.trim())), "c d");
+    let tree = scratch.wappa("prov why mnt/d --path mnt/src").succeeds();
+    assert!(tree.contains("─ mnt/src/a\n") && !tree.contains("other"), "{tree}");
+    let log = scratch.wappa(&format!("prov log mnt --since {}", since.trim())).succeeds();
+    assert!(log.contains("create   mnt/c") && !log.contains("create   mnt/b"), "{log}");
+    scratch.wappa("prov why mnt/d --since soon").refuses("such as 10m");
+    scratch.wappa("prov why mnt/d --depth 0").refuses("--depth");
+}
+
+#[test]
+fn a_long_answer_begins_with_its_sources_and_commands() {
+    let scratch = recording();
+    let why = scratch.shell(&format!(
+        r"cd mnt; mkdir -p lib/deep; touch lib/deep/{{1..300}}; echo 1 >$'in\e'; sed -i s/1/2/ in*
+        cp in* gone; cp gone kept; cat lib/deep/* kept >out; rm gone; {WAPPA} prov why out"
+    ));
+    let start = "out\nSources:\n  in\\x1b\n  lib/deep/  [300 files]\nCommands:\n  $ cat  [";
+    assert!(why.starts_with(start) && why.lines().count() < 20, "{why}");
+    assert!(why.contains("  $ cp  [2 times, "), "{why}");
+    assert!(why.contains("Intermediate files:\n  kept\nLeft out: 1 deleted file."), "{why}");
+    assert!(scratch.wappa("prov why mnt/out --format tree").succeeds().lines().count() > 300);
+    let impact = scratch.wappa("prov impact mnt/kept --format summary").succeeds();
+    assert!(impact.contains("Results:\n  mnt/out\n"), "{impact}");
+}
+
+#[test]
+fn a_compilers_output_says_how_to_reach_its_source() {
+    let scratch = recording();
+    scratch.shell("cd mnt; echo 'int main() {}' >a.c; gcc a.c -o a; TMPDIR=$PWD gcc a.c -o b");
+    let why = scratch.wappa("prov why mnt/a").succeeds();
+    assert!(why.contains("No input of ld is known") && why.contains("TMPDIR"), "{why}");
+    assert!(files(&scratch, "why b").contains("a.c"));
+}
+
+#[test]
+fn an_incremental_build_is_up_to_date_until_a_source_changes() {
+    let scratch = recording();
+    let build = |edit: &str| {
+        let cargo = env!("CARGO");
+        scratch.shell(&format!(
+            "cd mnt; {edit}; CARGO_INCREMENTAL=1 '{cargo}' build -q --offline --target-dir target"
+        ));
+        let outcome = scratch.wappa("prov remake --dry-run mnt/target/debug/hello");
+        assert!(outcome.err.ends_with("is up to date.\n"), "{edit}: {}", outcome.err);
+    };
+    build(
+        r#"mkdir src; printf '%s\n' [package] 'name="hello"' 'edition="2021"' >Cargo.toml
+        echo 'mod m; fn main() { m::f() }' >src/main.rs; echo 'pub fn f() { print!("1") }' >src/m.rs"#,
+    );
+    ["sed -i s/1/2/ src/m.rs", "echo >>src/main.rs", "sed -i s/2/3/ src/m.rs"]
+        .into_iter()
+        .for_each(build);
+
+    scratch.shell("echo >>mnt/src/m.rs");
+    let outcome = scratch.wappa("prov remake --dry-run mnt/target/debug/hello");
+    assert!(outcome.err.contains("cannot remake") && outcome.err.len() < 1000, "{}", outcome.err);
+}
+
+#[test]
+fn a_file_that_its_program_did_not_look_at_again_stays_out_of_date() {
+    let scratch = recording();
+    scratch.shell(
+        "cd mnt; echo 1 | tee a b header >/dev/null; cat a header >a.o; cat b header >b.o
+        echo 2 >header; cat b header >b.o; cat a.o b.o >all",
+    );
+    let outcome = scratch.wappa("prov remake --dry-run mnt/all");
+    assert!(outcome.err.contains("cannot remake mnt/a.o"), "{}", outcome.err);
+}
+
+#[test]
+fn a_user_is_told_of_hidden_files_only_where_root_sees_more() {
+    let scratch = Scratch::formatted();
+    scratch.wappa("mount img mnt --fs wappafs-prov -o allow_other").succeeds();
+    scratch.shell(&format!(
+        "cp {WAPPA} .; cd mnt; mkdir -m 700 private; mkdir -m 777 shared
+        tee a b saved private/secret <<<1 >/dev/null; cp private/secret leaked
+        cp a plain; cp b private/copy; cp saved old; sed -i s/1/2/ saved
+        nobody sh -c 'cd shared; cp ../a own; cp own mine; rm own'
+        cp a shared/theirs; nobody cp shared/theirs shared/borrowed; rm shared/theirs"
+    ));
+    let queries = [
+        ("why plain", false),
+        ("why shared/mine", false),
+        ("impact plain", false),
+        ("why leaked", true),
+        ("why shared/borrowed", true),
+        ("impact b", true),
+        ("impact saved", true),
+    ];
+    for (query, lacks) in queries {
+        let [user, root] =
+            ["nobody", ""].map(|who| answer(&scratch, &format!("{who} ../wappa prov {query}")));
+        assert_eq!(user["gaps"].to_string().contains("hidden"), lacks, "{query}: {user}");
+        assert_eq!(user["nodes"] != root["nodes"], lacks, "{query}: {user} {root}");
+    }
+}
+
 #[test]
 fn a_query_says_what_is_wrong() {
     let scratch = Scratch::mounted();
