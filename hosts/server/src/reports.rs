@@ -29,16 +29,22 @@ pub(crate) fn choose(given: Option<&Path>, mount_point: &Path) -> Result<Option<
     Ok(Some(given))
 }
 
-fn usual() -> Option<PathBuf> {
+/// Where this user's reports go by default, with the rest of what Wappa remembers of mounts.
+pub fn usual() -> Option<PathBuf> {
     let absolute = |name| env::var_os(name).map(PathBuf::from).filter(|it| it.is_absolute());
     let for_root = || rustix::process::geteuid().is_root().then(|| "/var/lib".into());
     let at_home = || Some(absolute("HOME")?.join(".local/state"));
     Some(absolute("XDG_STATE_HOME").or_else(for_root).or_else(at_home)?.join("wappa"))
 }
 
+/// Makes a directory for reports or for other notes, which only this user may read.
+pub fn create_dir(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
 /// Begins a report. Names sort by time.
 pub(crate) fn create(dir: &Path) -> io::Result<(PathBuf, File)> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    create_dir(dir)?;
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let (seconds, micros) = (now.as_secs(), now.subsec_micros());
     let path = dir.join(format!("{PREFIX}{seconds}.{micros:06}-{}{SUFFIX}", process::id()));

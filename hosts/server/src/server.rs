@@ -11,11 +11,12 @@ use std::{env, io, process, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use wappa::pages::Pages;
-use wappa::{Declaration, Handover};
+use wappa::{Declaration, FileSystem, Handover};
+use wappa_core::Core;
 use wappa_direct::Transport;
 use wappa_fuse::{Session, Unmount};
 use wappa_os::trace_file::TraceFile;
-use wappa_os::{logging, mount_table};
+use wappa_os::{logging, mount_table, volume};
 
 use crate::device::ServerDevice;
 use crate::link::{Link, Order, PausedState, Received, Reply, monotonic_ns, readable};
@@ -202,6 +203,11 @@ impl Server {
     fn status(&self) -> Option<String> {
         let state = if self.session.core.is_shut_down() { "shutdown" } else { "running" };
         let mut text = format!("state={state}\n{}", self.session.latencies());
+        // Without a device, the answers may have to come over a network.
+        if self.device.is_some() {
+            let describe = |fs: &dyn FileSystem| volume::describe(fs, &Core::own_context());
+            text += &self.session.core.with_fs(describe).unwrap_or_default();
+        }
         let mut add = |name: &str, value| text += &format!("counter.{name}={value}\n");
         self.direct.iter().for_each(|direct| direct.counters(&mut add));
         self.session.counters(&mut add).then_some(text)

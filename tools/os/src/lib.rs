@@ -17,6 +17,7 @@ pub mod process;
 pub mod report;
 pub mod size;
 pub mod trace_file;
+pub mod volume;
 
 pub use device::{ImageDevice, Monitor, has_lost_a_write};
 pub use image::{Image, Use, share_lock_with_udev};
