@@ -57,6 +57,7 @@ stage_links() {
     gzip -9n "$usr"/share/man/*/*
     ln -s "../../../lib/wappa/$version/source/docs" "$usr/share/doc/wappa/docs"
     install -Dm 644 -t "$usr/lib/udev/rules.d" packaging/66-wappa.rules
+    install -Dm 644 -t "$usr/share/wappa" packaging/alerts.yml
     install -D packaging/fsck-generator.sh "$usr/lib/systemd/system-generators/wappa-fsck-generator"
     install -D packaging/wappa.postinst.sh "$stage/wappa/DEBIAN/postinst"
 }

@@ -9,7 +9,7 @@ source tests/guest/lib.sh
 cd "$(mktemp -d)"
 image=$'a, b\\ü\n.img' dir='on, here\ ü'
 mkdir "$dir" other
-wappa mkfs "$image" --size 64M
+wappa mkfs "$image" --size 64M --label $'a\nb'
 
 step "an image file"
 wappa mount "$image" "$dir" --host kernel -o noatime,nodev,commit=1
@@ -19,6 +19,15 @@ status=$(wappa status "$dir" --json)
 for part in '"host":"kernel"' '"fs":"wappafs"' '"server_pid":null' '"upgrades":0' 'a, b\\ü\n.img'; do
     [[ $status == *"$part"* ]] || fail "no $part in $status"
 done
+uuid=$(wappa probe "$image" | sed -n 's/^ID_FS_UUID=//p')
+size=$(df -B 1 --output=size "$dir" | tail -n 1 | xargs)
+for part in '"label":"a\nb"' "\"uuid\":\"$uuid\"" "\"size_bytes\":$size,"; do
+    [[ $status == *"$part"* ]] || fail "no $part in $status"
+done
+(cd "$dir" && until [[ -e stop ]]; do mkdir busy && rmdir busy; done) &
+shows_mkdir() { [[ $(wappa top "$dir" --count 1) == *"  kernel mkdir"* ]]; }
+eventually shows_mkdir
+touch "$dir/stop" && wait
 refused 'already mounted at' wappa mount "$image" other
 refused 'already mounted at' wappa mount "$image" other --host kernel
 refused 'already mounted at' wappa mkfs "$image" --force

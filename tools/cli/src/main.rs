@@ -4,6 +4,7 @@ mod activity;
 mod bench;
 mod crashtest;
 mod doctor;
+mod facts;
 mod file_systems;
 mod kernel;
 mod metrics;
@@ -19,6 +20,7 @@ mod remount;
 mod replay;
 mod run;
 mod sched;
+mod scrub;
 #[cfg(test)]
 mod snapshot;
 mod status;
@@ -37,7 +39,7 @@ use std::process::ExitCode;
 use wappa_os::report;
 use wappa_server::{Job, parse_arguments};
 use wappa_volume::{fsck::FsckArgs, grow::GrowArgs, inspect::InspectArgs, mkfs::MkfsArgs};
-use wappa_volume::{scrub, tune::TuneArgs};
+use wappa_volume::{scrub::ScrubArgs, tune::TuneArgs};
 
 /// Safe-Rust file systems and CPU schedulers, for a stock Linux kernel.
 #[derive(clap::Parser)]
@@ -57,7 +59,7 @@ enum Command {
     /// Change a volume's label or format, mounted or not.
     Tune(volume::Args<TuneArgs>),
     /// Check all file data of a mount, and list the damaged files.
-    Scrub(scrub::ScrubArgs),
+    Scrub(ScrubArgs),
     /// Describe an unmounted volume, or one of its inodes.
     Inspect(volume::Args<InspectArgs>),
     /// Mount a volume, and return once it is mounted.
@@ -70,13 +72,13 @@ enum Command {
     Try(wappa_subvolume::TryArgs),
     /// Run a command whose file calls on direct mounts skip the kernel.
     Run(run::Args),
-    /// Show what serves a mount, and its counters.
+    /// Show what serves a mount, its free space and its counters.
     Status(status::Args),
     /// Print counters and latencies, for Prometheus or as JSON.
     Metrics(metrics::Args),
     /// Say which hosts this machine can run, and what the others lack.
     Doctor(doctor::Args),
-    /// Watch the workers and the clients of a direct mount.
+    /// Watch a mount's calls and their latencies, and a direct mount's workers and clients.
     Top(top::Args),
     /// Replace the code behind a mount, while applications keep running.
     Upgrade(upgrade::Args),

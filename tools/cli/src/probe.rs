@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use wappa_os::report;
+use wappa_os::{report, volume};
 
 const MAGIC: &[u8] = b"WAPPA\0ST";
 const SECOND_COPY_AT: u64 = 1024 * 4096;
@@ -34,9 +34,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let copies = read(0).into_iter().flat_map(|first| [Some(first), read(SECOND_COPY_AT)]);
     let Some(superblock) = copies.flatten().find(is_intact) else { return Ok(NOT_FOUND.into()) };
 
-    let uuid = [72..76, 76..78, 78..80, 80..82, 82..88]
-        .map(|part| superblock[part].iter().map(|byte| format!("{byte:02x}")).collect::<String>())
-        .join("-");
+    let uuid = volume::show_uuid(superblock[72..88].try_into()?);
     let (name, label) = (&superblock[16..32], &superblock[88..152]);
     let (plain, encoded) = (|_| "_".to_owned(), |byte| format!("\\x{byte:02x}"));
     let properties = [

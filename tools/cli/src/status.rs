@@ -8,12 +8,13 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use rustix::io::Errno;
 use rustix::thread::{Gid, Uid, set_thread_res_gid, set_thread_res_uid};
-use serde_json::{Map, Value, json};
-use wappa_os::{loop_device, mount_table, report};
+use serde_json::{Map, Value};
+use wappa_os::{loop_device, mount_table, report, volume};
 use wappa_server::control::Server;
 use wappa_server::reports;
 
 use crate::activity::{self, Activity, Reading};
+use crate::facts::Facts;
 use crate::file_systems::Choice;
 use crate::kernel;
 use crate::release::Pending;
@@ -119,6 +120,7 @@ pub fn run(args: &Args) -> Result<()> {
         direct = Reading::of(host.description()).map(since);
     }
     let (description, pending) = (host.description(), Pending::of(&host));
+    let facts = Facts::of(&mount, description);
     let host = match host {
         Host::Kernel(_) => "kernel",
         Host::Server(_) if direct.is_some() => "direct",
@@ -128,7 +130,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (dir, source) = (mount.dir.to_string_lossy(), source.to_string_lossy());
     let place = [("dir", &*dir), ("source", &*source), ("host", host)];
     if args.json {
-        let mut status = to_json(&place, description);
+        let mut status = to_json(serde_json::to_value(&facts)?, &place, description);
         status["pending"] = serde_json::to_value(&pending)?;
         if let Some(direct) = direct {
             status["direct"] = serde_json::to_value(direct)?;
@@ -136,23 +138,32 @@ pub fn run(args: &Args) -> Result<()> {
         return Ok(writeln!(io::stdout(), "{status}")?);
     }
     let advice = pending.advice();
-    let rest = fields(description).filter(|&(key, _)| key != "host" && !activity::is_itemised(key));
+    let facts: Vec<_> = facts.lines().collect();
+    let facts = facts.iter().map(|(key, value)| (*key, value.as_str()));
+    let rest = own_fields(description).filter(|&(key, _)| key != "host");
+    let rest = rest.filter(|(key, _)| !activity::is_itemised(key));
     let advice = advice.iter().map(|advice| ("pending", advice.as_str()));
-    let all: Vec<_> = place.into_iter().chain(advice).chain(rest).collect();
+    let all: Vec<_> = place.into_iter().chain(facts).chain(advice).chain(rest).collect();
     let width = all.iter().map(|(key, _)| key.len()).max().unwrap_or(0);
     let lines = all.iter().map(|(key, value)| format!("{key:width$}  {value}"));
     let tables = direct.iter().flat_map(|direct| [String::new()].into_iter().chain(direct.lines()));
     Ok(report::print(lines.chain(tables))?)
 }
 
-fn to_json(place: &[(&str, &str)], description: &str) -> Value {
-    let mut status = json!({ "server_pid": null });
+/// Without the latencies, which `wappa metrics` has, and without what `Facts` has read.
+fn own_fields(description: &str) -> impl Iterator<Item = (&str, &str)> {
+    let is_own = |key: &str| !key.starts_with("call.") && !key.starts_with(volume::PREFIX);
+    fields(description).filter(move |(key, _)| is_own(key))
+}
+
+/// Adds to `status`, which is an object.
+fn to_json(mut status: Value, place: &[(&str, &str)], description: &str) -> Value {
+    status["server_pid"] = Value::Null;
     let mut counters = Map::new();
     for &(key, value) in place {
         status[key] = value.into();
     }
-    // `wappa metrics` has the latencies.
-    for (key, value) in fields(description).filter(|(key, _)| !key.starts_with("call.")) {
+    for (key, value) in own_fields(description) {
         let number = value.parse::<u64>().ok().filter(|_| !TEXT_KEYS.contains(&key));
         let value = number.map_or(value.into(), Value::from);
         match key.strip_prefix("counter.") {

@@ -1,14 +1,16 @@
 //! `wappa top`.
 
 use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use serde_json::{json, to_value};
 use wappa_os::report;
 
-use crate::activity::{Activity, Reading};
+use crate::activity::{Activity, CallRate, Reading};
+use crate::metrics::Calls;
 use crate::status;
 
 const LEAST_INTERVAL: Duration = Duration::from_millis(10);
@@ -17,7 +19,7 @@ const CLEAR: &str = "\x1b[H\x1b[J";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A direct mount's directory, or anything in it.
+    /// The mount's directory, or anything in it.
     dir: PathBuf,
     /// The time between two reports, such as 200ms or 5s.
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
@@ -30,37 +32,64 @@ pub struct Args {
     json: bool,
 }
 
+/// A mount's counters at one moment.
+struct Sample {
+    taken: Instant,
+    title: String,
+    /// Each server counts from zero.
+    server_pid: String,
+    calls: Vec<Calls>,
+    direct: Option<Reading>,
+}
+
+impl Sample {
+    fn take(dir: &Path) -> Result<Sample> {
+        let (mount, host) = status::find(dir)?;
+        Ok(Sample {
+            taken: Instant::now(),
+            title: format!("{}: {}, {}", mount.dir.display(), host.get("fs"), host.get("state")),
+            server_pid: host.get("server_pid"),
+            calls: Calls::all(&mount, host.description()),
+            direct: Reading::of(host.description()),
+        })
+    }
+
+    fn report_since(&self, earlier: &Sample, as_json: bool) -> Result<String> {
+        let seconds = self.taken.duration_since(earlier.taken).as_secs_f64();
+        let start = if earlier.server_pid == self.server_pid { &earlier.calls[..] } else { &[] };
+        let calls = CallRate::between(start, &self.calls, seconds);
+        let direct = earlier.direct.as_ref().zip(self.direct.as_ref());
+        let direct = direct.map(|(earlier, later)| Activity::between(earlier, later));
+        if as_json {
+            let mut report = direct.map_or(Ok(json!({ "seconds": seconds })), to_value)?;
+            report["calls"] = to_value(calls)?;
+            return Ok(format!("{report}\n"));
+        }
+        let direct = direct.iter().flat_map(|it| it.lines().into_iter().chain([String::new()]));
+        Ok(page([self.title.clone()].into_iter().chain(direct).chain(CallRate::table(&calls))))
+    }
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let read = || {
-        let (mount, host) = status::find(&args.dir)?;
-        let dir = mount.dir.display();
-        let reading = Reading::of(host.description())
-            .with_context(|| format!("{dir} has no workers; mount it with --host direct"))?;
-        anyhow::Ok((format!("{dir}: {}, {}", host.get("fs"), host.get("state")), reading))
-    };
-    let (_, mut earlier) = read()?;
+    let mut earlier = Sample::take(&args.dir)?;
     for _ in 0..args.count.unwrap_or(u64::MAX) {
         thread::sleep(args.interval);
-        let (title, later) = read()?;
-        let activity = Activity::between(&earlier, &later);
-        let text = if args.json {
-            serde_json::to_string(&activity)? + "\n"
-        } else {
-            page(title, &activity)
-        };
-        match io::stdout().write_all(text.as_bytes()) {
+        let later = Sample::take(&args.dir)?;
+        match io::stdout().write_all(later.report_since(&earlier, args.json)?.as_bytes()) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
             outcome => outcome?,
         }
-        earlier = later;
+        // A server that is stuck gives no counters, so the next report reaches back over this one.
+        if !later.calls.is_empty() {
+            earlier = later;
+        }
     }
     Ok(())
 }
 
 /// On a terminal a report replaces the last one. Elsewhere it follows, and ends with an empty line.
-fn page(title: String, activity: &Activity) -> String {
-    let lines =
-        [title].into_iter().chain(activity.lines()).map(|line| report::one_line(&line) + "\n");
+fn page(lines: impl Iterator<Item = String>) -> String {
+    let lines = lines.map(|line| report::one_line(&line) + "\n");
     if !io::stdout().is_terminal() {
         return lines.collect::<String>() + "\n";
     }

@@ -1,12 +1,15 @@
-//! What the direct host of a mount is doing, from two readings of its counters.
+//! What a mount is doing, from two readings of its counters. `calls` is for every host, and the rest
+//! for the direct host.
 //!
 //! The serialised types are what `wappa status --json` and `wappa top --json` print.
 
+mod calls;
 mod reading;
 mod text;
 
 use serde::Serialize;
 
+pub use self::calls::CallRate;
 use self::reading::Histogram;
 pub use self::reading::{Reading, is_itemised};
 

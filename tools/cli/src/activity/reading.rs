@@ -65,5 +65,5 @@ impl Reading {
 pub fn is_itemised(key: &str) -> bool {
     let is_item =
         |name: &str| ["worker_", "client_", "latency_"].iter().any(|it| name.starts_with(it));
-    key.starts_with("call.") || key.strip_prefix(PREFIX).is_some_and(is_item)
+    key.strip_prefix(PREFIX).is_some_and(is_item)
 }

@@ -49,7 +49,7 @@ fn cells(work: &Work) -> String {
     format!("{:4.0}%  {:10.0}  {:11}", work.busy * 100.0, work.requests_per_second, work.requests)
 }
 
-fn duration(ns: u64) -> String {
+pub(super) fn duration(ns: u64) -> String {
     match ns {
         ..1_000 => format!("{ns} ns"),
         1_000..1_000_000 => format!("{:.1} us", ns as f64 / 1e3),

@@ -1,8 +1,12 @@
 //! The latencies of one kind of call, which every host keeps in the same buckets.
 
+use std::fs;
+
 use serde::Serialize;
+use wappa_os::mount_table;
 
 use crate::activity::Reading;
+use crate::{kernel, status};
 
 /// How many have a bound. One more holds the rest.
 const BOUNDED_BUCKETS: usize = 11;
@@ -27,6 +31,22 @@ pub struct Bucket {
 }
 
 impl Calls {
+    /// Each kind of call that the mount has had, sorted by transport and name.
+    pub fn all(mount: &mount_table::Entry, description: &str) -> Vec<Calls> {
+        let on_fuse =
+            |(key, value): (&str, _)| Calls::parse("fuse", key.strip_prefix("call.")?, value);
+        let in_kernel = |file: fs::DirEntry| {
+            let text = fs::read_to_string(file.path()).ok()?;
+            Calls::parse("kernel", file.file_name().to_str()?, &text)
+        };
+        let mut calls: Vec<_> = status::fields(description).filter_map(on_fuse).collect();
+        calls.extend(Reading::of(description).as_ref().map(Calls::direct));
+        let files = fs::read_dir(kernel::status_file(mount).with_file_name("calls"));
+        calls.extend(files.into_iter().flatten().flatten().filter_map(in_kernel));
+        calls.sort_by(|a, b| (a.door, &a.call).cmp(&(b.door, &b.call)));
+        calls
+    }
+
     /// Reads a host's `CALLS SUM_NS BUCKET...`, unless there have been no calls.
     pub fn parse(door: &'static str, call: &str, text: &str) -> Option<Calls> {
         let numbers = text.split_whitespace().map(|word| word.parse().ok());
@@ -38,7 +58,7 @@ impl Calls {
     }
 
     /// The direct host does not tell its requests apart, and has finer buckets.
-    pub fn direct(reading: &Reading) -> Calls {
+    fn direct(reading: &Reading) -> Calls {
         let counts: Vec<_> = reading.latencies_since(None).into_iter().collect();
         let calls = counts.iter().map(|&(_, count)| count).fold(0, u64::saturating_add);
         Calls::new("direct", "any", calls, reading.get("latency_sum_ns"), &counts)

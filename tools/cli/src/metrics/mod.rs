@@ -16,9 +16,9 @@ use wappa_os::{loop_device, mount_table};
 use wappa_server::control::Server;
 use wappa_server::reports;
 
-use self::calls::Calls;
-use crate::activity::{self, Reading};
-use crate::{kernel, sched, status};
+pub use self::calls::Calls;
+use crate::facts::Facts;
+use crate::{activity, kernel, sched, status};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -49,6 +49,8 @@ struct Mount {
     last_pause_us: u64,
     counters: BTreeMap<String, u64>,
     calls: Vec<Calls>,
+    #[serde(flatten)]
+    facts: Facts,
 }
 
 #[derive(Serialize)]
@@ -129,12 +131,6 @@ impl Mount {
             let name = key.strip_prefix("counter.").filter(|_| !activity::is_itemised(key))?;
             Some((name.to_owned(), value.parse().ok()?))
         };
-        let on_fuse =
-            |(key, value): (&str, _)| Calls::parse("fuse", key.strip_prefix("call.")?, value);
-        let mut calls: Vec<_> = status::fields(description).filter_map(on_fuse).collect();
-        calls.extend(Reading::of(description).as_ref().map(Calls::direct));
-        calls.extend(in_kernel(entry));
-        calls.sort_by(|a, b| (a.door, &a.call).cmp(&(b.door, &b.call)));
         let source = loop_device::backing_file(&entry.device);
         Mount {
             dir: escaped(&entry.dir),
@@ -147,16 +143,10 @@ impl Mount {
             recoveries: number("recoveries"),
             last_pause_us: number("last_pause_us"),
             counters: status::fields(description).filter_map(counter).collect(),
-            calls,
+            calls: Calls::all(entry, description),
+            facts: Facts::of(entry, description),
         }
     }
-}
-
-fn in_kernel(entry: &mount_table::Entry) -> impl Iterator<Item = Calls> {
-    let files = fs::read_dir(kernel::status_file(entry).with_file_name("calls"));
-    files.into_iter().flatten().flatten().filter_map(|file| {
-        Calls::parse("kernel", file.file_name().to_str()?, &fs::read_to_string(file.path()).ok()?)
-    })
 }
 
 /// With `\xNN` for each byte that is not UTF-8, so that two mounts do not get one name.

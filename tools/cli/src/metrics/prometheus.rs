@@ -3,11 +3,19 @@
 use std::fmt::Display;
 
 use super::{Metrics, Mount, Scheduler};
+use crate::facts::Facts;
 
 /// Each family's name after `wappa_`, its type and its help.
-const FAMILIES: [(&str, &str, &str); 14] = [
+const FAMILIES: [(&str, &str, &str); 21] = [
     ("mount_info", "gauge", "What serves the mount. Always 1."),
     ("mount_up", "gauge", "Whether the mount is running."),
+    ("volume_info", "gauge", "The volume's label and UUID. Always 1."),
+    ("size_bytes", "gauge", "The volume's room for data and metadata."),
+    ("free_bytes", "gauge", "What files may still take."),
+    ("files", "gauge", "Inodes in use."),
+    ("errors_total", "counter", "Errors that the file system has counted, by kind."),
+    ("last_scrub_timestamp_seconds", "gauge", "When the last scrub ended."),
+    ("last_scrub_damaged", "gauge", "Whether the last scrub found damage."),
     ("upgrades_total", "counter", "Live upgrades of the mount."),
     ("recoveries_total", "counter", "Servers that took over from a dead one."),
     ("last_upgrade_pause_seconds", "gauge", "How long the last upgrade kept calls waiting."),
@@ -50,6 +58,7 @@ impl Samples {
         let info = [dir, ("source", source), ("fs", fs), ("version", version), ("host", host)];
         self.add("mount_info", &info, 1);
         self.add("mount_up", &[dir], u8::from(mount.state == "running"));
+        self.add_facts(dir, &mount.facts);
         self.add("upgrades_total", &[dir], mount.upgrades);
         self.add("recoveries_total", &[dir], mount.recoveries);
         self.add("last_upgrade_pause_seconds", &[dir], mount.last_pause_us as f64 / 1e6);
@@ -66,6 +75,28 @@ impl Samples {
             }
             self.add_part(family, "_sum", &labels, seconds(calls.sum_ns));
             self.add_part(family, "_count", &labels, calls.timed);
+        }
+    }
+
+    fn add_facts(&mut self, dir: (&str, &str), facts: &Facts) {
+        let [label, uuid] = [&facts.label, &facts.uuid].map(Option::as_deref);
+        if label.or(uuid).is_some() {
+            let [label, uuid] = [label, uuid].map(Option::unwrap_or_default);
+            self.add("volume_info", &[dir, ("label", label), ("uuid", uuid)], 1);
+        }
+        let scrub = facts.last_scrub.as_ref();
+        let gauges = [
+            ("size_bytes", facts.size_bytes),
+            ("free_bytes", facts.free_bytes),
+            ("files", facts.files),
+            ("last_scrub_timestamp_seconds", scrub.map(|it| it.unix_seconds)),
+            ("last_scrub_damaged", scrub.map(|it| it.damaged.into())),
+        ];
+        for (family, value) in gauges {
+            value.into_iter().for_each(|value| self.add(family, &[dir], value));
+        }
+        for (kind, count) in &facts.errors {
+            self.add("errors_total", &[dir, ("kind", kind)], count);
         }
     }
 

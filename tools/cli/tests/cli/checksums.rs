@@ -72,6 +72,7 @@ fn scrub_and_fsck_name_the_damaged_file() {
     let ino = fs::metadata(&paths[0]).unwrap().ino();
     assert_eq!(found, json!([{ "inode": ino, "paths": paths, "ranges": [range] }]));
     assert_eq!(scrubbed.status, Some(4));
+    assert_eq!(scratch.status()["last_scrub"]["damaged"], true);
     scratch.wappa("scrub mnt/d").refuses("is no mount point");
     scratch.wappa("tune mnt --label x").refuses("read-only");
     scratch.wappa("umount mnt").succeeds();

@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixDatagram;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::support::{Scratch, WAPPA};
 
@@ -55,6 +55,32 @@ fn metrics_count_and_time_each_call() {
     assert_eq!(find(&mount["calls"], "door", "direct")["buckets"][0]["under_ns"], 1024);
     assert!(scratch.status().get("call.mkdir").is_none());
     scratch.wappa("metrics .").refuses("not on a Wappa mount");
+}
+
+#[test]
+fn status_and_metrics_describe_the_volume() {
+    let scratch = Scratch::mounted();
+    scratch.run(WAPPA, ["tune", "mnt", "--label", "a\nstate=b"]).succeeds();
+    let status = scratch.status();
+    let sizes = format!("{} {}\n", status["size_bytes"], status["free_bytes"]);
+    assert_eq!(scratch.shell("df -B 1 --output=size,avail mnt | tail -n 1 | xargs"), sizes);
+    let uuid = format!("ID_FS_UUID={}\n", status["uuid"].as_str().unwrap());
+    assert!(scratch.wappa("probe img").succeeds().contains(&uuid));
+    assert_eq!((&status["label"], &status["state"]), (&json!("a\nstate=b"), &json!("running")));
+    assert_eq!((&status["errors"]["checksum"], &status["last_scrub"]), (&json!(0), &Value::Null));
+
+    scratch.wappa("scrub mnt").succeeds();
+    scratch.wappa("umount mnt").succeeds();
+    scratch.wappa("mount img mnt --host direct").succeeds();
+    let mount = &json(&scratch.wappa("metrics mnt --json").succeeds())["mounts"][0];
+    assert!(mount["uuid"] == status["uuid"] && mount["last_scrub"]["damaged"] == false, "{mount}");
+    let text = scratch.wappa("status mnt").succeeds();
+    assert!(text.contains(" a\\nstate=b\n") && text.contains("Z, no damage\n"), "{text}");
+    scratch.wappa("umount mnt").succeeds();
+
+    scratch.wappa("mount none mnt --fs memfs").succeeds();
+    assert_eq!(scratch.status().get("uuid"), Some(&Value::Null));
+    scratch.wappa("umount mnt").succeeds();
 }
 
 #[test]

@@ -59,9 +59,29 @@ fn top_reports_until_its_count_or_its_reader_ends() {
 }
 
 #[test]
-fn top_needs_a_direct_mount_and_a_sensible_interval() {
+fn top_shows_the_calls_of_a_fuse_mount() {
     let scratch = Scratch::mounted();
-    scratch.wappa("top mnt").refuses("--host direct");
+    let busy = |options: &str| {
+        scratch.shell(&format!(
+            "while [[ ! -e stop ]]; do mkdir mnt/dir; rmdir mnt/dir; done &
+            trap ': >stop; wait; rm stop' EXIT
+            {WAPPA} top mnt --interval 20ms {options} | grep -m 1 mkdir"
+        ))
+    };
+    let report: Value = serde_json::from_str(&busy("--json")).unwrap();
+    let mkdir =
+        report["calls"].as_array().unwrap().iter().find(|it| it["call"] == "mkdir").unwrap();
+    assert!(
+        mkdir["calls_per_second"].as_f64() > Some(0.0) && mkdir["mean_ns"].is_u64(),
+        "{report}"
+    );
+    assert!(busy("--count 1000").ends_with("  fuse mkdir\n"));
+    scratch.wappa("umount mnt").succeeds();
+}
+
+#[test]
+fn top_needs_a_mount_and_a_sensible_interval() {
+    let scratch = Scratch::mounted();
     scratch.wappa("top .").refuses("not on a Wappa mount");
     scratch.wappa("top mnt --interval 0s").refuses("at least 10ms");
     assert!(scratch.status().get("direct").is_none());
