@@ -1,10 +1,16 @@
 # Most targets first install what they need, on Debian or Ubuntu. Rust must be there already.
 
-.PHONY: all deb demo check test soak snapshots deps
+.PHONY: all try deb demo check test soak snapshots deps
 
 all: deps
 	@cargo build --release --locked --package wappa-cli --package wappa-lab --package wappa-track \
 		--package wappa-preload --package wappa-sched-attach --lib --bins --example lab
+
+# The quickest way to see Wappa work. It needs no VM, clang or kernel headers.
+try:
+	@scripts/install-deps.sh --fuse
+	@cargo build --profile quick --locked --package wappa-cli
+	@PATH="$$(realpath "$${CARGO_TARGET_DIR:-target}")/quick:$$PATH" scripts/try.sh
 
 # PROFILE=dev is quicker to build, and slower to run.
 deb: deps

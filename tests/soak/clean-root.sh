@@ -1,9 +1,9 @@
 #!/bin/bash
-# The README's two commands on HEAD, in a new Debian root that has only Rust, git and make.
+# The README's three commands on HEAD, in a new Debian root that has only Rust, git and make.
 #
 #   SUITE     the release, by default this machine's
 #   ROOT      keeps the root in this directory, and goes on with one that is there
-#   COMMANDS  replaces `make demo && make test`
+#   COMMANDS  replaces `make try && make demo && make test`
 # timeout: 10800
 set -euo pipefail
 
@@ -45,4 +45,4 @@ enter() {
     exec env -i HOME=/root PATH=/opt/rust/bin:/usr/sbin:/usr/bin bash -c "$3"
 }
 export -f enter
-unshare --mount bash -ec 'enter "$@"' enter "$root" "$(rustc --print sysroot)" "${COMMANDS:-make demo && make test}"
+unshare --mount bash -ec 'enter "$@"' enter "$root" "$(rustc --print sysroot)" "${COMMANDS:-make try && make demo && make test}"

@@ -32,7 +32,7 @@ fn provider(program: &str) -> String {
         "unshare" => "util-linux",
         other => other,
     };
-    format!("the package {package}")
+    format!("the package {}", wappa_os::packages::name(package))
 }
 
 /// Runs `command` and returns what it printed.

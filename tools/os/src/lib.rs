@@ -13,6 +13,7 @@ pub mod loop_device;
 pub mod memory;
 mod message_ioctl;
 pub mod mount_table;
+pub mod packages;
 pub mod process;
 pub mod report;
 pub mod size;

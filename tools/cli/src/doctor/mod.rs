@@ -6,7 +6,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use serde::Serialize;
-use wappa_os::report;
+use wappa_os::{packages, report};
 
 use self::machine::{Machine, exists, has_helper, has_module, has_program, may_use};
 
@@ -58,12 +58,18 @@ impl Verdict {
     }
 
     fn needs_program(self, name: &str, package: &str) -> Verdict {
+        let package = packages::name(package);
         self.needs(has_program(name), format!("{name} is not installed; install {package}"))
     }
 
     fn needs_module(self, machine: &Machine, name: &str) -> Verdict {
         let release = &machine.release;
-        let advice = format!("install wappa-dkms and linux-headers-{release}");
+        let advice = if has_program("dpkg") {
+            format!("install wappa-dkms and linux-headers-{release}")
+        } else {
+            let headers = packages::name("linux-headers");
+            format!("install {headers}, and build it with `wappa build --headers`")
+        };
         let signing = "only signed modules load here; enrol DKMS's key with `mokutil --import`";
         self.needs(IS_X86_64, NEEDS_X86_64)
             .needs(has_module(name), format!("this kernel has no {name}.ko; {advice}"))
@@ -143,13 +149,14 @@ fn schedulers(machine: &Machine) -> Verdict {
 
 fn lab(machine: &Machine) -> Verdict {
     let may_chroot = has_program("newuidmap") || has_program("sudo");
+    let no_chroot = format!("it cannot make its chroot; install {}", packages::name("uidmap"));
     Verdict::on("lab")
         .needs(IS_X86_64, NEEDS_X86_64)
         .needs_program("cargo", "Rust")
         .needs_program("objcopy", "binutils")
         .needs_program("qemu-system-x86_64", "qemu-system-x86")
         .needs_program("mmdebstrap", "mmdebstrap")
-        .needs(machine.is_root || may_chroot, "it cannot make its chroot; install uidmap")
+        .needs(machine.is_root || may_chroot, no_chroot)
         .needs(!machine.is_root || machine::may_administer(), NEEDS_ADMIN)
         .recommends(
             may_use("/dev/kvm"),
