@@ -2,6 +2,7 @@
 # posix.sh [FS:HOST...]: pjdfstest and a short fsx. By default the two kernels share the four
 # combinations of wappafs and host, so that each kernel runs both hosts.
 # kernels: stable latest
+# soak-kernels: 7.2
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh
@@ -9,7 +10,7 @@ source tests/suites/lib.sh
 if (($# == 0)); then
     case $KERNEL in
     stable) set -- wappafs:fuse wappafs-prov:kernel dirfs:kernel ;;
-    latest) set -- wappafs:kernel wappafs-prov:fuse ;;
+    *) set -- wappafs:kernel wappafs-prov:fuse ;;
     esac
 fi
 install_crates

@@ -47,7 +47,9 @@ fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
         None => {
             let policies = sched::BUILT_IN.iter().filter(|_| options.kernel.has_sched_ext());
             let policies: Vec<_> = policies.map(|name| sched::crate_dir(&lab, name)).collect();
-            let file_systems = [crate_dirs(&lab), fs].concat();
+            let built_in =
+                if has_headers(&lab, options.kernel)? { crate_dirs(&lab) } else { vec![] };
+            let file_systems = [built_in, fs].concat();
             assemble(&lab, options.kernel, &file_systems, &[policies, sched].concat())?
         }
         // The built-in modules would take minutes at first, and slow down every run after that.
@@ -57,8 +59,8 @@ fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
             }
             options.take_turns |= project.kind == Kind::Sched;
             options.shares.push(project.dir.clone());
-            let own =
-                (!project.needs_std).then(|| project.build_modules(&lab, &options.kernel.into()));
+            let has_module = !project.needs_std && has_headers(&lab, options.kernel)?;
+            let own = has_module.then(|| project.build_modules(&lab, &options.kernel.into()));
             let own = own.transpose()?;
             let mut payload = assemble(&lab, options.kernel, &fs, &sched)?;
             own.into_iter().for_each(|modules| install(&mut payload, modules));
@@ -70,6 +72,17 @@ fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
         }
     };
     lab.run(&options, &payload)
+}
+
+/// Tells the user if there are none.
+fn has_headers(lab: &Lab, kernel: Kernel) -> Result<bool> {
+    let has_headers = lab.has_headers(kernel)?;
+    if !has_headers {
+        report::say(format_args!(
+            "Debian has no headers for Linux {kernel}; only servers will run"
+        ));
+    }
+    Ok(has_headers)
 }
 
 /// Builds what a guest needs for the built-in file systems.

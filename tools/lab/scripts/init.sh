@@ -41,12 +41,13 @@ share() {
 device block serial wappa-root
 mount -t ext4 -o ro "$node" /lower
 lower=/lower
-if has_layer; then
-	device block serial wappa-layer
-	mount -t ext4 -o ro "$node" /layer
-	lower=/layer:/lower
-fi
-mount -t overlay -o lowerdir=$lower,upperdir=/upper,workdir=/work root /new
+for layer in $(layers); do
+	device block serial "wappa-layer$layer"
+	mkdir "/layer/$layer"
+	mount -t ext4 -o ro "$node" "/layer/$layer"
+	lower=/layer/$layer:$lower
+done
+mount -t overlay -o lowerdir="$lower",upperdir=/upper,workdir=/work root /new
 
 # With no udev, these nodes must exist beforehand: opening one loads its module.
 mkdir -p /dev/pts /dev/shm /dev/mapper

@@ -10,8 +10,4 @@ apt() { apt-get -o APT::Sandbox::User=root -o "Dir::Cache::archives=$PWD/archive
 apt update --error-on=any
 apt install --yes --download-only --no-install-recommends --no-upgrade -- "$@"
 find archives -name '*.deb' -print0 | xargs -0 -I{} dpkg-deb --extract {} files
-
-size_mib=$(du -sm files | cut -f1)
-inodes=$(du -s --inodes files | cut -f1)
-mke2fs -q -t ext4 -b 4096 -m 0 -O ^has_journal,^metadata_csum -N $((inodes + 1000)) -d files \
-	/mnt/layer.img $((size_mib * 5 / 4 + 16))M
+pack files /mnt/layer.img

@@ -11,6 +11,7 @@
 mod apt;
 mod build;
 mod files;
+mod kernel;
 mod manifest;
 mod privilege;
 mod project;
@@ -28,37 +29,10 @@ use anyhow::{Context, Result};
 use self::source::Source;
 
 pub use build::{Headers, packaged_module};
+pub use kernel::{Kernel, Series};
 pub use project::{Facts, Kind, Project};
 pub use template::{Dependency, Template};
 pub use vm::{DiskCache, Payload, VmOptions};
-
-/// One of the guest's two kernels.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Kernel {
-    /// The kernel of the Debian release.
-    #[default]
-    Stable,
-    /// The kernel in Debian's backports.
-    Latest,
-}
-
-impl Kernel {
-    /// Both kernels, the older first.
-    pub const ALL: [Self; 2] = [Self::Stable, Self::Latest];
-
-    /// The name that `--kernel` takes.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Stable => "stable",
-            Self::Latest => "latest",
-        }
-    }
-
-    /// Whether Debian builds it with sched_ext, which scheduling policies need.
-    pub fn has_sched_ext(self) -> bool {
-        self == Self::Latest
-    }
-}
 
 /// The places where the lab finds Wappa's source and keeps what it makes.
 #[derive(Clone, Debug)]

@@ -6,6 +6,7 @@
 //! tree/          Debian as a directory. It only grows, and modules are compiled in it.
 //! images/KEY/    The tree packed for QEMU. KEY follows the package list; the files never change.
 //!     layer-KEY/ Further packages that some run asked for, to lay over that image.
+//!     linux-X.Y/ A further kernel that some run asked for.
 //! sources/NAME/  One tarball.
 //! ```
 //!
@@ -20,7 +21,14 @@ use anyhow::{Context, Result};
 use wappa_os::report;
 
 use crate::privilege::as_root;
-use crate::{Kernel, Lab, apt, files, tool};
+use crate::{Kernel, Lab, Series, apt, files, tool};
+
+/// A script, after the functions that it shares with others.
+macro_rules! with_images {
+    ($script:literal) => {
+        concat!(include_str!("../scripts/images.sh"), include_str!($script))
+    };
+}
 
 const SUITE: &str = "trixie";
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
@@ -28,8 +36,9 @@ const PACKAGES: &str = include_str!("../scripts/packages.txt");
 const DPKG_SETTINGS: &str = include_str!("../scripts/dpkg.cfg");
 const ENTER: &str = include_str!("../scripts/enter.sh");
 const INSTALL: &str = include_str!("../scripts/install.sh");
-const PACK: &str = include_str!("../scripts/pack.sh");
-const LAYER: &str = include_str!("../scripts/layer.sh");
+const PACK: &str = with_images!("../scripts/pack.sh");
+const LAYER: &str = with_images!("../scripts/layer.sh");
+const KERNEL: &str = with_images!("../scripts/kernel.sh");
 const FETCH: &str = include_str!("../scripts/fetch.sh");
 
 /// An image takes a gigabyte. Keeping two lets a user go back and forth between two branches.
@@ -41,6 +50,8 @@ pub(crate) struct BootFiles {
     pub vmlinux: PathBuf,
     pub initrd: PathBuf,
     pub root_image: PathBuf,
+    /// An image of the kernel's modules, unless they are in the root.
+    pub modules: Option<PathBuf>,
 }
 
 impl Lab {
@@ -60,14 +71,40 @@ impl Lab {
 
     pub(crate) fn boot_files(&self, kernel: Kernel) -> Result<BootFiles> {
         let image = self.image()?;
-        let dir = image.join(kernel.name());
-        let release = files::read(&dir.join("release"))?;
+        let dir = match kernel {
+            Kernel::Of(series) => self.kernel_of(&image, series)?,
+            usual => image.join(usual.to_string()),
+        };
         Ok(BootFiles {
-            release: String::from_utf8_lossy(&release).trim().to_owned(),
+            release: release_in(&dir)?,
+            modules: Some(dir.join("layer.img")).filter(|it| it.exists()),
             vmlinux: dir.join("vmlinux"),
             initrd: dir.join("initrd"),
             root_image: image.join("root.img"),
         })
+    }
+
+    /// Whether modules can be built for the kernel. Debian keeps older kernels longer than their
+    /// headers.
+    pub fn has_headers(&self, kernel: Kernel) -> Result<bool> {
+        let release = self.boot_files(kernel)?.release;
+        Ok(self.tree().join(format!("usr/src/linux-headers-{release}")).exists())
+    }
+
+    /// The directory with the boot files of a kernel of `series`, which is installed if need be.
+    fn kernel_of(&self, image: &Path, series: Series) -> Result<PathBuf> {
+        for usual in Kernel::ALL.map(|kernel| image.join(kernel.to_string())) {
+            if Series::of(&release_in(&usual)?) == Some(series) {
+                return Ok(usual);
+            }
+        }
+        let dir = image.join(format!("linux-{series}"));
+        files::make_once(&dir, &self.cache, |partial| {
+            report::say(format_args!("downloading Linux {series}"));
+            self.run_script("kernel", KERNEL, partial, &[&series.to_string()])
+                .with_context(|| format!("cannot add Linux {series} to the guest"))
+        })?;
+        Ok(dir)
     }
 
     /// An image of the files that `packages` add to the root, unless there are no packages.
@@ -164,6 +201,10 @@ impl Lab {
         let tarball = files::list(&dir)?.pop();
         tarball.with_context(|| format!("{} is empty; remove it and try again", dir.display()))
     }
+}
+
+fn release_in(dir: &Path) -> Result<String> {
+    Ok(String::from_utf8_lossy(&files::read(&dir.join("release"))?).trim().to_owned())
 }
 
 /// A guest that runs from a removed image keeps it open, and is not disturbed.

@@ -14,7 +14,7 @@ pub struct Args {
     #[arg(long = "host", value_enum, value_name = "HOST")]
     hosts: Vec<Host>,
     /// Build the module for this kernel of the guest [default: each that can run it].
-    #[arg(long, value_enum)]
+    #[arg(long)]
     kernel: Vec<Kernel>,
     /// Build it for the kernel with these headers, such as /lib/modules/RELEASE/build, with no guest.
     #[arg(long, value_name = "DIR")]

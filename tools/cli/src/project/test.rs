@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long = "host", value_enum, value_name = "HOST")]
     hosts: Vec<Host>,
     /// The guest's kernel [default: stable, or latest for a scheduler].
-    #[arg(long, value_enum)]
+    #[arg(long)]
     kernel: Option<Kernel>,
     /// Mount a copy of this image or directory, which something else has made, or this address.
     #[arg(long, value_name = "FILE")]

@@ -46,7 +46,7 @@ const FILE_SYSTEMS: Family = Family {
     host: super::KERNEL,
     trees: ["wappa", "wappa-fs"],
     alias_prefix: Some("fs-"),
-    kernels: r"BUILD_EXCLUSIVE_KERNEL='^(6\.12|7\.3)([^0-9]|$)'",
+    kernels: r"BUILD_EXCLUSIVE_KERNEL='^(6\.12|7\.2|7\.3)([^0-9]|$)'",
     needs_btf: false,
 };
 
@@ -148,4 +148,16 @@ fn copy_files(from: &Path, to: &Path) -> Result<()> {
 
 fn copy(file: &Path, dir: &Path) -> Result<()> {
     files::update(&dir.join(file.file_name().unwrap_or_default()), files::read(file)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Series;
+
+    #[test]
+    fn dkms_builds_for_exactly_the_tested_series() {
+        let tested = Series::TESTED.map(|it| it.to_string().replace('.', r"\.")).join("|");
+        assert!(FILE_SYSTEMS.kernels.contains(&format!("^({tested})")));
+    }
 }

@@ -64,8 +64,7 @@ impl Headers {
         match self {
             Self::Guest(kernel) => ensure!(
                 kernel.has_sched_ext(),
-                "the {} kernel has no sched_ext, which schedulers need; use --kernel latest",
-                kernel.name()
+                "the {kernel} kernel has no sched_ext that schedulers can use; use --kernel latest"
             ),
             Self::At(dir) => ensure!(
                 generated(dir, "autoconf.h")?.contains("#define CONFIG_SCHED_CLASS_EXT 1"),
@@ -79,7 +78,11 @@ impl Headers {
     /// make, in the kernel's build directory, and the path at which that finds `modules`.
     pub(super) fn make(&self, lab: &Lab, modules: &Path) -> Result<(Command, PathBuf)> {
         match self {
-            Self::Guest(_) => {
+            Self::Guest(kernel) => {
+                ensure!(
+                    lab.has_headers(*kernel)?,
+                    "Debian has no headers for Linux {kernel}, so only servers can run on it"
+                );
                 let mut make = lab.in_tree(modules)?;
                 let dir = format!("/usr/lib/modules/{}/build", self.release(lab)?);
                 make.args(["make", "--directory", &dir]);

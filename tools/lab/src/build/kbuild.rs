@@ -16,7 +16,7 @@ use anyhow::{Result, bail};
 use wappa_os::report;
 
 use super::Headers;
-use crate::{Lab, files, tool};
+use crate::{Lab, Series, files, tool};
 
 /// The files of one module, by name.
 #[derive(Hash)]
@@ -74,6 +74,11 @@ pub struct Kbuild<'a> {
 impl<'a> Kbuild<'a> {
     pub fn open(lab: &'a Lab, headers: Headers) -> Result<Self> {
         let release = headers.release(lab)?;
+        if Series::of(&release).is_none_or(|series| !Series::TESTED.contains(&series)) {
+            report::say(format_args!(
+                "Wappa's modules are untested on Linux {release}; load them only in a VM"
+            ));
+        }
         let dir = lab.build_dir().join("modules").join(headers.id(&release)?);
         Ok(Self { lab, headers, release, _lock: files::lock(&dir)?, dir })
     }

@@ -41,20 +41,7 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn plan(lab: &Lab, options: &VmOptions) -> Result<Self> {
-        let current = env::current_dir().context("cannot find the current directory")?;
-        let mut shares = vec![Share { path: current.clone(), writable: true }];
-        for dir in &options.shares {
-            let path = dir.canonicalize().ok().filter(|path| path.is_dir());
-            let path =
-                path.with_context(|| format!("cannot share {}: no such directory", dir.display()))?;
-            shares.push(Share { path, writable: true });
-        }
-        let ours = [lab.source.clone(), lab.target.clone(), lab.sources_dir()];
-        let ours = ours.into_iter().filter(|path| path.is_dir());
-        shares.extend(ours.map(|path| Share { path, writable: false }));
-        let shares = without_redundant(shares);
-
+    pub fn plan(shares: Vec<Share>, options: &VmOptions, layers: usize) -> Result<Self> {
         let mut settings = b"mount_shares() {\n".to_vec();
         for (index, share) in shares.iter().enumerate() {
             let mode = if share.writable { "rw" } else { "ro" };
@@ -62,10 +49,10 @@ impl Guest {
         }
         let mark: String = END_MARK.iter().map(|byte| format!("\\{byte:03o}")).collect();
         writeln!(settings, "}}\nprint_end_mark() {{ printf '{mark}'; }}\nrun_command() {{")?;
-        writeln!(settings, "export WAPPA_VM={}", options.kernel.name())?;
-        settings.extend(line("cd", [guest_path(&current)]));
+        writeln!(settings, "export WAPPA_VM={}", options.kernel)?;
+        settings.extend(line("cd", [guest_path(&current_dir()?)]));
         settings.extend(line("exec setsid --", &options.command));
-        writeln!(settings, "}}\nhas_layer() {{ {}; }}", !options.packages.is_empty())?;
+        writeln!(settings, "}}\nlayers() {{ seq {layers}; }}")?;
         Ok(Self { shares, settings })
     }
 
@@ -115,6 +102,25 @@ impl Guest {
         initrd.write_all(&archive.finish())?;
         Ok(initrd)
     }
+}
+
+fn current_dir() -> Result<PathBuf> {
+    env::current_dir().context("cannot find the current directory")
+}
+
+/// The directories that the guest is to mount.
+pub fn shares(lab: &Lab, options: &VmOptions) -> Result<Vec<Share>> {
+    let mut shares = vec![Share { path: current_dir()?, writable: true }];
+    for dir in &options.shares {
+        let path = dir.canonicalize().ok().filter(|path| path.is_dir());
+        let path =
+            path.with_context(|| format!("cannot share {}: no such directory", dir.display()))?;
+        shares.push(Share { path, writable: true });
+    }
+    let ours = [lab.source.clone(), lab.target.clone(), lab.sources_dir()];
+    let ours = ours.into_iter().filter(|path| path.is_dir());
+    shares.extend(ours.map(|path| Share { path, writable: false }));
+    Ok(without_redundant(shares))
 }
 
 /// Sorts shares, and drops each that another one already shows with as much access.

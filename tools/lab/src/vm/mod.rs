@@ -34,8 +34,9 @@ const DEFAULT_CPUS: u32 = 2;
 /// The machine to boot and the command to run in it: the arguments of `wappa vm`.
 #[derive(Clone, Debug, clap::Args)]
 pub struct VmOptions {
-    /// The kernel to boot. In a scheduler's project, the default is `latest`.
-    #[arg(long, value_enum, default_value_t)]
+    /// The kernel to boot, which may also be a series such as 7.2. In a scheduler's project, the
+    /// default is `latest`.
+    #[arg(long, default_value_t)]
     pub kernel: Kernel,
 
     /// A file or device to attach. The first is /dev/vda, the second /dev/vdb, and so on.
@@ -147,12 +148,15 @@ impl Lab {
         ensure!(!options.command.is_empty(), "no command to run in the guest; name one after --");
         let images = options.disks.iter().chain(&options.nvme);
         let disks = images.map(|path| Disk::claim(path)).collect::<Result<_>>()?;
-        let guest = Guest::plan(self, options)?;
+        let shares = guest::shares(self, options)?;
         let boot = self.boot_files(options.kernel)?;
+        let layers =
+            Vec::from_iter(boot.modules.clone().into_iter().chain(self.layer(&options.packages)?));
+        let guest = Guest::plan(shares, options, layers.len())?;
         let accelerator = Accelerator::choose(options, &boot, &self.cache)?;
         let initrd = guest.initrd(&boot, payload)?;
-        let (layer, shares) = (self.layer(&options.packages)?, guest.shares);
-        let machine = Machine { options, boot, layer, accelerator, initrd, disks, shares };
+        let shares = guest.shares;
+        let machine = Machine { options, boot, layers, accelerator, initrd, disks, shares };
         let began = Instant::now();
         let time_left = || options.timeout.map(|it| it.saturating_sub(began.elapsed()));
         let (mut running, mut boot_log) = (machine.start()?, Vec::new());

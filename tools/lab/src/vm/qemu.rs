@@ -96,7 +96,8 @@ fn kvm_boots(boot: &BootFiles) -> bool {
 pub struct Machine<'a> {
     pub options: &'a VmOptions,
     pub boot: BootFiles,
-    pub layer: Option<PathBuf>,
+    /// Images to lay over the root.
+    pub layers: Vec<PathBuf>,
     pub accelerator: Accelerator,
     pub initrd: File,
     pub disks: Vec<Disk>,
@@ -187,8 +188,8 @@ impl Machine<'_> {
             add_disk(&mut command, model, &format!("disk{index}"), &settings, &disk.path);
         }
         add_disk(&mut command, VIRTIO, "wappa-root", "readonly=on", &self.boot.root_image);
-        if let Some(layer) = &self.layer {
-            add_disk(&mut command, VIRTIO, "wappa-layer", "readonly=on", layer);
+        for (number, layer) in (1..).zip(&self.layers) {
+            add_disk(&mut command, VIRTIO, &format!("wappa-layer{number}"), "readonly=on", layer);
         }
 
         for (index, share) in self.shares.iter().enumerate() {

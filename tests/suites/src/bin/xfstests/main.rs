@@ -36,7 +36,7 @@ struct Args {
     #[arg(long, env = "XFSTESTS_RESULTS", value_name = "DIR")]
     results: PathBuf,
     /// The kernel to boot.
-    #[arg(long, value_enum, default_value_t)]
+    #[arg(long, default_value_t)]
     kernel: Kernel,
     /// The number of the guest's CPUs.
     #[arg(long, default_value_t = 1, value_name = "N")]
@@ -115,7 +115,7 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Result<ExitCode> {
-    let name = format!("{}-{}", args.subject.name(), args.kernel.name());
+    let name = format!("{}-{}", args.subject.name(), args.kernel);
     let dir = args.results.join(name);
     if let Some(snapshot) = &args.boot {
         return guest::boot(args, snapshot, &dir).map(ExitCode::from);
