@@ -14,6 +14,7 @@ use crate::{Answer, Out, children, text};
 const MAX_FILE_LINES: usize = 16;
 const MAX_INTERMEDIATE_LINES: usize = 4;
 const MAX_COMMANDS: usize = 8;
+const MAX_STARTED_COMMANDS: usize = 2;
 const MAX_PROGRAMS: usize = 6;
 
 /// For each path, its last version in the answer.
@@ -142,13 +143,13 @@ fn outermost(history: &History, run: RunId) -> RunId {
     successors(Some(run), parent).last().unwrap_or(run)
 }
 
-/// The runs of one command line, and the programs that those started.
+/// The runs of one command line, and the runs that those started.
 #[derive(Default)]
 struct Command {
     /// How many other commands are nearer to the file.
     rank: usize,
     runs: BTreeSet<RunId>,
-    programs: BTreeMap<String, usize>,
+    started: Vec<RunId>,
 }
 
 fn command_lines(answer: &Answer) -> Vec<String> {
@@ -158,15 +159,13 @@ fn command_lines(answer: &Answer) -> Vec<String> {
         let command = commands.entry(text::short_command(&history.run(top)));
         let command = command.or_insert(Command { rank, ..Command::default() });
         command.runs.insert(top);
-        if run != top {
-            *command.programs.entry(text::quoted(history.run(run).name)).or_default() += 1;
-        }
+        command.started.extend((run != top).then_some(run));
     }
     let mut commands: Vec<_> = commands.into_iter().collect();
     commands.sort_by_key(|(_, command)| command.rank);
 
     let mut lines = Vec::new();
-    for (line, Command { runs, programs, .. }) in commands.iter().take(MAX_COMMANDS) {
+    for (line, Command { runs, started, .. }) in commands.iter().take(MAX_COMMANDS) {
         let last = runs.last().and_then(|&run| text::label(history, &Subject::Run(run)).1);
         let times = (runs.len() > 1).then(|| format!("{} times, last as ", runs.len()));
         lines.push(format!(
@@ -174,17 +173,23 @@ fn command_lines(answer: &Answer) -> Vec<String> {
             times.unwrap_or_default(),
             last.unwrap_or_default()
         ));
-        let program = |(name, &runs): (&String, &usize)| match runs {
-            1 => name.clone(),
-            _ => format!("{name} ({runs} times)"),
-        };
-        if !programs.is_empty() {
-            let programs = text::some_of(programs.iter().map(program).collect(), MAX_PROGRAMS);
-            lines.push(format!("  which ran {programs}"));
-        }
+        lines.extend(started_lines(history, started));
     }
     if let Some(more @ 1..) = commands.len().checked_sub(MAX_COMMANDS) {
         lines.push(format!("and {}", text::count(more, "more command")));
     }
     lines
+}
+
+/// The command lines of a few runs, or only the programs of many.
+fn started_lines(history: &History, runs: &[RunId]) -> Vec<String> {
+    let runs = runs.iter().map(|&run| history.run(run));
+    if runs.len() <= MAX_STARTED_COMMANDS {
+        return runs.map(|run| format!("  $ {}", text::short_command(&run))).collect();
+    }
+    let mut programs = BTreeMap::<String, usize>::new();
+    runs.for_each(|run| *programs.entry(text::quoted(run.name)).or_default() += 1);
+    let program = |(name, runs)| if runs == 1 { name } else { format!("{name} ({runs} times)") };
+    let programs = text::some_of(programs.into_iter().map(program).collect(), MAX_PROGRAMS);
+    vec![format!("  which ran {programs}")]
 }
