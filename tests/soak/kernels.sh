@@ -5,7 +5,7 @@ set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh
 
-for series in 6.18 7.0; do
+for series in 6.16 6.18; do
     # shellcheck disable=SC2016 # It is for the guest.
     wappa vm --kernel $series --timeout 10m -- \
         bash -ec '[[ $(uname -r) == "$WAPPA_VM".* ]]; scripts/try.sh /tmp' | grep "A standby took over"

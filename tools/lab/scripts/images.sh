@@ -18,9 +18,7 @@ initrd() (
 	mkdir bin modules
 	cp /usr/bin/busybox bin
 	modprobe --dirname "$1" --set-version "$2" --all --show-depends \
-		virtio_pci virtio_console virtio_blk ext4 overlay 9pnet_virtio 9p >order ||
-		# Without that list, which some older kernels have lost, a built-in driver looks missing.
-		[ ! -e "$1/usr/lib/modules/$2/modules.builtin" ]
+		virtio_pci virtio_console virtio_blk ext4 overlay 9pnet_virtio 9p >order
 	awk '$1 == "insmod" && !seen[$2]++ { print 100 + NR, $2 }' order | while read -r number file; do
 		xz -dc "$file" >"modules/$number.ko"
 	done

@@ -13,25 +13,32 @@ apt() { DEBIAN_FRONTEND=noninteractive apt-get -o APT::Sandbox::User=root "$@"; 
 releases() {
 	apt-cache pkgnames "linux-$1-" | sed -n "s/^linux-$1-\([0-9][0-9a-z.+]*-amd64\)\$/\1/p" | sort -V
 }
-newest() { releases "$1" | awk -v start="$series." 'index($0, start) == 1' | tail -n 1; }
+has() { releases "$1" | grep -Fqx "$2"; }
+newest() { awk -v start="$series." 'index($0, start) == 1' | tail -n 1; }
+
+# From 6.19 on, a kernel and its modules have packages of their own, and the modules leave the archive
+# first. The guest cannot boot without them.
+bootable() {
+	releases binary >binaries
+	{ releases image | grep -Fvxf binaries && releases modules; } | sort -V
+}
 
 apt update --error-on=any
-release=$(newest headers)
+release=$(releases headers | newest)
 if [ -n "$release" ]; then
 	dpkg --configure --pending
 	apt install --yes --no-install-recommends --no-upgrade "linux-headers-$release"
 	apt clean
 else
-	release=$(newest image)
+	release=$(bootable | newest)
 fi
 if [ -z "$release" ]; then
-	echo "E: Debian has no such kernel; it has $(releases image | cut -d . -f 1,2 | uniq | xargs)"
+	echo "E: Debian has no such kernel with its modules; it has $(bootable | cut -d . -f 1,2 | uniq | xargs)"
 	exit 1
 fi
 
-# From 6.19 on, the kernel and its modules have packages of their own.
 for kind in image base binary modules; do
-	if releases $kind | grep -Fqx "$release"; then apt download "linux-$kind-$release"; fi
+	if has $kind "$release"; then apt download "linux-$kind-$release"; fi
 done
 mkdir files
 for package in ./*.deb; do dpkg-deb --extract "$package" files; done
