@@ -69,6 +69,7 @@ struct Parts<'a> {
     /// For a stateless file system, until it has started.
     restart: Option<Restart>,
     tracers: Vec<Tracer>,
+    is_recorded: bool,
     direct: Option<Arc<Transport>>,
 }
 
@@ -113,6 +114,7 @@ impl<'a> Parts<'a> {
             is_recoverable,
             restart,
             tracers,
+            is_recorded: spec.is_recorded,
             direct,
         })
     }
@@ -292,6 +294,7 @@ impl<'a> Parts<'a> {
             device: self.device,
             pages: self.mount.pages,
             mount_number: mounted.number,
+            is_recorded: self.is_recorded,
             unfinished: None,
         }
     }

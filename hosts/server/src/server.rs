@@ -105,6 +105,8 @@ pub(crate) struct Server {
     pub device: Option<Arc<ServerDevice>>,
     pub pages: Arc<Pages>,
     pub mount_number: String,
+    /// Whether the mount has `--record`.
+    pub is_recorded: bool,
     pub unfinished: Option<Unfinished>,
 }
 
@@ -203,8 +205,9 @@ impl Server {
     fn status(&self) -> Option<String> {
         let state = if self.session.core.is_shut_down() { "shutdown" } else { "running" };
         let mut text = format!("state={state}\n{}", self.session.latencies());
-        // Without a device, the answers may have to come over a network.
-        if self.device.is_some() {
+        // Without a device, the answers may have to come over a network. In a recording, the calls
+        // would join the trace, and wait their turn behind one that hangs.
+        if self.device.is_some() && !self.is_recorded {
             let describe = |fs: &dyn FileSystem| volume::describe(fs, &Core::own_context());
             text += &self.session.core.with_fs(describe).unwrap_or_default();
         }
