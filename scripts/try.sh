@@ -1,5 +1,5 @@
 #!/bin/bash
-# A volume on FUSE is upgraded, and its server is killed, while a program keeps writing to it.
+# A volume on FUSE is upgraded and forked, and its server is killed, while a program keeps writing to it.
 # `make try` builds the command and runs this. It needs neither root nor a VM.
 #
 # try.sh [DIR] works in DIR, by default target/try, with the `wappa` on the PATH.
@@ -72,7 +72,16 @@ else
     echo "This is skipped, since recovery needs Linux 6.9."
 fi
 
-step "4. Check that no write was lost"
+step "4. Fork the volume, break the fork, and undo that"
+show wappa subvolume snapshot mnt mnt/before
+show wappa subvolume fork mnt/before mnt/work
+show rm mnt/work/copy
+show wappa subvolume diff mnt/before mnt/work
+show wappa subvolume restore mnt/work mnt/before
+show cmp mnt/copy mnt/work/copy
+await_writer
+
+step "5. Check that no write was lost"
 : >stop
 wait "$writer" || fail "the writer has failed"
 trap - EXIT

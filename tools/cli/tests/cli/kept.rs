@@ -93,6 +93,9 @@ fn the_json_and_the_metrics_match_their_snapshot() {
     );
     let metrics = scratch.wappa("metrics mnt").succeeds();
     facts.extend(metrics.lines().filter(|line| line.starts_with("# TYPE")).map(String::from));
+    facts.extend(ask("subvolume snapshot mnt mnt/s"));
+    scratch.shell("mv mnt/b mnt/moved");
+    facts.extend(["subvolume list mnt", "subvolume diff mnt/s mnt"].map(ask).concat());
     facts.extend(ask("upgrade mnt --to wappafs-prov"));
     scratch.wappa("umount mnt").succeeds();
     scratch.wappa("mount img mnt --host direct").succeeds();
