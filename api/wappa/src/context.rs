@@ -142,7 +142,7 @@ impl<'a> Context<'a> {
         Context { descriptor: Some(descriptor), ..self }
     }
 
-    /// The same context, of a `write` that may have come with `O_DIRECT`.
+    /// The same context, of a `read` or `write` that may have come with `O_DIRECT`.
     pub fn direct(self, is_direct: bool) -> Context<'a> {
         Context { is_direct, ..self }
     }
@@ -285,8 +285,8 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Whether a `write` should reach the device before it returns. That changes no result, unless
-    /// the device fails.
+    /// Whether a `read` or `write` should reach the device before it returns. That changes no
+    /// result, unless the device fails.
     pub fn is_direct(&self) -> bool {
         self.is_direct
     }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -18,6 +18,8 @@ use wappa::{Errno, Result, Span};
 use crate::{Image, process};
 
 const FILE_SECTOR_BYTES: u32 = 512;
+/// An alignment in memory that suits `O_DIRECT` on all common devices.
+const DIRECT_ALIGNMENT: usize = 4096;
 const BLKDISCARD: Opcode = opcode::none(0x12, 119);
 
 /// Lets a server see the device's I/O. Each method must run the I/O that it is given, and by default
@@ -60,6 +62,8 @@ pub struct ImageDevice<M = ()> {
     /// The image, opened again for `write_out`. Linux reports a lost write once to each open file, and
     /// `flush` must still get the error that `write_out` got.
     reopened: OnceLock<io::Result<File>>,
+    /// The image with `O_DIRECT`, if its file system has that.
+    uncached: OnceLock<Option<File>>,
     /// Whether it still belongs to another server.
     fenced: Flag,
     monitor: M,
@@ -85,6 +89,7 @@ impl ImageDevice {
             geometry,
             failed: GuardedMutex::new(false),
             reopened: OnceLock::new(),
+            uncached: OnceLock::new(),
             fenced: Flag::new(false),
             monitor: (),
         })
@@ -92,8 +97,9 @@ impl ImageDevice {
 
     /// The same device, with all its I/O passing through `monitor`.
     pub fn monitored_by<M: Monitor>(self, monitor: M) -> ImageDevice<M> {
-        let ImageDevice { image, geometry, identity, failed, reopened, fenced, monitor: () } = self;
-        ImageDevice { image, geometry, identity, failed, reopened, fenced, monitor }
+        let ImageDevice { image, geometry, identity, failed, reopened, uncached, fenced, .. } =
+            self;
+        ImageDevice { image, geometry, identity, failed, reopened, uncached, fenced, monitor }
     }
 }
 
@@ -187,6 +193,28 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
         read.map_err(|error| self.log_error("read", &error))
     }
 
+    /// The kernel writes the span's dirty pages out first.
+    fn read_direct(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let path = || process::fd_path(self.image.file());
+        let open = || File::options().read(true).custom_flags(libc::O_DIRECT).open(path()).ok();
+        let is_whole = self.check(offset, buffer.len() as u64)? == buffer.len() as u64;
+        let Some(file) = self.uncached.get_or_init(open).as_ref().filter(|_| is_whole) else {
+            return self.read(offset, buffer);
+        };
+        let mut space = vec![0; buffer.len() + DIRECT_ALIGNMENT];
+        let start = space.as_ptr().addr().wrapping_neg() % DIRECT_ALIGNMENT;
+        let aligned = &mut space[start..][..buffer.len()];
+        match self.monitor.wait(|| file.read_exact_at(aligned, offset)) {
+            Ok(()) => buffer.copy_from_slice(aligned),
+            // An image file may lie on a device with larger sectors than ours.
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+                self.read(offset, buffer)?
+            }
+            Err(error) => return Err(self.log_error("read", &error)),
+        }
+        Ok(())
+    }
+
     fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         let data = self.check_write(offset, data)?;
         let written = self.monitor.write(|| self.image.file().write_all_at(data, offset));
@@ -267,6 +295,17 @@ mod tests {
         device.discard(Span::new(4096, 4096)).unwrap();
         device.read(4096, &mut block).unwrap();
         assert_eq!(block, [0; 4096]);
+    }
+
+    #[test]
+    fn a_direct_read_sees_cached_writes_at_any_alignment() {
+        let (device, mut space) = (device(Use::Write), [0; 4097]);
+        device.write(512, &[7; 4096]).unwrap();
+        device.read_direct(512, &mut space[1..]).unwrap();
+        assert_eq!(space[1..], [7; 4096]);
+        device.read_direct(8192, &mut space[..512]).unwrap();
+        assert_eq!(space[..512], [0; 512]);
+        assert_eq!(device.read_direct(8192, &mut space[1..]), Err(Errno::EIO));
     }
 
     #[test]

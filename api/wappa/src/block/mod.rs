@@ -44,6 +44,11 @@ pub trait BlockDevice: Send + Sync {
     /// Fills `buffer` from `offset`.
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
 
+    /// Like [`read`](Self::read), but past any cache of the host's.
+    fn read_direct(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.read(offset, buffer)
+    }
+
     /// Writes `data` at `offset`.
     fn write(&self, offset: u64, data: &[u8]) -> Result<()>;
 

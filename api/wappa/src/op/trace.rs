@@ -275,6 +275,12 @@ impl BlockDevice for Watched {
         Ok(())
     }
 
+    fn read_direct(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.device.read_direct(offset, buffer)?;
+        self.tracer.write(&Entry::Read(offset, buffer));
+        Ok(())
+    }
+
     fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         self.device.write(offset, data)
     }

@@ -32,15 +32,19 @@ impl File<'_> {
     pub(super) fn read_run(&self, run: &Run, mut offset: u64, mut buffer: &mut [u8]) -> Result<()> {
         let (device, mut address) = run.address()?;
         let unit = if run.checksums { *self.mover.block_bytes } else { *self.mover.sector_bytes };
+        let read = |address, into: &mut [u8]| match self.cx.is_direct() {
+            true => device.read_direct(address, into),
+            false => device.read(address, into),
+        };
         while !buffer.is_empty() {
             let skip = offset % unit;
             let mut len = buffer.len() - buffer.len() % unit as usize;
             if skip == 0 && len > 0 {
-                device.read(address, &mut buffer[..len])?;
+                read(address, &mut buffer[..len])?;
                 self.accept(run, offset, &mut buffer[..len])?;
             } else {
                 let mut whole = vec![0; unit as usize];
-                device.read(address.saturating_sub(skip), &mut whole)?;
+                read(address.saturating_sub(skip), &mut whole)?;
                 self.accept(run, offset - skip, &mut whole)?;
                 len = buffer.len().min((unit - skip) as usize);
                 buffer[..len].copy_from_slice(&whole[skip as usize..][..len]);
