@@ -49,6 +49,8 @@ pub struct MountRequest {
     pub is_shared: bool,
     /// Whether file handles are to work even where that breaks overlayfs.
     pub wants_handles: bool,
+    /// Whether each `write` is to reach the server before it returns.
+    pub writes_through: bool,
     /// For root, a block device to claim and to name as the source. Only then does the kernel pass
     /// `sync` on, and wait for the server at unmount.
     pub block_device: Option<PathBuf>,
@@ -66,6 +68,7 @@ impl MountRequest {
             allow_other: false,
             is_shared: false,
             wants_handles: false,
+            writes_through: false,
             block_device: None,
         }
     }

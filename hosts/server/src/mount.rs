@@ -153,6 +153,7 @@ fn start(
     (request.flags, request.allow_other) = (options.flags, options.allow_other);
     request.labels = options.labels.clone();
     (request.is_shared, request.wants_handles) = (options.direct.is_some(), options.file_handles);
+    request.writes_through = options.write_through;
     request.check()?;
     let reports = reports::choose(options.reports.as_deref(), dir)?;
 

@@ -63,6 +63,8 @@ pub struct MountOptions {
     pub allow_other: bool,
     /// `file_handles`: whether a FUSE mount has them even on a kernel where they break overlayfs.
     pub(crate) file_handles: bool,
+    /// `write_through`: whether the kernel caches no writes to a FUSE mount.
+    pub(crate) write_through: bool,
     /// `cache=SIZE`: how much a server's file system may cache.
     pub cache_bytes: Option<u64>,
     /// `standby=on|off|shadow`.
@@ -83,6 +85,7 @@ impl MountOptions {
         let (mut flags, mut allow_other, mut cache_bytes) = (MountFlags::empty(), false, None);
         let (mut standby, mut deadline, mut reports, mut own) = (None, None, None, Vec::new());
         let (mut labels, mut file_handles, mut cleared) = (Vec::new(), false, MountFlags::empty());
+        let mut write_through = false;
         let host = split_options(lists).filter(|option| option.starts_with("host=")).last();
         let is_direct = host == Some("host=direct");
         let mut direct = is_direct.then(wappa_direct::Options::default);
@@ -106,6 +109,7 @@ impl MountOptions {
                 }
                 ("allow_other", "") => allow_other = true,
                 ("file_handles", "") => file_handles = true,
+                ("write_through", "") => write_through = true,
                 ("cache", value) => cache_bytes = Some(size::parse(value).map_err(bad)?),
                 ("standby", "on") => standby = Some(Standby::On),
                 ("standby", "off") => standby = Some(Standby::Off),
@@ -134,6 +138,7 @@ impl MountOptions {
             labels,
             allow_other,
             file_handles,
+            write_through,
             cache_bytes,
             standby,
             deadline,
@@ -147,6 +152,7 @@ impl MountOptions {
     pub fn first_for_server(&self) -> Option<&'static str> {
         let given = [
             ("allow_other", self.allow_other),
+            ("write_through", self.write_through),
             ("cache", self.cache_bytes.is_some()),
             ("standby", self.standby.is_some()),
             ("deadline", self.deadline.is_some()),
