@@ -46,6 +46,10 @@ timeout 60 wappa run -- perl -e 'for $size (1 .. 3) {
     stat "mnt/grows" for 1 .. 100;
     open F, ">>", "back/grows" and syswrite F, "x" or die;
     select undef, undef, undef, 0.01 until -s "mnt/grows" == $size }'
+
+step "appends on a direct mount, with and without the library"
+check_appends env
+check_appends wappa run --
 wappa umount mnt
 
 for host in fuse direct; do

@@ -44,7 +44,7 @@ check_dirfs() {
     head -c 5000 /dev/urandom >odd
     dd if=odd of=mnt/odd bs=4k oflag=direct status=none
     cmp odd back/odd
-    check_appends
+    check_appends env
     if chattr +a back/old; then
         refused "not permitted" dd if=odd of=mnt/old conv=notrunc
         chattr -a back/old
@@ -63,9 +63,12 @@ check_dirfs() {
     rm -r back outside
 }
 
+# check_appends [RUNNER...]
 # Appends go to the backing file's true end, and only while the open file has the flag.
+# shellcheck disable=SC2016 # Perl expands them.
 check_appends() {
-    perl -MFcntl -e '
+    rm -f mnt/log mnt/race
+    "$@" perl -MFcntl -e '
         sub put { syswrite $_[0], $_[1] or die "$!" }
         open my $own, ">>", "mnt/log" and open my $other, ">>", "back/log" or die "$!";
         put $own, "gone";
@@ -83,7 +86,7 @@ check_appends() {
         sysseek $plain, 2, 0;
         put $plain, "B"'
     same "a file whose O_APPEND changes" "$(<back/log)" A1B2c3d4e5f6g7
-    perl -e 'my $is_other = fork;
+    "$@" perl -e 'my $is_other = fork;
         open my $log, ">>", $is_other ? "back/race" : "mnt/race" or die "$!";
         for (1 .. 2000) { syswrite $log, "$is_other $_\n" or die "$!"; select undef, undef, undef, 1e-5 }
         wait'

@@ -60,6 +60,11 @@ impl Settings {
         self.capabilities & abi::FUSE_WRITEBACK_CACHE != 0
     }
 
+    /// Whether the kernel opens and closes directories without a request.
+    pub(crate) fn skips_opendir(self) -> bool {
+        self.capabilities & abi::FUSE_NO_OPENDIR_SUPPORT != 0
+    }
+
     /// Whether a file that bypasses the cache can be mapped all the same. Linux 6.6 began to.
     pub(crate) fn maps_uncached_files(self) -> bool {
         self.capabilities & abi::FUSE_DIRECT_IO_ALLOW_MMAP != 0
@@ -175,6 +180,14 @@ fn can_check_writes() -> bool {
 /// The features that do not go with a kernel that caches writes.
 const UNCACHED_WRITES: Features = Features::OWN_TIMES.union(Features::BACKING_FILES);
 
+/// Whether listings can do without `OPENDIR`. The kernel then caches them for good, and gives them to
+/// whoever has the permissions. Like NFS, each request has to continue from a bare position.
+fn needs_no_opendir(config: &Config) -> bool {
+    config.entry_lifetime.is_none()
+        && config.features.contains(Features::EXPORT)
+        && !config.features.intersects(Features::ACCESS | Features::OPEN_FILES)
+}
+
 fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
     let is_shared = request.is_shared;
     let always = abi::FUSE_INIT_EXT
@@ -189,12 +202,14 @@ fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
         | abi::FUSE_PARALLEL_DIROPS;
     // Each inode that the kernel learns of is one whose names the direct transport may not change.
     let listing = if is_shared { 0 } else { abi::FUSE_DO_READDIRPLUS | abi::FUSE_READDIRPLUS_AUTO };
+    let writes_through = is_shared
+        || request.writes_through
+        || !can_check_writes()
+        || config.features.intersects(UNCACHED_WRITES);
     // A kernel that caches writes never asks for a file's size again, which is no good where
     // attributes expire.
     let caching = match config.attr_lifetime {
-        None if is_shared || !can_check_writes() || config.features.intersects(UNCACHED_WRITES) => {
-            abi::FUSE_CACHE_SYMLINKS
-        }
+        None if writes_through => abi::FUSE_CACHE_SYMLINKS,
         None => abi::FUSE_WRITEBACK_CACHE | abi::FUSE_CACHE_SYMLINKS,
         Some(_) => abi::FUSE_AUTO_INVAL_DATA | abi::FUSE_DIRECT_IO_ALLOW_MMAP,
     };
@@ -206,8 +221,9 @@ fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
     always
         | listing
         | caching
+        | if needs_no_opendir(config) && !is_shared { abi::FUSE_NO_OPENDIR_SUPPORT } else { 0 }
         // The pieces of a long append to a backing file must arrive in order.
-        | choose(Features::BACKING_FILES, if is_shared { async_dio } else { 0 }, async_dio)
+        | choose(Features::BACKING_FILES, 0, async_dio)
         | choose(Features::XATTRS, abi::FUSE_POSIX_ACL | abi::FUSE_SECURITY_CTX, 0)
         | choose(Features::BACKING_FILES, if is_shared { 0 } else { abi::FUSE_PASSTHROUGH }, 0)
         | choose(Features::LOCKS, abi::FUSE_POSIX_LOCKS, 0)

@@ -37,6 +37,11 @@ impl Request<'_> {
         self.fs.read(self.cx, ino, offset, buffer)
     }
 
+    /// Likewise, for `O_DIRECT`: from the device, and not from a cache of it.
+    pub fn read_direct(&self, ino: Ino, offset: u64, buffer: &mut [u8]) -> Result<usize> {
+        Request { cx: &self.cx.direct(true), ..*self }.read(ino, offset, buffer)
+    }
+
     /// Writes to a file. The request has read `file` under the inode's lock, and still holds that.
     #[inline]
     pub fn write(

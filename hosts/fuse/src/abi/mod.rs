@@ -72,6 +72,7 @@ constants! {
     FUSE_POSIX_ACL: u64 = 1 << 20;
     FUSE_MAX_PAGES: u64 = 1 << 22;
     FUSE_CACHE_SYMLINKS: u64 = 1 << 23;
+    FUSE_NO_OPENDIR_SUPPORT: u64 = 1 << 24;
     FUSE_HANDLE_KILLPRIV_V2: u64 = 1 << 28;
     FUSE_SETXATTR_EXT: u64 = 1 << 29;
     FUSE_INIT_EXT: u64 = 1 << 30;

@@ -38,10 +38,16 @@ impl Call<'_> {
     pub(super) fn read(&self, read: ReadIn, out: &mut Answer) -> Result<()> {
         let flags = OFlags::from_bits_retain(read.flags);
         // Only a read past the cache names its owner.
-        if flags.contains(OFlags::RDWR) && read.read_flags & abi::FUSE_READ_LOCKOWNER == 0 {
+        let fills_cache = read.read_flags & abi::FUSE_READ_LOCKOWNER == 0;
+        if flags.contains(OFlags::RDWR) && fills_cache {
             self.admit_fault(Span::new(read.offset, read.size.into()))?;
         }
-        out.fill(read.size as usize, |space| self.request.read(self.ino, read.offset, space))?;
+        out.fill(read.size as usize, |space| {
+            match flags.contains(OFlags::DIRECT) && !fills_cache {
+                true => self.request.read_direct(self.ino, read.offset, space),
+                false => self.request.read(self.ino, read.offset, space),
+            }
+        })?;
         // The kernel keeps no access times for FUSE, so only the reads that get here count.
         // A file that is open only for writing is read to complete a page.
         if !flags.intersects(OFlags::NOATIME | OFlags::WRONLY) {
@@ -81,7 +87,7 @@ impl Call<'_> {
         };
         let _lock = self.request.lock_shared(self.ino);
         let file = self.attr()?;
-        let is_backed = self.request.has(Features::BACKING_FILES) && !self.is_shared();
+        let is_backed = self.request.has(Features::BACKING_FILES);
         if is_backed && self.goes_to_true_end(write, &file) {
             let handle = self.open_files().get(write.fh)?.handle;
             let backing = self.fs.backing_file(self.cx, self.ino, handle)?;

@@ -41,6 +41,10 @@ impl Batch {
 
 impl Call<'_> {
     pub(super) fn opendir(&self) -> Result<OpenOut> {
+        if self.session.connection.settings.skips_opendir() {
+            // The kernel never asks again, and sends no `RELEASEDIR` either.
+            return Err(Errno::ENOSYS);
+        }
         self.request.check_access(self.ino, Access::READ)?;
         let open_flags = match self.core().config.entry_lifetime {
             None if !self.is_shared() => abi::FOPEN_CACHE_DIR | abi::FOPEN_KEEP_CACHE,
@@ -71,12 +75,11 @@ impl Call<'_> {
                 + usize::from(with_attrs) * size_of::<EntryOut>(),
         };
         let _lock = self.request.lock_shared(self.ino);
-        self.request.list(
-            self.ino,
-            Handle(read.fh),
-            read.offset,
-            &mut |name, ino, file_type, next| batch.add(name, ino, file_type, next),
-        )?;
+        let add = &mut |name: &[u8], ino, file_type, next| batch.add(name, ino, file_type, next);
+        match self.session.connection.settings.skips_opendir() {
+            true => self.request.open_and_list(self.ino, read.offset, add)?,
+            false => self.request.list(self.ino, Handle(read.fh), read.offset, add)?,
+        }
 
         let mut names = &batch.names[..];
         for entry in &batch.entries {

@@ -19,6 +19,7 @@ mod readers;
 mod recording;
 mod recovery;
 mod replay;
+mod requests;
 mod semantics;
 mod sequences;
 mod shadow;

@@ -45,6 +45,9 @@ impl Call<'_> {
     ) -> Result<Served<Answer>> {
         self.client.ring.data(self.ticket.slot).copy_to(buffer);
         let attr = self.begin_change(file)?;
+        if offset.is_none() && self.request.has(Features::BACKING_FILES) {
+            return self.append_to_backing(file, &attr, buffer).map(Served::Answered);
+        }
         let offset = offset.or(self.request.note_from_last_attempt()).unwrap_or(attr.size);
         let span = Span::new(offset, buffer.len() as u64);
         require(span.end() <= self.request.core.config.max_file_bytes.min(i64::MAX as u64))?;
@@ -52,6 +55,15 @@ impl Call<'_> {
             return Ok(Served::WouldWait);
         }
         self.write_at(file, &attr, offset, buffer, cache).map(Served::Answered)
+    }
+
+    /// Others may be appending to a backing file, so its size is no place to write at.
+    fn append_to_backing(&self, file: &Opened, attr: &Attr, data: &[u8]) -> Result<Answer> {
+        let backing = self.fs.backing_file(self.cx, file.ino, file.handle)?;
+        let how = WriteOptions { flags: file.flags, ..WriteOptions::default() };
+        let appended = self.request.append(attr, backing.as_ref(), data, how);
+        let len = appended.map_err(decline_if_out_of_space)?;
+        Ok(Answer::Written { len: len as u32, end: attr.size + len as u64, has_cache: false })
     }
 
     fn write_at(
