@@ -28,7 +28,7 @@ bench() {
 }
 
 step "against ext4"
-workloads=(create list open-close append-fsync direct-read ycsb-a ycsb-e read-shared-cold-x2 write-private-cold-x4)
+workloads=(create list sqlite-commit open-close append-fsync direct-read ycsb-a ycsb-e read-shared-cold-x2 write-private-cold-x4)
 bench --only "$(IFS=, && echo "${workloads[*]}")"
 for workload in "${workloads[@]}"; do
     for subject in ext4 wappafs; do
@@ -43,4 +43,8 @@ bench --only shifting-x6,wappafs-dedicated,wappafs-round-robin,wappafs --workers
 for expected in wappafs-dedicated=6 wappafs-round-robin=3 wappafs=2; do
     same "the workers of ${expected%=*}" "$(figure shifting-x6 "${expected%=*}" Workers)" "${expected#*=}"
 done
+
+step "FUSE's own limit"
+TMPDIR=$SCRATCH wappa bench --host fuse --scale small --rounds 1 --only null,create,new-stat,rename,unlink | tee table
+same "rows with a rate" "$(grep -Ec '\| null +\| +[1-9]' table)" 4
 same "what is left behind" "$(find . -name 'wappa-bench.*')" ""

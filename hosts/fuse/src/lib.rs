@@ -17,6 +17,7 @@
 //! notifier     tells the kernel to drop what it has cached
 //! handover     passes the connection to a successor, in an upgrade
 //! recovery     takes it over from a server that has died
+//! null         a server that does nothing, for the benchmark
 //! ```
 //!
 //! `docs/reference/semantics.md` lists what the protocol cannot carry.
@@ -34,6 +35,7 @@ mod handover;
 mod latencies;
 mod mounting;
 mod notifier;
+mod null;
 mod parked;
 mod passthrough;
 mod pollers;
@@ -49,5 +51,6 @@ pub use calls::{opcode_name, waits_for_others};
 pub use connection::{Connection, Settings, has_requests, mount};
 pub use mounting::{MountRequest, Unmount, unmount};
 pub use notifier::Notifier;
+pub use null::serve_null;
 pub use recovery::{as_shadow, refuse_all};
 pub use session::{Served, Session};

@@ -32,7 +32,7 @@ use crate::reply::Answer;
 const MAX_THREADS: usize = 64;
 pub const TICK: Duration = Duration::from_millis(1);
 /// Long enough for a program to take its answer and make its next system call.
-const POLL_TIME: Duration = Duration::from_micros(60);
+pub const POLL_TIME: Duration = Duration::from_micros(60);
 /// Polling in vain is given up for twice as many requests each time, up to this many.
 const MAX_POLL_PAUSE: u32 = 64;
 /// One program alone can queue this many: a release, a forget and its next request.

@@ -1,6 +1,6 @@
-//! The parts of a run with `--host direct` that are processes of their own.
+//! The parts of a run that are processes of their own.
 //!
-//! Each trial is a process, so that Wappa's subjects have the preloaded library and their peers do not.
+//! With `--host direct` each trial is a process, so that Wappa's subjects have the preloaded library and their peers do not.
 
 use std::env;
 use std::path::PathBuf;
@@ -28,6 +28,8 @@ pub enum Job {
         sources: Option<PathBuf>,
     },
     Client(ClientTask),
+    /// The server of the subject `null`, on this directory.
+    NullServer(PathBuf),
 }
 
 impl Job {
@@ -39,6 +41,7 @@ impl Job {
         let (subject, device, sources) = match self {
             Job::Trial { subject, device, sources } => (subject, device, sources.map(Sources)),
             Job::Client(task) => return task.run(),
+            Job::NullServer(dir) => return wappa_fuse::serve_null(&dir),
         };
         cpu::adopt_orphans()?;
         let (plan, device) = (Plan::new(options)?, Device::open(&device, None)?);

@@ -9,7 +9,7 @@ use wappa_lab::Kernel;
 use wappa_os::report;
 
 use crate::program;
-use crate::subject::{self, Source, Subject};
+use crate::subject::{self, Kind, Source, Subject};
 use crate::workloads::{self, SCRIPTS, Scale, Script, Workload};
 
 /// The arguments of `wappa bench`.
@@ -285,6 +285,12 @@ fn choose(host: Host, only: &[String]) -> Result<(Vec<&'static Subject>, Vec<&'s
             "these workloads run through FUSE; add --host fuse"
         );
     }
+    ensure!(
+        subjects.iter().all(|it| it.kind != Kind::Null)
+            || chosen.iter().all(|it| workloads::FOR_NULL.contains(it)),
+        "null keeps only names; add some of {}",
+        workloads::FOR_NULL.map(|it| it.name).join(",")
+    );
     Ok((subjects, chosen))
 }
 
@@ -336,6 +342,8 @@ mod tests {
     fn a_name_that_cannot_be_used_is_refused() {
         let direct = [("ycsb-*", "direct"), ("wappafs-dedicated", "direct")];
         let others = [("creat", "--help"), ("bindfs", "fuse"), ("xfs,xfs", "twice")];
+        let refusal = choose(Host::Fuse, &["null".into(), "list".into()]).unwrap_err();
+        assert!(refusal.to_string().contains("create,new-stat"), "{refusal}");
         let sources = [("ext4,zipfs", "apart"), ("zipfs,create", "apart"), ("bucket-*", "fuse")];
         for (only, remedy) in others.into_iter().chain(direct).chain(sources) {
             assert!(chosen(only).unwrap_err().to_string().contains(remedy), "{only}");

@@ -23,6 +23,8 @@ pub enum Kind {
     Xfs,
     Btrfs,
     Tmpfs,
+    /// A FUSE server that keeps only names.
+    Null,
     Fuse2fs,
     /// Over ext4.
     Bindfs,
@@ -51,6 +53,7 @@ pub enum Source {
 
 pub const ORDERED: &str = "data=ordered";
 pub const NO_STANDBY: &str = "standby=off";
+const WRITE_THROUGH: &str = "write_through";
 const DEDICATED: &str = "wappafs-dedicated";
 const ROUND_ROBIN: &str = "wappafs-round-robin";
 
@@ -61,6 +64,7 @@ pub static ALL: &[Subject] = &[
     Subject { name: "xfs", kind: Kind::Xfs },
     Subject { name: "btrfs", kind: Kind::Btrfs },
     Subject { name: "tmpfs", kind: Kind::Tmpfs },
+    Subject { name: "null", kind: Kind::Null },
     Subject { name: "fuse2fs", kind: Kind::Fuse2fs },
     Subject { name: "bindfs", kind: Kind::Bindfs },
     Subject { name: "overlayfs", kind: Kind::Overlayfs },
@@ -73,6 +77,7 @@ pub static ALL: &[Subject] = &[
     Subject { name: "wappafs", kind: Kind::Wappafs("wappafs", "") },
     Subject { name: "wappafs-cow", kind: Kind::Wappafs("wappafs", "data=cow") },
     Subject { name: "wappafs-prov", kind: Kind::Wappafs("wappafs-prov", "") },
+    Subject { name: "wappafs-through", kind: Kind::Wappafs("wappafs", WRITE_THROUGH) },
     Subject { name: "wappafs-alone", kind: Kind::Wappafs("wappafs", NO_STANDBY) },
     Subject { name: "wappafs-shadow", kind: Kind::Wappafs("wappafs", "standby=shadow") },
     Subject { name: DEDICATED, kind: Kind::Wappafs("wappafs", "") },
@@ -93,6 +98,11 @@ impl Subject {
         use Kind::{Bindfs, Dirfs, Overlayfs, PassthroughHp};
         matches!(self.kind, Bindfs | Overlayfs | PassthroughHp | Dirfs)
             || self.source() != Source::Disk
+    }
+
+    /// Whether it keeps its files only while it is mounted.
+    pub fn is_volatile(&self) -> bool {
+        matches!(self.kind, Kind::Tmpfs | Kind::Null)
     }
 
     /// Its file system's name, if it is one of Wappa's.
@@ -119,10 +129,10 @@ impl Subject {
     }
 
     pub fn suits(&self, host: Host) -> bool {
-        let has_server = matches!(self.kind, Kind::Wappafs(_, it) if it.starts_with("standby="));
+        let has_server = matches!(self.kind, Kind::Wappafs(_, it) if it.starts_with("standby=") || it == WRITE_THROUGH);
         let uses_fuse = has_server
             || self.source() == Source::Bucket
-            || matches!(self.kind, Kind::Fuse2fs | Kind::Bindfs | Kind::PassthroughHp);
+            || matches!(self.kind, Kind::Null | Kind::Fuse2fs | Kind::Bindfs | Kind::PassthroughHp);
         match host {
             Host::Direct => self.source() == Source::Disk,
             _ if self.workers_for(1).is_some() => false,
@@ -158,7 +168,7 @@ impl Subject {
             Kind::Fuse2fs | Kind::Bindfs | Kind::PassthroughHp | Kind::FuseZip | Kind::Rclone => {
                 &["mkfs.ext4", self.name]
             }
-            Kind::Tmpfs | Kind::Wappafs(..) => &[],
+            Kind::Tmpfs | Kind::Null | Kind::Wappafs(..) => &[],
         };
         programs.iter().try_for_each(|name| program::find(name).map(drop))
     }
@@ -167,7 +177,7 @@ impl Subject {
     /// blocks of a loop file away, and nothing is left to be initialised after mounting.
     pub fn format(&self, device: &Device) -> Result<()> {
         let (mut mkfs, mut options) = match self.kind {
-            Kind::Tmpfs => return Ok(()),
+            Kind::Tmpfs | Kind::Null => return Ok(()),
             Kind::Wappafs(..) => (program::wappa()?, "mkfs --force".to_owned()),
             Kind::Xfs => (program::command("mkfs.xfs")?, "-q -f -K".to_owned()),
             Kind::Btrfs => (program::command("mkfs.btrfs")?, "-q -f -K".to_owned()),

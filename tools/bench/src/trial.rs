@@ -110,6 +110,10 @@ impl<'a> Trial<'a> {
         self.subject.kind != Kind::Bindfs
     }
 
+    pub fn can_list(&self) -> bool {
+        self.subject.kind != Kind::Null
+    }
+
     pub fn files(&self) -> Option<u64> {
         self.plan.options.files
     }

@@ -18,6 +18,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use crate::device::Device;
 use crate::direct::DirectMount;
 use crate::inputs::Inputs;
+use crate::job::Job;
 use crate::options::Host;
 use crate::program;
 use crate::store::{BUCKET, REGION};
@@ -117,7 +118,7 @@ impl<'a> Volume<'a> {
         let top = File::open(self.top())?;
         rustix::fs::syncfs(&top).context("cannot sync")?;
         match self.host {
-            _ if self.subject.kind == Kind::Tmpfs => Ok(()),
+            _ if self.subject.is_volatile() => Ok(()),
             // What is deferred lies in the ext4, and overlayfs cannot freeze.
             Host::Kernel if self.subject.is_stacked() => {
                 freeze_and_thaw(&File::open(self.lower())?)
@@ -144,7 +145,7 @@ impl<'a> Volume<'a> {
 
     /// Empties every cache of this volume, and of no other.
     pub fn remount(&mut self) -> Result<()> {
-        if self.subject.kind == Kind::Tmpfs {
+        if self.subject.is_volatile() {
             return Ok(());
         }
         self.unmount()?;
@@ -193,6 +194,9 @@ impl<'a> Volume<'a> {
             }
             Kind::Wappafs(name, options) => {
                 self.mount_wappa(program::wappa()?, name, device, options)
+            }
+            Kind::Null => {
+                self.start(program::wappa()?.arg("bench").arg(Job::NullServer(top).argument()?))
             }
             Kind::Fuse2fs => {
                 self.start(program::command("fuse2fs")?.arg(device).arg(top).arg("-f"))

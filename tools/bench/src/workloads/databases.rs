@@ -1,9 +1,9 @@
-//! Redis and RocksDB, under their own benchmarks.
+//! SQLite, and Redis and RocksDB under their own benchmarks.
 
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
@@ -12,11 +12,14 @@ use super::{Contents, Needs, Script, Sizes, Unit, Workload};
 use crate::program;
 use crate::trial::Trial;
 
+const SQLITE_COMMIT: Workload = Workload::durable("sqlite-commit", Unit::Operation);
 const REDIS_SET: Workload = Workload::durable("redis-set", Unit::Operation);
 const REDIS_GET: Workload = Workload::plain("redis-get", Unit::Operation);
 const ROCKSDB_FILL: Workload = Workload::durable("rocksdb-fill", Unit::Operation);
 const ROCKSDB_READ: Workload = Workload::plain("rocksdb-read", Unit::Operation);
 
+pub const SQLITE: Script =
+    Script::new(&[&SQLITE_COMMIT], sqlite).needing(Needs::programs(&["sqlite3"], &["sqlite3"]));
 pub const REDIS: Script = Script::new(&[&REDIS_SET, &REDIS_GET], redis)
     .needing(Needs::programs(&["redis-server", "redis-benchmark", "redis-cli"], &["redis-server"]));
 pub const ROCKSDB: Script = Script::new(&[&ROCKSDB_FILL, &ROCKSDB_READ], rocksdb)
@@ -71,6 +74,24 @@ impl Drop for Redis {
         // It has ended already, unless something failed.
         let _ = self.server.kill().and_then(|()| self.server.wait());
     }
+}
+
+/// With SQLite's defaults, each commit makes, syncs and removes a journal.
+fn sqlite(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
+    let (dir, commits) = (trial.path().to_owned(), sizes.appends / 2);
+    let run = |sql: &str| {
+        let mut command = program::command("sqlite3")?;
+        program::run(command.args(["-init", "/dev/null", "-bail", "db", sql]).current_dir(&dir))
+    };
+    run("create table t(x)")?;
+    let script = tempfile::NamedTempFile::new()?;
+    fs::write(&script, "insert into t values(randomblob(100));\n".repeat(commits as usize))?;
+    let read = format!(".read '{}'", script.path().display());
+    trial.time(&SQLITE_COMMIT, commits, |_| run(&read).map(drop))?;
+    trial.remount()?;
+    let rows = run("select count(*) from t")?;
+    ensure!(rows.trim() == commits.to_string(), "SQLite has {} of {commits} rows", rows.trim());
+    Ok(())
 }
 
 fn redis(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {

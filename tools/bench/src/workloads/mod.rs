@@ -33,6 +33,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+pub use self::names::FOR_NULL;
 pub use self::objects::fill_bucket;
 pub use self::sizes::{Scale, Sizes};
 pub use self::{client_group::ClientTask, contents::Contents, files::in_parallel, tree::Sources};
@@ -42,6 +43,7 @@ use crate::trial::Trial;
 pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
     vec![
         names::EMPTY_FILES,
+        names::NEW_FILES,
         names::UNCACHED_FILES,
         names::TINY_FILES,
         names::SMALL_FILES,
@@ -55,7 +57,9 @@ pub static SCRIPTS: LazyLock<Vec<Script>> = LazyLock::new(|| {
         mixes::FILE_SERVER,
         mixes::WEB_SERVER,
         tree::UNPACKED,
+        tree::COPIED,
         tree::CLONED,
+        databases::SQLITE,
         databases::REDIS,
         databases::ROCKSDB,
         ycsb::LEVELDB,

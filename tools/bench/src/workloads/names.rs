@@ -13,6 +13,7 @@ use crate::trial::Trial;
 
 const CREATE: Workload = Workload::durable("create", Unit::Operation);
 const STAT: Workload = Workload::plain("stat", Unit::Operation);
+const NEW_STAT: Workload = Workload::plain("new-stat", Unit::Operation);
 const FIRST_STAT: Workload = Workload::plain("first-stat", Unit::Operation);
 const LIST: Workload = Workload::plain("list", Unit::Operation);
 const RENAME: Workload = Workload::durable("rename", Unit::Operation);
@@ -21,8 +22,12 @@ const CREATE_500: Workload = Workload::durable("create-500", Unit::Operation);
 const CREATE_16K: Workload = Workload::durable("create-16k", Unit::Operation);
 const CREATE_THREADS: Workload = Workload::durable("create-threads", Unit::Operation);
 
+/// The workloads that a subject with nothing but names can run.
+pub const FOR_NULL: [&Workload; 5] = [&CREATE, &NEW_STAT, &STAT, &RENAME, &UNLINK];
+
 pub const EMPTY_FILES: Script =
     Script::new(&[&CREATE, &STAT, &LIST, &RENAME, &UNLINK], empty_files);
+pub const NEW_FILES: Script = Script::new(&[&NEW_STAT], new_files);
 pub const UNCACHED_FILES: Script = Script::new(&[&FIRST_STAT], uncached_files);
 pub const TINY_FILES: Script = Script::new(&[&CREATE_500], |trial, sizes, contents| {
     small_files(trial, &CREATE_500, 500, 1, sizes, contents)
@@ -51,12 +56,14 @@ fn empty_files(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
     trial.time(&STAT, count * passes, |dir| (0..passes).try_for_each(|_| stat_all(dir, &old)))?;
 
     let path = trial.path().to_owned();
-    trial.time(&LIST, count * passes, |_| {
-        let mut listed = 0;
-        (0..passes).try_for_each(|_| files::list(&path, |_| listed += 1))?;
-        ensure!(listed == count * passes, "{listed} names are listed, not {}", count * passes);
-        Ok(())
-    })?;
+    if trial.can_list() {
+        trial.time(&LIST, count * passes, |_| {
+            let mut listed = 0;
+            (0..passes).try_for_each(|_| files::list(&path, |_| listed += 1))?;
+            ensure!(listed == count * passes, "{listed} names are listed, not {}", count * passes);
+            Ok(())
+        })?;
+    }
 
     trial.time(&RENAME, count, |dir| {
         Ok(old.iter().zip(&new).try_for_each(|(old, new)| renameat(dir, &**old, dir, &**new))?)
@@ -66,6 +73,12 @@ fn empty_files(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
     trial.time(&UNLINK, count, |dir| new.iter().try_for_each(|name| files::unlink(dir, name)))?;
     trial.remount()?;
     check_holds(trial, &[]).context("after unlink")
+}
+
+fn new_files(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
+    let (names, dir) = (files::names("file", sizes.empty_files)?, trial.dir()?);
+    names.iter().try_for_each(|name| files::create(&dir, name).map(drop))?;
+    trial.time(&NEW_STAT, sizes.empty_files, |dir| stat_all(dir, &names))
 }
 
 fn uncached_files(trial: &mut Trial, sizes: &Sizes, _: &Contents) -> Result<()> {
@@ -106,9 +119,16 @@ fn small_files(
 /// Checks that the directory holds these empty files and nothing else.
 fn check_holds(trial: &Trial, names: &[CString]) -> Result<()> {
     let (dir, mut listed) = (trial.dir()?, Vec::new());
-    files::list(trial.path(), |name| listed.push(name.to_owned()))?;
-    listed.sort_unstable();
-    ensure!(listed == names, "the {} names listed are not the {} made", listed.len(), names.len());
+    if trial.can_list() {
+        files::list(trial.path(), |name| listed.push(name.to_owned()))?;
+        listed.sort_unstable();
+        ensure!(
+            listed == names,
+            "the {} names listed are not the {} made",
+            listed.len(),
+            names.len()
+        );
+    }
     stat_all(&dir, names)
 }
 

@@ -16,6 +16,8 @@ use crate::trial::Trial;
 const UNTAR: Workload = Workload::durable("untar", Unit::Byte);
 const GREP: Workload = Workload::plain("grep", Unit::Byte);
 const TAR: Workload = Workload::durable("tar", Unit::Byte);
+const COPY_TREE: Workload = Workload::durable("copy-tree", Unit::Byte);
+const REMOVE_TREE: Workload = Workload::durable("remove-tree", Unit::Byte);
 const GIT_CLONE: Workload = Workload::durable("git-clone", Unit::Byte);
 const GIT_STATUS: Workload = Workload::plain("git-status", Unit::Operation);
 
@@ -23,6 +25,8 @@ const STATUSES_IN_A_PASS: u64 = 4;
 
 pub const UNPACKED: Script = Script::new(&[&UNTAR, &GREP, &TAR], unpacked)
     .needing(Needs { sources: true, ..Needs::programs(&["tar", "grep"], &[]) });
+pub const COPIED: Script = Script::new(&[&COPY_TREE, &REMOVE_TREE], copied)
+    .needing(Needs { sources: true, ..Needs::programs(&["tar", "diff"], &[]) });
 pub const CLONED: Script = Script::new(&[&GIT_CLONE, &GIT_STATUS], cloned)
     .needing(Needs { sources: true, ..Needs::programs(&["git"], &[]) });
 
@@ -123,6 +127,19 @@ fn unpacked(trial: &mut Trial, _: &Sizes, _: &Contents) -> Result<()> {
         ensure!(fs::metadata(dir.join(again))?.len() == bytes, "tar made a different archive");
         compare(again).context("after tar")?;
     }
+    Ok(())
+}
+
+fn copied(trial: &mut Trial, _: &Sizes, _: &Contents) -> Result<()> {
+    let (sources, dir) = (trial.sources()?, trial.path().to_owned());
+    program::run(command_in(&dir, "tar", "--extract --file")?.arg(sources.0.join("tree.tar")))?;
+    trial.sync()?;
+    trial.time(&COPY_TREE, sources.bytes()?, |_| run_in(&dir, "cp", "-a tree copy").map(drop))?;
+    trial.remount()?;
+    run_in(&dir, "diff", "--recursive --no-dereference tree copy").context("after copy-tree")?;
+    trial.sync()?;
+    trial.time(&REMOVE_TREE, sources.bytes()?, |_| run_in(&dir, "rm", "-r copy").map(drop))?;
+    ensure!(!dir.join("copy").exists(), "the tree is there after remove-tree");
     Ok(())
 }
 
