@@ -81,6 +81,12 @@ impl Client {
         Some(Ticket { slot, number, is_inherited: false })
     }
 
+    /// Whether it has ever had two requests under way. A client takes its lowest free slot.
+    #[inline]
+    pub fn has_overlapped(&self) -> bool {
+        self.claimed[1].load(Relaxed) != 0
+    }
+
     /// The requests that have no answer, without claiming them.
     pub fn pending(&self) -> impl Iterator<Item = Ticket> {
         let ticket = |slot| {

@@ -26,6 +26,8 @@ use crate::worker_pool::WorkerState;
 const POLL_TIME: Duration = Duration::from_micros(60);
 /// How many doorbells it looks at for each look at the clock and the device.
 const SPINS: usize = 32;
+/// A worker that has served only one client for this long makes that client's `fsync` itself.
+const ALONE_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Worker {
     transport: Arc<Transport>,
@@ -36,6 +38,9 @@ pub struct Worker {
     /// Watches their eventfds, the pool's wake-up and the device queue.
     watcher: OwnedFd,
     polling: Polling,
+    last_client: Option<u32>,
+    /// When it last went from one client to another.
+    shared_at: Option<Instant>,
     scratch: Scratch,
     request: Box<[u8; REQUEST_BYTES]>,
 }
@@ -58,6 +63,8 @@ impl Worker {
             generation: None,
             watcher,
             polling: Polling::default(),
+            last_client: None,
+            shared_at: None,
             scratch,
             request,
         })
@@ -194,6 +201,13 @@ impl Worker {
 
     fn serve(&mut self, client: &Arc<Client>, ticket: Ticket, behind: u32) {
         let (transport, started) = (&*self.transport, Instant::now());
+        if self.last_client.replace(client.number).is_some_and(|last| last != client.number) {
+            self.shared_at = Some(started);
+        }
+        // Nobody is likely to wait behind such a client, and passing on costs it two wake-ups.
+        let is_alone = self.shared_at.is_none_or(|at| started - at > ALONE_AFTER)
+            && !client.has_overlapped()
+            && !self.is_fetching();
         let request = Request::decode(client.ring.read_request(ticket.slot, &mut self.request));
         let file = match request {
             Ok(Request::Read { handle, .. } | Request::Write { handle, .. }) => {
@@ -210,7 +224,7 @@ impl Worker {
         }
         let is_direct = file.as_ref().is_some_and(|it| it.flags.contains(OpenFlags::DIRECT));
         match request {
-            Ok(Request::Sync { .. }) => self.pass_on(client, ticket, started),
+            Ok(Request::Sync { .. }) if !is_alone => self.pass_on(client, ticket, started),
             Ok(Request::Write { .. }) if is_direct => self.pass_on(client, ticket, started),
             _ => match transport.serve(&self.core, client, ticket, request, &mut self.scratch) {
                 Served::Answered(outcome) => self.state().note_end(outcome.err(), started),

@@ -44,3 +44,21 @@ fn a_write_that_needs_a_block_from_the_device_is_passed_on() {
     drop(file);
     direct.finish();
 }
+
+#[test]
+fn an_fsync_is_passed_on_only_if_others_use_the_worker() {
+    let direct = Direct::mount("", "-o workers=1,leases=off");
+    let file = direct.create("a", b"text");
+    let other = Client::connect(&direct.scratch.path("mnt")).unwrap();
+    let passed_on_after = |between: &dyn Fn()| {
+        for _ in 0..10 {
+            between();
+            file.sync(false).unwrap();
+        }
+        direct.counter("passed_on")
+    };
+    assert_eq!(passed_on_after(&|| ()), 0);
+    assert!(passed_on_after(&|| _ = other.stat(at("a")).unwrap()) > 0);
+    drop(file);
+    direct.finish();
+}
