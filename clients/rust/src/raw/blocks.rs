@@ -3,9 +3,7 @@
 
 use wappa::Ino;
 use wappa::sync::Mutex;
-use wappa_ring::{Lease, LeaseTable};
-
-pub const BLOCK_BYTES: usize = 4096;
+use wappa_ring::{BLOCK_BYTES, Lease, LeaseTable};
 
 const SHARDS: usize = 256;
 /// That makes 256 MiB in all. A shard's memory is allocated at its first use.

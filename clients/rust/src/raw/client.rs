@@ -8,11 +8,12 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use wappa::{Attr, Errno};
-use wappa_ring::{Answer, Entry, Error, Place, Request, Result};
+use wappa_ring::{Answer, Entry, Error, Examined, Place, Request, Result};
 
 use super::blocks::Blocks;
 use super::channel::Channel;
 use super::file::File;
+use super::image::{Images, Keep};
 use super::names::Names;
 
 /// The flags of an open that a parked handle can serve.
@@ -28,6 +29,7 @@ pub struct Client {
     pub(super) root: PathBuf,
     pub(super) names: Names,
     pub(super) blocks: Blocks,
+    pub(super) images: Images,
     /// A bit for each write cache that a file has.
     pub(super) busy_caches: AtomicU32,
     device: u64,
@@ -50,13 +52,23 @@ impl Client {
             root: std::path::absolute(root)?,
             names: Names::default(),
             blocks: Blocks::default(),
+            images: Images::default(),
             busy_caches: 0.into(),
             device: rustix::fs::makedev(found.stx_dev_major, found.stx_dev_minor),
             last_handle: 0.into(),
         }))
     }
 
-    /// The descriptors that the client owns.
+    /// Lets files be read from the volume's image with no request, if this process may open that.
+    ///
+    /// The image is then open and mapped for as long as such a file is open, and holds every user's
+    /// data. So the caller must close the files before it gives up privileges. If the device fails,
+    /// a `memcpy` from the mapping may raise `SIGBUS`.
+    pub fn read_from_image(&self, keep: Keep) {
+        self.images.allow(keep);
+    }
+
+    /// The descriptors of the connection.
     pub fn descriptors(&self) -> [RawFd; 2] {
         [&self.channel.socket, &self.channel.wakeup].map(AsRawFd::as_raw_fd)
     }
@@ -87,10 +99,31 @@ impl Client {
                     other => return unexpected(other),
                 };
                 self.names.put(&at, found, lease);
+                if found.is_some() && lease.is_some() {
+                    self.stat_ahead(at);
+                }
                 found
             }
         };
         found.ok_or(Errno::ENOENT.into())
+    }
+
+    /// A program that examines some names of a directory is likely to go on with the others.
+    fn stat_ahead(&self, at: Place) {
+        let start = at.path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+        let dir = Place { path: &at.path[..start], ..at };
+        let Some(position) = self.names.note_miss(&dir) else { return };
+        let mut slot = self.channel.claim_slot();
+        let answer = slot.call(&self.channel.home(), &Request::Examine { at: dir, position });
+        let Ok(Answer::Examined { len, next }) = answer else { return };
+        let (mut rest, mut path) = (&*slot.data(len as usize), dir.path.to_vec());
+        while let Ok((Examined { name, attr, lease }, after)) = postcard::take_from_bytes(rest) {
+            path.truncate(start);
+            path.extend_from_slice(name);
+            self.names.put(&Place { path: &path, ..at }, Some(attr), Some(lease));
+            rest = after;
+        }
+        self.names.note_fetched(&dir, next);
     }
 
     /// Like `access`, by the effective ids.

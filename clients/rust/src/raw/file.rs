@@ -11,11 +11,13 @@ use rustix::time::{ClockId, clock_gettime};
 use wappa::sync::Mutex;
 use wappa::{Attr, Errno, Ino, Timestamp};
 use wappa_ring::handshake::{HANDLES_DIR, handle_key};
-use wappa_ring::{Answer, CACHE_BYTES, CACHES, DATA_BYTES, Error, Lease, Place, Request, Result};
+use wappa_ring::{
+    Answer, BLOCK_BYTES, CACHE_BYTES, CACHES, DATA_BYTES, Error, Lease, Place, Request, Result,
+};
 
-use super::blocks::BLOCK_BYTES;
 use super::channel::{ENOTCONN, SlotGuard};
 use super::client::{Client, unexpected};
+use super::extents::{Extents, Reader};
 
 /// Longer reads and writes bypass the caches, since a request costs little beside copying them.
 const MAX_CACHED_BYTES: usize = 16 << 10;
@@ -35,6 +37,7 @@ pub struct File {
     next_read: AtomicU64,
     attr: Mutex<Option<(Attr, Lease)>>,
     write_cache: Mutex<WriteCache>,
+    extents: Extents,
 }
 
 /// The state of the write cache, which collects consecutive writes that extend the file.
@@ -72,6 +75,7 @@ impl File {
             next_read: 0.into(),
             attr: lease.map(|lease| (attr, lease)).into(),
             write_cache: Mutex::default(),
+            extents: Extents::default(),
         }
     }
 
@@ -89,7 +93,12 @@ impl File {
         if self.flags & OFlags::ACCMODE == OFlags::WRONLY {
             return Err(Errno::EBADF.into());
         }
-        if buffer.len() <= MAX_CACHED_BYTES && !self.flags.contains(OFlags::DIRECT) {
+        let (client, is_uncached) = (&*self.client, self.flags.contains(OFlags::DIRECT));
+        let reader = Reader { client, handle: self.handle, worker: &self.worker, is_uncached };
+        if let Some(len) = self.extents.read(reader, offset, buffer) {
+            return Ok(len);
+        }
+        if buffer.len() <= MAX_CACHED_BYTES && !is_uncached {
             if let Some(len) = self.read_through_cache(buffer, offset)? {
                 return Ok(len);
             }
@@ -157,7 +166,10 @@ impl File {
         let request =
             Request::Read { handle: self.handle, offset, len: len.min(DATA_BYTES) as u32 };
         match slot.call(&self.worker, &request)? {
-            Answer::Read { len, is_at_end, lease } => Ok((len as usize, is_at_end, lease)),
+            Answer::Read { len, is_at_end, lease } => {
+                lease.into_iter().for_each(|lease| self.extents.note_request(lease));
+                Ok((len as usize, is_at_end, lease))
+            }
             other => unexpected(other),
         }
     }
@@ -356,6 +368,11 @@ impl File {
         let root =
             rustix::fs::open(&self.client.root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
         self.reopen(root.as_fd(), path, flags)
+    }
+
+    /// Lets go of the image, in the child of a fork that is going to leak the file.
+    pub fn close_image(&mut self) {
+        self.extents = Extents::default();
     }
 
     /// Closes the file, and reports a cached write that has failed.

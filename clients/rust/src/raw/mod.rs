@@ -8,15 +8,20 @@
 //! file         the calls on an open file, and its write cache
 //! names        the cache of lookups and of parked handles
 //! blocks       the read cache
+//! extents      reading a file from the image, with no request
+//! image        the volume's image, open and mapped
 //! ```
 
 mod blocks;
 mod channel;
 mod client;
+mod extents;
 mod file;
+mod image;
 mod names;
 
 pub use client::Client;
 pub use file::File;
+pub use image::Keep;
 pub use wappa::{Attr, Errno, FileType};
 pub use wappa_ring::{Entry, Error, Place, Result};

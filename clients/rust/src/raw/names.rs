@@ -15,12 +15,19 @@ use super::channel::Channel;
 /// About 40 MiB. A cache that is full is emptied.
 const MAX_NAMES: usize = 200_000;
 
+/// Likewise.
+const MAX_DIRECTORIES: usize = 4096;
+/// How many lookups in a directory have to miss for each request that looks ahead.
+const MISSES_PER_BATCH: u32 = 3;
+
 /// A path's attributes, or `None` if it does not exist.
 pub type Lookup = (Option<Attr>, Lease);
 
 #[derive(Default)]
 pub struct Names {
     paths: Mutex<Paths>,
+    /// By a directory's base and its path from there.
+    progress: Mutex<HashMap<DirectoryKey, Progress>>,
     /// By parking cell. The cell itself says whether the server has taken the handle back.
     parked: Mutex<HashMap<usize, Parked>>,
 }
@@ -29,6 +36,16 @@ pub struct Names {
 struct Paths {
     by_base: HashMap<u64, HashMap<Box<[u8]>, Lookup>>,
     count: usize,
+}
+
+type DirectoryKey = (u64, Box<[u8]>);
+
+/// How far a directory's attributes have been fetched ahead. That is done only once, and only in step
+/// with the misses, so a program that needs few of them loses little.
+struct Progress {
+    misses: u32,
+    /// The position at which to go on, or `None` at the end.
+    next: Option<u64>,
 }
 
 struct Parked {
@@ -53,6 +70,23 @@ impl Names {
         let entry = paths.by_base.entry(at.base).or_default().entry_ref(at.path);
         paths.count += usize::from(matches!(entry, hashbrown::hash_map::EntryRef::Vacant(_)));
         entry.insert((attr, lease));
+    }
+
+    /// Counts a miss in a directory. Returns the position from which to fetch ahead, if that is due.
+    pub fn note_miss(&self, dir: &Place) -> Option<u64> {
+        let mut all = self.progress.lock();
+        if all.len() >= MAX_DIRECTORIES {
+            all.clear();
+        }
+        let start = Progress { misses: 0, next: Some(0) };
+        let progress = all.entry((dir.base, dir.path.into())).or_insert(start);
+        progress.misses = (progress.misses + 1) % MISSES_PER_BATCH;
+        progress.next.take_if(|_| progress.misses == 0)
+    }
+
+    /// Hears where the next fetch in a directory is to begin.
+    pub fn note_fetched(&self, dir: &Place, next: Option<u64>) {
+        self.progress.lock().insert((dir.base, dir.path.into()), Progress { misses: 0, next });
     }
 
     /// Parks a handle. Returns up to two handles that the caller must close, with zero for none.

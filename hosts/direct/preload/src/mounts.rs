@@ -163,6 +163,8 @@ impl Link {
         only_if(top.or_decline()?.stx_mnt_id == mount.id)?;
 
         let client = Client::connect(dir.as_ref()).or_decline()?;
+        // The library closes its files before the process changes its ids, and catches `SIGBUS`.
+        client.read_from_image(|image| Some(Box::new(PrivateFd::copy_of(image).ok()?)));
         let (_claims, dir) =
             (client.descriptors().map(Claim::new), CString::new(&*mount.dir).or_decline()?);
         Ok(Link { _claims, client, mount: mount.clone(), dir, is_outdated: false.into() })

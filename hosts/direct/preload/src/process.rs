@@ -100,7 +100,10 @@ pub fn fork(call: Call) -> Result<usize> {
     let child = intercept::fork(call)?;
     if child == 0 {
         // A file that could not be promoted is the parent's to close.
-        process.forget_descriptors(std::mem::forget);
+        process.forget_descriptors(|mut open| {
+            open.file.close_image();
+            std::mem::forget(open);
+        });
         process.mounts.abandon();
         process.locked_files.clear();
         drop(process);

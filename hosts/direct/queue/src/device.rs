@@ -110,6 +110,18 @@ impl Device {
 /// Whether the page cache is known to have no dirty or in-flight pages in `span`, so that the
 /// device has the current data.
 fn is_written_out(file: &File, span: Span) -> bool {
+    // The kernel sets a page's writeback flag before it clears its dirty flag, so no page is missed
+    // in between.
+    count_pages(file, span).is_some_and(|pages| pages.nr_dirty == 0 && pages.nr_writeback == 0)
+}
+
+/// Whether the page cache is known to have all of the `len` bytes at `address`.
+pub fn is_cached(file: &File, address: u64, len: usize) -> bool {
+    let wanted = len.div_ceil(rustix::param::page_size()) as u64;
+    count_pages(file, Span { address, len }).is_some_and(|pages| pages.nr_cache >= wanted)
+}
+
+fn count_pages(file: &File, span: Span) -> Option<cachestat> {
     let range = cachestat_range { off: span.address, len: span.len as u64 };
     let mut pages = cachestat {
         nr_cache: 0,
@@ -122,7 +134,5 @@ fn is_written_out(file: &File, span: Span) -> bool {
     let status = unsafe {
         libc::syscall(__NR_cachestat.into(), file.as_raw_fd(), &raw const range, &raw mut pages, 0)
     };
-    // The kernel sets a page's writeback flag before it clears its dirty flag, so no page is missed
-    // in between.
-    status == 0 && pages.nr_dirty == 0 && pages.nr_writeback == 0
+    (status == 0).then_some(pages)
 }

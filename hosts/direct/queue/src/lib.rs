@@ -22,6 +22,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::io::Errno;
 
 use crate::device::Device;
+pub use crate::device::is_cached;
 use crate::rings::{Rings, Slot};
 
 /// The longest read that a queue takes.

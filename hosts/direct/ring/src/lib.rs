@@ -7,11 +7,13 @@
 //! polling    whether to poll before sleeping
 //! message    the requests and answers
 //! leases     the versions that leases rest on, which every client may read
+//! image      where a file's blocks lie, for a client that reads them by itself
 //! ```
 //!
 //! A client can write anything to its ring at any time. So no reference to its bytes is ever made
 //! in the server, and no word of it is an index or a length before it has been checked.
 
+mod image;
 mod leases;
 mod mapping;
 mod message;
@@ -23,8 +25,9 @@ mod ring;
 
 pub mod handshake;
 
+pub use image::{BLOCK_BYTES, Block, ImageName, WINDOW_BLOCKS};
 pub use leases::{Lease, LeaseTable};
-pub use message::{Answer, Entry, Error, Place, Request, Result};
+pub use message::{Answer, Entry, Error, Examined, Place, Request, Result};
 pub use polling::Polling;
 pub use protocol::{Doorbell, Fill, Rung, Slot};
 pub use ring::{

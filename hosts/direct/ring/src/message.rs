@@ -71,6 +71,13 @@ pub enum Request<'a> {
     Close { handle: u32 },
     /// Asks for an open directory's path from the root, which comes as if it were read.
     Locate { handle: u32 },
+    /// Like `List`, but for a few names with their attributes.
+    Examine { at: Place<'a>, position: u64 },
+    /// Asks for the [`ImageName`](crate::ImageName), which comes as if it were read. It is empty if
+    /// this client is not to read the image.
+    NameImage,
+    /// Asks where the blocks of a window of the file lie in the image.
+    Map { handle: u32, window: u64 },
 }
 
 /// What the server answers.
@@ -92,6 +99,22 @@ pub enum Answer {
     Read { len: u32, is_at_end: bool, lease: Option<Lease> },
     /// A write cache that is granted begins at `end`, which is the file's.
     Written { len: u32, end: u64, has_cache: bool },
+    /// The buffer holds so many bytes of [`Examined`]s. The listing goes on at `next`.
+    Examined { len: u32, next: Option<u64> },
+    /// The buffer holds so many [`Block`](crate::Block)s, of a file of this size.
+    Mapped { blocks: u32, size: u64, lease: Option<Lease> },
+}
+
+/// A name in a directory, with what a `Stat` of it would have found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Examined<'a> {
+    /// It is neither `.` nor `..`.
+    #[serde(serialize_with = "at_once")]
+    pub name: &'a [u8],
+    /// The attributes.
+    pub attr: Attr,
+    /// On both.
+    pub lease: Lease,
 }
 
 /// A name in a listing.

@@ -23,7 +23,7 @@ pub fn kind_of(request: &RingRequest) -> Kind {
     use RingRequest::*;
     match request {
         Stat(_) | Access { .. } => (1, Effect::Reads),
-        StatFile { .. } | Locate { .. } => (3, Effect::Reads),
+        StatFile { .. } | Locate { .. } | NameImage => (3, Effect::Reads),
         SetLen { .. } => (4, Effect::Changes),
         Mkdir { .. } => (9, Effect::Changes),
         Unlink(_) => (10, Effect::Changes),
@@ -35,6 +35,8 @@ pub fn kind_of(request: &RingRequest) -> Kind {
         Close { .. } => CLOSE,
         Sync { .. } => (20, Effect::Syncs),
         List { .. } => (28, Effect::Reads),
+        Map { .. } => (37, Effect::Reads),
+        Examine { .. } => (44, Effect::Reads),
         Allocate { .. } => (43, Effect::Changes),
     }
 }

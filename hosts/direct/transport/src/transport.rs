@@ -52,6 +52,8 @@ pub struct Transport {
     pub(crate) blocking_pool: BlockingPool,
     /// Where the data is, if the file system maps it.
     pub(crate) mapped_device: OnceLock<File>,
+    /// The user who has mounted it.
+    pub(crate) owner: u32,
     connections: OnceLock<Connections>,
 }
 
@@ -82,6 +84,7 @@ impl Transport {
             watches: Watches::default(),
             blocking_pool: BlockingPool::default(),
             mapped_device: OnceLock::new(),
+            owner: rustix::process::geteuid().as_raw(),
             connections: OnceLock::new(),
         }))
     }
@@ -107,6 +110,8 @@ impl Transport {
     /// Ends the requests that a dead server had begun to carry out.
     pub fn resume(&self, core: &Core) {
         self.leases.end_all_changes();
+        // This server may not have placed all blocks where the last one told its clients they are.
+        self.leases.recall_all();
         self.serve_inherited(core, |client, ticket| {
             core.is_marked(Origin::of(client, Some(ticket)).id)
         });

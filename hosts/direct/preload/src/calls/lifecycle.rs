@@ -79,6 +79,8 @@ pub fn before_limit(resource: c_uint, new: usize) {
         RLIMIT_FSIZE if new != 0 => process::end(),
         // A promotion needs a free descriptor below the limit, so promote before the limit changes.
         RLIMIT_NOFILE if new != 0 => process::disconnect(),
+        // A mapping of the image would count against the limit.
+        RLIMIT_AS if new != 0 => process::disconnect(),
         _ => {}
     }
 }

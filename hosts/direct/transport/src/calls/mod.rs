@@ -6,6 +6,7 @@
 mod directories;
 mod fetches;
 mod files;
+mod image;
 mod located;
 mod names;
 mod opening;
@@ -175,6 +176,11 @@ impl Call<'_> {
             }
             RingRequest::Locate { handle } => {
                 self.with_file(handle, |call, dir| call.locate_directory(dir))
+            }
+            RingRequest::Examine { at, position } => self.examine_entries(at, position, scratch),
+            RingRequest::NameImage => self.name_image(scratch),
+            RingRequest::Map { handle, window } => {
+                self.with_file(handle, |call, file| call.map_window(file, window, scratch))
             }
             RingRequest::Close { handle } => self.close(handle).map(done),
         };

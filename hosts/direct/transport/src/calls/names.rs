@@ -2,9 +2,10 @@
 
 use std::ops::ControlFlow;
 
-use wappa::{Access, Attr, Errno, FileType, Mode, Rename, RenameMode, posix};
+use wappa::{Access, Attr, Errno, Features, FileType, Ino, Mode, Rename, RenameMode, posix};
 use wappa_core::Reference;
-use wappa_ring::{Answer, Entry, Error, Place, Result};
+use wappa_ring::handshake::HANDLES_DIR;
+use wappa_ring::{Answer, Entry, Error, Examined, Place, Result};
 
 use super::walk::Reached;
 use super::{Call, Scratch, require};
@@ -12,6 +13,8 @@ use crate::paths::Dir;
 
 /// A listing goes in parts, since the directory cannot change meanwhile.
 const LISTING_BYTES: u32 = 32 << 10;
+/// How many names of a directory are examined in one request.
+const EXAMINED_NAMES: usize = 32;
 
 impl<'a> Call<'a> {
     pub(super) fn stat(&mut self, at: Place) -> Result<Answer> {
@@ -70,6 +73,45 @@ impl<'a> Call<'a> {
         }
         self.client.ring.data(self.ticket.slot).copy_from(0, &buffer[..len]);
         Ok(Answer::Listed { dir: dir.ino.0, len: len as u32, is_last })
+    }
+
+    /// Gives only what comes with a lease, and nothing if the caller may not list the directory.
+    pub(super) fn examine_entries(
+        &mut self,
+        at: Place,
+        position: u64,
+        scratch: &mut Scratch,
+    ) -> Result<Answer> {
+        let dir = self.walk(at)?.map_err(|_| Errno::ENOENT)?.attr;
+        // Unless inode numbers last, one from a listing may mean nothing.
+        if !self.is_steady()
+            || !self.request.has(Features::EXPORT)
+            || self.check_access(&dir, Access::READ | Access::EXECUTE).is_err()
+        {
+            return Ok(Answer::Examined { len: 0, next: None });
+        }
+        let (mut entries, mut next) = (Vec::with_capacity(EXAMINED_NAMES), None);
+        self.request.open_and_list(dir.ino, position, &mut |name, ino, _, after| {
+            let is_hidden = dir.ino == Ino::ROOT && name == HANDLES_DIR.as_bytes();
+            if !is_hidden && !matches!(name, b"." | b"..") {
+                entries.push((name.to_vec(), ino));
+            }
+            next = (entries.len() == EXAMINED_NAMES).then_some(after);
+            next.map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
+        })?;
+        let (buffer, mut len) = (scratch.buffer(LISTING_BYTES)?, 0);
+        for (name, ino) in &entries {
+            // An inode that has lost this name since the listing gets no lease.
+            if let Ok(Reference { attr, .. }) = self.request.lookup_number(*ino)
+                && let Some(lease) = self.lease(*ino)
+                && let Ok(bytes) =
+                    postcard::to_slice(&Examined { name, attr, lease }, &mut buffer[len..])
+            {
+                len += bytes.len();
+            }
+        }
+        self.client.ring.data(self.ticket.slot).copy_from(0, &buffer[..len]);
+        Ok(Answer::Examined { len: len as u32, next })
     }
 
     pub(super) fn mkdir(&mut self, at: Place, mode: u16, umask: u16) -> Result<()> {

@@ -82,8 +82,9 @@ impl<'a> Call<'a> {
         }
         let attr = pin.keep();
         let may_park = !self.request.has(Features::ACCESS) && !self.request.has(Features::FLUSH);
-        // A file that is opened for writing is about to change.
-        let lease = (!flags.contains(OpenFlags::WRITE)).then(|| self.lease(attr.ino)).flatten();
+        // A file that is opened for writing may change when it is flushed.
+        let may_lease = !flags.contains(OpenFlags::WRITE) || !self.request.has(Features::FLUSH);
+        let lease = may_lease.then(|| self.lease(attr.ino)).flatten();
         Ok(Answer::Opened { attr, lease, may_park })
     }
 
@@ -108,7 +109,11 @@ impl<'a> Call<'a> {
             };
             self.request.leave_note(MAKING);
             match self.request.create(&dir.attr, name, &new, flags, is_ours) {
-                Ok(made) => return Ok(made),
+                Ok(made) => {
+                    // Nobody can find the file while its directory is locked.
+                    self.since = self.transport.leases.now();
+                    return Ok(made);
+                }
                 Err(Errno::EEXIST) => self.request.leave_note(0),
                 Err(_) => return Err(Error::Declined),
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustix::io::{ReadWriteFlags, preadv2};
 use wappa::posix::AtimePolicy;
 use wappa::{Attr, OpenFlags, Span};
-use wappa_ring::{Answer, DATA_BYTES, Result};
+use wappa_ring::{Answer, DATA_BYTES, Lease, Result};
 
 use super::fetches::Fetch;
 use super::{Call, Scratch, Served, require};
@@ -29,14 +29,8 @@ impl Call<'_> {
         scratch: &mut Scratch,
     ) -> Result<Served<Answer>> {
         require(file.flags.contains(OpenFlags::READ) && len as usize <= DATA_BYTES)?;
-        self.check_unwatched(file.ino)?;
         let _lock = self.request.lock_shared(file.ino);
-        require(!self.request.core.open_files.has_writers(file.ino))?;
-        let attr = self.fs.getattr(self.cx, file.ino)?;
-        let counts_every_read = self.note_read(file, &attr);
-        // Nothing changes while the lock is held.
-        self.since = self.transport.leases.now();
-        let lease = self.lease(file.ino).filter(|_| !counts_every_read);
+        let (attr, lease) = self.begin_read(file)?;
         let answer = |len: usize| Answer::Read {
             len: len as u32,
             is_at_end: offset + len as u64 >= attr.size,
@@ -86,6 +80,17 @@ impl Call<'_> {
         } else {
             answer(len)
         }))
+    }
+
+    /// Returns the attributes, and a lease on the data. The request holds the file's lock shared.
+    pub(super) fn begin_read(&mut self, file: &Opened) -> Result<(Attr, Option<Lease>)> {
+        self.check_unwatched(file.ino)?;
+        require(!self.request.core.open_files.has_writers(file.ino))?;
+        let attr = self.fs.getattr(self.cx, file.ino)?;
+        let counts_every_read = self.note_read(file, &attr);
+        // Nothing changes while the lock is held.
+        self.since = self.transport.leases.now();
+        Ok((attr, self.lease(file.ino).filter(|_| !counts_every_read)))
     }
 
     /// Whether a write needs the rest of a block that only the device has.

@@ -16,7 +16,7 @@ use super::{Direct, at, contents};
 use crate::support::eventually;
 
 /// Runs `work` as user 1000, who is also in group 7.
-fn as_user(work: impl FnOnce() + Send) {
+pub fn as_user(work: impl FnOnce() + Send) {
     thread::scope(|scope| {
         scope.spawn(|| {
             let (uid, gid) = (Uid::from_raw(1000), Gid::from_raw(1000));
@@ -82,6 +82,20 @@ fn the_server_keeps_the_permissions() {
         assert_eq!(client.rename(at("tmp/own"), at("tmp/others"), false), Err(Error::Declined));
     });
     drop(secret);
+    direct.finish();
+}
+
+#[test]
+fn a_stat_brings_no_names_that_the_caller_may_not_list() {
+    let direct = Direct::mount("", "");
+    direct.scratch.shell("mkdir -m 711 mnt/hidden; touch mnt/hidden/{0..9}");
+    eventually(|| direct.scratch.status()["counters"]["fuse_open_files"] == 0);
+    let before = direct.counter("requests");
+    as_user(|| {
+        let client = Client::connect(&direct.scratch.path("mnt")).unwrap();
+        (0..10).for_each(|name| _ = client.stat(at(&format!("hidden/{name}"))).unwrap());
+    });
+    assert_eq!(direct.counter("requests") - before, 11);
     direct.finish();
 }
 
@@ -161,6 +175,9 @@ fn a_client_that_breaks_every_rule_harms_nobody_else() {
                 Request::Rename { from, to, no_replace: false },
                 Request::List { at: from, position: offset },
                 Request::Sync { handle, data_only: true },
+                Request::Map { handle, window: offset },
+                Request::Examine { at: from, position: offset },
+                Request::NameImage,
                 Request::Close { handle },
                 Request::Unlink(from),
             ];

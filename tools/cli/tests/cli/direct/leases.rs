@@ -27,6 +27,30 @@ fn what_is_known_takes_no_request() {
 }
 
 #[test]
+fn answers_carry_the_attributes_that_are_asked_for_next() {
+    let direct = Direct::mount("", "");
+    direct.client.mkdir(at("d"), 0o755, 0).unwrap();
+    let names = Vec::from_iter((0..1000).map(|number| format!("d/{number}")));
+    names.iter().for_each(|name| drop(direct.create(name, b"")));
+    let requests_of = |client: &Client| {
+        let before = direct.counter("requests");
+        names.iter().for_each(|name| assert_eq!(client.stat(at(name)).unwrap().size, 0));
+        direct.counter("requests") - before
+    };
+    let other = Client::connect(&direct.scratch.path("mnt")).unwrap();
+    // A file that shares its place in the lease table with its directory gets no lease at first.
+    assert!(requests_of(&direct.client) < 5 && requests_of(&other) < 150);
+
+    drop(direct.create("d/998", b"new"));
+    direct.client.rename(at("d/999"), at("moved"), false).unwrap();
+    for client in [&direct.client, &other] {
+        assert_eq!(client.stat(at("d/998")).unwrap().size, 3);
+        assert_eq!(client.stat(at("d/999")), os_error(ENOENT));
+    }
+    direct.finish();
+}
+
+#[test]
 fn every_change_through_either_transport_recalls_the_leases() {
     let changes = [
         ("echo -n more >>mnt/d/a", Ok((8, 0o644, 1))),

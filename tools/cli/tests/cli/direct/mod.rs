@@ -2,6 +2,7 @@
 
 mod crashes;
 mod guards;
+mod image;
 mod leases;
 mod waits;
 
