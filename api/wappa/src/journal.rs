@@ -1,4 +1,4 @@
-//! What lets a file system outlive a crash of its server.
+//! What lets a file system outlive a crash of its server, or a panic in the kernel.
 
 use alloc::vec::Vec;
 
@@ -6,7 +6,7 @@ use crate::Failure;
 
 /// Memory of the host's that holds each change until it is durable.
 ///
-/// A file system that uses it is recovered: when its server dies, a successor runs `init` with
+/// A file system that uses it is recovered: when it crashes, a successor runs `init` with
 /// [`Start::Resuming`](crate::Start::Resuming) and redoes what the volume lacks. The store does all
 /// of this for a file system that is built on it. Either way, these must hold:
 ///
@@ -15,6 +15,8 @@ use crate::Failure;
 ///   changes is completed by making it again.
 /// - A [`Handle`](crate::Handle) means the same to the successor, and so does a lock that the file
 ///   system keeps itself.
+/// - Blocks that `allocate` calls [written](crate::Extent::Written) are the file's by a change that
+///   was kept. Others, and reservations, need not last: the host asks the successor again.
 pub trait Journal: Send + Sync {
     /// Says, from `init`, that the volume holds the changes up to `sequence`, and asks for the rest.
     fn resume(&self, sequence: u64) -> Result<Backlog, Failure>;
@@ -31,6 +33,18 @@ pub trait Journal: Send + Sync {
 
     /// For a shadow: puts into the recovery's report that a completed call should have gone otherwise.
     fn dispute(&self, finding: &str);
+
+    /// Whether threads may call `keep` side by side, and so out of order. Then nothing that can
+    /// panic or wait may come between numbering a change and keeping it.
+    fn takes_any_order(&self) -> bool {
+        false
+    }
+
+    /// Whether the host is making again the reservations that the predecessor had granted. They
+    /// should succeed even on a volume that refuses new ones.
+    fn is_restoring(&self) -> bool {
+        false
+    }
 }
 
 /// What a dead server had done beyond what the volume holds.

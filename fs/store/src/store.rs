@@ -269,7 +269,13 @@ impl Store {
     pub fn reserve(&self, wanted: u64) -> Result<u64> {
         self.check_writable()?;
         let reserve = |least| self.engine.space.lock().reserve(least, wanted, Need::Growth);
-        reserve(1).or_else(|_| self.engine.reclaiming(|| reserve(1)))
+        reserve(1).or_else(|_| self.engine.reclaiming(|| reserve(1))).or_else(|errno| {
+            // What is held back has grown since the predecessor granted these blocks.
+            match self.engine.journal.as_ref().is_some_and(|journal| journal.is_restoring()) {
+                true => self.engine.space.lock().reserve(1, wanted, Need::Upkeep),
+                false => Err(errno),
+            }
+        })
     }
 
     /// Gives up reserved blocks.

@@ -4,7 +4,7 @@
 //! commit. While that lasts, a transaction takes its number from an atomic counter and stays in its
 //! lane. Whoever needs the whole order merges the lanes into the queue, which ends all credit.
 //!
-//! A host's journal wants each transaction at once and in order, so with one there are no lanes.
+//! A host's journal wants each transaction at once. If it also wants them in order, there are no lanes.
 
 use alloc::{boxed::Box, vec::Vec};
 use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -12,7 +12,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use arrayvec::ArrayVec;
 use wappa::guard::Locked;
 use wappa::pages::View;
-use wappa::{Context, sync::Mutex};
+use wappa::{Context, Journal, sync::Mutex};
 
 use super::{LENGTH_BYTES, Pending};
 use crate::Transaction;
@@ -48,12 +48,19 @@ impl Default for Lanes {
 }
 
 impl Lane {
-    fn add(&mut self, sequence: &AtomicU64, cx: &Context, record: &[u8]) -> bool {
+    fn add(
+        &mut self,
+        sequence: &AtomicU64,
+        cx: &Context,
+        journal: Option<&dyn Journal>,
+        record: &[u8],
+    ) -> bool {
         let Some(credit) = self.credit.checked_sub(LENGTH_BYTES + record.len()) else {
             return false;
         };
         let number = sequence.fetch_add(1, Relaxed) + 1;
         cx.publish(number);
+        journal.inspect(|journal| journal.keep(number, record));
         self.records.extend_from_slice(record);
         self.index.push((number, self.records.len()));
         self.credit = credit;
@@ -94,11 +101,13 @@ impl Engine {
     fn enqueue_contended(&self, cx: &Context, transaction: &Transaction) -> bool {
         let (record, Lanes { lanes, sequence, .. }) = (transaction.record(), &self.lanes);
         let fits = transaction.changes_only_items() && LENGTH_BYTES + record.len() <= CREDIT_BYTES;
-        if !fits || self.journal.as_ref().is_some() || self.state.check_writable().is_err() {
+        let journal = self.journal.as_ref();
+        let needs_order = journal.is_some_and(|journal| !journal.takes_any_order());
+        if !fits || needs_order || self.state.check_writable().is_err() {
             return false;
         }
         let lane = &lanes[wappa::sync::lane() % LANES];
-        if lane.lock().add(sequence, cx, record) {
+        if lane.lock().add(sequence, cx, journal, record) {
             return true;
         }
         let mut pending = self.pending.lock();
@@ -111,7 +120,7 @@ impl Engine {
         self.notifying_worker(&mut pending, |pending| pending.promised_bytes += CREDIT_BYTES);
         let mut lane = lane.lock();
         lane.credit += CREDIT_BYTES;
-        lane.add(sequence, cx, record)
+        lane.add(sequence, cx, journal, record)
     }
 
     /// With all lanes locked, no number is taken but missing from its lane.
