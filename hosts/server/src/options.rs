@@ -154,12 +154,18 @@ impl MountOptions {
             ("allow_other", self.allow_other),
             ("write_through", self.write_through),
             ("cache", self.cache_bytes.is_some()),
-            ("standby", self.standby.is_some()),
+            ("standby=shadow", self.standby == Some(Standby::Shadow)),
             ("deadline", self.deadline.is_some()),
             ("reports", self.reports.is_some()),
             ("host", self.direct.is_some()),
         ];
         given.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+    }
+
+    /// The options for the kernel host: the file system's own, and those that the host reads.
+    pub fn for_kernel(&self) -> impl Iterator<Item = (&str, &str)> {
+        let word = |standby| if standby == Standby::Off { "off" } else { "on" };
+        self.own.iter().chain(self.standby.map(|standby| ("standby", word(standby))))
     }
 
     /// Adds `ro` for a device that is write-protected, and says so, as mount(8) does.

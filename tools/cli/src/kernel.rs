@@ -150,7 +150,7 @@ fn attach(
     for (name, label) in options.labels.iter().filter_map(|option| option.split_once('=')) {
         fsconfig_set_string(context, name, label.trim_matches('"'))?;
     }
-    for (name, value) in options.own.iter() {
+    for (name, value) in options.for_kernel() {
         match value {
             "" => fsconfig_set_flag(context, name)?,
             _ => fsconfig_set_string(context, name, value)?,

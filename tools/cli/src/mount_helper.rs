@@ -102,6 +102,8 @@ fn run(args: &Args, choice: &Choice) -> Result<bool> {
     let choice = &recording::choose(choice, &args.source);
     let suits_kernel = rustix::process::geteuid().is_root() && parsed.first_for_server().is_none();
     let is_for_kernel = match host {
+        // Asking for a standby, or for none, has always chosen a server.
+        None if parsed.for_kernel().any(|(name, _)| name == "standby") => false,
         None => suits_kernel && loads_module(choice, args, false),
         // `wappa mount` says why a request does not suit.
         Some(Host::Kernel) => !suits_kernel || loads_module(choice, args, true),

@@ -22,7 +22,7 @@ pub fn run(dir: &Path, wanted: Option<mount::Host>, options: &MountOptions) -> R
         stands_in || wanted.is_none_or(|wanted| wanted == present),
         "a remount cannot move {shown} to another host; unmount it first"
     );
-    let mut own = Vec::from_iter(options.own.iter().map(|option| match option {
+    let mut own = Vec::from_iter(options.for_kernel().map(|option| match option {
         (name, "") => name.to_owned(),
         (name, value) => format!("{name}={value}"),
     }));

@@ -242,7 +242,7 @@ fn bad_options_are_refused() {
         ("deadline=nan", "0.1 seconds or more"),
         ("reports=", "name a directory"),
         ("reports=mnt/reports", "the mount itself"),
-        ("standby=off --host kernel", "for --host fuse"),
+        ("standby=shadow --host kernel", "for --host fuse"),
         ("standby=on --foreground", "has no standby"),
     ];
     for (options, words) in refusals {
