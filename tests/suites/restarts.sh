@@ -74,6 +74,10 @@ pack_zip() {
     cp -r "$1"/docs tree
     seq 500000 >tree/large
     ln -s large tree/link
+    zip_tree
+}
+
+zip_tree() {
     local git=(git --git-dir tree.git --work-tree tree)
     "${git[@]}" init --quiet
     "${git[@]}" add .

@@ -114,7 +114,7 @@ enum {
 };
 
 /* What the host can do. It says so in the features of wappa_start, before they become a result. */
-enum { WAPPA_HOST_CHECKSUMS = 1 };
+enum { WAPPA_HOST_CHECKSUMS = 1, WAPPA_HOST_RECOVERY = 2 };
 
 /* What a file system has no code for, and whether it is declared untrusted. */
 enum { WAPPA_LACKS_CHANGES = 1, WAPPA_LACKS_DATA_WRITES = 2, WAPPA_LACKS_TRUST = 4 };
@@ -152,6 +152,7 @@ enum { WAPPA_IO_READ, WAPPA_IO_WRITE, WAPPA_IO_WRITE_THROUGH };
 enum { WAPPA_LOG_ERROR, WAPPA_LOG_WARNING, WAPPA_LOG_INFO };
 
 #define WAPPA_FOREVER 0xffffffffffffffffULL
+/* A wait for a lock has a timeout of one less. api/wappa/src/sys/mod.rs has that number. */
 
 struct wappa_request {
 	void *instance;
@@ -167,6 +168,21 @@ enum { WAPPA_HAS_HANDLE = 0x10000 };
 struct wappa_file_request {
 	struct wappa_request request;
 	u64 handle;
+};
+
+/* What the attempts at one call tell the later ones. */
+struct wappa_mark {
+	u64 chosen[2];			/* the last numbers that it had drawn at its last change */
+	u32 is_set;			/* an attempt has changed something */
+	u32 only_looks;			/* it may find its work done, but must not do it */
+};
+
+/* Once an instance has taken the offer of recovery, a request with this bit is longer still. */
+enum { WAPPA_HAS_MARK = 0x20000 };
+
+struct wappa_marked_request {
+	struct wappa_file_request file;
+	struct wappa_mark mark;
 };
 
 struct wappa_bytes {
@@ -207,6 +223,37 @@ struct wappa_start {
 	u32 sector_bytes;		/* zero if there is no device */
 	void *instance;			/* a result, as is the next */
 	struct wappa_config config;
+};
+
+struct wappa_record {
+	u64 key, numbers[3];
+	struct wappa_bytes bytes;
+	u8 kind;
+};
+
+/* These are not exported, so that a module which uses them still loads beside an older wappa.ko. */
+struct wappa_recovery_services {
+	/* Returns how many changes follow that one, and points to those that it has and that fit. */
+	long (*resume)(u64 sequence, struct wappa_bytes *changes, size_t count);
+	void (*keep)(u64 sequence, const u8 *change, size_t len);
+	void (*durable)(u64 sequence);
+	bool (*is_restoring)(void);
+	void (*put_record)(const struct wappa_record *record);
+	void (*remove_record)(u64 key);
+	/* NULL comes before the first and after the last. */
+	const struct wappa_record *(*next_record)(const struct wappa_record *last);
+};
+
+struct wappa_recovery_offer {
+	const struct wappa_recovery_services *services;
+	u32 is_resuming;		/* the instance follows one that has panicked */
+	u32 is_taken;			/* a result: this one can be recovered */
+};
+
+/* With WAPPA_HOST_RECOVERY, a wappa_start is the start of this. */
+struct wappa_recoverable_start {
+	struct wappa_start start;
+	struct wappa_recovery_offer offer;
 };
 
 /* All are results of handing over. Accepting reads the pages. */
@@ -260,6 +307,12 @@ struct wappa_rename {
 	u64 to_dir;
 	const struct wappa_new_inode *whiteout;
 	u32 mode;
+};
+
+/* With WAPPA_HAS_MARK, a wappa_rename is the start of this. */
+struct wappa_marked_rename {
+	struct wappa_rename rename;
+	u64 moved;			/* the inode that has the old name */
 };
 
 /* In a listing each is followed by its name, padded to eight bytes. */

@@ -349,6 +349,7 @@ long wappa_directory_call(u32 index, u32 op, u64 ino, void *args)
 		return -ENOMEM;
 	/* The backing file system has a use of its own for this field. */
 	current->journal_info = NULL;
+	wappa_begin_outside(frame->mount);
 	caller = override_creds(backing->cred);
 	if (op == WAPPA_FORGET) {
 		dput(xa_erase(&dir->dentries, ino));
@@ -358,6 +359,8 @@ long wappa_directory_call(u32 index, u32 op, u64 ino, void *args)
 	}
 	revert_creds(caller);
 	current->journal_info = frame;
+	wappa_end_outside(frame->mount);
+	wappa_fault_point();
 	/* The codes that restart a system call mean nothing to Rust. */
 	return result <= -ERESTARTSYS && result >= -ERESTART_RESTARTBLOCK ? -EINTR : result;
 }

@@ -5,6 +5,9 @@
  * The page cache and direct I/O both bring a bio of whole blocks, and its place in the file. The
  * range is locked, and only then mapped, so the blocks and their checksums agree until the I/O has
  * ended. A write has ended when the file system has its checksums.
+ *
+ * If a panic comes between the mapping of a write and its end, the write is made again from the
+ * start. Writes to new blocks come here for that even if they have no checksums.
  */
 
 #include <linux/blkdev.h>
@@ -130,17 +133,57 @@ static void release(struct wappa_io *io, int err)
 	kvfree(io);
 }
 
+static int outcome(struct wappa_io *io)
+{
+	return io->err ?: blk_status_to_errno(io->bio->bi_status);
+}
+
+static int report(struct wappa_io *io, int err)
+{
+	struct wappa_buffer checksums = { io->checksums, io->iter.bi_size >> io->inode->i_blkbits };
+
+	/* A write that has failed is not made again. */
+	io->report.is_bound &= !err;
+	return wappa_written(io->inode, io->pos, io->len, err, io->is_checked ? &checksums : NULL,
+			     io->remaps, &io->report);
+}
+
+static void end_io(struct bio *bio);
+
+/* The bio has ended, so another one is made of its pages. */
+static noinline int write_again(struct wappa_io *io)
+{
+	DECLARE_COMPLETION_ONSTACK(ended);
+	struct bio *first = io->bio, again;
+	int err;
+
+	bio_init(&again, io->inode->i_sb->s_bdev, first->bi_io_vec, first->bi_vcnt,
+		 REQ_OP_WRITE | REQ_SYNC);
+	again.bi_vcnt = first->bi_vcnt;
+	again.bi_iter = io->iter;
+	again.bi_private = io;
+	again.bi_end_io = end_io;
+	io->bio = &again;
+	io->waiter = &ended;
+	io->err = 0;
+	io->report = (struct wappa_attempts){ .panics = io->report.panics };
+	wappa_io_submit(io);
+	wait_for_completion_io(&ended);
+	err = outcome(io);
+	bio_uninit(&again);
+	io->bio = first;
+	return err;
+}
+
 /* Does what is left once the device is done. */
 static void finish(struct wappa_io *io)
 {
-	u32 count = io->iter.bi_size >> io->inode->i_blkbits;
-	int err = io->err ?: blk_status_to_errno(io->bio->bi_status);
+	int err = outcome(io);
 
-	if (op_is_write(bio_op(io->bio)))
-		err = wappa_written(io->inode, io->pos, io->len, err,
-				    &(struct wappa_buffer){ io->checksums, count }, io->remaps);
-	else
-		err = err ?: verify(io, true);
+	if (!op_is_write(bio_op(io->bio)))
+		return release(io, err ?: verify(io, true));
+	for (err = report(io, err); unlikely(io->report.is_void);)
+		err = report(io, write_again(io));
 	release(io, err);
 }
 
@@ -155,6 +198,9 @@ static void end_io(struct bio *bio)
 	bool is_quick = !op_is_write(bio_op(bio)) && !io->err && !bio->bi_status &&
 			(io->iter.bi_size <= MAX_INTERRUPT_BYTES || in_task());
 
+	if (io->is_counted)
+		wappa_end_data_write(wappa_sb(io->inode->i_sb));
+	io->is_counted = false;
 	if (io->waiter) {
 		complete(io->waiter);
 	} else if (is_quick && !verify(io, false)) {
@@ -182,6 +228,9 @@ struct wappa_io *wappa_io_new(struct inode *inode, struct bio *bio, loff_t pos, 
 	io->len = len;
 	io->err = 0;
 	io->remaps = false;
+	io->is_checked = wappa_has_checksums(inode);
+	io->is_counted = false;
+	io->report = (struct wappa_attempts){};
 	io->waiter = NULL;
 	io->done = done;
 	bio->bi_private = io;
@@ -237,22 +286,57 @@ static int fill_without_device(struct wappa_io *io, const struct iomap *iomap, u
 	return 0;
 }
 
+/* Maps the start of what is left of a write, and counts a write to there as begun. */
+static int map_write(struct wappa_io *io, loff_t pos, u32 left, struct iomap *iomap)
+{
+	struct wappa_mount *mount = wappa_sb(io->inode->i_sb);
+	u32 recoveries;
+	int err;
+
+	do {
+		recoveries = wappa_recoveries(mount);
+		err = wappa_map(io->inode, WAPPA_ALLOCATE, pos, left, 0, iomap);
+		if (!err && io->is_checked && iomap->type == IOMAP_MAPPED)
+			err = announce(io, pos, min_t(u64, left, iomap->offset + iomap->length - pos));
+		if (err)
+			return err;
+	} while (!wappa_begin_data_write(mount, recoveries));
+	if (!io->report.is_bound) {
+		io->report.is_bound = true;
+		io->report.recoveries = recoveries;
+	}
+	return 0;
+}
+
+static void end_written_part(struct bio *part)
+{
+	struct bio *bio = part->bi_private;
+	struct wappa_io *io = bio->bi_private;
+
+	wappa_end_data_write(wappa_sb(io->inode->i_sb));
+	if (part->bi_status)
+		WRITE_ONCE(io->err, blk_status_to_errno(part->bi_status));
+	bio_put(part);
+	bio_endio(bio);
+}
+
 static int dispatch(struct wappa_io *io)
 {
 	struct bio *bio = io->bio;
 	bool writes = op_is_write(bio_op(bio)), has_checksums = writes;
 	u32 count = io->iter.bi_size >> io->inode->i_blkbits;
 
-	if (writes)
-		compute_checksums(io);
-	else
+	if (!writes)
 		memset(io->checksums, 0, count * sizeof(*io->checksums));
+	else if (io->is_checked)
+		compute_checksums(io);
 	while (bio->bi_iter.bi_size) {
 		u32 left = bio->bi_iter.bi_size, len;
 		loff_t pos = io->pos + io->iter.bi_size - left;
 		struct iomap iomap;
 		struct bio *part;
-		int err = wappa_map(io->inode, writes ? WAPPA_ALLOCATE : WAPPA_MAP, pos, left, 0, &iomap);
+		int err = writes ? map_write(io, pos, left, &iomap) :
+				   wappa_map(io->inode, WAPPA_MAP, pos, left, 0, &iomap);
 
 		if (err)
 			return err;
@@ -265,17 +349,19 @@ static int dispatch(struct wappa_io *io)
 		}
 		if (!has_checksums)
 			err = get_checksums(io->inode, io->pos, io->checksums, count);
-		else if (writes && iomap.type == IOMAP_MAPPED)
-			err = announce(io, pos, len);
 		if (err)
 			return err;
 		has_checksums = true;
 		io->remaps |= iomap.type != IOMAP_MAPPED;
 		bio->bi_iter.bi_sector = iomap_sector(&iomap, pos);
-		if (len == left)
+		if (len == left) {
+			io->is_counted = writes;
 			break;
+		}
 		part = bio_split(bio, len >> SECTOR_SHIFT, GFP_NOFS, &splits);
 		bio_chain(part, bio);
+		if (writes)
+			part->bi_end_io = end_written_part;
 		submit_bio(part);
 	}
 	return 0;
@@ -288,8 +374,11 @@ static int dispatch(struct wappa_io *io)
 int wappa_io_prepare(struct wappa_io *io)
 {
 	/* No part can end the bio before the caller has let go of it. */
-	io->err = dispatch(io);
-	return io->err;
+	int err = dispatch(io);
+
+	if (err)
+		WRITE_ONCE(io->err, err);
+	return err;
 }
 
 void wappa_io_submit(struct wappa_io *io)

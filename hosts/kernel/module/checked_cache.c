@@ -149,13 +149,14 @@ static void end_writeback(struct wappa_io *io, int err)
 }
 
 /* Comes just before iomap submits the ioend. */
-int wappa_checked_writeback(struct iomap_ioend *ioend)
+int wappa_checked_writeback(struct iomap_ioend *ioend, bool is_checked)
 {
 	struct inode *inode = ioend->io_inode;
 	struct wappa_inode *wi = wappa_i(inode);
 	struct wappa_io *io = wappa_io_new(inode, &ioend->io_bio, ioend->io_offset, ioend->io_size,
 					   end_writeback);
 
+	io->is_checked = is_checked;
 	/* Nothing follows the file's end, so the syncer cannot block before it has ended this. */
 	if (READ_ONCE(wi->syncer) && io->pos + io->len >= i_size_read(inode)) {
 		guard(spinlock_irqsave)(&wi->io_lock);

@@ -225,17 +225,10 @@ int wappa_permission(struct mnt_idmap *idmap, struct inode *inode, int mask)
 	       (asks ? wappa_call(inode, WAPPA_ACCESS, &wanted) : 0);
 }
 
-/* The caller is inside the gate and cannot wait for the VFS, so this only queues the work. */
-void wappa_invalidate(u64 ino, const char *name, size_t len)
+void wappa_queue_invalidation(struct wappa_mount *mount, u64 ino, const char *name, size_t len)
 {
-	struct wappa_mount *mount = wappa_current_frame()->mount;
-	struct invalidation *note;
+	struct invalidation *note = kmalloc(struct_size(note, name, len), GFP_NOFS | __GFP_NOFAIL);
 
-	if (!ino) {
-		wake_up_all(&mount->pollers);
-		return;
-	}
-	note = kmalloc(struct_size(note, name, len), GFP_NOFS | __GFP_NOFAIL);
 	note->ino = ino;
 	note->name_len = len;
 	memcpy(note->name, name, len);
@@ -246,6 +239,17 @@ void wappa_invalidate(u64 ino, const char *name, size_t len)
 	}
 	list_add_tail(&note->link, &mount->invalidations);
 	queue_work(system_long_wq, &mount->invalidator);
+}
+
+/* The caller is inside the gate and cannot wait for the VFS, so this only queues the work. */
+void wappa_invalidate(u64 ino, const char *name, size_t len)
+{
+	struct wappa_mount *mount = wappa_current_frame()->mount;
+
+	if (ino)
+		wappa_queue_invalidation(mount, ino, name, len);
+	else
+		wake_up_all(&mount->pollers);
 }
 EXPORT_SYMBOL_GPL(wappa_invalidate);
 

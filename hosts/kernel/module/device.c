@@ -111,11 +111,14 @@ static int check_range(struct wappa_mount *mount, u64 offset, u64 len)
 
 static int prepare_to_write(struct wappa_mount *mount)
 {
+	struct wappa_instance *instance = wappa_current_frame()->instance;
+
 	wappa_wait_for_resume();
 	if (wappa_is_down(mount->sb))
 		return -EIO;
-	return READ_ONCE(mount->read_only) || !wappa_is_serving(wappa_current_frame()->instance) ?
-	       -EROFS : 0;
+	if (!wappa_is_serving(instance) && !instance->is_recovering)
+		return -EROFS;
+	return READ_ONCE(mount->read_only) ? -EROFS : 0;
 }
 
 static int note_write(struct wappa_mount *mount, int err)
@@ -144,6 +147,7 @@ int wappa_device_transfer(u32 direction, const struct wappa_transfer *transfers,
 		batch.opf |= REQ_FUA;
 	atomic_long_add(count, reads ? &mount->device_reads : &mount->device_writes);
 	init_completion(&batch.done);
+	wappa_begin_outside(mount);
 	blk_start_plug(&plug);
 	for (size_t i = 0; i < count; i++)
 		submit(&batch, &transfers[i], wappa_device_share(mount, &transfers[i]));
@@ -157,7 +161,10 @@ int wappa_device_transfer(u32 direction, const struct wappa_transfer *transfers,
 		else
 			err = wappa_tail_write(mount, &transfers[i], batch.opf & REQ_FUA);
 	}
-	return reads ? err : note_write(mount, err);
+	wappa_end_outside(mount);
+	err = reads ? err : note_write(mount, err);
+	wappa_fault_point();
+	return err;
 }
 EXPORT_SYMBOL_GPL(wappa_device_transfer);
 
@@ -169,7 +176,11 @@ int wappa_device_flush(void)
 	if (err)
 		return err == -EROFS ? 0 : err;
 	atomic_long_inc(&mount->device_flushes);
-	return note_write(mount, blkdev_issue_flush(mount->sb->s_bdev));
+	wappa_begin_outside(mount);
+	err = note_write(mount, blkdev_issue_flush(mount->sb->s_bdev));
+	wappa_end_outside(mount);
+	wappa_fault_point();
+	return err;
 }
 EXPORT_SYMBOL_GPL(wappa_device_flush);
 
@@ -178,11 +189,15 @@ int wappa_device_discard(u64 offset, u64 len)
 	struct wappa_mount *mount = wappa_current_frame()->mount;
 	struct wappa_transfer range = { .offset = offset, .len = len };
 	struct block_device *bdev = mount->sb->s_bdev;
+	int err;
 
 	if (!bdev_max_discard_sectors(bdev))
 		return -EOPNOTSUPP;
-	return prepare_to_write(mount) ?: check_range(mount, offset, len) ?:
-	       blkdev_issue_discard(bdev, offset >> SECTOR_SHIFT,
-				    wappa_device_share(mount, &range) >> SECTOR_SHIFT, GFP_NOFS);
+	wappa_begin_outside(mount);
+	err = prepare_to_write(mount) ?: check_range(mount, offset, len) ?:
+	      blkdev_issue_discard(bdev, offset >> SECTOR_SHIFT,
+				   wappa_device_share(mount, &range) >> SECTOR_SHIFT, GFP_NOFS);
+	wappa_end_outside(mount);
+	return err;
 }
 EXPORT_SYMBOL_GPL(wappa_device_discard);

@@ -95,8 +95,8 @@ static int write_begin(struct inode *inode, loff_t pos, loff_t len, unsigned int
 		return -EAGAIN;
 	/* The mapping itself may not be durable yet, so O_DSYNC needs more than FUA. */
 	iomap->flags |= IOMAP_F_DIRTY;
-	/* A write with checksums is copied, to one bio's worth of pages at a time. */
-	if (wappa_has_checksums(inode))
+	/* A write that passes checked.c is copied, to one bio's worth of pages at a time. */
+	if (wappa_has_checksums(inode) || (iomap->type == IOMAP_UNWRITTEN && wappa_recovers(inode)))
 		iomap->length = min_t(u64, iomap->length,
 				      pos - iomap->offset + BIO_MAX_VECS * PAGE_SIZE);
 	return 0;
@@ -125,19 +125,33 @@ static int write_ended(struct kiocb *iocb, ssize_t size, int err, unsigned int f
 
 	if (!size || (!err && !grows && !(flags & IOMAP_DIO_UNWRITTEN)))
 		return err;
-	return update_size(iocb, size, wappa_written(inode, iocb->ki_pos, size, err, NULL, true), flags);
+	err = wappa_written(inode, iocb->ki_pos, size, err, NULL, true, &(struct wappa_attempts){});
+	return update_size(iocb, size, err, flags);
+}
+
+/* After a panic, a write to new blocks has to be made again, which checked.c sees to. */
+static void submit_unchecked(const struct iomap_iter *iter, struct bio *bio, loff_t pos)
+{
+	if (iter->iomap.type == IOMAP_UNWRITTEN)
+		wappa_checked_submit(iter, bio, pos);
+	else
+		submit_bio(bio);
 }
 
 static ssize_t write_locked(struct inode *inode, struct kiocb *iocb, struct iov_iter *from)
 {
 	static const struct iomap_ops ops = { .iomap_begin = write_begin };
 	static const struct iomap_dio_ops dio_ops = { .end_io = write_ended };
+	static const struct iomap_dio_ops recoverable_ops = {
+		.end_io = write_ended, .submit_io = submit_unchecked,
+	};
 	static const struct iomap_dio_ops checked_ops = {
 		.end_io = update_size, .submit_io = wappa_checked_submit,
 	};
 	bool checked = wappa_has_checksums(inode);
 	bool partial = !IS_ALIGNED(iocb->ki_pos | iov_iter_count(from), i_blocksize(inode));
 	bool grows = iocb->ki_pos + iov_iter_count(from) > inode->i_size;
+	bool recovers = !partial && wappa_recovers(inode);
 	ssize_t result;
 
 	if (!is_in_sectors(inode, iocb, from))
@@ -145,15 +159,18 @@ static ssize_t write_locked(struct inode *inode, struct kiocb *iocb, struct iov_
 	if (checked ? !wappa_suits_checksums(iocb, from) :
 		      wappa_has(inode->i_sb, WAPPA_FEATURE_COPY_ON_WRITE))
 		return -ENOTBLK;
+	if (!checked && recovers && !wappa_suits_checksums(iocb, from))
+		return -ENOTBLK;
 	if (grows && (partial || (iocb->ki_flags & IOCB_NOWAIT)))
 		return -ENOTBLK;
-	if (checked)
+	if (checked || recovers)
 		iocb->ki_flags &= ~IOCB_HIPRI;
 	result = kiocb_modified(iocb) ?: (grows ? wappa_prepare_growth(inode) : 0);
 	if (result)
 		return result;
 	/* A write that grows the file ends under the lock, which guards the size. */
-	result = iomap_dio_rw(iocb, from, &ops, checked ? &checked_ops : &dio_ops,
+	result = iomap_dio_rw(iocb, from, &ops,
+			      checked ? &checked_ops : recovers ? &recoverable_ops : &dio_ops,
 			      partial ? IOMAP_DIO_OVERWRITE_ONLY : grows ? IOMAP_DIO_FORCE_WAIT : 0,
 			      is_sync_kiocb(iocb) ? iocb : NULL, 0);
 	return partial && result == -EAGAIN ? -ENOTBLK : result;

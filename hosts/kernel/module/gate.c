@@ -11,7 +11,7 @@
 
 #include "wappa.h"
 
-#define SEALED BIT(WAPPA_STAGES)
+#define SEALED BIT(WAPPA_SEALED)
 
 struct wappa_gate_counts {
 	long inside[WAPPA_STAGES];	/* a thread may leave on another CPU: only the sum counts */
@@ -40,14 +40,30 @@ void wappa_gate_leave(struct wappa_gate *gate, enum wappa_stage stage)
 		wake_up_all(&gate->changed);
 }
 
+/* The bits that make a stage wait. */
+static unsigned long bars(enum wappa_stage stage)
+{
+	return BIT(stage) | (stage == WAPPA_CONTROL ? 0 : BIT(WAPPA_HELD));
+}
+
+static bool must_wait(struct wappa_gate *gate, enum wappa_stage stage)
+{
+	unsigned long closed = READ_ONCE(gate->closed);
+
+	return (closed & bars(stage)) && !(closed & SEALED);
+}
+
 bool wappa_gate_try_enter(struct wappa_gate *gate, enum wappa_stage stage)
 {
+	unsigned long closed;
+
 	/* Backing out on another CPU could hide a thread that is inside from a closer's sum. */
 	guard(preempt)();
 
 	__this_cpu_inc(gate->counts->inside[stage]);
 	smp_mb(); /* pairs with wappa_gate_close() */
-	if (unlikely(READ_ONCE(gate->closed) & (BIT(stage) | SEALED))) {
+	closed = READ_ONCE(gate->closed);
+	if (unlikely(closed) && (closed & (bars(stage) | SEALED))) {
 		wappa_gate_leave(gate, stage);
 		return false;
 	}
@@ -55,13 +71,12 @@ bool wappa_gate_try_enter(struct wappa_gate *gate, enum wappa_stage stage)
 	return true;
 }
 
-/* Waits while the stage is closed, and fails once the gate is sealed. */
-bool wappa_gate_enter(struct wappa_gate *gate, enum wappa_stage stage)
+/* Waits while the stage is closed, and fails once the gate is sealed or @cancelled is set. */
+bool wappa_gate_enter(struct wappa_gate *gate, enum wappa_stage stage, const bool *cancelled)
 {
 	while (!wappa_gate_try_enter(gate, stage)) {
-		wait_event(gate->changed,
-			   (READ_ONCE(gate->closed) & (BIT(stage) | SEALED)) != BIT(stage));
-		if (READ_ONCE(gate->closed) & SEALED)
+		wait_event(gate->changed, !must_wait(gate, stage) || (cancelled && READ_ONCE(*cancelled)));
+		if ((READ_ONCE(gate->closed) & SEALED) || (cancelled && READ_ONCE(*cancelled)))
 			return false;
 	}
 	return true;
@@ -85,7 +100,7 @@ int wappa_gate_close(struct wappa_gate *gate, enum wappa_stage stage, long timeo
 	return wait_event_timeout(gate->changed, is_drained(gate, stage), timeout) ? 0 : -EBUSY;
 }
 
-/* Opens every stage, be it drained or not. A sealed gate stays sealed. */
+/* Opens every stage, be it drained or not. A gate that is sealed or held stays so. */
 void wappa_gate_open(struct wappa_gate *gate)
 {
 	for (int stage = 0; stage < WAPPA_STAGES; stage++)
@@ -93,10 +108,28 @@ void wappa_gate_open(struct wappa_gate *gate)
 	wake_up_all(&gate->changed);
 }
 
+/* Unlike closing, this does not sleep, and opening does not undo it. */
+void wappa_gate_hold(struct wappa_gate *gate)
+{
+	set_bit(WAPPA_HELD, &gate->closed);
+	smp_mb__after_atomic(); /* pairs with entering */
+}
+
+void wappa_gate_release(struct wappa_gate *gate)
+{
+	clear_bit_unlock(WAPPA_HELD, &gate->closed);
+	wake_up_all(&gate->changed);
+}
+
+void wappa_gate_wait_while_held(struct wappa_gate *gate)
+{
+	wait_event(gate->changed, !wappa_gate_is_held(gate));
+}
+
 /* Closes the gate permanently: every later attempt to enter fails. */
 void wappa_gate_seal(struct wappa_gate *gate)
 {
-	set_bit(WAPPA_STAGES, &gate->closed);
+	set_bit(WAPPA_SEALED, &gate->closed);
 	smp_mb__after_atomic(); /* pairs with entering */
 	wake_up_all(&gate->changed);
 }

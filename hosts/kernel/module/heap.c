@@ -129,6 +129,7 @@ void *wappa_alloc(size_t size, size_t align, bool zeroed)
 	gfp_t gfp = GFP_NOFS | (zeroed ? __GFP_ZERO : 0);
 	void *memory;
 
+	wappa_fault_point();
 	if (align > PAGE_SIZE || size > MAX_BLOCK_BYTES)
 		return NULL;
 	size = padded(size, align);

@@ -52,6 +52,7 @@ struct inode *wappa_alloc_inode(struct super_block *sb)
 	wi->last.extent.len = 0;
 	wi->recent = NULL;
 	wi->syncer = NULL;
+	wi->restore_panics = 0;
 	return &wi->vfs;
 }
 

@@ -74,10 +74,10 @@ long wappa_mount_bytes(struct wappa_mount *mount)
 	return wappa_heap_bytes(mount->instance->heap) + wappa_heap_bytes(mount->lasting_heap);
 }
 
-/* Waits until no thread is behind the sealed gate. Device I/O ends before its call does. */
-static void drain(struct wappa_mount *mount)
+/* Waits until the stages before @end are empty, after a panic. Device I/O ends before its call. */
+void wappa_drain(struct wappa_mount *mount, enum wappa_stage end)
 {
-	for (int stage = 0; stage < WAPPA_STAGES; stage++)
+	for (int stage = 0; stage < end; stage++)
 		while (wappa_gate_close(&mount->gate, stage, REAP_TIMEOUT))
 			wappa_printk(mount, KERN_WARNING, "waiting for a thread to leave its code");
 }
@@ -87,7 +87,7 @@ void wappa_reap(struct work_struct *work)
 {
 	struct wappa_mount *mount = container_of(work, struct wappa_mount, reaper);
 
-	drain(mount);
+	wappa_drain(mount, WAPPA_STAGES);
 	guard(mutex)(&mount->control);
 	empty(mount->instance);
 	wappa_heap_empty(mount->lasting_heap);
@@ -98,6 +98,7 @@ void wappa_end_instance(struct wappa_mount *mount)
 {
 	bool failed;
 
+	wappa_disable_recovery(mount);
 	if (mount->instance->rust) {
 		long err = wappa_call_mount(mount, WAPPA_DESTROY, NULL);
 
@@ -110,7 +111,7 @@ void wappa_end_instance(struct wappa_mount *mount)
 	/* Safe code can leak a worker, a socket or memory, and none may outlive the mount. */
 	wappa_gate_seal(&mount->gate);
 	wappa_wake_everyone(mount);
-	drain(mount);
+	wappa_drain(mount, WAPPA_STAGES);
 	cancel_work_sync(&mount->reaper);
 	if (!failed && wappa_mount_bytes(mount))
 		wappa_printk(mount, KERN_NOTICE, "freeing %ld bytes that the file system leaked",

@@ -86,11 +86,13 @@ static void end_io(struct bio *bio)
 /* Comes just before iomap submits the ioend, or fails it with the result. */
 int wappa_prepare_ioend(struct iomap_ioend *ioend, int err)
 {
+	struct inode *inode = ioend->io_inode;
+	bool is_checked = wappa_has_checksums(inode) && mapping_stable_writes(inode->i_mapping);
+
 	ioend->io_bio.bi_end_io = end_io;
-	if (err || !wappa_has_checksums(ioend->io_inode) ||
-	    !mapping_stable_writes(ioend->io_inode->i_mapping))
+	if (err || !(is_checked || (compat_ioend_is_unwritten(ioend) && wappa_recovers(inode))))
 		return err;
-	return wappa_checked_writeback(ioend);
+	return wappa_checked_writeback(ioend, is_checked);
 }
 
 /* Only its folios under writeback keep the inode alive, so it may be freed after the last ioend. */
@@ -110,7 +112,7 @@ void wappa_finish_ioends(struct work_struct *work)
 		iomap_ioend_try_merge(ioend, &ended);
 		/* iomap has cut io_size off at the end of the file. */
 		err = wappa_written(ioend->io_inode, ioend->io_offset, ioend->io_size, err, NULL,
-				    true);
+				    true, &(struct wappa_attempts){});
 		iomap_finish_ioends(ioend, err);
 		cond_resched();
 	}

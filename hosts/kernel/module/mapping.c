@@ -340,13 +340,14 @@ const struct iomap_ops wappa_zero_ops = { .iomap_begin = zero_begin };
 
 /*
  * Tells the file system that a write has ended with @err, and returns the write's outcome.
- * @checksums may be NULL. Unless the write @remaps, it has only overwritten data in place.
+ * @checksums may be NULL. Unless the write @remaps, it has only overwritten data in place. If the
+ * @attempts become void, the write has to be made again.
  */
 int wappa_written(struct inode *inode, loff_t pos, u64 len, int err,
-		  const struct wappa_buffer *checksums, bool remaps)
+		  const struct wappa_buffer *checksums, bool remaps, struct wappa_attempts *attempts)
 {
 	struct wappa_range range = { .offset = pos, .len = len, .detail = (u64)checksums };
-	int refused = wappa_call(inode, err ? WAPPA_WRITE_FAILED : WAPPA_WRITTEN, &range);
+	int refused = wappa_call_bound(inode, err ? WAPPA_WRITE_FAILED : WAPPA_WRITTEN, &range, attempts);
 
 	if (remaps)
 		wappa_revoke_mappings(inode);

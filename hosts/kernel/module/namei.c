@@ -277,7 +277,8 @@ static int move(struct inode *from_dir, struct inode *moved, struct inode *to_di
 	mutex_lock(&wappa_i(first)->attr_lock);
 	if (second)
 		mutex_lock_nested(&wappa_i(second)->attr_lock, SINGLE_DEPTH_NESTING);
-	err = wappa_change_names(from_dir, now, WAPPA_RENAME, rename);
+	err = wappa_change_names(from_dir, now, WAPPA_RENAME,
+				 &(struct wappa_marked_rename){ *rename, moved->i_ino });
 	if (!err) {
 		stamp_dir(from_dir, now);
 		stamp_dir(to_dir, now);

@@ -182,9 +182,11 @@ bool wappa_socket_wait(struct wappa_socket *socket, bool to_write, u64 timeout_n
 	__poll_t wanted = (to_write ? EPOLLOUT : EPOLLIN) | EPOLLERR | EPOLLHUP;
 	u32 seen = smp_load_acquire(&socket->events); /* before the socket's state */
 
+	wappa_begin_outside(socket->instance->mount);
 	/* A quiet peer is neither load nor a hung task. */
 	if (!(socket->sock->ops->poll(NULL, socket->sock, NULL) & wanted))
 		wappa_sleep_on(socket->instance, &socket->events, seen, timeout_ns, TASK_IDLE);
+	wappa_end_outside(socket->instance->mount);
 	return !wappa_is_over(socket->instance);
 }
 EXPORT_SYMBOL_GPL(wappa_socket_wait);

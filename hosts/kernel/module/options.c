@@ -50,6 +50,16 @@ static int take_image(struct fs_context *fc, struct file *file)
 	return 0;
 }
 
+static int take_standby(struct fs_context *fc, const char *value)
+{
+	struct wappa_mount_params *params = fc->fs_private;
+
+	if (!value || (strcmp(value, "on") && strcmp(value, "off")))
+		return invalfc(fc, "in the kernel, mount option standby takes on or off");
+	params->standby = strcmp(value, "on") ? WAPPA_STANDBY_OFF : WAPPA_STANDBY_ON;
+	return 0;
+}
+
 static int parse_param(struct fs_context *fc, struct fs_parameter *param)
 {
 	struct wappa_mount_params *params = fc->fs_private;
@@ -69,6 +79,8 @@ static int parse_param(struct fs_context *fc, struct fs_parameter *param)
 		params->dev = true;
 		return 0;
 	}
+	if (!strcmp(param->key, "standby"))
+		return take_standby(fc, value);
 	if (!value && param->type != fs_value_is_flag)
 		return invalfc(fc, "give the mount option %s as text", param->key);
 	if (strpbrk(param->key, ",=") || (value && strchr(value, ',')))
@@ -201,6 +213,8 @@ int wappa_show_options(struct seq_file *seq, struct dentry *root)
 	struct wappa_mount *mount = wappa_sb(root->d_sb);
 
 	guard(spinlock)(&mount->lock);
+	if (!mount->journal)
+		seq_puts(seq, ",standby=off");
 	if (mount->options) {
 		seq_putc(seq, ',');
 		seq_escape(seq, mount->options, " \t\n\\");

@@ -7,7 +7,7 @@
 #include "wappa.h"
 
 /* The rest of the page is for the host's own lines. */
-#define COUNTERS_BYTES (PAGE_SIZE - 640)
+#define COUNTERS_BYTES (PAGE_SIZE - 704)
 
 static struct kobject *all_mounts;
 
@@ -39,20 +39,23 @@ static ssize_t show(struct kobject *dir, struct kobj_attribute *attribute, char 
 
 	if (!counters)
 		return -ENOMEM;
+	wappa_gate_wait_while_held(&mount->gate);
 	guard(mutex)(&mount->control);
 	wappa_call_mount(mount, WAPPA_COUNTERS, &buffer);
 	provider = mount->instance->provider;
 	version = provider->description.version;
 	return sysfs_emit(page,
 			  "fs=%s\nversion=%.*s\nmodule=%s\nstate=%s\n"
-			  "upgrades=%lu\nlast_pause_us=%llu\nrecoveries=0\n"
+			  "upgrades=%lu\nlast_pause_us=%llu\n"
+			  "recoverable=%d\nrecoveries=%u\nlast_recovery_us=%llu\n"
 			  "counter.host_calls=%lu\ncounter.host_heap_bytes=%ld\n"
 			  "counter.host_device_reads=%ld\ncounter.host_device_writes=%ld\n"
 			  "counter.host_device_flushes=%ld\n%s",
 			  provider->type->name, (int)version.len, (const char *)version.data,
 			  module_name(provider->owner),
 			  has_failed(mount, counters) ? "failed" : "running",
-			  mount->upgrades, mount->last_pause_ns / NSEC_PER_USEC,
+			  mount->upgrades, mount->last_pause_ns / NSEC_PER_USEC, mount->recovers,
+			  mount->recoveries, mount->last_recovery_ns / NSEC_PER_USEC,
 			  wappa_gate_passes(&mount->gate), wappa_mount_bytes(mount),
 			  atomic_long_read(&mount->device_reads),
 			  atomic_long_read(&mount->device_writes),

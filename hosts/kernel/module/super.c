@@ -19,14 +19,25 @@ static int wappa_sync_fs(struct super_block *sb, int wait)
 	return wait ? wappa_call_mount(wappa_sb(sb), WAPPA_SYNC, NULL) : 0;
 }
 
+/* A successor must hear of the freeze too, either here or from its recovery. */
 static int wappa_freeze_fs(struct super_block *sb)
 {
-	return wappa_call_mount(wappa_sb(sb), WAPPA_SETTLE, NULL);
+	struct wappa_mount *mount = wappa_sb(sb);
+	u32 recoveries;
+	int err;
+
+	do {
+		recoveries = wappa_recoveries(mount);
+		err = wappa_call_mount(mount, WAPPA_SETTLE, NULL);
+		WRITE_ONCE(mount->is_frozen, !err);
+	} while (!err && !wappa_is_unrecovered(mount, recoveries));
+	return err;
 }
 
 /* A mount that has failed must thaw too. */
 static int wappa_unfreeze_fs(struct super_block *sb)
 {
+	WRITE_ONCE(wappa_sb(sb)->is_frozen, false);
 	wappa_call_mount(wappa_sb(sb), WAPPA_THAW, NULL);
 	return 0;
 }
@@ -156,6 +167,7 @@ static const struct super_operations operations = {
 static int new_mount(struct super_block *sb, struct fs_context *fc)
 {
 	struct wappa_mount *mount = kzalloc(sizeof(*mount), GFP_KERNEL);
+	struct wappa_mount_params *params = fc->fs_private;
 	struct wappa_provider *provider;
 
 	if (!mount)
@@ -189,32 +201,43 @@ static int new_mount(struct super_block *sb, struct fs_context *fc)
 	mount->lasting_heap = wappa_heap_new();
 	mount->source = kstrdup(fc->source ?: "", GFP_KERNEL);
 	mount->completions = alloc_workqueue("wappa/%s", WQ_MEM_RECLAIM | WQ_PERCPU, 0, sb->s_id);
-	if (!mount->instance || !mount->lasting_heap || !mount->source || !mount->completions)
+	mount->outside = alloc_percpu(struct wappa_outside_waits);
+	if (!mount->instance || !mount->lasting_heap || !mount->source || !mount->completions ||
+	    !mount->outside)
+		return -ENOMEM;
+	if (params->standby != WAPPA_STANDBY_OFF && !(mount->journal = wappa_journal_new(mount)))
 		return -ENOMEM;
 	return wappa_latencies_init(&mount->latencies) ?: wappa_gate_init(&mount->gate) ?:
 	       (sb->s_bdev ? sync_blockdev(sb->s_bdev) : super_setup_bdi(sb));
 }
 
-static int start_instance(struct wappa_mount *mount, struct fs_context *fc)
+static int start_instance(struct wappa_mount *mount, struct fs_context *fc, bool *recovers)
 {
 	struct block_device *bdev = mount->sb->s_bdev;
-	struct wappa_start start = {};
+	struct wappa_mount_params *params = fc->fs_private;
+	struct wappa_recoverable_start offered = {};
+	struct wappa_start *start = &offered.start;
 	u32 block_bytes;
 	int err;
 
-	wappa_describe_mount(mount, &start);
-	err = wappa_call_with_settings(fc, mount, WAPPA_INIT, &start.settings);
+	wappa_describe_mount(mount, start);
+	wappa_offer_recovery(mount, &offered);
+	err = wappa_call_with_settings(fc, mount, WAPPA_INIT, &start->settings);
 	if (err)
 		return err;
-	mount->instance->rust = start.instance;
-	mount->config = start.config;
-	block_bytes = start.config.block_bytes;
+	mount->instance->rust = start->instance;
+	mount->config = start->config;
+	block_bytes = start->config.block_bytes;
 	if (!is_power_of_2(block_bytes) || block_bytes < SECTOR_SIZE || block_bytes > PAGE_SIZE)
 		return wappa_refuse(fc, mount, -EINVAL,
 				    "block_bytes must be a power of two from 512 to 4096");
-	if (start.config.mapped && (!bdev || start.sector_bytes > block_bytes))
+	if (start->config.mapped && (!bdev || start->sector_bytes > block_bytes))
 		return wappa_refuse(fc, mount, -EINVAL,
 				    "it needs a device whose sectors are no larger than its blocks");
+	*recovers = offered.offer.is_taken;
+	if (!*recovers && params->standby == WAPPA_STANDBY_ON)
+		return wappa_refuse(fc, mount, -EINVAL,
+				    "this file system cannot be recovered; leave out standby=on");
 	return 0;
 }
 
@@ -286,6 +309,7 @@ int wappa_fill_super(struct super_block *sb, struct fs_context *fc)
 	struct wappa_mount_params *params = fc->fs_private;
 	struct wappa_mount *mount;
 	int err = new_mount(sb, fc);
+	bool recovers = false;
 
 	if (err)
 		return err;
@@ -294,13 +318,14 @@ int wappa_fill_super(struct super_block *sb, struct fs_context *fc)
 	err = err ?: wappa_key_copy(&mount->key, &params->key);
 	err = err ?: wappa_tail_load(mount, fc, params->image);
 	err = err ?: wappa_backing_open(mount, fc);
-	err = err ?: start_instance(mount, fc);
+	err = err ?: start_instance(mount, fc, &recovers);
 	if (!err) {
 		configure(sb, &mount->config);
 		if (wappa_lacks(sb, WAPPA_LACKS_TRUST))
 			restrict_untrusted(sb, params);
 		wappa_keep_options(fc, mount);
-		err = add_shrinker(mount) ?: wappa_status_add(mount) ?: add_root(sb, fc);
+		err = recovers ? wappa_enable_recovery(mount) : 0;
+		err = err ?: add_shrinker(mount) ?: wappa_status_add(mount) ?: add_root(sb, fc);
 	}
 	/* The VFS calls put_super only for a mount that has a root. */
 	if (err) {
@@ -329,6 +354,7 @@ static int remount_exclusive(struct wappa_mount *mount, struct fs_context *fc, b
 int wappa_reconfigure(struct fs_context *fc)
 {
 	struct super_block *sb = fc->root->d_sb;
+	struct wappa_mount_params *params = fc->fs_private;
 	struct wappa_mount *mount = wappa_sb(sb);
 	bool read_only = (fc->sb_flags_mask & SB_RDONLY ? fc->sb_flags : sb->s_flags) & SB_RDONLY;
 	int err;
@@ -340,14 +366,21 @@ int wappa_reconfigure(struct fs_context *fc)
 		return 0;
 	if (!read_only && wappa_lacks(sb, WAPPA_LACKS_CHANGES))
 		return wappa_refuse(fc, mount, -EROFS, "this file system cannot write; leave it read-only");
+	if (params->standby && (params->standby == WAPPA_STANDBY_ON ? !mount->recovers : mount->recovers))
+		return wappa_refuse(fc, mount, -EINVAL, "standby= cannot change while mounted; unmount first");
 	err = sync_filesystem(sb);
 	if (err && !read_only)
 		return err;
-	guard(mutex)(&mount->control);
-	err = remount_exclusive(mount, fc, read_only);
-	wappa_gate_open(&mount->gate);
-	if (!err)
-		wappa_keep_options(fc, mount);
+	for (int tries = 0; tries < WAPPA_MAX_PANICS; tries++) {
+		wappa_gate_wait_while_held(&mount->gate);
+		guard(mutex)(&mount->control);
+		err = remount_exclusive(mount, fc, read_only);
+		wappa_gate_open(&mount->gate);
+		if (!err)
+			wappa_keep_options(fc, mount);
+		if (!err || !wappa_gate_is_held(&mount->gate))
+			break;
+	}
 	return err;
 }
 
@@ -366,12 +399,15 @@ void wappa_kill_sb(struct super_block *sb)
 	if (mount->completions)
 		destroy_workqueue(mount->completions);
 	wappa_instance_free(mount->instance);
+	wappa_journal_free(mount->journal);
+	wappa_records_free(&mount->records);
 	wappa_trace_finish(mount->trace);
 	wappa_tail_free(mount->tail);
 	wappa_backing_free(mount->backing);
 	wappa_gate_free(&mount->gate);
 	wappa_latencies_free(&mount->latencies);
 	free_percpu(mount->lasting_heap);
+	free_percpu(mount->outside);
 	put_net(mount->net);
 	kfree(mount->source);
 	wappa_key_free(&mount->key);

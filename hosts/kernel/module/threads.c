@@ -50,12 +50,14 @@ static int wake_if_on(struct wait_queue_entry *entry, unsigned int mode, int fla
 	return autoremove_wake_function(entry, mode, flags, word);
 }
 
-void wappa_sleep_on(struct wappa_instance *instance, const u32 *word, u32 expected, u64 timeout_ns,
+/* Returns whether the time has run out. */
+bool wappa_sleep_on(struct wappa_instance *instance, const u32 *word, u32 expected, u64 timeout_ns,
 		    int state)
 {
 	wait_queue_head_t *queue = queue_of(instance->mount, word);
 	struct sleeper sleeper = { .word = word };
 	ktime_t timeout = timeout_ns;
+	bool is_late = false;
 
 	if (kthread_func(current) == work)
 		state |= TASK_FREEZABLE;
@@ -63,9 +65,10 @@ void wappa_sleep_on(struct wappa_instance *instance, const u32 *word, u32 expect
 	sleeper.entry.func = wake_if_on;
 	prepare_to_wait_exclusive(queue, &sleeper.entry, state);
 	if (!wappa_is_over(instance) && READ_ONCE(*word) == expected)
-		schedule_hrtimeout_range(timeout_ns < KTIME_MAX ? &timeout : NULL,
-					 current->timer_slack_ns, HRTIMER_MODE_REL);
+		is_late = !schedule_hrtimeout_range(timeout_ns < KTIME_MAX ? &timeout : NULL,
+						    current->timer_slack_ns, HRTIMER_MODE_REL);
 	finish_wait(queue, &sleeper.entry);
+	return is_late && READ_ONCE(*word) == expected;
 }
 
 /* If this or the next returns false, the instance is over and the caller must escape. */
@@ -73,7 +76,10 @@ bool wappa_wait(const u32 *word, u32 expected, u64 timeout_ns)
 {
 	struct wappa_instance *instance = wappa_current_frame()->instance;
 
-	wappa_sleep_on(instance, word, expected, timeout_ns, TASK_UNINTERRUPTIBLE);
+	if (timeout_ns == WAPPA_FOREVER - 1)
+		wappa_wait_for_lock(instance, word, expected);
+	else
+		wappa_sleep_on(instance, word, expected, timeout_ns, TASK_UNINTERRUPTIBLE);
 	return !wappa_is_over(instance);
 }
 EXPORT_SYMBOL_GPL(wappa_wait);
@@ -87,7 +93,7 @@ bool wappa_idle(const u32 *word, u32 expected, u64 timeout_ns)
 	cond_resched();
 	wappa_sleep_on(frame->instance, word, expected, timeout_ns, TASK_IDLE);
 	try_to_freeze();
-	frame->inside = wappa_gate_enter(&frame->mount->gate, WAPPA_BACKGROUND);
+	frame->inside = wappa_gate_enter(&frame->mount->gate, WAPPA_BACKGROUND, &frame->instance->ended);
 	return frame->inside && !wappa_is_over(frame->instance);
 }
 EXPORT_SYMBOL_GPL(wappa_idle);
@@ -110,6 +116,7 @@ void wappa_wake_everyone(struct wappa_mount *mount)
 {
 	for (int i = 0; i < ARRAY_SIZE(mount->sleepers); i++)
 		wake_up_all(&mount->sleepers[i]);
+	wake_up_all(&mount->gate.changed);
 }
 
 static int work(void *data)
@@ -141,13 +148,13 @@ static void start_late(struct work_struct *starter)
 {
 	struct wappa_worker *worker = container_of(starter, struct wappa_worker, starter);
 
-	while (!start(worker) && !READ_ONCE(worker->instance->ended))
+	while (!READ_ONCE(worker->instance->ended) && !start(worker))
 		msleep(100);
 }
 
 /*
- * During an upgrade, the successor's threads are made only once it serves, since making them would
- * lengthen the pause. A caller that has been killed cannot make a thread either.
+ * In an upgrade or a recovery, the successor's threads are made only once it serves, since making
+ * them would lengthen the pause. A caller that has been killed cannot make a thread either.
  */
 void *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument)
 {

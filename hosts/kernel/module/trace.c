@@ -86,6 +86,17 @@ int wappa_trace_start(struct wappa_mount *mount, struct file *file)
 	return 0;
 }
 
+/* For a panic, which a replay is to end with. */
+void wappa_trace_end(struct wappa_trace *trace)
+{
+	if (!trace)
+		return;
+	guard(mutex)(&trace->lock);
+	if (!trace->has_ended)
+		wappa_printk(trace->mount, KERN_NOTICE, "the trace ends here, with the panic");
+	WRITE_ONCE(trace->has_ended, true);
+}
+
 /* No Rust code runs any more. */
 void wappa_trace_finish(struct wappa_trace *trace)
 {

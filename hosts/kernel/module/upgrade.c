@@ -27,7 +27,7 @@ struct upgrade {
 	struct work_struct retirer;
 
 	/* The takeover thread owns these until it has ended. */
-	struct wappa_start start;
+	struct wappa_recoverable_start offered;
 	long outcome;
 	char message[WAPPA_MESSAGE_BYTES];
 };
@@ -43,7 +43,7 @@ static int take_over(void *data)
 	struct upgrade *upgrade = data;
 
 	wait_for_completion(&upgrade->begun);
-	upgrade->outcome = wappa_call_instance(upgrade->spare, WAPPA_TAKE_OVER, &upgrade->start);
+	upgrade->outcome = wappa_call_instance(upgrade->spare, WAPPA_TAKE_OVER, 0, &upgrade->offered);
 	complete_all(&upgrade->ended);
 	return 0;
 }
@@ -59,8 +59,8 @@ static void retire(struct work_struct *work)
 		kthread_stop_put(upgrade->thread);
 	}
 	wappa_instance_free(upgrade->spare);
-	kvfree(upgrade->start.state.data);
-	kfree(upgrade->start.settings.options.data);
+	kvfree(upgrade->offered.start.state.data);
+	kfree(upgrade->offered.start.settings.options.data);
 	kfree(upgrade);
 }
 
@@ -68,7 +68,7 @@ static void retire(struct work_struct *work)
 static int prepare_successor(struct upgrade *upgrade, struct wappa_upgrade *order)
 {
 	struct wappa_mount *mount = upgrade->mount;
-	struct wappa_settings *settings = &upgrade->start.settings;
+	struct wappa_settings *settings = &upgrade->offered.start.settings;
 	struct wappa_provider *provider = wappa_provider_named(order->module);
 	struct task_struct *thread;
 	char *options;
@@ -86,7 +86,9 @@ static int prepare_successor(struct upgrade *upgrade, struct wappa_upgrade *orde
 		return refuse(order, -EINVAL, "the new version cannot write what this one can; mount it anew");
 	settings->message = (struct wappa_buffer){ upgrade->message, sizeof(upgrade->message) - 1 };
 	upgrade->spare->panic_message = upgrade->message;
-	wappa_describe_mount(mount, &upgrade->start);
+	wappa_describe_mount(mount, &upgrade->offered.start);
+	if (mount->recovers)
+		wappa_offer_recovery(mount, &upgrade->offered);
 
 	thread = kthread_create(take_over, upgrade, "wappa-takeover/%s", mount->sb->s_id);
 	if (IS_ERR(thread))
@@ -103,7 +105,11 @@ static int ask_predecessor(struct wappa_mount *mount, struct wappa_upgrade *orde
 
 	handover->message = (struct wappa_buffer){ order->message, sizeof(order->message) - 1 };
 	err = wappa_call_mount(mount, op, handover);
-	return err && !*order->message ? refuse(order, err, "the mount has failed; unmount it") : err;
+	if (!err || *order->message)
+		return err;
+	if (wappa_gate_is_held(&mount->gate))
+		return refuse(order, err, "the old version has panicked, and is being recovered");
+	return refuse(order, err, "the mount has failed; unmount it");
 }
 
 static int drain(struct wappa_mount *mount, struct wappa_upgrade *order, long patience)
@@ -125,7 +131,7 @@ static int drain(struct wappa_mount *mount, struct wappa_upgrade *order, long pa
 static int replace(struct upgrade *upgrade, struct wappa_upgrade *order, long patience)
 {
 	struct wappa_mount *mount = upgrade->mount;
-	struct wappa_start *start = &upgrade->start;
+	struct wappa_start *start = &upgrade->offered.start;
 	struct wappa_handover handover = {};
 	int err = ask_predecessor(mount, order, WAPPA_HAND_OVER, &handover);
 
@@ -147,10 +153,13 @@ static int replace(struct upgrade *upgrade, struct wappa_upgrade *order, long pa
 		return refuse(order, -EINVAL, "the new version has another configuration; mount it anew");
 
 	upgrade->spare->rust = start->instance;
-	err = wappa_call_instance(upgrade->spare, WAPPA_ACCEPT, &handover);
+	err = wappa_call_instance(upgrade->spare, WAPPA_ACCEPT, 0, &handover);
 	if (err)
 		return refuse(order, err, "the mount has failed; unmount it");
 	WRITE_ONCE(mount->lacks, upgrade->spare->provider->description.lacks);
+	/* A version that keeps no journal leaves a gap in it, so recovery ends for good. */
+	scoped_guard(spinlock, &mount->lock)
+		mount->recovers &= !!upgrade->offered.offer.is_taken;
 	upgrade->spare = xchg(&mount->instance, upgrade->spare);
 	return 0;
 }
@@ -163,14 +172,15 @@ static int attempt(struct upgrade *upgrade, struct wappa_upgrade *order)
 	unsigned int allocation_scope;
 	int err;
 
+	wappa_gate_wait_while_held(&mount->gate);
 	guard(mutex)(&mount->control);
+	/* Reclaiming this mount's inodes would wait at the gate, for this thread or for a recovery. */
+	allocation_scope = memalloc_nofs_save();
 	err = prepare_successor(upgrade, order) ?:
 	      ask_predecessor(mount, order, WAPPA_PREPARE, &unused);
 
 	/* Sleep first, so that the pause begins with a fresh time slice and is not preempted. */
 	schedule_timeout_uninterruptible(1);
-	/* Reclaiming this mount's inodes would wait at the gate. */
-	allocation_scope = memalloc_nofs_save();
 	order->started_ns = ktime_get_ns();
 	err = err ?: drain(mount, order, patience) ?: replace(upgrade, order, patience);
 	if (upgrade->spare)
@@ -226,7 +236,7 @@ long wappa_upgrade(struct super_block *sb, struct wappa_upgrade __user *arg)
 
 	/* Only a successor that has stalled is left to end in its own time. */
 	wappa_wake_everyone(mount);
-	if (upgrade->start.state.data && !completion_done(&upgrade->ended))
+	if (upgrade->offered.start.state.data && !completion_done(&upgrade->ended))
 		queue_work(mount->completions, &upgrade->retirer);
 	else
 		retire(&upgrade->retirer);

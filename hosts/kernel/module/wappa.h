@@ -25,6 +25,8 @@
 #define WAPPA_ROOT_INO 1
 #define WAPPA_SLEEPER_BITS 5
 #define WAPPA_MESSAGE_BYTES 512
+/* A call that has panicked so often fails. */
+#define WAPPA_MAX_PANICS 2
 
 /* What `wappa upgrade` sends, to any file of the mount. tools/cli/src/upgrade.rs mirrors it. */
 struct wappa_upgrade {
@@ -50,10 +52,19 @@ enum wappa_stage {
 	WAPPA_STAGES,
 };
 
+enum {
+	WAPPA_SEALED = WAPPA_STAGES,	/* all stages, for good */
+	WAPPA_HELD,		/* all but the last, from a panic until it has been recovered from */
+};
+
 struct wappa_gate {
 	struct wappa_gate_counts __percpu *counts;
-	unsigned long closed;	/* a bit for each stage, and bit WAPPA_STAGES for all, for good */
+	unsigned long closed;	/* a bit for each stage, and the two below */
 	wait_queue_head_t changed;
+};
+
+struct wappa_outside_waits {
+	unsigned long begun, ended;
 };
 
 struct wappa_tally {
@@ -72,6 +83,7 @@ struct wappa_mount_params {
 	struct wappa_bytes key;
 	struct file *trace;
 	struct file *image;	/* behind the loop device */
+	enum { WAPPA_STANDBY_UNSAID, WAPPA_STANDBY_ON, WAPPA_STANDBY_OFF } standby;
 	bool suid, dev;		/* whether the options suid and dev were given */
 };
 
@@ -93,6 +105,10 @@ struct wappa_instance {
 	struct list_head workers, sockets;	/* under the mount's lock */
 	char *panic_message;		/* takes a panic's message until it serves */
 	bool ended;			/* none of its code may run again */
+	bool is_recovering;		/* it does not serve yet, but may write */
+	bool has_served;		/* a call has returned from it */
+	struct wappa_heap __percpu *abandoned_pages;	/* to be freed with it, after a panic */
+	struct work_struct retirer;
 };
 
 struct wappa_mount {
@@ -126,11 +142,23 @@ struct wappa_mount {
 	struct work_struct reaper;
 	struct ratelimit_state log_limit;
 
-	spinlock_t lock;		/* guards the next three */
+	spinlock_t lock;		/* guards the next four */
 	char *options;
 	struct list_head invalidations;
 	bool unmounting;
+	bool recovers;			/* from a panic */
 	struct work_struct invalidator;
+
+	struct wappa_journal *journal;	/* unless standby=off was given */
+	struct rb_root records;
+	struct workqueue_struct *recoverer_queue, *retirer_queue;
+	struct work_struct recoverer;
+	u32 recoveries;
+	unsigned int fruitless_panics;	/* in a row, with no call's end between them */
+	u64 panicked_ns, last_recovery_ns;
+	bool is_frozen;
+	struct wappa_outside_waits __percpu *outside;
+	atomic_t data_writes ____cacheline_aligned;	/* see wappa_begin_data_write() */
 
 	struct rw_semaphore names;	/* see wappa_change_names() */
 	atomic_long_t evictions;	/* of inodes that still have a name */
@@ -185,6 +213,17 @@ struct wappa_inode {
 	struct rb_root_cached ranges;	/* that are locked, or wait to be */
 	struct list_head ioends;	/* finished writes, not yet reported */
 	struct work_struct ioend_work;
+
+	struct wappa_inode *next_to_restore;	/* for reservations.c, as is the next */
+	u8 restore_panics;
+};
+
+/* What has happened to one call so far. */
+struct wappa_attempts {
+	unsigned int panics;		/* its own */
+	bool is_bound;			/* it is only for the instance that followed so many */
+	u32 recoveries;
+	bool is_void;			/* that instance is gone, and the call may not have ended */
 };
 
 struct wappa_range_lock {
@@ -204,6 +243,9 @@ struct wappa_io {
 	u32 len;
 	int err;
 	bool remaps;			/* a part of the write goes to blocks that hold no data yet */
+	bool is_checked;		/* if not, it is a write that comes here only to be recovered */
+	bool is_counted;		/* see wappa_begin_data_write() */
+	struct wappa_attempts report;	/* of a write's end */
 	struct completion *waiter;
 	void (*done)(struct wappa_io *io, int err);
 	void *owner;			/* for done */
@@ -275,7 +317,22 @@ static inline void wappa_doubt_times(struct inode *inode)
 
 static inline bool wappa_has_failed(const struct wappa_mount *mount)
 {
-	return READ_ONCE(mount->gate.closed) & BIT(WAPPA_STAGES);
+	return READ_ONCE(mount->gate.closed) & BIT(WAPPA_SEALED);
+}
+
+static inline bool wappa_gate_is_held(const struct wappa_gate *gate)
+{
+	return test_bit_acquire(WAPPA_HELD, &gate->closed);
+}
+
+static inline u32 wappa_recoveries(const struct wappa_mount *mount)
+{
+	return smp_load_acquire(&mount->recoveries);
+}
+
+static inline bool wappa_recovers(const struct inode *inode)
+{
+	return READ_ONCE(wappa_sb(inode->i_sb)->recovers);
 }
 
 static inline bool wappa_is_over(const struct wappa_instance *instance)
@@ -323,10 +380,13 @@ static inline struct wappa_bytes wappa_name(const struct dentry *dentry)
 int wappa_gate_init(struct wappa_gate *gate);
 void wappa_gate_free(struct wappa_gate *gate);
 bool wappa_gate_try_enter(struct wappa_gate *gate, enum wappa_stage stage);
-bool wappa_gate_enter(struct wappa_gate *gate, enum wappa_stage stage);
+bool wappa_gate_enter(struct wappa_gate *gate, enum wappa_stage stage, const bool *cancelled);
 void wappa_gate_leave(struct wappa_gate *gate, enum wappa_stage stage);
 int wappa_gate_close(struct wappa_gate *gate, enum wappa_stage stage, long timeout);
 void wappa_gate_open(struct wappa_gate *gate);
+void wappa_gate_hold(struct wappa_gate *gate);
+void wappa_gate_release(struct wappa_gate *gate);
+void wappa_gate_wait_while_held(struct wappa_gate *gate);
 void wappa_gate_seal(struct wappa_gate *gate);
 unsigned long wappa_gate_passes(struct wappa_gate *gate);
 
@@ -336,8 +396,10 @@ struct wappa_frame {
 	struct wappa_mount *mount;
 	struct wappa_instance *instance;
 	struct wappa_heap __percpu *heap;
+	struct wappa_attempts *attempts;	/* if the call is repeated after a panic */
+	enum wappa_stage stage;
 	bool inside;			/* the gate */
-	bool panicking;
+	bool panicking, has_escaped;
 };
 
 static inline struct wappa_frame *wappa_current_frame(void)
@@ -353,13 +415,64 @@ long wappa_call_at(struct inode *inode, struct timespec64 now, enum wappa_op op,
 long wappa_call(struct inode *inode, enum wappa_op op, void *args);
 long wappa_call_file(struct file *file, enum wappa_op op, void *args);
 long wappa_call_mount(struct wappa_mount *mount, enum wappa_op op, void *args);
-long wappa_call_instance(struct wappa_instance *instance, enum wappa_op op, void *args);
+long wappa_call_bound(struct inode *inode, enum wappa_op op, void *args,
+		      struct wappa_attempts *attempts);
+long wappa_call_instance(struct wappa_instance *instance, enum wappa_op op, u64 ino, void *args);
+void wappa_give_up(struct wappa_mount *mount, const char *reason, size_t len);
+
+/* recovery.c and reservations.c */
+void wappa_offer_recovery(struct wappa_mount *mount, struct wappa_recoverable_start *start);
+int wappa_enable_recovery(struct wappa_mount *mount);
+void wappa_disable_recovery(struct wappa_mount *mount);
+bool wappa_begin_recovery(struct wappa_instance *instance);
+bool wappa_is_unrecovered(struct wappa_mount *mount, u32 recoveries);
+bool wappa_begin_data_write(struct wappa_mount *mount, u32 recoveries);
+void wappa_end_data_write(struct wappa_mount *mount);
+void wappa_restore_reservations(struct wappa_instance *instance);
+
+/* journal.c and records.c */
+struct wappa_journal *wappa_journal_new(struct wappa_mount *mount);
+void wappa_journal_stop(struct wappa_journal *journal);
+void wappa_journal_free(struct wappa_journal *journal);
+long wappa_journal_resume(u64 sequence, struct wappa_bytes *changes, size_t count);
+void wappa_journal_keep(u64 sequence, const u8 *change, size_t len);
+void wappa_journal_durable(u64 sequence);
+void wappa_record_put(const struct wappa_record *given);
+void wappa_record_remove(u64 key);
+const struct wappa_record *wappa_record_next(const struct wappa_record *last);
+void wappa_records_free(struct rb_root *records);
+
+/* deadline.c */
+void wappa_wait_for_lock(struct wappa_instance *instance, const u32 *word, u32 expected);
+
+/* These two go around a wait for the device, a backing directory or the network. */
+static inline void wappa_begin_outside(struct wappa_mount *mount)
+{
+	this_cpu_inc(mount->outside->begun);
+}
+
+static inline void wappa_end_outside(struct wappa_mount *mount)
+{
+	this_cpu_inc(mount->outside->ended);
+}
+
+/* faults.c */
+extern unsigned int wappa_panic_every;
+bool wappa_draw_fault(void);
+
+/* For a function that Rust has called. It may not return, so the caller must hold nothing. */
+static inline void wappa_fault_point(void)
+{
+	if (unlikely(wappa_panic_every) && wappa_draw_fault())
+		wappa_escape();
+}
 
 /* instance.c and upgrade.c */
 struct wappa_instance *wappa_instance_new(struct wappa_mount *mount, struct wappa_provider *provider);
 void wappa_instance_free(struct wappa_instance *instance);
 void wappa_describe_mount(struct wappa_mount *mount, struct wappa_start *start);
 long wappa_mount_bytes(struct wappa_mount *mount);
+void wappa_drain(struct wappa_mount *mount, enum wappa_stage end);
 void wappa_reap(struct work_struct *work);
 void wappa_end_instance(struct wappa_mount *mount);
 long wappa_upgrade(struct super_block *sb, struct wappa_upgrade __user *arg);
@@ -390,7 +503,7 @@ void wappa_suspend_exit(void);
 void wappa_wait_for_resume(void);
 
 /* threads.c and net.c */
-void wappa_sleep_on(struct wappa_instance *instance, const u32 *word, u32 expected, u64 timeout_ns,
+bool wappa_sleep_on(struct wappa_instance *instance, const u32 *word, u32 expected, u64 timeout_ns,
 		    int state);
 void wappa_wake_on(struct wappa_mount *mount, const u32 *word, bool all);
 void wappa_wake_everyone(struct wappa_mount *mount);
@@ -427,6 +540,7 @@ void wappa_make_room(struct super_block *sb);
 
 /* trace.c */
 int wappa_trace_start(struct wappa_mount *mount, struct file *file);
+void wappa_trace_end(struct wappa_trace *trace);
 void wappa_trace_finish(struct wappa_trace *trace);
 
 /* latency.c */
@@ -515,6 +629,7 @@ int wappa_try_reload(struct inode *inode);
 int wappa_revalidate(struct inode *inode);
 int wappa_refresh(struct inode *inode);
 int wappa_permission(struct mnt_idmap *idmap, struct inode *inode, int mask);
+void wappa_queue_invalidation(struct wappa_mount *mount, u64 ino, const char *name, size_t len);
 void wappa_invalidate_queued(struct work_struct *work);
 void wappa_stop_invalidating(struct wappa_mount *mount);
 
@@ -560,7 +675,7 @@ int wappa_read_begin(struct inode *inode, loff_t pos, loff_t len, unsigned int f
 bool wappa_is_inline(struct inode *inode);
 void wappa_unreserve(struct inode *inode, loff_t pos, loff_t len, struct iomap *unused);
 int wappa_written(struct inode *inode, loff_t pos, u64 len, int err,
-		  const struct wappa_buffer *checksums, bool remaps);
+		  const struct wappa_buffer *checksums, bool remaps, struct wappa_attempts *attempts);
 int wappa_learn_checksums(struct inode *inode);
 
 /* mapped.c, direct.c and streamed.c */
@@ -590,7 +705,7 @@ void wappa_io_run(struct wappa_io *io);
 /* checked_cache.c and checked_direct.c */
 void wappa_checked_readahead(struct readahead_control *control);
 int wappa_checked_read_folio(struct folio *folio);
-int wappa_checked_writeback(struct iomap_ioend *ioend);
+int wappa_checked_writeback(struct iomap_ioend *ioend, bool is_checked);
 int wappa_checked_writepages(struct address_space *mapping, struct writeback_control *wbc);
 bool wappa_suits_checksums(struct kiocb *iocb, struct iov_iter *iter);
 void wappa_checked_submit(const struct iomap_iter *iter, struct bio *bio, loff_t pos);

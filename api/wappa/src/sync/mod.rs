@@ -2,7 +2,7 @@
 //!
 //! Each is one atomic word over the back end's wait and wake, so an uncontended lock never leaves
 //! Rust. That also contains a panic in the kernel, where no destructor runs: what the panicking
-//! thread held stays locked, so nobody sees it half changed, and the host fails whoever waits.
+//! thread held stays locked, so nobody sees it half changed, and the host ends the calls that wait.
 
 mod condvar;
 mod mutex;

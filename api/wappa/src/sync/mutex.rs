@@ -23,7 +23,7 @@ impl RawMutex {
             return;
         }
         while self.0.swap(CONTENDED, Acquire) != FREE {
-            sys::wait(&self.0, CONTENDED, None);
+            sys::wait(&self.0, CONTENDED, sys::FOR_A_LOCK);
         }
     }
 }

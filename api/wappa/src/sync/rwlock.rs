@@ -23,7 +23,7 @@ impl RawRwLock {
         while !super::spin_until(|| try_lock(self)) {
             let mark = |state| (state != 0).then_some(state | SLEEPERS);
             if let Ok(state) = self.0.fetch_update(Relaxed, Relaxed, mark) {
-                sys::wait(&self.0, state | SLEEPERS, None);
+                sys::wait(&self.0, state | SLEEPERS, sys::FOR_A_LOCK);
             }
         }
     }

@@ -40,3 +40,9 @@ pub(crate) use {kernel::*, kernel_pages::PageTable, kernel_seal::Seal, kernel_so
 pub(crate) use {seal::Seal, shared_memory::PageTable, socket::Socket, threads::*, user::*};
 #[cfg(not(target_os = "none"))]
 pub use {seal::verify_memory, shared_memory::PageMemory};
+
+/// The timeout of a wait for a lock. It never ends, but tells the kernel host to look for a deadlock.
+pub(crate) const FOR_A_LOCK: Option<core::time::Duration> = match cfg!(target_os = "none") {
+    true => Some(core::time::Duration::from_nanos(u64::MAX - 1)),
+    false => None,
+};

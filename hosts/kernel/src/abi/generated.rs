@@ -84,6 +84,7 @@ pub const FEATURE_BACKING_FILES: BindgenTy1 = 1024;
 pub const FEATURE_OWN_TIMES: BindgenTy1 = 2048;
 pub type BindgenTy1 = u32;
 pub const HOST_CHECKSUMS: BindgenTy2 = 1;
+pub const HOST_RECOVERY: BindgenTy2 = 2;
 pub type BindgenTy2 = u32;
 pub const LACKS_CHANGES: BindgenTy3 = 1;
 pub const LACKS_DATA_WRITES: BindgenTy3 = 2;
@@ -169,6 +170,19 @@ pub struct FileRequest {
     pub handle: u64,
 }
 #[repr(C)]
+pub struct Mark {
+    pub chosen: [u64; 2usize],
+    pub is_set: u32,
+    pub only_looks: u32,
+}
+pub const HAS_MARK: BindgenTy19 = 131072;
+pub type BindgenTy19 = u32;
+#[repr(C)]
+pub struct MarkedRequest {
+    pub file: FileRequest,
+    pub mark: Mark,
+}
+#[repr(C)]
 pub struct Bytes {
     pub data: *const ::core::ffi::c_void,
     pub len: usize,
@@ -215,6 +229,42 @@ pub struct Start {
     pub sector_bytes: u32,
     pub instance: *mut ::core::ffi::c_void,
     pub config: Config,
+}
+#[repr(C)]
+pub struct Record {
+    pub key: u64,
+    pub numbers: [u64; 3usize],
+    pub bytes: Bytes,
+    pub kind: u8,
+}
+#[repr(C)]
+pub struct RecoveryServices {
+    pub resume: ::core::option::Option<
+        unsafe extern "C" fn(
+            sequence: u64,
+            changes: *mut Bytes,
+            count: usize,
+        ) -> ::core::ffi::c_long,
+    >,
+    pub keep:
+        ::core::option::Option<unsafe extern "C" fn(sequence: u64, change: *const u8, len: usize)>,
+    pub durable: ::core::option::Option<unsafe extern "C" fn(sequence: u64)>,
+    pub is_restoring: ::core::option::Option<unsafe extern "C" fn() -> bool>,
+    pub put_record: ::core::option::Option<unsafe extern "C" fn(record: *const Record)>,
+    pub remove_record: ::core::option::Option<unsafe extern "C" fn(key: u64)>,
+    pub next_record:
+        ::core::option::Option<unsafe extern "C" fn(last: *const Record) -> *const Record>,
+}
+#[repr(C)]
+pub struct RecoveryOffer {
+    pub services: *const RecoveryServices,
+    pub is_resuming: u32,
+    pub is_taken: u32,
+}
+#[repr(C)]
+pub struct RecoverableStart {
+    pub start: Start,
+    pub offer: RecoveryOffer,
 }
 #[repr(C)]
 pub struct Handover {
@@ -291,6 +341,11 @@ pub struct Rename {
     pub to_dir: u64,
     pub whiteout: *const NewInode,
     pub mode: u32,
+}
+#[repr(C)]
+pub struct MarkedRename {
+    pub rename: Rename,
+    pub moved: u64,
 }
 #[repr(C)]
 pub struct Dirent {

@@ -85,7 +85,10 @@ impl host::Descriptor for CallersFile {
 pub fn ioctl(&Call { fs, cx, ino }: &Call, ioctl: &mut abi::Ioctl) -> Result<u64> {
     let flags = OpenFlags::from_bits_truncate(ioctl.open_flags.into());
     let file = CallersFile { flags, may_change: ioctl.may_change != 0, wants_change: false.into() };
-    let result = host::ioctl(fs, cx, &file, ino, ioctl.command, ioctl.data.get());
+    // After a panic, the next attempt needs the data as it came.
+    let mut data = ioctl.data.get().to_vec();
+    let result = host::ioctl(fs, cx, &file, ino, ioctl.command, &mut data);
+    ioctl.data.get().copy_from_slice(&data);
     ioctl.wants_change = file.wants_change.get().into();
     let result = result?;
     // The system call returns an int, and a negative one would pass for an error.

@@ -7,6 +7,7 @@ mod files;
 mod inodes;
 mod mounts;
 mod names;
+mod repeated;
 mod upgrades;
 
 use alloc::{boxed::Box, sync::Arc, vec::Vec};
@@ -17,6 +18,7 @@ use wappa::{
     Result, Seek, Span, SyncLevel, Timestamp, pages::Pages,
 };
 
+use self::repeated::{Earlier, Marker};
 use crate::abi::{self, Request};
 use crate::caller::Current;
 
@@ -64,13 +66,14 @@ pub unsafe fn call(module: &'static Module, request: *mut c_void) -> i64 {
     }
 }
 
-unsafe fn serve(module: &'static Module, given: *const Request) -> Result<u64> {
-    // SAFETY: the caller's promise, by which a request with that bit is a longer one.
-    let (request, handle) = unsafe {
-        let has_handle = (*given).op & abi::HAS_HANDLE != 0;
-        (&*given, has_handle.then(|| Handle((*given.cast::<abi::FileRequest>()).handle)))
+unsafe fn serve(module: &'static Module, given: *mut Request) -> Result<u64> {
+    // SAFETY: the caller's promise, by which a request with such a bit is a longer one.
+    let (request, handle, mark) = unsafe {
+        let (has, longer) = (|bit| (*given).op & bit != 0, given.cast::<abi::MarkedRequest>());
+        let handle = has(abi::HAS_HANDLE).then(|| Handle((*longer).file.handle));
+        (&*given, handle, has(abi::HAS_MARK).then(|| &mut (*longer).mark))
     };
-    let (op, declaration) = (request.op & !abi::HAS_HANDLE, module.declaration);
+    let (op, declaration) = (request.op & !(abi::HAS_HANDLE | abi::HAS_MARK), module.declaration);
     /// The arguments, as the type that the operation takes.
     macro_rules! args {
         ($($type:ty)?) => {
@@ -82,12 +85,24 @@ unsafe fn serve(module: &'static Module, given: *const Request) -> Result<u64> {
 
     let caller = Caller::new(request.uid, request.gid, request.pid);
     let cx =
-        &Context::new(caller, Timestamp(request.now)).witnessed_by(&Current).with_handle(handle);
+        Context::new(caller, Timestamp(request.now)).witnessed_by(&Current).with_handle(handle);
+    let earlier = mark.as_deref().and_then(Earlier::of);
+    let marker = mark.map(Marker::new);
+    let cx = &marker.as_ref().map_or(cx, |marker| cx.recorded_by(marker));
     let instance = request.instance.cast::<Instance>();
     match op {
         abi::DESCRIBE => return Ok(mounts::describe(declaration, args!())),
-        abi::INIT => return mounts::init(module, cx, args!()).map(nothing),
-        abi::TAKE_OVER => return upgrades::take_over(module, cx, args!()).map(nothing),
+        abi::INIT | abi::TAKE_OVER => {
+            let (start, offer) = match args!(abi::Start).config.features & abi::HOST_RECOVERY {
+                0 => (args!(), None),
+                _ => {
+                    let abi::RecoverableStart { start, offer } = args!();
+                    (start, Some(offer))
+                }
+            };
+            let begin = if op == abi::INIT { mounts::init } else { upgrades::take_over };
+            return begin(module, cx, start, offer).map(nothing);
+        }
         abi::DROP => {
             // SAFETY: `init` made this box, and nothing else uses it any more.
             drop(unsafe { Box::from_raw(instance) });
@@ -100,6 +115,19 @@ unsafe fn serve(module: &'static Module, given: *const Request) -> Result<u64> {
     let instance = unsafe { &*instance };
     let (fs, ino) = (&*instance.fs, Ino(request.ino));
     let call = &Call { fs, cx, ino };
+    if let Some(earlier) = earlier {
+        let is_done = match op {
+            abi::MKNOD..=abi::RMDIR => earlier.has_changed_name(call, op, args!())?,
+            abi::RENAME => repeated::has_renamed(call, args!())?,
+            // Only the file system knows whether its command can be given twice.
+            abi::IOCTL => return Err(Errno::EINTR),
+            _ => false,
+        };
+        if is_done {
+            return Ok(0);
+        }
+        earlier.may_run()?;
+    }
     let outcome = match op {
         abi::PREPARE => upgrades::prepare(call, args!()),
         abi::HAND_OVER => upgrades::hand_over(instance, cx, args!()),
@@ -129,6 +157,8 @@ unsafe fn serve(module: &'static Module, given: *const Request) -> Result<u64> {
         abi::READLINK => return Ok(args!(abi::Buffer).offer(&fs.readlink(cx, ino)?)),
         abi::LISTXATTR => return Ok(args!(abi::Buffer).offer(&fs.listxattr(cx, ino)?)),
         abi::GETXATTR => return inodes::getxattr(call, args!()),
+        abi::SETXATTR if earlier.is_some() => repeated::setxattr(call, args!()),
+        abi::REMOVEXATTR if earlier.is_some() => repeated::removexattr(call, args!()),
         abi::SETXATTR => inodes::setxattr(call, args!()),
         abi::REMOVEXATTR => fs.removexattr(cx, ino, args!(abi::Bytes).get()),
         abi::ACCESS => fs.access(cx, ino, Access::from_bits_truncate(*args!(u64) as u32)),

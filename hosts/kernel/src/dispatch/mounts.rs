@@ -4,15 +4,15 @@ use alloc::{boxed::Box, format, sync::Arc, vec::Vec};
 use core::time::Duration;
 
 use wappa::block::{BlockDevice, Geometry};
-use wappa::host::Restart;
+use wappa::host::{Records, Restart};
 use wappa::op::ContextRecord;
 use wappa::{
     Config, Context, DataPath, Declaration, Errno, Failure, Features, FileSystem, Ino, Invalidate,
-    Mount, Name, Options, Result, Timestamp,
+    Mount, Name, Options, Result, Start, Timestamp,
 };
 
 use super::{Call, Instance, Module, files};
-use crate::{abi, device::Device, runtime, trace};
+use crate::{abi, device::Device, recovery::Recovery, runtime, trace};
 
 unsafe extern "C" {
     fn wappa_invalidate(ino: u64, name: *const u8, len: usize);
@@ -105,42 +105,60 @@ fn export_config(config: &Config) -> abi::Config {
 }
 
 #[inline(never)]
-pub fn init(module: &Module, cx: &Context, start: &mut abi::Start) -> Result<()> {
+pub fn init(
+    module: &Module,
+    cx: &Context,
+    start: &mut abi::Start,
+    offer: Option<&mut abi::RecoveryOffer>,
+) -> Result<()> {
     let declaration = module.declaration;
-    begin(module, cx, start, |cx, mount, _| {
-        let needs_table = declaration.is_stateless() && !declaration.hands_over();
-        let restart = needs_table.then(|| Restart::new(mount, None));
+    begin(module, cx, start, offer, |cx, mount, _, records| {
+        let needs_table =
+            declaration.is_stateless() && (records.is_some() || !declaration.hands_over());
+        let restart = needs_table.then(|| Restart::new(mount, records));
         let fs = declaration.init(cx, mount)?;
         wappa::host::check_recorder(&*fs, cx, mount.read_only).map(|()| (fs, restart))
     })
 }
 
-/// A file system that has started, and the table to put in front of it if it cannot hand over.
+/// A file system that has started, and the table to put in front of it if it is stateless.
 type Started = (Box<dyn FileSystem>, Option<Restart>);
+type HostRecords = Option<Arc<dyn Records>>;
 
 /// Makes an instance of the file system that `make` starts from the mount and the handed-over state.
 pub fn begin(
     module: &Module,
     cx: &Context,
     start: &mut abi::Start,
-    make: impl FnOnce(&Context, &mut Mount, &[u8]) -> Result<Started, Failure>,
+    offer: Option<&mut abi::RecoveryOffer>,
+    make: impl FnOnce(&Context, &mut Mount, &[u8], HostRecords) -> Result<Started, Failure>,
 ) -> Result<()> {
-    let declaration = module.declaration;
+    let (declaration, recovery) = (module.declaration, offer.as_deref().map(Recovery::of));
+    let is_resuming = offer.as_ref().is_some_and(|offer| offer.is_resuming != 0);
+    // A version that takes over goes on with the journal, and does not resume it.
+    let mut is_recoverable = !declaration.is_stateless() && !start.state.get().is_empty();
     let started = mount(module, start).and_then(|mut mount| {
-        let tracer = trace::tracer(&mount);
+        mount.start = if is_resuming { Start::Resuming } else { Start::Mounting };
+        mount.journal = recovery.clone().map(|it| it as _);
+        let (tracer, records) = (trace::tracer(&mount), recovery.clone().map(|it| it as _));
         tracer.iter().for_each(|tracer| tracer.watch(&mut mount));
-        let (fs, context) = ContextRecord::record(cx, |cx| make(cx, &mut mount, start.state.get()));
+        let (fs, context) =
+            ContextRecord::record(cx, |cx| make(cx, &mut mount, start.state.get(), records));
         let (mut fs, restart) = fs?;
         if let Some(tracer) = tracer {
             tracer.describe(declaration, context, &mount);
             fs = wappa::host::observed(fs, tracer);
         }
-        if let Some(restart) = restart {
-            fs = restart.wrap(declaration, fs);
-        }
+        is_recoverable |= restart.is_some() || recovery.is_some_and(|it| it.is_used());
+        fs = match restart {
+            Some(restart) if is_resuming => restart.recover(declaration, cx, fs),
+            Some(restart) => restart.wrap(declaration, fs),
+            None => fs,
+        };
         Ok(Instance { fs, pages: mount.pages })
     });
     let instance = started.map_err(|failure| explain(&mut start.settings.message, &failure))?;
+    offer.into_iter().for_each(|offer| offer.is_taken = is_recoverable.into());
     start.config = export_config(&instance.fs.config());
     start.instance = Box::into_raw(Box::new(instance)).cast();
     Ok(())

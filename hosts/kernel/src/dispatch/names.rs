@@ -21,7 +21,7 @@ fn import_inode(inode: &abi::NewInode) -> Result<NewInode> {
     Ok(new)
 }
 
-fn answer(entry: &abi::Entry, attr: &Attr) {
+pub fn answer(entry: &abi::Entry, attr: &Attr) {
     // SAFETY: the operations that return attributes come with room for them.
     unsafe { entry.attr.write(inodes::export_attr(attr)) }
 }

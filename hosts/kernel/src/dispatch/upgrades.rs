@@ -37,11 +37,16 @@ pub fn hand_over(instance: &Instance, cx: &Context, result: &mut abi::Handover) 
 }
 
 #[inline(never)]
-pub fn take_over(module: &Module, cx: &Context, start: &mut abi::Start) -> Result<()> {
-    mounts::begin(module, cx, start, |cx, mount, state| {
+pub fn take_over(
+    module: &Module,
+    cx: &Context,
+    start: &mut abi::Start,
+    offer: Option<&mut abi::RecoveryOffer>,
+) -> Result<()> {
+    mounts::begin(module, cx, start, offer, |cx, mount, state, records| {
         mount.start = Start::Resuming;
         let takeover = &Takeover::new(state)?;
-        let restart = Restart::has_made(takeover).then(|| Restart::new(mount, None));
+        let restart = Restart::has_made(takeover).then(|| Restart::new(mount, records));
         let fs = match &restart {
             Some(restart) => restart.take_over(module.declaration, cx, mount, takeover),
             None => module.declaration.take_over(cx, mount, takeover),

@@ -58,6 +58,16 @@ impl Shared {
         panic!("asked to, under locks");
     }
 
+    /// Holds a lock for long, but makes progress meanwhile.
+    fn hold_on_device(&self, device: &dyn BlockDevice) -> Result<()> {
+        let _held = self.mutex.lock();
+        self.arrivals.fetch_add(1, SeqCst);
+        while !*self.cue.lock() {
+            device.read(0, &mut [0; 512])?;
+        }
+        Ok(())
+    }
+
     fn wait_for_cue(&self) {
         let mut cue = self.cue.lock();
         self.arrivals.fetch_add(1, SeqCst);
@@ -118,6 +128,8 @@ impl Probe {
                 black_box(hoard[0][black_box(usize::MAX)]);
             }
             b"panic-on-cue" => shared.panic_on_cue(),
+            b"deadlock" => drop((shared.mutex.lock(), shared.mutex.lock())),
+            b"hold-on-device" => shared.hold_on_device(&*self.mount.devices[0])?,
             b"work-on-cue" => shared.work_on_cue(),
             b"tick" => {
                 shared.ticks.store(true, SeqCst);

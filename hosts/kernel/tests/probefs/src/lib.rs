@@ -10,7 +10,8 @@
 //!
 //! An ioctl returns the open mode. The one numbered 3 first asks to change something.
 //!
-//! The option `lifetime=MILLISECONDS` limits caching, and `panic` makes mounting panic.
+//! The option `lifetime=MILLISECONDS` limits caching, and `panic` makes mounting panic. With `recovers`
+//! it uses the journal, and so starts afresh after a panic. With `recovers=never` it then panics again.
 
 #![no_std]
 #![forbid(unsafe_code)]
@@ -29,11 +30,13 @@ use wappa::worker::{Bell, Worker};
 use wappa::{
     Access, Attr, Config, Context, DataPath, Declaration, Errno, Extent, Failure, Features,
     FileSystem, FileType, Handle, Ino, Lock, LockKind, Mapping, Mode, Mount, Name, Result, Span,
+    Start,
 };
 
 /// The declaration.
-pub static FILE_SYSTEM: Declaration =
-    Declaration::new::<Probe>("probefs", "1").on_device().with_options(&["lifetime", "panic"]);
+pub static FILE_SYSTEM: Declaration = Declaration::new::<Probe>("probefs", "1")
+    .on_device()
+    .with_options(&["lifetime", "panic", "recovers"]);
 
 const INLINE: Ino = Ino(2);
 const LATE: Ino = Ino(3);
@@ -65,6 +68,10 @@ impl FileSystem for Probe {
         let watched = shared.clone();
         let worker = Worker::spawn("probe", &bell, move || watched.step())?;
         assert!(mount.options.get("panic").is_none(), "asked to, while mounting");
+        if let (Some(journal), Some(how)) = (&mount.journal, mount.options.get("recovers")) {
+            assert!(how != "never" || mount.start == Start::Mounting, "asked to, while resuming");
+            journal.resume(0)?;
+        }
         Ok(Probe {
             mount: mount.clone(),
             lifetime: mount.options.parse("lifetime", "milliseconds")?.map(Duration::from_millis),

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * Finding a deadlock, which a mount that can be recovered treats as a panic.
+ *
+ * The holder of a lock may be waiting for the device, a backing directory or the network, for any
+ * length of time. So a wait for a lock is a deadlock only if no thread of the mount has done that.
+ */
+
+#include <linux/module.h>
+
+#include "wappa.h"
+
+static unsigned int deadline __read_mostly = 30;
+module_param(deadline, uint, 0644);
+MODULE_PARM_DESC(deadline, "After how many seconds a wait for a lock counts as a panic, or 0 for never");
+
+static struct wappa_outside_waits outside_waits(struct wappa_mount *mount)
+{
+	struct wappa_outside_waits sum = {};
+	int cpu;
+
+	for_each_possible_cpu(cpu) {
+		sum.begun += READ_ONCE(per_cpu_ptr(mount->outside, cpu)->begun);
+		sum.ended += READ_ONCE(per_cpu_ptr(mount->outside, cpu)->ended);
+	}
+	return sum;
+}
+
+static noinline void declare_deadlock(unsigned int seconds)
+{
+	char reason[64];
+
+	wappa_panicking();
+	wappa_fail(reason, scnprintf(reason, sizeof(reason), "a thread has waited %u s for a lock", seconds));
+}
+
+/* Most waits are short, so the counters are first added up when half of the time has passed. */
+void wappa_wait_for_lock(struct wappa_instance *instance, const u32 *word, u32 expected)
+{
+	struct wappa_mount *mount = instance->mount;
+	unsigned int seconds = READ_ONCE(mount->recovers) ? READ_ONCE(deadline) : 0;
+	u64 half_ns = seconds ? seconds * (u64)NSEC_PER_SEC / 2 : WAPPA_FOREVER;
+	struct wappa_outside_waits before;
+
+	if (!wappa_sleep_on(instance, word, expected, half_ns, TASK_UNINTERRUPTIBLE))
+		return;
+	before = outside_waits(mount);
+	if (!wappa_sleep_on(instance, word, expected, half_ns, TASK_UNINTERRUPTIBLE))
+		return;
+	/* The successor of an upgrade has a limit of its own, and a frozen worker may hold a lock. */
+	if (outside_waits(mount).begun == before.ended && !compat_freezer_is_active() &&
+	    (wappa_is_serving(instance) || instance->is_recovering))
+		declare_deadlock(seconds);
+}

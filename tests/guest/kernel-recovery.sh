@@ -1,0 +1,130 @@
+#!/bin/bash
+# A panic in the kernel reaches no program but the one whose call causes it twice.
+# vm: --fs hosts/kernel/tests/probefs --package unzip
+# kernels: stable
+# soak-kernels: latest
+set -euo pipefail
+# shellcheck source=tests/guest/lib.sh
+source tests/guest/lib.sh
+# shellcheck source=tests/suites/panics.sh
+source tests/suites/panics.sh
+mkdir /tmp/work /tmp/work/mnt
+cd /tmp/work
+EIO="Input/output error"
+
+tell() { perl -e 'syscall(191, @ARGV, 0, 0) >= 0 or die $!' mnt "user.$1"; }
+has_status() { [[ $(kernel_status mnt "$1") == "$2" ]]; }
+# A call that has had a panic of this kind is spared a second.
+panic_now() {
+    panic_every 1
+    stat --file-system mnt >/dev/null
+    panic_every 0
+}
+
+step "a call that panics twice fails alone"
+mount -t probefs -o recovers /dev/vda mnt
+exec 3<mnt/inline
+for _ in {1..8}; do refused "$EIO" tell panic; done
+same "an open file" "$(cat <&3)" "line 0"
+exec 3<&-
+[[ $(wappa status mnt --json | tr -d ' ') == *'"recoveries":16'* ]] || fail "$(wappa status mnt --json)"
+logged "index out of bounds" || fail "the panic is not in the log"
+
+step "those who wait for its locks go on"
+refused "$EIO" tell panic-on-cue &
+culprit=$!
+eventually has_status counter.arrivals 1
+tell wait-mutex &
+waiter=$!
+eventually has_status counter.arrivals 2
+while has_status recoveries 16 || has_status recoveries 17; do tell cue; done
+wait $culprit
+wait $waiter
+
+step "a panic in a worker"
+tell panic-in-worker
+eventually eval '(($(recoveries) > 18))'
+same "the state" "$(kernel_status mnt state)" running
+umount mnt
+
+step "a deadlock counts as a panic, and a long wait for the device does not"
+mount -t probefs -o recovers /dev/vda mnt
+echo 1 >/sys/module/wappa/parameters/deadline
+refused "$EIO" tell deadlock
+logged "has waited 1 s for a lock" || fail "the deadlock is not in the log"
+tell hold-on-device &
+eventually has_status counter.arrivals 1
+tell wait-mutex &
+eventually has_status counter.arrivals 2
+sleep 2
+tell cue
+wait $!
+wait
+same "recoveries" "$(recoveries)" 2
+echo 30 >/sys/module/wappa/parameters/deadline
+umount mnt
+
+step "mounts that cannot be recovered"
+refused "cannot be recovered" wappa mount /dev/vda mnt --host kernel --fs probefs -o standby=on
+refused "takes on or off" mount -t probefs -o standby=maybe /dev/vda mnt
+for options in recovers,standby=off recovers=never; do
+    wappa mount /dev/vda mnt --host kernel --fs probefs -o $options
+    refused "$EIO" tell panic
+    eventually has_status state failed
+    eventually has_status counter.host_heap_bytes 0
+    umount mnt
+done
+logged "it keeps panicking" || fail "giving up is not in the log"
+
+step "a full volume keeps its promises"
+truncate --size 20M small.img
+wappa mkfs small.img >/dev/null
+wappa mount small.img mnt --host kernel
+# Asking for more than there is would start the writeback.
+bytes=$(($(stat --file-system --format '%a * %S' mnt)))
+head -c $bytes <(yes) >mnt/full
+free=$(stat --file-system --format %f mnt)
+panic_now
+(($(stat --file-system --format %f mnt) <= free + 16)) || fail "the reservations are lost"
+refused "No space left" dd if=/dev/zero of=mnt/more bs=1M count=8
+drop_caches
+head -c $bytes <(yes) | cmp - mnt/full
+
+step "frozen, read-only and upgraded mounts"
+rm mnt/full mnt/more
+fsfreeze --freeze mnt
+before=$(cksum small.img)
+panic_now
+same "the frozen volume" "$(cksum small.img)" "$before"
+fsfreeze --unfreeze mnt
+mount -o remount,ro mnt
+panic_now
+mount -o remount,rw mnt
+mkdir mnt/before
+wappa upgrade mnt --to wappafs >/dev/null
+mkdir mnt/after
+panic_now
+echo 2 >/proc/sys/vm/drop_caches
+same "the names" "$(echo mnt/*)" "mnt/after mnt/before"
+wappa umount mnt
+wappa fsck small.img >/dev/null
+
+make_inputs "$top"
+for format in 2 1; do
+    step "programs on format $format"
+    wappa mkfs /dev/vda --force --format $format >/dev/null
+    wappa mount /dev/vda mnt --host kernel
+    survive 30 60 copy_tree unpack_archive use_database change_data change_once
+    check_volume
+done
+
+step "programs on a directory"
+mkfs.ext4 -q /dev/vdb
+mkdir back
+mount /dev/vdb back
+mount -t dirfs back mnt
+survive 30 100 copy_tree change_names keep_files_open
+umount mnt back
+
+step "unloading leaves nothing"
+rmmod probefs wappafs dirfs wappa
