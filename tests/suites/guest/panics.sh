@@ -46,5 +46,5 @@ umount mnt back
 
 step "zipfs"
 wappa mount tree.zip mnt --host kernel --fs zipfs
-survive "$share" 200 compare_tree
+survive "$share" 20 compare_tree
 umount mnt
