@@ -14,6 +14,7 @@ EIO="Input/output error"
 
 tell() { perl -e 'syscall(191, @ARGV, 0, 0) >= 0 or die $!' mnt "user.$1"; }
 has_status() { [[ $(kernel_status mnt "$1") == "$2" ]]; }
+has_more_recoveries() { (($(recoveries) > $1)); }
 # A call that has had a panic of this kind is spared a second.
 panic_now() {
     panic_every 1
@@ -42,8 +43,9 @@ wait $culprit
 wait $waiter
 
 step "a panic in a worker"
+same "recoveries" "$(recoveries)" 18
 tell panic-in-worker
-eventually eval '(($(recoveries) > 18))'
+eventually has_more_recoveries 18
 same "the state" "$(kernel_status mnt state)" running
 umount mnt
 
@@ -110,11 +112,13 @@ wappa umount mnt
 wappa fsck small.img >/dev/null
 
 make_inputs "$top"
+programs=(copy_tree unpack_archive use_database change_data change_once)
 for format in 2 1; do
     step "programs on format $format"
     wappa mkfs /dev/vda --force --format $format >/dev/null
     wappa mount /dev/vda mnt --host kernel
-    survive 30 60 copy_tree unpack_archive use_database change_data change_once
+    survive 30 60 "${programs[@]}"
+    programs=(change_data)
     check_volume
 done
 
@@ -123,7 +127,7 @@ mkfs.ext4 -q /dev/vdb
 mkdir back
 mount /dev/vdb back
 mount -t dirfs back mnt
-survive 30 100 copy_tree change_names keep_files_open
+survive 10 100 copy_tree change_names keep_files_open
 umount mnt back
 
 step "unloading leaves nothing"

@@ -40,6 +40,12 @@ pub trait Journal: Send + Sync {
         false
     }
 
+    /// About how much of the volume's own log a successor should have to read, while applications
+    /// wait. A shorter log costs more checkpoints.
+    fn log_bytes(&self) -> u64 {
+        768 << 10
+    }
+
     /// Whether the host is making again the reservations that the predecessor had granted. They
     /// should succeed even on a volume that refuses new ones.
     fn is_restoring(&self) -> bool {

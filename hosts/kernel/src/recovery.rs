@@ -77,6 +77,11 @@ impl Journal for Recovery {
         true
     }
 
+    /// Calls are so cheap here that frequent checkpoints would show.
+    fn log_bytes(&self) -> u64 {
+        8 << 20
+    }
+
     fn is_restoring(&self) -> bool {
         // SAFETY: by the invariant.
         unsafe { service!(self.is_restoring()) }

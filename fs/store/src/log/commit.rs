@@ -5,10 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use super::buffer::CommitBuffer;
 use crate::engine::Engine;
 use crate::error::Result;
-
-/// With a journal, applications wait while a successor reads the log. So it is kept about this
-/// short.
-const MAX_JOURNALED_LOG_BLOCKS: u64 = 192;
+use crate::layout::BLOCK_BYTES;
 
 /// What follows if the device fails the write of a commit. A failed flush always ends all writing,
 /// since nobody knows which writes it has lost.
@@ -89,8 +86,7 @@ impl Engine {
     }
 
     pub fn log_is_filling(&self) -> bool {
-        let most =
-            if self.journal.as_ref().is_some() { MAX_JOURNALED_LOG_BLOCKS } else { u64::MAX };
+        let most = self.journal.as_ref().map_or(u64::MAX, |it| it.log_bytes() / BLOCK_BYTES as u64);
         self.live.lock().blocks() >= most.min(self.layout.log_blocks / 2)
     }
 }
