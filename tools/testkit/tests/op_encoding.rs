@@ -84,7 +84,7 @@ fn ops() -> Vec<Op<'static>> {
         Op::Overwrite { ino, span },
         Op::Tune(wappa::Tune::default()),
         Op::ShareRange { from: dir, span, to: ino, offset: 8 },
-        Op::MakeSubvolume { dir, name, new: new.clone() },
+        Op::MakeSubvolume { dir, name, new: new_inode() },
         Op::CopySubvolume { source: ino, dir, name, how: wappa::CopyOptions::default() },
         Op::DeleteSubvolume { dir, name, root: ino },
         Op::LimitSubvolume { root: dir, bytes: 9 },
