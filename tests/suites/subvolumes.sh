@@ -4,7 +4,7 @@
 # state DIR: all that a copy must keep, apart from the subvolumes in it.
 state() {
     (
-        cd "$1"
+        cd "$1" || exit
         find . -name '.wappa-*' -o -type d -printf '%p %m %U %G\n' -o -printf '%p %y %m %U %G %n %s %T@ %l\n' | sort
         find . -type f -exec cksum {} + | sort
         find . -print0 | sort -z | xargs -0 getfattr -h -d -m '^(user|system)\.'
