@@ -6,6 +6,7 @@
  * length of time. So a wait for a lock is a deadlock only if no thread of the mount has done that.
  */
 
+#include <linux/hash.h>
 #include <linux/module.h>
 
 #include "wappa.h"
@@ -40,12 +41,16 @@ void wappa_wait_for_lock(struct wappa_instance *instance, const u32 *word, u32 e
 	struct wappa_mount *mount = instance->mount;
 	unsigned int seconds = READ_ONCE(mount->recovers) ? READ_ONCE(deadline) : 0;
 	u64 half_ns = seconds ? seconds * (u64)NSEC_PER_SEC / 2 : WAPPA_FOREVER;
+	const u32 **last_woken = &mount->last_woken[hash_ptr(word, WAPPA_SLEEPER_BITS)];
 	struct wappa_outside_waits before;
 
 	if (!wappa_sleep_on(instance, word, expected, half_ns, TASK_UNINTERRUPTIBLE))
 		return;
 	before = outside_waits(mount);
-	if (!wappa_sleep_on(instance, word, expected, half_ns, TASK_UNINTERRUPTIBLE))
+	WRITE_ONCE(*last_woken, NULL);
+	/* A lock that goes from one waiter to the next is only busy. */
+	if (!wappa_sleep_on(instance, word, expected, half_ns, TASK_UNINTERRUPTIBLE) ||
+	    READ_ONCE(*last_woken) == word)
 		return;
 	/* The successor of an upgrade has a limit of its own, and a frozen worker may hold a lock. */
 	if (outside_waits(mount).begun == before.ended && !compat_freezer_is_active() &&

@@ -127,7 +127,8 @@ static noinline void replace_chunk(struct wappa_journal *journal, struct lane *l
 	guard(spinlock)(&journal->lock);
 	list_add_tail(&chunk->link, &journal->full);
 	journal->full_bytes += chunk->capacity;
-	if (journal->full_bytes > CROWDED_BYTES)
+	/* Until the first instance has started, there is none to ask. */
+	if (journal->full_bytes > CROWDED_BYTES && READ_ONCE(journal->mount->recovers))
 		queue_work(system_long_wq, &journal->committer);
 }
 
@@ -182,6 +183,19 @@ void wappa_journal_durable(u64 sequence)
 		}
 	}
 	free_chunks(&unneeded);
+}
+
+/* No instance runs. */
+void wappa_journal_clear(struct wappa_journal *journal)
+{
+	int cpu;
+
+	for_each_possible_cpu(cpu)
+		kvfree(xchg(&per_cpu_ptr(journal->lanes, cpu)->open, NULL));
+	free_chunks(&journal->full);
+	INIT_LIST_HEAD(&journal->full);
+	journal->full_bytes = 0;
+	journal->resumed = 0;
 }
 
 /* Returns the highest number in the chunk. */

@@ -139,6 +139,9 @@ static noinline int start(struct wappa_instance *successor, char *message)
 	successor->rust = start.start.instance;
 	if (!start.offer.is_taken || memcmp(&start.start.config, &mount->config, sizeof(mount->config)))
 		return refuse(message, -EINVAL, "it has started with another configuration");
+	/* It has not redone what a remount had begun, and will give those numbers to other changes. */
+	if (start.start.settings.read_only)
+		wappa_journal_clear(mount->journal);
 	if (READ_ONCE(mount->is_frozen))
 		err = wappa_call_instance(successor, WAPPA_SETTLE, 0, NULL);
 	if (!err && mount->config.mapped)

@@ -102,8 +102,10 @@ void wappa_wake_on(struct wappa_mount *mount, const u32 *word, bool all)
 {
 	wait_queue_head_t *queue = queue_of(mount, word);
 
-	if (wq_has_sleeper(queue))
-		__wake_up(queue, TASK_NORMAL, all ? 0 : 1, (void *)word);
+	if (!wq_has_sleeper(queue))
+		return;
+	WRITE_ONCE(mount->last_woken[queue - mount->sleepers], word);
+	__wake_up(queue, TASK_NORMAL, all ? 0 : 1, (void *)word);
 }
 
 void wappa_wake(const u32 *word, bool all)

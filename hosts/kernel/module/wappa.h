@@ -169,6 +169,7 @@ struct wappa_mount {
 	siphash_key_t lock_owner_key;
 	wait_queue_head_t lock_waiters, pollers;
 	wait_queue_head_t sleepers[1 << WAPPA_SLEEPER_BITS];
+	const u32 *last_woken[1 << WAPPA_SLEEPER_BITS];	/* the word, for each of those */
 };
 
 /* The bits of wappa_inode.state. */
@@ -434,6 +435,7 @@ void wappa_restore_reservations(struct wappa_instance *instance);
 struct wappa_journal *wappa_journal_new(struct wappa_mount *mount);
 void wappa_journal_stop(struct wappa_journal *journal);
 void wappa_journal_free(struct wappa_journal *journal);
+void wappa_journal_clear(struct wappa_journal *journal);
 long wappa_journal_resume(u64 sequence, struct wappa_bytes *changes, size_t count);
 void wappa_journal_keep(u64 sequence, const u8 *change, size_t len);
 void wappa_journal_durable(u64 sequence);
