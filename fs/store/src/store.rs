@@ -271,11 +271,16 @@ impl Store {
         let reserve = |least| self.engine.space.lock().reserve(least, wanted, Need::Growth);
         reserve(1).or_else(|_| self.engine.reclaiming(|| reserve(1))).or_else(|errno| {
             // What is held back has grown since the predecessor granted these blocks.
-            match self.engine.journal.as_ref().is_some_and(|journal| journal.is_restoring()) {
+            match self.is_restoring() {
                 true => self.engine.space.lock().reserve(1, wanted, Need::Upkeep),
                 false => Err(errno),
             }
         })
+    }
+
+    /// Whether the host is making again the reservations of an instance that has crashed.
+    pub fn is_restoring(&self) -> bool {
+        self.engine.journal.as_ref().is_some_and(|journal| journal.is_restoring())
     }
 
     /// Gives up reserved blocks.

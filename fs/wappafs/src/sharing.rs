@@ -115,7 +115,10 @@ impl Volume {
     fn check_spans(&self, from: Ino, span: Span, to: Ino, target: Span) -> Result<()> {
         let from_size = self.regular_file(from)?.attr.size;
         let to_size = self.regular_file(to)?.attr.size;
-        let ends_well = span.len.is_multiple_of(BLOCK_BYTES)
+        // After a crash, the call is made again on a file that it has grown.
+        let is_repeated = from == to && target.end() == to_size;
+        let ends_well = is_repeated
+            || span.len.is_multiple_of(BLOCK_BYTES)
             || span.end() == from_size && target.end() >= to_size;
         let overlaps = from == to && span.offset < target.end() && target.offset < span.end();
         if target.end() > MAX_FILE_BYTES {

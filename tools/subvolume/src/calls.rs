@@ -13,6 +13,8 @@ use wappa::op::Message;
 use wappa::{CopyOptions, Difference, Errno, Ino, Subvolume};
 use wappa_os::{message_ioctl, mount_table};
 
+const MAX_ATTEMPTS: u32 = 3;
+
 /// An open directory, through which the calls reach what lies below it.
 pub struct Dir {
     /// It is absolute, and has no symbolic links.
@@ -80,15 +82,16 @@ impl Dir {
     /// A server that has crashed cannot tell whether it had made the change. If it had, a second
     /// attempt fails with `repeated`.
     fn change(&self, change: &Change, repeated: Errno) -> Result<()> {
-        let (data, mut was_interrupted) = (&mut [0; IOCTL_BYTES], false);
+        let data = &mut [0; IOCTL_BYTES];
         pack(change, data).map_err(|_| explain(Errno::ENAMETOOLONG))?;
-        loop {
+        for attempt in 0..MAX_ATTEMPTS {
             match message_ioctl(&self.file, CHANGE_SUBVOLUME, data) {
-                Err(Errno::EINTR) => was_interrupted = true,
-                Err(errno) if was_interrupted && errno == repeated => return self.sync(),
+                Err(Errno::EINTR) => {}
+                Err(errno) if attempt > 0 && errno == repeated => return self.sync(),
                 outcome => return outcome.map(drop).map_err(explain),
             }
         }
+        Err(anyhow!("the file system has crashed at each attempt; its log says why"))
     }
 }
 

@@ -105,10 +105,14 @@ impl Request<'_> {
                 fs.copy_subvolume(cx, source, dir.ino, name, &how)
             }
             Change::Delete { path } => {
-                let ((dir, name), root) = (self.changeable_parent(&path)?, self.owned(&path)?);
-                posix::may_remove(&dir, &root)?;
+                let (dir, name) = self.changeable_parent(&path)?;
+                let root = match self.owned(&path) {
+                    // The file system still has to invalidate a name that went just before a crash.
+                    Err(Errno::ENOENT) => Ino::ROOT,
+                    root => root.and_then(|it| posix::may_remove(&dir, &it).map(|()| it.ino))?,
+                };
                 descriptor.check_writable()?;
-                fs.delete_subvolume(cx, dir.ino, name, root.ino)
+                fs.delete_subvolume(cx, dir.ino, name, root)
             }
             Change::Limit { path, bytes } => {
                 let root = self.owned(&path)?.ino;

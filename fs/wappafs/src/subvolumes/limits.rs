@@ -67,7 +67,8 @@ impl Volume {
     #[inline(never)]
     fn charge_subvolume(&self, id: SubvolumeId, unit_bytes: u64, wanted: u64) -> Result<u64> {
         let limit = self.record(id)?.map_or(0, |record| record.limit_bytes);
-        if limit == 0 {
+        // What was admitted before a crash stays so.
+        if limit == 0 || self.store.is_restoring() {
             return Ok(wanted);
         }
         let mut estimates = self.subvolumes.estimates.0.lock();

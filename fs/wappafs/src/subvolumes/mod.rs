@@ -17,7 +17,7 @@ mod limits;
 
 use alloc::sync::Arc;
 use core::ops::ControlFlow::Break;
-use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use wappa::guard::Flag;
 use wappa::sync::{ReadGuard, ShardedLock};
@@ -36,6 +36,7 @@ pub(crate) struct Subvolumes {
     pub gate: ShardedLock,
     /// Counts the removals, by which a reader tells that it has to look again.
     removals: AtomicU64,
+    is_building: AtomicBool,
     estimates: Estimates,
     has_worker: Flag,
     invalidate: Arc<dyn Invalidate>,
@@ -43,11 +44,18 @@ pub(crate) struct Subvolumes {
 
 impl Subvolumes {
     pub fn new(mount: &Mount) -> Subvolumes {
-        let (gate, removals, estimates) = Default::default();
+        let (gate, removals, is_building, estimates) = Default::default();
         let (has_worker, invalidate) = (Flag::new(mount.background), mount.invalidate.clone());
-        Subvolumes { gate, removals, estimates, has_worker, invalidate }
+        Subvolumes { gate, removals, is_building, estimates, has_worker, invalidate }
     }
 
+    /// Whether the gate is likely to stay shut for long.
+    #[inline]
+    pub fn is_building(&self) -> bool {
+        self.is_building.load(Relaxed)
+    }
+
+    /// Even a call that fails does this, since it may repeat one that a crash has cut short.
     fn announce(&self, dir: Ino, name: Name) {
         self.invalidate.entry(dir, name);
         self.invalidate.inode(dir);
@@ -107,10 +115,13 @@ impl Volume {
         self.check_can_share()?;
         let outcome = {
             let (_gate, _sweeper) = (self.subvolumes.gate.write(), self.sweeper.lock());
-            self.build_and_name(cx, dir, name, contents)
+            self.subvolumes.is_building.store(true, Relaxed);
+            let outcome = self.build_and_name(cx, dir, name, contents);
+            self.subvolumes.is_building.store(false, Relaxed);
+            outcome
         };
-        outcome.inspect_err(|_| self.erase_soon(cx))?;
         self.subvolumes.announce(dir, name);
+        outcome.inspect_err(|_| self.erase_soon(cx))?;
         self.store.sync()
     }
 
@@ -123,30 +134,32 @@ impl Volume {
         name: Name,
         root: Ino,
     ) -> Result<()> {
-        {
-            let _gate = self.subvolumes.gate.write();
-            self.check_changeable(dir)?;
-            let (key, entry) = self.find(dir, name)?.taken()?;
-            if entry.ino != root {
-                return Err(Errno::EAGAIN);
-            }
-            let id = SubvolumeId::of(root);
-            if id == SubvolumeId::of(dir) {
-                return Err(Errno::EINVAL);
-            }
-            self.check_holds_none(id)?;
-            let mut transaction = Transaction::new(Need::Removal);
-            transaction.delete(Tree::Durable, key);
-            transaction.delete(Tree::Durable, id.record_key());
-            transaction.put(Tree::Durable, id.dead_key(), &[]);
-            let (_sweeper, _lock) = (self.sweeper.lock(), self.locks.write(dir));
-            self.change_dir(cx, &mut transaction, dir, -1)?;
-            self.apply(cx, &mut transaction)?;
-            self.subvolumes.removals.fetch_add(1, SeqCst);
-            self.subvolumes.estimates.forget(id);
-        }
+        let outcome = self.take_name(cx, dir, name, root);
         self.subvolumes.announce(dir, name);
-        self.erase_soon(cx);
+        outcome.map(|()| self.erase_soon(cx))
+    }
+
+    fn take_name(&self, cx: &Context, dir: Ino, name: Name, root: Ino) -> Result<()> {
+        let _gate = self.subvolumes.gate.write();
+        self.check_changeable(dir)?;
+        let (key, entry) = self.find(dir, name)?.taken()?;
+        if entry.ino != root {
+            return Err(Errno::EAGAIN);
+        }
+        let id = SubvolumeId::of(root);
+        if id == SubvolumeId::of(dir) {
+            return Err(Errno::EINVAL);
+        }
+        self.check_holds_none(id)?;
+        let mut transaction = Transaction::new(Need::Removal);
+        transaction.delete(Tree::Durable, key);
+        transaction.delete(Tree::Durable, id.record_key());
+        transaction.put(Tree::Durable, id.dead_key(), &[]);
+        let (_sweeper, _lock) = (self.sweeper.lock(), self.locks.write(dir));
+        self.change_dir(cx, &mut transaction, dir, -1)?;
+        self.apply(cx, &mut transaction)?;
+        self.subvolumes.removals.fetch_add(1, SeqCst);
+        self.subvolumes.estimates.forget(id);
         Ok(())
     }
 
