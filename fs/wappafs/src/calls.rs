@@ -99,8 +99,11 @@ impl FileSystem for WappaFs {
     }
 
     fn forget(&self, cx: &Context, ino: Ino) {
-        let _change = self.volume.subvolumes.gate.read();
-        self.volume.release_inode(cx, ino);
+        // A `stat` may end in this call, which changes no durable item but for an orphan.
+        let fs = &self.volume;
+        let must_wait = !fs.subvolumes.is_building() || fs.is_orphan(ino) != Ok(false);
+        let _change = must_wait.then(|| fs.subvolumes.gate.read());
+        fs.release_inode(cx, ino);
     }
 
     /// A host may cache a write, so a snapshot has to refuse it here.
@@ -119,8 +122,9 @@ impl FileSystem for WappaFs {
     }
 
     fn setattr(&self, cx: &Context, ino: Ino, changes: &SetAttr) -> Result<Attr> {
-        // Reading a snapshot must not fail for the sake of its access times.
-        if SubvolumeId::of(ino).is_read_only() && is_access(changes) {
+        // A read must not fail or wait for the sake of its access time.
+        let is_closed = SubvolumeId::of(ino).is_read_only() || self.volume.subvolumes.is_building();
+        if is_closed && is_access(changes) {
             return self.getattr(cx, ino);
         }
         let _change = self.volume.changing([ino])?;

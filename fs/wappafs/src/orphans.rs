@@ -131,7 +131,7 @@ impl Volume {
         Ok((block >= end && is_unfinished).then_some(inode))
     }
 
-    fn is_orphan(&self, ino: Ino) -> Result<bool> {
+    pub(crate) fn is_orphan(&self, ino: Ino) -> Result<bool> {
         Ok(ino.0 <= MAX_INO && self.store.get(Tree::Durable, orphan_key(ino), |_| ())?.is_some())
     }
 

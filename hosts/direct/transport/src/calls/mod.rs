@@ -252,5 +252,7 @@ impl Call<'_> {
         // A writer that has closed the file since has changed its version.
         (is_possible && !self.request.core.open_files.has_writers(ino))
             .then(|| self.transport.leases.grant(ino, self.since))?
+            // The file system may have removed a directory since the caller looked.
+            .filter(|_| !self.transport.paths.is_stale())
     }
 }
