@@ -12,8 +12,8 @@ use wappa_store::Key;
 use wappa_testkit::SimDisk;
 
 use crate::rig::{
-    CX, INODE, assert_clean, entries, formatted, fsck, listing, mount, name, new, sample, soak,
-    with_items,
+    CX, INODE, Items, assert_clean, entries, formatted, fsck, listing, mount, name, new, sample,
+    soak, with_items,
 };
 
 const SUBVOLUME: u8 = 2;
@@ -21,6 +21,7 @@ const SHARES: u64 = 3 << 56;
 
 /// The contents of the files in one directory, by name.
 type Files = BTreeMap<String, Vec<u8>>;
+type Damage<'a> = &'a dyn Fn(&mut Items);
 
 fn find(fs: &dyn FileSystem, path: &str) -> Ino {
     path.split('/').fold(Ino::ROOT, |dir, part| fs.lookup(&CX, dir, name(part)).unwrap().ino)
@@ -326,7 +327,7 @@ fn fsck_finds_and_repairs_wrong_counts_and_lost_records() {
     fs.destroy(&CX).unwrap();
     let (image, before) = (disk.snapshot(), listing(&disk));
     let is_count = |key: &Key| (key.object(), key.kind()) == (SHARES, 1);
-    let damages: [(&str, &dyn Fn(&mut crate::rig::Items)); 4] = [
+    let damages: [(&str, Damage); 4] = [
         ("shares some of", &|items| items.retain(|key, _| key.object() != SHARES)),
         ("are miscounted", &|items| {
             items.iter_mut().filter(|it| is_count(it.0)).for_each(|it| it.1[4] += 1)
