@@ -10,7 +10,7 @@ use crate::{Context, Errno, Failure, FileSystem, Mount, Options, Takeover};
 type Init = fn(&Context, &Mount) -> Result<Box<dyn FileSystem>, Failure>;
 type TakeOver = fn(&Context, &Mount, &Takeover) -> Result<Box<dyn FileSystem>, Failure>;
 
-/// Options from ordinary lines of fstab that ask for nothing but what a volume does anyway.
+/// Options from ordinary lines of fstab that any file system may ignore.
 const CUSTOMARY_OPTIONS: [(&str, &str); 17] = [
     // mount(8) passes these to any file system.
     ("silent", ""),

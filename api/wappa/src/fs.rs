@@ -463,6 +463,48 @@ pub trait FileSystem: Send + Sync + 'static {
         Err(Errno::EOPNOTSUPP)
     }
 
+    /// Durably makes the mounted volume fill `bytes` of its device, or all of it for `u64::MAX`, and
+    /// returns its size. It never shrinks. The errors are `EFBIG` for a size that the format cannot
+    /// have, and those of [`BlockDevice::enlarge`](crate::block::BlockDevice::enlarge).
+    #[call(updates, op = 62)]
+    fn enlarge(&self, cx: &Context, bytes: u64) -> Result<u64> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Durably gives the volume another UUID. [`Config::uuid`] stays as it is until the next mount,
+    /// also in this mount's successors.
+    #[call(updates, op = 63)]
+    fn set_uuid(&self, cx: &Context, uuid: [u8; 16]) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// The UUID that was set last, if `set_uuid` is implemented.
+    #[call(internal)]
+    fn newest_uuid(&self, cx: &Context) -> Result<[u8; 16]> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Opens a *view*: a consistent state of the device, with every change so far, which
+    /// [`check`](Self::check) can read while the mount goes on. It need not hold the files' data.
+    /// The caller chooses its number. Returns the volume's size, or `EBUSY` if a view is open.
+    #[call(internal)]
+    fn open_view(&self, cx: &Context, view: u64) -> Result<u64> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Reads the 4096 bytes at `offset` in a view. The file system may give a view up at any time,
+    /// and this then fails with `ESTALE`.
+    #[call(internal)]
+    fn read_view(&self, cx: &Context, view: u64, offset: u64) -> Result<Vec<u8>> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Ends a view, or fails with `ESTALE` if it was given up.
+    #[call(internal)]
+    fn close_view(&self, cx: &Context, view: u64) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
     /// An extended attribute's value, or `ENODATA`.
     #[call(reads, op = 29)]
     fn getxattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {

@@ -1,6 +1,6 @@
 //! What a host does before it passes on one of a file system's own ioctls.
 
-use crate::maintenance::{self, SCRUB, TUNE};
+use crate::maintenance::{self, GET_UUID, MAINTAIN, SCRUB, TUNE};
 use crate::subvolume::requests::{self, CHANGE_SUBVOLUME, QUERY_SUBVOLUMES};
 use crate::{Context, FileSystem, Ino, OpenFlags, Result};
 
@@ -19,7 +19,7 @@ pub trait Descriptor {
 }
 
 /// Calls [`FileSystem::ioctl`], unless the command is a change that the mount does not allow.
-/// The ioctls for tuning, scrubbing and subvolumes go to those calls instead.
+/// The ioctls for maintenance and subvolumes go to those calls instead.
 pub fn ioctl(
     fs: &dyn FileSystem,
     cx: &Context,
@@ -28,8 +28,8 @@ pub fn ioctl(
     command: u32,
     data: &mut [u8],
 ) -> Result<u32> {
-    if matches!(command, TUNE | SCRUB) {
-        return maintenance::serve(fs, cx, descriptor, command, data);
+    if matches!(command, TUNE | SCRUB | MAINTAIN | GET_UUID) {
+        return maintenance::serve(fs, cx, descriptor, ino, command, data);
     }
     if matches!(command, CHANGE_SUBVOLUME | QUERY_SUBVOLUMES) {
         return requests::serve(fs, cx, descriptor, ino, command, data).map(|()| 0);

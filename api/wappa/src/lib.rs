@@ -79,7 +79,9 @@ pub mod worker;
 pub mod host {
     pub use crate::context::Witness;
     pub use crate::ioctl::{Descriptor, ioctl};
-    pub use crate::maintenance::{IOCTL_BYTES, SCRUB, TUNE, pack, unpack};
+    pub use crate::maintenance::{
+        GET_UUID, IOCTL_BYTES, MAINTAIN, Maintenance, SCRUB, TUNE, pack, unpack,
+    };
     pub use crate::name_tree::NameTree;
     #[cfg(not(target_os = "none"))]
     pub use crate::net::refusal::{has_wanted_network, refuse_network};

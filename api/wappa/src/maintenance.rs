@@ -1,4 +1,4 @@
-//! Tuning and scrubbing a mounted volume, and the ioctls that carry those calls on every host.
+//! Tuning, growing, scrubbing and checking a mounted volume, and the ioctls that carry those calls on every host.
 
 use alloc::vec::Vec;
 
@@ -14,6 +14,27 @@ pub const IOCTL_BYTES: usize = 4096;
 pub const TUNE: u32 = read_write_command(0x58);
 /// Takes a position, and gives a [`Scrubbed`].
 pub const SCRUB: u32 = read_write_command(0x59);
+/// Takes a [`Maintenance`]. The hosts let only an administrator give it.
+pub const MAINTAIN: u32 = read_write_command(0x5c);
+/// Gives the 16 bytes of [`FileSystem::newest_uuid`], to anyone.
+pub const GET_UUID: u32 = read_write_command(0x5d);
+
+/// The call of the same name. Each may be repeated if a recovery interrupts it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the calls describe them")]
+pub enum Maintenance {
+    Enlarge {
+        bytes: u64,
+    },
+    SetUuid([u8; 16]),
+    OpenView(u64),
+    /// The answer is no message, but the bytes themselves.
+    ReadView {
+        view: u64,
+        offset: u64,
+    },
+    CloseView(u64),
+}
 
 pub(crate) const fn read_write_command(number: u32) -> u32 {
     3 << 30 | (IOCTL_BYTES as u32) << 16 | 0xb9 << 8 | number
@@ -65,6 +86,7 @@ impl Scrubbed {
 
 impl Message<'_> for Tune {}
 impl Message<'_> for Scrubbed {}
+impl Message<'_> for Maintenance {}
 impl Message<'_> for u128 {}
 
 /// Puts a message into an ioctl's data.
@@ -80,15 +102,20 @@ pub fn unpack<'a, T: Message<'a>>(data: &'a [u8]) -> Result<T> {
     T::decode(rest.get(..u32::from_le_bytes(*len) as usize).ok_or(Errno::EINVAL)?)
 }
 
-/// Serves [`TUNE`] or [`SCRUB`].
+/// Serves the ioctls above.
 #[inline(never)]
 pub(crate) fn serve(
     fs: &dyn FileSystem,
     cx: &Context,
     descriptor: &dyn Descriptor,
+    ino: Ino,
     command: u32,
     data: &mut [u8],
 ) -> Result<u32> {
+    if command == GET_UUID {
+        *data.first_chunk_mut().ok_or(Errno::EINVAL)? = fs.newest_uuid(cx)?;
+        return Ok(0);
+    }
     if ![0, descriptor.mount_owner()].contains(&cx.caller().uid) {
         return Err(Errno::EPERM);
     }
@@ -96,6 +123,37 @@ pub(crate) fn serve(
         descriptor.check_writable()?;
         return fs.tune(cx, &unpack(data)?).map(u32::from);
     }
+    if command == MAINTAIN {
+        // Whoever was given only a part of the volume must not read or change the whole.
+        if ino != Ino::ROOT {
+            return Err(Errno::EXDEV);
+        }
+        return maintain(fs, cx, descriptor, data).map(|()| 0);
+    }
     let scrubbed = fs.scrub(cx, unpack(data)?)?;
     pack(&scrubbed, data).map(|()| 0)
+}
+
+fn maintain(
+    fs: &dyn FileSystem,
+    cx: &Context,
+    descriptor: &dyn Descriptor,
+    data: &mut [u8],
+) -> Result<()> {
+    match unpack(data)? {
+        Maintenance::Enlarge { bytes } => {
+            descriptor.check_writable()?;
+            pack(&fs.enlarge(cx, bytes)?, data)
+        }
+        Maintenance::SetUuid(uuid) => {
+            descriptor.check_writable()?;
+            fs.set_uuid(cx, uuid)
+        }
+        Maintenance::OpenView(view) => pack(&fs.open_view(cx, view)?, data),
+        Maintenance::ReadView { view, offset } => {
+            let bytes = fs.read_view(cx, view, offset)?;
+            (bytes.len() == data.len()).then(|| data.copy_from_slice(&bytes)).ok_or(Errno::EIO)
+        }
+        Maintenance::CloseView(view) => fs.close_view(cx, view),
+    }
 }

@@ -61,7 +61,7 @@ impl NodeEstimate {
 
 impl Engine {
     pub fn check_transaction(&self, transaction: &Transaction) -> Result<()> {
-        let is_valid = |change: SpaceChange| self.layout.holds(change.run());
+        let is_valid = |change: SpaceChange| self.layout().holds(change.run());
         if transaction.is_oversized() {
             Err(Errno::E2BIG)
         } else if transaction.space_changes > 0
@@ -89,8 +89,9 @@ impl Engine {
     /// Tries `attempt` again after a checkpoint, if it lacks space that one would free.
     pub fn reclaiming<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         for _ in 0..MAX_SPACE_RETRIES {
-            let released = self.pending.lock().released;
+            let (released, has_view) = (self.pending.lock().released, self.disk.view.is_open());
             match attempt() {
+                Err(Errno::ENOSPC) if has_view => self.give_up_view(),
                 Err(Errno::ENOSPC) if released > 0 && self.state.needs_writing()? => {
                     self.checkpoint()?
                 }
@@ -170,6 +171,7 @@ impl Engine {
         for (edit, target) in transaction.edits().zip(&targets) {
             let index = leaves.iter().take_while(|(leaf, _)| leaf < target).count();
             let node = Node::of_mut(&mut latched[index]);
+            let items = node.len();
             match edit.value {
                 Some(value) => node.put(edit.key, value),
                 None => {
@@ -178,6 +180,7 @@ impl Engine {
                     }
                 }
             }
+            self.census.note(edit.tree, edit.key, items, node.len());
         }
         Ok(())
     }
@@ -205,6 +208,7 @@ impl Engine {
                 self.enqueue(editor.view(), pending, cx, transaction);
             }
             for edit in transaction.edits() {
+                self.census.note_ahead(editor, &edit);
                 if let Some(value) = edit.value {
                     editor.put(edit.tree, edit.key, value);
                 } else if editor
@@ -337,7 +341,7 @@ impl Engine {
         if cx.is_some() {
             self.state.check_writable()?;
         }
-        if pending.record_bytes_with(transaction) > self.layout.max_payload_bytes() {
+        if pending.record_bytes_with(transaction) > self.layout().max_payload_bytes() {
             return Err(Blocker::CommitDue);
         }
         Ok(())

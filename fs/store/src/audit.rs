@@ -95,7 +95,7 @@ impl Engine {
         visit: &mut dyn FnMut(&mut Audit, Key, &[u8]),
     ) -> Result<()> {
         let (seen, counts, surplus) = Default::default();
-        let mut audit = Audit { report, layout: *self.layout, seen, counts, surplus };
+        let mut audit = Audit { report, layout: self.layout(), seen, counts, surplus };
         let shares = shares.filter(|_| self.can_share());
         if let Some(shares) = shares {
             // The walk reports any damage that ends this early.

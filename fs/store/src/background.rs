@@ -27,7 +27,7 @@ pub(crate) struct Timers {
 impl Engine {
     /// Whether enough records are pending for a commit to start early.
     pub fn commit_is_filling(&self, pending: &Pending) -> bool {
-        pending.record_bytes() >= self.layout.max_payload_bytes() / 2
+        pending.record_bytes() >= self.layout().max_payload_bytes() / 2
     }
 
     /// Makes a change that adds records, and wakes the worker if that is news to it.
@@ -54,15 +54,18 @@ impl Engine {
         let interval = Duration::from_millis(self.commit_interval_ms.load(Relaxed));
         // A failure has been logged, and has made the store read-only.
         let working = self.do_what_is_due(timers, interval).is_ok();
+        let next_discard = self.discard_step();
         let view = self.pages.shared();
         self.count_evictable(&view);
         let mut pending = self.pending.lock();
         pending.worker_notified = working && !self.is_settled(&view, &pending);
         if !pending.worker_notified {
             *timers = Timers::default();
-            return None;
+            return next_discard;
         }
-        Some(interval.saturating_sub(timers.commit.get_or_insert_with(Instant::now).elapsed()))
+        let rest =
+            interval.saturating_sub(timers.commit.get_or_insert_with(Instant::now).elapsed());
+        Some(next_discard.map_or(rest, |it| it.min(rest)))
     }
 
     fn do_what_is_due(&self, timers: &mut Timers, interval: Duration) -> Result<()> {
@@ -84,6 +87,7 @@ impl Engine {
         self.checkpoint_if(|| {
             let due = self.log_is_filling()
                 || self.evaluate(Engine::needs_checkpoint)
+                || commit_is_late && self.has_much_to_discard()
                 || commit_is_late && checkpoint_is_late && !self.evaluate(Engine::is_settled);
             if due {
                 timers.checkpoint = None;

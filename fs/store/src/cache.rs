@@ -155,7 +155,7 @@ impl Engine {
         if absent.child.resident().is_some() {
             return Ok(());
         }
-        let read = read_node(&self.disk, *self.layout, *self.seed, &absent);
+        let read = read_node(&self.disk, self.layout(), *self.seed, &absent);
 
         let mut view = self.pages.exclusive();
         // Meanwhile the node may have been loaded, changed and even had its block reused.

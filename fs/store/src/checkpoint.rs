@@ -102,7 +102,7 @@ impl Engine {
         let mut view = self.pages.exclusive();
         let mut pending = self.pending.lock();
         pending.released -= freed;
-        self.space.lock().finish_checkpoint(&mut view, map_root, &space_changes);
+        self.adopt_map(&mut view, map_root, &space_changes);
         self.live.lock().start = superblock.log;
         self.checkpoints.fetch_add(1, Relaxed);
         Ok(())
@@ -122,6 +122,7 @@ impl Engine {
         header.epoch += 1;
         header.frozen = core::mem::take(&mut header.writable);
         let (root, count) = (header.roots[Tree::Durable as usize], header.frozen.get() as usize);
+        next.change(|next| next.census = self.census.record(sequence));
         let mut nodes = List::default();
         nodes.extend(root.child.unwritten().map(Frozen::new));
         drop(pending);

@@ -9,10 +9,12 @@ use crate::error::{Error, Request, Result};
 use crate::layout::{BLOCK_BYTES, Run};
 use crate::memory::{Buffer, Pool, Staging};
 use crate::numbers::BlockNumber;
+use crate::view::ViewSlot;
 
 pub(crate) struct Disk {
     device: Arc<dyn BlockDevice>,
     pub pool: Pool,
+    pub view: ViewSlot,
     pub blocks_read: AtomicU64,
     pub blocks_written: AtomicU64,
     pub flushes: AtomicU64,
@@ -20,8 +22,15 @@ pub(crate) struct Disk {
 
 impl Disk {
     pub fn new(device: Arc<dyn BlockDevice>) -> Disk {
-        let (pool, blocks_read, blocks_written, flushes) = Default::default();
-        Disk { device, pool, blocks_read, blocks_written, flushes }
+        // A standby's device was measured when it started, and the volume may have grown since. If
+        // this fails, the volume is refused as truncated.
+        let _ = device.enlarge(0);
+        let (pool, view, blocks_read, blocks_written, flushes) = Default::default();
+        Disk { device, pool, view, blocks_read, blocks_written, flushes }
+    }
+
+    pub fn enlarge(&self, bytes: u64) -> wappa::Result<()> {
+        self.device.enlarge(bytes)
     }
 
     pub fn blocks(&self) -> u64 {
@@ -45,6 +54,12 @@ impl Disk {
         self.blocks_written.fetch_add((data.len() / BLOCK_BYTES) as u64, Relaxed);
         let result = self.device.write(block.offset_bytes(), data);
         result.map_err(|errno| Error::device(Request::Write(block), errno))
+    }
+
+    /// Writes a superblock or a block of the space map. An open view keeps what was there.
+    pub fn overwrite(&self, block: BlockNumber, data: &[u8]) -> Result<()> {
+        self.view.preserve(self, block);
+        self.write(block, data)
     }
 
     /// Writes the first blocks of `data` across `runs`, all at once.

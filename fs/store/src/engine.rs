@@ -11,6 +11,7 @@
 //! | `group`             | who leads a commit                | no                           |
 //! | `writer`            | writing the log                   | yes; only committers wait    |
 //! | `superblock`        | taking a checkpoint               | yes; only checkpointers wait |
+//! | the discards' turn  | the blocks being discarded        | yes; only a full volume waits |
 //! | a view of the pages | the shape of the trees            | no                           |
 //! | leaves' latches     | their items; taken by page number | no                           |
 //! | `pending`           | the order of transactions         | no                           |
@@ -18,7 +19,7 @@
 //! | `expected`          | the data that commits list        | no                           |
 //! | `space`, `live`     | free space; the log's live part   | no                           |
 
-use alloc::sync::Arc;
+use alloc::{boxed::Box, sync::Arc};
 use core::hash::{Hash, Hasher};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
@@ -28,12 +29,13 @@ use wappa::{Errno, Instant, Journal, Mount, Result, pages::Pages, sync::Mutex, w
 use crate::Tree;
 use crate::boundaries::Boundaries;
 use crate::cache::{Limits, Reclaim};
+use crate::census::Census;
 use crate::disk::Disk;
 use crate::error::Error;
-use crate::layout::Layout;
+use crate::grow::GrowingLayout;
 use crate::log::{Expected, GroupCommit, Lanes, Live, Pending, Postponed};
 use crate::memory::{self, Staging};
-use crate::space::Space;
+use crate::space::{Discards, Space};
 use crate::superblock::SuperblockBuffer;
 use crate::tree::Trees;
 
@@ -41,7 +43,7 @@ const DEFAULT_COMMIT_INTERVAL_MS: u64 = 5000;
 
 pub(crate) struct Engine {
     pub disk: Disk,
-    pub layout: Guarded<Layout>,
+    pub layout: GrowingLayout,
     /// What the nodes' checksums start from.
     pub seed: Guarded<u32>,
     pub limits: Guarded<Limits>,
@@ -71,6 +73,10 @@ pub(crate) struct Engine {
     pub lists_data: Flag,
     pub space: CacheAligned<GuardedMutex<Space>>,
     pub live: GuardedMutex<Live>,
+    pub discards: Discards,
+    pub census: Box<Census>,
+    /// A copy from the superblock, so that reading it need not wait for a checkpoint.
+    pub newest_uuid: Mutex<[u8; 16]>,
     pub doorbell: Bell,
     pub commit_interval_ms: AtomicU64,
     /// When a handover was last announced.
@@ -89,8 +95,11 @@ impl Engine {
         let mut pending = Pending::default();
         pending.continue_after(superblock.sequence);
         Arc::new(Engine {
+            discards: Discards::new(mount),
+            census: Census::new(superblock.census, superblock.sequence),
+            newest_uuid: Mutex::new(superblock.newest_uuid()),
             disk,
-            layout: Guarded::new(superblock.layout()),
+            layout: GrowingLayout::new(superblock.layout()),
             seed: Guarded::new(superblock.seed()),
             limits: Guarded::new(Limits::for_cache(mount.cache_bytes)),
             state: Default::default(),

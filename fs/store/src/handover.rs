@@ -44,6 +44,7 @@ impl Engine {
     pub fn prepare_handover(&self) -> Result<()> {
         let announce = || *self.handover_announced.lock() = Some(Instant::now());
         announce();
+        self.give_up_view();
         let is_filling = self.commit_is_filling(&self.pending.lock());
         if is_filling || self.has_postponed_commit() {
             self.commit()?
@@ -65,6 +66,7 @@ impl Engine {
         if self.has_postponed_commit() {
             return Err(Failure::new(Errno::EIO, "the device has just failed a write; try again"));
         }
+        self.give_up_view();
         let (saved_space, map_root) = self.space.lock().save();
         let mut pending = self.all_pending(&self.pages.shared()).clone();
         pending.after_data |= self.expected.lock().is_waiting();

@@ -92,7 +92,7 @@ impl Salvage<'_> {
             WalkEvent::Node(step) => nodes.push(step.child.block),
             WalkEvent::Item(key, value) => {
                 (self.run_of)(key, value)
-                    .filter(|&run| self.engine.layout.holds(run))
+                    .filter(|&run| self.engine.layout().holds(run))
                     .map(|run| data.add(run));
             }
             WalkEvent::Damage(step, damage) => {
@@ -158,7 +158,7 @@ impl Salvage<'_> {
                     .unseal(*engine.seed)
                     .is_some_and(|seal| seal.is_from_no_later_than(generation));
                 if is_current
-                    && lost.iter().any(|&bounds| node.verify(0, bounds, *engine.layout).is_ok())
+                    && lost.iter().any(|&bounds| node.verify(0, bounds, engine.layout()).is_ok())
                 {
                     self.adopt(block, node)?;
                     found += 1;
@@ -188,7 +188,7 @@ impl Salvage<'_> {
                 outdated.push(key);
             }
             WalkEvent::Item(key, value) => match (self.run_of)(key, value) {
-                Some(run) if !self.engine.layout.holds(run) || self.used.has_any(run) => {
+                Some(run) if !self.engine.layout().holds(run) || self.used.has_any(run) => {
                     impossible.push(key);
                 }
                 Some(run) if shares.is_some() => owners.add(run, 1),

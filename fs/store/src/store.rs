@@ -24,7 +24,7 @@ use crate::{Audit, Key, Need, Run, Schema, Transaction, Tree, Usage, open, super
 pub struct Store {
     pub(crate) engine: Arc<Engine>,
     pub(crate) shares: Shares,
-    schema: Guarded<Schema>,
+    pub(crate) schema: Guarded<Schema>,
     uuid: Guarded<[u8; 16]>,
     secret: Guarded<[u8; 16]>,
     stale: GuardedMutex<Option<Stale>>,
@@ -51,7 +51,7 @@ impl Store {
     pub fn open(cx: &Context, mount: &Mount, schema: &Schema) -> Result<Store, Failure> {
         let disk = open::disk(mount)?;
         let found = superblock::find(&disk, schema)?;
-        let store =
+        let mut store =
             Store::new(Engine::recover(mount, disk, found.superblock)?, schema, found.stale);
         match mount.journal.as_ref().map(|journal| journal.resume(store.sequence())).transpose()? {
             Some(backlog) if mount.start == Start::Resuming && !mount.read_only => {
@@ -65,6 +65,10 @@ impl Store {
             }
             _ => store.set_read_only(cx, mount.read_only)?,
         }
+        if mount.start == Start::Mounting {
+            store.uuid = Guarded::new(store.engine.adopt_next_uuid()?);
+            store.engine.count_if_small(schema.counted);
+        }
         store.with_worker(mount)
     }
 
@@ -77,7 +81,10 @@ impl Store {
     ) -> Result<Store, Failure> {
         let saved: Saved = takeover.get()?;
         let stale = saved.stale;
-        Store::new(Engine::restore(mount, schema, saved)?, schema, stale).with_worker(mount)
+        let engine = Engine::restore(mount, schema, saved)?;
+        engine.discards.take_over(takeover)?;
+        engine.census.take_over(takeover)?;
+        Store::new(engine, schema, stale).with_worker(mount)
     }
 
     /// Serves [`FileSystem::prepare_handover`](wappa::FileSystem::prepare_handover).
@@ -88,7 +95,9 @@ impl Store {
     /// Serves [`FileSystem::hand_over`](wappa::FileSystem::hand_over). It writes nothing, and takes
     /// the same time however much is stored or unwritten.
     pub fn hand_over(&self, handover: &mut Handover) -> Result<(), Failure> {
-        handover.put(&self.engine.save(*self.stale.lock())?)
+        handover.put(&self.engine.save(*self.stale.lock())?)?;
+        self.engine.census.hand_over(handover)?;
+        self.engine.discards.hand_over(handover)
     }
 
     fn new(engine: Arc<Engine>, schema: &Schema, stale: Option<Stale>) -> Store {
@@ -136,6 +145,7 @@ impl Store {
         let engine = &self.engine;
         if read_only {
             engine.settle()?;
+            engine.discard_all();
             return Ok(engine.state.set_writable(false)?);
         }
         engine.superblock.lock().check_writable(&self.schema)?;
@@ -252,9 +262,20 @@ impl Store {
         self.engine.superblock.lock().schema_version()
     }
 
-    /// Also takes a checkpoint, so that the volume needs no recovery. An unmount ends with this.
+    /// Also takes a checkpoint, so that the volume needs no recovery. Nothing is then discarded
+    /// until [`thaw`](Self::thaw) or the next checkpoint.
     pub fn settle(&self) -> Result<()> {
-        Ok(self.engine.settle()?)
+        self.engine.settle()?;
+        self.engine.pause_discards();
+        Ok(())
+    }
+
+    /// Settles, and finishes the discards and a change of the UUID. An unmount ends with this.
+    pub fn unmount(&self) -> Result<()> {
+        self.engine.give_up_view();
+        self.engine.settle()?;
+        self.engine.discard_all();
+        Ok(self.engine.adopt_next_uuid().map(drop)?)
     }
 
     /// Stops writing for good.
@@ -263,6 +284,7 @@ impl Store {
         // Waits for any commit or checkpoint that is under way.
         drop(self.engine.writer.lock());
         drop(self.engine.superblock.lock());
+        self.engine.pause_discards();
     }
 
     /// Reserves from one to `wanted` blocks for data, and returns how many.
@@ -304,16 +326,16 @@ impl Store {
     /// Whether `run` lies where data can. Ask this of a run that was read from an item.
     #[inline]
     pub fn holds(&self, run: Run) -> bool {
-        self.engine.layout.holds(run)
+        self.engine.layout().holds(run)
     }
 
     /// Discards the free runs of at least `least` blocks in `blocks`, and counts their blocks.
     pub fn trim(&self, blocks: Range<u64>, least: u64) -> Result<u64> {
         self.check_writable()?;
-        if blocks.start >= self.engine.layout.blocks {
+        if blocks.start >= self.engine.layout().blocks {
             return Err(wappa::Errno::EINVAL);
         }
-        self.settle()?;
+        self.engine.settle()?;
         Ok(self.engine.trim(BlockNumber::new(blocks.start)..BlockNumber::new(blocks.end), least)?)
     }
 
@@ -323,7 +345,7 @@ impl Store {
         self.engine.space.lock().usage(pending.released)
     }
 
-    /// The volume's identity.
+    /// The volume's identity as of the start of the mount.
     pub fn uuid(&self) -> [u8; 16] {
         *self.uuid
     }

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::layout::{BLOCK_BYTES, Layout, SUPERBLOCKS};
 use crate::memory::CheckedPage;
 use crate::numbers::{BlockNumber, Generation, TransactionNumber};
-use crate::{log::Mark, space::MapEntry, tree::Child};
+use crate::{Key, census, log::Mark, space::MapEntry, tree::Child};
 
 const MAGIC: [u8; 8] = *b"WAPPA\0ST";
 /// From version 2 on, a commit may list data.
@@ -46,6 +46,9 @@ pub struct Schema {
     /// [share](crate::Transaction::share) blocks. The store counts their owners there. This needs
     /// `store_version` 2.
     pub shares_object: Option<u64>,
+    /// The store [counts](crate::Store::count) the items of this key's kind, in the objects up to
+    /// this key's, which must be below 2<sup>56</sup>.
+    pub counted: Option<Key>,
 }
 
 impl Schema {
@@ -59,6 +62,7 @@ impl Schema {
             read_features,
             store_version: 1,
             shares_object: None,
+            counted: None,
         }
     }
 }
@@ -89,7 +93,10 @@ pub(crate) struct Superblock {
     pub log: Mark,
     /// Random, and never shown.
     pub secret: [u8; 16],
-    unused: [u8; 284],
+    /// The UUID that the volume takes when the present mount is over, or zeros.
+    next_uuid: [u8; 16],
+    pub census: census::Recorded,
+    unused: [u8; 244],
 }
 
 const _: () = assert!(size_of::<Superblock>() == 512);
@@ -142,6 +149,7 @@ impl SuperblockBuffer {
             new.schema_version = schema.version.into();
             (new.blocks, new.log_blocks) =
                 (layout.blocks.into(), U32::new(layout.log_blocks as u32));
+            new.census = census::Recorded::new(schema.counted);
             (new.uuid, new.secret, new.label) = (uuid, secret, label);
         });
         Ok(superblock)
@@ -171,7 +179,7 @@ impl SuperblockBuffer {
     }
 
     pub fn write_copy(&self, disk: &Disk, block: BlockNumber) -> Result<()> {
-        disk.write(block, &*self.0)?;
+        disk.overwrite(block, &*self.0)?;
         disk.flush()
     }
 }
@@ -274,6 +282,17 @@ impl Superblock {
         Ok(())
     }
 
+    /// The UUID that was set last.
+    pub fn newest_uuid(&self) -> [u8; 16] {
+        if self.next_uuid == [0; 16] { self.uuid } else { self.next_uuid }
+    }
+
+    /// Sets the two UUIDs, in a superblock that supersedes this one.
+    pub fn set_uuids(&mut self, present: [u8; 16], next: [u8; 16]) {
+        (self.uuid, self.next_uuid) = (present, if next == present { [0; 16] } else { next });
+        self.generation = self.generation + 1;
+    }
+
     pub fn set_root(&mut self, root: Child) {
         (self.root_block, self.root_checksum) = (root.block, root.checksum);
     }
@@ -283,7 +302,7 @@ impl Superblock {
     }
 
     pub fn describe(&self) -> Fact {
-        let uuid = u128::from_be_bytes(self.uuid);
+        let uuid = u128::from_be_bytes(self.newest_uuid());
         let part = |shift: u32, bits: u32| uuid >> shift & ((1 << bits) - 1);
         let uuid = format!(
             "{:08x}-{:04x}-{:04x}-{:04x}-{:012x}",

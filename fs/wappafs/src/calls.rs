@@ -199,10 +199,35 @@ impl FileSystem for WappaFs {
 
     fn thaw(&self, _: &Context) {
         self.volume.sweeper.resume();
+        self.volume.store.thaw();
     }
 
     fn tune(&self, _: &Context, how: &Tune) -> Result<bool> {
         self.volume.change_superblock(how)
+    }
+
+    fn enlarge(&self, _: &Context, bytes: u64) -> Result<u64> {
+        self.volume.store.enlarge(bytes)
+    }
+
+    fn set_uuid(&self, _: &Context, uuid: [u8; 16]) -> Result<()> {
+        self.volume.store.set_uuid(uuid)
+    }
+
+    fn newest_uuid(&self, _: &Context) -> Result<[u8; 16]> {
+        Ok(self.volume.store.newest_uuid())
+    }
+
+    fn open_view(&self, _: &Context, view: u64) -> Result<u64> {
+        self.volume.store.open_view(view)
+    }
+
+    fn read_view(&self, _: &Context, view: u64, offset: u64) -> Result<Vec<u8>> {
+        self.volume.store.read_view(view, offset)
+    }
+
+    fn close_view(&self, _: &Context, view: u64) -> Result<()> {
+        self.volume.store.close_view(view)
     }
 
     fn shutdown(&self, _: &Context) {

@@ -46,4 +46,4 @@ pub use calls::WappaFs;
 pub static FILE_SYSTEM: wappa::Declaration =
     wappa::Declaration::new::<WappaFs>(format::SCHEMA.name, env!("CARGO_PKG_VERSION"))
         .on_device()
-        .with_options(&["commit", "data", "norecovery"]);
+        .with_options(&["commit", "data", "discard", "norecovery"]);

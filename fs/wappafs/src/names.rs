@@ -13,7 +13,7 @@ use crate::inodes::put_chunks;
 use crate::volume::Volume;
 
 /// What an inode and a name take at most, towards a subvolume's limit.
-const NEW_FILE_BYTES: u64 = 384;
+pub(crate) const NEW_FILE_BYTES: u64 = 384;
 
 impl Inode {
     pub fn entry(&self) -> Entry {

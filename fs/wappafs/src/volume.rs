@@ -18,6 +18,7 @@ use crate::format::{
     BLOCK_BYTES, CHECKSUMS_VERSION, Inode, MAX_FILE_BYTES, NameHasher, SCHEMA, schema,
 };
 use crate::locks::InodeLocks;
+use crate::names::NEW_FILE_BYTES;
 use crate::numbers::Numbers;
 use crate::overwrites::Intents;
 use crate::subvolumes::Subvolumes;
@@ -99,6 +100,7 @@ impl Volume {
     pub(crate) fn mount(cx: &Context, mount: &Mount) -> Result<Volume, Failure> {
         // A bad option is refused before recovery writes anything.
         commit_interval(&mount.options)?;
+        Store::discard_option(&mount.options)?;
         check_norecovery(mount.read_only, &mount.options)?;
         let overwrite = overwrite(&mount.options)?.unwrap_or(Overwrite::InPlace);
         let fs = Volume::open(cx, mount, overwrite)?;
@@ -112,6 +114,10 @@ impl Volume {
         fs.may_have_excess.store(fs.first_orphan(Ino(0)) != Ok(None), Relaxed);
         fs.configure(cx, mount.read_only, &mount.options)?;
         if !mount.background {
+            if !mount.read_only && fs.store.count().is_none() {
+                // Only `statfs` needs the count, so damage must not fail the mount.
+                let _ = fs.store.count_again();
+            }
             fs.sweep_intents(cx, Sweep::Idle)?;
             fs.erase_soon(cx);
         }
@@ -175,6 +181,7 @@ impl Volume {
     ) -> Result<(), Failure> {
         let interval = commit_interval(options)?;
         check_norecovery(read_only, options)?;
+        let discards = Store::discard_option(options)?;
         if overwrite(options)?.is_some_and(|asked| asked != *self.overwrite) {
             return Err(Failure::new(
                 Errno::EINVAL,
@@ -187,6 +194,9 @@ impl Volume {
         self.store.set_read_only(cx, read_only)?;
         if !read_only {
             self.sweeper.resume();
+        }
+        if let Some(discards) = discards {
+            self.store.set_discards(discards);
         }
         if let Some(interval) = interval {
             self.store.set_commit_interval(interval);
@@ -201,7 +211,8 @@ impl Volume {
         if self.store.check_writable().is_ok() {
             self.sweep_orphans(cx, true);
         }
-        self.settle(cx)
+        self.quiesce(cx);
+        self.store.unmount()
     }
 
     /// Leaves the volume so that it needs no recovery, and changes only if the host asks.
@@ -248,6 +259,12 @@ impl Volume {
         let available = usage.available.saturating_sub(usage.available / 32 + SPLIT_BLOCKS);
         (stat.blocks, stat.blocks_free, stat.blocks_available) =
             (usage.total, usage.free, available);
+        if let Some(files) = self.store.count() {
+            // Inodes take space like everything else. Programs of 32 bits cannot take a larger total.
+            let room = available * BLOCK_BYTES / NEW_FILE_BYTES;
+            stat.files_free = room.min(u64::from(u32::MAX).checked_sub(files).unwrap_or(room));
+            stat.files = files + stat.files_free;
+        }
         stat
     }
 

@@ -88,6 +88,8 @@ fn ops() -> Vec<Op<'static>> {
         Op::CopySubvolume { source: ino, dir, name, how: wappa::CopyOptions::default() },
         Op::DeleteSubvolume { dir, name, root: ino },
         Op::LimitSubvolume { root: dir, bytes: 9 },
+        Op::Enlarge { bytes: 10 },
+        Op::SetUuid { uuid: [11; 16] },
     ]
 }
 

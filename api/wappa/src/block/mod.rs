@@ -71,9 +71,21 @@ pub trait BlockDevice: Send + Sync {
         Ok(())
     }
 
-    /// Says that the contents of `span` no longer matter, or fails with `EOPNOTSUPP`.
+    /// Says that the contents of `span` no longer matter. It fails with `EOPNOTSUPP` if the device
+    /// cannot do that, and with `EBUSY` if only this span cannot be discarded now.
     fn discard(&self, _span: Span) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Whether unused blocks cost space elsewhere until they are discarded, as in a sparse image.
+    fn is_sparse(&self) -> bool {
+        false
+    }
+
+    /// Makes the [`geometry`](Self::geometry) cover `bytes`, or fails with `ENOSPC`. The host
+    /// measures the device again, and may lengthen an image file. The next flush makes that durable.
+    fn enlarge(&self, bytes: u64) -> Result<()> {
+        if bytes <= self.geometry().bytes { Ok(()) } else { Err(Errno::ENOSPC) }
     }
 }
 

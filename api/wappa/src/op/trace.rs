@@ -304,4 +304,12 @@ impl BlockDevice for Watched {
     fn discard(&self, span: Span) -> Result<()> {
         self.device.discard(span)
     }
+
+    fn is_sparse(&self) -> bool {
+        self.device.is_sparse()
+    }
+
+    fn enlarge(&self, bytes: u64) -> Result<()> {
+        self.device.enlarge(bytes)
+    }
 }

@@ -47,7 +47,7 @@ impl Engine {
             let mut pending = self.all_pending(&view);
             self.lanes.is_contended.store(false, Relaxed);
             let expected = &mut self.expected.lock();
-            CommitBuffer::fill(&mut staging, &view, &mut pending, expected, *self.layout)
+            CommitBuffer::fill(&mut staging, &view, &mut pending, expected, self.layout())
         };
         self.write_commit(commit, on_refusal)?;
         Ok(Some(number))
@@ -62,13 +62,13 @@ impl Engine {
         }
         let live = *self.live.lock();
         let placement = commit.seal(live.end);
-        if live.blocks() + commit.blocks() as u64 > self.layout.log_blocks {
+        if live.blocks() + commit.blocks() as u64 > self.layout().log_blocks {
             self.checkpoint().map_err(fail)?;
         }
         if commit.after_data {
             self.disk.flush().map_err(fail)?;
         }
-        match commit.write(&self.disk, *self.layout, &placement) {
+        match commit.write(&self.disk, self.layout(), &placement) {
             Err(error) if on_refusal == OnRefusal::Postpone => {
                 self.postponed.lock().change(|it| *it = Some(commit.postpone()));
                 return Err(error);
@@ -87,6 +87,6 @@ impl Engine {
 
     pub fn log_is_filling(&self) -> bool {
         let most = self.journal.as_ref().map_or(u64::MAX, |it| it.log_bytes() / BLOCK_BYTES as u64);
-        self.live.lock().blocks() >= most.min(self.layout.log_blocks / 2)
+        self.live.lock().blocks() >= most.min(self.layout().log_blocks / 2)
     }
 }

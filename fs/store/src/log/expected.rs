@@ -138,7 +138,7 @@ impl Engine {
     pub(super) fn has_arrived(&self, list: &[Listed]) -> bool {
         list.iter().all(|listed| {
             let checksum = Checksum { crc: listed.crc.get(), len: listed.len.get().into() };
-            listed.block.get() >= self.layout.blocks
+            listed.block.get() >= self.layout().blocks
                 || self.disk.read_block(listed.block).map_or(true, |it| checksum.matches(&it))
         })
     }

@@ -111,7 +111,7 @@ impl Engine {
             return true;
         }
         let mut pending = self.pending.lock();
-        if !pending.can_promise(CREDIT_BYTES, self.layout.max_payload_bytes()) {
+        if !pending.can_promise(CREDIT_BYTES, self.layout().max_payload_bytes()) {
             return false;
         }
         if pending.promised_bytes == 0 {

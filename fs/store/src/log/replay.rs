@@ -56,10 +56,10 @@ impl Engine {
         what: Replay,
         visit: &mut dyn FnMut(&Commit) -> Result<()>,
     ) -> Result<()> {
-        let buffer = &mut Buffer::zeroed(self.layout.max_commit_blocks())?;
+        let buffer = &mut Buffer::zeroed(self.layout().max_commit_blocks())?;
         loop {
             let live = *self.live.lock();
-            let block = LOG_START + live.end.position.get() % self.layout.log_blocks;
+            let block = LOG_START + live.end.position.get() % self.layout().log_blocks;
             let Some((len, end)) = self.read_commit(live.end, buffer)? else {
                 let is_gap = what != Replay::Resumed && self.has_successor(live.end, buffer)?;
                 return if is_gap {
@@ -68,7 +68,7 @@ impl Engine {
                     Ok(())
                 };
             };
-            if end.position - live.start.position > self.layout.log_blocks {
+            if end.position - live.start.position > self.layout().log_blocks {
                 return Err(Error::damage(block, "the log runs into its own start"));
             }
             let (list, payload) = split_payload(&buffer[HEADER_BYTES..len])
@@ -85,7 +85,7 @@ impl Engine {
     }
 
     fn read_ring(&self, position: u64, buffer: &mut [u8]) -> Result<()> {
-        let mut ranges = self.layout.log_ranges(position, buffer.len() / BLOCK_BYTES);
+        let mut ranges = self.layout().log_ranges(position, buffer.len() / BLOCK_BYTES);
         ranges.try_for_each(|(block, bytes)| self.disk.read(block, &mut buffer[bytes]))
     }
 
@@ -95,7 +95,7 @@ impl Engine {
         let header = header(buffer);
         let payload_bytes = header.payload_bytes.get() as usize;
         if (header.nonce, header.position) != (mark.nonce, mark.position)
-            || payload_bytes > self.layout.max_payload_bytes()
+            || payload_bytes > self.layout().max_payload_bytes()
         {
             return Ok(None);
         }
@@ -109,7 +109,7 @@ impl Engine {
     /// Whether a commit has begun at `mark`, though it may be torn.
     fn has_begun(&self, mark: Mark) -> Result<bool> {
         let block =
-            self.disk.read_block(LOG_START + mark.position.get() % self.layout.log_blocks)?;
+            self.disk.read_block(LOG_START + mark.position.get() % self.layout().log_blocks)?;
         let Header { nonce, position, .. } = header(&block);
         self.disk.pool.put_back(block);
         Ok((nonce, position) == (mark.nonce, mark.position))

@@ -24,7 +24,7 @@ impl Engine {
         // A checkpoint may come at any moment, and must not take blocks that hold data already.
         for change in records.iter().flat_map(|record| SpaceChange::all_in(record)) {
             match change {
-                SpaceChange::Claim(run) if self.layout.holds(run) => self.place_exactly(run)?,
+                SpaceChange::Claim(run) if self.layout().holds(run) => self.place_exactly(run)?,
                 SpaceChange::Claim(_) => return Err(Errno::EUCLEAN.into()),
                 SpaceChange::Release(_) => {}
             }

@@ -159,7 +159,7 @@ impl Store {
         let step = |object: SharesObject| {
             let mut unshared = self.shares.unshared.write();
             let first = self.scan(Tree::Durable, object.deferred(), |key, value| {
-                Break((key, Item::decode(*self.engine.layout, key, value)))
+                Break((key, Item::decode(self.engine.layout(), key, value)))
             })?;
             let Some((key, item)) = first else { return Ok(false) };
             let Some(Item::Deferred(run)) = item else { return Err(malformed(key)) };
@@ -246,7 +246,7 @@ impl Store {
             self.scan(
                 Tree::Durable,
                 object.counts_from(run.start),
-                |key, value| match Item::decode(*self.engine.layout, key, value) {
+                |key, value| match Item::decode(self.engine.layout(), key, value) {
                     Some(Item::Count(count)) if count.run.start >= run.end() => {
                         Break(Ok(run.end()))
                     }
@@ -284,7 +284,7 @@ impl Store {
     fn first_count(&self, block: u64) -> Result<Option<Count>> {
         let Some(object) = self.shares.object() else { return Ok(None) };
         let first = self.scan(Tree::Durable, object.counts_from(block), |key, value| {
-            match Item::decode(*self.engine.layout, key, value) {
+            match Item::decode(self.engine.layout(), key, value) {
                 Some(Item::Count(count)) => Break(Ok(count)),
                 _ => Break(Err(key)),
             }

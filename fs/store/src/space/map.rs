@@ -205,7 +205,7 @@ impl Map<'_> {
 
     fn write(self, part: Part, old: MapEntry, contents: &CheckedPage) -> Result<MapEntry> {
         let copy = if part.block(old.copy()) == part.block(1) { 2 } else { 1 };
-        self.disk.write(part.block(copy), &contents[..])?;
+        self.disk.overwrite(part.block(copy), &contents[..])?;
         let copy_and_used = U32::new(copy << COPY_SHIFT | part.used(contents) as u32);
         Ok(MapEntry { checksum: crc32c(0, &contents[..]).into(), copy_and_used })
     }

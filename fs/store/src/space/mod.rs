@@ -11,20 +11,28 @@
 //! Claims and releases are merely noted, and reach the [map](map) at the next checkpoint. Placing
 //! searches *open* groups, whose bitmaps in memory also have the placed and newly claimed blocks.
 //! A group stays open while it has any.
+//!
+//! While a [view](crate::view) is open, the blocks that checkpoints free are *withheld*: they are
+//! free in the map, but taken in the open groups.
 
 pub(crate) mod bitmap;
+mod discard;
 pub(crate) mod map;
 mod place;
 
+pub(crate) use discard::Discards;
 pub(crate) use map::MapEntry;
 pub(crate) use place::Stream;
 
 use alloc::vec::Vec;
+use core::hash::{Hash, Hasher};
+use core::mem;
 
 use serde::{Deserialize, Serialize};
 use wappa::pages::{Exclusive, PageId, View};
 use wappa::{Errno, Result};
 
+use crate::engine::Engine;
 use crate::layout::{Layout, Run};
 use crate::memory::{CheckedPage, List};
 use crate::transaction::SpaceChange;
@@ -39,6 +47,8 @@ const UPKEEP_BLOCKS: u64 = 320;
 /// Freeing a run of this length moves the data cursor back to it, which keeps a volume's data near
 /// its start.
 const REWIND_BLOCKS: u32 = 256;
+/// A view ends when it would withhold more runs than this, which bounds the memory that it takes.
+const MAX_WITHHELD_RUNS: usize = 1 << 20;
 
 /// Why a transaction needs space. The last blocks of a volume are held back for the later ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +88,19 @@ struct Group {
     not_in_map: u64,
 }
 
+#[derive(Default)]
+struct Withheld {
+    runs: List<Run>,
+    blocks: u64,
+}
+
+/// The list guards its items itself.
+impl Hash for Withheld {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.blocks.hash(hasher);
+    }
+}
+
 #[derive(Hash)]
 pub(crate) struct Space {
     layout: Layout,
@@ -92,6 +115,7 @@ pub(crate) struct Space {
     cursors: [place::Cursor; 2],
     free: u64,
     reserved: u64,
+    withheld: Withheld,
 }
 
 /// The part of a [`Space`] that is not in the map, for a handover.
@@ -107,8 +131,19 @@ impl Space {
     pub fn new(layout: Layout, root: CheckedPage, basis: map::Basis) -> Space {
         let used: u64 = map::entries(&root).iter().map(|entry| entry.used()).sum();
         let free = layout.capacity(0..u64::MAX) - used;
-        let (open, cursors) = Default::default();
-        Space { layout, root, basis, version: 0, open, cursors, free, reserved: 0 }
+        let (open, cursors, withheld) = Default::default();
+        Space { layout, root, basis, version: 0, open, cursors, free, reserved: 0, withheld }
+    }
+
+    /// Frees the blocks that a larger layout adds.
+    pub fn enlarge(&mut self, view: &View, layout: Layout) {
+        let old = mem::replace(&mut self.layout, layout);
+        self.free += layout.capacity(0..u64::MAX) - old.capacity(0..u64::MAX);
+        let last = old.groups() - 1;
+        let [[.., old_end], [.., end]] = [old, layout].map(|it| it.fixed(last));
+        if let Some(group) = self.group(last) {
+            bitmap::set(&mut view.write(group.bitmap), old_end.start..end.start, false);
+        }
     }
 
     /// Returns the state for a handover, and the root table.
@@ -126,10 +161,12 @@ impl Space {
         } = saved_space;
     }
 
-    /// `released` blocks count as free, since a checkpoint is forced when they are needed.
+    /// `released` blocks count as free, since a checkpoint is forced when they are needed. So do
+    /// the withheld ones, for which the view is closed.
     pub fn usage(&self, released: u64) -> Usage {
         let total = self.layout.capacity(0..u64::MAX);
-        let free = (self.free + released).saturating_sub(self.reserved).min(total);
+        let unused = self.free + released + self.withheld.blocks;
+        let free = unused.saturating_sub(self.reserved).min(total);
         Usage { total, free, available: free.saturating_sub(self.held_back(Need::Growth)) }
     }
 
@@ -153,40 +190,28 @@ impl Space {
 
     /// Turns placed blocks back into reserved ones.
     pub fn unplace(&mut self, view: &View, run: Run) {
-        let Some(group) = self.group(run.group()) else { panic!("{run:?} was never placed") };
-        let changed = bitmap::set(&mut view.write(group.bitmap), run.bits(), false);
-        assert!(changed, "{run:?} was never placed");
-        group.not_in_map -= u64::from(run.len);
+        self.put_back(view, run);
         self.free += u64::from(run.len);
         self.reserved += u64::from(run.len);
     }
 
-    /// Takes over the map of a checkpoint that is now durable, and frees what it released.
-    pub fn finish_checkpoint(
-        &mut self,
-        view: &mut Exclusive,
-        root: CheckedPage,
-        space_changes: &List<SpaceChange>,
-    ) {
-        (self.root, self.basis) = (root, map::Basis::OldMap);
-        self.version += 1;
-        for change in space_changes.iter() {
-            match (change, self.group(change.run().group())) {
-                (SpaceChange::Claim(run), Some(group)) => group.not_in_map -= u64::from(run.len),
-                (SpaceChange::Claim(run), None) => panic!("{run:?} was never placed"),
-                (SpaceChange::Release(run), group) => {
-                    if let Some(group) = group {
-                        bitmap::set(view.page_mut(group.bitmap), run.bits(), false);
-                    }
-                    self.free += u64::from(run.len);
-                    self.cursors[Stream::Nodes as usize].rewind(run.first());
-                    if run.len >= REWIND_BLOCKS {
-                        self.cursors[Stream::Data as usize].rewind(run.first());
-                    }
-                }
-            }
+    /// Clears placed blocks in their group, and changes no count of the volume's.
+    fn put_back(&mut self, view: &View, run: Run) {
+        let Some(group) = self.group(run.group()) else { panic!("{run:?} was never placed") };
+        let changed = bitmap::set(&mut view.write(group.bitmap), run.bits(), false);
+        assert!(changed, "{run:?} was never placed");
+        group.not_in_map -= u64::from(run.len);
+    }
+
+    fn free_run(&mut self, view: &mut Exclusive, run: Run) {
+        if let Some(group) = self.group(run.group()) {
+            bitmap::set(view.page_mut(group.bitmap), run.bits(), false);
         }
-        self.close_idle(view);
+        self.free += u64::from(run.len);
+        self.cursors[Stream::Nodes as usize].rewind(run.first());
+        if run.len >= REWIND_BLOCKS {
+            self.cursors[Stream::Data as usize].rewind(run.first());
+        }
     }
 
     fn held_back(&self, need: Need) -> u64 {
@@ -216,5 +241,47 @@ impl Space {
             }
             keep
         });
+    }
+}
+
+impl Engine {
+    /// Takes over the map of a checkpoint that is now durable, and frees what it released.
+    pub fn adopt_map(
+        &self,
+        view: &mut Exclusive,
+        root: CheckedPage,
+        space_changes: &List<SpaceChange>,
+    ) {
+        let space = &mut *self.space.lock();
+        (space.root, space.basis) = (root, map::Basis::OldMap);
+        space.version += 1;
+        let has_room = space.withheld.runs.len() + space_changes.len() <= MAX_WITHHELD_RUNS;
+        let withholds = self.disk.view.outlives_checkpoint(has_room);
+        if !withholds {
+            self.free_withheld(view, space);
+        }
+        for change in space_changes.iter() {
+            match (change, space.group(change.run().group())) {
+                (SpaceChange::Claim(run), Some(group)) => group.not_in_map -= u64::from(run.len),
+                (SpaceChange::Claim(run), None) => panic!("{run:?} was never placed"),
+                (SpaceChange::Release(run), _) if withholds => {
+                    space.withheld.runs.push(run);
+                    space.withheld.blocks += u64::from(run.len);
+                }
+                (SpaceChange::Release(run), _) => {
+                    space.free_run(view, run);
+                    self.discard_later(run);
+                }
+            }
+        }
+        space.close_idle(view);
+        self.resume_discards();
+    }
+
+    pub fn free_withheld(&self, view: &mut Exclusive, space: &mut Space) {
+        for run in mem::take(&mut space.withheld).runs.iter() {
+            space.free_run(view, run);
+            self.discard_later(run);
+        }
     }
 }

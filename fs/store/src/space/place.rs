@@ -10,7 +10,7 @@ use wappa::pages::{Kind, Page, View};
 use wappa::{Errno, log};
 
 use super::map::{self, Map, Part};
-use super::{Group, Need, Space, bitmap};
+use super::{Group, Space, bitmap};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::layout::{GROUP_BLOCKS, Run, TABLE_ENTRIES};
@@ -69,8 +69,12 @@ impl Engine {
     pub fn place(&self, stream: Stream, wanted: u64, mut goal: Option<BlockNumber>) -> Result<Run> {
         let most = wanted.clamp(1, GROUP_BLOCKS) as usize;
         let mut own_cursor = None;
-        let mut laps = 0;
+        let (mut laps, mut no_discards) = (0, None);
         while laps < MAX_LAPS {
+            // The only free blocks may be those that are being discarded.
+            if laps > 1 && no_discards.is_none() {
+                no_discards = Some(self.discards.turn.lock());
+            }
             let view = self.pages.shared();
             let mut space = self.space.lock();
             if let Some(goal) = goal.take() {
@@ -108,7 +112,7 @@ impl Engine {
                     }
                 }
             }
-            if index >= self.layout.groups() {
+            if index >= self.layout().groups() {
                 (index, laps) = (0, laps + 1);
             }
             cursor.block = BlockNumber::in_group(index, 0);
@@ -120,7 +124,7 @@ impl Engine {
     /// Opens the group in which a new mount places first.
     pub fn open_first_group(&self) -> Result<()> {
         let mut index = 0;
-        while index < self.layout.groups() {
+        while index < self.layout().groups() {
             match self.open_group(index, true)? {
                 found if found == index => break,
                 found => index = found,
@@ -132,39 +136,10 @@ impl Engine {
     /// Takes exactly `run`, which a transaction in the log claims.
     pub fn place_exactly(&self, run: Run) -> Result<()> {
         let is_free = |page: &Page| bitmap::find(page, run.bits(), true) == run.bits().end;
-        match self.take_from(run.group(), |_, page| is_free(page).then(|| run.bits()))? {
+        match self.take_from(run.group(), |page| is_free(page).then(|| run.bits()), |_, _| ())? {
             Some(_) => Ok(()),
             None => Err(Error::damage(run.first(), "the log allocates it while it is in use")),
         }
-    }
-
-    /// Discards the free runs of at least `least` blocks in `blocks`, and counts their blocks. Each
-    /// is placed meanwhile, so that nobody writes to it.
-    pub fn trim(&self, blocks: Range<BlockNumber>, least: u64) -> Result<u64> {
-        let (mut next, end) = (blocks.start, blocks.end.min(BlockNumber::new(self.layout.blocks)));
-        let (least, mut trimmed) = (least.clamp(1, GROUP_BLOCKS) as usize, 0);
-        while next < end {
-            self.state.check_writable()?;
-            let (index, bit) = (next.group(), next.bit());
-            let limit = if end.group() == index { end.bit() } else { bitmap::BITS };
-            let choose = |spare: u64, page: &Page| {
-                // Half stays for the writes that come meanwhile.
-                let most = (spare / 2).min(GROUP_BLOCKS) as usize;
-                let bits =
-                    (most >= least).then(|| bitmap::find_clear(page, bit, least, most))??;
-                Some(bits.start..bits.end.min(limit)).filter(|bits| bits.len() >= least)
-            };
-            let Some(run) = self.take_from(index, choose)? else {
-                next = BlockNumber::in_group(index + 1, 0);
-                continue;
-            };
-            let discarded = self.disk.discard(run);
-            self.unplace(run);
-            self.space.lock().unreserve(run.len.into());
-            discarded?;
-            (next, trimmed) = (BlockNumber::new(run.end()), trimmed + u64::from(run.len));
-        }
-        Ok(trimmed)
     }
 
     pub fn unplace(&self, run: Run) {
@@ -172,20 +147,19 @@ impl Engine {
         self.space.lock().unplace(&view, run);
     }
 
-    /// Takes unreserved blocks from a group. `choose` is also told how many the volume can spare.
-    fn take_from(
+    /// Opens a group, and takes the bits that `choose` picks. `taken` runs under the same lock.
+    pub(super) fn take_from(
         &self,
         index: u64,
-        choose: impl Fn(u64, &Page) -> Option<Range<usize>>,
+        choose: impl Fn(&Page) -> Option<Range<usize>>,
+        taken: impl FnOnce(&mut Space, Run),
     ) -> Result<Option<Run>> {
         loop {
             {
                 let view = self.pages.shared();
                 let mut space = self.space.lock();
-                let spare =
-                    space.free.saturating_sub(space.reserved + space.held_back(Need::Upkeep));
-                if let Some(taken) = space.take(&view, index, |page| choose(spare, page)) {
-                    return Ok(taken);
+                if let Some(found) = space.take(&view, index, &choose) {
+                    return Ok(found.inspect(|&run| taken(&mut space, run)));
                 }
             }
             self.open_group(index, false)?;
@@ -201,13 +175,13 @@ impl Engine {
             let space = self.space.lock();
             (map::entries(&space.root)[table_index as usize], space.version)
         };
-        if unless_full && entry.used() == self.layout.capacity(in_table.clone()) {
+        if unless_full && entry.used() == self.layout().capacity(in_table.clone()) {
             return Ok(in_table.end);
         }
         let read = self.map().read(Part::Table(table_index), entry).and_then(|table| {
             let entry = |group: u64| map::entries(table.page())[(group % TABLE_ENTRIES) as usize];
             let has_room =
-                |&group: &u64| entry(group).used() < self.layout.capacity(group..group + 1);
+                |&group: &u64| entry(group).used() < self.layout().capacity(group..group + 1);
             if unless_full && !has_room(&index) {
                 return Ok(Err((index..in_table.end).find(has_room).unwrap_or(in_table.end)));
             }
@@ -228,7 +202,8 @@ impl Engine {
         self.reserve_page(&mut view)?;
         let page = view.alloc(Kind::Latched);
         view.page_mut(page).copy_from_slice(&contents);
-        for bits in self.layout.fixed(index) {
+        let withheld = space.withheld.runs.iter().filter(|run| run.group() == index);
+        for bits in space.layout.fixed(index).into_iter().chain(withheld.map(Run::bits)) {
             bitmap::set(view.page_mut(page), bits, true);
         }
         let position = space.open.partition_point(|group| group.index < index);
@@ -237,6 +212,6 @@ impl Engine {
     }
 
     pub fn map(&self) -> Map<'_> {
-        Map { disk: &self.disk, layout: *self.layout }
+        Map { disk: &self.disk, layout: self.layout() }
     }
 }

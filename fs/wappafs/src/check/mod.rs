@@ -130,6 +130,7 @@ fn repair(cx: &Context, mount: &Mount, how: &Check, report: &mut Report) -> Resu
             report.mended(format_args!("{damage}; they now read as they are on the disk"));
         }
     }
+    fs.store.count_again()?;
     Ok(fs.store.settle()?)
 }
 

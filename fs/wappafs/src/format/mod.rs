@@ -33,6 +33,7 @@ pub(crate) const fn schema(version: u32) -> Schema {
     let mut schema = Schema::new("wappafs", version);
     schema.store_version = version;
     schema.shares_object = Some(3 * (MAX_INO + 1));
+    schema.counted = Some(Key::new(MAX_INO, kind::INODE, 0));
     schema
 }
 
