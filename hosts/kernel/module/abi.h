@@ -148,7 +148,12 @@ enum { WAPPA_FALLOC_KEEP_SIZE = 1, WAPPA_FALLOC_PUNCH = 2, WAPPA_FALLOC_ZERO = 4
 enum { WAPPA_HOLE, WAPPA_DELAYED, WAPPA_UNWRITTEN, WAPPA_DATA, WAPPA_INLINE };
 enum { WAPPA_EXTENT_FRESH = 1, WAPPA_EXTENT_CHECKSUMS = 2, WAPPA_EXTENT_SHARED = 4 };
 enum { WAPPA_MAX_INLINE_BYTES = 960 };
-enum { WAPPA_IO_READ, WAPPA_IO_WRITE, WAPPA_IO_WRITE_THROUGH };
+enum { WAPPA_IO_READ, WAPPA_IO_WRITE, WAPPA_IO_WRITE_THROUGH, WAPPA_IO_DESCRIBE };
+
+/* DESCRIBE puts this in a transfer's data. The count is zero, so an older wappa.ko does nothing. */
+struct wappa_device_state {
+	u64 bytes, is_sparse;
+};
 enum { WAPPA_LOG_ERROR, WAPPA_LOG_WARNING, WAPPA_LOG_INFO };
 
 #define WAPPA_FOREVER 0xffffffffffffffffULL

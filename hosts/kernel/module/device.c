@@ -7,6 +7,7 @@
  */
 
 #include <linux/blkdev.h>
+#include <linux/major.h>
 #include <linux/module.h>
 #include <linux/sched/task_stack.h>
 #include <linux/vmalloc.h>
@@ -128,9 +129,9 @@ static int note_write(struct wappa_mount *mount, int err)
 	return err ? -EIO : 0;
 }
 
-int wappa_device_transfer(u32 direction, const struct wappa_transfer *transfers, size_t count)
+static int transfer_all(struct wappa_mount *mount, u32 direction,
+			const struct wappa_transfer *transfers, size_t count)
 {
-	struct wappa_mount *mount = wappa_current_frame()->mount;
 	struct batch batch = { .bdev = mount->sb->s_bdev, .pending = ATOMIC_INIT(1) };
 	bool reads = direction == WAPPA_IO_READ;
 	int err = reads ? 0 : prepare_to_write(mount);
@@ -165,6 +166,24 @@ int wappa_device_transfer(u32 direction, const struct wappa_transfer *transfers,
 	err = reads ? err : note_write(mount, err);
 	wappa_fault_point();
 	return err;
+}
+
+/* Nothing tells whether a loop device's file has holes, so `wappa mount` gives nodiscard if not. */
+static int describe(struct wappa_mount *mount, struct wappa_device_state *state)
+{
+	struct block_device *bdev = mount->sb->s_bdev;
+
+	state->bytes = wappa_device_bytes(mount);
+	state->is_sparse = MAJOR(bdev->bd_dev) == LOOP_MAJOR && bdev_max_discard_sectors(bdev);
+	return 0;
+}
+
+int wappa_device_transfer(u32 direction, const struct wappa_transfer *transfers, size_t count)
+{
+	struct wappa_mount *mount = wappa_current_frame()->mount;
+
+	return direction == WAPPA_IO_DESCRIBE ? describe(mount, transfers->data) :
+						transfer_all(mount, direction, transfers, count);
 }
 EXPORT_SYMBOL_GPL(wappa_device_transfer);
 

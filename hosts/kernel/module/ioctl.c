@@ -11,6 +11,9 @@
 #define IOC_SHUTDOWN _IOR('X', 125, __u32)
 enum { SHUTDOWN_AFTER_SYNC, SHUTDOWN_AFTER_COMMIT, SHUTDOWN_AT_ONCE };
 
+/* It can read any block of the volume, and lengthen it. See maintenance.rs in the crate wappa. */
+#define IOC_MAINTAIN _IOWR(0xb9, 0x5c, char[4096])
+
 static int shut_down(struct super_block *sb, u32 __user *arg)
 {
 	int err = 0;
@@ -146,6 +149,8 @@ long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 	case WAPPA_IOC_SCRUB:
 	case WAPPA_IOC_CHANGE_SUBVOLUME:
 		return maintain(file, command, (void __user *)arg);
+	case IOC_MAINTAIN:
+		return capable(CAP_SYS_ADMIN) ? forward(file, command, (void __user *)arg) : -EPERM;
 	case FITRIM:
 		return trim(inode->i_sb, (struct fstrim_range __user *)arg);
 	case FS_IOC_GETVERSION:

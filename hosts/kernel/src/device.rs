@@ -26,6 +26,15 @@ fn outgoing(offset: u64, data: &[u8]) -> Transfer {
 }
 
 impl Device {
+    /// An older `wappa.ko` leaves this as it was at the start of the mount.
+    fn state(&self) -> abi::DeviceState {
+        let mut state = abi::DeviceState { bytes: self.0.bytes, is_sparse: 0 };
+        let result = Transfer { offset: 0, data: (&raw mut state).cast(), len: 0 };
+        // SAFETY: by the invariant. The host writes one `DeviceState`, or nothing.
+        unsafe { wappa_device_transfer(abi::IO_DESCRIBE, &result, 0) };
+        state
+    }
+
     /// Each transfer must come from a slice that outlives this call, a mutable one for a read.
     unsafe fn transfer(&self, direction: u32, transfers: &[Transfer]) -> Result<()> {
         // SAFETY: by the invariant and the caller's promise; the I/O has ended when this returns.
@@ -35,7 +44,11 @@ impl Device {
 
 impl BlockDevice for Device {
     fn geometry(&self) -> Geometry {
-        self.0
+        Geometry::new(self.state().bytes, self.0.sector_bytes)
+    }
+
+    fn is_sparse(&self) -> bool {
+        self.state().is_sparse != 0
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {

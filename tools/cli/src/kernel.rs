@@ -16,7 +16,7 @@ use rustix::mount::{
 };
 use wappa::Declaration;
 use wappa_lab::packaged_module;
-use wappa_os::loop_device::LoopDevice;
+use wappa_os::loop_device::{LOOP_SECTOR_BYTES, LoopDevice};
 use wappa_os::trace_file::NewTrace;
 use wappa_os::{Image, Use, installed, mount_table};
 use wappa_server::{MountArgs, MountOptions, mount_point, source};
@@ -31,7 +31,6 @@ pub const HOST: &str = "wappa";
 const MOUNTS_DIR: &str = "/sys/fs/wappa";
 const READ_ONLY_TYPES: &str = "/sys/module/wappa/parameters/read_only_types";
 const UNTRUSTED_TYPES: &str = "/sys/module/wappa/parameters/untrusted_types";
-const LOOP_SECTOR_BYTES: u64 = 512;
 
 const SUPERBLOCK_FLAGS: [(MountFlags, &str); 4] = [
     (MountFlags::RDONLY, "ro"),
@@ -97,6 +96,10 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
     let mut image = needs_device.then(|| Image::open(&args.image, usage)).transpose()?;
     let file = image.as_ref().filter(|image| !image.is_device());
     let looped = file.map(|image| LoopDevice::attach(image.file())).transpose()?;
+    // The host takes every loop device for a sparse image. A later `discard` overrides this.
+    let is_loop =
+        |it: &Image| looped.is_some() || it.path().to_string_lossy().starts_with("/dev/loop");
+    let keeps_space = image.as_ref().is_some_and(|it| is_loop(it) && !it.is_sparse());
     drop(image.as_mut().and_then(Image::take_claim));
     // A module does not say what it takes, so the source has to.
     let is_list = source::directories(&args.image, Declaration::MAX_DIRECTORIES).is_ok();
@@ -127,8 +130,11 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
     let cut = image.as_ref().filter(|_| looped.is_some()).map(Image::file).filter(is_cut);
     let pass_image = |()| cut.map_or(Ok(()), |file| fsconfig_set_fd(&context, "image", file));
     let grant = |()| privileges.iter().try_for_each(|&(_, name)| fsconfig_set_flag(&context, name));
+    let keep_space =
+        |()| if keeps_space { fsconfig_set_flag(&context, "nodiscard") } else { Ok(()) };
     record
         .and_then(pass_image)
+        .and_then(keep_space)
         .and_then(grant)
         .and_then(|()| attach(&context, source, &dir, &options))
         .map_err(|errno| {

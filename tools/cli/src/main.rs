@@ -47,16 +47,16 @@ use wappa_volume::{scrub::ScrubArgs, tune::TuneArgs};
 enum Command {
     /// Format an image file or a device.
     Mkfs(volume::Args<MkfsArgs>),
-    /// Check an unmounted volume.
+    /// Check a volume, mounted or not.
     Fsck {
         #[command(flatten)]
         args: volume::Args<FsckArgs>,
         #[command(flatten)]
         _flags: volume::FsckFlags,
     },
-    /// Enlarge an unmounted volume.
+    /// Enlarge a volume, mounted or not.
     Grow(volume::Args<GrowArgs>),
-    /// Change a volume's label or format, mounted or not.
+    /// Change a volume's label, UUID or format, mounted or not.
     Tune(volume::Args<TuneArgs>),
     /// Check all file data of a mount, and list the damaged files.
     Scrub(ScrubArgs),

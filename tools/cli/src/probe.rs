@@ -1,6 +1,6 @@
 //! `wappa probe`, which stands in for blkid in a udev rule.
 //!
-//! It takes no lock, since the volume may be mounted, and so reads only what never changes.
+//! It takes no lock, since the volume may be mounted, and so reads only the superblock.
 //! `docs/internals/format.md` has the superblock's layout.
 
 use std::fs::File;
@@ -34,7 +34,9 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let copies = read(0).into_iter().flat_map(|first| [Some(first), read(SECOND_COPY_AT)]);
     let Some(superblock) = copies.flatten().find(is_intact) else { return Ok(NOT_FOUND.into()) };
 
-    let uuid = volume::show_uuid(superblock[72..88].try_into()?);
+    // While a volume is mounted, a UUID that `tune` has given it waits in a field of its own.
+    let next = Some(&superblock[228..244]).filter(|next| *next != [0; 16]);
+    let uuid = volume::show_uuid(next.unwrap_or(&superblock[72..88]).try_into()?);
     let (name, label) = (&superblock[16..32], &superblock[88..152]);
     let (plain, encoded) = (|_| "_".to_owned(), |byte| format!("\\x{byte:02x}"));
     let properties = [

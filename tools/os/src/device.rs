@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::Context;
 use rustix::fs::FallocateFlags;
@@ -15,7 +15,7 @@ use wappa::block::{BlockDevice, Geometry};
 use wappa::guard::{Flag, Guarded, GuardedMutex};
 use wappa::{Errno, Result, Span};
 
-use crate::{Image, process};
+use crate::{Image, lengthen, process};
 
 const FILE_SECTOR_BYTES: u32 = 512;
 /// An alignment in memory that suits `O_DIRECT` on all common devices.
@@ -51,10 +51,14 @@ impl Monitor for () {}
 /// A [`BlockDevice`] that reads and writes an [`Image`].
 pub struct ImageDevice<M = ()> {
     image: Image,
-    geometry: Geometry,
-    /// Guarded copies of the image's descriptor and size, which reveal a stray write to the fields
-    /// above.
+    sector_bytes: u32,
+    /// Its size when it was last measured. It never falls.
+    bytes: AtomicU64,
+    /// Guarded copies of the image's descriptor and first size, which reveal a stray write to the
+    /// fields above.
     identity: Guarded<(RawFd, u64)>,
+    /// Whether it is all of the image, and so grows with that.
+    is_whole: bool,
     /// Whether a flush has failed. Linux reports a lost write once and then forgets it, so no later
     /// flush can vouch for the image. Holding this also keeps a flush from succeeding beside the one
     /// that receives the report.
@@ -73,7 +77,7 @@ impl ImageDevice {
     /// The whole of `image`.
     pub fn new(image: Image) -> anyhow::Result<ImageDevice> {
         let bytes = image.bytes().context("cannot measure the image")?;
-        Self::with_size(image, bytes)
+        Ok(ImageDevice { is_whole: true, ..Self::with_size(image, bytes)? })
     }
 
     /// The first `bytes` of `image`, which must be that long by the time it is used.
@@ -82,11 +86,12 @@ impl ImageDevice {
         if image.is_device() {
             sector_bytes = rustix::fs::ioctl_blksszget(image.file())?;
         }
-        let geometry = Geometry::new(bytes, sector_bytes);
         Ok(ImageDevice {
-            identity: Guarded::new((image.file().as_raw_fd(), geometry.bytes)),
+            identity: Guarded::new((image.file().as_raw_fd(), bytes)),
             image,
-            geometry,
+            sector_bytes,
+            bytes: bytes.into(),
+            is_whole: false,
             failed: GuardedMutex::new(false),
             reopened: OnceLock::new(),
             uncached: OnceLock::new(),
@@ -97,9 +102,20 @@ impl ImageDevice {
 
     /// The same device, with all its I/O passing through `monitor`.
     pub fn monitored_by<M: Monitor>(self, monitor: M) -> ImageDevice<M> {
-        let ImageDevice { image, geometry, identity, failed, reopened, uncached, fenced, .. } =
-            self;
-        ImageDevice { image, geometry, identity, failed, reopened, uncached, fenced, monitor }
+        let ImageDevice { image, sector_bytes, bytes, identity, is_whole, failed, .. } = self;
+        let ImageDevice { reopened, uncached, fenced, .. } = self;
+        ImageDevice {
+            image,
+            sector_bytes,
+            bytes,
+            identity,
+            is_whole,
+            failed,
+            reopened,
+            uncached,
+            fenced,
+            monitor,
+        }
     }
 }
 
@@ -120,15 +136,34 @@ impl<M: Monitor> ImageDevice<M> {
     }
 
     fn verify(&self) {
-        let identity = (self.image.file().as_raw_fd(), self.geometry.bytes);
-        assert!(identity == *self.identity, "a stray write has changed the device");
+        let (file, least) = *self.identity;
+        let is_intact = file == self.image.file().as_raw_fd() && least <= self.bytes.load(Relaxed);
+        assert!(is_intact, "a stray write has changed the device");
+    }
+
+    /// Notices if the image has grown.
+    #[cold]
+    fn measure(&self) -> Result<()> {
+        if self.is_whole {
+            let bytes = self.image.bytes().map_err(|error| self.log_error("measure", &error))?;
+            self.bytes.fetch_max(bytes, Relaxed);
+        }
+        Ok(())
     }
 
     /// Returns how many of the bytes are in the image. The others pad its last sector.
     fn check(&self, offset: u64, len: u64) -> Result<u64> {
         self.verify();
-        let end = offset.checked_add(len).filter(|end| *end <= self.geometry.padded_bytes());
-        Ok(end.ok_or(Errno::EIO)?.min(self.geometry.bytes).saturating_sub(offset))
+        let end = offset.checked_add(len).ok_or(Errno::EIO)?;
+        // The volume may have grown under another server since this one started.
+        if end > self.geometry().bytes {
+            self.measure()?;
+        }
+        let geometry = self.geometry();
+        if end > geometry.padded_bytes() {
+            return Err(Errno::EIO);
+        }
+        Ok(end.min(geometry.bytes).saturating_sub(offset))
     }
 
     fn check_change(&self, offset: u64, len: u64) -> Result<u64> {
@@ -182,7 +217,7 @@ pub fn has_lost_a_write(file: &File) -> bool {
 
 impl<M: Monitor> BlockDevice for ImageDevice<M> {
     fn geometry(&self) -> Geometry {
-        self.geometry
+        Geometry::new(self.bytes.load(Relaxed), self.sector_bytes)
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
@@ -255,7 +290,7 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
     fn discard(&self, span: Span) -> Result<()> {
         self.check_change(span.offset, span.len)?;
         let file = self.image.file();
-        let outcome = self.monitor.wait(|| {
+        let discard = || {
             if self.image.is_device() {
                 // SAFETY: `BLKDISCARD` reads an offset and a length, of 64 bits each.
                 unsafe { ioctl(file, Setter::<BLKDISCARD, _>::new([span.offset, span.len])) }
@@ -263,13 +298,39 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
                 let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
                 rustix::fs::fallocate(file, punch, span.offset, span.len)
             }
-        });
+        };
+        let mut outcome = self.monitor.wait(discard);
+        // A device that a mount has claimed refuses while its cache has dirty pages in the span.
+        if outcome == Err(rustix::io::Errno::BUSY) {
+            self.write_out(span)?;
+            outcome = self.monitor.wait(discard);
+        }
         match outcome {
             Ok(()) => Ok(()),
-            // A device that a mount has claimed refuses while it has the span cached.
-            Err(rustix::io::Errno::OPNOTSUPP | rustix::io::Errno::BUSY) => Err(Errno::EOPNOTSUPP),
+            Err(rustix::io::Errno::BUSY) => Err(Errno::EBUSY),
+            Err(rustix::io::Errno::OPNOTSUPP) => Err(Errno::EOPNOTSUPP),
             Err(error) => Err(self.log_error("discard a part of", &error.into())),
         }
+    }
+
+    fn is_sparse(&self) -> bool {
+        self.image.is_sparse()
+    }
+
+    fn enlarge(&self, bytes: u64) -> Result<()> {
+        self.measure()?;
+        if bytes <= self.geometry().bytes {
+            return Ok(());
+        }
+        if self.image.is_device() || !self.is_whole {
+            return Err(Errno::ENOSPC);
+        }
+        self.check_change(0, 0)?;
+        self.monitor.wait(|| lengthen(self.image.file(), bytes)).map_err(|error| {
+            let errno = self.log_error("lengthen", &error);
+            if error.kind() == io::ErrorKind::FileTooLarge { Errno::EFBIG } else { errno }
+        })?;
+        self.measure()
     }
 }
 
@@ -315,6 +376,20 @@ mod tests {
         assert_eq!(device.write(8192, &[7; 512]), Err(Errno::EIO));
         device.write(8192, &[0; 512]).unwrap();
         assert_eq!(device.image().bytes().unwrap(), 8192 + 100);
+    }
+
+    #[test]
+    fn a_second_device_follows_the_one_that_enlarges_the_image() {
+        let (first, mut block) = (device(Use::Write), [0; 4096]);
+        let file = first.image().file().try_clone().unwrap();
+        let standby = ImageDevice::new(Image::inherit(file, false).unwrap()).unwrap();
+        first.set_fenced(true);
+        assert_eq!(first.enlarge(1 << 20), Err(Errno::EROFS));
+        first.set_fenced(false);
+        first.enlarge(1 << 20).unwrap();
+        first.write(8192, &[7; 4096]).unwrap();
+        standby.read(8192, &mut block).unwrap();
+        assert_eq!((block, standby.geometry().bytes), ([7; 4096], 1 << 20));
     }
 
     #[test]

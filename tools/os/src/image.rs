@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{Advice, OFlags, major, minor};
+use rustix::process::{Resource, getrlimit};
 use wappa::block::BlockDevice;
 
 use crate::{ImageDevice, loop_device, mount_table, process};
@@ -121,6 +122,11 @@ impl Image {
         (&self.file).seek(SeekFrom::End(0))
     }
 
+    /// Whether it is a file with holes. One without has its space set aside, which it should keep.
+    pub fn is_sparse(&self) -> bool {
+        self.file.metadata().is_ok_and(|it| it.is_file() && it.blocks() * 512 < it.len())
+    }
+
     /// Opens the same file again, without the lock.
     pub fn reopen(&self) -> io::Result<File> {
         let path = process::fd_path(&self.file);
@@ -196,6 +202,20 @@ pub fn share_lock_with_udev(image: &File) {
     if is_device && let Err(error) = image.try_lock_shared() {
         log::warn!("udev will pass over the device while it is mounted: {error}");
     }
+}
+
+/// Durably makes an image file `bytes` long, unless it is longer.
+pub fn lengthen(image: &File, bytes: u64) -> io::Result<()> {
+    // Going past this limit would end the process with a signal.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| bytes > limit) {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    if image.metadata()?.len() >= bytes {
+        return Ok(());
+    }
+    image.set_len(bytes)?;
+    // A lost write is reported once to each open file, and the next flush must still learn of it.
+    File::open(process::fd_path(image)).map_or(Ok(()), |own| own.sync_all())
 }
 
 fn claim(device: &Path) -> io::Result<File> {

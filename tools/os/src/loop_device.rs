@@ -6,13 +6,16 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use linux_raw_sys::loop_device::{
-    LO_FLAGS_AUTOCLEAR, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, loop_config,
-    loop_info64,
+    LO_FLAGS_AUTOCLEAR, LOOP_CONFIGURE, LOOP_CTL_GET_FREE, LOOP_GET_STATUS64, LOOP_SET_CAPACITY,
+    loop_config, loop_info64,
 };
 use rustix::io::Errno;
-use rustix::ioctl::{Getter, Ioctl, IoctlOutput, Opcode, Setter, ioctl};
+use rustix::ioctl::{Getter, Ioctl, IoctlOutput, NoArg, Opcode, Setter, ioctl};
+
+/// A loop device leaves out what its file has beyond a multiple of this.
+pub const LOOP_SECTOR_BYTES: u64 = 512;
 
 /// How often another process may take the free device first.
 const ATTEMPTS: usize = 64;
@@ -99,6 +102,45 @@ pub fn backing_file(device: &str) -> Option<PathBuf> {
     let mut path = fs::read(format!("/sys/dev/block/{device}/loop/backing_file")).ok()?;
     path.pop_if(|last| *last == b'\n');
     Some(std::ffi::OsString::from_vec(path).into())
+}
+
+/// The image file of a mount in the kernel, behind the loop device that came with the mount.
+pub struct LoopedImage {
+    device: File,
+    /// The image, open for writing.
+    pub file: File,
+}
+
+impl LoopedImage {
+    /// The image behind the block device `MAJOR:MINOR`. There is none if that is no loop device, or
+    /// one that was set up by hand, which counts as any other device.
+    pub fn behind(device: &str) -> Result<Option<LoopedImage>> {
+        let Some(path) = backing_file(device) else { return Ok(None) };
+        let name = fs::read_link(format!("/sys/dev/block/{device}"))?;
+        let node = Path::new("/dev").join(name.file_name().unwrap_or_default());
+        let info = status(&node).with_context(|| format!("cannot ask {}", node.display()))?;
+        if info.lo_flags & LO_FLAGS_AUTOCLEAR as u32 == 0 || info.lo_offset | info.lo_sizelimit != 0
+        {
+            return Ok(None);
+        }
+        let shown = path.display();
+        let found =
+            fs::metadata(&path).with_context(|| format!("cannot find its image {shown}"))?;
+        if !found.is_file() {
+            return Ok(None);
+        }
+        let file = File::options().write(true).open(&path);
+        let file = file.with_context(|| format!("cannot open its image {shown}"))?;
+        let identity = file.metadata().map(|it| (it.dev(), it.ino()))?;
+        ensure!(identity == (info.lo_device, info.lo_inode), "{shown} is no longer its image");
+        Ok(Some(LoopedImage { device: File::open(&node)?, file }))
+    }
+
+    /// Has the loop device take the file's present length.
+    pub fn resize_device(&self) -> io::Result<()> {
+        // SAFETY: `LOOP_SET_CAPACITY` takes no argument.
+        Ok(unsafe { ioctl(&self.device, NoArg::<LOOP_SET_CAPACITY>::new()) }?)
+    }
 }
 
 /// A loop device that is attached to an image.

@@ -9,8 +9,10 @@ use std::os::unix::fs::MetadataExt;
 
 use rustix::fs::{major, minor};
 use rustix::ioctl::{Getter, ioctl};
+use wappa::host::{GET_UUID, IOCTL_BYTES};
 use wappa::{Context, FileSystem, Ino, StatFs};
 
+use crate::message_ioctl;
 use crate::mount_table::Entry;
 
 /// Each key begins with this.
@@ -25,7 +27,7 @@ pub fn describe(fs: &dyn FileSystem, cx: &Context) -> String {
     let (config, mut label) = (fs.config(), [0; 256]);
     let has_label = fs.ioctl(cx, Ino::ROOT, FS_IOC_GETFSLABEL, &mut label).is_ok();
     let usage = fs.statfs(cx).ok().map(|usage| (usage, config.block_bytes.into()));
-    lines(usage, has_label.then_some(label), config.uuid)
+    lines(usage, has_label.then_some(label), fs.newest_uuid(cx).unwrap_or(config.uuid))
 }
 
 /// Describes the volume of a mount in the kernel, unless the caller cannot open its directory or
@@ -52,7 +54,10 @@ pub fn describe_mounted(mount: &Entry) -> Option<String> {
     // SAFETY: the command encodes the size of this array, and the kernel fills all of it.
     let uuid = unsafe { ioctl(&top, Getter::<FS_IOC_GETFSUUID, [u8; 17]>::new()) };
     let [_, uuid @ ..] = uuid.unwrap_or_default();
-    Some(lines(usage, label, uuid))
+    // The kernel knows only the UUID that the mount began with.
+    let data = &mut [0; IOCTL_BYTES];
+    let newest = message_ioctl(&top, GET_UUID, data).ok().and_then(|_| data.first_chunk().copied());
+    Some(lines(usage, label, newest.unwrap_or(uuid)))
 }
 
 /// `usage` comes with the size of its blocks. What is not known is left out.

@@ -1,13 +1,16 @@
-//! The calls for tuning and scrubbing, on a mounted volume.
+//! The calls for maintaining a mounted volume.
 
 use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use wappa::host::{IOCTL_BYTES, SCRUB, TUNE, pack, unpack};
+use wappa::host::{IOCTL_BYTES, MAINTAIN, Maintenance, SCRUB, TUNE, pack, unpack};
 use wappa::{Errno, Scrubbed, Tune};
 use wappa_os::message_ioctl;
 use wappa_os::mount_table::{self, Entry};
+
+/// How often a call is made that recoveries keep interrupting.
+const ATTEMPTS: usize = 8;
 
 /// A mount, by its top directory.
 pub struct Mounted {
@@ -36,6 +39,21 @@ impl Mounted {
         pack(&position, data)?;
         message_ioctl(&self.top, SCRUB, data)?;
         unpack(data)
+    }
+
+    /// Returns the ioctl's data.
+    pub fn maintain(&self, call: Maintenance) -> wappa::Result<[u8; IOCTL_BYTES]> {
+        let attempt = |_| {
+            let mut data = [0; IOCTL_BYTES];
+            pack(&call, &mut data)?;
+            message_ioctl(&self.top, MAINTAIN, &mut data).map(|_| data)
+        };
+        (0..ATTEMPTS).map(attempt).find(|it| *it != Err(Errno::EINTR)).unwrap_or(Err(Errno::EINTR))
+    }
+
+    /// Has the kernel pass on what programs have written.
+    pub fn sync(&self) -> std::io::Result<()> {
+        Ok(rustix::fs::syncfs(&self.top)?)
     }
 
     /// How much the volume holds, which is a little more than its files' data.

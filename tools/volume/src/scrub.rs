@@ -72,13 +72,14 @@ pub(crate) fn scrub_all(
     Ok(all)
 }
 
-/// Why a mount has refused to be scrubbed or tuned.
+/// Why a mount has refused a job.
 pub(crate) fn explain(errno: Errno) -> String {
     match errno {
         Errno::ENOTTY | Errno::ENOSYS | Errno::EOPNOTSUPP => {
             "its file system cannot do that; if it is an older wappafs, run `wappa upgrade`".into()
         }
         Errno::EPERM => "only root, or whoever mounted it, may do that".into(),
+        Errno::EXDEV => "it shows only a part of its volume; name the mount of the whole".into(),
         Errno::EROFS => "it is read-only".into(),
         _ => errno.to_string(),
     }

@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use uuid::Uuid;
+use wappa::host::Maintenance;
 use wappa::{Declaration, Errno, Mount, Scrubbed, Tune};
 use wappa_os::process::own_context;
 use wappa_os::{Image, Use, report, size};
@@ -26,13 +28,32 @@ pub struct TuneArgs {
     /// Give it this name.
     #[arg(long, short = 'L', group = "change")]
     pub label: Option<OsString>,
+
+    /// Give it this UUID, or a new one with `random`.
+    #[arg(long, short = 'U', group = "change", value_name = "random|UUID", value_parser = parse_uuid)]
+    pub uuid: Option<Uuid>,
+}
+
+fn parse_uuid(text: &str) -> Result<Uuid> {
+    if text == "random" {
+        return Ok(Uuid::new_v4());
+    }
+    let advice = "give `random`, or 32 hexadecimal digits that are not all zeros";
+    Uuid::try_parse(text).ok().filter(|uuid| !uuid.is_nil()).context(advice)
 }
 
 /// Makes the changes.
 pub fn run(declaration: &Declaration, args: &TuneArgs) -> Result<()> {
     if args.volume.is_dir() {
         let mount = Mounted::at(&args.volume)?;
-        return change(args, mount.used_bytes(), |how| mount.tune(how), |at| mount.scrub(at));
+        let set_uuid = |uuid| mount.maintain(Maintenance::SetUuid(uuid)).map(drop);
+        return change(
+            args,
+            mount.used_bytes(),
+            |how| mount.tune(how),
+            set_uuid,
+            |at| mount.scrub(at),
+        );
     }
     let (shown, cx) = (args.volume.display(), &own_context());
     ensure!(declaration.needs_device(), "{} has no disk to tune", declaration.name());
@@ -41,7 +62,8 @@ pub fn run(declaration: &Declaration, args: &TuneArgs) -> Result<()> {
     let fs = declaration.init(cx, &mount).map_err(|why| anyhow!("cannot tune {shown}: {why}"))?;
     let stats = fs.statfs(cx)?;
     let used_bytes = (stats.blocks - stats.blocks_free) * u64::from(fs.config().block_bytes);
-    let outcome = change(args, used_bytes, |how| fs.tune(cx, how), |at| fs.scrub(cx, at));
+    let set_uuid = |uuid| fs.set_uuid(cx, uuid);
+    let outcome = change(args, used_bytes, |how| fs.tune(cx, how), set_uuid, |at| fs.scrub(cx, at));
     outcome.and(fs.destroy(cx).map_err(|errno| anyhow!("cannot write {shown}: {errno}")))
 }
 
@@ -49,6 +71,7 @@ fn change(
     args: &TuneArgs,
     used_bytes: u64,
     tune: impl Fn(&Tune) -> wappa::Result<bool>,
+    set_uuid: impl Fn([u8; 16]) -> wappa::Result<()>,
     scrub: impl Fn(u128) -> wappa::Result<Scrubbed>,
 ) -> Result<()> {
     let (shown, mut how) = (args.volume.display(), Tune::default());
@@ -64,6 +87,11 @@ fn change(
     })?;
     if let Some(label) = &args.label {
         report::print([format!("{shown}: its label is now {label:?}")])?;
+    }
+    if let Some(uuid) = args.uuid {
+        set_uuid(uuid.into_bytes())
+            .map_err(|errno| anyhow!("cannot change the UUID of {shown}: {}", explain(errno)))?;
+        report::print([format!("{shown}: its UUID is now {uuid}")])?;
     }
     if !args.upgrade_format {
         return Ok(());

@@ -91,6 +91,9 @@ impl Call<'_> {
             _ if self.request.is_resumed() => return Err(Errno::EINTR),
             host::CHANGE_SUBVOLUME => self.change_subvolume(fh, flags, &mut argument)?,
             _ => {
+                if cmd == host::MAINTAIN {
+                    self.require_administrator()?;
+                }
                 let file = self.callers_file(fh, flags)?;
                 result = host::ioctl(self.fs, self.cx, &file, self.ino, cmd, &mut argument)?;
             }

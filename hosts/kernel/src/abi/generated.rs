@@ -146,7 +146,13 @@ pub type BindgenTy15 = u32;
 pub const IO_READ: BindgenTy16 = 0;
 pub const IO_WRITE: BindgenTy16 = 1;
 pub const IO_WRITE_THROUGH: BindgenTy16 = 2;
+pub const IO_DESCRIBE: BindgenTy16 = 3;
 pub type BindgenTy16 = u32;
+#[repr(C)]
+pub struct DeviceState {
+    pub bytes: u64,
+    pub is_sparse: u64,
+}
 pub const LOG_ERROR: BindgenTy17 = 0;
 pub const LOG_WARNING: BindgenTy17 = 1;
 pub const LOG_INFO: BindgenTy17 = 2;
