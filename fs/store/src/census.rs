@@ -98,11 +98,17 @@ impl Census {
 
     /// For a checkpoint. The caller holds the exclusive view.
     pub fn record(&self, sequence: TransactionNumber) -> Recorded {
-        Recorded { rule: self.rule.load(Relaxed).into(), count: self.sum().into(), sequence }
+        match self.rule.load(Relaxed) {
+            0 => Recorded::default(),
+            rule => Recorded { rule: rule.into(), count: self.sum().into(), sequence },
+        }
     }
 
     pub fn hand_over(&self, handover: &mut Handover) -> Result<(), Failure> {
-        handover.offer(&Saved { rule: self.rule.load(Relaxed), count: self.sum() })
+        match self.rule.load(Relaxed) {
+            0 => Ok(()),
+            rule => handover.offer(&Saved { rule, count: self.sum() }),
+        }
     }
 
     pub fn take_over(&self, takeover: &Takeover) -> Result<(), Failure> {

@@ -11,7 +11,7 @@
 //! | `group`             | who leads a commit                | no                           |
 //! | `writer`            | writing the log                   | yes; only committers wait    |
 //! | `superblock`        | taking a checkpoint               | yes; only checkpointers wait |
-//! | the discards' turn  | the blocks being discarded        | yes; only a full volume waits |
+//! | the discards' turn  | the blocks being discarded        | yes; a full volume waits     |
 //! | a view of the pages | the shape of the trees            | no                           |
 //! | leaves' latches     | their items; taken by page number | no                           |
 //! | `pending`           | the order of transactions         | no                           |

@@ -56,6 +56,8 @@ struct Backlog {
 
 pub(crate) struct Discards {
     is_on: AtomicBool,
+    /// What the mount's options and device ask for. A remount may have changed it.
+    is_on_at_start: bool,
     has_worker: bool,
     /// Is held while blocks are being discarded.
     pub turn: Mutex<()>,
@@ -69,12 +71,21 @@ impl Discards {
         let is_usual = mount.background && mount.device().is_ok_and(|device| device.is_sparse());
         let is_on = Store::discard_option(&mount.options).ok().flatten().unwrap_or(is_usual);
         let (turn, backlog) = Default::default();
-        Discards { is_on: is_on.into(), has_worker: mount.background, turn, backlog }
+        Discards {
+            is_on: is_on.into(),
+            is_on_at_start: is_on,
+            has_worker: mount.background,
+            turn,
+            backlog,
+        }
     }
 
     pub fn hand_over(&self, handover: &mut Handover) -> Result<(), Failure> {
-        let words = self.backlog.lock().words.clone();
-        handover.offer(&Saved { is_on: self.is_on.load(Relaxed), words })
+        let (is_on, words) = (self.is_on.load(Relaxed), self.backlog.lock().words.clone());
+        if is_on == self.is_on_at_start && words.is_empty() {
+            return Ok(());
+        }
+        handover.offer(&Saved { is_on, words })
     }
 
     pub fn take_over(&self, takeover: &Takeover) -> Result<(), Failure> {
