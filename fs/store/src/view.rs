@@ -90,6 +90,8 @@ impl Engine {
             self.disk.view.0.lock().take_if(|it| number.is_none_or(|own| own == it.number));
         if closed.is_some() {
             self.free_withheld(&mut pages, &mut space);
+            // The worker may have those blocks to discard.
+            self.doorbell.ring();
         }
         closed.is_some()
     }
