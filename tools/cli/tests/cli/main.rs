@@ -13,6 +13,7 @@ mod grow;
 mod hooks;
 mod kept;
 mod mount;
+mod mounted;
 mod operating;
 mod provenance;
 mod readers;

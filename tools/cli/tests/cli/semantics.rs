@@ -230,7 +230,8 @@ fn a_full_volume_says_so_and_recovers() {
 
 #[test]
 fn trimming_gives_the_images_space_back() {
-    let scratch = Scratch::mounted();
+    let scratch = Scratch::formatted();
+    scratch.wappa("mount img mnt -o nodiscard").succeeds();
     let taken = || fs::metadata(scratch.path("img")).unwrap().blocks() * 512;
     scratch.shell("head -c 64M /dev/urandom >mnt/big; sync mnt/big; rm mnt/big; sync -f mnt");
     let before = taken();
