@@ -91,6 +91,13 @@ check_appends() {
         for (1 .. 2000) { syswrite $log, "$is_other $_\n" or die "$!"; select undef, undef, undef, 1e-5 }
         wait'
     same "the lines of two appenders" "$(sort -u back/race | wc -l)" 4000
+    # Whoever loses the race to make a file opens the winner's.
+    mkdir mnt/made
+    "$@" perl -e 'my $top = fork ? "back" : "mnt";
+        for (1 .. 300) { open my $file, ">>", "$top/made/$_" or die "$!"; print $file "x" }
+        wait'
+    same "the bytes in files that two made at once" "$(cat back/made/* | wc -c)" 600
+    rm -r mnt/made
 }
 
 # check_cryptdirfs HOST FS

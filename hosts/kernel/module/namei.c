@@ -44,6 +44,8 @@ static struct dentry *wappa_lookup(struct inode *dir, struct dentry *dentry, uns
 	if (err && err != -ENOENT)
 		return ERR_PTR(err);
 	wappa_renew_entry(dentry);
+	/* Not every kernel tells ->create() of O_EXCL. */
+	dentry->d_fsdata = (void *)(unsigned long)(flags & (LOOKUP_CREATE | LOOKUP_EXCL));
 	return d_splice_alias(err ? NULL : wappa_iget_found(dir->i_sb, &attr, evictions), dentry);
 }
 
@@ -158,7 +160,10 @@ static int wappa_mknod(struct mnt_idmap *idmap, struct inode *dir, struct dentry
 static int wappa_create(struct mnt_idmap *idmap, struct inode *dir, struct dentry *dentry,
 			umode_t mode COMPAT_CREATE_EXCL)
 {
-	return wappa_mknod(idmap, dir, dentry, mode | S_IFREG, 0);
+	int err = wappa_mknod(idmap, dir, dentry, mode | S_IFREG, 0);
+
+	/* Someone else has made the name since its lookup. ESTALE has the VFS open that file. */
+	return err == -EEXIST && (unsigned long)dentry->d_fsdata == LOOKUP_CREATE ? -ESTALE : err;
 }
 
 static compat_mkdir_t wappa_mkdir(struct mnt_idmap *idmap, struct inode *dir,
