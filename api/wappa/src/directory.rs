@@ -7,10 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::fs::forward_calls;
 use crate::{
-    Access, Attr, Caching, Checksum, Completion, Config, Context, CopyOptions, Difference,
-    DirEntry, Failure, Fallocate, FileSystem, Handle, Handover, Ino, Lock, Mapping, Mount, Name,
-    NewInode, OpenFlags, Options, Ready, Rename, Result, Scrubbed, Seek, SetAttr, Span, StatFs,
-    Subvolume, SyncLevel, Takeover, Tune, XattrMode,
+    Access, Attr, Caching, ChangedPaths, Checksum, Completion, Config, Context, CopyOptions,
+    Difference, DirEntry, Failure, Fallocate, FileSystem, Handle, Handover, Ino, Lock, Mapping,
+    Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Result, Scrubbed, Seek, SetAttr,
+    Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode,
 };
 
 /// A backing directory, which the host offers as a [`FileSystem`]. Declare

@@ -8,10 +8,11 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use crate::abilities::{Abilities, abilities_of};
 use crate::{
-    Access, Attr, BackingFile, Caching, Check, Checksum, Completion, Config, Context, CopyOptions,
-    Difference, DirEntry, Errno, Fact, Failure, Fallocate, Format, Grow, Grown, Handle, Handover,
-    Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Report, Result,
-    Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode,
+    Access, Attr, BackingFile, Caching, ChangedPaths, Check, Checksum, Completion, Config, Context,
+    CopyOptions, Difference, DirEntry, Errno, Fact, Failure, Fallocate, Format, Grow, Grown,
+    Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename,
+    Report, Result, Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune,
+    XattrMode,
 };
 
 /// A file system, at the level of inodes. Only `init` and `getattr` have no default.
@@ -587,6 +588,19 @@ pub trait FileSystem: Send + Sync + 'static {
     #[call(internal)]
     fn compare(&self, cx: &Context, old: Ino, new: Ino, offset: u64) -> Result<Difference> {
         Err(Errno::EOPNOTSUPP)
+    }
+
+    /// The next place, from `first` on, at which the trees below two directories may differ. The first
+    /// of all is at zero. It fails with `EXDEV` where it cannot tell, and the caller then lists both.
+    #[call(internal)]
+    fn next_change(
+        &self,
+        cx: &Context,
+        old: Ino,
+        new: Ino,
+        first: u128,
+    ) -> Result<Option<ChangedPaths>> {
+        Err(Errno::EXDEV)
     }
 
     #[group = "For the tools, on an unmounted volume"]

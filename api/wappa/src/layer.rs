@@ -6,10 +6,11 @@ use core::ops::{ControlFlow, RangeInclusive};
 use crate::abilities::{Abilities, abilities_of};
 use crate::fs::{forward_calls, layer_defaults};
 use crate::{
-    Access, Attr, BackingFile, Caching, Check, Checksum, Completion, Config, Context, CopyOptions,
-    Difference, DirEntry, Errno, Fact, Failure, Fallocate, FileSystem, Format, Grow, Grown, Handle,
-    Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Report,
-    Result, Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode,
+    Access, Attr, BackingFile, Caching, ChangedPaths, Check, Checksum, Completion, Config, Context,
+    CopyOptions, Difference, DirEntry, Errno, Fact, Failure, Fallocate, FileSystem, Format, Grow,
+    Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready,
+    Rename, Report, Result, Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover,
+    Tune, XattrMode,
 };
 
 /// The file system that a [`Layer`] makes of its base. This is the type to declare.

@@ -122,6 +122,6 @@ pub use maintenance::{Scrubbed, Tune};
 pub use mapping::{Completion, Extent, Mapping, Span};
 pub use mount::{Config, DataPath, Features, Invalidate, Mount, Options, Start};
 pub use streamed::{Streamed, Transform, streamed};
-pub use subvolume::{CopyOptions, Difference, Subvolume};
+pub use subvolume::{ChangedPaths, CopyOptions, Difference, Subvolume};
 pub use time::{Instant, Timestamp};
 pub use volume::{Check, Fact, Format, Grow, Grown, Report};

@@ -55,7 +55,7 @@ impl FileSystem for Shadow {
     fn open(&self, cx: &Context, ino: Ino, flags: OpenFlags) -> Result<Handle> {
         let check = |draft: &Draft| match flags.contains(OpenFlags::WRITE) {
             true => draft.require_changeable(ino),
-            false => draft.require_live(ino),
+            false => draft.salt(ino).map(drop),
         };
         self.view(cx, check).map(|()| Handle::default())
     }

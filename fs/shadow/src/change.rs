@@ -19,6 +19,7 @@ const PUT: u8 = 1;
 const DELETE: u8 = 2;
 const CLAIM: u8 = 3;
 const RELEASE: u8 = 4;
+const SHARE: u8 = 5;
 
 pub const fn key(object: Ino, kind: u8, index: u64) -> Key {
     (object.0 as Key) << 64 | (kind as Key) << 56 | index as Key
@@ -57,6 +58,8 @@ pub struct Transaction {
     pub items: Items,
     pub claims: Vec<Run>,
     pub releases: Vec<Run>,
+    /// Whether it gives blocks one more owner, which the shadow itself never does.
+    pub shares: bool,
 }
 
 impl Transaction {
@@ -76,6 +79,7 @@ impl Transaction {
                     let runs = if tag == CLAIM { &mut this.claims } else { &mut this.releases };
                     runs.push(first..first.saturating_add(count));
                 }
+                SHARE => this.shares = take(&mut bytes, 12).map(|_| true)?,
                 _ => return Err(violated!("a change has the tag {tag}")),
             }
         }

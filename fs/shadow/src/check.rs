@@ -20,7 +20,8 @@ impl Draft<'_> {
             }
         }
         self.check_runs(&self.done.claims, Block::Free)?;
-        self.check_runs(&self.done.releases, Block::Used)
+        // Each owner of a shared block releases it.
+        if self.may_share()? { Ok(()) } else { self.check_runs(&self.done.releases, Block::Used) }
     }
 
     fn check_inode(&self, ino: Ino) -> Result<()> {

@@ -147,9 +147,7 @@ impl Draft<'_> {
         }
         if old.device_block != new.device_block {
             self.step.claims.extend(new.device_block.map(|_| new.run()));
-            if old.device_block.is_some() {
-                self.release(old.run())?;
-            }
+            self.step.releases.extend(old.device_block.map(|_| old.run()));
             let [gained, lost] =
                 [new, old].map(|it| it.device_block.map_or(0, |_| it.len() * BLOCK_BYTES));
             let allocated = (inode.attr.allocated + gained).checked_sub(lost);
@@ -267,7 +265,7 @@ impl Draft<'_> {
         self.finish_truncation(ino, span.end())?;
         let whole = self.extent_at(ino, blocks.start)?;
         let old = whole.part(blocks.start, blocks.end.min(whole.end));
-        if old.device_block.is_some() && self.writes_in_place(ino, old) {
+        if old.device_block.is_some() && self.writes_in_place(ino, old)? {
             return Ok(old.mapping());
         }
         if !self.placer.placed.contains_key(&(ino, old.start)) {
@@ -287,15 +285,16 @@ impl Draft<'_> {
 
     /// With checksums, an overwrite in place would need a durable intent, and the shadow cannot
     /// commit. An unwritten block may be data that was zeroed since the last commit.
-    fn writes_in_place(&self, ino: Ino, old: FileExtent) -> bool {
+    fn writes_in_place(&self, ino: Ino, old: FileExtent) -> Result<bool> {
         if self.volume.copy_on_write || self.placer.placed.contains_key(&(ino, old.start)) {
-            return false;
+            return Ok(false);
         }
-        match self.placer.recorded {
+        Ok(match self.placer.recorded {
             _ if !self.volume.disk.has_checksums() => true,
             Some(_) => !self.placer.has_moved_data,
-            None => !old.has_data && !self.has_changed_checksums(ino, old.start..old.end),
-        }
+            None if old.has_data || self.may_share()? => false,
+            None => !self.has_changed_checksums(ino, old.start..old.end),
+        })
     }
 
     /// The start of `old`, where it is being written.

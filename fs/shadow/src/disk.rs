@@ -4,9 +4,10 @@
 
 use alloc::{sync::Arc, vec, vec::Vec};
 
-use wappa::{Errno, Failure, Mount, Result, block::BlockDevice, crc32c};
+use wappa::{Errno, Failure, Ino, Mount, Result, block::BlockDevice, crc32c};
 
-use crate::change::{Items, Key, Run, Transaction, field, key_in, take};
+use crate::change::{Items, Key, Run, Transaction, field, key, key_in, split, take};
+use crate::subvolumes::MAX_LOCAL;
 
 pub const BLOCK_BYTES: u64 = 4096;
 pub const GROUP_BLOCKS: u64 = 32_768;
@@ -16,6 +17,8 @@ const SECOND_SUPERBLOCK: u64 = 1024;
 const LOG_START: u64 = 1025;
 const TABLE_ENTRIES: u64 = 512;
 const MAX_LEVEL: u64 = 16;
+/// In a reference to a node, says that other subvolumes may refer to it too.
+const MARK: u64 = 1 << 35;
 
 pub struct Disk {
     device: Arc<dyn BlockDevice>,
@@ -71,14 +74,23 @@ impl Disk {
     /// The items from `first` to `last` in the leaf for `first`, and the next leaf's least key.
     pub fn leaf(&self, first: Key, last: Key) -> Result<(Items, Option<Key>)> {
         let (mut pointer, mut next) = (self.superblock[168..184].to_vec(), None);
-        let mut level = field(&pointer, 12, 4).min(MAX_LEVEL);
+        let (mut level, mut subvolume) = (field(&pointer, 12, 4).min(MAX_LEVEL), None);
         loop {
-            let block = field(&pointer, 0, 8);
+            let place = field(&pointer, 0, 8);
+            // The highest mark on the way says whose keys the nodes below it have.
+            subvolume = subvolume.or((place & MARK != 0).then_some(place & !MAX_LOCAL));
+            let block = place & (MARK - 1);
             let node = read(&*self.device, block)?;
             let checksum = crc32c(crc32c(0, &self.secret()), &node[4..]);
             let is_expected = field(&pointer, 8, 4) == checksum.into();
             require!(is_expected && field(&node, 8, 2) == level, "node {block} is damaged");
-            let slots = slots(&node).ok_or_else(|| violated!("node {block} has bad slots"))?;
+            let mut slots = slots(&node).ok_or_else(|| violated!("node {block} has bad slots"))?;
+            if let Some(high_bits) = subvolume {
+                for (own, _) in slots.iter_mut().skip(usize::from(level > 0)) {
+                    let (object, kind, index) = split(*own);
+                    *own = key(Ino(high_bits | object.0 & MAX_LOCAL), kind, index);
+                }
+            }
             if level == 0 {
                 let wanted = slots.into_iter().filter(|(key, _)| (first..=last).contains(key));
                 return Ok((wanted.map(|(key, value)| (key, Some(value.into()))).collect(), next));

@@ -9,7 +9,7 @@ use wappa::{
 
 use crate::change::{Key, MAX_INDEX, field, key, keys_from, keys_of, split};
 use crate::data::{EXTENT, MAX_FILE_BYTES};
-use crate::subvolumes::MAX_LOCAL;
+use crate::subvolumes::{MAX_LOCAL, subvolume};
 use crate::{disk::BLOCK_BYTES, draft::Draft};
 
 pub const INODE: u8 = 16;
@@ -17,6 +17,8 @@ const TARGET: u8 = 48;
 /// Where to look for unused inode numbers.
 pub const HINT: Key = key(Ino(0), 0, 0);
 const MAX_LINKS: u32 = (1 << 31) - 1;
+/// Says that a stored parent lies in another subvolume, and so is a whole inode number.
+const FOREIGN: u64 = 1 << 63;
 
 pub fn orphan_key(ino: Ino) -> Key {
     key(Ino(0), 1, ino.0)
@@ -29,6 +31,8 @@ pub struct Inode {
     pub names_bytes: u16,
     /// Not stored for a special file, whose device number takes its place.
     pub parent: Ino,
+    /// What the generation differs by from the stored one.
+    salt: u32,
 }
 
 impl Inode {
@@ -42,6 +46,10 @@ impl Inode {
         (attr.size, attr.allocated) = (size, blocks.checked_mul(BLOCK_BYTES)?);
         if is_special(&attr) {
             (attr.rdev, parent) = (DeviceNumber(parent as u32), 0);
+        } else if parent >= FOREIGN {
+            parent -= FOREIGN;
+        } else if parent > 0 {
+            parent |= ino.0 & !MAX_LOCAL;
         }
         [attr.atime, attr.mtime, attr.ctime, attr.btime] =
             [48, 56, 64, 72].map(|at| Timestamp(field(bytes, at, 8) as i64));
@@ -51,13 +59,20 @@ impl Inode {
             attr,
             names_bytes: field(bytes, 2, 2) as u16,
             parent: Ino(parent),
+            salt: 0,
         })
     }
 
     fn encode(&self) -> Vec<u8> {
         let Attr { nlink, uid, gid, flags, generation, size, allocated, .. } = self.attr;
         let Attr { mode, rdev, atime, mtime, ctime, btime, .. } = self.attr;
-        let parent = if is_special(&self.attr) { rdev.0.into() } else { self.parent.0 };
+        let parent = match self.parent {
+            _ if is_special(&self.attr) => rdev.0.into(),
+            Ino(0) => 0,
+            parent if subvolume(parent) == subvolume(self.attr.ino) => parent.0 & MAX_LOCAL,
+            parent => parent.0 | FOREIGN,
+        };
+        let generation = generation ^ self.salt;
         let mut bytes = [mode.bits() as u16, self.names_bytes].map(u16::to_le_bytes).concat();
         bytes.extend([nlink, uid, gid, flags.bits(), generation].map(u32::to_le_bytes).concat());
         bytes.extend([size, allocated / BLOCK_BYTES, parent].map(u64::to_le_bytes).concat());
@@ -79,10 +94,13 @@ fn is_special(attr: &Attr) -> bool {
 
 impl Draft<'_> {
     pub fn inode(&self, ino: Ino) -> Result<Inode> {
-        self.require_live(ino)?;
+        let salt = self.salt(ino)?;
         let in_range = (1..=MAX_INDEX).contains(&ino.0);
         let bytes = self.get(key(ino, INODE, 0))?.filter(|_| in_range).ok_or(Errno::ESTALE)?;
-        Inode::decode(ino, &bytes).ok_or_else(|| violated!("{ino:?} is malformed"))
+        let inode = Inode::decode(ino, &bytes);
+        let mut inode = inode.ok_or_else(|| violated!("{ino:?} is malformed"))?;
+        (inode.attr.generation, inode.salt) = (inode.attr.generation ^ salt, salt);
+        Ok(inode)
     }
 
     pub fn inode_of_type(&self, ino: Ino, file_type: FileType) -> Result<Inode> {
@@ -118,9 +136,10 @@ impl Draft<'_> {
     pub fn make_inode(&mut self, parent: Ino, new: &NewInode, target: &[u8]) -> Result<Attr> {
         self.room()?;
         let mut attr = new.attr(self.take_number(parent)?, self.cx.now());
-        attr.generation = self.cx.random() as u32;
+        let salt = self.salt(parent)?;
+        attr.generation = self.cx.random() as u32 ^ salt;
         attr.size = if new.mode.is_dir() { BLOCK_BYTES } else { target.len() as u64 };
-        self.save(&Inode { attr, names_bytes: 0, parent });
+        self.save(&Inode { attr, names_bytes: 0, parent, salt });
         self.put_chunks(key(attr.ino, TARGET, 0), target);
         for xattr in &new.xattrs {
             self.setxattr(attr.ino, &xattr.name, &xattr.value, XattrMode::Either)?;
@@ -180,7 +199,8 @@ impl Draft<'_> {
         let (own, last) = (key(ino, INODE, 0), *keys_of(ino).end());
         for (key, value) in self.scan(own + 1..=last).collect::<Result<Vec<_>>>()? {
             if split(key).1 == EXTENT {
-                self.release(self.decode_extent(key, &value)?.run())?;
+                let run = self.decode_extent(key, &value)?.run();
+                self.step.releases.push(run);
             }
             self.delete(key)?;
             self.pause()?;

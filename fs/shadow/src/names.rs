@@ -7,7 +7,8 @@ use siphasher::sip::SipHasher13;
 use wappa::{Attr, DirEntry, Errno, FileType, Ino, Name, NewInode, Rename, RenameMode, Result};
 
 use crate::change::{Key, MAX_INDEX, field, key, keys_from, split};
-use crate::{draft::Draft, subvolumes::subvolume};
+use crate::draft::Draft;
+use crate::subvolumes::{MAX_LOCAL, subvolume};
 
 pub const ENTRY: u8 = 64;
 pub const SLOTS: Key = 16;
@@ -17,7 +18,9 @@ pub fn decode_entry(key: Key, value: &[u8]) -> Result<DirEntry<'_>> {
     let name = value.get(8..).and_then(|name| Name::new(name).ok());
     let parts = name.zip(FileType::from_d_type(field(value, 7, 1) as u8));
     let (name, file_type) = parts.ok_or_else(|| violated!("the entry {key:#x} is malformed"))?;
-    Ok(DirEntry::new(name, Ino(field(value, 0, 7)), file_type, split(key).2 + 1))
+    let (number, (dir, _, index)) = (field(value, 0, 7), split(key));
+    let ino = if number > MAX_LOCAL { number } else { dir.0 & !MAX_LOCAL | number };
+    Ok(DirEntry::new(name, Ino(ino), file_type, index + 1))
 }
 
 /// Where a name is or would be, and what it names.
@@ -72,7 +75,9 @@ impl Draft<'_> {
         }
         match new {
             Some(Attr { ino, mode, .. }) => {
-                let head = ino.0 | (mode.file_type() as u64) << 56;
+                let is_local = subvolume(ino) == subvolume(slot.dir);
+                let number = if is_local { ino.0 & MAX_LOCAL } else { ino.0 };
+                let head = number | (mode.file_type() as u64) << 56;
                 self.put(key, &[&head.to_le_bytes(), slot.name.as_bytes()].concat());
             }
             None => self.delete(key)?,

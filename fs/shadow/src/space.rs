@@ -32,6 +32,7 @@ pub struct Space {
     released_blocks: u64,
     /// What the changed items will take in leaves.
     item_bytes: u64,
+    pub has_shared: bool,
 }
 
 /// Where new blocks come from.
@@ -54,7 +55,8 @@ impl Space {
     }
 
     pub fn apply(&mut self, transaction: &Transaction) {
-        let Transaction { items, claims, releases } = transaction;
+        let Transaction { items, claims, releases, shares } = transaction;
+        self.has_shared |= shares;
         self.claimed.extend(claims.iter().map(|run| (run.start, run.end)));
         self.released.extend(releases.iter().map(|run| (run.start, run.end)));
         self.free_blocks = self.free_blocks.saturating_sub(count(claims));

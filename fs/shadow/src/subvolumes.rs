@@ -2,7 +2,8 @@
 
 use wappa::{Errno, Ino, Result};
 
-use crate::{change::key, draft::Draft};
+use crate::change::{field, key};
+use crate::draft::Draft;
 
 pub const SUBVOLUME: u8 = 2;
 /// The bits of an inode's number that are not its subvolume's.
@@ -14,14 +15,19 @@ pub fn subvolume(ino: Ino) -> u64 {
 }
 
 impl Draft<'_> {
-    pub fn require_live(&self, ino: Ino) -> Result<()> {
-        let number = subvolume(ino);
-        let is_live = number == 0 || self.get(key(Ino(0), SUBVOLUME, number))?.is_some();
-        if is_live { Ok(()) } else { Err(Errno::ESTALE) }
+    /// What the subvolume changes its inodes' generations by. It must be live.
+    pub fn salt(&self, ino: Ino) -> Result<u32> {
+        match subvolume(ino) {
+            0 => Ok(0),
+            number => {
+                let record = self.get(key(Ino(0), SUBVOLUME, number))?.ok_or(Errno::ESTALE)?;
+                Ok((field(&record, 16, 4) ^ field(&record, 24, 4)) as u32)
+            }
+        }
     }
 
     pub fn require_changeable(&self, ino: Ino) -> Result<()> {
-        self.require_live(ino)?;
+        self.salt(ino)?;
         if subvolume(ino) & READ_ONLY == 0 { Ok(()) } else { Err(Errno::EROFS) }
     }
 }

@@ -14,9 +14,10 @@ use wappa::pages::{Exclusive, PageId, PageMut, View};
 use wappa::{Context, Errno, Result};
 
 use crate::engine::Engine;
+use crate::keyspaces::Needs;
 use crate::log::Pending;
 use crate::transaction::{Edit, SpaceChange};
-use crate::tree::{CAPACITY, Editor, Node, SLOT_BYTES};
+use crate::tree::{CAPACITY, Editor, Node, Obstacle, Relink, SLOT_BYTES, Step};
 use crate::{Key, Need, Run, Transaction, Tree};
 
 /// A transaction with more edits than this takes the exclusive view.
@@ -28,6 +29,8 @@ const MAX_SPACE_RETRIES: u32 = 4;
 enum Blocker {
     NeedsExclusive,
     Absent(Key),
+    /// A key lies below a marked node, or the tree has changed since the transaction was planned.
+    Outdated,
     CommitDue,
     CheckpointDue,
     Failed(Errno),
@@ -61,29 +64,43 @@ impl NodeEstimate {
 
 impl Engine {
     pub fn check_transaction(&self, transaction: &Transaction) -> Result<()> {
-        let is_valid = |change: SpaceChange| self.layout.holds(change.run());
+        let mut runs =
+            transaction.claims_and_releases().map(SpaceChange::run).chain(transaction.shares());
         if transaction.is_oversized() {
             Err(Errno::E2BIG)
-        } else if transaction.space_changes > 0
-            && !SpaceChange::all_in(transaction.record()).all(is_valid)
-        {
-            Err(Errno::EINVAL)
-        } else {
+        } else if runs.all(|run| self.layout.holds(run)) {
             Ok(())
+        } else {
+            Err(Errno::EINVAL)
         }
     }
 
     /// With no context, the transaction is being replayed, and nothing may be written.
     pub fn apply(&self, cx: Option<&Context>, transaction: &Transaction) -> Result<()> {
-        let mut sparse = Sparse::new();
-        if self.apply_shared(cx, transaction, &mut sparse).is_err() {
-            self.apply_slowly(cx, transaction, &mut sparse)?;
+        loop {
+            let is_applied = match self.may_change_counts(transaction)? {
+                true => self.apply_counting(cx, transaction)?,
+                false => self.apply_edits(cx, transaction)?,
+            };
+            if is_applied {
+                return Ok(());
+            }
+            self.unshare_all(cx, &mut transaction.keys(), Needs::of(transaction))?;
         }
+    }
+
+    /// Applies the transaction as it is, and returns true, unless it is outdated or one of its keys
+    /// lies below a marked node.
+    pub fn apply_edits(&self, cx: Option<&Context>, transaction: &Transaction) -> Result<bool> {
+        let mut sparse = Sparse::new();
+        let is_applied = transaction.relink().is_none()
+            && self.apply_shared(cx, transaction, &mut sparse).is_ok()
+            || self.apply_slowly(cx, transaction, &mut sparse)?;
         for (tree, key) in sparse {
             // The transaction is applied, and a leaf that stays sparse only wastes a little space.
             let _ = self.rebalance(tree, key);
         }
-        Ok(())
+        Ok(is_applied)
     }
 
     /// Tries `attempt` again after a checkpoint, if it lacks space that one would free.
@@ -106,12 +123,13 @@ impl Engine {
         cx: Option<&Context>,
         transaction: &Transaction,
         sparse: &mut Sparse,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let mut loads = self.loads();
         self.reclaiming(|| {
             loop {
                 match self.apply_exclusive(cx, transaction, sparse) {
-                    Ok(()) => return Ok(()),
+                    Ok(()) => return Ok(true),
+                    Err(Blocker::Outdated) => return Ok(false),
                     Err(Blocker::NeedsExclusive) => {}
                     Err(Blocker::Absent(key)) => self.load(key, &mut loads)?,
                     Err(Blocker::CommitDue) => self.commit()?,
@@ -159,7 +177,7 @@ impl Engine {
         }
 
         self.note_scratch(transaction);
-        if !transaction.record().is_empty() && !self.enqueue_in_lane(cx, transaction) {
+        if transaction.is_durable() && !self.enqueue_in_lane(cx, transaction) {
             let mut pending = self.all_pending(&view);
             self.admit(&pending, cx, transaction)?;
             if !pending.has_room(transaction) {
@@ -193,7 +211,7 @@ impl Engine {
         let nodes = self.worst_case(&view, transaction)?;
         self.note_scratch(transaction);
         let mut pending = self.all_pending(&view);
-        let is_durable = !transaction.record().is_empty();
+        let is_durable = transaction.is_durable();
         if is_durable {
             self.admit(&pending, cx, transaction)?;
             if cx.is_some() && self.is_throttled(&view, &pending) {
@@ -204,6 +222,7 @@ impl Engine {
             if is_durable {
                 self.enqueue(editor.view(), pending, cx, transaction);
             }
+            transaction.relink().inspect(|relink| editor.relink(relink));
             for edit in transaction.edits() {
                 if let Some(value) = edit.value {
                     editor.put(edit.tree, edit.key, value);
@@ -226,7 +245,12 @@ impl Engine {
         let mut estimates = [NodeEstimate::default(); 2];
         let mut recent = [None; 2];
         for Edit { tree, key, value } in transaction.edits() {
-            let leaf = self.trees.leaf(view, tree, key).ok_or(Blocker::Absent(key))?;
+            let step = self.trees.descend(view, tree, key, |_| ());
+            if step.keyspace.is_some() {
+                self.check_may_unshare(key)?;
+                return Err(Blocker::Outdated);
+            }
+            let leaf = step.child.resident().ok_or(Blocker::Absent(key))?;
             let estimate = &mut estimates[tree as usize];
             if !recent.contains(&Some(leaf)) {
                 recent = [Some(leaf), recent[0]];
@@ -237,8 +261,18 @@ impl Engine {
                 estimate.bytes += SLOT_BYTES + value.len();
             }
         }
-        Ok([Tree::Durable, Tree::Scratch]
-            .map(|tree| estimates[tree as usize].nodes(self.levels(view, tree))))
+        let mut levels = [Tree::Durable, Tree::Scratch].map(|tree| self.levels(view, tree));
+        let mut relinked = 0;
+        if let Some(relink) = transaction.relink() {
+            relink.check(*self.trees, view).map_err(|obstacle| match obstacle {
+                Obstacle::Absent(key) => Blocker::Absent(key),
+                Obstacle::Outdated => Blocker::Outdated,
+            })?;
+            relinked = relink.nodes(levels[0]);
+            // The edits come after it, and it may raise the root.
+            levels[0] += 1;
+        }
+        Ok([relinked + estimates[0].nodes(levels[0]), estimates[1].nodes(levels[1])])
     }
 
     /// The caller holds a view until it has made the change.
@@ -255,7 +289,7 @@ impl Engine {
 
     /// Merges or removes the sparse nodes on the way to `key`.
     #[cold]
-    fn rebalance(&self, tree: Tree, key: Key) -> Result<()> {
+    pub fn rebalance(&self, tree: Tree, key: Key) -> Result<()> {
         if tree == Tree::Durable && self.touches_boundary(&self.pages.shared(), key) {
             return Ok(());
         }
@@ -273,7 +307,7 @@ impl Engine {
     ) -> Result<()> {
         let levels = self.levels(view, tree);
         let is_kept = tree == Tree::Durable && self.touches_boundary(view, key);
-        if is_kept || levels == 1 || self.trees.leaf(view, tree, key).is_none() {
+        if is_kept || levels == 1 || !self.trees.is_changeable(view, tree, key) {
             return Ok(());
         }
         // The path, a neighbour and a former root at each level, and a new root.
@@ -290,12 +324,21 @@ impl Engine {
         while self.trees.leaf(&self.pages.shared(), Tree::Durable, key).is_none()
             && self.load(key, &mut loads).is_ok()
         {}
+        let is_above = |step: Step| step.keyspace.is_some() && step.child.resident().is_some();
+        while is_above(self.first_marked(key)) {
+            let relink = Some(Relink::Unshare(key));
+            self.apply_edits(None, &Transaction::unlogged(Need::Recovery, relink))?;
+        }
         let mut view = self.pages.exclusive();
         let nodes = [self.levels(&view, Tree::Durable), 0];
         let (mut pending, nothing) = (self.all_pending(&view), Transaction::new(Need::Recovery));
         self.reshape(&mut view, &mut pending, &nothing, nodes, |editor, _| {
             editor.replace_absent(key)
         })
+    }
+
+    fn first_marked(&self, key: Key) -> Step {
+        self.trees.first_marked(&self.pages.shared(), key)
     }
 
     /// Reserves pages and blocks for a change that touches at most this many nodes of each tree,

@@ -9,10 +9,11 @@ use wappa::{Report, Result};
 use crate::engine::Engine;
 use crate::layout::{BLOCK_BYTES, Layout};
 use crate::numbers::BlockNumber;
-use crate::shares::{Count, Item, SharesObject, Tally};
+use crate::shares::{Count, Item, Tally};
 use crate::space::map::{self, Part};
 use crate::transaction::SpaceChange;
-use crate::walk::{BlockSet, WalkEvent};
+use crate::tree::Step;
+use crate::walk::{BlockSet, Visit, WalkEvent};
 use crate::{Key, Run, Tree};
 
 /// A check under way.
@@ -26,6 +27,8 @@ pub struct Audit<'a> {
     counts: BTreeMap<u64, Count>,
     /// The owners that shared blocks were seen to have, less those that are counted.
     surplus: Tally,
+    /// Whether the present item was counted as an owner already, in another keyspace.
+    is_repeated: bool,
 }
 
 impl Audit<'_> {
@@ -37,16 +40,29 @@ impl Audit<'_> {
                 .problem(format_args!("item {key:?} has {len} impossible blocks at {start}"));
             return;
         }
-        let mut is_alone = true;
+        if !self.is_repeated && !self.add_owner(run) {
+            self.report
+                .problem(format_args!("item {key:?} shares some of {len} blocks at {start}"));
+        }
+    }
+
+    /// Returns false if some of the blocks have another owner, and no count.
+    fn add_owner(&mut self, run: Run) -> bool {
+        let mut is_right = true;
         for (part, count) in Count::split(&self.counts, run) {
             match count {
                 Some(_) => self.surplus.add(part, 1),
-                None => is_alone &= self.seen.add(part),
+                None => is_right &= self.seen.add(part),
             }
         }
-        if !is_alone {
-            self.report
-                .problem(format_args!("item {key:?} shares some of {len} blocks at {start}"));
+        is_right
+    }
+
+    fn visit_node(&mut self, step: &Step) {
+        let (block, run) = (step.child.block(), step.child.run());
+        let is_counted = Count::split(&self.counts, run).any(|(_, count)| count.is_some());
+        if !self.add_owner(run) || is_counted && step.keyspace.is_none() {
+            self.report.problem(format_args!("the node in block {block} shares it"));
         }
     }
 
@@ -59,6 +75,7 @@ impl Audit<'_> {
                     self.report.problem(format_args!("item {key:?} counts blocks that are taken"));
                 }
             }
+            Some(Item::Anchor) => {}
             Some(Item::Deferred(run)) => self.uses(key, run),
             None => self.report.problem(format_args!("item {key:?} is malformed")),
         }
@@ -91,12 +108,11 @@ impl Engine {
     pub fn audit(
         &self,
         report: &mut Report,
-        shares: Option<SharesObject>,
         visit: &mut dyn FnMut(&mut Audit, Key, &[u8]),
     ) -> Result<()> {
-        let (seen, counts, surplus) = Default::default();
-        let mut audit = Audit { report, layout: *self.layout, seen, counts, surplus };
-        let shares = shares.filter(|_| self.can_share());
+        let (seen, counts, surplus, is_repeated) = Default::default();
+        let mut audit = Audit { report, layout: *self.layout, seen, counts, surplus, is_repeated };
+        let shares = self.shares_object();
         if let Some(shares) = shares {
             // The walk reports any damage that ends this early.
             let _ = self.scan(Tree::Durable, shares.keys(), &mut |key, value| {
@@ -107,16 +123,17 @@ impl Engine {
             });
         }
         self.walk(&mut |event| match event {
-            WalkEvent::Node(step) => {
-                let block = step.child.block;
-                if step.child.is_on_disk() && !audit.seen.add(Run::at(block, 1)) {
-                    audit.report.problem(format_args!("the node in block {block} shares it"));
+            WalkEvent::Node(step, visit) if step.child.is_on_disk() && visit != Visit::Below => {
+                audit.visit_node(step);
+            }
+            WalkEvent::Node(..) => {}
+            WalkEvent::Item { key, value, is_owner } => {
+                audit.is_repeated = !is_owner;
+                match shares.is_some_and(|it| it.keys().contains(&key)) {
+                    true => audit.visit_own(key, value),
+                    false => visit(&mut audit, key, value),
                 }
             }
-            WalkEvent::Item(key, value) if shares.is_some_and(|it| it.keys().contains(&key)) => {
-                audit.visit_own(key, value);
-            }
-            WalkEvent::Item(key, value) => visit(&mut audit, key, value),
             WalkEvent::Damage(_, damage) => audit.report.problem(format_args!("{damage}")),
         })?;
         for (Run { start, len }, _) in audit.surplus.runs() {

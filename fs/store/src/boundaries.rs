@@ -49,10 +49,12 @@ impl Engine {
         self.state.check_writable()?;
         for (slot, key) in self.boundaries.0[owner % OWNERS].iter().zip(keys) {
             let old = replace(slot, key);
-            if self.trees.leaf(&view, Tree::Durable, key).is_some() {
+            if self.trees.is_changeable(&view, Tree::Durable, key) {
                 let nodes = [2 * self.levels(&view, Tree::Durable) + 1, 0];
                 let nothing = Transaction::new(Need::Growth);
-                self.reshape(&mut view, &mut pending, &nothing, nodes, |it, _| it.split_at(key))?;
+                self.reshape(&mut view, &mut pending, &nothing, nodes, |it, _| {
+                    it.split_at(key, 0)
+                })?;
             }
             self.rejoin(&mut view, &mut pending, old);
         }

@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::error::Error;
 use crate::layout::Layout;
 use crate::memory::Buffer;
-use crate::tree::{Child, Node, Step, page_kind};
+use crate::tree::{Node, Step, page_kind};
 use crate::{Key, Tree};
 
 const MIN_CACHED_NODES: usize = 64;
@@ -79,12 +79,13 @@ pub(crate) fn read_node(
     seed: u32,
     step: &Step,
 ) -> Result<Buffer, Error> {
-    let block = step.child.block;
+    let block = step.child.block();
     let mut buffer = disk.read_block(block)?;
     let node = Node::of_mut(buffer.page_mut());
     if node.unseal(seed).is_none_or(|seal| step.child.checksum != seal.checksum) {
         return Err(Error::damage(block, "the node's checksum is wrong"));
     }
+    step.keyspace.inspect(|&keyspace| node.move_into(keyspace));
     node.verify(step.level, step.bounds, layout).map_err(|flaw| Error::damage(block, flaw))?;
     Ok(buffer)
 }
@@ -167,7 +168,7 @@ impl Engine {
         view.reserve(1)?;
         let page = view.alloc(page_kind(now.level));
         view.page_mut(page).copy_from_slice(&contents);
-        let child = Child { page: page.get().into(), ..now.child };
+        let child = now.child.with_page(Some(page));
         Node::of_mut(view.page_mut(parent)).set_child(index, child);
         self.trees.header_mut(&mut view).clean += 1;
         self.bound_cache(&mut view);

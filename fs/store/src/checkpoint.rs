@@ -51,7 +51,7 @@ impl Frozen {
     }
 
     fn on_disk(self) -> Child {
-        Child { block: self.block, checksum: self.checksum.into(), page: 0.into() }
+        Child::on_disk(self.block, self.checksum.into())
     }
 }
 
@@ -166,7 +166,7 @@ impl Engine {
                     Node::of(&self.pages.shared().read_afresh(nodes.get(index).page))
                         .pack_into(packed);
                     for slot in 0..packed.children() {
-                        let mut child = Child { page: 0.into(), ..packed.child(slot) };
+                        let mut child = packed.child(slot).with_page(None);
                         if !child.is_on_disk() {
                             child = nodes.get(next_child).on_disk();
                             next_child += 1;
@@ -215,7 +215,7 @@ impl Engine {
             }
             let index = nodes.position(page, |node| node.page)?;
             nodes.change(index, |node| node.still_in_tree = true);
-            Some(Child { page: child.page, ..nodes.get(index).on_disk() })
+            Some(nodes.get(index).on_disk().with_page(Some(page)))
         };
         let root = &mut self.trees.header_mut(&mut view).roots[Tree::Durable as usize];
         root.child =

@@ -7,7 +7,7 @@
 //!
 //! | Lock                | Protects                          | Held across I/O              |
 //! |---------------------|-----------------------------------|------------------------------|
-//! | the store's shares  | the counts of blocks' owners      | yes                          |
+//! | `shares`            | counts of owners, and marks       | yes                          |
 //! | `group`             | who leads a commit                | no                           |
 //! | `writer`            | writing the log                   | yes; only committers wait    |
 //! | `superblock`        | taking a checkpoint               | yes; only checkpointers wait |
@@ -33,8 +33,10 @@ use crate::error::Error;
 use crate::layout::Layout;
 use crate::log::{Expected, GroupCommit, Lanes, Live, Pending, Postponed};
 use crate::memory::{self, Staging};
+use crate::numbers::TransactionNumber;
+use crate::shares::Shares;
 use crate::space::Space;
-use crate::superblock::SuperblockBuffer;
+use crate::superblock::{Schema, SuperblockBuffer};
 use crate::tree::Trees;
 
 const DEFAULT_COMMIT_INTERVAL_MS: u64 = 5000;
@@ -64,6 +66,7 @@ pub(crate) struct Engine {
     pub pending: CacheAligned<GuardedMutex<Pending>>,
     pub lanes: Lanes,
     pub boundaries: Boundaries,
+    pub shares: Shares,
     /// False if the scratch tree is known to be empty, which saves looking there.
     pub has_scratch: Flag,
     pub expected: Mutex<Expected>,
@@ -81,6 +84,7 @@ impl Engine {
     #[inline(never)]
     pub fn new(
         mount: &Mount,
+        schema: &Schema,
         disk: Disk,
         superblock: SuperblockBuffer,
         trees: Trees,
@@ -107,6 +111,7 @@ impl Engine {
             pending: CacheAligned(GuardedMutex::new(pending)),
             lanes: Default::default(),
             boundaries: Default::default(),
+            shares: Shares::new(schema),
             has_scratch: Flag::new(false),
             expected: Default::default(),
             lists_data: Flag::new(superblock.lists_data()),
@@ -122,6 +127,11 @@ impl Engine {
     #[inline]
     pub fn may_have_items(&self, tree: Tree) -> bool {
         tree == Tree::Durable || self.has_scratch.load(Relaxed)
+    }
+
+    /// The last transaction.
+    pub fn sequence(&self) -> TransactionNumber {
+        self.all_pending(&self.pages.shared()).sequence
     }
 
     /// The counters that run for as long as the mount.

@@ -34,7 +34,7 @@ pub(crate) fn grow(mount: &Mount, schema: &Schema, how: &Grow) -> Result<Grown, 
         return refuse("the device is smaller than that; enlarge it first".into());
     }
     // Refuse a volume that would not mount. It must be repaired while its old size is still known.
-    let engine = Engine::recover(mount, disk, found.superblock)?;
+    let engine = Engine::recover(mount, schema, disk, found.superblock)?;
     if mount.read_only || new == old {
         return Ok(grown);
     }

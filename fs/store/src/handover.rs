@@ -93,7 +93,7 @@ impl Engine {
         }
         let mut space = Space::new(superblock.layout(), block_of(&saved.map_root)?, Basis::OldMap);
         space.restore(saved.saved_space);
-        let engine = Engine::new(mount, disk, superblock, saved.trees, space);
+        let engine = Engine::new(mount, schema, disk, superblock, saved.trees, space);
         let [start, end] = saved.live_log.map(|mark| zerocopy::transmute!(mark));
         *engine.live.lock() = Live { start, end };
         *engine.pending.lock() = saved.pending;

@@ -6,7 +6,7 @@ use wappa::{Fact, Failure, Mount, Result};
 
 use crate::engine::Engine;
 use crate::log::Replay;
-use crate::walk::WalkEvent;
+use crate::walk::{Visit, WalkEvent};
 use crate::{Schema, open, superblock};
 
 pub(crate) fn inspect(
@@ -16,7 +16,7 @@ pub(crate) fn inspect(
     let disk = open::disk(mount)?;
     let superblock = superblock::find(&disk, schema)?.superblock;
     let mut facts = vec![("superblock", superblock.describe())];
-    match Engine::at_checkpoint(mount, disk, superblock) {
+    match Engine::at_checkpoint(mount, schema, disk, superblock) {
         Ok(engine) => {
             facts.extend([("tree", engine.describe_tree()?), ("log", engine.describe_log()?)])
         }
@@ -30,11 +30,11 @@ impl Engine {
         let (mut nodes, mut damages) = (Vec::new(), Vec::new());
         let (mut items, mut value_bytes) = (0, 0);
         self.walk(&mut |event| match event {
-            WalkEvent::Node(step) => {
+            WalkEvent::Node(step, visit) => {
                 nodes.resize(nodes.len().max(step.level + 1), 0);
-                nodes[step.level] += 1;
+                nodes[step.level] += u64::from(visit == Visit::First);
             }
-            WalkEvent::Item(_, value) => {
+            WalkEvent::Item { value, .. } => {
                 (items, value_bytes) = (items + 1, value_bytes + value.len() as u64)
             }
             WalkEvent::Damage(_, damage) => damages.push(Fact::text(damage.to_string())),

@@ -1,6 +1,7 @@
 //! Keys.
 
 use core::fmt;
+use core::ops::Range;
 
 /// An item's key. Keys are ordered by object, then kind, then index, so all the items of an object
 /// lie together.
@@ -56,5 +57,42 @@ impl Key {
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "({}, {}, {})", self.object(), self.kind(), self.index())
+    }
+}
+
+/// The objects whose numbers have the same high bits. The store [copies](crate::Store::copy),
+/// compares and erases one as a whole, all but its first object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Keyspace(u64);
+
+impl Keyspace {
+    /// How many low bits number an object within its keyspace.
+    pub const OBJECT_BITS: u32 = 36;
+    const LOW_MASK: u64 = (1 << Self::OBJECT_BITS) - 1;
+
+    /// The one that has `object`.
+    #[inline]
+    pub const fn of(object: u64) -> Keyspace {
+        Keyspace(object & !Self::LOW_MASK)
+    }
+
+    /// Its key with the low bits of `key`.
+    #[inline]
+    pub const fn key(self, key: Key) -> Key {
+        Key::new(self.0 | key.object() & Self::LOW_MASK, key.kind(), key.index())
+    }
+
+    pub(crate) const fn first_object(self) -> u64 {
+        self.0
+    }
+
+    /// The keys that are copied.
+    pub(crate) fn keys(self) -> Range<Key> {
+        Key::new(self.0 + 1, 0, 0)..Key::new(self.0.saturating_add(Self::LOW_MASK + 1), 0, 0)
+    }
+
+    /// Its key for where a node of `from` ends, or its own end if the node reaches further.
+    pub(crate) fn bound(self, high: Option<Key>, from: Keyspace) -> Key {
+        high.filter(|high| *high < from.keys().end).map_or(self.keys().end, |high| self.key(high))
     }
 }

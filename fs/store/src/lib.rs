@@ -29,6 +29,7 @@ mod grow;
 mod handover;
 mod inspect;
 mod key;
+mod keyspaces;
 mod layout;
 mod log;
 mod memory;
@@ -44,7 +45,7 @@ mod tree;
 mod walk;
 
 pub use audit::Audit;
-pub use key::Key;
+pub use key::{Key, Keyspace};
 pub use layout::{BLOCK_BYTES, Run};
 pub use shares::Sharing;
 pub use space::{Need, Usage};

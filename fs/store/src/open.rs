@@ -37,8 +37,7 @@ fn unmountable(error: Error) -> Failure {
 pub(crate) fn read_root(disk: &Disk, superblock: &Superblock) -> Result<(Root, Buffer)> {
     let (block, checksum, layout) =
         (superblock.root_block, superblock.root_checksum, superblock.layout());
-    let root =
-        Root { child: Child { block, checksum, page: 0.into() }, level: superblock.root_level };
+    let root = Root { child: Child::on_disk(block, checksum), level: superblock.root_level };
     if root.level.get() as usize > MAX_ROOT_LEVEL || !layout.holds(Run::at(block, 1)) {
         return Err(Error::damage(SUPERBLOCKS[0], "it names an impossible root"));
     }
@@ -80,7 +79,7 @@ impl Engine {
         disk.flush()?;
 
         let trees = Trees::create(&mut mount.pages.exclusive(), None)?;
-        let engine = Engine::assemble(mount, disk, superblock, trees, Basis::Nothing)?;
+        let engine = Engine::assemble(mount, schema, disk, superblock, trees, Basis::Nothing)?;
         engine.live.lock().end.nonce = cx.random().into();
         engine.state.set_writable(true)?;
         Ok(engine)
@@ -89,10 +88,11 @@ impl Engine {
     /// The store as it was last durable, read-only. Nothing is written.
     pub fn recover(
         mount: &Mount,
+        schema: &Schema,
         disk: Disk,
         superblock: SuperblockBuffer,
     ) -> Result<Arc<Engine>, Failure> {
-        let engine = Engine::at_checkpoint(mount, disk, superblock)?;
+        let engine = Engine::at_checkpoint(mount, schema, disk, superblock)?;
         let is_resumed = mount.start == Start::Resuming && mount.journal.is_some();
         engine
             .replay(if is_resumed { Replay::Resumed } else { Replay::Everything })
@@ -103,12 +103,13 @@ impl Engine {
     /// The store as of its last checkpoint, read-only. The log is not replayed.
     pub fn at_checkpoint(
         mount: &Mount,
+        schema: &Schema,
         disk: Disk,
         superblock: SuperblockBuffer,
     ) -> Result<Arc<Engine>, Failure> {
         let (root, contents) = read_root(&disk, &superblock).map_err(unmountable)?;
         let trees = Trees::create(&mut mount.pages.exclusive(), Some((root, contents.page())))?;
-        Engine::assemble(mount, disk, superblock, trees, Basis::OldMap)
+        Engine::assemble(mount, schema, disk, superblock, trees, Basis::OldMap)
     }
 
     /// Makes a read-only store writable.
@@ -135,6 +136,7 @@ impl Engine {
     #[inline(never)]
     pub fn assemble(
         mount: &Mount,
+        schema: &Schema,
         disk: Disk,
         superblock: SuperblockBuffer,
         trees: Trees,
@@ -146,6 +148,6 @@ impl Engine {
         let mut space = Space::new(layout, map_root.into(), basis);
         let writable = trees.header(&mount.pages.shared()).writable.get().into();
         space.reserve(writable, writable, Need::Recovery)?;
-        Ok(Engine::new(mount, disk, superblock, trees, space))
+        Ok(Engine::new(mount, schema, disk, superblock, trees, space))
     }
 }

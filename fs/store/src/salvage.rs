@@ -2,14 +2,20 @@
 //!
 //! Damaged nodes are cut out. The leaves that were below a damaged branch are found again by their
 //! own checksums, among the blocks that the space map has in use. The log is replayed as far as it
-//! goes, and the space map is rebuilt from the items.
+//! goes, and the space map and the counts of owners are rebuilt from the tree.
 //!
 //! All that happens in memory, and ends in one checkpoint which overwrites nothing that was read.
 //! So an interrupted salvage finds the same when it is run again.
 
-use alloc::{sync::Arc, vec::Vec};
+use alloc::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    vec::Vec,
+};
+use core::ops::ControlFlow::Break;
 
 use wappa::{Context, Errno, Failure, Mount, Report};
+use zerocopy::FromZeros;
 
 use crate::engine::Engine;
 use crate::error::{Error, Result};
@@ -17,13 +23,13 @@ use crate::layout::BLOCK_BYTES;
 use crate::log::Replay;
 use crate::memory::Buffer;
 use crate::numbers::BlockNumber;
-use crate::shares::{Count, SharesObject, Tally};
+use crate::shares::{Count, Tally};
 use crate::space::map::{Basis, Part};
 use crate::space::{MapEntry, Need};
 use crate::superblock::{self, Schema, Stale};
 use crate::transaction::SpaceChange;
-use crate::tree::{Bounds, Node, Trees};
-use crate::walk::{self, BlockSet, WalkEvent};
+use crate::tree::{Bounds, Node, Root, Step, Trees};
+use crate::walk::{self, BlockSet, Visit, WalkEvent};
 use crate::{Key, Run, Transaction, Tree, open};
 
 /// How many blocks the search for leaves reads at once.
@@ -38,6 +44,8 @@ struct Salvage<'a> {
     run_of: RunOf<'a>,
     /// The blocks that the new space map starts from.
     used: BlockSet,
+    /// Those of them that are nodes below a mark. Unsharing one does not release it here.
+    marked: Vec<Run>,
 }
 
 pub(crate) fn salvage(
@@ -58,13 +66,15 @@ pub(crate) fn salvage(
     if let Err(error) = contents {
         let damage = as_damage(error)?;
         report.mended(format_args!("{damage}; it was the root"));
-        lost.push(Bounds::ALL);
+        lost.push(Step::first(Root::new_zeroed()));
     }
     let root = contents.as_ref().ok().map(|(root, contents)| (*root, contents.page()));
     let trees = Trees::create(&mut mount.pages.exclusive(), root)?;
-    let engine = Engine::assemble(mount, disk, superblock, trees, Basis::Nothing)?;
+    let engine = Engine::assemble(mount, schema, disk, superblock, trees, Basis::Nothing)?;
 
-    let mut salvage = Salvage { engine, report, run_of, used: BlockSet::default() };
+    engine.shares.stop_counting();
+    let (used, marked) = Default::default();
+    let mut salvage = Salvage { engine, report, run_of, used, marked };
     let data = salvage.cut_out_damage(&mut lost)?;
     if !lost.is_empty() {
         salvage.search(&lost, &data)?;
@@ -73,7 +83,8 @@ pub(crate) fn salvage(
         let damage = as_damage(error)?;
         salvage.report.mended(format_args!("{damage}; the changes from there on are lost"));
     }
-    salvage.account_for_items(schema)?;
+    salvage.drop_impossible_items()?;
+    salvage.count_owners()?;
     salvage.claim_all()?;
     Ok(salvage.engine.start_writing(cx, found.stale)?)
 }
@@ -84,26 +95,29 @@ fn as_damage(error: Error) -> Result<Error> {
 }
 
 impl Salvage<'_> {
-    /// Adds to `lost` the keys that may still be found, and returns the blocks that are data.
-    fn cut_out_damage(&mut self, lost: &mut Vec<Bounds>) -> Result<BlockSet> {
+    /// Adds to `lost` the branches whose leaves may still be found, and returns the blocks that are data.
+    fn cut_out_damage(&mut self, lost: &mut Vec<Step>) -> Result<BlockSet> {
         let (mut damaged, mut data) = (Vec::new(), BlockSet::default());
         let mut nodes = Vec::new();
         self.engine.walk(&mut |event| match event {
-            WalkEvent::Node(step) => nodes.push(step.child.block),
-            WalkEvent::Item(key, value) => {
+            WalkEvent::Node(step, visit) => {
+                nodes.extend((visit == Visit::First).then_some((step.child, step.keyspace)));
+            }
+            WalkEvent::Item { key, value, .. } => {
                 (self.run_of)(key, value)
                     .filter(|&run| self.engine.layout.holds(run))
                     .map(|run| data.add(run));
             }
             WalkEvent::Damage(step, damage) => {
-                nodes.pop();
+                nodes.pop_if(|(node, _)| node.is_same_node(step.child));
                 damaged.push((*step, damage));
             }
         })?;
-        for block in nodes.into_iter().filter(|&block| block != BlockNumber::NONE) {
-            if !self.used.add(Run::at(block, 1)) {
-                return Err(Error::damage(block, "it is in the tree twice"));
+        for (node, keyspace) in nodes.into_iter().filter(|(node, _)| node.is_on_disk()) {
+            if !self.used.add(node.run()) {
+                return Err(Error::damage(node.block(), "it is in the tree twice"));
             }
+            self.marked.extend(keyspace.map(|_| node.run()));
         }
         for (step, damage) in damaged {
             let Bounds { low, high } = step.bounds;
@@ -112,7 +126,7 @@ impl Salvage<'_> {
                 self.report.mended(format_args!("{damage}; items {low:?} to {high:?} are lost"));
             } else {
                 self.report.mended(format_args!("{damage}; it was a branch"));
-                lost.push(step.bounds);
+                lost.push(step);
             }
             self.engine.replace_damaged(low)?;
         }
@@ -120,8 +134,8 @@ impl Salvage<'_> {
     }
 
     /// Puts back the items of the leaves that belong in `lost`.
-    fn search(&mut self, lost: &[Bounds], data: &BlockSet) -> Result<()> {
-        let (engine, mut candidates) = (self.engine.clone(), Vec::new());
+    fn search(&mut self, lost: &[Step], data: &BlockSet) -> Result<()> {
+        let (engine, mut candidates) = (self.engine.clone(), self.leaves_with_lost_owners()?);
         let (entry, generation) = {
             let superblock = engine.superblock.lock();
             (superblock.map, superblock.generation)
@@ -144,7 +158,7 @@ impl Salvage<'_> {
             self.report.mended(format_args!("{damage}; leaves in its part of the volume are lost"));
         }
 
-        let (mut buffer, mut found) = (Buffer::zeroed(SEARCH_BLOCKS)?, 0);
+        let (mut buffer, mut found) = (Buffer::zeroed(SEARCH_BLOCKS)?, BTreeSet::new());
         for run in candidates {
             let buffer = &mut buffer[..run.len as usize * BLOCK_BYTES];
             let all_read = engine.disk.read(run.first(), buffer).is_ok();
@@ -154,65 +168,137 @@ impl Salvage<'_> {
                 }
                 let node = Node::of_mut(page);
                 // A younger leaf was written by a salvage that was interrupted.
-                let is_current = node
-                    .unseal(*engine.seed)
-                    .is_some_and(|seal| seal.is_from_no_later_than(generation));
-                if is_current
-                    && lost.iter().any(|&bounds| node.verify(0, bounds, *engine.layout).is_ok())
-                {
-                    self.adopt(block, node)?;
-                    found += 1;
-                }
+                let age = node.unseal(*engine.seed).and_then(|seal| seal.age(generation));
+                found.extend(age.filter(|_| node.level() == 0).map(|age| (age, block)));
             }
         }
-        self.report.mended(format_args!("{found} leaves were found again below the damage"));
+        let mut adopted = 0;
+        for (_, block) in found {
+            adopted += u64::from(self.adopt(block, lost)?);
+        }
+        self.report.mended(format_args!("{adopted} leaves were found again below the damage"));
         Ok(())
     }
 
-    fn adopt(&mut self, block: BlockNumber, leaf: &Node) -> Result<()> {
-        let mut transaction = Transaction::new(Need::Recovery);
-        (0..leaf.len())
-            .for_each(|slot| transaction.put(Tree::Durable, leaf.key(slot), leaf.value(slot)));
-        self.used.add(Run::at(block, 1));
-        transaction.release(Run::at(block, 1));
-        self.apply(&transaction)
+    /// The leaves that can still be reached, below the nodes that have fewer owners than are counted.
+    fn leaves_with_lost_owners(&self) -> Result<Vec<Run>> {
+        let (mut owners, mut short_of_owners) = (BTreeMap::new(), BTreeSet::new());
+        self.engine.walk(&mut |event| {
+            if let WalkEvent::Node(step, Visit::First | Visit::Again) = event {
+                *owners.entry(step.child.block()).or_insert(0) += 1;
+            }
+        })?;
+        for (block, seen) in owners {
+            if self.engine.owners(block).is_ok_and(|counted| counted > seen) {
+                short_of_owners.insert(block);
+            }
+        }
+        let (mut leaves, mut top) = (Vec::new(), None);
+        self.engine.walk(&mut |event| {
+            if let WalkEvent::Node(step, _) = event {
+                let is_top = short_of_owners.contains(&step.child.block());
+                top = top.filter(|&level| step.level < level).or(is_top.then_some(step.level));
+                leaves.extend(top.filter(|_| step.level == 0).map(|_| step.child.run()));
+            }
+        })?;
+        Ok(leaves)
     }
 
-    /// Adds the items' blocks to `used`, counts their owners anew, and drops the items whose blocks
-    /// cannot be theirs.
-    fn account_for_items(&mut self, schema: &Schema) -> Result<()> {
-        let shares = schema.shares_object.map(SharesObject).filter(|_| self.engine.can_share());
-        let (mut impossible, mut outdated, mut owners) = (Vec::new(), Vec::new(), Tally::default());
-        self.engine.walk(&mut |event| match event {
-            WalkEvent::Item(key, _) if shares.is_some_and(|it| it.keys().contains(&key)) => {
+    /// Puts a leaf's items wherever they were lost, and returns whether that is anywhere.
+    ///
+    /// A shared leaf has the keys of the keyspace that wrote it, which may have a newer one by now.
+    /// So the newest come first, and a leaf that overlaps one of those is left out.
+    fn adopt(&mut self, block: BlockNumber, lost: &[Step]) -> Result<bool> {
+        let (engine, mut is_adopted) = (self.engine.clone(), false);
+        let is_one_node = lost.windows(2).all(|pair| pair[0].child.is_same_node(pair[1].child));
+        for step in lost {
+            let mut page = engine.disk.read_block(block)?;
+            let leaf = Node::of_mut(page.page_mut());
+            // With two damaged branches, a leaf could land in a keyspace that never had it.
+            let keyspace = step.keyspace.or(step.bounds.keyspace()).filter(|_| is_one_node);
+            keyspace.inspect(|&keyspace| leaf.move_into(keyspace));
+            if leaf.verify(0, step.bounds, *engine.layout).is_err() {
+                continue;
+            }
+            let (mut transaction, mut is_taken) = (Transaction::new(Need::Recovery), false);
+            if let Some(last) = leaf.len().checked_sub(1) {
+                engine.scan(Tree::Durable, leaf.key(0)..=leaf.key(last), &mut |_, _| {
+                    is_taken = true;
+                    Break(())
+                })?;
+            }
+            for slot in (0..leaf.len()).filter(|_| !is_taken) {
+                transaction.put(Tree::Durable, leaf.key(slot), leaf.value(slot));
+            }
+            if self.used.add(Run::at(block, 1)) {
+                transaction.release(Run::at(block, 1));
+            }
+            self.apply(&transaction)?;
+            is_adopted |= !is_taken;
+        }
+        Ok(is_adopted)
+    }
+
+    /// Drops the old counts, and the items whose blocks cannot be theirs.
+    fn drop_impossible_items(&mut self) -> Result<()> {
+        let (engine, mut impossible, mut outdated) = (&self.engine, Vec::new(), Vec::new());
+        let shares = engine.shares_object();
+        engine.walk(&mut |event| match event {
+            WalkEvent::Item { key, .. } if shares.is_some_and(|it| it.keys().contains(&key)) => {
                 outdated.push(key);
             }
-            WalkEvent::Item(key, value) => match (self.run_of)(key, value) {
-                Some(run) if !self.engine.layout.holds(run) || self.used.has_any(run) => {
-                    impossible.push(key);
+            WalkEvent::Item { key, value, .. } => {
+                let is_impossible =
+                    |&run: &Run| !engine.layout.holds(run) || self.used.has_any(run);
+                match (self.run_of)(key, value) {
+                    Some(run) if is_impossible(&run) => impossible.push(key),
+                    Some(run) if shares.is_none() => _ = self.used.add(run),
+                    _ => {}
                 }
-                Some(run) if shares.is_some() => owners.add(run, 1),
-                Some(run) => _ = self.used.add(run),
-                None => {}
-            },
+            }
             WalkEvent::Damage(_, error) => error.log(),
-            WalkEvent::Node(_) => {}
+            WalkEvent::Node(..) => {}
         })?;
         for key in outdated {
             self.delete(key)?;
-        }
-        for (run, owners) in owners.runs() {
-            self.used.add(run);
-            if let Some(shares) = shares.filter(|_| owners > 1) {
-                let mut transaction = Transaction::new(Need::Recovery);
-                shares.put_count(&mut transaction, Count { run, owners: owners as u32 });
-                self.apply(&transaction)?;
-            }
         }
         for key in impossible {
             self.report
                 .mended(format_args!("item {key:?} had blocks that are not its own, and is lost"));
             self.delete(key)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the items' blocks to `used`, and counts the owners of those and of the marked nodes.
+    fn count_owners(&mut self) -> Result<()> {
+        let Some(shares) = self.engine.shares_object() else { return Ok(()) };
+        if !self.marked.is_empty() {
+            self.engine.put_anchor(None, Need::Recovery)?;
+        }
+        let (mut owners, mut kept) = (Tally::default(), BlockSet::default());
+        self.engine.walk(&mut |event| match event {
+            WalkEvent::Node(step, visit) if step.keyspace.is_some() && visit != Visit::Below => {
+                kept.add(step.child.run());
+                owners.add(step.child.run(), 1);
+            }
+            WalkEvent::Item { key, value, is_owner: true } => {
+                (self.run_of)(key, value).inspect(|&run| owners.add(run, 1));
+            }
+            _ => {}
+        })?;
+        for &run in self.marked.iter().filter(|&&run| !kept.has_any(run)) {
+            let mut transaction = Transaction::new(Need::Recovery);
+            transaction.release(run);
+            self.apply(&transaction)?;
+        }
+        for (run, owners) in owners.runs() {
+            self.used.insert(run);
+            if owners > 1 {
+                let mut transaction = Transaction::new(Need::Recovery);
+                shares.put_count(&mut transaction, Count { run, owners: owners as u32 });
+                self.apply(&transaction)?;
+            }
         }
         Ok(())
     }

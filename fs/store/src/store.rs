@@ -15,7 +15,6 @@ use crate::background::Timers;
 use crate::engine::Engine;
 use crate::handover::Saved;
 use crate::numbers::BlockNumber;
-use crate::shares::Shares;
 use crate::space::Stream;
 use crate::superblock::{Stale, Superblock};
 use crate::{Audit, Key, Need, Run, Schema, Transaction, Tree, Usage, open, superblock};
@@ -23,7 +22,6 @@ use crate::{Audit, Key, Need, Run, Schema, Transaction, Tree, Usage, open, super
 /// An open store. Dropping it without [`settle`](Self::settle) is like a crash.
 pub struct Store {
     pub(crate) engine: Arc<Engine>,
-    pub(crate) shares: Shares,
     schema: Guarded<Schema>,
     uuid: Guarded<[u8; 16]>,
     secret: Guarded<[u8; 16]>,
@@ -51,8 +49,11 @@ impl Store {
     pub fn open(cx: &Context, mount: &Mount, schema: &Schema) -> Result<Store, Failure> {
         let disk = open::disk(mount)?;
         let found = superblock::find(&disk, schema)?;
-        let store =
-            Store::new(Engine::recover(mount, disk, found.superblock)?, schema, found.stale);
+        let store = Store::new(
+            Engine::recover(mount, schema, disk, found.superblock)?,
+            schema,
+            found.stale,
+        );
         match mount.journal.as_ref().map(|journal| journal.resume(store.sequence())).transpose()? {
             Some(backlog) if mount.start == Start::Resuming && !mount.read_only => {
                 let resumed = store.engine.resume(cx, &backlog.changes, store.stale.lock().take());
@@ -95,7 +96,7 @@ impl Store {
         let Superblock { uuid, secret, .. } = **engine.superblock.lock();
         let (uuid, secret) = (Guarded::new(uuid), Guarded::new(secret));
         let (schema, stale) = (Guarded::new(*schema), GuardedMutex::new(stale));
-        Store { engine, shares: Shares::new(&schema), schema, uuid, secret, stale, _worker: None }
+        Store { engine, schema, uuid, secret, stale, _worker: None }
     }
 
     fn with_worker(mut self, mount: &Mount) -> Result<Store, Failure> {
@@ -145,7 +146,7 @@ impl Store {
             Failure::new(error.errno, format!("cannot write to the volume ({error}); {advice}"))
         })?;
         *stale = None;
-        self.release_deferred(cx);
+        engine.release_deferred(Some(cx));
         Ok(())
     }
 
@@ -197,9 +198,6 @@ impl Store {
     /// Applies a transaction, or fails and changes nothing. It is durable after the next `sync`.
     pub fn apply(&self, cx: &Context, transaction: &Transaction) -> Result<()> {
         self.engine.check_transaction(transaction)?;
-        if !transaction.shared.is_empty() || transaction.has_releases && self.has_shared()? {
-            return self.apply_counting(cx, transaction);
-        }
         self.engine.apply(Some(cx), transaction)
     }
 
@@ -340,7 +338,7 @@ impl Store {
 
     /// The number of the last transaction. Right after `open`, that is the last that survived.
     pub fn sequence(&self) -> u64 {
-        self.engine.all_pending(&self.engine.pages.shared()).sequence.get()
+        self.engine.sequence().get()
     }
 
     /// Serves [`FileSystem::shrink`](wappa::FileSystem::shrink).
@@ -380,6 +378,6 @@ impl Store {
             let advice = "a writable mount restores it from its copy";
             report.problem(format_args!("the superblock in block {block} is damaged; {advice}"));
         }
-        self.engine.audit(report, self.shares.object(), &mut visit)
+        self.engine.audit(report, &mut visit)
     }
 }

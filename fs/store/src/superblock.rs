@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::layout::{BLOCK_BYTES, Layout, SUPERBLOCKS};
 use crate::memory::CheckedPage;
 use crate::numbers::{BlockNumber, Generation, TransactionNumber};
-use crate::{log::Mark, space::MapEntry, tree::Child};
+use crate::{Key, Run, log::Mark, space::MapEntry, tree::Child};
 
 const MAGIC: [u8; 8] = *b"WAPPA\0ST";
 /// From version 2 on, a commit may list data.
@@ -46,6 +46,9 @@ pub struct Schema {
     /// [share](crate::Transaction::share) blocks. The store counts their owners there. This needs
     /// `store_version` 2.
     pub shares_object: Option<u64>,
+    /// Says which claimed blocks an item holds. The store needs that to
+    /// [copy](crate::Store::copy) items.
+    pub run_of: fn(Key, &[u8]) -> Option<Run>,
 }
 
 impl Schema {
@@ -59,6 +62,7 @@ impl Schema {
             read_features,
             store_version: 1,
             shares_object: None,
+            run_of: |_, _| None,
         }
     }
 }
@@ -275,7 +279,7 @@ impl Superblock {
     }
 
     pub fn set_root(&mut self, root: Child) {
-        (self.root_block, self.root_checksum) = (root.block, root.checksum);
+        (self.root_block, self.root_checksum) = (root.block(), root.checksum);
     }
 
     pub fn seed(&self) -> u32 {

@@ -1,16 +1,18 @@
 //! Transactions, which are built in the same form that the log stores.
 
-use alloc::vec::Vec;
+use alloc::{boxed::Box, vec::Vec};
 
 use wappa::Checksum;
 
 use crate::log::Expectation;
+use crate::tree::Relink;
 use crate::{Key, Need, Run};
 
 const PUT: u8 = 1;
 const DELETE: u8 = 2;
 const CLAIM: u8 = 3;
 const RELEASE: u8 = 4;
+const SHARE: u8 = 5;
 
 /// Bounds what recovery has to read for one transaction.
 const MAX_EXPECTED_BLOCKS: usize = 32;
@@ -36,10 +38,17 @@ pub struct Transaction {
     pub(crate) space_changes: usize,
     pub(crate) after_data: bool,
     pub(crate) expected: Vec<Expectation>,
-    /// The runs that get one more owner.
-    pub(crate) shared: Vec<Run>,
+    pub(crate) has_shares: bool,
     pub(crate) has_releases: bool,
     oversized: bool,
+    derived: Option<Box<Derived>>,
+}
+
+/// Belongs to a transaction that the store has made, and that does more than the log is told.
+struct Derived {
+    /// What the log stores. Replaying it derives the rest again.
+    record: Vec<u8>,
+    relink: Option<Relink>,
 }
 
 impl Transaction {
@@ -47,8 +56,6 @@ impl Transaction {
     pub const MAX_VALUE_BYTES: usize = 960;
     /// The most that one tree's changes may take. Each takes 19 bytes or fewer, plus its value.
     pub const MAX_BYTES: usize = 192 << 10;
-    /// How many blocks one transaction can always [share](Self::share), if it holds little else.
-    pub const MAX_SHARED_BLOCKS: u64 = 2048;
 
     /// Starts a transaction, which is refused on a full volume according to `need`.
     pub fn new(need: Need) -> Transaction {
@@ -59,10 +66,17 @@ impl Transaction {
             space_changes: 0,
             after_data: false,
             expected,
-            shared: Vec::new(),
+            has_shares: false,
             has_releases: false,
             oversized: false,
+            derived: None,
         }
+    }
+
+    /// Starts one that only a checkpoint makes durable. The log must mean the same without it.
+    pub(crate) fn unlogged(need: Need, relink: Option<Relink>) -> Transaction {
+        let derived = Some(Box::new(Derived { record: Vec::new(), relink }));
+        Transaction { derived, ..Transaction::new(need) }
     }
 
     /// Changes what the transaction needs space for.
@@ -77,7 +91,12 @@ impl Transaction {
 
     /// How much its changes to the durable tree take so far.
     pub fn bytes(&self) -> usize {
-        self.record().len()
+        self.durable().len()
+    }
+
+    /// The keys that it changes in the durable tree.
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        self.edits().take_while(|edit| edit.tree == Tree::Durable).map(|edit| edit.key)
     }
 
     /// Adds or replaces an item.
@@ -112,7 +131,8 @@ impl Transaction {
     /// [`Schema::shares_object`](crate::Schema::shares_object). The caller keeps their present owner
     /// from releasing or overwriting them meanwhile.
     pub fn share(&mut self, run: Run) {
-        self.shared.push(run);
+        self.has_shares = true;
+        self.buffer(Tree::Durable).extend_from_slice(&encode_run(SHARE, run));
     }
 
     /// Gives up claimed blocks. Once no owner is left, they are reused after a checkpoint has made
@@ -141,36 +161,50 @@ impl Transaction {
 
     /// The transaction that the log recorded as `record`, unless that is malformed.
     pub(crate) fn recorded(record: &[u8]) -> Option<Transaction> {
-        let mut changes = Changes(record);
-        let space_changes =
-            changes.by_ref().filter(|change| matches!(change, Change::Space(_))).count();
-        let encoded = [record.to_vec(), Vec::new()];
-        changes.0.is_empty().then(|| Transaction {
-            encoded,
-            space_changes,
-            ..Transaction::new(Need::Recovery)
-        })
+        let (mut changes, mut it) = (Changes(record), Transaction::new(Need::Recovery));
+        for change in changes.by_ref() {
+            it.space_changes += usize::from(matches!(change, Change::Space(_)));
+            it.has_releases |= matches!(change, Change::Space(SpaceChange::Release(_)));
+            it.has_shares |= matches!(change, Change::Share(_));
+        }
+        it.encoded[Tree::Durable as usize] = record.to_vec();
+        changes.0.is_empty().then_some(it)
+    }
+
+    pub(crate) fn claims_and_releases(&self) -> impl Iterator<Item = SpaceChange> {
+        SpaceChange::all_in(self.durable()).take(self.space_changes)
     }
 
     pub(crate) fn releases(&self) -> impl Iterator<Item = Run> {
-        SpaceChange::all_in(self.record()).filter_map(|change| match change {
+        self.claims_and_releases().filter_map(|change| match change {
             SpaceChange::Release(run) => Some(run),
             SpaceChange::Claim(_) => None,
         })
     }
 
-    /// A copy that neither shares nor releases anything.
+    pub(crate) fn shares(&self) -> impl Iterator<Item = Run> {
+        let changes = Changes(if self.has_shares { self.durable() } else { &[] });
+        changes.filter_map(|change| if let Change::Share(run) = change { Some(run) } else { None })
+    }
+
+    pub(crate) fn relink(&self) -> Option<&Relink> {
+        self.derived.as_ref()?.relink.as_ref()
+    }
+
+    /// A copy that neither shares nor releases anything, but has the same record.
     pub(crate) fn without_owner_changes(&self) -> Transaction {
         let mut rest = Transaction::new(self.need);
+        let (record, relink) = (self.record().to_vec(), self.relink().cloned());
+        rest.derived = Some(Box::new(Derived { record, relink }));
         (rest.after_data, rest.expected) = (self.after_data, self.expected.clone());
         rest.encoded[Tree::Scratch as usize] = self.encoded[Tree::Scratch as usize].clone();
-        rest.reserve(Tree::Durable, self.record().len());
-        for change in Changes(self.record()) {
+        rest.reserve(Tree::Durable, self.durable().len());
+        for change in Changes(self.durable()) {
             match change {
                 Change::Item(key, Some(value)) => rest.put(Tree::Durable, key, value),
                 Change::Item(key, None) => rest.delete(Tree::Durable, key),
                 Change::Space(SpaceChange::Claim(run)) => rest.claim(run),
-                Change::Space(SpaceChange::Release(_)) => {}
+                Change::Space(SpaceChange::Release(_)) | Change::Share(_) => {}
             }
         }
         rest
@@ -178,7 +212,15 @@ impl Transaction {
 
     /// Whether its record is all that a commit or a checkpoint needs to know of it.
     pub(crate) fn changes_only_items(&self) -> bool {
-        self.space_changes == 0 && !self.after_data && self.expected.is_empty()
+        self.space_changes == 0
+            && !self.after_data
+            && self.expected.is_empty()
+            && self.derived.is_none()
+    }
+
+    #[inline]
+    pub(crate) fn is_durable(&self) -> bool {
+        !self.durable().is_empty() || self.derived.is_some()
     }
 
     pub(crate) fn changes_scratch(&self) -> bool {
@@ -189,8 +231,14 @@ impl Transaction {
         self.oversized || self.encoded.iter().any(|bytes| bytes.len() > Self::MAX_BYTES)
     }
 
-    /// What the log must store. It is empty if only the scratch tree changes.
+    /// What the log must store, which may be nothing.
+    #[inline]
     pub(crate) fn record(&self) -> &[u8] {
+        self.derived.as_ref().map_or(self.durable(), |derived| &derived.record)
+    }
+
+    #[inline]
+    fn durable(&self) -> &[u8] {
         &self.encoded[Tree::Durable as usize]
     }
 
@@ -246,25 +294,29 @@ impl SpaceChange {
     }
 
     pub fn encode(self) -> [u8; SPACE_CHANGE_BYTES] {
-        let mut bytes = [if matches!(self, SpaceChange::Claim(_)) { CLAIM } else { RELEASE };
-            SPACE_CHANGE_BYTES];
-        bytes[1..9].copy_from_slice(&self.run().start.to_le_bytes());
-        bytes[9..].copy_from_slice(&self.run().len.to_le_bytes());
-        bytes
+        encode_run(if matches!(self, SpaceChange::Claim(_)) { CLAIM } else { RELEASE }, self.run())
     }
 
     /// The space changes among encoded changes.
     pub fn all_in(encoded: &[u8]) -> impl Iterator<Item = SpaceChange> {
         Changes(encoded).filter_map(|change| match change {
             Change::Space(space_change) => Some(space_change),
-            Change::Item(..) => None,
+            Change::Item(..) | Change::Share(_) => None,
         })
     }
+}
+
+fn encode_run(tag: u8, run: Run) -> [u8; SPACE_CHANGE_BYTES] {
+    let mut bytes = [tag; SPACE_CHANGE_BYTES];
+    bytes[1..9].copy_from_slice(&run.start.to_le_bytes());
+    bytes[9..].copy_from_slice(&run.len.to_le_bytes());
+    bytes
 }
 
 enum Change<'a> {
     Item(Key, Option<&'a [u8]>),
     Space(SpaceChange),
+    Share(Run),
 }
 
 /// Decodes changes. It stops before a malformed one, which then remains in the slice.
@@ -288,14 +340,14 @@ impl<'a> Iterator for Changes<'a> {
                 }
                 Change::Item(key, value)
             }
-            CLAIM | RELEASE => {
+            CLAIM | RELEASE | SHARE => {
                 let start = u64::from_le_bytes(take(&mut rest)?);
                 let run = Run::new(start, u32::from_le_bytes(take(&mut rest)?));
-                Change::Space(if tag == CLAIM {
-                    SpaceChange::Claim(run)
-                } else {
-                    SpaceChange::Release(run)
-                })
+                match tag {
+                    CLAIM => Change::Space(SpaceChange::Claim(run)),
+                    RELEASE => Change::Space(SpaceChange::Release(run)),
+                    _ => Change::Share(run),
+                }
             }
             _ => return None,
         };
@@ -328,7 +380,7 @@ impl<'a> Iterator for Edits<'a> {
                 Some(Change::Item(key, value)) => {
                     return Some(Edit { tree: self.tree, key, value });
                 }
-                Some(Change::Space(_)) => {}
+                Some(Change::Space(_) | Change::Share(_)) => {}
                 None if self.scratch.is_empty() => return None,
                 None => {
                     self.changes = Changes(core::mem::take(&mut self.scratch));

@@ -16,10 +16,44 @@ use crate::{Key, Run, Tree};
 
 /// What a walk finds. A node comes before all that is below it.
 pub(crate) enum WalkEvent<'a> {
-    Node(&'a Step),
-    Item(Key, &'a [u8]),
+    Node(&'a Step, Visit),
+    /// It counts as an owner of its blocks unless its leaf was visited before.
+    Item {
+        key: Key,
+        value: &'a [u8],
+        is_owner: bool,
+    },
     /// The node of the last event cannot be loaded.
     Damage(&'a Step, Error),
+}
+
+/// A shared node is visited for each keyspace that has it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Visit {
+    First,
+    /// Through another owner.
+    Again,
+    /// Through a parent that is visited again.
+    Below,
+}
+
+/// Tells the visits apart.
+#[derive(Default)]
+struct Visits {
+    marked: BlockSet,
+    /// The level of the node that is being visited again.
+    repeated: Option<usize>,
+}
+
+impl Visits {
+    fn enter(&mut self, step: &Step) -> Visit {
+        if self.repeated.is_some_and(|level| step.level < level) {
+            return Visit::Below;
+        }
+        let is_again = step.keyspace.is_some() && !self.marked.add(step.child.run());
+        self.repeated = is_again.then_some(step.level);
+        if is_again { Visit::Again } else { Visit::First }
+    }
 }
 
 impl Engine {
@@ -27,7 +61,7 @@ impl Engine {
     pub fn walk(&self, visit: &mut dyn FnMut(WalkEvent)) -> Result<()> {
         let mut leaf = Buffer::zeroed(1)?;
         // The way to the present key, and the lower bound of the last node visited at each level.
-        let (mut path, mut visited) = (Vec::new(), Vec::new());
+        let (mut path, mut visited, mut visits) = (Vec::new(), Vec::new(), Visits::default());
         let (mut next, mut loads) = (Some(Key::MIN), self.loads());
         while let Some(key) = next {
             let view = self.pages.shared();
@@ -37,13 +71,18 @@ impl Engine {
             for step in path.drain(..) {
                 visited.resize(visited.len().max(step.level + 1), None);
                 if visited[step.level].replace(step.bounds.low) != Some(step.bounds.low) {
-                    visit(WalkEvent::Node(&step));
+                    visit(WalkEvent::Node(&step, visits.enter(&step)));
                 }
             }
             if found.is_some() {
-                let node = Node::of(leaf.page());
-                (0..node.len())
-                    .for_each(|slot| visit(WalkEvent::Item(node.key(slot), node.value(slot))));
+                let (node, is_owner) = (Node::of(leaf.page()), visits.repeated.is_none());
+                for slot in 0..node.len() {
+                    visit(WalkEvent::Item {
+                        key: node.key(slot),
+                        value: node.value(slot),
+                        is_owner,
+                    });
+                }
             } else {
                 match self.load(key, &mut loads) {
                     Ok(()) => continue,
@@ -74,6 +113,13 @@ impl BlockSet {
             self.count += u64::from(run.len);
         }
         is_new
+    }
+
+    /// Adds whatever part of `run` is missing.
+    pub fn insert(&mut self, run: Run) {
+        if !self.add(run) {
+            run.blocks().for_each(|block| _ = self.add(Run::at(block, 1)));
+        }
     }
 
     pub fn has_any(&self, run: Run) -> bool {

@@ -5,10 +5,10 @@ use core::ops::{ControlFlow, RangeInclusive};
 use core::sync::atomic::Ordering::Relaxed;
 
 use wappa::{
-    Attr, Check, Checksum, Completion, Config, Context, CopyOptions, Difference, DirEntry, Errno,
-    Fact, Failure, Fallocate, FileSystem, Format, Grow, Grown, Handle, Handover, Ino, Mapping,
-    Mount, Name, NewInode, OpenFlags, Options, Rename, Report, Result, Scrubbed, SetAttr, Span,
-    StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode, worker::Worker,
+    Attr, ChangedPaths, Check, Checksum, Completion, Config, Context, CopyOptions, Difference,
+    DirEntry, Errno, Fact, Failure, Fallocate, FileSystem, Format, Grow, Grown, Handle, Handover,
+    Ino, Mapping, Mount, Name, NewInode, OpenFlags, Options, Rename, Report, Result, Scrubbed,
+    SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode, worker::Worker,
 };
 use wappa_store::{Need, Store, Transaction};
 
@@ -349,6 +349,17 @@ impl FileSystem for WappaFs {
     fn compare(&self, _: &Context, old: Ino, new: Ino, offset: u64) -> Result<Difference> {
         let fs = &self.volume;
         fs.reading(old, || fs.reading(new, || fs.difference(old, new, offset)))
+    }
+
+    fn next_change(
+        &self,
+        _: &Context,
+        old: Ino,
+        new: Ino,
+        first: u128,
+    ) -> Result<Option<ChangedPaths>> {
+        let fs = &self.volume;
+        fs.reading(old, || fs.reading(new, || fs.find_change([old, new], first)))
     }
 
     fn scrub(&self, cx: &Context, position: u128) -> Result<Scrubbed> {

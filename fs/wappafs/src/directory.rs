@@ -49,8 +49,8 @@ impl Volume {
     pub(crate) fn find(&self, dir: Ino, name: Name) -> Result<EntrySlot> {
         let bucket = Entry::bucket(&self.hasher, dir, name);
         let (mut vacant, last) = (*bucket.start(), *bucket.end());
-        let taken =
-            self.store.scan(Tree::Durable, bucket, |key, value| match Entry::decode(value) {
+        let taken = self.store.scan(Tree::Durable, bucket, |key, value| {
+            match Entry::decode(key, value) {
                 None => Break(Err(key)),
                 Some((entry, found)) if found == name.as_bytes() => {
                     Break(Ok(EntrySlot::Taken(key, entry)))
@@ -61,7 +61,8 @@ impl Volume {
                     }
                     Continue(())
                 }
-            })?;
+            }
+        })?;
         let absent = if vacant <= last { EntrySlot::Vacant(vacant) } else { EntrySlot::BucketFull };
         taken.unwrap_or(Ok(absent)).map_err(malformed)
     }
@@ -95,15 +96,18 @@ impl Volume {
         let (mut path, mut entries) = (Vec::new(), 0);
         while ino != top {
             let parent = self.inode(ino).ok()?.parent;
-            let name =
-                self.store.scan(Tree::Durable, keys_from(parent.0, kind::ENTRY, 0), |_, value| {
+            let name = self.store.scan(
+                Tree::Durable,
+                keys_from(parent.0, kind::ENTRY, 0),
+                |key, value| {
                     entries += 1;
-                    match Entry::decode(value) {
+                    match Entry::decode(key, value) {
                         _ if entries > most_entries || path.len() > MAX_PATH_BYTES => Break(None),
                         Some((entry, name)) if entry.ino == ino => Break(Some(name.to_vec())),
                         _ => Continue(()),
                     }
-                });
+                },
+            );
             (path, ino) = ([b"/", &*name.ok()???, &path].concat(), parent);
         }
         Some(path)
@@ -123,7 +127,7 @@ impl Volume {
     ) -> Result<()> {
         let keys = keys_from(dir.0, kind::ENTRY, position);
         let bad_key = self.store.scan(Tree::Durable, keys, |key, value| {
-            let entry = Entry::decode(value).and_then(|(entry, name)| {
+            let entry = Entry::decode(key, value).and_then(|(entry, name)| {
                 Some(DirEntry::new(
                     Name::new(name).ok()?,
                     entry.ino,

@@ -42,7 +42,7 @@ impl Volume {
 
     /// The attributes as the host sees them, with the pending blocks. The caller holds the lock.
     pub(crate) fn attributes(&self, inode: &Inode) -> Result<Attr> {
-        let mut attr = inode.attr;
+        let mut attr = self.salted(inode.attr)?;
         if inode.file_type() == FileType::Regular {
             attr.allocated += self.pending_blocks(attr.ino)? * BLOCK_BYTES;
         }

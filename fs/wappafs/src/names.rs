@@ -20,7 +20,7 @@ impl Inode {
         Entry { ino: self.attr.ino, file_type: self.file_type() }
     }
 
-    fn add_links(&mut self, count: i32) -> Result<()> {
+    pub fn add_links(&mut self, count: i32) -> Result<()> {
         let least = if self.attr.mode.is_dir() { 2 } else { 0 };
         self.attr.nlink = match self.attr.nlink.checked_add_signed(count) {
             Some(links) if links > MAX_LINKS => return Err(Errno::EMLINK),
@@ -64,8 +64,8 @@ impl Volume {
 
         let _lock = self.locks.write(dir);
         self.change_dir(cx, &mut transaction, dir, new.mode.is_dir().into())?;
-        self.apply_making(cx, &mut transaction, Some(&inode.attr))?;
-        Ok(inode.attr)
+        let made = self.salted(inode.attr)?;
+        self.apply_making(cx, &mut transaction, Some(&made)).map(|()| made)
     }
 
     pub(crate) fn make_nameless(&self, cx: &Context, dir: Ino, new: &NewInode) -> Result<Attr> {
@@ -77,8 +77,8 @@ impl Volume {
         inode.attr.nlink = 0;
         inode.put(&mut transaction);
         transaction.put(Tree::Durable, orphan_key(inode.attr.ino), &[]);
-        self.apply_making(cx, &mut transaction, Some(&inode.attr))?;
-        Ok(inode.attr)
+        let made = self.salted(inode.attr)?;
+        self.apply_making(cx, &mut transaction, Some(&made)).map(|()| made)
     }
 
     pub(crate) fn add_name(&self, cx: &Context, ino: Ino, dir: Ino, name: Name) -> Result<Attr> {

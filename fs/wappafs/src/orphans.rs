@@ -99,7 +99,7 @@ impl Volume {
         if self.may_have_excess.load(Relaxed) { self.cut_excess(cx, ino, end) } else { Ok(()) }
     }
 
-    fn finish_truncation(&self, cx: &Context, ino: Ino) -> Result<()> {
+    pub(crate) fn finish_truncation(&self, cx: &Context, ino: Ino) -> Result<()> {
         let _lock = self.locks.write(ino);
         self.cut_excess(cx, ino, u64::MAX)
     }
@@ -137,7 +137,7 @@ impl Volume {
 
     /// Deletes the inode if it has no links, and returns whether it did. Only a scrub can reach such
     /// an inode.
-    fn delete_inode(&self, cx: &Context, ino: Ino) -> Result<bool> {
+    pub(crate) fn delete_inode(&self, cx: &Context, ino: Ino) -> Result<bool> {
         loop {
             let _lock = self.locks.write(ino);
             let mut transaction = Transaction::new(Need::Removal);

@@ -12,6 +12,9 @@ use crate::extents::Overwrite;
 use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, MAX_FILE_BYTES, damaged, orphan_key};
 use crate::volume::Volume;
 
+/// The most blocks that one transaction replaces, whose checksums it also removes.
+const STEP_BLOCKS: u64 = 2048;
+
 impl Volume {
     /// Stores an inode whose size was `old_size`, and frees what lies past the new one.
     ///
@@ -88,7 +91,8 @@ impl Volume {
             return Err(Errno::ENOSPC);
         }
         // Zeroing comes last, so that running out of space loses no data.
-        self.fill(cx, &mut inode, blocks, Backing::is_placed)?;
+        self.fill(cx, &mut inode, blocks.clone(), Backing::is_placed)?;
+        self.replace_shared(cx, &mut inode, blocks, Backing::Unwritten)?;
         self.zero(cx, &mut inode, zeroed)?;
         if keep_size || span.end() <= inode.attr.size {
             return Ok(());
@@ -113,7 +117,7 @@ impl Volume {
             return Ok(());
         }
         self.drop_leases(cx, ino, blocks.clone())?;
-        self.replace_shared(cx, inode, blocks.clone())?;
+        self.replace_shared(cx, inode, blocks.clone(), Backing::Written)?;
         let (had_inline, mut had_data) = (blocks.start == 0 && self.inline_bytes(ino)? > 0, false);
         if had_inline {
             let mut transaction = Transaction::new(Need::Upkeep);
@@ -137,22 +141,28 @@ impl Volume {
         outcome
     }
 
-    /// Puts unwritten blocks of the file's own in the place of the shared ones in `blocks`.
+    /// Puts unwritten blocks of the file's own in the place of the shared ones in `blocks` that have
+    /// this backing.
     #[inline(never)]
     fn replace_shared(
         &self,
         cx: &Context,
         inode: &mut Inode,
         mut blocks: Range<u64>,
+        backing: Backing,
     ) -> Result<()> {
         let ino = inode.attr.ino;
         while !blocks.is_empty() && self.store.has_shared()? {
             let mut position = self.position(ino, blocks.start, Overwrite::InPlace)?;
             self.consider_sharing(&mut position)?;
             let mut end = position.end(blocks.end);
-            if position.overwrite == Overwrite::Elsewhere {
+            // Where a write is pending over unwritten blocks, it has its space already.
+            let is_wanted = position.durable.at.is_some_and(|it| it.backing == backing)
+                && (backing == Backing::Written || position.scratch.at.is_none());
+            if is_wanted && position.overwrite == Overwrite::Elsewhere {
+                self.drop_leases(cx, ino, blocks.start..end)?;
                 let placed = self.place(cx, &position, end)?;
-                end = placed.end().min(end).min(blocks.start + Transaction::MAX_SHARED_BLOCKS);
+                end = placed.end().min(end).min(blocks.start + STEP_BLOCKS);
                 let unwritten = FileExtent { backing: Backing::Unwritten, ..placed.within(0..end) };
                 let mut transaction = Transaction::new(Need::Rearrangement);
                 self.cut_checksums(&mut transaction, ino, blocks.start..end)?;

@@ -1,18 +1,20 @@
 //! Blocks that several files have.
 //!
 //! The store counts each block's owners, so an extent looks the same whether it is shared or not,
-//! and its last owner writes in place again. Only data is shared, and never an unwritten extent.
+//! and its last owner writes in place again. Only a copy of a whole subvolume shares unwritten extents.
 
 use alloc::vec;
 use core::ops::Range;
 
 use wappa::{Checksum, Completion, Context, Errno, Extent, Ino, Result, Span};
-use wappa_store::{Need, Transaction, Tree};
+use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::checksums::NewChecksums;
 use crate::data::touched;
 use crate::extents::Overwrite;
-use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, MAX_FILE_BYTES, inline_key};
+use crate::format::{
+    BLOCK_BYTES, Backing, Checksums, FileExtent, Inode, MAX_FILE_BYTES, inline_key,
+};
 use crate::position::Position;
 use crate::volume::Volume;
 
@@ -42,13 +44,11 @@ impl Volume {
         if self.has_checksums() { Ok(()) } else { Err(Errno::EOPNOTSUPP) }
     }
 
-    /// Makes a write at the position go elsewhere if its data is shared.
+    /// Makes a write at the position go elsewhere if its blocks are shared.
     #[inline]
     pub(crate) fn consider_sharing(&self, position: &mut Position) -> Result<()> {
         match position.durable.at {
-            Some(data) if data.backing == Backing::Written && self.store.has_shared()? => {
-                self.look_for_sharing(position, data)
-            }
+            Some(data) if self.store.has_shared()? => self.look_for_sharing(position, data),
             _ => Ok(()),
         }
     }
@@ -57,12 +57,12 @@ impl Volume {
     fn look_for_sharing(&self, position: &mut Position, data: FileExtent) -> Result<()> {
         let (ino, block) = (position.ino, position.block);
         position.pending_blocks = self.pending_blocks(ino)?;
-        let mut sharing = self.store.sharing(data.run)?;
+        let mut sharing = self.store.sharing(data.key(ino), data.run)?;
         if !sharing.is_shared && sharing.len == data.run.len && position.pending_blocks == 0 {
             return Ok(());
         }
         if block > data.first {
-            sharing = self.store.sharing(data.within(block..u64::MAX).run)?;
+            sharing = self.store.sharing(data.key(ino), data.within(block..u64::MAX).run)?;
         }
         if position.pending_blocks > 0 {
             self.find_neighbours(Tree::Scratch, ino, block, &mut position.scratch)?;
@@ -73,6 +73,19 @@ impl Volume {
             position.overwrite = Overwrite::Elsewhere;
         }
         Ok(())
+    }
+
+    /// Gives the subvolume its own copies of the leaves that a write of so many blocks changes, so that
+    /// it is the reservation which fails on a full volume, and not the write's completion.
+    #[inline(never)]
+    pub(crate) fn unshare_for(&self, cx: &Context, position: &Position, blocks: u64) -> Result<()> {
+        let (ino, first, durable) = (position.ino, position.block, &position.durable);
+        let extents = [durable.before, durable.at, durable.after].into_iter().flatten();
+        let [first, last] = [first, first + blocks - 1].map(|it| Checksums::key(ino, it).bits());
+        let keys = [Inode::key(ino), inline_key(ino)].into_iter();
+        let keys =
+            keys.chain(extents.map(|it| it.key(ino))).chain((first..=last).map(Key::from_bits));
+        self.store.unshare(cx, keys, Need::Growth)
     }
 
     /// Serves `share_range`.

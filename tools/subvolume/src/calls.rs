@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{Mode, OFlags};
 use wappa::host::{CHANGE_SUBVOLUME, Change, IOCTL_BYTES, QUERY_SUBVOLUMES, Query, pack, unpack};
 use wappa::op::Message;
-use wappa::{CopyOptions, Difference, Errno, Ino, Subvolume};
+use wappa::{ChangedPaths, CopyOptions, Difference, Errno, Ino, Subvolume};
 use wappa_os::{message_ioctl, mount_table};
 
 const MAX_ATTEMPTS: u32 = 3;
@@ -63,6 +63,20 @@ impl Dir {
         Ok(all)
     }
 
+    /// Where the trees at two paths below it may differ, from `first` on.
+    pub fn next_change(&self, [old, new]: [&Path; 2], first: u128) -> Result<Option<ChangedPaths>> {
+        self.query(&Query::NextChange { old: self.below(old)?, new: self.below(new)?, first })
+    }
+
+    /// The lowest directory that has both of two canonical paths.
+    pub fn above(a: &Path, b: &Path) -> Result<Dir> {
+        Dir::open(a.ancestors().find(|it| b.starts_with(it)).unwrap_or(a))
+    }
+
+    fn below(&self, path: &Path) -> Result<Vec<u8>> {
+        Ok(path.strip_prefix(&self.path)?.as_os_str().as_bytes().to_vec())
+    }
+
     /// Has the kernel pass on the times that it keeps for open files.
     pub fn sync(&self) -> Result<()> {
         rustix::fs::syncfs(&self.file).context("cannot sync its volume")
@@ -109,14 +123,11 @@ pub fn create(path: &Path, umask: u16) -> Result<()> {
 pub fn copy(source: &Path, path: &Path, read_only: bool, uuid: Option<[u8; 16]>) -> Result<()> {
     let (source, (parent, name)) = (Dir::open(source)?.path, split(path)?);
     require_one_mount(&source, &parent.path)?;
-    let common = source.ancestors().find(|it| parent.path.starts_with(it)).unwrap_or(&source);
-    let below = |path: &Path| Ok(path.strip_prefix(common)?.as_os_str().as_bytes().to_vec());
-    let (mut how, paths): (_, [Result<_>; 2]) =
-        (CopyOptions::default(), [below(&source), below(&parent.path.join(name))]);
+    let (top, mut how) = (Dir::above(&source, &parent.path)?, CopyOptions::default());
     (how.read_only, how.uuid) = (read_only, uuid);
-    let ([source, path], top) = (paths, Dir::open(common)?);
+    let (source, path) = (top.below(&source)?, top.below(&parent.path.join(name))?);
     top.sync()?;
-    top.change(&Change::Copy { source: source?, path: path?, how }, Errno::EEXIST)
+    top.change(&Change::Copy { source, path, how }, Errno::EEXIST)
 }
 
 pub fn delete(path: &Path) -> Result<()> {

@@ -7,7 +7,8 @@ use std::path::Path;
 use serde_json::json;
 use wappa::{Difference, Ino};
 
-use crate::comparison::{Comparison, Node, Origin};
+use crate::comparison::{Comparison, Origin};
+use crate::listing::Node;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Kind<'a> {

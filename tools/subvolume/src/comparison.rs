@@ -1,27 +1,16 @@
 //! Matching the names of two trees.
 //!
-//! Copies of a file have the same local inode number, so listing both trees finds the renames. The
+//! Copies of a file have the same local inode number, so their names in both trees show the renames. The
 //! file system then says which copies differ, without reading their data.
 
 use std::collections::HashMap;
-use std::fs::FileType;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result};
-use walkdir::{DirEntryExt, WalkDir};
+use anyhow::Result;
 use wappa::{Difference, Ino, Subvolume};
 
 use crate::calls::{Dir, require_one_mount};
-
-/// One name in a tree.
-pub struct Node {
-    /// From the root, for which it is empty.
-    pub path: PathBuf,
-    /// The index of its directory.
-    pub parent: usize,
-    pub ino: Ino,
-    pub file_type: FileType,
-}
+use crate::listing::{self, Node};
 
 /// Where a name of the new tree comes from.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +30,8 @@ impl Origin {
     }
 }
 
-/// Each tree has its root first, and each directory before its entries.
+/// Each tree has its root first, and each directory before its entries. Names that are the same in
+/// both may be left out.
 pub struct Comparison {
     pub top: Dir,
     pub old: Vec<Node>,
@@ -58,7 +48,10 @@ impl Comparison {
         let top = Dir::open(new)?;
         old.map_or(Ok(()), |old| require_one_mount(old, new))?;
         top.sync()?;
-        let (old, new) = (old.map_or(Ok(Vec::new()), list)?, list(new)?);
+        let [old, new] = match old {
+            Some(old) => listing::both([&Dir::open(old)?.path, &top.path])?,
+            None => [Vec::new(), listing::all(&top.path)?],
+        };
         let by_number: HashMap<_, _> = old.iter().skip(1).map(|it| (local(it), it.ino)).collect();
         let roots = old.first().zip(new.first()).map(|(old, new)| (old.ino, new.ino));
         let others =
@@ -131,26 +124,4 @@ impl Comparison {
 
 fn local(node: &Node) -> u64 {
     Subvolume::local_number(node.ino)
-}
-
-/// All names in a tree, without the subvolumes and the mounts in it.
-fn list(root: &Path) -> Result<Vec<Node>> {
-    let root = Dir::open(root)?.path;
-    let (mut nodes, mut parents, mut own) = (Vec::new(), Vec::new(), None);
-    let walk = WalkDir::new(&root).same_file_system(true).sort_by_file_name().into_iter();
-    let number = |entry: &walkdir::DirEntry| Subvolume::number_of(Ino(entry.ino()));
-    for entry in walk.filter_entry(|entry| *own.get_or_insert(number(entry)) == number(entry)) {
-        let entry = entry.with_context(|| format!("cannot list {}", root.display()))?;
-        parents.truncate(entry.depth());
-        let (parent, path) =
-            (parents.last().copied().unwrap_or(0), entry.path().strip_prefix(&root)?);
-        parents.push(nodes.len());
-        nodes.push(Node {
-            path: path.into(),
-            parent,
-            ino: Ino(entry.ino()),
-            file_type: entry.file_type(),
-        });
-    }
-    Ok(nodes)
 }

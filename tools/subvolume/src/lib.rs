@@ -14,6 +14,7 @@ mod changes;
 mod commands;
 mod comparison;
 mod editor;
+mod listing;
 mod restore;
 mod steps;
 mod stream;

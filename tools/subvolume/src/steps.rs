@@ -17,7 +17,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use wappa::{Span, Xattr};
 
-use crate::comparison::{Comparison, Node, Origin};
+use crate::comparison::{Comparison, Origin};
+use crate::listing::Node;
 
 /// The order of the variants and of their fields is the stream's format. A path starts at the root
 /// of the tree.

@@ -7,10 +7,10 @@ use super::table::{OpenFile, Step, Table};
 use crate::fs::translate_calls;
 use crate::sync::Mutex;
 use crate::{
-    Access, Attr, BackingFile, Caching, Checksum, Completion, Config, Context, CopyOptions,
-    Difference, DirEntry, Errno, Failure, Fallocate, FileSystem, Handle, Handover, Ino, Lock,
-    Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Result, Scrubbed, Seek,
-    SetAttr, Span, StatFs, Subvolume, SyncLevel, Tune, XattrMode,
+    Access, Attr, BackingFile, Caching, ChangedPaths, Checksum, Completion, Config, Context,
+    CopyOptions, Difference, DirEntry, Errno, Failure, Fallocate, FileSystem, Handle, Handover,
+    Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Result, Scrubbed,
+    Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Tune, XattrMode,
 };
 
 pub struct Translated {

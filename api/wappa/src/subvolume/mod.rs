@@ -76,3 +76,25 @@ pub struct Difference {
     /// The first part of the new file in which they do not share their data.
     pub data: Option<Span>,
 }
+
+/// A place at which two trees may differ, by its path in each.
+///
+/// For an inode that differs, each is one of its names. For an entry that differs, each is the name,
+/// or else its directory. A tree that has neither has no path.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ChangedPaths {
+    /// The path from the old tree's root, which is empty for that itself.
+    pub old: Option<Vec<u8>>,
+    /// The same in the new tree.
+    pub new: Option<Vec<u8>>,
+    /// Where the search goes on.
+    pub next: u128,
+}
+
+impl ChangedPaths {
+    /// A change with these paths.
+    pub fn new(old: Option<Vec<u8>>, new: Option<Vec<u8>>) -> ChangedPaths {
+        ChangedPaths { old, new, next: 0 }
+    }
+}

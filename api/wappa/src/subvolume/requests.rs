@@ -12,8 +12,8 @@ use crate::maintenance::{IOCTL_BYTES, pack, read_write_command, unpack};
 use crate::op::Message;
 use crate::posix::{self, Rules};
 use crate::{
-    Access, Attr, Context, CopyOptions, Difference, Errno, FileSystem, FileType, Ino, Mode, Name,
-    Result, Span, Subvolume,
+    Access, Attr, ChangedPaths, Context, CopyOptions, Difference, Errno, FileSystem, FileType, Ino,
+    Mode, Name, Result, Span, Subvolume,
 };
 
 /// Takes a [`Change`]. `wappa.ko` knows this number too.
@@ -44,6 +44,8 @@ pub enum Query {
     Usage { path: RelativePath },
     /// Gives a `Vec<Difference>`, with one for each pair of inodes.
     Compare { pairs: Vec<(Ino, Ino)>, offset: u64 },
+    /// Gives an `Option<ChangedPaths>`.
+    NextChange { old: RelativePath, new: RelativePath, first: u128 },
 }
 
 impl Query {
@@ -56,6 +58,7 @@ impl Message<'_> for Query {}
 impl Message<'_> for u64 {}
 impl Message<'_> for Option<Subvolume> {}
 impl Message<'_> for Vec<Difference> {}
+impl Message<'_> for Option<ChangedPaths> {}
 
 #[inline(never)]
 pub(crate) fn serve(
@@ -76,6 +79,9 @@ pub(crate) fn serve(
             pack(&fs.subvolume_usage(cx, request.resolve(&path, Access::EXECUTE)?.ino)?, data)
         }
         Query::Compare { pairs, offset } => pack(&request.compare(&pairs, offset)?, data),
+        Query::NextChange { old, new, first } => {
+            pack(&request.next_change(&old, &new, first)?, data)
+        }
     }
 }
 
@@ -134,6 +140,19 @@ impl Request<'_> {
         Ok(None)
     }
 
+    /// Names are told only to those who may list the directories that have them.
+    #[inline(never)]
+    fn next_change(&self, old: &[u8], new: &[u8], first: u128) -> Result<Option<ChangedPaths>> {
+        let Rules { fs, cx, .. } = self.rules;
+        let (old, new) = (self.resolve(old, Access::EXECUTE)?, self.resolve(new, Access::EXECUTE)?);
+        let Some(change) = fs.next_change(cx, old.ino, new.ino, first)? else { return Ok(None) };
+        for (root, path) in [(old.ino, &change.old), (new.ino, &change.new)] {
+            let Some(path) = path else { continue };
+            self.find(root, path, Access::READ | Access::EXECUTE)?;
+        }
+        Ok(Some(change))
+    }
+
     /// Where a file has changed is told only to those who may read it.
     #[inline(never)]
     fn compare(&self, pairs: &[(Ino, Ino)], offset: u64) -> Result<Vec<Difference>> {
@@ -153,15 +172,22 @@ impl Request<'_> {
 
     /// The directory at `path`. The caller needs the rights `on_the_way` to those before it.
     fn resolve(&self, path: &[u8], on_the_way: Access) -> Result<Attr> {
+        Some(self.find(self.top, path, on_the_way)?)
+            .filter(|it| it.mode.is_dir())
+            .ok_or(Errno::ENOTDIR)
+    }
+
+    /// The same for any inode, and from `top`.
+    fn find(&self, top: Ino, path: &[u8], on_the_way: Access) -> Result<Attr> {
         let Rules { fs, cx, .. } = self.rules;
-        let mut dir = fs.getattr(cx, self.top)?;
         let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
-        while dir.mode.is_dir() {
-            let Some(name) = names.next() else { return Ok(dir) };
+        names.try_fold(fs.getattr(cx, top)?, |dir, name| {
+            if !dir.mode.is_dir() {
+                return Err(Errno::ENOTDIR);
+            }
             self.require(&dir, on_the_way)?;
-            dir = fs.lookup(cx, dir.ino, Name::new(name)?)?;
-        }
-        Err(Errno::ENOTDIR)
+            fs.lookup(cx, dir.ino, Name::new(name)?)
+        })
     }
 
     fn owned(&self, path: &[u8]) -> Result<Attr> {

@@ -79,8 +79,8 @@ impl Pending {
         self.space_changes.make_room(view, count * SPACE_CHANGE_BYTES)
     }
 
-    /// Gives a transaction the next sequence number. With no context, it is being replayed and is
-    /// in the log already.
+    /// Gives a transaction the next sequence number, unless it is not logged. With no context, it is
+    /// being replayed and is in the log already.
     pub fn add(
         &mut self,
         view: &View,
@@ -88,7 +88,11 @@ impl Pending {
         journal: Option<&dyn Journal>,
         transaction: &Transaction,
     ) {
+        transaction.claims_and_releases().for_each(|change| self.add_space_change(view, change));
         let record = transaction.record();
+        if record.is_empty() {
+            return;
+        }
         self.sequence = self.sequence + 1;
         if let Some(cx) = cx {
             cx.publish(self.sequence.get());
@@ -99,9 +103,6 @@ impl Pending {
             self.after_data |= transaction.after_data;
         } else {
             self.continue_after(self.sequence);
-        }
-        if transaction.space_changes > 0 {
-            SpaceChange::all_in(record).for_each(|change| self.add_space_change(view, change));
         }
     }
 

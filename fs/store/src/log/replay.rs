@@ -158,14 +158,13 @@ impl Engine {
             }
         }
         let root = self.superblock.lock().map;
-        let mut space_changes =
-            SpaceChange::all_in(transaction.record()).take(transaction.space_changes);
-        space_changes
+        transaction
+            .claims_and_releases()
             .try_for_each(|change| self.map().read_bitmap(root, change.run().group()).map(drop))
     }
 
     fn redo(&self, transaction: &Transaction) -> wappa::Result<()> {
-        for change in SpaceChange::all_in(transaction.record()).take(transaction.space_changes) {
+        for change in transaction.claims_and_releases() {
             if let SpaceChange::Claim(run) = change {
                 self.place_exactly(run)?;
             }

@@ -10,7 +10,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::layout::Layout;
 use crate::{Key, Run, Transaction, Tree};
 
-/// In the scratch tree only: says that this mount has had shared blocks.
+/// In the scratch tree, says that this mount has had shared blocks. In the durable tree it is the
+/// *anchor*, whose leaf keeps the counts' keys from falling to a shared node.
 const MARKER: u8 = 0;
 /// The index is the run's last block.
 const COUNT: u8 = 1;
@@ -67,6 +68,7 @@ pub(crate) fn between(start: u64, end: u64) -> Option<Run> {
 }
 
 pub(crate) enum Item {
+    Anchor,
     Count(Count),
     /// A release that has not been counted yet. Until then it stands for an owner.
     Deferred(Run),
@@ -75,6 +77,7 @@ pub(crate) enum Item {
 impl Item {
     pub fn decode(layout: Layout, key: Key, value: &[u8]) -> Option<Item> {
         match key.kind() {
+            MARKER => (key.index() == 0 && value.is_empty()).then_some(Item::Anchor),
             COUNT => {
                 let value = CountValue::ref_from_bytes(value).ok()?;
                 let (len, owners) = (value.len.get(), value.owners.get());
@@ -100,8 +103,13 @@ impl SharesObject {
         self.marker()..=Key::new(self.0, u8::MAX, Key::MAX_INDEX)
     }
 
-    fn marker(self) -> Key {
+    pub fn marker(self) -> Key {
         Key::new(self.0, MARKER, 0)
+    }
+
+    /// The keys of the counts and of the deferred releases.
+    pub fn owners(self) -> RangeInclusive<Key> {
+        Key::new(self.0, COUNT, 0)..=*self.keys().end()
     }
 
     /// The keys of the counts that end after `block`.
@@ -111,10 +119,6 @@ impl SharesObject {
 
     pub fn deferred(self) -> RangeInclusive<Key> {
         Key::new(self.0, DEFERRED, 0)..=Key::new(self.0, DEFERRED, Key::MAX_INDEX)
-    }
-
-    pub fn put_marker(self, transaction: &mut Transaction) {
-        transaction.put(Tree::Scratch, self.marker(), &[]);
     }
 
     pub fn put_count(self, transaction: &mut Transaction, count: Count) {

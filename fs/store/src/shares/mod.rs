@@ -1,8 +1,7 @@
 //! Blocks with several owners.
 //!
-//! Only those have a count, so a volume that shares no block pays nothing. The counts are
-//! ordinary items: a transaction's shares and releases become changes of them before it is applied,
-//! and the log, recovery and the space map know nothing of sharing.
+//! Only those have a count, so a volume that shares no block pays nothing. The counts are items, but
+//! the log does not have them: it says that a block gains or loses an owner, and a replay counts again.
 //!
 //! One release may span thousands of counts, and has to work on a full volume. So a transaction
 //! changes only a few, and leaves the rest as *deferred* releases for the transactions after it.
@@ -12,16 +11,19 @@ mod recount;
 
 use alloc::{collections::BTreeMap, vec::Vec};
 use core::ops::ControlFlow::{Break, Continue};
+use core::ops::RangeInclusive;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use wappa::guard::{Flag, Guarded};
-use wappa::sync::RwLock;
+use wappa::sync::{RwLock, WriteGuard};
 use wappa::{Context, Errno, Result, log};
 
 use self::items::between;
 pub(crate) use self::items::{Count, Item, SharesObject, Tally};
 use self::recount::Recount;
 use crate::engine::Engine;
+use crate::keyspaces::Needs;
+use crate::numbers::BlockNumber;
 use crate::{Key, Need, Run, Schema, Store, Transaction, Tree};
 
 /// How many counts the releases of one transaction change. Each may lie in a leaf of its own.
@@ -39,6 +41,9 @@ pub struct Sharing {
 
 pub(crate) struct Shares {
     object: Guarded<Option<SharesObject>>,
+    run_of: Guarded<fn(Key, &[u8]) -> Option<Run>>,
+    /// False during a salvage, which counts all owners anew at its end.
+    is_counting: Flag,
     /// False once it is known that the object has no items.
     may_be_in_use: Flag,
     is_in_use: Flag,
@@ -51,7 +56,7 @@ pub(crate) struct Shares {
 /// The blocks that lost their last other owner in a transaction which may not be durable. A new
 /// instance starts with none, since it commits before its first overwrite.
 #[derive(Default)]
-struct Unshared {
+pub(crate) struct Unshared {
     /// Each run with that transaction's number, by its end. They do not overlap.
     runs: BTreeMap<u64, Guarded<(Run, u64)>>,
     /// The runs up to this transaction have been dropped.
@@ -96,6 +101,8 @@ impl Shares {
     pub fn new(schema: &Schema) -> Shares {
         Shares {
             object: Guarded::new(schema.shares_object.map(SharesObject)),
+            run_of: Guarded::new(schema.run_of),
+            is_counting: Flag::new(true),
             may_be_in_use: Flag::new(schema.shares_object.is_some()),
             is_in_use: Flag::new(false),
             has_marked: Flag::new(false),
@@ -103,15 +110,21 @@ impl Shares {
         }
     }
 
-    pub fn object(&self) -> Option<SharesObject> {
-        *self.object
+    pub fn run_of(&self, key: Key, value: &[u8]) -> Option<Run> {
+        (*self.run_of)(key, value)
     }
-}
 
-impl Engine {
-    /// A release that knows nothing of sharing can open a volume of version 1.
-    pub fn can_share(&self) -> bool {
-        self.lists_data.load(Relaxed)
+    pub fn is_counting(&self) -> bool {
+        self.is_counting.load(Relaxed)
+    }
+
+    pub fn stop_counting(&self) {
+        self.is_counting.store(false, Relaxed);
+    }
+
+    /// Keeps all others from changing a count or a mark.
+    pub fn lock(&self) -> WriteGuard<'_, Unshared> {
+        self.unshared.write()
     }
 }
 
@@ -120,6 +133,38 @@ impl Store {
     /// [`sharing`](Self::sharing).
     #[inline]
     pub fn has_shared(&self) -> Result<bool> {
+        self.engine.has_shared()
+    }
+
+    /// Whether the start of `run`, which the item under `key` holds, is shared. The caller keeps it
+    /// from being shared anew.
+    pub fn sharing(&self, key: Key, run: Run) -> Result<Sharing> {
+        let engine = &*self.engine;
+        loop {
+            let (counted, unshared) = {
+                let unshared = engine.shares.unshared.read();
+                if engine.is_in_shared_node(key)? {
+                    return Ok(Sharing::of(run, Some(run)));
+                }
+                let counted = engine.first_count(run.start)?.map(|it| it.run);
+                (counted, unshared.first_in(run, engine.durable.load(SeqCst)))
+            };
+            // A full volume has no room for the copy that would save this commit.
+            if unshared.is_none() || self.usage().available > 0 || self.try_sync().is_err() {
+                return Ok(Sharing::of(run, counted.into_iter().chain(unshared).min()));
+            }
+        }
+    }
+}
+
+impl Engine {
+    /// A release that knows nothing of sharing can open a volume of version 1.
+    pub fn shares_object(&self) -> Option<SharesObject> {
+        self.shares.object.filter(|_| self.lists_data.load(Relaxed))
+    }
+
+    #[inline]
+    fn has_shared(&self) -> Result<bool> {
         match self.shares.is_in_use.load(Relaxed) {
             false if self.shares.may_be_in_use.load(SeqCst) => self.find_use(),
             false => Ok(self.shares.is_in_use.load(SeqCst)),
@@ -127,110 +172,147 @@ impl Store {
         }
     }
 
-    /// Whether the start of `run` is shared. The caller owns it, and keeps it from being shared anew.
-    pub fn sharing(&self, run: Run) -> Result<Sharing> {
-        let (counted, unshared) = {
-            let unshared = self.shares.unshared.read();
-            let durable = self.engine.durable.load(SeqCst);
-            (self.first_count(run.start)?.map(|it| it.run), unshared.first_in(run, durable))
-        };
-        // A full volume has no room for the copy that would save this commit.
-        if unshared.is_some() && self.usage().available == 0 && self.try_sync().is_ok() {
-            return self.sharing(run);
-        }
-        Ok(Sharing::of(run, counted.into_iter().chain(unshared).min()))
+    #[inline]
+    pub fn may_change_counts(&self, transaction: &Transaction) -> Result<bool> {
+        let Transaction { has_shares, has_releases, .. } = *transaction;
+        Ok((has_shares || has_releases)
+            && self.shares.is_counting()
+            && (has_shares || self.has_shared()?))
     }
 
-    /// Applies a transaction that may share blocks, or release shared ones.
+    /// Like [`apply_edits`](Self::apply_edits), for a transaction that may share blocks, or release
+    /// shared ones.
     #[inline(never)]
-    pub(crate) fn apply_counting(&self, cx: &Context, transaction: &Transaction) -> Result<()> {
-        if transaction.shared.is_empty() && !self.releases_shared(transaction)? {
-            return self.engine.apply(Some(cx), transaction);
+    pub fn apply_counting(&self, cx: Option<&Context>, transaction: &Transaction) -> Result<bool> {
+        if !transaction.has_shares {
+            // Unsharing the transaction's leaves would give its blocks counts.
+            let _unchanged = self.shares.unshared.read();
+            if !self.releases_counted(transaction)? {
+                return self.apply_edits(cx, transaction);
+            }
         }
-        let has_deferred = self.recount(cx, &mut self.shares.unshared.write(), transaction)?;
-        if has_deferred {
+        let has_deferred = self.recount(cx, &mut self.shares.lock(), transaction)?;
+        if has_deferred == Some(true) {
             self.release_deferred(cx);
         }
-        Ok(())
+        Ok(has_deferred.is_some())
     }
 
     /// Counts the deferred releases. Those that fail keep their blocks until the next attempt.
-    pub(crate) fn release_deferred(&self, cx: &Context) {
+    pub fn release_deferred(&self, cx: Option<&Context>) {
         let step = |object: SharesObject| {
-            let mut unshared = self.shares.unshared.write();
-            let first = self.scan(Tree::Durable, object.deferred(), |key, value| {
-                Break((key, Item::decode(*self.engine.layout, key, value)))
-            })?;
-            let Some((key, item)) = first else { return Ok(false) };
-            let Some(Item::Deferred(run)) = item else { return Err(malformed(key)) };
-            let mut transaction = Transaction::new(Need::Removal);
+            let mut unshared = self.shares.lock();
+            let Some((key, item)) = self.first_item(object.deferred())? else { return Ok(false) };
+            let Item::Deferred(run) = item else { return Err(malformed(key)) };
+            let mut transaction = Transaction::unlogged(Need::Removal, None);
             transaction.delete(Tree::Durable, key);
             transaction.release(run);
             self.recount(cx, &mut unshared, &transaction).map(|_| true)
         };
-        let Some(object) = self.shares.object().filter(|_| self.engine.can_share()) else { return };
+        let Some(object) = self.shares_object() else { return };
         let warn = |errno: &Errno| log::warn!("cannot free shared blocks yet ({errno})");
         while step(object).inspect_err(warn) == Ok(true) {}
+    }
+
+    /// Comes before the first node is shared.
+    pub fn put_anchor(&self, cx: Option<&Context>, need: Need) -> Result<()> {
+        let object = self.shares_object().ok_or(Errno::EOPNOTSUPP)?;
+        let mut transaction = Transaction::unlogged(need, None);
+        transaction.put(Tree::Durable, object.marker(), &[]);
+        while !self.apply_edits(cx, &transaction)? {
+            self.unshare_all(cx, &mut transaction.keys(), Needs::of(&transaction))?;
+        }
+        Ok(())
+    }
+
+    /// Unsharing a node changes counts, so it cannot be done for the sake of one.
+    #[cold]
+    pub fn check_may_unshare(&self, key: Key) -> Result<()> {
+        let is_count = self.shares_object().is_none_or(|object| object.keys().contains(&key));
+        if is_count && self.shares.is_counting() { Err(malformed(key)) } else { Ok(()) }
+    }
+
+    fn is_counted(&self, run: Run) -> Result<bool> {
+        Ok(self.first_count(run.start)?.is_some_and(|count| count.run.start < run.end()))
+    }
+
+    /// How many owners a used block has.
+    pub fn owners(&self, block: BlockNumber) -> Result<u32> {
+        let count = self.first_count(block.get())?.filter(|count| count.run.first() <= block);
+        Ok(count.map_or(1, |count| count.owners))
     }
 
     #[cold]
     fn find_use(&self) -> Result<bool> {
         let (_unchanged, mut is_in_use) = (self.shares.unshared.read(), false);
-        for (object, tree) in self
-            .shares
-            .object()
-            .into_iter()
-            .flat_map(|it| [(it, Tree::Durable), (it, Tree::Scratch)])
-        {
-            is_in_use |= self.scan(tree, object.keys(), |_, _| Break(()))?.is_some();
+        if let Some(object) = *self.shares.object {
+            for (tree, keys) in [(Tree::Durable, object.owners()), (Tree::Scratch, object.keys())] {
+                self.scan(tree, keys, &mut |_, _| {
+                    is_in_use = true;
+                    Break(())
+                })?;
+            }
         }
         self.shares.is_in_use.store(is_in_use, SeqCst);
         self.shares.may_be_in_use.store(is_in_use, SeqCst);
         Ok(is_in_use)
     }
 
-    fn releases_shared(&self, transaction: &Transaction) -> Result<bool> {
-        let _unchanged = self.shares.unshared.read();
-        for run in transaction.releases() {
-            if self.first_count(run.start)?.is_some_and(|count| count.run.start < run.end()) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    fn releases_counted(&self, transaction: &Transaction) -> Result<bool> {
+        transaction.releases().try_fold(false, |is_any, run| Ok(is_any || self.is_counted(run)?))
     }
 
-    /// Applies the transaction with the counts that it changes, and returns whether it has deferred
-    /// a release.
-    fn recount(&self, cx: &Context, unshared: &mut Unshared, asked: &Transaction) -> Result<bool> {
-        let object = self.shares.object().filter(|_| self.engine.can_share());
-        let object = object.ok_or(Errno::EOPNOTSUPP)?;
+    /// Applies the transaction with the counts that it changes, unless
+    /// [`apply_edits`](Self::apply_edits) declines. Returns whether it has deferred a release.
+    #[inline(never)]
+    pub fn recount(
+        &self,
+        cx: Option<&Context>,
+        unshared: &mut Unshared,
+        asked: &Transaction,
+    ) -> Result<Option<bool>> {
+        let object = self.shares_object().ok_or(Errno::EOPNOTSUPP)?;
         let (mut transaction, mut recount) = (asked.without_owner_changes(), Recount::default());
-        for &run in &asked.shared {
-            if !self.holds(run) {
-                return Err(Errno::EINVAL);
-            }
-            self.load_counts(object, run, usize::MAX, &mut recount)?;
+        let has_deferred = self.plan(object, asked, &mut transaction, &mut recount)?;
+        let is_counting = !recount.stored.is_empty() || asked.has_shares;
+        if is_counting && !self.shares.has_marked.load(Relaxed) {
+            transaction.put(Tree::Scratch, object.marker(), &[]);
+        }
+        if !self.apply_edits(cx, &transaction)? {
+            return Ok(None);
+        }
+        if is_counting {
+            self.shares.has_marked.store(true, Relaxed);
+            self.shares.is_in_use.store(true, SeqCst);
+        }
+        if !recount.unshared.is_empty() && cx.is_some() {
+            unshared.add(&recount.unshared, self.sequence().get(), self.durable.load(SeqCst));
+        }
+        Ok(Some(has_deferred))
+    }
+
+    /// Puts what `asked` does to the counts into `transaction`, and returns whether it defers some.
+    #[inline(never)]
+    fn plan(
+        &self,
+        object: SharesObject,
+        asked: &Transaction,
+        transaction: &mut Transaction,
+        recount: &mut Recount,
+    ) -> Result<bool> {
+        let shared: Vec<_> = asked.shares().collect();
+        for &run in &shared {
+            self.load_counts(object, run, usize::MAX, recount)?;
         }
         let most = recount.stored.len() + MAX_RELEASED_COUNTS;
         let (mut released, mut deferred) = (Vec::new(), Vec::new());
         for run in asked.releases() {
-            let end = self.load_counts(object, run, most, &mut recount)?;
+            let end = self.load_counts(object, run, most, recount)?;
             released.extend(between(run.start, end));
             deferred.extend(between(end, run.end()));
         }
-        recount.plan(object, &mut transaction, &asked.shared, &released)?;
-        self.defer(object, &mut transaction, &deferred)?;
-        if !self.shares.has_marked.load(Relaxed) {
-            object.put_marker(&mut transaction);
-        }
-        self.engine.check_transaction(&transaction)?;
-        self.engine.apply(Some(cx), &transaction)?;
-        self.shares.has_marked.store(true, Relaxed);
-        self.shares.is_in_use.store(true, SeqCst);
-        if !recount.unshared.is_empty() {
-            unshared.add(&recount.unshared, self.sequence(), self.engine.durable.load(SeqCst));
-        }
-        Ok(!deferred.is_empty())
+        recount.plan(object, transaction, &shared, &released)?;
+        self.defer(object, transaction, &deferred).map(|()| !deferred.is_empty())
     }
 
     /// Loads the counts that overlap `run`, until `recount` has `most`. Returns the block up to
@@ -242,25 +324,22 @@ impl Store {
         most: usize,
         recount: &mut Recount,
     ) -> Result<u64> {
-        let end =
-            self.scan(
-                Tree::Durable,
-                object.counts_from(run.start),
-                |key, value| match Item::decode(*self.engine.layout, key, value) {
-                    Some(Item::Count(count)) if count.run.start >= run.end() => {
-                        Break(Ok(run.end()))
-                    }
-                    Some(Item::Count(count)) if recount.stored.len() >= most => {
-                        Break(Ok(count.run.start.max(run.start)))
-                    }
-                    Some(Item::Count(count)) => {
-                        recount.stored.insert(count.last(), count);
-                        Continue(())
-                    }
-                    _ => Break(Err(key)),
-                },
-            )?;
-        end.unwrap_or(Ok(run.end())).map_err(malformed)
+        let mut end = Ok(run.end());
+        self.scan(Tree::Durable, object.counts_from(run.start), &mut |key, value| {
+            match Item::decode(*self.layout, key, value) {
+                Some(Item::Count(count)) if count.run.start >= run.end() => {}
+                Some(Item::Count(count)) if recount.stored.len() >= most => {
+                    end = Ok(count.run.start.max(run.start));
+                }
+                Some(Item::Count(count)) => {
+                    recount.stored.insert(count.last(), count);
+                    return Continue(());
+                }
+                _ => end = Err(key),
+            }
+            Break(())
+        })?;
+        end.map_err(malformed)
     }
 
     fn defer(
@@ -271,9 +350,9 @@ impl Store {
     ) -> Result<()> {
         let mut next = 0;
         if !runs.is_empty() {
-            self.scan(Tree::Durable, object.deferred(), |key, _| {
+            self.scan(Tree::Durable, object.deferred(), &mut |key, _| {
                 next = key.index() + 1;
-                Continue::<()>(())
+                Continue(())
             })?;
         }
         (next..).zip(runs).for_each(|(index, &run)| object.put_deferred(transaction, index, run));
@@ -282,19 +361,25 @@ impl Store {
 
     /// The first count that ends after `block`.
     fn first_count(&self, block: u64) -> Result<Option<Count>> {
-        let Some(object) = self.shares.object() else { return Ok(None) };
-        let first = self.scan(Tree::Durable, object.counts_from(block), |key, value| {
-            match Item::decode(*self.engine.layout, key, value) {
-                Some(Item::Count(count)) => Break(Ok(count)),
-                _ => Break(Err(key)),
-            }
+        let Some(object) = self.shares_object() else { return Ok(None) };
+        match self.first_item(object.counts_from(block))? {
+            Some((_, Item::Count(count))) => Ok(Some(count)),
+            other => other.map_or(Ok(None), |(key, _)| Err(malformed(key))),
+        }
+    }
+
+    fn first_item(&self, keys: RangeInclusive<Key>) -> Result<Option<(Key, Item)>> {
+        let mut first = None;
+        self.scan(Tree::Durable, keys, &mut |key, value| {
+            first = Some(Item::decode(*self.layout, key, value).map(|it| (key, it)).ok_or(key));
+            Break(())
         })?;
         first.transpose().map_err(malformed)
     }
 }
 
 #[cold]
-fn malformed(key: Key) -> Errno {
+pub(crate) fn malformed(key: Key) -> Errno {
     log::error!("item {key:?} is malformed; unmount and run fsck");
     Errno::EUCLEAN
 }

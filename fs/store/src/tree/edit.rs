@@ -20,7 +20,7 @@ type Path = ArrayVec<(PageId, usize), { MAX_ROOT_LEVEL + 2 }>;
 
 pub(crate) struct Editor<'a, 'v> {
     view: &'a mut Exclusive<'v>,
-    trees: Trees,
+    pub(super) trees: Trees,
     tree: Tree,
     /// The blocks of the clean nodes that were changed or dropped.
     pub released: Vec<BlockNumber>,
@@ -36,24 +36,35 @@ impl<'a, 'v> Editor<'a, 'v> {
     }
 
     pub fn put(&mut self, tree: Tree, key: Key, value: &[u8]) {
-        let mut path = self.writable_path(tree, key);
+        let mut path = self.writable_path(tree, key, 0);
         let Some((page, _)) = path.pop() else { return };
         let split = self.put_in(page, key, value);
         self.add_to_parents(path, page, split);
     }
 
-    /// Makes a leaf of the durable tree start at `key`.
-    pub fn split_at(&mut self, key: Key) {
-        if self.trees.descend(self.view, Tree::Durable, key, |_| ()).bounds.low == key {
+    /// Makes a node at `level` of the durable tree start at `key`, as those below it do already.
+    pub fn split_at(&mut self, key: Key, level: usize) {
+        if self.trees.find(self.view, key, |step| step.level == level).bounds.low == key {
             return;
         }
-        let mut path = self.writable_path(Tree::Durable, key);
+        let mut path = self.writable_path(Tree::Durable, key, level);
         let Some((page, _)) = path.pop() else { return };
-        let new = self.new_node(0);
+        let new = self.new_node(level);
         let (left, right) = self.view.pair_mut(page, new);
-        let left = Node::of_mut(left);
-        left.move_from(left.search(key).unwrap_or_else(|index| index), Node::of_mut(right));
+        let (left, right) = (Node::of_mut(left), Node::of_mut(right));
+        left.move_from(left.search(key).unwrap_or_else(|index| index), right);
+        if level > 0 {
+            right.set_key(0, Key::MIN);
+        }
         self.add_to_parents(path, page, Some((key, new)));
+    }
+
+    /// Gives the keys from `key` on, of a node at `level` of the durable tree, to `child`.
+    pub(super) fn insert_child(&mut self, key: Key, level: usize, child: Child) {
+        let mut path = self.writable_path(Tree::Durable, key, level + 1);
+        let Some((parent, _)) = path.pop() else { return };
+        let split = self.put_in(parent, key, child.as_bytes());
+        self.add_to_parents(path, parent, split);
     }
 
     /// Links in the node that was split off `page`, whose parents are `path`.
@@ -71,14 +82,14 @@ impl<'a, 'v> Editor<'a, 'v> {
 
     /// The leaf for `key`, made writable.
     pub fn leaf(&mut self, tree: Tree, key: Key) -> Option<&mut Node> {
-        let (page, _) = self.writable_path(tree, key).pop()?;
+        let (page, _) = self.writable_path(tree, key, 0).pop()?;
         Some(self.node(page))
     }
 
     /// Removes the empty nodes on the way to `key`, and merges the sparse ones with a neighbour
     /// that is in memory.
     pub fn rebalance(&mut self, tree: Tree, key: Key) {
-        let path = self.writable_path(tree, key);
+        let path = self.writable_path(tree, key, 0);
         for pair in path.windows(2).rev() {
             let &[(parent, _), (page, index)] = pair else { continue };
             if self.node(page).len() == 0 {
@@ -115,7 +126,7 @@ impl<'a, 'v> Editor<'a, 'v> {
         }
     }
 
-    fn header(&mut self) -> &mut TreeHeader {
+    pub(super) fn header(&mut self) -> &mut TreeHeader {
         self.trees.header_mut(self.view)
     }
 
@@ -124,7 +135,7 @@ impl<'a, 'v> Editor<'a, 'v> {
         &mut self.header().roots[tree as usize]
     }
 
-    fn node(&mut self, page: PageId) -> &mut Node {
+    pub(super) fn node(&mut self, page: PageId) -> &mut Node {
         Node::of_mut(self.view.page_mut(page))
     }
 
@@ -132,13 +143,14 @@ impl<'a, 'v> Editor<'a, 'v> {
         if self.tree == Tree::Durable { self.header().epoch.get() } else { SCRATCH_EPOCH }
     }
 
-    fn writable_path(&mut self, tree: Tree, key: Key) -> Path {
+    /// Makes the nodes on the way to `key` writable, down to the level `lowest`.
+    pub(super) fn writable_path(&mut self, tree: Tree, key: Key, lowest: usize) -> Path {
         self.tree = tree;
         let Root { child, level } = *self.root();
         let mut page = self.make_writable(child);
         self.root().child = Child::dirty(page);
         let mut path = Path::from_iter([(page, 0)]);
-        for _ in 0..level.get() {
+        for _ in lowest..level.get() as usize {
             let index = self.node(page).route(key);
             let child = self.node(page).child(index);
             let writable = self.make_writable(child);
@@ -154,6 +166,7 @@ impl<'a, 'v> Editor<'a, 'v> {
     /// Makes a node writable, and returns where it is then.
     fn make_writable(&mut self, child: Child) -> PageId {
         let Some(mut page) = child.resident() else { unreachable!("the path was loaded") };
+        assert!(child.keyspace().is_none(), "the path was unshared");
         let epoch = self.epoch();
         if self.node(page).epoch == epoch {
             return page;
@@ -164,7 +177,7 @@ impl<'a, 'v> Editor<'a, 'v> {
             let (from, to) = self.view.pair_mut(frozen, page);
             to.copy_from_slice(from);
         } else {
-            self.released.push(child.block);
+            self.released.push(child.block());
             self.header().clean -= 1;
         }
         self.header().writable += 1;
@@ -184,13 +197,19 @@ impl<'a, 'v> Editor<'a, 'v> {
     fn drop_node(&mut self, child: Child) {
         let (Some(page), epoch) = (child.resident(), self.epoch()) else { return };
         if child.is_on_disk() {
-            self.released.push(child.block);
+            self.released.push(child.block());
             self.header().clean -= 1;
         } else if self.node(page).epoch != epoch {
             return;
         } else if self.tree == Tree::Durable {
             self.header().writable -= 1;
         }
+        self.view.free(page);
+    }
+
+    /// Frees a clean node's page, and not its block.
+    pub(super) fn free_clean(&mut self, page: PageId) {
+        self.header().clean -= 1;
         self.view.free(page);
     }
 
@@ -232,7 +251,7 @@ impl<'a, 'v> Editor<'a, 'v> {
         {
             *self.root() = match self.node(page).len() {
                 0 => Root { child: Child::dirty(self.new_node(0)), level: U32::ZERO },
-                1 if self.node(page).child(0).resident().is_some() => {
+                1 if self.node(page).child(0).changeable().is_some() => {
                     Root { child: self.node(page).child(0), level: level - 1 }
                 }
                 _ => return,
@@ -249,8 +268,8 @@ impl<'a, 'v> Editor<'a, 'v> {
         }
     }
 
-    /// Moves a neighbour's items into `page`, if it has that neighbour in memory and they leave
-    /// room to spare. The neighbour is only read, so its state does not matter.
+    /// Moves a neighbour's items into `page`, if it has that neighbour in memory and to itself,
+    /// and they leave room to spare. The neighbour is only read, so its state does not matter.
     fn merge_neighbour(
         &mut self,
         parent: PageId,
@@ -264,7 +283,7 @@ impl<'a, 'v> Editor<'a, 'v> {
         }
         let (left, right) = (index.min(neighbour), index.max(neighbour));
         let (other, separator) = (branch.child(neighbour), branch.key(right));
-        let Some(other_page) = other.resident() else { return false };
+        let Some(other_page) = other.changeable() else { return false };
         let (node, source) = self.view.pair_mut(page, other_page);
         let (node, source) = (Node::of_mut(node), Node::of(source));
         if node.used() + source.used() > CAPACITY * 3 / 4 {

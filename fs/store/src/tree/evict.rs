@@ -4,7 +4,7 @@
 
 use wappa::pages::{Exclusive, PageId};
 
-use super::{Child, Node, Step, Trees};
+use super::{Node, Step, Trees};
 use crate::{Key, Tree};
 
 /// The hand finishes its lap, takes one to clear every mark, and one more to evict.
@@ -68,6 +68,6 @@ fn evict_child(view: &mut Exclusive, parent: PageId, index: usize, even_if_used:
         return false;
     }
     view.free(page);
-    Node::of_mut(view.page_mut(parent)).set_child(index, Child { page: 0.into(), ..child });
+    Node::of_mut(view.page_mut(parent)).set_child(index, child.with_page(None));
     true
 }

@@ -13,16 +13,19 @@
 //! | writable | a page          | the present  | change it in place               |
 //!
 //! The parent of a writable node is writable, and that of a frozen one is not clean. A root is
-//! never absent. The scratch tree's nodes are writable for ever.
+//! never absent. The scratch tree's nodes are writable for ever. A node below a [marked](relink)
+//! reference is absent or clean.
 
 mod batch;
 mod edit;
 mod evict;
 mod node;
+mod relink;
 
 pub(crate) use batch::NodeBatch;
 pub(crate) use edit::Editor;
 pub(crate) use node::{CAPACITY, Child, Node, SLOT_BYTES};
+pub(crate) use relink::{Obstacle, Relink};
 
 use serde::{Deserialize, Serialize};
 use wappa::Result;
@@ -30,7 +33,7 @@ use wappa::pages::{Exclusive, Kind, Page, PageId, View};
 use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
-use crate::{Key, Tree};
+use crate::{Key, Keyspace, Tree};
 
 /// The highest root that a volume may have; 32 TiB of nodes need six levels.
 pub(crate) const MAX_ROOT_LEVEL: usize = 8;
@@ -48,6 +51,12 @@ impl Bounds {
 
     pub fn contains(self, key: Key) -> bool {
         self.low <= key && self.high.is_none_or(|high| key < high)
+    }
+
+    /// The keyspace that has all these keys, if one does.
+    pub fn keyspace(self) -> Option<Keyspace> {
+        let keyspace = Keyspace::of(self.low.object());
+        self.high.filter(|&high| high <= keyspace.keys().end).map(|_| keyspace)
     }
 
     /// The part that a branch with these bounds gives to one child.
@@ -105,19 +114,22 @@ pub(crate) struct Step {
     pub bounds: Bounds,
     /// The branch that refers to it, and the index there.
     pub parent: Option<(PageId, usize)>,
+    /// What the highest marked reference on the way says.
+    pub keyspace: Option<Keyspace>,
 }
 
 impl Step {
     pub fn first(root: Root) -> Step {
         let level = root.level.get() as usize;
-        Step { child: root.child, level, bounds: Bounds::ALL, parent: None }
+        Step { child: root.child, level, bounds: Bounds::ALL, parent: None, keyspace: None }
     }
 
     /// The step to a child of this step's node, which is `branch` in `page`.
     #[inline]
     fn down(self, page: PageId, branch: &Node, index: usize) -> Step {
         let (child, bounds) = (branch.child(index), self.bounds.of_child(branch, index));
-        Step { child, level: self.level - 1, bounds, parent: Some((page, index)) }
+        let (parent, keyspace) = (Some((page, index)), self.keyspace.or(child.keyspace()));
+        Step { child, level: self.level - 1, bounds, parent, keyspace }
     }
 }
 

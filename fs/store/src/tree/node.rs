@@ -18,7 +18,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_mut, tran
 use super::Bounds;
 use crate::layout::{Layout, Run};
 use crate::numbers::{BlockNumber, Generation};
-use crate::{Key, Transaction};
+use crate::{Key, Keyspace, Transaction};
 
 /// The bytes that a node has for slots and values.
 pub(crate) const CAPACITY: usize = PAGE_BYTES - 16;
@@ -38,8 +38,9 @@ pub(crate) struct Seal {
 }
 
 impl Seal {
-    pub fn is_from_no_later_than(self, generation: Generation) -> bool {
-        (generation.get() as u32).wrapping_sub(self.generation) < 1 << 31
+    /// How many generations before this one the node was written, unless that was later.
+    pub fn age(self, generation: Generation) -> Option<u32> {
+        Some((generation.get() as u32).wrapping_sub(self.generation)).filter(|&age| age < 1 << 31)
     }
 }
 
@@ -47,14 +48,48 @@ impl Seal {
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(crate) struct Child {
-    /// Where the node lies on disk, or `NONE` if it has changed since.
-    pub block: BlockNumber,
+    /// The node's block, or zero if it has changed since. Above that are `MARK` and its keyspace.
+    pub(super) place: U64,
     pub checksum: U32,
     /// Where it lies in memory, or zero if it does not. Always zero on disk.
     pub page: U32,
 }
 
 impl Child {
+    /// Says that other keyspaces may refer to the node too.
+    const MARK: u64 = 1 << (Keyspace::OBJECT_BITS - 1);
+
+    pub fn on_disk(block: BlockNumber, checksum: U32) -> Child {
+        Child { place: block.get().into(), checksum, page: U32::ZERO }
+    }
+
+    #[inline]
+    pub fn block(self) -> BlockNumber {
+        BlockNumber::new(self.place.get() % Child::MARK)
+    }
+
+    pub fn run(self) -> Run {
+        Run::at(self.block(), 1)
+    }
+
+    pub fn with_page(self, page: Option<PageId>) -> Child {
+        Child { page: page.map_or(0, PageId::get).into(), ..self }
+    }
+
+    /// The keyspace that the reference is marked with.
+    #[inline]
+    pub fn keyspace(self) -> Option<Keyspace> {
+        (self.place.get() & Child::MARK != 0).then(|| Keyspace::of(self.place.get()))
+    }
+
+    pub fn marked(self, keyspace: Keyspace) -> Child {
+        Child { place: (keyspace.first_object() | Child::MARK | self.block().get()).into(), ..self }
+    }
+
+    pub fn is_same_node(self, other: Child) -> bool {
+        (self.block(), self.checksum) == (other.block(), other.checksum)
+    }
+
     pub fn dirty(page: PageId) -> Child {
         Child { page: page.get().into(), ..Child::default() }
     }
@@ -66,7 +101,12 @@ impl Child {
 
     #[inline]
     pub fn is_on_disk(self) -> bool {
-        self.block != BlockNumber::NONE
+        self.place != 0
+    }
+
+    /// The node's page, if the reference is not marked.
+    pub fn changeable(self) -> Option<PageId> {
+        self.resident().filter(|_| self.keyspace().is_none())
     }
 
     /// The node's page, if the node is not on disk.
@@ -280,6 +320,13 @@ impl Node {
         wappa::crc32c(seed, &self.as_bytes()[size_of::<u32>()..])
     }
 
+    /// Moves the keys of a node that was read from disk into `keyspace`. It need not be verified.
+    pub fn move_into(&mut self, keyspace: Keyspace) {
+        for index in usize::from(self.level() > 0)..self.len().min(MAX_SLOTS) {
+            self.set_key(index, keyspace.key(self.key(index)));
+        }
+    }
+
     /// Checks a node that was read from disk. No other method can fail on one that passes.
     pub fn verify(&self, level: usize, bounds: Bounds, layout: Layout) -> Result<(), &'static str> {
         if self.level() != level || self.used() > CAPACITY {
@@ -309,7 +356,7 @@ impl Node {
         if !keys.all(|key| bounds.contains(key) && previous.replace(key) < Some(key)) {
             return Err("its keys are out of order");
         }
-        let is_valid = |child: Child| child.page == 0 && layout.holds(Run::at(child.block, 1));
+        let is_valid = |child: Child| child.page == 0 && layout.holds(child.run());
         if level > 0 && !(0..self.len()).all(|index| is_valid(self.child(index))) {
             return Err("a child lies outside the volume");
         }

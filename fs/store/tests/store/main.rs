@@ -6,6 +6,7 @@ mod crashes;
 mod damage;
 mod encoding;
 mod growth;
+mod keyspaces;
 mod rig;
 mod space;
 mod trees;

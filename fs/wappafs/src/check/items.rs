@@ -265,7 +265,7 @@ impl<'a> Items<'a> {
             (kind::TARGET, FileType::Symlink) | (kind::XATTR, _) => self.chunk(key, value),
             (kind::ENTRY, FileType::Directory) => {
                 require(attr.nlink > 0, "is in a removed directory")?;
-                let (entry, name) = Entry::decode(value).ok_or("is malformed")?;
+                let (entry, name) = Entry::decode(key, value).ok_or("is malformed")?;
                 let name = Name::new(name).map_err(|_| "has an impossible name")?;
                 require(self.subvolumes.may_name(attr.ino, entry), "leads into another subvolume")?;
                 self.hashed_name(key, Entry::bucket(self.hasher, attr.ino, name), name.as_bytes())?;

@@ -20,11 +20,11 @@ use alloc::{format, string::String, vec::Vec};
 use core::fmt;
 
 use wappa::{Check, Context, Errno, Failure, Mount, Report, Result};
-use wappa_store::{Key, Store, Tree};
+use wappa_store::{Key, Store};
 
 use self::remedy::Remedy;
 use crate::extents::Overwrite;
-use crate::format::{FIRST_PRIVATE_KEY, FileExtent, ItemName, SCHEMA, kind};
+use crate::format::{ItemName, SCHEMA};
 use crate::volume::Volume;
 
 /// How many items go by between reports of progress.
@@ -96,11 +96,7 @@ fn check_only(cx: &Context, mount: &Mount, how: &Check) -> Result<Report, Failur
 
 fn repair(cx: &Context, mount: &Mount, how: &Check, report: &mut Report) -> Result<(), Failure> {
     let mount = offline(mount, false);
-    let run_of = |key: Key, value: &[u8]| {
-        let is_extent = key.kind() == kind::EXTENT && key < FIRST_PRIVATE_KEY;
-        Some(FileExtent::decode(Tree::Durable, key, value).filter(|_| is_extent)?.run)
-    };
-    Store::salvage(cx, &mount, &SCHEMA, report, run_of)?;
+    Store::salvage(cx, &mount, &SCHEMA, report, SCHEMA.run_of)?;
     report.mended(format_args!("the record of free space was made anew"));
 
     let fs = Volume::open(cx, &mount, Overwrite::InPlace)?;

@@ -94,7 +94,7 @@ impl Volume {
     fn drop_item(&self, transaction: &mut Transaction, key: Key) -> Result<String> {
         let name = self.store.get(Tree::Durable, key, |value| {
             let name = match key.kind() {
-                kind::ENTRY => Entry::decode(value)?.1,
+                kind::ENTRY => Entry::decode(key, value)?.1,
                 kind::XATTR if XattrHead::is_at(key) => XattrHead::decode(value)?.name,
                 kind::EXTENT => {
                     transaction.release(self.decode_extent(Tree::Durable, key, value)?.run);

@@ -6,10 +6,10 @@
 
 use core::ops::RangeInclusive;
 
-use wappa::{FileType, Ino, Name};
+use wappa::{FileType, Ino, Name, Subvolume};
 use wappa_store::{Key, Transaction, Tree};
 
-use super::{MAX_INO, NameHasher, kind};
+use super::{MAX_INO, NameHasher, SubvolumeId, kind};
 
 const BUCKET_ENTRIES: u64 = 16;
 /// One short of 2^27, which leaves room in 31 bits for `.` and `..`.
@@ -34,17 +34,28 @@ impl Entry {
 
     /// The entry and its name, which is still to be checked.
     #[inline]
-    pub fn decode(value: &[u8]) -> Option<(Entry, &[u8])> {
+    pub fn decode(key: Key, value: &[u8]) -> Option<(Entry, &[u8])> {
         let (word, name) = value.split_first_chunk()?;
         let word = u64::from_le_bytes(*word);
         let (ino, file_type) =
             (Ino(word & MAX_INO), FileType::from_d_type((word >> TYPE_SHIFT) as u8)?);
+        let ino = match SubvolumeId::of(ino) {
+            id if id.is_top() && ino.0 > 0 => SubvolumeId::of(Ino(key.object())).ino(ino),
+            _ => ino,
+        };
         (ino > Ino::ROOT).then_some((Entry { ino, file_type }, name))
     }
 
+    /// Only another subvolume's root is stored with its whole number, so that copies can share items.
     pub fn put(self, transaction: &mut Transaction, key: Key, name: Name) {
-        let word = (self.file_type as u64) << TYPE_SHIFT | self.ino.0;
+        let is_local = self.is_local_to(Ino(key.object()));
+        let number = if is_local { Subvolume::local_number(self.ino) } else { self.ino.0 };
+        let word = (self.file_type as u64) << TYPE_SHIFT | number;
         transaction.put_joined(Tree::Durable, key, &word.to_le_bytes(), name.as_bytes());
+    }
+
+    pub fn is_local_to(self, dir: Ino) -> bool {
+        SubvolumeId::of(self.ino) == SubvolumeId::of(dir)
     }
 
     pub fn is_dir(self) -> bool {

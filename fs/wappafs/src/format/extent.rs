@@ -131,7 +131,7 @@ impl FileExtent {
             .then(|| FileExtent { run: Run::new(self.run.start, blocks as u32), ..self })
     }
 
-    fn key(self, ino: Ino) -> Key {
+    pub fn key(self, ino: Ino) -> Key {
         Key::new(ino.0, kind::EXTENT, self.end() - 1)
     }
 }

@@ -1,13 +1,18 @@
 //! The inode item.
 
-use wappa::{Attr, DeviceNumber, FileType, Ino, InodeFlags, Mode, Timestamp};
+use wappa::{Attr, DeviceNumber, FileType, Ino, InodeFlags, Mode, Subvolume, Timestamp};
 use wappa_store::{Key, Transaction, Tree};
 use zerocopy::little_endian::{I64, U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::{BLOCK_BYTES, MAX_FILE_BLOCKS, MAX_FILE_BYTES, MAX_INO, MAX_TARGET_BYTES, kind};
+use super::{
+    BLOCK_BYTES, MAX_FILE_BLOCKS, MAX_FILE_BYTES, MAX_INO, MAX_TARGET_BYTES, SubvolumeId, kind,
+};
 
 pub(crate) const MAX_LINKS: u32 = i32::MAX as u32;
+/// Marks a parent in another subvolume. Others are stored by their local numbers, so that copies can
+/// share items.
+const FOREIGN: u64 = 1 << 63;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -32,7 +37,7 @@ const _: () = assert!(size_of::<Item>() == 80);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Inode {
-    /// `allocated` counts the extents, and not what is pending.
+    /// `allocated` counts the extents, and not what is pending. `generation` lacks its subvolume's salt.
     pub attr: Attr,
     /// A directory's parent. For a file or a symbolic link, where it was made or last moved to.
     pub parent: Ino,
@@ -59,13 +64,18 @@ impl Inode {
         let item = Item::ref_from_bytes(value).ok()?;
         let mut attr = Attr::new(ino, Mode::from_bits(item.mode.get().into())?);
         let extra = item.parent_or_rdev.get();
-        let mut parent = Ino(extra);
+        let mut parent = match extra {
+            1..FOREIGN => Ino(SubvolumeId::of(ino).ino(Ino(0)).0 | extra),
+            _ => Ino(extra & !FOREIGN),
+        };
         let (size, blocks, nlink) = (item.size.get(), item.blocks.get(), item.nlink.get());
         let is_valid = match attr.mode.file_type() {
             FileType::Regular => size <= MAX_FILE_BYTES && blocks <= MAX_FILE_BLOCKS,
             FileType::Symlink => (1..=MAX_TARGET_BYTES).contains(&size) && blocks == 0,
             FileType::Directory => {
-                (1..=MAX_INO).contains(&extra) && nlink != 1 && (size, blocks) == (BLOCK_BYTES, 0)
+                (1..=MAX_INO).contains(&parent.0)
+                    && nlink != 1
+                    && (size, blocks) == (BLOCK_BYTES, 0)
             }
             _ => {
                 (parent, attr.rdev) = (Ino(0), DeviceNumber(extra.try_into().ok()?));
@@ -91,7 +101,7 @@ impl Inode {
     pub fn put(&self, transaction: &mut Transaction) {
         let attr = &self.attr;
         let parent_or_rdev = match attr.mode.file_type() {
-            FileType::Directory | FileType::Regular | FileType::Symlink => self.parent.0,
+            FileType::Directory | FileType::Regular | FileType::Symlink => self.stored_parent(),
             _ => attr.rdev.0.into(),
         };
         let item = Item {
@@ -111,6 +121,17 @@ impl Inode {
             btime: attr.btime.0.into(),
         };
         transaction.put(Tree::Durable, Inode::key(attr.ino), item.as_bytes());
+    }
+
+    #[inline]
+    fn stored_parent(&self) -> u64 {
+        match self.parent {
+            parent if SubvolumeId::of(parent) == SubvolumeId::of(self.attr.ino) => {
+                Subvolume::local_number(parent)
+            }
+            Ino(0) => 0,
+            parent => parent.0 | FOREIGN,
+        }
     }
 
     pub fn file_type(&self) -> FileType {

@@ -22,7 +22,7 @@ use core::ops::RangeInclusive;
 use siphasher::sip::SipHasher13;
 use wappa::guard::Guarded;
 use wappa::{Errno, Ino, log};
-use wappa_store::{Key, Schema, Transaction};
+use wappa_store::{Key, Run, Schema, Transaction, Tree};
 
 /// The first version with checksums, inline data, shared blocks and subvolumes. A volume of
 /// version 1 has no such items.
@@ -33,7 +33,14 @@ pub(crate) const fn schema(version: u32) -> Schema {
     let mut schema = Schema::new("wappafs", version);
     schema.store_version = version;
     schema.shares_object = Some(3 * (MAX_INO + 1));
+    schema.run_of = run_of;
     schema
+}
+
+/// The blocks that an item holds.
+fn run_of(key: Key, value: &[u8]) -> Option<Run> {
+    let is_extent = key.kind() == kind::EXTENT && key < FIRST_PRIVATE_KEY;
+    Some(FileExtent::decode(Tree::Durable, key, value).filter(|_| is_extent)?.run)
 }
 
 pub(crate) const BLOCK_BYTES: u64 = wappa_store::BLOCK_BYTES as u64;

@@ -3,11 +3,13 @@
 use core::ops::RangeInclusive;
 
 use wappa::{Context, Ino, Subvolume, Timestamp};
-use wappa_store::{Key, Transaction, Tree};
+use wappa_store::{Key, Keyspace, Transaction, Tree};
 use zerocopy::little_endian::{I64, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::{MAX_INO, kind, orphan_key};
+
+const _: () = assert!(Subvolume::LOCAL_BITS == Keyspace::OBJECT_BITS);
 
 /// The high bits of an inode number. The highest says that the subvolume is read-only, so a call
 /// learns that with no lookup.
@@ -47,6 +49,10 @@ impl SubvolumeId {
 
     pub fn inos(self) -> RangeInclusive<Ino> {
         self.ino(Ino::ROOT)..=self.ino(Ino(MAX_INO))
+    }
+
+    pub fn keyspace(self) -> Keyspace {
+        Keyspace::of(self.inos().start().0)
     }
 
     /// The keys of all its inodes' items.
@@ -96,6 +102,12 @@ impl Record {
     pub fn new(cx: &Context, root: Ino) -> Record {
         let uuid = (u128::from(cx.random()) << 64 | u128::from(cx.random())).to_le_bytes();
         Record { root, limit_bytes: 0, created: cx.now(), uuid }
+    }
+
+    /// Changes the generations that hosts see, so that they never take an inode for one of an earlier
+    /// subvolume with the same number.
+    pub fn salt(&self) -> u32 {
+        u32::from_le_bytes([0, 1, 2, 3].map(|index| self.uuid[index])) ^ self.created.0 as u32
     }
 
     #[inline]

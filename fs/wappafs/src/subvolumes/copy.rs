@@ -1,4 +1,4 @@
-//! Copying a directory tree into a subvolume that is being built, while nothing else changes.
+//! Copying a plain directory into a subvolume that is being built, while nothing else changes.
 
 use alloc::vec::Vec;
 use core::mem;
@@ -7,9 +7,7 @@ use core::ops::ControlFlow::{Break, Continue};
 use wappa::{Context, Errno, Ino, Name, Result};
 use wappa_store::{Key, Need, Transaction, Tree};
 
-use crate::format::{
-    BLOCK_BYTES, Backing, Entry, FileExtent, Inode, SubvolumeId, keys_from, kind, malformed,
-};
+use crate::format::{BLOCK_BYTES, Backing, Entry, Inode, SubvolumeId, keys_from, kind, malformed};
 use crate::volume::Volume;
 
 /// A transaction is applied once it has this much.
@@ -21,11 +19,7 @@ struct Copier<'a> {
     fs: &'a Volume,
     cx: Context<'a>,
     id: SubvolumeId,
-    /// Changes the generations, so that a host never takes an inode for that of an earlier
-    /// subvolume with the same number.
-    salt: u32,
     transaction: Transaction,
-    shared_blocks: u64,
     /// The directories whose entries have been copied, but not they themselves.
     waiting: Vec<Ino>,
 }
@@ -35,10 +29,10 @@ impl Volume {
     #[inline(never)]
     pub(super) fn copy_tree(&self, cx: &Context, source: Ino, id: SubvolumeId) -> Result<Inode> {
         self.directory(source)?;
-        let (cx, salt) = (cx.carrying(&[]), cx.random() as u32);
+        let cx = cx.carrying(&[]);
         self.resolve_doubts(&cx, SubvolumeId::of(source).inos())?;
         let (transaction, waiting) = (Transaction::new(Need::Growth), Vec::new());
-        let mut copier = Copier { fs: self, cx, id, salt, transaction, shared_blocks: 0, waiting };
+        let mut copier = Copier { fs: self, cx, id, transaction, waiting };
         let root = copier.directory(source)?;
         while let Some(dir) = copier.waiting.pop() {
             copier.directory(dir)?.put(&mut copier.transaction);
@@ -85,15 +79,15 @@ impl Copier<'_> {
             Tree::Durable,
             keys_from(dir.0, kind::ENTRY, first),
             |key, value| {
-                let decoded =
-                    Entry::decode(value).and_then(|(it, name)| Some((it, Name::new(name).ok()?)));
+                let decoded = Entry::decode(key, value)
+                    .and_then(|(it, name)| Some((it, Name::new(name).ok()?)));
                 match decoded {
                     None => return Break(Err(key)),
                     Some(_) if copied.len() == BATCH_ITEMS => return Break(Ok(key.index())),
-                    Some((entry, _)) if SubvolumeId::of(entry.ino) != SubvolumeId::of(dir) => {}
+                    Some((entry, _)) if !entry.is_local_to(dir) => {}
                     Some((entry, name)) => {
                         let copy = Entry { ino: self.id.ino(entry.ino), ..entry };
-                        copy.put(&mut self.transaction, moved(key, self.id), name);
+                        copy.put(&mut self.transaction, self.id.keyspace().key(key), name);
                         copied.insert(
                             copied.partition_point(|it| it.1.ino < entry.ino),
                             (key, entry),
@@ -134,7 +128,7 @@ impl Copier<'_> {
             self.fs.clear_excess(&self.cx, ino, u64::MAX)?;
         }
         (inode.attr.ino, inode.parent) = (self.id.ino(ino), self.id.ino(inode.parent));
-        (inode.attr.generation, inode.attr.allocated) = (inode.attr.generation ^ self.salt, 0);
+        inode.attr.allocated = 0;
 
         let (mut next, mut extents) = (Some(Key::new(ino.0, kind::XATTR, 0)), Vec::new());
         while let Some(first) = next {
@@ -143,7 +137,7 @@ impl Copier<'_> {
                     return Break(Ok(key));
                 }
                 if key.kind() != kind::EXTENT {
-                    self.transaction.put(Tree::Durable, moved(key, self.id), value);
+                    self.transaction.put(Tree::Durable, self.id.keyspace().key(key), value);
                     return Continue(());
                 }
                 let Some(extent) = self.fs.decode_extent(Tree::Durable, key, value) else {
@@ -154,24 +148,11 @@ impl Copier<'_> {
             })?;
             next = stop.transpose().map_err(malformed)?;
             for data in extents.drain(..).filter(|it| it.backing == Backing::Written) {
-                self.share(inode.attr.ino, data)?;
+                data.put(&mut self.transaction, inode.attr.ino);
+                self.transaction.share(data.run);
                 inode.attr.allocated += data.blocks() * BLOCK_BYTES;
             }
             self.flush_if_full()?;
-        }
-        Ok(())
-    }
-
-    fn share(&mut self, ino: Ino, data: FileExtent) -> Result<()> {
-        const MOST: u64 = Transaction::MAX_SHARED_BLOCKS;
-        for first in (data.first..data.end()).step_by(MOST as usize) {
-            let part = data.within(first..first + MOST);
-            if self.shared_blocks + part.blocks() > MOST {
-                self.flush()?;
-            }
-            part.put(&mut self.transaction, ino);
-            self.transaction.share(part.run);
-            self.shared_blocks += part.blocks();
         }
         Ok(())
     }
@@ -181,13 +162,7 @@ impl Copier<'_> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.shared_blocks = 0;
         let transaction = mem::replace(&mut self.transaction, Transaction::new(Need::Growth));
         self.fs.store.apply(&self.cx, &transaction)
     }
-}
-
-/// The key of an item's copy in another subvolume.
-fn moved(key: Key, to: SubvolumeId) -> Key {
-    Key::new(to.ino(Ino(key.object())).0, key.kind(), key.index())
 }

@@ -36,25 +36,16 @@ impl Volume {
         if !id.is_valid() || self.record(id)?.is_some() {
             return Err(malformed(id.dead_key()));
         }
-        let (mut transaction, mut items) = (Transaction::new(Need::Removal), 0);
-        for keys in [id.orphan_keys(), id.keys()] {
-            let bad_key = self.store.scan(Tree::Durable, keys, |key, value| {
-                if items == STEP_ITEMS {
-                    return Break(None);
-                }
-                if key.kind() == kind::EXTENT {
-                    let Some(extent) = self.decode_extent(Tree::Durable, key, value) else {
-                        return Break(Some(key));
-                    };
-                    transaction.release(extent.run);
-                }
-                transaction.delete(Tree::Durable, key);
-                items += 1;
-                Continue(())
-            })?;
-            bad_key.flatten().map_or(Ok(()), |key| Err(malformed(key)))?;
-        }
-        if items < STEP_ITEMS {
+        let (mut transaction, mut orphans) = (Transaction::new(Need::Removal), 0);
+        self.store.scan(Tree::Durable, id.orphan_keys(), |key, _| {
+            transaction.delete(Tree::Durable, key);
+            orphans += 1;
+            if orphans < STEP_ITEMS { Continue(()) } else { Break(()) }
+        })?;
+        if orphans == 0 {
+            if !self.store.erase(cx, id.keyspace())? {
+                return Ok(());
+            }
             transaction.delete(Tree::Durable, id.dead_key());
         }
         self.store.apply(cx, &transaction)

@@ -1,7 +1,8 @@
 //! Subvolumes.
 //!
-//! The high bits of an inode's number are its subvolume's, so a subvolume's items are one range of
-//! keys. A copy has items of its own, and shares the data.
+//! The high bits of an inode's number are its subvolume's, so a subvolume's items are one of the
+//! store's keyspaces. A copy of a subvolume shares the tree's nodes. One of a plain directory has items
+//! of its own, and shares the data.
 //!
 //! ```text
 //!          add                      add                   remove                  sweeper
@@ -10,10 +11,12 @@
 //!
 //! So one transaction makes a whole subvolume appear or vanish, and a crash leaves at most a dead one.
 
+mod changes;
 mod compare;
 mod copy;
 mod erase;
 mod limits;
+mod whole;
 
 use alloc::sync::Arc;
 use core::ops::ControlFlow::Break;
@@ -22,7 +25,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::Seq
 use wappa::guard::Flag;
 use wappa::sync::{ReadGuard, ShardedLock};
 use wappa::{
-    Context, CopyOptions, Errno, Ino, Invalidate, Mount, Name, NewInode, Result, Subvolume,
+    Attr, Context, CopyOptions, Errno, Ino, Invalidate, Mount, Name, NewInode, Result, Subvolume,
 };
 use wappa_store::{Need, Transaction, Tree};
 
@@ -103,6 +106,20 @@ impl Volume {
         found.map(|record| record.ok_or_else(|| malformed(key))).transpose()
     }
 
+    /// The attributes with the generation that hosts see.
+    #[inline]
+    pub(crate) fn salted(&self, mut attr: Attr) -> Result<Attr> {
+        let id = SubvolumeId::of(attr.ino);
+        if !id.is_top() {
+            attr.generation ^= self.record(id)?.map_or(0, |record| record.salt());
+        }
+        Ok(attr)
+    }
+
+    fn is_root(&self, ino: Ino) -> Result<bool> {
+        Ok(ino == Ino::ROOT || self.record(SubvolumeId::of(ino))?.is_some_and(|it| it.root == ino))
+    }
+
     /// Serves `make_subvolume` and `copy_subvolume`.
     #[inline(never)]
     pub(crate) fn add_subvolume(
@@ -150,17 +167,20 @@ impl Volume {
         if id == SubvolumeId::of(dir) {
             return Err(Errno::EINVAL);
         }
-        self.check_holds_none(id)?;
+        self.for_each_nested(id, &mut |_| Err(Errno::ENOTEMPTY))?;
         let mut transaction = Transaction::new(Need::Removal);
         transaction.delete(Tree::Durable, key);
         transaction.delete(Tree::Durable, id.record_key());
         transaction.put(Tree::Durable, id.dead_key(), &[]);
         let (_sweeper, _lock) = (self.sweeper.lock(), self.locks.write(dir));
         self.change_dir(cx, &mut transaction, dir, -1)?;
+        // This is the way out of a full volume, so it may use the last blocks.
+        self.store.unshare(cx, transaction.keys(), Need::Removal)?;
         self.apply(cx, &mut transaction)?;
         self.subvolumes.removals.fetch_add(1, SeqCst);
         self.subvolumes.estimates.forget(id);
-        Ok(())
+        // Once the sweeper has begun, a power cut must not bring the subvolume back.
+        self.store.sync()
     }
 
     /// Serves `next_subvolume`.
@@ -215,7 +235,11 @@ impl Volume {
             Contents::Empty(new) => (self.new_inode_in(cx, &mut transaction, id, dir, new)?, None),
             Contents::CopyOf(source, how) => {
                 self.check_live(source)?;
-                (Inode { parent: dir, ..self.copy_tree(cx, source, id)? }, how.uuid)
+                let root = match self.is_root(source)? {
+                    true => self.copy_whole(cx, source, id)?,
+                    false => self.copy_tree(cx, source, id)?,
+                };
+                (Inode { parent: dir, ..root }, how.uuid)
             }
         };
         root.put(&mut transaction);
@@ -240,7 +264,7 @@ impl Volume {
         for number in (hint.max(1)..NUMBERS).chain(1..hint) {
             let id = SubvolumeId(if read_only { number | NUMBERS } else { number });
             let is_dead = self.store.get(Tree::Durable, id.dead_key(), |_| ())?.is_some();
-            if !is_dead && self.record(id)?.is_none() {
+            if !is_dead && self.record(id)?.is_none() && self.store.is_vacant(id.keyspace())? {
                 let mut transaction = Transaction::new(Need::Growth);
                 transaction.put(Tree::Durable, NEXT_SUBVOLUME_KEY, &(number + 1).to_le_bytes());
                 transaction.put(Tree::Durable, id.dead_key(), &[]);
@@ -258,17 +282,23 @@ impl Volume {
         found.transpose().map_err(malformed)
     }
 
+    /// Shows `visit` the root of each subvolume that has its name in this one.
     #[inline(never)]
-    fn check_holds_none(&self, id: SubvolumeId) -> Result<()> {
+    fn for_each_nested(
+        &self,
+        id: SubvolumeId,
+        visit: &mut dyn FnMut(&Inode) -> Result<()>,
+    ) -> Result<()> {
         let mut first = 0;
         while let Some(Record { root, .. }) = self.next_record(first)? {
             match self.inode(root) {
                 Ok(root) if root.attr.nlink > 0 && SubvolumeId::of(root.parent) == id => {
-                    return Err(Errno::ENOTEMPTY);
+                    visit(&root)?
                 }
-                Ok(_) | Err(Errno::ESTALE) => first = SubvolumeId::of(root).0 + 1,
+                Ok(_) | Err(Errno::ESTALE) => {}
                 Err(errno) => return Err(errno),
             }
+            first = SubvolumeId::of(root).0 + 1;
         }
         Ok(())
     }

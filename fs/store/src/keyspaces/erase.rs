@@ -1,0 +1,78 @@
+//! Erasing a keyspace, in time that follows what it alone holds.
+
+use core::ops::ControlFlow::{Break, Continue};
+
+use wappa::{Context, Result};
+
+use super::unshare::Needs;
+use crate::engine::Engine;
+use crate::shares::Unshared;
+use crate::tree::Relink;
+use crate::{Key, Keyspace, Need, Store, Transaction, Tree};
+
+impl Store {
+    /// Erases a bounded part of a keyspace's durable items, and releases their blocks. Returns whether
+    /// none is left, even after a crash.
+    ///
+    /// The transaction that put them out of use must be durable, since others may overwrite the
+    /// blocks that they shared with it from now on.
+    pub fn erase(&self, cx: &Context, keyspace: Keyspace) -> Result<bool> {
+        let engine = &*self.engine;
+        engine.check_can_copy()?;
+        let has_erased = engine.erase_first(cx, &mut engine.shares.lock(), keyspace)?;
+        engine.release_deferred(Some(cx));
+        if !has_erased {
+            engine.checkpoint()?;
+        }
+        Ok(!has_erased)
+    }
+}
+
+impl Engine {
+    /// Erases the keyspace's first shared node or the items of its first leaf, if there are any.
+    #[inline(never)]
+    fn erase_first(&self, cx: &Context, unshared: &mut Unshared, own: Keyspace) -> Result<bool> {
+        let (cx, keys) = (Some(cx), own.keys());
+        let mut next = keys.start;
+        while next < keys.end {
+            let step = self.reach(next, |step| step.keyspace.is_some())?;
+            let end = own.bound(step.bounds.high, own);
+            let transaction = match step.keyspace {
+                Some(keyspace) if keyspace != own => None,
+                Some(_) if self.owners(step.child.block())? > 1 => {
+                    let removal = Some(Relink::Remove(next));
+                    let mut transaction = Transaction::unlogged(Need::Removal, removal);
+                    transaction.release(step.child.run());
+                    Some(transaction)
+                }
+                Some(_) => {
+                    return self.unshare_highest(cx, unshared, next, Needs::exactly(Need::Removal));
+                }
+                None => self.deletions(next, end)?,
+            };
+            if let Some(transaction) = transaction {
+                return self.recount(cx, unshared, &transaction).map(|_| true);
+            }
+            if step.keyspace.is_none() && self.with_node(next, 0, |leaf| leaf.len() == 0)? {
+                self.rebalance(Tree::Durable, next)?;
+                // Its neighbour may have taken its keys over.
+                if self.reach(next, |step| step.level == 0)?.child != step.child {
+                    continue;
+                }
+            }
+            next = end;
+        }
+        Ok(false)
+    }
+
+    fn deletions(&self, first: Key, end: Key) -> Result<Option<Transaction>> {
+        let (mut transaction, mut outcome) = (Transaction::unlogged(Need::Removal, None), Ok(()));
+        self.scan(Tree::Durable, first..=Key::from_bits(end.bits() - 1), &mut |key, value| {
+            transaction.delete(Tree::Durable, key);
+            let run = self.run_of(key, value);
+            outcome = run.map(|run| run.into_iter().for_each(|run| transaction.release(run)));
+            if outcome.is_ok() { Continue(()) } else { Break(()) }
+        })?;
+        outcome.map(|()| Some(transaction).filter(|it| it.bytes() > 0))
+    }
+}

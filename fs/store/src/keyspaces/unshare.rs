@@ -1,0 +1,120 @@
+//! Giving a keyspace its own copy of a node, before an item below it changes.
+
+use alloc::vec::Vec;
+
+use wappa::{Context, Result};
+
+use crate::engine::Engine;
+use crate::shares::Unshared;
+use crate::tree::{Node, Relink};
+use crate::{Key, Need, Run, Store, Transaction};
+
+/// What unsharing needs space for.
+#[derive(Clone, Copy)]
+pub(crate) struct Needs {
+    /// If the node has no other owner, and its block is released.
+    alone: Need,
+    /// If the copy takes space for good.
+    shared: Need,
+}
+
+impl Needs {
+    pub fn exactly(need: Need) -> Needs {
+        Needs { alone: need, shared: need }
+    }
+
+    /// Any number of upkeeps and removals can follow each other, so they must not use up the space
+    /// that is held back for them.
+    pub fn of(transaction: &Transaction) -> Needs {
+        match transaction.need {
+            alone @ (Need::Upkeep | Need::Removal) => Needs { alone, shared: Need::Rearrangement },
+            need => Needs::exactly(need),
+        }
+    }
+}
+
+impl Store {
+    /// Gives each key's leaf to its keyspace alone, as a change would. Whoever must not fail later
+    /// for lack of space does that ahead, or with a greater `need`.
+    #[inline]
+    pub fn unshare(
+        &self,
+        cx: &Context,
+        keys: impl IntoIterator<Item = Key>,
+        need: Need,
+    ) -> Result<()> {
+        match self.has_shared()? {
+            true => self.engine.unshare_all(Some(cx), &mut keys.into_iter(), Needs::exactly(need)),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Engine {
+    #[inline(never)]
+    pub fn unshare_all(
+        &self,
+        cx: Option<&Context>,
+        keys: &mut dyn Iterator<Item = Key>,
+        needs: Needs,
+    ) -> Result<()> {
+        for key in keys {
+            if self.marked(key)?.is_some() {
+                self.unshare_path(cx, &mut self.shares.lock(), key, needs)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn unshare_path(
+        &self,
+        cx: Option<&Context>,
+        unshared: &mut Unshared,
+        key: Key,
+        needs: Needs,
+    ) -> Result<()> {
+        while self.unshare_highest(cx, unshared, key, needs)? {}
+        Ok(())
+    }
+
+    /// Unshares the highest marked node on the way to `key`, and returns whether there was one.
+    #[inline(never)]
+    pub(super) fn unshare_highest(
+        &self,
+        cx: Option<&Context>,
+        unshared: &mut Unshared,
+        key: Key,
+        needs: Needs,
+    ) -> Result<bool> {
+        let Some(step) = self.marked(key)? else { return Ok(false) };
+        let mut transaction = Transaction::unlogged(needs.alone, Some(Relink::Unshare(key)));
+        if !self.shares.is_counting() {
+            return self.apply_edits(cx, &transaction).map(|_| true);
+        }
+        if self.owners(step.child.block())? > 1 {
+            transaction.set_need(needs.shared);
+            let runs = self.with_node(key, step.level, |node| self.runs_held_by(node))??;
+            runs.into_iter().for_each(|run| transaction.share(run));
+        }
+        transaction.release(step.child.run());
+        self.recount(cx, unshared, &transaction).map(|_| true)
+    }
+
+    /// The blocks of a node's children or items. Neighbours are joined, so that they need one count.
+    fn runs_held_by(&self, node: &Node) -> Result<Vec<Run>> {
+        let mut runs = Vec::new();
+        for index in 0..node.len() {
+            runs.extend(match node.level() {
+                0 => self.run_of(node.key(index), node.value(index))?,
+                _ => Some(node.child(index).run()),
+            });
+        }
+        runs.sort_unstable();
+        runs.dedup_by(|next, run| {
+            let follows = run.end() == next.start;
+            run.len += if follows { next.len } else { 0 };
+            follows
+        });
+        Ok(runs)
+    }
+}
