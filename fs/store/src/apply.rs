@@ -68,7 +68,7 @@ impl Engine {
             transaction.claims_and_releases().map(SpaceChange::run).chain(transaction.shares());
         if transaction.is_oversized() {
             Err(Errno::E2BIG)
-        } else if runs.all(|run| self.layout.holds(run)) {
+        } else if runs.all(|run| self.layout().holds(run)) {
             Ok(())
         } else {
             Err(Errno::EINVAL)
@@ -106,8 +106,9 @@ impl Engine {
     /// Tries `attempt` again after a checkpoint, if it lacks space that one would free.
     pub fn reclaiming<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         for _ in 0..MAX_SPACE_RETRIES {
-            let released = self.pending.lock().released;
+            let (released, has_view) = (self.pending.lock().released, self.disk.view.is_open());
             match attempt() {
+                Err(Errno::ENOSPC) if has_view => self.give_up_view(),
                 Err(Errno::ENOSPC) if released > 0 && self.state.needs_writing()? => {
                     self.checkpoint()?
                 }
@@ -188,6 +189,7 @@ impl Engine {
         for (edit, target) in transaction.edits().zip(&targets) {
             let index = leaves.iter().take_while(|(leaf, _)| leaf < target).count();
             let node = Node::of_mut(&mut latched[index]);
+            let items = node.len();
             match edit.value {
                 Some(value) => node.put(edit.key, value),
                 None => {
@@ -196,6 +198,7 @@ impl Engine {
                     }
                 }
             }
+            self.census.note(edit.tree, edit.key, items, node.len());
         }
         Ok(())
     }
@@ -222,8 +225,9 @@ impl Engine {
             if is_durable {
                 self.enqueue(editor.view(), pending, cx, transaction);
             }
-            transaction.relink().inspect(|relink| editor.relink(relink));
+            transaction.relink().inspect(|relink| self.relink(editor, relink));
             for edit in transaction.edits() {
+                self.census.note_ahead(editor, &edit);
                 if let Some(value) = edit.value {
                     editor.put(edit.tree, edit.key, value);
                 } else if editor
@@ -238,6 +242,16 @@ impl Engine {
             self.doorbell.ring();
         }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn relink(&self, editor: &mut Editor, relink: &Relink) {
+        if let Relink::Unshare { key, is_copy: true } = *relink
+            && let Some(page) = self.trees.first_marked(editor.view(), key).child.resident()
+        {
+            self.census.note_copy(Node::of(&editor.view().read(page)));
+        }
+        editor.relink(relink);
     }
 
     /// How many nodes the transaction can need in each tree.
@@ -326,7 +340,7 @@ impl Engine {
         {}
         let is_above = |step: Step| step.keyspace.is_some() && step.child.resident().is_some();
         while is_above(self.first_marked(key)) {
-            let relink = Some(Relink::Unshare(key));
+            let relink = Some(Relink::Unshare { key, is_copy: false });
             self.apply_edits(None, &Transaction::unlogged(Need::Recovery, relink))?;
         }
         let mut view = self.pages.exclusive();
@@ -380,7 +394,7 @@ impl Engine {
         if cx.is_some() {
             self.state.check_writable()?;
         }
-        if pending.record_bytes_with(transaction) > self.layout.max_payload_bytes() {
+        if pending.record_bytes_with(transaction) > self.layout().max_payload_bytes() {
             return Err(Blocker::CommitDue);
         }
         Ok(())

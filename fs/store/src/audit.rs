@@ -111,7 +111,7 @@ impl Engine {
         visit: &mut dyn FnMut(&mut Audit, Key, &[u8]),
     ) -> Result<()> {
         let (seen, counts, surplus, is_repeated) = Default::default();
-        let mut audit = Audit { report, layout: *self.layout, seen, counts, surplus, is_repeated };
+        let mut audit = Audit { report, layout: self.layout(), seen, counts, surplus, is_repeated };
         let shares = self.shares_object();
         if let Some(shares) = shares {
             // The walk reports any damage that ends this early.

@@ -43,7 +43,7 @@ impl Engine {
     /// The claimed blocks that an item holds.
     fn run_of(&self, key: Key, value: &[u8]) -> Result<Option<Run>> {
         match self.shares.run_of(key, value) {
-            Some(run) if !self.layout.holds(run) => Err(crate::shares::malformed(key)),
+            Some(run) if !self.layout().holds(run) => Err(crate::shares::malformed(key)),
             run => Ok(run),
         }
     }

@@ -87,12 +87,13 @@ impl Engine {
         needs: Needs,
     ) -> Result<bool> {
         let Some(step) = self.marked(key)? else { return Ok(false) };
-        let mut transaction = Transaction::unlogged(needs.alone, Some(Relink::Unshare(key)));
+        let is_copy = self.shares.is_counting() && self.owners(step.child.block())? > 1;
+        let need = if is_copy { needs.shared } else { needs.alone };
+        let mut transaction = Transaction::unlogged(need, Some(Relink::Unshare { key, is_copy }));
         if !self.shares.is_counting() {
             return self.apply_edits(cx, &transaction).map(|_| true);
         }
-        if self.owners(step.child.block())? > 1 {
-            transaction.set_need(needs.shared);
+        if is_copy {
             let runs = self.with_node(key, step.level, |node| self.runs_held_by(node))??;
             runs.into_iter().for_each(|run| transaction.share(run));
         }

@@ -326,7 +326,7 @@ impl Engine {
     ) -> Result<u64> {
         let mut end = Ok(run.end());
         self.scan(Tree::Durable, object.counts_from(run.start), &mut |key, value| {
-            match Item::decode(*self.layout, key, value) {
+            match Item::decode(self.layout(), key, value) {
                 Some(Item::Count(count)) if count.run.start >= run.end() => {}
                 Some(Item::Count(count)) if recount.stored.len() >= most => {
                     end = Ok(count.run.start.max(run.start));
@@ -371,7 +371,7 @@ impl Engine {
     fn first_item(&self, keys: RangeInclusive<Key>) -> Result<Option<(Key, Item)>> {
         let mut first = None;
         self.scan(Tree::Durable, keys, &mut |key, value| {
-            first = Some(Item::decode(*self.layout, key, value).map(|it| (key, it)).ok_or(key));
+            first = Some(Item::decode(self.layout(), key, value).map(|it| (key, it)).ok_or(key));
             Break(())
         })?;
         first.transpose().map_err(malformed)

@@ -14,8 +14,9 @@ use crate::{Key, Keyspace, Tree};
 
 #[derive(Clone)]
 pub(crate) enum Relink {
-    /// Makes the highest marked node on the way to the key writable, and marks its children.
-    Unshare(Key),
+    /// Makes the highest marked node on the way to the key writable, and marks its children. That
+    /// makes a copy if the node has another owner.
+    Unshare { key: Key, is_copy: bool },
     /// Removes that node, with all below it.
     Remove(Key),
     /// Marks the clean `node` on the way to `from`, and adds a second reference to it, for the keys
@@ -56,7 +57,7 @@ impl Relink {
     /// The most nodes that it can add or make writable, in a tree of so many levels.
     pub fn nodes(&self, levels: usize) -> usize {
         match self {
-            Relink::Unshare(_) => levels,
+            Relink::Unshare { .. } => levels,
             Relink::Remove(_) => 4 * levels + 1,
             Relink::Graft { .. } => levels * (levels + 4),
         }
@@ -69,7 +70,7 @@ impl Relink {
             Some(_) => Err(Obstacle::Outdated),
         };
         match *self {
-            Relink::Unshare(key) => {
+            Relink::Unshare { key, .. } => {
                 let step = trees.first_marked(view, key);
                 require(step, key, step.keyspace.is_some() && step.child.resident().is_some())
             }
@@ -92,7 +93,7 @@ impl Editor<'_, '_> {
     /// releases its block.
     pub fn relink(&mut self, relink: &Relink) {
         match *relink {
-            Relink::Unshare(key) => self.unshare(key),
+            Relink::Unshare { key, .. } => self.unshare(key),
             Relink::Remove(key) => self.remove_marked(key),
             Relink::Graft { from, level, ref to, .. } => self.graft(from, level, to),
         }

@@ -16,6 +16,7 @@ const BLOCK_KIND: u8 = 9;
 const SCHEMA: Schema = {
     let mut schema = Schema::new("test", 1);
     (schema.store_version, schema.shares_object, schema.run_of) = (2, Some(1 << 60), run_of);
+    schema.counted = Some(Key::new(1 << 50, BLOCK_KIND, 0));
     schema
 };
 
@@ -188,6 +189,8 @@ fn copies_follow_a_model_and_give_all_space_back() {
         let (mut world, free) = World::new(seed, 256 * MIB, [30, 700, 4000][seed as usize % 3]);
         (0..120).for_each(|_| world.step());
         world.check();
+        let count = world.store.count();
+        assert_eq!(world.store.count_again().map(|()| world.store.count()), Ok(count));
         world.spaces.keys().for_each(|&number| erase(&world.store, number));
         assert_eq!((free_blocks(&world.store), problems(&world.store)), (free, vec![]));
     }

@@ -57,7 +57,17 @@ fn files(fs: &dyn FileSystem, dir: Ino) -> Files {
         assert_eq!(fs.read(&CX, attr.ino, 0, &mut bytes), Ok(bytes.len()));
         (text, bytes)
     };
-    names(fs, dir).into_iter().map(read).collect()
+    let is_file = |text: &String| !fs.lookup(&CX, dir, name(text)).unwrap().mode.is_dir();
+    names(fs, dir).into_iter().filter(is_file).map(read).collect()
+}
+
+/// Makes enough pipes to fill some leaves, so that what is made beside them lies in shared nodes.
+fn pad(fs: &dyn FileSystem, root: Ino, text: &str) {
+    let dir = fs.mkdir(&CX, root, name(text), &new(FileType::Directory)).unwrap().ino;
+    for number in 0..150 {
+        fs.mknod(&CX, dir, name(&number.to_string()), &new(FileType::Fifo)).unwrap();
+    }
+    fs.sync(&CX, SyncLevel::Settled).unwrap();
 }
 
 fn free_blocks(fs: &dyn FileSystem) -> u64 {
@@ -132,6 +142,11 @@ impl Model {
                 fs.fallocate(&CX, ino, Span::new(offset as u64, len as u64), how).unwrap();
                 put(offset, &vec![0; len]);
             }
+            (5, _) => {
+                let how = Fallocate::Allocate { keep_size: false };
+                fs.fallocate(&CX, ino, Span::new(offset as u64, len as u64), how).unwrap();
+                put(offset + len, &[]);
+            }
             (3 | 4, Some((path, data))) if find(fs, &path) != ino => {
                 let (all, offset) = (Span::new(0, 1 << 20), offset / 4096 * 4096);
                 match fs.copy_file_range(&CX, find(fs, &path), all, ino, offset as u64) {
@@ -168,9 +183,16 @@ fn snapshots_never_change_and_all_space_comes_back() {
         let disk = formatted(32 << 20);
         let fs = mount(&disk, false).unwrap();
         let free = free_blocks(&*fs);
-        create(&*fs, "first");
+        let first = create(&*fs, "first");
+        let mut empty = Files::new();
+        // Every other seed has its files in leaves that copies can share.
+        for text in ["0", "1", "2", "3"].into_iter().filter(|_| seed % 2 == 0) {
+            pad(&*fs, first, &format!("pad{text}"));
+            make(&*fs, first, text);
+            empty.insert(text.into(), Vec::new());
+        }
         disk.record();
-        let live = BTreeMap::from([("first".into(), Files::new())]);
+        let live = BTreeMap::from([("first".into(), empty)]);
         let mut model = Model { fs, rng: Rng::with_seed(seed), live, snapshots: BTreeMap::new() };
         (0..300).for_each(|number| model.step(number, &disk));
 
@@ -189,24 +211,53 @@ fn snapshots_never_change_and_all_space_comes_back() {
     }
 }
 
-/// Until the deletion is durable, a power cut brings the snapshot back.
+/// Until the removal is durable, a power cut brings the other owner back.
 #[test]
-fn a_block_is_not_overwritten_while_its_snapshot_may_come_back() {
+fn a_block_is_not_overwritten_while_another_owner_may_come_back() {
     let disk = formatted(32 << 20);
     let fs = &*mount(&disk, false).unwrap();
-    let ino = make(fs, Ino::ROOT, "a");
+    let [ino, clone] = ["a", "b"].map(|text| make(fs, Ino::ROOT, text));
     // The second write leaves an intent, so that the third would need no commit.
     (0..2).for_each(|_| fs.write(&CX, ino, 0, &[1; 4096]).unwrap());
-    copy(fs, Ino::ROOT, "s", true).unwrap();
-    delete(fs, Ino::ROOT, "s").unwrap();
+    assert_eq!(fs.copy_file_range(&CX, ino, Span::new(0, 4096), clone, 0), Ok(4096));
+    fs.sync(&CX, SyncLevel::Durable).and(fs.unlink(&CX, Ino::ROOT, name("b"))).unwrap();
+    fs.forget(&CX, clone);
     fs.write(&CX, ino, 0, &[2; 4096]).unwrap();
-    assert_eq!(listing(&SimDisk::holding(disk.snapshot()))["/s/a"].1, [1; 4096]);
+    assert_eq!(listing(&SimDisk::holding(disk.snapshot()))["/b"].1, [1; 4096]);
 
     fs.sync(&CX, SyncLevel::Durable).unwrap();
     let place = || fs.map(&CX, ino, Span::new(0, 1)).unwrap();
     let before = place();
     fs.write(&CX, ino, 0, &[3; 4096]).unwrap();
     assert_eq!((place(), before.shared), (before, false));
+}
+
+#[test]
+fn a_fork_has_its_own_preallocated_space_and_generations_and_no_nameless_file() {
+    let disk = formatted(32 << 20);
+    let fs = &*mount(&disk, false).unwrap();
+    let root = create(fs, "v");
+    let (all, how) = (Span::new(0, 1 << 20), Fallocate::Allocate { keep_size: false });
+    pad(fs, root, "before");
+    let ino = make(fs, root, "a");
+    let nameless = fs.tmpfile(&CX, root, &new(FileType::Regular)).unwrap().ino;
+    pad(fs, root, "after");
+    fs.fallocate(&CX, ino, all, how).and(fs.write(&CX, nameless, 0, &[1; 9000])).unwrap();
+    let fork = copy(fs, root, "f", false).unwrap();
+    let twin = find(fs, "f/a");
+    assert_eq!(fs.getattr(&CX, Ino(nameless.0 + fork.0 - root.0)), Err(Errno::ESTALE));
+    let [a, b] = [ino, twin].map(|ino| fs.getattr(&CX, ino).unwrap().generation);
+    assert_ne!(a, b);
+
+    fs.write(&CX, ino, 0, &[2; 4096]).and(fs.write(&CX, twin, 0, &[3; 4096])).unwrap();
+    let is_shared = || fs.map(&CX, ino, Span::new(4096, 1)).unwrap().shared;
+    assert!(is_shared());
+    fs.fallocate(&CX, ino, all, how).unwrap();
+    assert!(!is_shared());
+    let expected = |byte| [vec![byte; 4096], vec![0; 255 * 4096]].concat();
+    assert!(files(fs, root)["a"] == expected(2) && files(fs, fork)["a"] == expected(3));
+    fs.sync(&CX, SyncLevel::Durable).unwrap();
+    assert_clean(&disk);
 }
 
 #[test]
