@@ -2,10 +2,9 @@
 //!
 //! Each checkpoint records the count, and replaying the log brings it up to date. An earlier release
 //! leaves it as it is, so the superblock also says for which transaction it holds. Nothing but
-//! `statfs` depends on it.
+//! `statfs` depends on it. An item in a leaf that several keyspaces share counts once.
 
 use alloc::boxed::Box;
-use core::ops::ControlFlow::Continue;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
@@ -16,7 +15,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use crate::engine::{CacheAligned, Engine};
 use crate::numbers::TransactionNumber;
 use crate::transaction::Edit;
-use crate::tree::Editor;
+use crate::tree::{Editor, Node};
+use crate::walk::WalkEvent;
 use crate::{Key, Store, Tree};
 
 const SHARDS: usize = 8;
@@ -96,6 +96,12 @@ impl Census {
         }
     }
 
+    /// Notes that a node now exists twice.
+    pub fn note_copy(&self, node: &Node) {
+        let items = if node.level() == 0 { node.len() } else { 0 };
+        (0..items).for_each(|index| self.note(Tree::Durable, node.key(index), 0, 1));
+    }
+
     /// For a checkpoint. The caller holds the exclusive view.
     pub fn record(&self, sequence: TransactionNumber) -> Recorded {
         match self.rule.load(Relaxed) {
@@ -142,11 +148,15 @@ impl Engine {
     fn count(&self, counted: Option<Key>) -> Result<()> {
         self.census.set(0, 0);
         let (Some(last), mut count) = (counted, 0) else { return Ok(()) };
-        let keys = Key::MIN..=Key::new(last.object(), u8::MAX, Key::MAX_INDEX);
-        self.scan(Tree::Durable, keys, &mut |key, _| {
-            count += u64::from(key.kind() == last.kind());
-            Continue(())
+        let mut outcome = Ok(());
+        self.walk(&mut |event| match event {
+            WalkEvent::Item { key, is_owner: true, .. } => {
+                count += u64::from(key.kind() == last.kind() && key.object() <= last.object());
+            }
+            WalkEvent::Damage(_, damage) => outcome = Err(damage),
+            _ => {}
         })?;
+        outcome?;
         self.census.set(rule(counted), count);
         Ok(())
     }

@@ -31,6 +31,7 @@ mod handover;
 mod identity;
 mod inspect;
 mod key;
+mod keyspaces;
 mod layout;
 mod log;
 mod memory;
@@ -47,7 +48,7 @@ mod view;
 mod walk;
 
 pub use audit::Audit;
-pub use key::Key;
+pub use key::{Key, Keyspace};
 pub use layout::{BLOCK_BYTES, Run};
 pub use shares::Sharing;
 pub use space::{Need, Usage};

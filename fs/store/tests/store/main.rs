@@ -6,6 +6,7 @@ mod crashes;
 mod damage;
 mod encoding;
 mod growth;
+mod keyspaces;
 mod mounted;
 mod rig;
 mod space;
