@@ -27,6 +27,14 @@ pub struct Disk {
     log_blocks: u64,
 }
 
+pub struct Leaf {
+    pub items: Items,
+    /// The next leaf's least key.
+    pub next: Option<Key>,
+    /// Whether other subvolumes may have it too.
+    pub is_marked: bool,
+}
+
 impl Disk {
     pub fn open(mount: &Mount) -> Result<Disk, Failure> {
         let device = mount.device()?.clone();
@@ -71,8 +79,8 @@ impl Disk {
         key_in(&self.superblock[212..]).to_le_bytes()
     }
 
-    /// The items from `first` to `last` in the leaf for `first`, and the next leaf's least key.
-    pub fn leaf(&self, first: Key, last: Key) -> Result<(Items, Option<Key>)> {
+    /// The leaf for `first`, with its items from there to `last`.
+    pub fn leaf(&self, first: Key, last: Key) -> Result<Leaf> {
         let (mut pointer, mut next) = (self.superblock[168..184].to_vec(), None);
         let (mut level, mut subvolume) = (field(&pointer, 12, 4).min(MAX_LEVEL), None);
         loop {
@@ -93,7 +101,8 @@ impl Disk {
             }
             if level == 0 {
                 let wanted = slots.into_iter().filter(|(key, _)| (first..=last).contains(key));
-                return Ok((wanted.map(|(key, value)| (key, Some(value.into()))).collect(), next));
+                let items = wanted.map(|(key, value)| (key, Some(value.into()))).collect();
+                return Ok(Leaf { items, next, is_marked: subvolume.is_some() });
             }
             let (before, after) = slots.split_at(slots.partition_point(|slot| slot.0 <= first));
             let child = before.last().ok_or_else(|| violated!("node {block} has no child"))?;

@@ -9,7 +9,7 @@ use core::{iter, mem, ops::RangeInclusive};
 use wappa::{Attr, Context, Errno, PrivateChange, Result};
 
 use crate::change::{FIRST_PRIVATE_KEY, Items, Key, MAX_VALUE_BYTES, Transaction};
-use crate::disk::Disk;
+use crate::disk::{BLOCK_BYTES, Disk};
 use crate::space::{Placer, Space};
 
 const MAX_TRANSACTION_BYTES: usize = 192 << 10;
@@ -28,6 +28,17 @@ impl Volume {
     pub fn apply(&mut self, transaction: Transaction) {
         self.space.apply(&transaction);
         self.overlay.extend(transaction.items);
+    }
+
+    /// On a volume that is nearly full, sets aside a block for each shared leaf that has changed.
+    pub fn count_unshared_leaves(&mut self) -> Result<()> {
+        let mut next = Some(0).filter(|_| self.space.is_scarce());
+        while let Some((&key, _)) = next.and_then(|next| self.overlay.range(next..).next()) {
+            let leaf = self.disk.leaf(key, key)?;
+            self.space.item_bytes += u64::from(leaf.is_marked) * BLOCK_BYTES;
+            next = leaf.next;
+        }
+        Ok(())
     }
 }
 
@@ -59,7 +70,7 @@ impl<'a> Draft<'a> {
     pub fn get(&self, key: Key) -> Result<Option<Vec<u8>>> {
         match self.layers().iter().find_map(|layer| layer.get(&key)) {
             Some(value) => Ok(value.clone()),
-            None => Ok(self.volume.disk.leaf(key, key)?.0.remove(&key).flatten()),
+            None => Ok(self.volume.disk.leaf(key, key)?.items.remove(&key).flatten()),
         }
     }
 
@@ -72,7 +83,7 @@ impl<'a> Draft<'a> {
                 let first = from.take().filter(|&first| first <= last)?;
                 if next_leaf == Some(first) {
                     (leaf, next_leaf) = match self.volume.disk.leaf(first, last) {
-                        Ok(found) => found,
+                        Ok(found) => (found.items, found.next),
                         Err(errno) => return Some(Err(errno)),
                     };
                 }

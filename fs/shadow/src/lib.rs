@@ -101,6 +101,8 @@ impl Shadow {
         let mut shadow = Shadow { journal, state };
         shadow.catch_up(cx, &backlog)?;
         let state = shadow.state.get_mut();
+        // Whoever needs a damaged node gets its error.
+        let _ = state.volume.count_unshared_leaves();
         let sweep = state.volume.space.sweep(&state.volume.disk);
         (state.placer, state.read_only) = (Placer { sweep, ..Placer::default() }, mount.read_only);
         Ok(shadow)

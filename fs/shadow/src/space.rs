@@ -31,7 +31,7 @@ pub struct Space {
     free_blocks: u64,
     released_blocks: u64,
     /// What the changed items will take in leaves.
-    item_bytes: u64,
+    pub item_bytes: u64,
     pub has_shared: bool,
 }
 
@@ -62,6 +62,11 @@ impl Space {
         self.free_blocks = self.free_blocks.saturating_sub(count(claims));
         self.released_blocks += count(releases);
         self.item_bytes += items.values().flatten().map(|it| 20 + it.len() as u64).sum::<u64>();
+    }
+
+    /// Whether the nodes that change between two checkpoints could take all that is free.
+    pub fn is_scarce(&self) -> bool {
+        self.free_blocks < 32 << 10
     }
 
     /// A sweep that starts in the last group to have given blocks, since those before may be full.

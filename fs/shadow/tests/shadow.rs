@@ -457,7 +457,14 @@ fn an_overwrite_on_a_full_volume_causes_no_false_alarm_after_a_power_cut() {
 fn the_shadow_keeps_the_rules_of_subvolumes() {
     let volume = Volume::new();
     let fs = volume.wappafs();
+    // With so many around them, the two files lie in leaves that the copies share.
+    let pad =
+        |numbers: std::ops::Range<u32>| numbers.for_each(|it| _ = make(&*fs, &it.to_string()));
+    pad(0..1000);
     fs.write(CX, make(&*fs, "a"), 0, &[1; 8192]).unwrap();
+    let how = Fallocate::Allocate { keep_size: false };
+    fs.fallocate(CX, make(&*fs, "unwritten"), Span::new(0, 4096), how).unwrap();
+    pad(1000..2000);
     let [(snapshot, old), (fork, new), (gone_root, gone)] =
         [("snapshot", true), ("fork", false), ("gone", false)].map(|(text, read_only)| {
             let mut how = wappa::CopyOptions::default();
@@ -468,6 +475,7 @@ fn the_shadow_keeps_the_rules_of_subvolumes() {
         });
     fs.delete_subvolume(CX, ROOT, name("gone"), gone_root).unwrap();
     fs.mknod(CX, fork, name("b"), FILE).unwrap();
+    let unwritten = [ROOT, fork].map(|dir| fs.lookup(CX, dir, name("unwritten")).unwrap());
     drop(fs);
 
     let shadow = volume.shadow();
@@ -476,13 +484,18 @@ fn the_shadow_keeps_the_rules_of_subvolumes() {
     assert_eq!(shadow.unlink(CX, snapshot, name("a")), Err(Errno::EROFS));
     assert_eq!(shadow.getattr(CX, gone), Err(Errno::ESTALE));
     assert_eq!(shadow.link(CX, new, ROOT, name("c")), Err(Errno::EXDEV));
-    shadow.mknod(CX, fork, name("c"), FILE).unwrap();
+    assert_eq!(shadow.lookup(CX, fork, name("unwritten")), Ok(unwritten[1]));
+    assert_eq!(shadow.parent(CX, fork), Ok(ROOT));
+    (0..2).for_each(|at| shadow.write(CX, unwritten[at].ino, 0, &[at as u8; 4096]).unwrap());
+    let made = shadow.mknod(CX, fork, name("c"), FILE).unwrap();
     shadow.write(CX, new, 0, &[2; 4096]).and(truncate(&*shadow, new, 4096)).unwrap();
     drop(shadow);
 
     let (fs, mut bytes) = (volume.wappafs(), [0; 8192]);
     assert_eq!((fs.read(CX, old, 0, &mut bytes), bytes), (Ok(8192), [1; 8192]));
     assert_eq!((fs.read(CX, new, 0, &mut bytes), bytes[4095]), (Ok(4096), 2));
+    assert_eq!((fs.read(CX, unwritten[0].ino, 0, &mut bytes), bytes[4095]), (Ok(4096), 0));
+    assert_eq!(fs.lookup(CX, fork, name("c")), Ok(made));
     drop(fs);
     Volume::expect_clean(volume.mount());
 }

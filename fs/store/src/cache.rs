@@ -161,7 +161,8 @@ impl Engine {
         let mut view = self.pages.exclusive();
         // Meanwhile the node may have been loaded, changed and even had its block reused.
         let now = self.trees.descend(&view, Tree::Durable, key, |_| ());
-        let Some((parent, index)) = now.parent.filter(|_| now.child == absent.child) else {
+        let is_same = (now.child, now.keyspace) == (absent.child, absent.keyspace);
+        let Some((parent, index)) = now.parent.filter(|_| is_same) else {
             return Ok(());
         };
         let contents = read?;

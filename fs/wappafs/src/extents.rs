@@ -170,7 +170,7 @@ impl Volume {
             wanted = self.charge(position.ino, BLOCK_BYTES, wanted)?;
         }
         // The leaves come first, since a large reservation would leave no room for them.
-        if self.store.has_shared()? && !self.store.is_restoring() {
+        if self.store.has_shared()? {
             wanted = wanted.min(MAX_RUN_BLOCKS);
             self.unshare_for(cx, position, wanted)?;
         }

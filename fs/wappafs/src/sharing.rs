@@ -85,7 +85,11 @@ impl Volume {
         let keys = [Inode::key(ino), inline_key(ino)].into_iter();
         let keys =
             keys.chain(extents.map(|it| it.key(ino))).chain((first..=last).map(Key::from_bits));
-        self.store.unshare(cx, keys, Need::Growth)
+        match self.store.is_restoring() {
+            // The write was accepted before a crash, so it must get its reservation in any case.
+            true => self.store.unshare(cx, keys, Need::Upkeep).or(Ok(())),
+            false => self.store.unshare(cx, keys, Need::Growth),
+        }
     }
 
     /// Serves `share_range`.

@@ -41,7 +41,7 @@ pub enum Change<'a> {
     Resized(u64),
     /// A file's mode, owner or modification time was set.
     Attributes(u64),
-    /// Events are missing here, so anything may have changed.
+    /// Events are missing here, or a whole subvolume has come or gone. So anything may have changed.
     Unknown,
     /// Recording started again. Anything may have changed, and files that were `Opened` before this
     /// will never be reported as `Closed`.
@@ -65,7 +65,7 @@ impl Record {
         let changes = Event::all_in(&self.events).filter_map(move |event| {
             Some(match event.map_or(Action::Loss, |event| event.action) {
                 Action::Start => Change::Restart,
-                Action::Loss => Change::Unknown,
+                Action::Loss | Action::Copy { .. } | Action::Erase { .. } => Change::Unknown,
                 Action::Create { place, .. }
                 | Action::Link { place, .. }
                 | Action::Unlink { place, .. } => Change::Name(place.dir, name(place).1),

@@ -31,6 +31,12 @@ impl<'a> History<'a> {
         History { record, graph: Graph::of(&record.events), paths: Paths::default() }
     }
 
+    /// Makes later answers end at a file that came with a copy of a subvolume, and not go on to its
+    /// original.
+    pub fn ignore_copies(&mut self) {
+        self.graph.copies.are_ignored = true;
+    }
+
     /// What went into the file as it is now.
     pub fn why(&mut self, path: impl AsRef<Path>) -> io::Result<Lineage> {
         let (file, _) = self.find(path.as_ref())?;
@@ -167,7 +173,7 @@ impl<'a> History<'a> {
                 false if file.sole_user.is_some() => Standing::Scratch,
                 false => Standing::Deleted,
             },
-            written_ms: version.unix_ms,
+            written_ms: graph.written_ms(index),
             moment: Moment(graph.nodes[version.node as usize].moment),
             file: version.file,
         })
@@ -186,7 +192,7 @@ impl<'a> History<'a> {
                     has_untracked |= run.is_untracked;
                     has_unseen_start |= run.command.as_ref().is_none_or(|it| it.seen == Seen::Late);
                 }
-                Owner::Version(it) => has_older |= graph.versions[it as usize].unix_ms.is_none(),
+                Owner::Version(it) => has_older |= graph.written_ms(it).is_none(),
                 Owner::Channel(_) => {}
             }
         }

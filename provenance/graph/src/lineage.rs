@@ -29,7 +29,7 @@ pub struct Node {
     /// What it is.
     pub subject: Subject,
     /// The indices of its direct inputs. The inputs of a version are runs, and perhaps the previous
-    /// version.
+    /// version, or its original in another subvolume.
     pub inputs: Vec<usize>,
 }
 

@@ -135,7 +135,10 @@ impl History<'_> {
         let named = |deed, place| (deed, at(step.dirs[0], place));
         let plain = |deed| (deed, self.paths.of(&self.graph, step.file).into_iter().next());
         let (deed, path) = match event.action {
-            Action::Create { place, kind: Kind::Directory, .. } => named(Deed::Mkdir, place),
+            Action::Create { place, kind: Kind::Directory, .. } | Action::Copy { place, .. } => {
+                named(Deed::Mkdir, place)
+            }
+            Action::Erase { place, .. } => named(Deed::Unlink { died: true }, place),
             Action::Create { place, kind: Kind::Symlink, target, .. } => {
                 named(Deed::Symlink(OsStr::from_bytes(target).into()), place)
             }

@@ -180,9 +180,10 @@ impl<'a> AccessFilter<'a> {
                 *target = &[];
                 self.keep_naming(unix_ms, file, [place])?
             }
-            Action::Link { place, file } | Action::Unlink { place, file, .. } => {
-                self.keep_naming(unix_ms, file, [place])?
-            }
+            Action::Link { place, file }
+            | Action::Unlink { place, file, .. }
+            | Action::Copy { place, file, .. }
+            | Action::Erase { place, file } => self.keep_naming(unix_ms, file, [place])?,
             Action::Rename { from, to, file, displaced } => {
                 displaced.iter_mut().for_each(|(other, _)| _ = self.keep_file(other));
                 self.keep_naming(unix_ms, file, [from, to])?
@@ -277,6 +278,8 @@ fn inodes_in(events: &[u8], reader: u32) -> BTreeSet<Ino> {
         }
         Action::Create { place, file, .. }
         | Action::Link { place, file }
+        | Action::Copy { place, file, .. }
+        | Action::Erase { place, file }
         | Action::Unlink { place, file, .. } => [file.ino, place.dir, 0, 0],
         Action::Rename { from, to, file, displaced } => {
             [file.ino, from.dir, to.dir, displaced.map_or(0, |(other, _)| other.ino)]

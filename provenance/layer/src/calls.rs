@@ -368,10 +368,13 @@ impl<F: FileSystem> Layer for Provenance<F> {
     }
 
     fn make_subvolume(&self, cx: &Context, dir: Ino, name: Name, new: &NewInode) -> Result<()> {
-        self.base().make_subvolume(cx, dir, name, new)
+        let call = |cx: &Context| {
+            self.base().make_subvolume(cx, dir, name, new)?;
+            self.base().lookup(cx, dir, name)
+        };
+        self.make(cx, Place::new(dir, name), new, &[], &call).map(drop)
     }
 
-    /// The copy's files have no history, like those from before the record began.
     fn copy_subvolume(
         &self,
         cx: &Context,
@@ -380,11 +383,18 @@ impl<F: FileSystem> Layer for Provenance<F> {
         name: Name,
         how: &CopyOptions,
     ) -> Result<()> {
-        self.base().copy_subvolume(cx, source, dir, name, how)
+        let action = |file| Action::Copy { source: source.0, place: Place::new(dir, name), file };
+        let call = |cx: &Context| {
+            self.base().copy_subvolume(cx, source, dir, name, how)?;
+            self.file_at(cx, dir, name)
+        };
+        self.recorder.change(cx, action(FileId::HIDDEN), &call, &|made| action(made.0)).map(drop)
     }
 
     fn delete_subvolume(&self, cx: &Context, dir: Ino, name: Name, root: Ino) -> Result<()> {
-        self.base().delete_subvolume(cx, dir, name, root)
+        let (place, file) = (Place::new(dir, name), (&self.base().getattr(cx, root)?).into());
+        let call = |cx: &Context| self.base().delete_subvolume(cx, dir, name, root);
+        self.change(cx, Action::Erase { place, file }, &call)
     }
 
     fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {

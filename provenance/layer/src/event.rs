@@ -182,6 +182,11 @@ pub enum Action<'a> {
     Exit { status: u32 },
     Read { object: Object },
     Write { object: Object, how: Writing },
+
+    /// The subvolume whose root is `file` was made as a copy of the directory `source`.
+    Copy { source: u64, place: Place<'a>, file: FileId },
+    /// The subvolume whose root is `file` was deleted, with all that it had.
+    Erase { place: Place<'a>, file: FileId },
 }
 
 impl Action<'_> {

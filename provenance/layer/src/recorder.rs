@@ -204,7 +204,8 @@ impl<F: FileSystem> Recorder<F> {
     ) -> Result<T> {
         let mut items = Items::new();
         if Event::of(cx, action, |event| self.collect_items(cx, event, &mut items)) {
-            let outcome = carry(cx, &items, matches!(action, Action::Create { .. }), call);
+            let makes = matches!(action, Action::Create { .. } | Action::Copy { .. });
+            let outcome = carry(cx, &items, makes, call);
             let is_full = matches!(outcome, Err(Errno::ENOSPC));
             self.finish_change(cx, &items, outcome.is_ok(), is_full);
             if !is_full {

@@ -410,6 +410,8 @@ fn every_event_has_its_golden_bytes() {
         Action::Exit { status: 9 },
         Action::Read { object: Object::Elsewhere(8) },
         Action::Write { object: Object::Pipe(8), how: Writing::Mapped },
+        Action::Copy { source: 5, place, file },
+        Action::Erase { place, file },
     ];
     let line =
         |action| sample(action).iter().map(|byte| format!("{byte:02x}")).collect::<String>() + "\n";

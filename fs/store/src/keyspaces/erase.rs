@@ -23,6 +23,7 @@ impl Store {
         engine.release_deferred(Some(cx));
         if !has_erased {
             engine.checkpoint()?;
+            engine.shares.lock().has_removed_nodes = false;
         }
         Ok(!has_erased)
     }
@@ -43,6 +44,7 @@ impl Engine {
                     let removal = Some(Relink::Remove(next));
                     let mut transaction = Transaction::unlogged(Need::Removal, removal);
                     transaction.release(step.child.run());
+                    unshared.has_removed_nodes = true;
                     Some(transaction)
                 }
                 Some(_) => {

@@ -73,6 +73,11 @@ impl Engine {
         key: Key,
         needs: Needs,
     ) -> Result<()> {
+        // A replay would find the nodes still shared, and need room for counts that this run does not.
+        if unshared.has_removed_nodes && self.space.lock().usage(0).available == 0 {
+            self.checkpoint()?;
+            unshared.has_removed_nodes = false;
+        }
         while self.unshare_highest(cx, unshared, key, needs)? {}
         Ok(())
     }

@@ -130,9 +130,13 @@ impl SharesObject {
         transaction.delete(Tree::Durable, Key::new(self.0, COUNT, count.last()));
     }
 
+    pub fn deferred_key(self, index: u64) -> Key {
+        Key::new(self.0, DEFERRED, index)
+    }
+
     pub fn put_deferred(self, transaction: &mut Transaction, index: u64, run: Run) {
         let value = DeferredValue { start: run.start.into(), len: run.len.into() };
-        transaction.put(Tree::Durable, Key::new(self.0, DEFERRED, index), value.as_bytes());
+        transaction.put(Tree::Durable, self.deferred_key(index), value.as_bytes());
     }
 }
 

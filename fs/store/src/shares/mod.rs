@@ -2,15 +2,12 @@
 //!
 //! Only those have a count, so a volume that shares no block pays nothing. The counts are items, but
 //! the log does not have them: it says that a block gains or loses an owner, and a replay counts again.
-//!
-//! One release may span thousands of counts, and has to work on a full volume. So a transaction
-//! changes only a few, and leaves the rest as *deferred* releases for the transactions after it.
 
 mod items;
 mod recount;
 
-use alloc::{collections::BTreeMap, vec::Vec};
-use core::ops::ControlFlow::{Break, Continue};
+use alloc::collections::BTreeMap;
+use core::ops::ControlFlow::Break;
 use core::ops::RangeInclusive;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -20,14 +17,10 @@ use wappa::{Context, Errno, Result, log};
 
 use self::items::between;
 pub(crate) use self::items::{Count, Item, SharesObject, Tally};
-use self::recount::Recount;
 use crate::engine::Engine;
 use crate::keyspaces::Needs;
 use crate::numbers::BlockNumber;
 use crate::{Key, Need, Run, Schema, Store, Transaction, Tree};
-
-/// How many counts the releases of one transaction change. Each may lie in a leaf of its own.
-const MAX_RELEASED_COUNTS: usize = 24;
 
 /// Whether the start of a run may be overwritten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +54,8 @@ pub(crate) struct Unshared {
     runs: BTreeMap<u64, Guarded<(Run, u64)>>,
     /// The runs up to this transaction have been dropped.
     pruned: u64,
+    /// Whether an erasure has taken an owner from a node, and no checkpoint is known to have that.
+    pub has_removed_nodes: bool,
 }
 
 impl Unshared {
@@ -200,18 +195,8 @@ impl Engine {
 
     /// Counts the deferred releases. Those that fail keep their blocks until the next attempt.
     pub fn release_deferred(&self, cx: Option<&Context>) {
-        let step = |object: SharesObject| {
-            let mut unshared = self.shares.lock();
-            let Some((key, item)) = self.first_item(object.deferred())? else { return Ok(false) };
-            let Item::Deferred(run) = item else { return Err(malformed(key)) };
-            let mut transaction = Transaction::unlogged(Need::Removal, None);
-            transaction.delete(Tree::Durable, key);
-            transaction.release(run);
-            self.recount(cx, &mut unshared, &transaction).map(|_| true)
-        };
-        let Some(object) = self.shares_object() else { return };
         let warn = |errno: &Errno| log::warn!("cannot free shared blocks yet ({errno})");
-        while step(object).inspect_err(warn) == Ok(true) {}
+        while self.release_first(cx, &mut self.shares.lock()).inspect_err(warn) == Ok(true) {}
     }
 
     /// Comes before the first node is shared.
@@ -260,103 +245,6 @@ impl Engine {
 
     fn releases_counted(&self, transaction: &Transaction) -> Result<bool> {
         transaction.releases().try_fold(false, |is_any, run| Ok(is_any || self.is_counted(run)?))
-    }
-
-    /// Applies the transaction with the counts that it changes, unless
-    /// [`apply_edits`](Self::apply_edits) declines. Returns whether it has deferred a release.
-    #[inline(never)]
-    pub fn recount(
-        &self,
-        cx: Option<&Context>,
-        unshared: &mut Unshared,
-        asked: &Transaction,
-    ) -> Result<Option<bool>> {
-        let object = self.shares_object().ok_or(Errno::EOPNOTSUPP)?;
-        let (mut transaction, mut recount) = (asked.without_owner_changes(), Recount::default());
-        let has_deferred = self.plan(object, asked, &mut transaction, &mut recount)?;
-        let is_counting = !recount.stored.is_empty() || asked.has_shares;
-        if is_counting && !self.shares.has_marked.load(Relaxed) {
-            transaction.put(Tree::Scratch, object.marker(), &[]);
-        }
-        if !self.apply_edits(cx, &transaction)? {
-            return Ok(None);
-        }
-        if is_counting {
-            self.shares.has_marked.store(true, Relaxed);
-            self.shares.is_in_use.store(true, SeqCst);
-        }
-        if !recount.unshared.is_empty() && cx.is_some() {
-            unshared.add(&recount.unshared, self.sequence().get(), self.durable.load(SeqCst));
-        }
-        Ok(Some(has_deferred))
-    }
-
-    /// Puts what `asked` does to the counts into `transaction`, and returns whether it defers some.
-    #[inline(never)]
-    fn plan(
-        &self,
-        object: SharesObject,
-        asked: &Transaction,
-        transaction: &mut Transaction,
-        recount: &mut Recount,
-    ) -> Result<bool> {
-        let shared: Vec<_> = asked.shares().collect();
-        for &run in &shared {
-            self.load_counts(object, run, usize::MAX, recount)?;
-        }
-        let most = recount.stored.len() + MAX_RELEASED_COUNTS;
-        let (mut released, mut deferred) = (Vec::new(), Vec::new());
-        for run in asked.releases() {
-            let end = self.load_counts(object, run, most, recount)?;
-            released.extend(between(run.start, end));
-            deferred.extend(between(end, run.end()));
-        }
-        recount.plan(object, transaction, &shared, &released)?;
-        self.defer(object, transaction, &deferred).map(|()| !deferred.is_empty())
-    }
-
-    /// Loads the counts that overlap `run`, until `recount` has `most`. Returns the block up to
-    /// which that is all of them.
-    fn load_counts(
-        &self,
-        object: SharesObject,
-        run: Run,
-        most: usize,
-        recount: &mut Recount,
-    ) -> Result<u64> {
-        let mut end = Ok(run.end());
-        self.scan(Tree::Durable, object.counts_from(run.start), &mut |key, value| {
-            match Item::decode(self.layout(), key, value) {
-                Some(Item::Count(count)) if count.run.start >= run.end() => {}
-                Some(Item::Count(count)) if recount.stored.len() >= most => {
-                    end = Ok(count.run.start.max(run.start));
-                }
-                Some(Item::Count(count)) => {
-                    recount.stored.insert(count.last(), count);
-                    return Continue(());
-                }
-                _ => end = Err(key),
-            }
-            Break(())
-        })?;
-        end.map_err(malformed)
-    }
-
-    fn defer(
-        &self,
-        object: SharesObject,
-        transaction: &mut Transaction,
-        runs: &[Run],
-    ) -> Result<()> {
-        let mut next = 0;
-        if !runs.is_empty() {
-            self.scan(Tree::Durable, object.deferred(), &mut |key, _| {
-                next = key.index() + 1;
-                Continue(())
-            })?;
-        }
-        (next..).zip(runs).for_each(|(index, &run)| object.put_deferred(transaction, index, run));
-        Ok(())
     }
 
     /// The first count that ends after `block`.

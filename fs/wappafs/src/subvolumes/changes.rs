@@ -25,7 +25,7 @@ impl Volume {
         while let Some(key) = self.store.next_difference(next, old.keyspace())? {
             // All that an inode has after its entries belongs to one change.
             next = match key.kind() {
-                kind::INODE | kind::ENTRY | kind::XATTR => Key::from_bits(key.bits() + 1),
+                ..=kind::ENTRY => Key::from_bits(key.bits() + 1),
                 _ => Key::new(key.object(), u8::MAX, Key::MAX_INDEX),
             };
             if let Some(mut change) = self.paths_for(roots, key)? {

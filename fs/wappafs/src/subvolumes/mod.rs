@@ -231,7 +231,7 @@ impl Volume {
         let id = self
             .begin_subvolume(cx, matches!(contents, Contents::CopyOf(_, how) if how.read_only))?;
         let mut transaction = Transaction::new(Need::Growth);
-        let (root, uuid) = match contents {
+        let (mut root, uuid) = match contents {
             Contents::Empty(new) => (self.new_inode_in(cx, &mut transaction, id, dir, new)?, None),
             Contents::CopyOf(source, how) => {
                 self.check_live(source)?;
@@ -245,13 +245,15 @@ impl Volume {
         root.put(&mut transaction);
         root.entry().put(&mut transaction, key, name);
         let record = Record::new(cx, root.attr.ino);
-        Record { uuid: uuid.unwrap_or(record.uuid), ..record }.put(&mut transaction);
+        let record = Record { uuid: uuid.unwrap_or(record.uuid), ..record };
+        record.put(&mut transaction);
         transaction.delete(Tree::Durable, id.dead_key());
         // The checksums that were copied may be of overwrites that are not durable yet.
         transaction.after_data();
         let _lock = self.locks.write(dir);
         self.change_dir(cx, &mut transaction, dir, 1)?;
-        self.apply(cx, &mut transaction)
+        root.attr.generation ^= record.salt();
+        self.apply_making(cx, &mut transaction, Some(&root.attr))
     }
 
     /// Takes an unused number, for a subvolume that counts as dead until it is named. Numbers go

@@ -1,12 +1,12 @@
 //! Subvolumes: against a model, through power cuts, on a full volume, and damaged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fastrand::Rng;
 use wappa::{
     CopyOptions, Errno, Fallocate, FileSystem, FileType, Ino, Rename, SetAttr, Span, Subvolume,
-    SyncLevel,
+    SyncLevel, Timestamp,
 };
 use wappa_store::Key;
 use wappa_testkit::SimDisk;
@@ -368,6 +368,56 @@ fn a_full_volume_can_delete_what_is_shared_in_many_parts() {
     for position in (0..recording.events().len()).step_by(3) {
         assert_clean(&SimDisk::holding(recording.power_cut(position, position as u64)));
     }
+}
+
+/// The snapshot's one extent spans a thousand counts when a fork of it gets a leaf of its own.
+#[test]
+fn a_leaf_is_unshared_in_steps_that_a_power_cut_may_interrupt() {
+    let disk = formatted(64 << 20);
+    let fs = &*mount(&disk, false).unwrap();
+    let (free, root) = (free_blocks(fs), create(fs, "v"));
+    pad(fs, root, "before");
+    let ino = make(fs, root, "a");
+    fs.write(&CX, ino, 0, &vec![7; 8 << 20]).unwrap();
+    pad(fs, root, "after");
+    let snapshot = copy(fs, root, "s", true).unwrap();
+    (0..8 << 20).step_by(8192).for_each(|offset| fs.write(&CX, ino, offset, &[8; 4096]).unwrap());
+    disk.record();
+    copy(fs, snapshot, "f", false).unwrap();
+    fs.write(&CX, find(fs, "f/a"), 4096, &[9; 4096]).unwrap();
+    fs.sync(&CX, SyncLevel::Durable).unwrap();
+    let recording = disk.recording();
+    for position in 0..=recording.events().len() {
+        assert_clean(&SimDisk::holding(recording.power_cut(position, position as u64)));
+    }
+    assert!(files(fs, snapshot)["a"] == vec![7; 8 << 20]);
+    ["s", "v", "f"].iter().for_each(|text| delete(fs, Ino::ROOT, text).unwrap());
+    assert_eq!(free_blocks(fs), free);
+}
+
+#[test]
+fn changes_are_found_by_their_paths() {
+    let fs = &*mount(&SimDisk::holding(sample(300, false)), false).unwrap();
+    let old = copy(fs, Ino::ROOT, "s", true).unwrap();
+    let new = copy(fs, old, "f", false).unwrap();
+    let changes = || {
+        let next = |first| fs.next_change(&CX, old, new, first).unwrap();
+        let text =
+            |path: Option<Vec<u8>>| path.map_or("-".into(), |it| String::from_utf8(it).unwrap());
+        let all = std::iter::successors(next(0), |change| next(change.next));
+        all.map(|it| format!("{} {}", text(it.old), text(it.new))).collect::<BTreeSet<_>>()
+    };
+    let mut read = SetAttr::default();
+    read.atime = Some(Timestamp(99));
+    fs.setattr(&CX, find(fs, "f/d0/f7"), &read).unwrap();
+    assert_eq!(changes(), BTreeSet::new());
+
+    fs.write(&CX, find(fs, "f/d1/f3"), 0, b"x").unwrap();
+    let [from, to] = ["f/d2", "f/d3/sub"].map(|path| find(fs, path));
+    fs.rename(&CX, &Rename::new(from, name("f100"), to, name("moved"))).unwrap();
+    let expected = ["d1/f3 d1/f3", "d2/f100 d2", "d3/sub d3/sub/moved"];
+    assert_eq!(changes(), expected.map(String::from).into());
+    assert_eq!(fs.next_change(&CX, find(fs, "d0"), new, 0), Err(Errno::EXDEV));
 }
 
 #[test]

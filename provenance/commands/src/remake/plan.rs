@@ -71,6 +71,8 @@ struct Planner<'a, 'r> {
 
 impl Plan {
     pub fn of(history: &mut History, path: &Path) -> Result<Plan> {
+        // The commands that made a fork's files would run in its source.
+        history.ignore_copies();
         let lineage = history.why(path)?;
         let run = |node: &Node| if let Subject::Run(run) = node.subject { Some(run) } else { None };
         let runs = lineage.nodes.iter().filter_map(run).collect();

@@ -5,10 +5,11 @@
 //! that depends on the sealed one. Edges are thus only added to nodes that nothing depends on yet,
 //! so the graph has no cycles.
 //!
-//! `contents` handles reads and writes, `names` handles directory entries, and `processes` handles
-//! the tracker's events.
+//! `contents` handles reads and writes, `names` handles directory entries, `copies` handles
+//! subvolumes, and `processes` handles the tracker's events.
 
 mod contents;
+mod copies;
 mod names;
 mod processes;
 mod reach;
@@ -70,6 +71,8 @@ pub struct Version {
     pub node: Index,
     pub number: u32,
     pub earlier: Index,
+    /// The version in another subvolume that it is a copy of.
+    original: Index,
     /// Whether this version builds on the earlier one's contents. It does not after a truncation to
     /// zero.
     pub keeps_earlier: bool,
@@ -154,6 +157,7 @@ pub struct Graph<'a> {
     pub moves: FxHashMap<Index, Vec<Move<'a>>>,
     pub last_gaps: LastGaps,
     pub hidden: Hidden<'a>,
+    pub copies: copies::Copies,
 
     by_ino: FxHashMap<u64, Index>,
     by_process: FxHashMap<ProcessId, Index>,
@@ -261,7 +265,9 @@ impl<'a> Graph<'a> {
         {
             return index;
         }
-        self.new_file(id.ino, Some(id.generation), Kind::File)
+        let file = self.new_file(id.ino, Some(id.generation), Kind::File);
+        self.find_original(file);
+        file
     }
 
     pub fn directory(&mut self, ino: u64) -> Index {
@@ -300,8 +306,16 @@ impl<'a> Graph<'a> {
         let node = self.new_node(Owner::Version(index as Index));
         let number = self.versions.get(earlier as usize).map_or(1, |it| it.number + 1);
         let (keeps_earlier, unix_ms) = (earlier != NONE, Some(self.unix_ms));
-        let version =
-            Version { file, node, number, earlier, keeps_earlier, is_blank: true, unix_ms };
+        let version = Version {
+            file,
+            node,
+            number,
+            earlier,
+            original: NONE,
+            keeps_earlier,
+            is_blank: true,
+            unix_ms,
+        };
         self.files[file as usize].version = add(&mut self.versions, version);
         &mut self.versions[index]
     }
@@ -345,12 +359,13 @@ impl<'a> Graph<'a> {
         let edge = |index: Index| self.edges.get(index as usize);
         let edges = std::iter::successors(edge(node.last_edge), move |it| edge(it.earlier));
         let kept = match node.owner {
-            Owner::Version(version) => {
-                Some(&self.versions[version as usize]).filter(|it| it.keeps_earlier)
+            Owner::Version(index) => {
+                let version = &self.versions[index as usize];
+                version.keeps_earlier.then_some(version.earlier).or(self.original(index))
             }
             _ => None,
         };
-        let kept = kept.map(|it| self.versions[it.earlier as usize].node);
+        let kept = kept.map(|it| self.versions[it as usize].node);
         edges.map(|edge| edge.input).filter(|&input| input != NONE).chain(kept)
     }
 }

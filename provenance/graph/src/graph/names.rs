@@ -9,6 +9,8 @@ impl<'a> Graph<'a> {
         let (id, places) = match action {
             Action::Create { file, place, .. }
             | Action::Link { file, place }
+            | Action::Copy { file, place, .. }
+            | Action::Erase { file, place }
             | Action::Unlink { file, place, .. } => (file, [place, Place::NOWHERE]),
             Action::Rename { file, from, to, .. } => (file, [from, to]),
             _ => return,
@@ -24,11 +26,19 @@ impl<'a> Graph<'a> {
         }
         let file = match action {
             Action::Create { kind, .. } => self.create(id, kind, process),
+            Action::Copy { source, .. } => {
+                self.note_copy(source, id.ino);
+                self.create(id, Kind::Directory, process)
+            }
             _ => self.file(id),
         };
         step.file = file;
         match (action, locations) {
             (Action::Unlink { died, .. }, [location, _]) => self.take_name(file, location, died),
+            (Action::Erase { .. }, [location, _]) => {
+                self.take_name(file, location, true);
+                self.note_erasure(id.ino);
+            }
             (Action::Rename { displaced, .. }, [from, to]) => {
                 self.take_name(file, from, false);
                 if let Some((other, fate)) = displaced.filter(|(other, _)| *other != FileId::HIDDEN)

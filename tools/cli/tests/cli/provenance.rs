@@ -272,3 +272,25 @@ fn a_query_says_what_is_wrong() {
     scratch.wappa("prov untrack mnt").refuses("has no tracker");
     scratch.wappa("prov why").refuses("wappa prov");
 }
+
+#[test]
+fn lineage_goes_on_through_copies_of_a_subvolume_and_sync_sees_them() {
+    let scratch = recording();
+    let wappa = |line: &str| scratch.shell(&format!("cd mnt; {WAPPA} {line}"));
+    wappa("subvolume create work");
+    scratch.shell("cd mnt/work; echo a >first; echo b >second; cp first made");
+    synced(&scratch);
+    wappa("subvolume snapshot work snapshot");
+    scratch.shell("cd mnt/work; cp second made");
+    wappa("subvolume fork snapshot fork");
+    wappa("subvolume delete snapshot");
+    let answer = wappa("prov why fork/made --format tree");
+    assert!(answer.contains("work/made") && answer.contains("work/first"), "{answer}");
+    assert!(!answer.contains("second") && !answer.contains("older than"), "{answer}");
+    assert!(wappa("prov impact work/first --format tree").contains("work/made"));
+    synced(&scratch);
+    assert_copied(&scratch);
+    wappa("subvolume delete fork");
+    synced(&scratch);
+    assert_copied(&scratch);
+}

@@ -45,6 +45,54 @@ fn the_direct_host_does_the_same() {
     }
 }
 
+/// The first rounds have no hard links and no pipes, so that only the changed names are listed.
+#[test]
+fn increments_of_random_changes_arrive_whole() {
+    let (scratch, mut rng) = (prepared("fuse"), fastrand::Rng::with_seed(22));
+    let mut script = String::from(
+        "PATH=$PWD/bin:$PATH; cd mnt; wappa subvolume create work; mkdir received
+         mkdir -p work/{0..3}/{0..3}; touch work/{0..3}/{0..3}/file{0..40}
+         show() { (cd $1; find . -printf '%p %y %m %n %s %T@ %l\\n' | sort); }
+         wappa subvolume snapshot work s0; wappa subvolume send s0 | wappa subvolume receive received\n",
+    );
+    for round in 1..=16 {
+        script += "cd work\n";
+        for _ in 0..25 {
+            let mut path = || {
+                let names: Vec<_> =
+                    (0..rng.usize(1..=3)).map(|_| rng.u8(..4).to_string()).collect();
+                names.join("/")
+            };
+            let (a, b) = (path(), path());
+            let change = match rng.u8(..if round > 10 { 14 } else { 11 }) {
+                0 | 1 => format!("seq {} >>{a}", rng.u32(..3000)),
+                2 => format!("echo more >>{a}/file7"),
+                3 | 4 => format!("mv -T {a} {b}"),
+                5 => format!("rm -r {a}/0"),
+                6 => format!("mkdir {a}"),
+                7 => format!("chmod {:o} {a}", 0o700 + rng.u32(..64)),
+                8 => format!("ln -sT absent/target {a}"),
+                9 => format!("truncate -cs {} {a}", rng.u32(..9000)),
+                10 => format!("mv {a}/file9 {b}/file8"),
+                11 => format!("ln -T {a}/file7 {b}"),
+                12 => format!("mkfifo {a}/pipe"),
+                _ => format!("chmod 600 {a}/pipe"),
+            };
+            script += &format!("{{ {change}; }} 2>/dev/null || true\n");
+        }
+        script += &format!(
+            "cd ..; wappa subvolume snapshot work s{round}
+             wappa subvolume send s{round} --since s{} | wappa subvolume receive received
+             diff <(show work) <(show received/s{round})
+             diff -r --no-dereference -x pipe work received/s{round}\n",
+            round - 1
+        );
+    }
+    scratch.shell(&script);
+    scratch.wappa("umount mnt").succeeds();
+    scratch.wappa("fsck img --data").succeeds();
+}
+
 #[test]
 fn a_copy_gives_no_access() {
     let scratch = prepared("fuse");
@@ -60,6 +108,8 @@ fn a_copy_gives_no_access() {
          nobody wappa subvolume snapshot own own/copy
          fails nobody cat own/copy/secret/file
          fails nobody wappa subvolume send own/copy >/dev/null
+         wappa subvolume fork own/copy own/fork; touch own/fork/secret/new
+         [[ $(nobody wappa subvolume diff own/copy own/fork 2>&1) != *new* ]]
          [[ $(nobody wappa subvolume list own) != *hidden* && $(wappa subvolume list own) == *hidden* ]]",
     );
 }
