@@ -1,6 +1,6 @@
 #!/bin/bash
 # The kernel host beside the rest of the machine: killed callers, suspend, ioctls and fusermount3.
-# vm: --fs hosts/kernel/tests/probefs --memory 512M
+# vm: --fs hosts/kernel/tests/probefs --memory 580M
 # kernels: stable
 # soak-kernels: latest
 set -euo pipefail

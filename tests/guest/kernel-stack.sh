@@ -1,7 +1,7 @@
 #!/bin/bash
 # The deepest stack that a thread has when it runs wappafs: below overlayfs, above two layers of
 # device mapper, and with little memory, so that reclaim comes on top.
-# vm: --memory 450M
+# vm: --memory 520M
 # kernels: stable
 # soak-kernels: latest
 set -euo pipefail
@@ -23,10 +23,12 @@ for mode in ordered cow; do
     mkdir -p /mnt/{lower,upper,work}
     cp -r /usr/include/linux/net* /mnt/lower
     setfacl -d -m u:1000:rw /mnt/lower/netfilter
+    # Later changes then have to unshare nodes.
+    wappa subvolume fork /mnt /mnt/fork
     mount -t overlay -o lowerdir=/mnt/lower,upperdir=/mnt/upper,workdir=/mnt/work none /srv
     drop_caches
     chmod -R go-r /srv/netfilter
-    xfs_io -f -c "pwrite -q -b 1m 0 150m" -c fsync -c "fpunch 5000 1m" -c "mmap -rw 0 2m" \
+    xfs_io -f -c "pwrite -q -b 1m 0 220m" -c fsync -c "fpunch 5000 1m" -c "mmap -rw 0 2m" \
         -c "mwrite 0 2m" -c "msync -s 0 2m" -c munmap -c "truncate 77777" /srv/large
     xfs_io -f -d -s -c "pwrite -q 512 64k" /srv/large
     drop_caches

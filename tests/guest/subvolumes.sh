@@ -72,6 +72,30 @@ mkdir spliced
 same "the log" "$(<spliced/log)" "done"
 wappa subvolume delete after
 
+step "a fork and its source change the nodes that they share, through panics"
+wappa subvolume create large
+mkdir /tmp/large
+perl -e 'for (1 .. 600) { open my $file, ">", "/tmp/large/$_" or die $!; print $file $_ x ($_ % 9 ? 1 : 3000) }'
+cp -r /tmp/large/. large
+fallocate -l 64K large/300 && fallocate -l 64K /tmp/large/300
+wappa subvolume snapshot large unchanged
+wappa subvolume fork unchanged fork
+cp -r /tmp/large /tmp/fork
+# change DIR TEXT
+change() {
+    rm "$1"/1?5
+    for file in "$1"/{?0,3?0}; do echo "$2" | dd of="$file" bs=8K seek=1 conv=notrunc status=none; done
+}
+echo 200 >/sys/module/wappa/parameters/panic_every
+for tree in large fork; do change $tree $tree && change /tmp/$tree $tree; done
+sync
+echo 0 >/sys/module/wappa/parameters/panic_every
+drop_caches
+for tree in large fork; do diff -r $tree /tmp/$tree; done
+same "the changes" "$(wappa subvolume diff unchanged fork | wc -l)" 29
+same "a file of the snapshot" "$(<unchanged/310)" 310
+wappa subvolume delete large
+
 step "the commands"
 check_copies
 check_trials

@@ -1,5 +1,6 @@
 #!/bin/bash
-# The figures of docs/guides/subvolumes.md, on the FUSE host. FILES chooses the sizes of the trees.
+# The figures of docs/guides/subvolumes.md: the FUSE host, and Btrfs if this machine's kernel has it.
+# FILES chooses the sizes of the trees.
 # timeout: 3600
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
@@ -10,49 +11,113 @@ PATH=$(realpath "${CARGO_TARGET_DIR:-target}")/release:$PATH
 cd "$SCRATCH"
 mkdir mnt
 
-# timed WHAT COMMAND...
+# timed RUNS WHAT COMMAND... prints the median time. The command finds the run's number in $run.
 timed() {
-    local start=${EPOCHREALTIME/./}
-    "${@:2}"
-    printf '%10.1f ms  %s\n' "$((${EPOCHREALTIME/./} - start))e-3" "$1" >&2
+    local run start
+    for ((run = 0; run < $1; run++)); do
+        start=${EPOCHREALTIME/./}
+        eval "${*:3}" >../output
+        echo $((${EPOCHREALTIME/./} - start))
+    done | sort -n >../times
+    printf '%10.1f ms  %s\n' "$(sed -n "$((($1 + 1) / 2))p" ../times)e-3" "$2"
 }
 
-# Directories of up to 1,000 files, of which one in ten has 8 KiB and the others 300 bytes.
+# fill DIR FILES makes directories of up to 1,000 files, of which one in ten has 8 KiB and the others
+# 300 bytes.
 fill() {
-    perl -e 'for (0 .. $ARGV[0] - 1) {
-        mkdir "tree/" . int($_ / 1000) unless $_ % 1000;
-        open my $file, ">", "tree/" . int($_ / 1000) . "/$_" or die $!;
+    perl -e 'my ($top, $files) = @ARGV;
+    for (0 .. $files - 1) {
+        mkdir "$top/" . int($_ / 1000) unless $_ % 1000;
+        open my $file, ">", "$top/" . int($_ / 1000) . "/$_" or die $!;
         print $file "x" x ($_ % 10 ? 300 : 8192);
-    }' "$1"
+    }' "$@"
 }
 
-send() { wappa subvolume send "$@" | wappa subvolume receive received; }
+# Appends to up to 100 files, evenly spread.
+change() {
+    local file
+    for ((file = 0; file < files; file += (files + 99) / 100)); do
+        echo more >>"work/$((file / 1000))/$file"
+    done
+}
 
-for files in ${FILES:-10 10000 100000 1000000}; do
-    echo "$files files"
-    rm -rf image tree
-    mkdir tree
-    fill "$files"
+# Each peer mounts a volume whose subvolume `work` has the files of `tree`.
+start_wappa() {
     wappa mkfs image --size 16G --from tree >/dev/null
     wappa mount image mnt
-    cd mnt
-    wappa subvolume fork . work
-    timed snapshot wappa subvolume snapshot work one
-    timed fork wappa subvolume fork one fork
-    timed delete wappa subvolume delete fork
-    for ((file = 0; file < files && file < 100; file++)); do echo more >>"work/0/$file"; done
-    wappa subvolume snapshot work two
-    timed "diff, after up to 100 changes" wappa subvolume diff one two >../changes
-    same "the changes" "$(wc -l <../changes)" $((files < 100 ? files : 100))
-    if ((files <= 100000)); then
-        mkdir received
-        timed "cp -a" cp -a one copy
-        timed "send and receive" send one
-        timed "send and receive, --since" send two --since one
-        timed "rsync -a of the same changes" rsync -a two/ copy
-        diff -r copy received/two
+    wappa subvolume fork mnt mnt/work
+}
+start_btrfs() {
+    truncate -s 16G image
+    mkfs.btrfs --quiet image
+    mount -o loop image mnt
+    btrfs subvolume create mnt/work >/dev/null
+    cp -a tree/. mnt/work
+}
+stop_wappa() { wappa umount mnt && wappa fsck image; }
+stop_btrfs() { umount mnt; }
+snapshot_wappa() { wappa subvolume snapshot "$@"; }
+snapshot_btrfs() { btrfs --quiet subvolume snapshot -r "$@"; }
+fork_wappa() { wappa subvolume fork "$@"; }
+fork_btrfs() { btrfs --quiet subvolume snapshot "$@"; }
+delete_wappa() { wappa subvolume delete "$1"; }
+delete_btrfs() { btrfs --quiet subvolume delete --commit-after "$1"; }
+send_wappa() { wappa subvolume send "$1" ${2:+--since "$2"} | wappa subvolume receive received; }
+send_btrfs() { btrfs --quiet send ${2:+-p "$2"} "$1" | btrfs --quiet receive received; }
+
+# shellcheck disable=SC2016 # `timed` expands them.
+measure() {
+    sync -f .
+    timed 15 snapshot "snapshot_$peer" work 'snapshot$run'
+    timed 15 fork "fork_$peer" snapshot0 'fork$run'
+    timed 15 delete "delete_$peer" 'fork$run'
+    change
+    "snapshot_$peer" work changed
+    if [[ $peer == wappa ]]; then
+        timed 1 "diff, the first time" wappa subvolume diff snapshot0 changed
+        timed 5 "diff again" wappa subvolume diff snapshot0 changed
+        same "the changes" "$(wc -l <../output)" $((files < 100 ? files : 100))
     fi
-    cd ..
-    wappa umount mnt
-    wappa fsck image
+    ((files <= 100000)) || return 0
+    mkdir received
+    timed 1 "cp -a" cp -a snapshot0 copy
+    timed 1 "send and receive" "send_$peer" snapshot0
+    timed 1 "the same for the changes" "send_$peer" changed snapshot0
+    timed 1 "rsync -a of the changes" rsync -a changed/ copy
+    diff -r copy received/changed
+}
+
+# shellcheck disable=SC2016 # `timed` expands them.
+measure_generations() {
+    local generation
+    "fork_$peer" work generation0
+    for ((generation = 1; generation <= 1000; generation++)); do
+        "fork_$peer" generation$((generation - 1)) generation$generation
+        echo more >>generation$generation/0/$((generation % 1000))
+    done
+    mkdir plain
+    local untar='mkdir $dir/new$run; tar -C $dir/new$run -xf ../tree.tar; sync -f .'
+    dir=plain timed 5 "untar in a plain directory" "$untar"
+    dir=generation1000 timed 5 "untar in the 1,000th generation" "$untar"
+    timed 15 "fork among 1,000" "fork_$peer" generation1000 'last$run'
+    timed 15 "delete among 1,000" "delete_$peer" 'generation$((500 + run))'
+}
+
+peers=(wappa)
+if grep -qw btrfs /proc/filesystems; then peers+=(btrfs); else echo "This kernel has no Btrfs."; fi
+for files in ${FILES:-10 10000 100000 1000000}; do
+    rm -rf tree
+    mkdir tree
+    fill tree "$files"
+    ((files != 10000)) || tar -C tree -cf tree.tar .
+    for peer in "${peers[@]}"; do
+        echo "$peer, $files files"
+        "start_$peer"
+        cd mnt
+        measure
+        ((files != 10000)) || measure_generations
+        cd ..
+        "stop_$peer"
+        rm image
+    done
 done

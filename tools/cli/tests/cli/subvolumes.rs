@@ -209,7 +209,7 @@ fn the_work_of_a_command_stays_if_it_cannot_be_compared() {
     let scratch = prepared("fuse");
     scratch.shell(
         "PATH=$PWD/bin:$PATH; cd mnt; mkdir own; chown 65534:65534 own; cd own
-         fails nobody wappa try --keep -- sh -c 'echo result >file; mkdir -m 0 closed'
+         fails nobody wappa try --keep -- sh -c 'echo result >file; mkdir closed; touch closed/file; chmod 0 closed'
          [[ $(cat .wappa-try-*/file) == result ]]",
     );
 }
