@@ -94,7 +94,7 @@ drop_caches
 for tree in large fork; do diff -r $tree /tmp/$tree; done
 same "the changes" "$(wappa subvolume diff unchanged fork | wc -l)" 29
 same "a file of the snapshot" "$(<unchanged/310)" 310
-wappa subvolume delete large
+for tree in large fork; do wappa subvolume delete $tree; done
 
 step "the commands"
 check_copies
