@@ -81,13 +81,13 @@ fallocate -l 64K large/300 && fallocate -l 64K /tmp/large/300
 wappa subvolume snapshot large unchanged
 wappa subvolume fork unchanged fork
 cp -r /tmp/large /tmp/fork
-# change DIR TEXT
-change() {
+# edit DIR TEXT
+edit() {
     rm "$1"/1?5
     for file in "$1"/{?0,3?0}; do echo "$2" | dd of="$file" bs=8K seek=1 conv=notrunc status=none; done
 }
 echo 200 >/sys/module/wappa/parameters/panic_every
-for tree in large fork; do change $tree $tree && change /tmp/$tree $tree; done
+for tree in large fork; do edit $tree $tree && edit /tmp/$tree $tree; done
 sync
 echo 0 >/sys/module/wappa/parameters/panic_every
 drop_caches
