@@ -13,7 +13,7 @@ use wappa_ring::{Answer, Entry, Error, Examined, Place, Request, Result};
 use super::blocks::Blocks;
 use super::channel::Channel;
 use super::file::File;
-use super::image::{Images, Keep};
+use super::image::{ImageRules, Images};
 use super::names::Names;
 
 /// The flags of an open that a parked handle can serve.
@@ -62,10 +62,9 @@ impl Client {
     /// Lets files be read from the volume's image with no request, if this process may open that.
     ///
     /// The image is then open and mapped for as long as such a file is open, and holds every user's
-    /// data. So the caller must close the files before it gives up privileges. If the device fails,
-    /// a `memcpy` from the mapping may raise `SIGBUS`.
-    pub fn read_from_image(&self, keep: Keep) {
-        self.images.allow(keep);
+    /// data. So the caller must close the files before it gives up privileges.
+    pub fn read_from_image(&self, rules: ImageRules) {
+        self.images.allow(rules);
     }
 
     /// The descriptors of the connection.

@@ -18,9 +18,6 @@ use super::client::Client;
 use super::image::Image;
 
 const BLOCK: u64 = BLOCK_BYTES as u64;
-/// Opening the image and mapping a window cost several requests. So a file has to have been read this
-/// often without changing.
-const MIN_REQUESTS: u32 = 8;
 /// They take 70 MiB, and cover 16 GiB. A table that is full is emptied.
 const MAX_WINDOWS: usize = 16 << 10;
 /// For a longer read, one system call costs less than a page fault here and there and a second copy.
@@ -93,7 +90,8 @@ impl Extents {
             let blocks = window.blocks.get((at / BLOCK) as usize % WINDOW_BLOCKS..)?;
             let (skip, part) = ((at % BLOCK) as usize, &mut buffer[done..][..wanted]);
             let first = blocks.first().filter(|it| it.checksum.is_known())?;
-            let copies = may_copy && first.is_cached.load(Relaxed);
+            let copies =
+                may_copy && first.is_cached.load(Relaxed) && reader.client.images.may_copy();
             done += match !copies && skip == 0 && wanted >= BLOCK_BYTES {
                 true => read_run(image, blocks, part)?,
                 false => read_part(image, first, copies, skip, part)?,
@@ -108,14 +106,17 @@ impl Extents {
     fn window(&self, reader: Reader, number: u64) -> Option<(&Image, Arc<Window>, Lease)> {
         let Client { channel, images, .. } = reader.client;
         let state = self.state.lock();
-        (state.requests >= MIN_REQUESTS && channel.lease_table.is_valid(&state.lease))
+        (images.is_worthwhile(state.requests) && channel.lease_table.is_valid(&state.lease))
             .then_some(())?;
         let (lease, known) = (state.lease, state.windows.get(&number).cloned());
         drop(state);
         let image = match self.image.get() {
             Some(image) => image,
             None => {
-                let image = images.get(channel, reader.is_uncached)?;
+                let Some(image) = images.get(channel, reader.is_uncached) else {
+                    self.state.lock().requests = 0;
+                    return None;
+                };
                 self.image.get_or_init(|| image)
             }
         };

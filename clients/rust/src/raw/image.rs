@@ -5,7 +5,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::fs::{Mode, OFlags, SeekFrom, Stat};
@@ -16,15 +16,31 @@ use wappa_ring::{Answer, ImageName, Request};
 
 use super::channel::Channel;
 
-/// Takes the image's descriptor, which it may move out of the program's way.
-pub type Keep = fn(OwnedFd) -> Option<Box<dyn AsFd + Send + Sync>>;
+/// A file must have been read this often without changing, since opening the image and mapping a
+/// window cost several requests.
+const MIN_REQUESTS: u32 = 8;
+/// Each failed open doubles that, up to this many times.
+const MAX_DOUBLINGS: u32 = 7;
+
+/// How the image is kept out of the program's way.
+#[derive(Clone, Copy)]
+pub struct ImageRules {
+    /// Whether the file with this `st_dev` and `st_ino` may be opened, and later closed. Closing it
+    /// releases the process's POSIX locks on it.
+    pub may_open: fn((u64, u64)) -> bool,
+    /// Takes the image's descriptor, which it may move.
+    pub keep: fn(OwnedFd) -> Option<Box<dyn AsFd + Send + Sync>>,
+    /// Whether this thread survives a `memcpy` that raises `SIGBUS`, as one from the mapping does if
+    /// the device fails or the image is truncated.
+    pub survives_sigbus: fn() -> bool,
+}
 
 /// A client's ways to its image.
 #[derive(Default)]
 pub struct Images {
-    keep: OnceLock<Keep>,
-    /// Whether an attempt to open it has failed.
-    is_out_of_reach: AtomicBool,
+    rules: OnceLock<ImageRules>,
+    /// How many attempts in a row to open it have failed.
+    failures: AtomicU32,
     /// Without and with `O_DIRECT`.
     open: [Mutex<Weak<Image>>; 2],
 }
@@ -46,26 +62,38 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Images {
-    pub fn allow(&self, keep: Keep) {
-        self.keep.get_or_init(|| keep);
+    pub fn allow(&self, rules: ImageRules) {
+        self.rules.get_or_init(|| rules);
+    }
+
+    /// Whether to use the image for a file that has been read so often.
+    #[inline]
+    pub fn is_worthwhile(&self, requests: u32) -> bool {
+        requests >= MIN_REQUESTS << self.failures.load(Relaxed).min(MAX_DOUBLINGS)
+    }
+
+    #[inline]
+    pub fn may_copy(&self) -> bool {
+        self.rules.get().is_some_and(|rules| (rules.survives_sigbus)())
     }
 
     pub fn get(&self, channel: &Channel, is_uncached: bool) -> Option<Arc<Image>> {
-        let keep = self.keep.get().filter(|_| !self.is_out_of_reach.load(Relaxed))?;
+        let rules = self.rules.get()?;
         let mut known = self.open[usize::from(is_uncached)].lock();
         if let Some(image) = known.upgrade() {
             return Some(image);
         }
         let flags = if is_uncached { OFlags::DIRECT } else { OFlags::empty() };
-        let file = open(channel, flags).and_then(keep);
-        self.is_out_of_reach.store(file.is_none(), Relaxed);
+        let file = open(channel, flags, rules).and_then(rules.keep);
+        let failures = self.failures.load(Relaxed).saturating_add(1);
+        self.failures.store(if file.is_some() { 0 } else { failures }, Relaxed);
         let image = Arc::new(Image { file: file?, mapping: OnceLock::new() });
         *known = Arc::downgrade(&image);
         Some(image)
     }
 }
 
-fn open(channel: &Channel, flags: OFlags) -> Option<OwnedFd> {
+fn open(channel: &Channel, flags: OFlags, rules: &ImageRules) -> Option<OwnedFd> {
     let mut slot = channel.claim_slot();
     let Ok(Answer::Read { len, .. }) = slot.call(&channel.home(), &Request::NameImage) else {
         return None;
@@ -73,7 +101,7 @@ fn open(channel: &Channel, flags: OFlags) -> Option<OwnedFd> {
     let ImageName { identity, path } = postcard::from_bytes(slot.data(len as usize)).ok()?;
     let is_image = |found: Stat| (found.st_dev, found.st_ino) == identity;
     // Opening anything else, such as a FIFO, could have effects.
-    rustix::fs::stat(path).is_ok_and(is_image).then_some(())?;
+    (rustix::fs::stat(path).is_ok_and(is_image) && (rules.may_open)(identity)).then_some(())?;
     let flags = flags | OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NOCTTY;
     let file = rustix::fs::open(path, flags, Mode::empty()).ok()?;
     rustix::fs::fstat(&file).is_ok_and(is_image).then_some(file)

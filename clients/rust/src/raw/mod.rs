@@ -22,6 +22,6 @@ mod names;
 
 pub use client::Client;
 pub use file::File;
-pub use image::Keep;
+pub use image::ImageRules;
 pub use wappa::{Attr, Errno, FileType};
 pub use wappa_ring::{Entry, Error, Place, Result};

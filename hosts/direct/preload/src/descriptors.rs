@@ -18,7 +18,7 @@ use crate::mounts::Link;
 use crate::open_file::OpenFile;
 use crate::paths::Base;
 use crate::process::{self, Process};
-use crate::{Declined, Error, Failure, Result, locked, only_if};
+use crate::{Declined, Error, Failure, Result, intercept, locked, only_if};
 
 /// Higher numbers are left to the kernel. The pages of unused slots are never touched.
 const SLOT_COUNT: usize = 1 << 13;
@@ -195,7 +195,14 @@ pub fn forget_directory(fd: RawFd) {
 
 /// Runs `duplicate`, which replaces `fd` as `dup2` does, and clears the slot if that succeeds.
 pub fn overwrite<T>(fd: RawFd, duplicate: impl FnOnce() -> Result<T>) -> Result<T> {
-    only_if(kind(fd) != NOTHING)?;
+    if kind(fd) == NOTHING {
+        // The program takes the number for free, but another thread may have it for a moment, to
+        // open the image, to connect or to promote. A number that stays open is the program's, and
+        // closing it may block.
+        only_if(intercept::has_threads())?;
+        let _process = process::exclusive()?;
+        return only_if(closes_on_exec(fd).is_err()).and_then(|()| duplicate());
+    }
     let process = process::shared()?;
     let mut slot = LockedSlot::lock(&process, fd)?;
     duplicate().inspect(|_| drop(slot.replace(Slot::Nothing)))

@@ -17,6 +17,7 @@
 //! - `calls` has the table of system calls. `arguments` gives the registers their types.
 //! - `paths` finds which of the `mounts` a path leads into. `descriptors` holds each `open_file`.
 //! - `process` has the lock around all of that, and ends the direct path.
+//! - `image` says when files may be read from a mount's image.
 //!
 //! Lock order: the process, a descriptor, its position, the signal actions, the rewriter, the heap.
 
@@ -26,6 +27,7 @@ mod arguments;
 mod calls;
 mod descriptors;
 mod heap;
+mod image;
 mod intercept;
 mod mount_table;
 mod mounts;

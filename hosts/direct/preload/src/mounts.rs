@@ -18,7 +18,7 @@ use wappa_client::raw::Client;
 
 use crate::descriptors::{Claim, PrivateFd};
 use crate::mount_table::{self, Entry};
-use crate::{Declined, Failure, Result, only_if, proc_files};
+use crate::{Declined, Failure, Result, image, only_if, proc_files};
 
 /// Polling the mount table on each call would double the cost of a `stat`, so it is polled at most
 /// once in this many cycles, about 0.1 ms.
@@ -163,8 +163,7 @@ impl Link {
         only_if(top.or_decline()?.stx_mnt_id == mount.id)?;
 
         let client = Client::connect(dir.as_ref()).or_decline()?;
-        // The library closes its files before the process changes its ids, and catches `SIGBUS`.
-        client.read_from_image(|image| Some(Box::new(PrivateFd::copy_of(image).ok()?)));
+        client.read_from_image(image::RULES);
         let (_claims, dir) =
             (client.descriptors().map(Claim::new), CString::new(&*mount.dir).or_decline()?);
         Ok(Link { _claims, client, mount: mount.clone(), dir, is_outdated: false.into() })

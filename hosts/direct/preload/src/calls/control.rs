@@ -10,7 +10,7 @@ use crate::arguments::Pointer;
 use crate::descriptors::{self, any_placeholder, hand_over, with_file};
 use crate::intercept::Call;
 use crate::open_file::{OpenFile, is_range};
-use crate::{Declined, Failure, Result, only_if, os, process};
+use crate::{Declined, Failure, Result, image, only_if, os, process};
 
 const F_DUPFD_QUERY: c_int = 1027;
 const F_SET_RW_HINT: c_int = 1036;
@@ -67,8 +67,10 @@ fn note_locked(fd: RawFd) -> Result<()> {
         rustix::fs::statx(descriptors::borrow(fd)?, c"", flags, StatxFlags::INO).or_decline()?;
     let file = (rustix::fs::makedev(facts.stx_dev_major, facts.stx_dev_minor), facts.stx_ino);
     let is_on_fuse = process.mounts.all().iter().any(|mount| mount.entry.device == file.0);
-    if is_on_fuse && !process.locked_files.contains(&file) {
-        drop(process);
+    let is_new = is_on_fuse && !process.locked_files.contains(&file);
+    drop(process);
+    image::before_lock(file);
+    if is_new {
         let mut process = process::exclusive()?;
         process.promote_where(|_, open| (open.link.mount.device, open.file.ino()) == file);
         process.locked_files.insert(file);

@@ -162,8 +162,10 @@ pub unsafe extern "C-unwind" fn wrapper(
     let stack = thread.entry_stack.load(Relaxed);
     let Some((handler, blocks_sigsys)) = frame().prepare(thread) else { return };
     let has_true_mask = *frame().mask() & bit(SIGSYS) != 0;
+    thread.knows_mask.store(false, Relaxed);
     // SAFETY: It is the program's handler. On x86-64 every handler may be given all three.
     unsafe { mem::transmute::<u64, Handler>(handler)(signal, info, context) };
+    thread.knows_mask.store(false, Relaxed);
     thread.entry_stack.store(stack, Relaxed);
     if super::is_on() {
         thread.blocks_sigsys.store(blocks_sigsys, Relaxed);

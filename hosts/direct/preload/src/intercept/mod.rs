@@ -57,13 +57,18 @@ pub fn start(caught: u64) -> Result<()> {
 pub fn stop() {
     process::end();
     if IS_ON.swap(false, SeqCst) {
-        signals::unwrap_handlers(HAS_THREADS.load(Relaxed));
+        signals::unwrap_handlers(has_threads());
     }
     Thread::current().stop();
 }
 
 fn is_on() -> bool {
     IS_ON.load(Relaxed)
+}
+
+/// Whether the process has ever had a second thread.
+pub fn has_threads() -> bool {
+    HAS_THREADS.load(Relaxed)
 }
 
 /// Makes a call that starts a thread.

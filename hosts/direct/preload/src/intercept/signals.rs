@@ -168,7 +168,8 @@ pub fn sigaction(
 }
 
 pub fn sigprocmask(how: c_int, new: Pointer<u64>, old: Pointer<u64>) -> Verdict {
-    let blocks = &Thread::current().blocks_sigsys;
+    let Thread { blocks_sigsys: blocks, knows_mask, .. } = Thread::current();
+    knows_mask.store(false, Relaxed);
     // Crash handlers probe addresses with a bad `how`, while they have `SIGSEGV` blocked.
     let new = (SIG_BLOCK..=libc::SIG_SETMASK).contains(&how).then(|| new.read().ok()).flatten();
     if new.is_some_and(|it| it & bit(SIGSYS) != 0) || blocks.load(Relaxed) && !old.is_null() {
@@ -178,6 +179,17 @@ pub fn sigprocmask(how: c_int, new: Pointer<u64>, old: Pointer<u64>) -> Verdict 
         blocks.store(false, Relaxed);
     }
     Verdict::Pass
+}
+
+/// Whether a `SIGBUS` in this thread would reach the library. If the signal is blocked or ignored,
+/// the kernel ends the process instead.
+pub fn catches_sigbus() -> bool {
+    let Thread { knows_mask, blocks_sigbus, .. } = Thread::current();
+    if !knows_mask.load(Relaxed) {
+        blocks_sigbus.store(change_mask(SIG_BLOCK, 0) & bit(SIGBUS) != 0, Relaxed);
+        knows_mask.store(true, Relaxed);
+    }
+    !blocks_sigbus.load(Relaxed) && Action::of_program(SIGBUS).handler != IGNORE
 }
 
 /// Stops intercepting if the new signal stack is too small for a trap's frame. The program itself

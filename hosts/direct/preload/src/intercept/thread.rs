@@ -45,6 +45,9 @@ pub struct Thread {
     /// kills a thread that traps with the signal blocked.
     pub(super) blocks_sigsys: AtomicBool,
     pub(super) has_faulted: AtomicBool,
+    /// Whether `blocks_sigbus` is up to date. Whatever may change the mask clears this.
+    pub(super) knows_mask: AtomicBool,
+    pub(super) blocks_sigbus: AtomicBool,
     /// The thread that has called `vfork`.
     vfork_parent: AtomicI32,
     pub(super) errno: AtomicI32,

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 
+use rustix::process::{FlockType, fcntl_getlk};
 use wappa::{Checksum, Extent, Ino, OpenFlags, Span};
 use wappa_ring::{Answer, BLOCK_BYTES, Block, Error, ImageName, Result, WINDOW_BLOCKS};
 
@@ -35,7 +36,10 @@ impl Call<'_> {
             let name = ImageName { identity, path: path.as_os_str().as_bytes() };
             postcard::to_slice(&name, buffer).ok().map(|bytes| bytes.len())
         };
-        let len = self.shared_image().and_then(encode).unwrap_or(0);
+        // The lock may be the client's, which it would lose when it closes the image.
+        let is_unlocked =
+            |image: &&File| matches!(fcntl_getlk(image, &FlockType::WriteLock.into()), Ok(None));
+        let len = self.shared_image().filter(is_unlocked).and_then(encode).unwrap_or(0);
         self.client.ring.data(self.ticket.slot).copy_from(0, &buffer[..len]);
         Ok(Answer::Read { len: len as u32, is_at_end: true, lease: None })
     }

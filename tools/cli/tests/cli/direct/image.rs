@@ -9,7 +9,7 @@ use std::thread;
 
 use libc::{EIO, O_DIRECT, O_RDONLY};
 use rustix::process::Signal;
-use wappa_client::raw::{self, Client};
+use wappa_client::raw::{self, Client, ImageRules};
 
 use super::guards::as_user;
 use super::{Direct, at, os_error};
@@ -26,7 +26,11 @@ fn pattern(seed: u64) -> Vec<u8> {
 }
 
 fn allow(client: &Client) {
-    client.read_from_image(|image| Some(Box::new(image)));
+    client.read_from_image(ImageRules {
+        may_open: |_| true,
+        keep: |image| Some(Box::new(image)),
+        survives_sigbus: || true,
+    });
 }
 
 fn mount(arguments: &str) -> Direct {
@@ -220,4 +224,48 @@ fn a_program_loses_the_image_with_its_privileges() {
     assert_eq!(Vec::from_iter(pauses.map(look)), [2, 0, 2, 0]);
     assert!(program.wait().unwrap().success());
     direct.finish();
+}
+
+#[test]
+fn an_image_that_could_not_be_opened_is_tried_again() {
+    let (direct, data) = (mount(""), pattern(1));
+    let file = direct.create("a", &data);
+    let image = fs::File::open(direct.scratch.path("img")).unwrap();
+    rustix::fs::fcntl_lock(&image, rustix::fs::FlockOperation::LockShared).unwrap();
+    check(&file, &data, BLOCK);
+    drop(image);
+    assert_eq!(holds_on_image(&direct), 0);
+    // These reads are too long for the client's cache.
+    (0..60).for_each(|_| check(&file, &data, 128 << 10));
+    assert!(holds_on_image(&direct) > 0);
+    drop(file);
+    direct.finish();
+}
+
+/// Runs a case of `tests/image/reader.c` under `wappa run`.
+fn run_reader(case: &str) -> Direct {
+    let direct = mount("");
+    drop(direct.create("a", &pattern(1)));
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/image/reader.c");
+    direct.scratch.shell(&format!("sync mnt; cc -pthread -o reader {source}"));
+    direct.scratch.shell(&format!("{WAPPA} run -- ./reader {case}"));
+    direct
+}
+
+#[test]
+fn a_program_keeps_its_locks_on_the_image() {
+    run_reader("lock-first").finish();
+    run_reader("lock-later").finish();
+}
+
+#[test]
+fn a_truncated_image_kills_no_thread_that_cannot_take_sigbus() {
+    for case in ["blocked", "ignored", "in-handler"] {
+        run_reader(case);
+    }
+}
+
+#[test]
+fn opening_the_image_takes_no_descriptor_from_another_thread() {
+    run_reader("dup2").finish();
 }
