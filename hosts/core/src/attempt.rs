@@ -10,6 +10,7 @@ use wappa::{Ino, Recorder};
 use wappa_oplog::{Slot, Table};
 
 use crate::inode_locks::HeldLocks;
+use crate::suspects::Isolation;
 use crate::waits::Parking;
 use crate::{Core, Holder};
 
@@ -65,6 +66,9 @@ pub struct Attempt<'a> {
     pub(crate) parking: RefCell<Option<Parking>>,
     pub(crate) protected_caller: Cell<Option<u32>>,
     pub(crate) slot: Option<Slot<'a>>,
+    /// For a suspect. It is dropped after the slot, so that only one suspect is in flight.
+    _isolation: Option<Isolation<'a>>,
+    must_fail: bool,
     mark: Cell<Mark>,
     pub(crate) is_marked: Cell<bool>,
 }
@@ -73,6 +77,7 @@ impl<'a> Attempt<'a> {
     #[inline]
     pub(crate) fn new(core: &'a Core, header: Header) -> Attempt<'a> {
         let id = header.id & !RESENT;
+        let (must_fail, isolation) = core.admit(header.id);
         let earlier = (id != header.id).then(|| core.marks.lock().get(id)).flatten();
         let earlier = earlier.map(|[note, chosen @ ..]| Mark { note, chosen });
         Attempt {
@@ -83,6 +88,8 @@ impl<'a> Attempt<'a> {
             parking: None.into(),
             protected_caller: None.into(),
             slot: core.log.in_flight.register(id, header.opcode, header.ino.0),
+            _isolation: isolation,
+            must_fail,
             mark: earlier.unwrap_or_default().into(),
             is_marked: earlier.is_some().into(),
         }
@@ -98,6 +105,12 @@ impl<'a> Attempt<'a> {
     #[inline]
     pub fn is_resent(&self) -> bool {
         self.header.id & RESENT != 0
+    }
+
+    /// Whether the request has killed so many servers that the file system must not get it again.
+    #[inline]
+    pub fn must_fail(&self) -> bool {
+        self.must_fail
     }
 
     /// Says that the caller has the answer, and will not ask again.

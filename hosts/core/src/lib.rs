@@ -17,6 +17,7 @@
 //! direct       what the core needs from the direct transport, if the mount has one
 //! gate         holds new requests back during an upgrade
 //! recovery     a server's duties after its predecessor has died
+//! suspects     the requests that may be what kills the servers
 //! idle_commit  stands in for `sync` where the kernel does not pass that on
 //! callers      what `/proc` tells of a caller, and `watchers` of its inotify watches
 //! clock        the time that the kernel would give a file
@@ -41,6 +42,7 @@ mod open_files;
 mod recovery;
 mod references;
 mod request;
+mod suspects;
 mod waits;
 mod watchers;
 

@@ -161,7 +161,8 @@ impl Core {
         Context::new(caller, now).witnessed_by(&self.callers)
     }
 
-    /// Has `serve` make the request's calls, or fails with [`ENOTCONN`].
+    /// Has `serve` make the request's calls. Fails with [`ENOTCONN`], or with `EIO` if the request
+    /// [must fail](Attempt::must_fail).
     #[inline]
     pub fn serve<T>(
         &self,
@@ -169,6 +170,9 @@ impl Core {
         cx: Context,
         serve: impl FnOnce(Request) -> T,
     ) -> Result<T> {
+        if attempt.must_fail() {
+            return Err(Errno::EIO);
+        }
         self.make_room_in_log();
         let cx = cx.waiting_through(attempt);
         let cx = &if self.policy.is_recoverable { cx.recorded_by(attempt) } else { cx };

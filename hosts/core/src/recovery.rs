@@ -1,13 +1,15 @@
 //! The core's part in taking the place of a server that has died.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
 use wappa::sync::Mutex;
 use wappa::{Ino, SyncLevel};
-use wappa_oplog::faults;
+use wappa_oplog::{Treatment, faults};
 
+use crate::suspects::{Isolation, Suspects};
 use crate::{Attempt, Core, Effect, Header, Holder, RESENT};
 
 /// FUSE's opcode for it.
@@ -20,6 +22,8 @@ pub struct Recovery {
     is_under_way: AtomicBool,
     /// The ids of the marks that were there at the start.
     inherited: Mutex<Vec<u64>>,
+    /// Unset if there are none.
+    suspects: OnceLock<Suspects>,
 }
 
 /// The id under which a successor completes the forgetting of an inode. The kernel's ids are even.
@@ -31,6 +35,10 @@ impl Core {
     /// Says that this server follows a dead one, before it serves anything.
     pub fn begin_recovery(&self, is_shadow: bool) {
         *self.recovery.inherited.lock() = self.marks.lock().iter().map(|(id, _)| id).collect();
+        let suspects = self.log.suspects.get();
+        if !suspects.is_empty() {
+            self.recovery.suspects.get_or_init(|| Suspects::new(suspects));
+        }
         self.recovery.is_shadow.store(is_shadow, SeqCst);
         self.recovery.is_under_way.store(true, SeqCst);
     }
@@ -55,6 +63,9 @@ impl Core {
     pub fn forget_again(&self, ino: Ino) {
         let (id, effect, holder) = (forget_id(ino.0), Effect::Reads, Holder::Kernel);
         let attempt = Attempt::new(self, Header { id, opcode: FORGET, ino, effect, holder });
+        if attempt.must_fail() {
+            return;
+        }
         let _ = self.with_fs(|fs| {
             let forget = || attempt.forgetting(ino, || fs.forget(&Core::own_context(), ino));
             self.references.unless_held(ino, forget);
@@ -77,16 +88,43 @@ impl Core {
         });
     }
 
+    /// Waits until a request may run. Returns whether it must fail, and a suspect's isolation.
+    #[inline]
+    pub(crate) fn admit(&self, id: u64) -> (bool, Option<Isolation<'_>>) {
+        let Some(suspects) = self.recovery.suspects.get() else { return (false, None) };
+        match suspects.treatment(id & !RESENT) {
+            Some(Treatment::Fail) => (true, None),
+            Some(Treatment::Isolate) => (false, Some(suspects.isolate())),
+            None => {
+                // A program may repeat its bad call at once. The recovery has to end in between,
+                // since the supervisor answers no command until then.
+                if id & RESENT == 0 && suspects.has_failing {
+                    self.await_old_requests();
+                }
+                (false, None)
+            }
+        }
+    }
+
+    /// Lets the other suspects run, before this thread waits for requests that may be among them.
+    pub fn end_isolation(&self) {
+        self.recovery.suspects.get().into_iter().for_each(Suspects::end_isolation);
+    }
+
     /// In a debug build, tests may have the server die of a new request. It first lets the old ones
-    /// end, since dying twice over one of those is what calls the shadow. They may be waiting for
-    /// the new one, so the wait has a limit.
+    /// end, since dying twice over one of those is what calls the shadow.
     #[inline]
     pub(crate) fn plant_fault(&self, id: u64) {
         if self.policy.is_recoverable && !self.is_shadow() && id & RESENT == 0 && faults::begin(id)
         {
-            let is_busy = |_: &u32| self.recovery.is_under_way.load(SeqCst);
-            (0..200).take_while(is_busy).for_each(|_| thread::sleep(Duration::from_micros(100)));
+            self.await_old_requests();
         }
+    }
+
+    /// They may be waiting for the new request that calls this, so the wait has a limit.
+    fn await_old_requests(&self) {
+        let is_busy = |_: &u32| self.recovery.is_under_way.load(SeqCst);
+        (0..200).take_while(is_busy).for_each(|_| thread::sleep(Duration::from_micros(100)));
     }
 
     /// Commits, if the op log is short of room.

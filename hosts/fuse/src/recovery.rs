@@ -15,7 +15,7 @@ use wappa::op::{Op, Reply};
 use wappa::{Context, Errno, FileSystem, Ino, Result, SyncLevel};
 use wappa_core::{Attempt, ENOTCONN};
 
-use crate::abi::{FUSE_NOTIFY_RESEND, FUSE_UNIQUE_RESEND, InHeader};
+use crate::abi::{FUSE_NOTIFY_RESEND, FUSE_UNIQUE_RESEND, InHeader, ReleaseIn};
 use crate::calls::{Kind, op};
 use crate::connection::BUFFER_BYTES;
 use crate::reply::{self, Answer};
@@ -144,6 +144,23 @@ impl Session {
     pub fn tidy_up(&self) {
         thread::sleep(GRACE);
         self.core.remove_stale_marks();
+    }
+
+    /// Ends a request that has killed too many servers.
+    pub(crate) fn fail(&self, opcode: u32, mut body: request::Body) -> Result<()> {
+        match opcode {
+            // The next server may die of the unmount too, so this saves what can be saved.
+            op::DESTROY => self.core.sync(SyncLevel::Durable)?,
+            // The kernel drops the file whatever the answer, and the unmount must not release it.
+            op::RELEASE => {
+                let number = body.take::<ReleaseIn>()?.fh;
+                let file = self.core.open_files.get(number)?;
+                self.core.open_files.remove(number, file);
+                self.passthrough.close(self, file.ino);
+            }
+            _ => {}
+        }
+        Err(Errno::EIO)
     }
 
     /// The outcome of a request that a shadow has served.

@@ -177,6 +177,7 @@ impl Session {
         if self.connection.settings.caches_writes() && !files.is_empty() {
             let notices: Vec<_> = files.into_iter().map(Notice::Inode).collect();
             let deliver = || self.notifier.deliver_now(&notices, &self.connection.device);
+            self.core.end_isolation();
             self.pool.depend_on_others(deliver);
         }
     }
@@ -196,6 +197,9 @@ impl Session {
         answer: &mut Answer,
     ) -> Result<()> {
         let (opcode, ino) = (header.opcode, Ino(header.nodeid));
+        if attempt.must_fail() {
+            return self.fail(opcode, body);
+        }
         if opcode == op::DESTROY {
             return self.finish();
         }

@@ -14,6 +14,7 @@
 //! replaces it. The standby is a second server that waits to take over. The supervisor talks to each
 //! server over a socket (`link.rs`), and to the `wappa` command over another ([`control`]).
 
+mod blame;
 mod child;
 mod command_line;
 mod detach;

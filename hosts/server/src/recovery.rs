@@ -6,8 +6,9 @@
 //!    │           ▼
 //!    └──────── shadow ──► serves them, and leaves its changes in the op log ──► successor
 //! ```
+//!
+//! A request that goes on killing servers, with no shadow or in spite of it, [fails](crate::blame).
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
@@ -18,14 +19,14 @@ use anyhow::{Context, Result, anyhow, bail};
 use wappa_oplog::InFlightRequest;
 use wappa_os::{has_lost_a_write, report, trace_file};
 
+use crate::blame::Blame;
 use crate::child::{Child, End};
 use crate::link::{Order, Received, RecoveryPlan, Reply, monotonic_ns};
 use crate::supervisor::Supervisor;
 use crate::watchdog::Watchdog;
 use crate::{oom, reports};
 
-/// Recovery is given up after this many deaths with one request in flight, or after this many in a row
-/// without progress.
+/// Recovery is given up after this many deaths in a row without progress.
 const MAX_DEATHS: u32 = 10;
 /// A server that has been idle for this long did not die of the state that it took over.
 const STARTUP_PERIOD: Duration = Duration::from_secs(1);
@@ -44,13 +45,13 @@ pub struct Recovery {
     pub standby: Option<Child>,
     reports: Option<PathBuf>,
     prefers_shadow: bool,
-    /// For each request, how many servers have died with it in flight.
-    deaths_by_request: HashMap<u64, u32>,
+    blame: Blame,
     /// How many servers in a row have died without finishing a request.
     deaths_without_progress: u32,
     requests_ended: u64,
     count: u64,
     shadow_count: u64,
+    failed_requests: u64,
     last_pause_us: u64,
     last_report: Option<PathBuf>,
 }
@@ -60,6 +61,7 @@ pub struct Recovery {
 struct Incident {
     began_ns: u64,
     report: Option<File>,
+    /// Since its start, or since the last request that was failed.
     deaths: u32,
     has_calls: bool,
     forgets: Vec<u64>,
@@ -79,11 +81,12 @@ impl Recovery {
             standby: None,
             reports,
             prefers_shadow,
-            deaths_by_request: HashMap::new(),
+            blame: Blame::default(),
             deaths_without_progress: 0,
             requests_ended: 0,
             count: 0,
             shadow_count: 0,
+            failed_requests: 0,
             last_pause_us: 0,
             last_report: None,
         }
@@ -91,16 +94,41 @@ impl Recovery {
 
     /// Lines of `key=value`.
     pub fn status(&self) -> String {
-        let Recovery { count, shadow_count, last_pause_us, .. } = self;
+        let Recovery { count, shadow_count, failed_requests, last_pause_us, .. } = self;
         let standby = self.standby.iter().map(|it| format!("standby_pid={}\n", it.pid()));
         let path = self.last_report.iter().map(|it| report::one_line(&it.to_string_lossy()));
         let counts = format!(
-            "recoveries={count}\nshadow_recoveries={shadow_count}\nlast_recovery_us={last_pause_us}\n"
+            "recoveries={count}\nshadow_recoveries={shadow_count}\nfailed_requests={failed_requests}\n\
+             last_recovery_us={last_pause_us}\n"
         );
         iter::once(counts)
             .chain(standby)
             .chain(path.map(|it| format!("last_report={it}\n")))
             .collect()
+    }
+
+    /// Counts a death against the requests in flight, and returns whether one of them is to fail.
+    fn count_death(
+        &mut self,
+        incident: &mut Incident,
+        in_flight: &[InFlightRequest],
+        cause: &str,
+    ) -> bool {
+        incident.note_in_flight(in_flight);
+        let culprit = self.blame.count(in_flight, cause.contains("SIGKILL"));
+        for InFlightRequest { forgetting, .. } in in_flight {
+            if *forgetting != 0 && !incident.forgets.contains(forgetting) {
+                incident.forgets.push(*forgetting);
+                self.blame.add(wappa_core::forget_id(*forgetting));
+            }
+        }
+        let Some(InFlightRequest { opcode, ino, .. }) = culprit else { return false };
+        let name = wappa_fuse::opcode_name(opcode);
+        let message = format!("{name} on inode {ino} fails with EIO, since it kills every server");
+        log::error!("{message}");
+        incident.note(&message);
+        self.failed_requests += 1;
+        true
     }
 
     fn open_incident(&mut self) -> Incident {
@@ -120,23 +148,10 @@ impl Incident {
         self.report.iter().for_each(|report| trace_file::note(report, text));
     }
 
-    /// Counts a death against each request that was in flight, and returns the highest count.
-    fn count_death(
-        &mut self,
-        deaths_by_request: &mut HashMap<u64, u32>,
-        in_flight: &[InFlightRequest],
-    ) -> u32 {
-        let before = mem::take(deaths_by_request);
-        for InFlightRequest { request, opcode, ino, forgetting, .. } in in_flight {
-            let name = wappa_fuse::opcode_name(*opcode);
-            self.note(&format!("in flight: {name} on inode {ino}"));
-            deaths_by_request.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
-            if *forgetting != 0 && !self.forgets.contains(forgetting) {
-                self.forgets.push(*forgetting);
-                deaths_by_request.insert(wappa_core::forget_id(*forgetting), 1);
-            }
+    fn note_in_flight(&self, in_flight: &[InFlightRequest]) {
+        for InFlightRequest { opcode, ino, .. } in in_flight {
+            self.note(&format!("in flight: {} on inode {ino}", wappa_fuse::opcode_name(*opcode)));
         }
-        deaths_by_request.values().copied().max().unwrap_or(0)
     }
 }
 
@@ -192,9 +207,9 @@ impl Supervisor {
 
     /// Reports a death that no recovery follows. The system log may not exist.
     pub fn report_death(&mut self, cause: &str) {
-        let mut incident = self.recovery.open_incident();
+        let incident = self.recovery.open_incident();
         incident.note(&format!("server {}: {cause}", self.server.pid()));
-        incident.count_death(&mut HashMap::new(), &self.log.in_flight.list());
+        incident.note_in_flight(&self.log.in_flight.list());
         incident.note(&reports::failure_note(&self.mount_id, cause));
         self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
     }
@@ -233,6 +248,7 @@ impl Supervisor {
 
     fn recover(&mut self, incident: &mut Incident, mut cause: String) -> Result<()> {
         let mut has_used_shadow = false;
+        self.recovery.blame.keep_only(&self.log.in_flight.list());
         loop {
             let wants_shadow = self.record_death(incident, &cause)? && self.identity.has_shadow;
             let mut outcome = Ok(());
@@ -258,8 +274,10 @@ impl Supervisor {
         self.trace.iter().chain(&incident.report).for_each(trace_file::cut_torn_entry);
         incident.note(&message);
         self.trace.iter().for_each(|trace| trace_file::note(trace, &message));
-        let deaths =
-            incident.count_death(&mut self.recovery.deaths_by_request, &self.log.clear_in_flight());
+        let in_flight = self.log.clear_in_flight();
+        let fails_request = self.recovery.count_death(incident, &in_flight, cause);
+        let deaths = self.recovery.blame.most_deaths(&in_flight);
+        self.log.suspects.set(&self.recovery.blame.suspects());
 
         let ended = mem::replace(&mut self.recovery.requests_ended, self.log.in_flight.ended());
         // If a request was in flight, its own count of deaths decides when to give up.
@@ -267,21 +285,25 @@ impl Supervisor {
             let was_idle = self.server.has_served_for(STARTUP_PERIOD) && self.log.ring.is_empty();
             deaths > 0 || was_idle || self.server.has_given_status()
         };
-        incident.deaths += 1;
+        incident.deaths = if fails_request { 0 } else { incident.deaths + 1 };
         let made_progress = ended != self.recovery.requests_ended || has_started_well();
         self.recovery.deaths_without_progress =
             if made_progress { 0 } else { self.recovery.deaths_without_progress + 1 };
-        let failures = deaths.max(self.recovery.deaths_without_progress).max(incident.deaths / 3);
+        // A request is failed well before this limit, unless the server is of an earlier release.
+        let failures =
+            self.recovery.deaths_without_progress.max(deaths / 2).max(incident.deaths / 3);
         if self.log.has_failed() || self.error_probe.as_ref().is_some_and(has_lost_a_write) {
             bail!("the volume had failed or been shut down when its server died ({cause})");
         } else if failures >= MAX_DEATHS {
             bail!("{MAX_DEATHS} servers in a row have died ({cause})");
-        } else if failures >= 2 && self.recovery.scores.has_killer_run() {
+        }
+        let failures = failures.max(deaths).min(MAX_DEATHS - 1);
+        if failures >= 2 && self.recovery.scores.has_killer_run() {
             let Recovery { standby, scores, .. } = &self.recovery;
             standby.iter().for_each(|standby| scores.rank(standby.pid(), true));
             thread::sleep(FIRST_OOM_PAUSE * (1 << (failures - 2)));
         }
-        Ok(deaths > 1 || self.recovery.prefers_shadow)
+        Ok(!fails_request && (deaths > 1 || self.recovery.prefers_shadow))
     }
 
     /// Has the standby take over, and waits until it has served the old requests.

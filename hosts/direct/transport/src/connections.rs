@@ -66,7 +66,8 @@ impl Connections {
     /// Releases what a client has left.
     pub fn release(&self, transport: &Transport, core: &Core, client: &Client) {
         core.gate.inside(|| {
-            Origin::of(client, None)
+            // This fails if the mount has ended, or if it has killed too many servers.
+            let _ = Origin::of(client, None)
                 .serve(core, origin::CLOSE, |it| transport.close_all(&it, client));
             let _ = epoll::delete(&self.watcher, &client.socket);
             transport.clients.remove(client.number);

@@ -133,8 +133,8 @@ impl Transport {
         if is_due && !self.pool.is_housekeeping.swap(true, Acquire) {
             let (transport, core) = (self.clone(), core.clone());
             self.blocking_pool.submit(move |_| {
-                core.gate.inside(|| {
-                    Origin::serve_own(&core, |it| transport.do_housekeeping(it, &overdue))
+                let _ = core.gate.inside(|| {
+                    Origin::serve_own(&core, Ino(0), |it| transport.do_housekeeping(it, &overdue))
                 });
                 if transport.watches.needs_review() {
                     transport.review_marks(&core);

@@ -1,8 +1,8 @@
 //! Whose request it is, and its way into the core.
 
 use wappa::host::Witness;
-use wappa::{Caller, Context, Ino, Process};
-use wappa_core::{Core, Effect, Header, Holder, RESENT, Request};
+use wappa::{Caller, Context, Ino, Process, Result};
+use wappa_core::{Core, ENOTCONN, Effect, Header, Holder, RESENT, Request};
 use wappa_oplog::faults;
 use wappa_ring::Request as RingRequest;
 
@@ -59,26 +59,33 @@ impl<'a> Origin<'a> {
         Origin { caller: client.peer.caller, groups: &client.peer.groups, id }
     }
 
-    /// Runs work that is no client's as a request.
-    pub fn serve_own(core: &Core, work: impl FnOnce(Request)) {
-        let origin = Origin { caller: Caller::default(), groups: &[], id: RESENT | DIRECT };
-        origin.serve(core, FLUSH, work);
+    /// Runs work that is no client's as a request, whose id depends only on `subject`.
+    pub fn serve_own(core: &Core, subject: Ino, work: impl FnOnce(Request)) -> Result<()> {
+        let id = RESENT | DIRECT | (subject.0 % (1 << 35));
+        Origin { caller: Caller::default(), groups: &[], id }.serve(core, FLUSH, work)
     }
 
-    /// Has `serve` make the calls and answer. Returns false instead if the mount has ended.
+    /// Has `serve` make the calls and answer. Fails instead as [`Core::serve`] does.
     #[inline]
-    pub fn serve(self, core: &Core, (opcode, effect): Kind, serve: impl FnOnce(Request)) -> bool {
+    pub fn serve(
+        self,
+        core: &Core,
+        (opcode, effect): Kind,
+        serve: impl FnOnce(Request),
+    ) -> Result<()> {
         let (id, ino, holder) = (self.id, Ino(0), Holder::Direct);
         let attempt = core.begin(Header { id, opcode, ino, effect, holder });
         let cx = core.context(self.caller, false);
         let known = Known { cx, groups: self.groups };
-        let is_served =
-            !core.is_shut_down() && core.serve(&attempt, cx.witnessed_by(&known), serve).is_ok();
+        let outcome = match core.is_shut_down() {
+            true => Err(ENOTCONN),
+            false => core.serve(&attempt, cx.witnessed_by(&known), serve),
+        };
         attempt.unlock();
         faults::served();
         faults::answered();
         attempt.end();
-        is_served
+        outcome
     }
 }
 

@@ -124,7 +124,7 @@ impl Transport {
             !(is_shadow && matches!(request(&mut [0; _]), Ok(RingRequest::Sync { .. })))
         });
         // One of these may be what has killed the last server.
-        Origin::serve_own(core, |request| self.recall_all(request.fs));
+        self.recall_each(core);
     }
 
     fn serve_inherited(&self, core: &Core, is_due: impl Fn(&Client, Ticket) -> bool) {

@@ -14,13 +14,14 @@ use wappa::{
     Attr, Context, Errno, Failure, FileSystem, Handle, Ino, Layer, Mount, Name, NewInode,
     OpenFlags, Result, SetAttr, SyncLevel, Timestamp,
 };
-use wappa_core::Request;
+use wappa_core::{Core, Request};
 use wappa_oplog::Table;
 use wappa_ring::{CACHE_BYTES, CACHES};
 
 use crate::Transport;
 use crate::client::Client;
 use crate::handles::Opened;
+use crate::origin::Origin;
 
 /// How long data may stay, if nobody looks.
 const TERM: Duration = Duration::from_millis(100);
@@ -170,7 +171,7 @@ impl Transport {
     pub(crate) fn recall_cache(&self, fs: &dyn FileSystem, ino: Ino) {
         let find = || self.write_caches.state.lock().grants.get(&ino).cloned();
         if let Some(grant) = (self.write_caches.count() > 0).then(find).flatten() {
-            self.empty(fs, &grant);
+            self.empty(&grant, || grant.write(fs));
         }
     }
 
@@ -179,6 +180,18 @@ impl Transport {
             .older_than(Duration::ZERO)
             .into_iter()
             .for_each(|ino| self.recall_cache(fs, ino));
+    }
+
+    /// Recalls each cache in a request of its own. One that kills every server is a lost write.
+    pub(crate) fn recall_each(&self, core: &Core) {
+        let grants = Vec::from_iter(self.write_caches.state.lock().grants.values().cloned());
+        for grant in grants {
+            let recall = |request: Request| self.empty(&grant, || grant.write(request.fs));
+            if Origin::serve_own(core, grant.file.ino, recall) == Err(Errno::EIO) {
+                grant.client.ring.cache(grant.terms.cache).0.close();
+                self.empty(&grant, || Err(Errno::EIO));
+            }
+        }
     }
 
     /// Empties the caches before a call takes the space that they count on.
@@ -196,13 +209,13 @@ impl Transport {
         }
     }
 
-    fn empty(&self, fs: &dyn FileSystem, grant: &Grant) {
+    fn empty(&self, grant: &Grant, write: impl FnOnce() -> Result<()>) {
         let (file, caches) = (&grant.file, &self.write_caches);
         let mut is_recalled = grant.is_recalled.lock();
         if *is_recalled {
             return;
         }
-        if let Err(errno) = grant.write(fs) {
+        if let Err(errno) = write() {
             self.note_lost_write(file, errno);
         }
         caches.recalls.fetch_add(1, SeqCst);

@@ -7,6 +7,7 @@
 //! table      maps that are changed in place: references, open files, requests' progress
 //! records    names and open files, for a stateless file system
 //! in_flight  the requests being served, which the supervisor watches
+//! suspects   the requests that may be what kills the servers
 //! faults     crashes on purpose, in debug builds
 //! ```
 //!
@@ -17,6 +18,7 @@ mod in_flight;
 mod memory;
 mod records;
 mod ring;
+mod suspects;
 mod table;
 
 pub mod faults;
@@ -30,6 +32,7 @@ pub use calls::{CallLogger, History, LoggedCall};
 pub use in_flight::{InFlight, InFlightRequest, Slot};
 pub use records::RecordTables;
 pub use ring::{Damaged, Ring};
+pub use suspects::{Suspects, Treatment};
 pub use table::Table;
 
 use memory::{Memory, Region};
@@ -46,6 +49,7 @@ const WORDS: usize = TABLES_START + TABLES * table::WORDS;
 // Places in the header.
 const FAILED: usize = 0;
 const ON_DEVICE: usize = 8;
+const SUSPECTS: usize = HEADER_WORDS - suspects::WORDS;
 
 /// One process's view of a mount's op log. Only one server at a time may change it.
 pub struct OpLog {
@@ -55,6 +59,8 @@ pub struct OpLog {
     pub ring: Ring,
     /// The requests being served.
     pub in_flight: InFlight,
+    /// The requests that were in flight at several deaths.
+    pub suspects: Suspects,
 }
 
 impl OpLog {
@@ -73,7 +79,8 @@ impl OpLog {
     fn within(memory: Memory) -> OpLog {
         let memory = Arc::new(memory);
         OpLog {
-            header: Region::new(&memory, 0..HEADER_WORDS),
+            header: Region::new(&memory, 0..SUSPECTS),
+            suspects: Suspects(Region::new(&memory, SUSPECTS..HEADER_WORDS)),
             in_flight: InFlight::new(Region::new(&memory, HEADER_WORDS..RING_START)),
             ring: Ring::new(Region::new(&memory, RING_START..TABLES_START)),
             memory,

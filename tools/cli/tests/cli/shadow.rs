@@ -6,7 +6,7 @@ mod bugs;
 
 use std::fs;
 
-use crate::support::{Scratch, WAPPA, example};
+use crate::support::{Scratch, WAPPA, eventually, example};
 
 /// All that a script has left, but for times and the sizes of directories.
 const SURVEY: &str = r"find . -type d -printf '%p %m %n\n' -o -printf '%p %y %m %n %s %l\n' | sort
@@ -57,20 +57,56 @@ fn the_shadow_gets_round_each_planted_bug() {
 }
 
 #[test]
-fn with_no_shadow_each_ends_the_mount_and_leaves_what_was_durable() {
+fn with_no_shadow_each_fails_only_its_own_call() {
     for (number, bug) in bugs::BUGS.iter().enumerate() {
         println!("bug {number}: {}", bug.script);
         let scratch = Scratch::new();
         mount(&scratch, "PLANTED_ALONE=1", number);
-        scratch.shell("echo kept >mnt/durable; sync mnt");
-        scratch.run("bash", ["-c", &in_dir("mnt", bug.script)]);
-        scratch.wappa("status mnt").refuses("is gone");
+        scratch.shell("mkdir mnt/own; echo before >mnt/before");
+        scratch.run("bash", ["-c", &in_dir("mnt/own", bug.script)]);
+        // The kernel sends some requests when the program has ended.
+        eventually(|| scratch.status()["recoveries"] != 0);
+        scratch.shell("echo after >mnt/after");
+        // This call's work is done when it panics, so its second attempt has nothing to do.
+        if !bug.script.contains("fallocate") {
+            assert_ne!(scratch.status()["failed_requests"], 0);
+        }
         scratch.wappa("umount mnt").succeeds();
-        let listing = scratch.shell(&format!("{WAPPA} replay --list state/wappa/*"));
-        assert!(listing.contains("recovery has failed: 10 servers in a row"), "{listing}");
-
         scratch.wappa("fsck img").succeeds();
         scratch.wappa("mount img mnt").succeeds();
-        assert_eq!(scratch.shell("cat mnt/durable"), "kept\n");
+        assert_eq!(scratch.shell("cat mnt/before mnt/after"), "before\nafter\n");
+    }
+}
+
+#[test]
+fn a_bad_call_fails_again_and_again_beside_programs_that_notice_nothing() {
+    let script = r#"
+        for n in 1 2 3; do
+            mkdir mnt/$n
+            until test -e enough; do mkdir mnt/$n/a; seq 3000 >mnt/$n/a/b; sync mnt/$n/a/b; rm -r mnt/$n/a; done &
+            loops[n]=$!
+        done
+        trap "touch enough" EXIT
+        for n in 1 2 3; do
+            mkdir mnt/$(printf %0255d $n) 2>error && exit 1
+            grep -q "Input/output error" error
+        done
+        touch enough
+        for loop in "${loops[@]}"; do wait $loop; done"#;
+    for (environment, host) in [
+        ("PLANTED_ALONE=1", "fuse"),
+        ("PLANTED_ALONE=1", "direct"),
+        ("PLANTED_TWICE=1", "fuse"),
+        ("PLANTED_TWICE=1", "direct"),
+    ] {
+        let (scratch, program) = (Scratch::formatted(), example("planted"));
+        let options = format!("--fs {} -o bug=1 --host {host}", program.display());
+        scratch.shell(&format!("ulimit -c 0; {environment} {WAPPA} mount img mnt {options}"));
+        scratch.run(WAPPA, ["run", "--", "bash", "-euc", script]).succeeds();
+        let status = scratch.status();
+        assert_eq!(status["failed_requests"], 3);
+        assert_eq!(status["shadow_recoveries"] == 0, environment.contains("ALONE"));
+        scratch.wappa("umount mnt").succeeds();
+        scratch.wappa("fsck img").succeeds();
     }
 }

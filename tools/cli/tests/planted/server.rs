@@ -1,9 +1,10 @@
 //! wappafs with one of the `bugs`, which the option `bug=NUMBER` chooses.
 //!
-//! It has its shadow, unless `PLANTED_ALONE` is set.
+//! It has its shadow, unless `PLANTED_ALONE` is set. With `PLANTED_TWICE` the shadow has the bug too.
 
 mod bugs;
 
+use std::marker::PhantomData;
 use std::process::{self, ExitCode};
 use std::{env, thread};
 
@@ -35,20 +36,20 @@ impl Observer for &'static Bug {
     }
 }
 
-struct Planted(Box<dyn FileSystem>);
+struct Planted<F>(Box<dyn FileSystem>, PhantomData<fn() -> F>);
 
-impl Layer for Planted {
+impl<F: FileSystem> Layer for Planted<F> {
     type Base = Box<dyn FileSystem>;
 
     fn start_base(cx: &Context, mount: &Mount) -> Result<Self::Base, Failure> {
         let bug = mount.options.parse::<usize>("bug", "a number")?.and_then(|it| BUGS.get(it));
         let bug = bug.ok_or(Errno::EINVAL)?;
         wappa::log::info!("this server fails under: {}", bug.script);
-        Ok(observed(Box::new(WappaFs::init(cx, mount)?), bug))
+        Ok(observed(Box::new(F::init(cx, mount)?), bug))
     }
 
     fn wrap(_: &Context, _: &Mount, base: Self::Base) -> Result<Self, Failure> {
-        Ok(Planted(base))
+        Ok(Planted(base, PhantomData))
     }
 
     fn base(&self) -> &Self::Base {
@@ -57,10 +58,13 @@ impl Layer for Planted {
 }
 
 fn main() -> ExitCode {
-    let alone = Declaration::new::<Layered<Planted>>("planted", "1").on_device();
+    let alone = Declaration::new::<Layered<Planted<WappaFs>>>("planted", "1").on_device();
     let alone = alone.with_options(&["bug", "commit"]);
-    match env::var_os("PLANTED_ALONE") {
-        Some(_) => wappa_server::main(&alone),
-        None => wappa_server::main(&alone.with_shadow::<Shadow>()),
-    }
+    wappa_server::main(&if env::var_os("PLANTED_ALONE").is_some() {
+        alone
+    } else if env::var_os("PLANTED_TWICE").is_some() {
+        alone.with_shadow::<Layered<Planted<Shadow>>>()
+    } else {
+        alone.with_shadow::<Shadow>()
+    })
 }

@@ -19,7 +19,7 @@ use rustix::mount::MountFlags;
 use std::sync::atomic::Ordering::SeqCst;
 
 use wappa::posix::Rules;
-use wappa::{Access, Attr, Context, Features, FileSystem, Ino, InodeFlags};
+use wappa::{Access, Attr, Context, Errno, Features, FileSystem, Ino, InodeFlags};
 use wappa_core::{Core, Reference, Request};
 use wappa_ring::{Answer, DATA_BYTES, Error, Lease, REQUEST_BYTES, Request as RingRequest, Result};
 
@@ -115,11 +115,14 @@ impl Transport {
                 });
             })
         };
-        if submitted.is_ok_and(serve) {
-            return outcome;
-        }
-        client.answer(ticket, &Err(Error::Declined));
-        Served::Answered(Err(Error::Declined))
+        let error = match submitted.map(serve) {
+            Ok(Ok(())) => return outcome,
+            // If it were declined, it would kill as many servers again through the kernel.
+            Ok(Err(Errno::EIO)) => Errno::EIO.into(),
+            _ => Error::Declined,
+        };
+        client.answer(ticket, &Err(error));
+        Served::Answered(Err(error))
     }
 
     /// Serves whatever is in the slot by now.
