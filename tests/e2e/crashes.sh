@@ -21,4 +21,5 @@ done
 echo "$injected injections"
 
 step "random kills"
-kill_at_random 30
+kill_at_random 40
+kill_at_random 20 direct

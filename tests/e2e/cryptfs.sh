@@ -43,7 +43,7 @@ wappa upgrade mnt --to "$cryptfs"
 refused "would drop the state of cryptfs" wappa upgrade mnt --to wappafs
 dd if=mnt/first/whole iflag=direct bs=1M status=none | cmp - expected/whole
 wappa status mnt --json >status.json
-for process in supervisor server standby; do
+for process in supervisor standby_supervisor server standby; do
     pid=$(status_of ${process}_pid)
     keeps_secrets "/proc/$pid/cmdline" "/proc/$pid/environ"
     grep -q "^Max core file size  *0  *0" "/proc/$pid/limits" || fail "the $process can dump core"

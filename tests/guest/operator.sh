@@ -98,8 +98,7 @@ wappa mount none a --host kernel --fs memfs.ko
 mount -t wappafs /dev/vdb d
 mount --bind b e
 exec 3>>b/file
-same "what is pending" "$(status b pending)" \
-    "release $version waits for \`wappa upgrade --all\`"$'\n'"supervisor $version waits for a remount"
+same "what is pending" "$(status b pending)" "release $version waits for \`wappa upgrade --all\`"
 
 # No package has brought a module for the first mount to move to.
 exits 1 wappa upgrade --all --timeout-ms 60000 --json >report
@@ -107,8 +106,8 @@ same "the outcomes" "$(grep -o '"outcome":"[a-z]*' report | cut -d '"' -f 4 | xa
 echo more >&3
 exec 3>&-
 same "what has moved" "$(status b fs) $(status b version)" "wappafs-prov $version"
-same "what is pending" "$(status b pending)" "supervisor $version waits for a remount"
+same "the supervisor's release" "$(status b host_version)" "$version"
 same "what has not moved" "$(status a version) $(status c version)" "$earlier $earlier"
 umount a
-[[ $(wappa upgrade --all) == *"/b: at $version already; supervisor"* ]] || fail "the second time differs"
+[[ $(wappa upgrade --all) == *"/b: at $version already"* ]] || fail "the second time differs"
 umount e b c d

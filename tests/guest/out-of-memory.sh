@@ -46,7 +46,9 @@ for uid in 65534 0; do
     fi
 
     # Root can see and clear anyone's mount that has failed.
-    kill -KILL "$supervisor"
+    standby=$(status standby_supervisor_pid)
+    kill -STOP "$standby"
+    kill -KILL "$supervisor" "$standby"
     flock "$uid.img" true
     refused "not connected" "${as[@]}" mkdir mnt/lost
     [[ $(wappa metrics) == *"wappa_mount_up{dir=\"$PWD/mnt\"} 0"* ]] || fail "it is not down"

@@ -27,7 +27,6 @@ campaign() {
     step "$injected injections on $1 with standby=$2"
 }
 
-kill_at_random 300
 campaign wappafs-prov on 1000
 campaign wappafs-prov shadow 1000
 campaign "$tinyfs" on 1000

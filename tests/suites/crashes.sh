@@ -104,30 +104,54 @@ inject() {
     check_volume "$1"
 }
 
-# kill_at_random KILLS: three programs run at once, again and again, until there have been so many.
+# status_key KEY: from one status, which is in $status.
+status_key() { awk -v key="$1" '$1 == key { print $2 }' <<<"$status"; }
+
+has_replaced() {
+    status=$(wappa status mnt)
+    [[ -n $(status_key "$1") && $(status_key "$1") != "$2" ]]
+}
+
+# kill_at_random KILLS [HOST]: three programs run at once, again and again, while so many of the mount's processes are
+# killed. One time in four, a second one is killed within 10 ms of the first, unless both are supervisors.
 kill_at_random() {
-    local loop loops=() server kills signals=(KILL KILL SEGV ABRT)
-    wappa mkfs image --size 2G --force >/dev/null
-    (ulimit -c 0 && wappa mount image mnt -o commit=1)
+    local loop loops=() kills status first second pid other runner=() signals=(KILL KILL SEGV ABRT)
+    local keys=(server_pid standby_pid supervisor_pid standby_supervisor_pid) counts=(0 0 0 0)
+    rm -f enough
+    wappa mkfs image --size 4G --force >/dev/null
+    (ulimit -c 0 && wappa mount image mnt -o commit=1 --host "${2:-fuse}")
+    if [[ ${2:-} == direct ]]; then runner=(wappa run --); fi
     for loop in 0 1 2; do
         (
             for ((run = loop; ; run += 3)); do
                 program=${PROGRAMS[run % ${#PROGRAMS[@]}]}
-                run_on_mount "$program" "$program.$run"
+                "${runner[@]}" bash -c "set -euo pipefail; $(declare -f); run_on_mount $program $program.$run"
                 [[ ! -e enough ]] || break
             done
         ) &
         loops+=($!)
     done
+    status=$(wappa status mnt)
     for ((kills = 0; kills < $1; kills++)); do
         sleep "0.0$((RANDOM % 5))$((RANDOM % 10))"
-        server=$(status_of server_pid)
-        kill "-${signals[RANDOM % 4]}" "$server"
-        eventually test ! -e "/proc/$server"
+        first=$((RANDOM % 4)) second=$((RANDOM % 16))
+        pid=$(status_key "${keys[first]}") other=$(status_key "${keys[second % 4]}")
+        # Only a server takes SIGSEGV from outside for a crash.
+        kill "-${signals[first == 0 ? RANDOM % 4 : 0]}" "$pid"
+        counts[first]=$((counts[first] + 1))
+        if ((second < 4 && second != first && (first < 2 || second < 2))); then
+            sleep "0.00$((RANDOM % 10))"
+            # A supervisor that takes over during a recovery ends that server itself.
+            if kill -KILL "$other" 2>/dev/null; then counts[second]=$((counts[second] + 1)) kills=$((kills + 1)); fi
+            eventually has_replaced "${keys[second]}" "$other"
+        fi
+        eventually has_replaced "${keys[first]}" "$pid"
     done
     touch enough
     for loop in "${loops[@]}"; do wait "$loop"; done
-    same "recoveries" "$(status_of recoveries)" "$1"
-    echo "$1 kills during $(find mnt -mindepth 1 -maxdepth 1 | wc -l) runs"
+    status=$(wappa status mnt)
+    same "the supervisor's recoveries" "$(status_key supervisor_recoveries)" "${counts[2]}"
+    same "failed requests" "$(status_key failed_requests)" 0
+    echo "kills of ${keys[*]%_pid}: ${counts[*]}, during $(find mnt -mindepth 1 -maxdepth 1 | wc -l) runs"
     check_volume wappafs
 }

@@ -1,11 +1,12 @@
 //! Keeps descriptors open in the supervisor, since a file with no name goes with its last one.
 //!
-//! A server does not wait for the supervisor: a descriptor in the socket's queue is as safe.
+//! A server does not wait for the supervisor: a descriptor in the socket's queue is as safe. A message
+//! leaves that queue only when it has been noted, so a new supervisor misses none.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread;
 
@@ -14,7 +15,9 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
+use serde::{Deserialize, Serialize};
 use wappa::Ino;
+use wappa_oplog::{Held, Notes};
 
 use crate::os;
 
@@ -27,33 +30,65 @@ const FETCH: u8 = 2;
 /// The backing directory's index, and an inode number.
 type Key = [u8; 9];
 
+const NOTE_BYTES: u64 = 64;
+
 /// The supervisor's side. Its descriptor is for the servers.
-pub struct FileStore(OwnedFd);
+#[derive(Serialize, Deserialize)]
+pub struct FileStore {
+    theirs: Held,
+    ours: Held,
+    /// Each file with its key, by its descriptor.
+    notes: Notes,
+}
 
 impl FileStore {
     /// Starts a thread that holds the files until this and all clients are gone.
     pub fn start() -> io::Result<FileStore> {
-        let (ours, theirs) = socket_pair()?;
+        let ((ours, theirs), notes) = (socket_pair()?, Notes::new(NOTE_BYTES)?);
         os::raise_descriptor_limit();
-        thread::Builder::new().name("file-store".into()).spawn(move || hold(&ours))?;
-        Ok(FileStore(theirs))
+        let store = FileStore { theirs: theirs.into(), ours: ours.into(), notes };
+        store.resume().map(|()| store)
+    }
+
+    /// Likewise, for a store that an earlier supervisor has saved.
+    pub fn resume(&self) -> io::Result<()> {
+        let (socket, notes) = (self.ours.try_clone()?, self.notes.try_clone()?);
+        let mut files = HashMap::new();
+        for (key, file) in notes.slots().filter_map(|slot| notes.get(slot)) {
+            files.insert(key, file).iter().for_each(|old| notes.remove(slot_of(old)));
+        }
+        let hold = move || hold(&socket, &notes, files);
+        thread::Builder::new().name("file-store".into()).spawn(hold).map(drop)
     }
 }
 
 impl AsFd for FileStore {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.theirs.as_fd()
     }
 }
 
-fn hold(socket: &OwnedFd) {
-    let mut files = HashMap::new();
-    while let Some((command, key, passed)) = receive(socket) {
-        match (command, passed) {
-            (KEEP, Some(file)) => drop(files.insert(key, file)),
-            (FETCH, Some(answer)) => _ = send(&answer, KEEP, key, files.get(&key)),
-            _ => drop(files.remove(&key)),
-        }
+fn slot_of(file: &Held) -> u64 {
+    file.as_raw_fd() as u64
+}
+
+fn hold(socket: &OwnedFd, notes: &Notes, mut files: HashMap<Key, Held>) {
+    while let Some((command, key, passed)) = receive(socket, RecvFlags::PEEK) {
+        let dropped = match (command, passed.map(Held::from)) {
+            (KEEP, Some(file)) => {
+                if let Err(error) = notes.put(slot_of(&file), &(key, &file)) {
+                    log::warn!("a deleted file would not survive the supervisor: {error}");
+                }
+                files.insert(key, file)
+            }
+            (FETCH, Some(answer)) => {
+                let _ = send(&answer, KEEP, key, files.get(&key).map(|it| &**it));
+                None
+            }
+            _ => files.remove(&key),
+        };
+        dropped.iter().for_each(|file| notes.remove(slot_of(file)));
+        let _ = retry_on_intr(|| net::recv(socket, &mut [0; 1], RecvFlags::empty()));
     }
 }
 
@@ -84,7 +119,7 @@ impl StoreClient {
         let (ours, theirs) = socket_pair().ok()?;
         send(&self.socket, FETCH, self.key(ino), Some(&theirs)).ok()?;
         drop(theirs);
-        receive(&ours)?.2
+        receive(&ours, RecvFlags::empty())?.2
     }
 
     fn key(&self, ino: Ino) -> Key {
@@ -111,12 +146,12 @@ fn send(socket: &OwnedFd, command: u8, key: Key, file: Option<&OwnedFd>) -> io::
 }
 
 /// Gives `None` once the other side is gone.
-fn receive(socket: &OwnedFd) -> Option<(u8, Key, Option<OwnedFd>)> {
+fn receive(socket: &OwnedFd, flags: RecvFlags) -> Option<(u8, Key, Option<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let (mut message, mut passed) = ([0; 10], RecvAncillaryBuffer::new(&mut space));
     let parts = &mut [IoSliceMut::new(&mut message)];
     let received =
-        retry_on_intr(|| net::recvmsg(socket, parts, &mut passed, RecvFlags::CMSG_CLOEXEC));
+        retry_on_intr(|| net::recvmsg(socket, parts, &mut passed, flags | RecvFlags::CMSG_CLOEXEC));
     received.ok().filter(|it| it.bytes == message.len())?;
     let file = passed.drain().find_map(|it| match it {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),

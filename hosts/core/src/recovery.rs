@@ -72,6 +72,32 @@ impl Core {
         });
     }
 
+    /// The inodes that the kernel refers to, by the count.
+    pub fn list_kernel_inodes(&self) -> Vec<Ino> {
+        self.references.list()
+    }
+
+    /// Takes away all the kernel's references to an inode that has no name and is not open, if
+    /// `is_due` then says so.
+    pub fn release_if_nameless(&self, ino: Ino, is_due: impl FnOnce() -> bool) {
+        let (id, effect, holder) = (forget_id(ino.0) | RESENT, Effect::Reads, Holder::Direct);
+        self.gate.inside(|| {
+            let attempt = self.begin(Header { id, opcode: FORGET, ino, effect, holder });
+            let _ = self.serve(&attempt, Core::own_context(), |request| {
+                // The pin keeps the number from being used again. Dropping it forgets the inode.
+                if request.holders(ino).0
+                    && let Ok(pin) = request.lookup_number(ino)
+                    && pin.attr.nlink == 0
+                    && !self.open_files.is_open(ino)
+                    && is_due()
+                {
+                    request.forget(ino, u64::MAX);
+                }
+            });
+            attempt.end();
+        });
+    }
+
     /// Removes the marks of the requests that the dead server had answered. Every other request of
     /// its time must have begun again by now.
     pub fn remove_stale_marks(&self) {

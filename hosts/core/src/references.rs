@@ -210,6 +210,12 @@ impl References {
         self.shards.iter().map(|shard| shard.table.lock().held.iter().count()).sum()
     }
 
+    /// The inodes that the kernel refers to.
+    pub fn list(&self) -> Vec<Ino> {
+        let of = |shard: &Shard| Vec::from_iter(shard.table.lock().held.iter().map(|it| Ino(it.0)));
+        self.shards.iter().flat_map(of).collect()
+    }
+
     fn let_go(&self, table: &mut MutexGuard<Table>, ino: Ino, forget: impl FnOnce()) {
         // The mount itself refers to the root.
         if ino != Ino::ROOT {

@@ -33,6 +33,7 @@ mod free_space;
 mod fuzz;
 mod handover;
 mod latencies;
+mod leaks;
 mod mounting;
 mod notifier;
 mod null;

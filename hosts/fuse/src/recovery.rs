@@ -140,10 +140,12 @@ impl Session {
         self.core.gate.close(timeout)
     }
 
-    /// Waits a while, and removes the marks of requests that had been answered.
+    /// Waits a while, and removes the marks of requests that had been answered, and the references
+    /// that the kernel has dropped.
     pub fn tidy_up(&self) {
         thread::sleep(GRACE);
         self.core.remove_stale_marks();
+        self.doubt_references(|| self.core.list_kernel_inodes());
     }
 
     /// Ends a request that has killed too many servers.

@@ -17,6 +17,7 @@ use crate::abi::{InHeader, ReadIn};
 use crate::calls::{self, Call, Kind, op};
 use crate::free_space::FreeSpace;
 use crate::latencies::Latencies;
+use crate::leaks::Leaks;
 use crate::notifier::Notice;
 use crate::passthrough::Passthrough;
 use crate::pollers::Pollers;
@@ -55,6 +56,7 @@ pub struct Session {
     pub(crate) passthrough: Passthrough,
     pub(crate) pool: Pool,
     pub(crate) recovery: Recovery,
+    pub(crate) leaks: Leaks,
     pub(crate) writes_data: bool,
     pub(crate) free_space: FreeSpace,
     pub(crate) sampling: Sampling,
@@ -89,6 +91,7 @@ impl Session {
             connection,
             notifier,
             recovery: Recovery::default(),
+            leaks: Leaks::default(),
             writes_data,
             free_space: FreeSpace::default(),
             sampling: Sampling::default(),

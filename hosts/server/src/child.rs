@@ -5,52 +5,75 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{self, Command, ExitStatus, Stdio};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
-use wappa_os::process::{fd_path, stat};
+use serde::{Deserialize, Serialize};
+use wappa_oplog::Held;
+use wappa_os::process::fd_path;
 
-use crate::link::{Link, Order, Received, Reply};
+use crate::link::{Link, Order, Received, Reply, monotonic_ns};
+use crate::process::Process;
+use crate::succession::ROLE;
 
 /// A server program.
+#[derive(Serialize, Deserialize)]
 pub struct Program {
-    path: PathBuf,
+    path: OsString,
     /// Which of its file systems, if it has several.
     name: Option<OsString>,
     /// The executable that was started, which stays valid if the path is replaced or removed.
-    file: Option<File>,
+    file: Option<Held<File>>,
 }
 
 impl Program {
-    pub fn new(path: impl Into<PathBuf>, name: Option<OsString>) -> Program {
+    pub fn new(path: impl Into<OsString>, name: Option<OsString>) -> Program {
         Program { path: path.into(), name, file: None }
     }
 
     /// Makes later spawns run the executable that `child` runs.
     pub fn pinned_to(self, child: &Child) -> Program {
-        Program { file: File::open(format!("/proc/{}/exe", child.pid())).ok(), ..self }
+        Program {
+            file: File::open(format!("/proc/{}/exe", child.pid())).ok().map(Held::from),
+            ..self
+        }
+    }
+
+    fn executable(&self) -> PathBuf {
+        self.file.as_ref().map_or(self.path.clone().into(), fd_path)
+    }
+
+    pub fn open(&self) -> io::Result<File> {
+        File::open(self.executable())
+    }
+
+    pub fn command_line(&self) -> impl Iterator<Item = OsString> {
+        let choice = self.name.iter().flat_map(|name| ["--fs".into(), name.clone()]);
+        [self.path.clone(), "serve".into()].into_iter().chain(choice)
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(self.executable());
+        command.arg0(&self.path).args(self.command_line().skip(1)).current_dir("/");
+        command.stdout(Stdio::null()).stderr(Stdio::null());
+        command
     }
 
     pub fn spawn(&self) -> Result<Child> {
         let (ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(self.file.as_ref().map_or(self.path.clone(), fd_path));
-        command.arg0(&self.path).arg("serve");
-        command.args(self.name.iter().flat_map(|name| ["--fs".as_ref(), name.as_os_str()]));
-        command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).stderr(Stdio::null());
-        let spawned = command.current_dir("/").spawn();
-        drop(command);
-        let mut process = spawned.with_context(|| format!("cannot run {}", self.path.display()))?;
-        let link = Link::to_server(ours).inspect_err(|_| end(&mut process))?;
-        Ok(Child::new(link, Some(process)))
+        let spawned = self.command().env_remove(ROLE).stdin(OwnedFd::from(theirs)).spawn();
+        let mut child = spawned.with_context(|| format!("cannot run {}", self.path.display()))?;
+        let connect = || Ok(Child::new(Link::to_server(ours)?, Some(Process::open(child.id())?)));
+        connect().inspect_err(|_| _ = child.kill().and_then(|()| child.wait()))
     }
 }
 
 /// How a server has ended.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum End {
     /// It exited by itself, and reported this outcome.
     Left(Result<(), String>),
@@ -61,29 +84,36 @@ pub enum End {
 }
 
 /// A running server and the link to it. Dropping this kills the process.
+#[derive(Serialize, Deserialize)]
 pub struct Child {
     link: Link,
     /// `None` for a server in the foreground, which is a thread.
-    process: RefCell<Option<process::Child>>,
+    process: Option<Process>,
+    /// The number of the last order. The next supervisor must use none of them again.
+    #[serde(skip, default = "unused_number")]
     orders: Cell<u64>,
-    /// When it began to serve.
-    serving: Cell<Option<Instant>>,
+    /// When it began to serve, by the monotonic clock.
+    serving: Cell<Option<u64>>,
     has_given_status: Cell<bool>,
     end: RefCell<Option<End>>,
 }
 
+fn unused_number() -> Cell<u64> {
+    monotonic_ns().into()
+}
+
 impl Child {
-    pub fn new(link: Link, process: Option<process::Child>) -> Child {
+    pub fn new(link: Link, process: Option<Process>) -> Child {
         let (orders, serving, has_given_status, end) = Default::default();
-        Child { link, process: process.into(), orders, serving, has_given_status, end }
+        Child { link, process, orders, serving, has_given_status, end }
     }
 
     pub fn is_thread(&self) -> bool {
-        self.process.borrow().is_none()
+        self.process.is_none()
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.borrow().as_ref().map_or_else(process::id, process::Child::id)
+        self.process.as_ref().map_or_else(process::id, |it| it.pid)
     }
 
     pub fn has_served(&self) -> bool {
@@ -96,7 +126,7 @@ impl Child {
     }
 
     pub fn has_served_for(&self, time: Duration) -> bool {
-        self.serving.get().is_some_and(|since| since.elapsed() >= time)
+        self.serving.get().is_some_and(|since| Duration::from_nanos(monotonic_ns() - since) >= time)
     }
 
     /// Sends an order that has no answer. If the server is gone, the next `receive` fails.
@@ -143,7 +173,7 @@ impl Child {
                 Ok(Some(Reply::Panicked(message))) => self.kill(message.clone()),
                 Ok(reply) => {
                     match reply {
-                        Some(Reply::Serving { .. }) => self.serving.set(Some(Instant::now())),
+                        Some(Reply::Serving { .. }) => self.serving.set(Some(monotonic_ns())),
                         Some(Reply::Status(Some(_))) => self.has_given_status.set(true),
                         _ => {}
                     }
@@ -158,6 +188,11 @@ impl Child {
         Err(self.outcome().and_then(Result::err).unwrap_or_else(|| anyhow!("the mount has ended")))
     }
 
+    /// See [`Link::skip_messages`].
+    pub fn skip_messages(&self) {
+        self.link.skip_messages();
+    }
+
     /// Kills the server, and returns when all its I/O has ended.
     pub fn kill(&self, cause: String) {
         self.reap();
@@ -168,14 +203,12 @@ impl Child {
     /// [isolated](crate::isolated) thread that cannot end until a successor serves. So this waits only
     /// for the link to close, and reads the status from `/proc`.
     fn reap(&self) -> Option<ExitStatus> {
-        let mut process = self.process.borrow_mut();
-        let process = process.as_mut()?;
-        process.kill().ok()?;
+        let process = self.process.as_ref()?;
         if !self.has_served() || matches!(self.end(), Some(End::Left(_))) {
-            return process.wait().ok();
+            return process.end();
         }
-        self.link.await_end();
-        stat(process.id())?.exit_code.map(ExitStatus::from_raw)
+        process.kill().then(|| self.link.await_end())?;
+        process.status()
     }
 
     pub fn set_end(&self, end: End) {
@@ -194,7 +227,7 @@ impl Child {
     }
 
     /// Gives up the link, and leaves the process to end by itself.
-    pub fn release(self) -> Option<process::Child> {
+    pub fn release(mut self) -> Option<Process> {
         self.process.take()
     }
 }
@@ -208,16 +241,11 @@ impl AsFd for Child {
 impl Drop for Child {
     fn drop(&mut self) {
         self.reap();
-        if let Some(mut process) = self.process.take()
-            && matches!(process.try_wait(), Ok(None))
+        if let Some(process) = self.process.take()
+            && !process.ends_within(Some(Duration::ZERO))
         {
             // If no thread can be started, the process stays a zombie until the mount ends.
-            let _ = thread::Builder::new().spawn(move || process.wait());
+            let _ = thread::Builder::new().spawn(move || process.ends_within(None));
         }
     }
-}
-
-pub fn end(process: &mut process::Child) {
-    // These fail only if it has been waited for already.
-    let _ = process.kill().and_then(|()| process.wait());
 }

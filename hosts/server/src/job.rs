@@ -13,7 +13,7 @@ use wappa_volume::mkfs::{self, MkfsArgs};
 use wappa_volume::replay::{self, ReplayArgs};
 use wappa_volume::tune::{self, TuneArgs};
 
-use crate::{MountArgs, is_detached, mount, server};
+use crate::{MountArgs, is_detached, mount, server, succession};
 
 /// Formats, checks or serves one file system.
 #[derive(Debug, PartialEq, clap::Parser)]
@@ -57,6 +57,7 @@ impl Job {
             Job::Inspect(args) => inspect::run(declaration, args).map(|()| ExitCode::SUCCESS),
             Job::Mount(args) => mount::run(declaration, args),
             Job::Replay(args) => replay::run(declaration, args),
+            Job::Serve { .. } if succession::is_asked_for() => succession::main(),
             Job::Serve { .. } => server::main(declaration).map(|()| ExitCode::SUCCESS),
         };
         outcome.unwrap_or_else(|error| self.fail(&error))

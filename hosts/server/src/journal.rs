@@ -1,6 +1,7 @@
 //! The op log, as a file system sees it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use wappa::op::trace::{Entry, Tracer};
 use wappa::op::{ContextRecord, Message, Op, Record};
@@ -8,10 +9,14 @@ use wappa::sync::Mutex;
 use wappa::{Backlog, CompletedCall, Errno, Extent, Failure, Mapping};
 use wappa_oplog::{History, LoggedCall, OpLog};
 
+use crate::link::monotonic_ns;
+
 pub struct Journal {
     log: Arc<OpLog>,
     is_for_shadow: bool,
     reporter: Option<Tracer>,
+    /// The last transaction that is known to be durable.
+    durable: AtomicU64,
     /// The contents of the op log when the file system called `resume`.
     history: Mutex<Option<History>>,
 }
@@ -22,7 +27,7 @@ impl Journal {
     }
 
     pub fn inherited(log: Arc<OpLog>, is_for_shadow: bool, reporter: Option<Tracer>) -> Journal {
-        Journal { log, is_for_shadow, reporter, history: None.into() }
+        Journal { log, is_for_shadow, reporter, durable: 0.into(), history: None.into() }
     }
 
     /// Whether the file system uses the journal, without which it cannot be recovered.
@@ -37,6 +42,7 @@ impl Journal {
 
 impl wappa::Journal for Journal {
     fn resume(&self, sequence: u64) -> Result<Backlog, Failure> {
+        self.durable.store(sequence, Relaxed);
         let history = History::read(&self.log.ring, sequence);
         let mut history = history.map_err(|it| Failure::new(Errno::EUCLEAN, it.to_string()))?;
         let mut backlog = Backlog::default();
@@ -55,10 +61,17 @@ impl wappa::Journal for Journal {
 
     fn keep(&self, sequence: u64, change: &[u8]) {
         self.log.ring.keep(sequence, change);
+        if self.log.uncommitted_since_ns().load(Relaxed) == 0 {
+            self.log.uncommitted_since_ns().store(monotonic_ns(), Relaxed);
+        }
     }
 
     fn durable(&self, sequence: u64) {
         self.log.ring.trim(sequence);
+        if self.durable.fetch_max(sequence, Relaxed) < sequence {
+            let since_ns = if self.log.ring.is_empty() { 0 } else { monotonic_ns() };
+            self.log.uncommitted_since_ns().store(since_ns, Relaxed);
+        }
     }
 
     fn dispute(&self, finding: &str) {

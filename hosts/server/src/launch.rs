@@ -24,6 +24,9 @@ use crate::link::{Link, MountSpec, Mounted, Order, PausedState, Received, Recove
 use crate::server::{Server, Unfinished, next_order};
 use crate::stateless::Inheritance;
 
+/// That of the store, for a mount with no option `commit`.
+const DEFAULT_COMMIT_INTERVAL: Duration = Duration::from_secs(5);
+
 /// Follows the first orders. Returns the server, with the number of the order that it has yet to
 /// answer.
 pub fn launch(declaration: &Declaration, link: Arc<Link>) -> Result<(Server, u64)> {
@@ -223,8 +226,13 @@ impl<'a> Parts<'a> {
         let mut session =
             self.session(connection, self.stack(fs, restart, Some(&cx))?, &mounted)?;
         session.recover(history.map(|it| it.answers).unwrap_or_default(), is_shadow);
+        let seconds = self.mount.options.get("commit").and_then(|it| it.parse().ok());
+        let commit_interval =
+            seconds.filter(|&it| it > 0).map_or(DEFAULT_COMMIT_INTERVAL, Duration::from_secs);
+        let unfinished =
+            Unfinished { is_shadow, forgets, report, log: self.log.clone(), commit_interval };
         let mut server = self.assemble(session, mounted);
-        server.unfinished = Some(Unfinished { is_shadow, forgets, report });
+        server.unfinished = Some(unfinished);
         faults::recovering("resent");
         Ok(server)
     }

@@ -9,8 +9,9 @@
 //! That program has the subcommands of [`Job`], and is what `wappa --fs PATH`
 //! runs. For the file systems built into it, `wappa` calls [`Job::run`] instead.
 //!
-//! A mount is three processes of such a program. The supervisor (`supervisor.rs`) lasts as long as the
-//! mount. The server (`server.rs`) runs the file system until an upgrade or a recovery (`recovery.rs`)
+//! A mount is four processes of such a program. The supervisor (`supervisor.rs`) holds the mount,
+//! and has a standby supervisor to follow it (`succession.rs`).
+//! The server (`server.rs`) runs the file system until an upgrade or a recovery (`recovery.rs`)
 //! replaces it. The standby is a second server that waits to take over. The supervisor talks to each
 //! server over a socket (`link.rs`), and to the `wappa` command over another ([`control`]).
 
@@ -27,13 +28,17 @@ mod link;
 mod mount;
 mod oom;
 mod options;
+mod process;
 mod recovery;
 mod server;
 mod signals;
+mod standby_supervisor;
 mod stateless;
 #[cfg(debug_assertions)]
 mod stress;
+mod succession;
 mod supervisor;
+mod totals;
 mod watchdog;
 
 pub mod control;

@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
@@ -24,12 +24,15 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 use wappa::{Config, Options, host::Ledger};
 use wappa_fuse::Settings;
+use wappa_oplog::Held;
 
 const INTERFACE: u32 = 1;
 pub const DIED: &str = "it has died";
 const MAX_DESCRIPTORS: usize = 8;
 /// The limit for transferring one message. The sender has all of it ready, and the receiver is waiting.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10);
+/// A sender does not pause for this long within a message.
+const QUIET: Duration = Duration::from_millis(500);
 
 /// What a server must know of the mount.
 #[derive(Clone, Serialize, Deserialize)]
@@ -149,8 +152,10 @@ pub struct Received<T> {
     pub files: Vec<OwnedFd>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct Link {
-    socket: UnixStream,
+    socket: Held<UnixStream>,
+    #[serde(skip)]
     sending: Mutex<()>,
 }
 
@@ -168,7 +173,7 @@ impl Link {
 
     pub fn to_server(socket: UnixStream) -> Result<Link> {
         let (link, mut interface) = (Link::new(socket)?, [0; 4]);
-        let greeted = (&link.socket).read_exact(&mut interface);
+        let greeted = (&*link.socket).read_exact(&mut interface);
         greeted.map_err(|_| anyhow!("it is not a Wappa server program, or cannot start"))?;
         ensure!(
             u32::from_le_bytes(interface) == INTERFACE,
@@ -180,7 +185,7 @@ impl Link {
     fn new(socket: UnixStream) -> Result<Link> {
         socket.set_read_timeout(Some(TRANSFER_TIMEOUT))?;
         socket.set_write_timeout(Some(TRANSFER_TIMEOUT))?;
-        Ok(Link { socket, sending: Mutex::default() })
+        Ok(Link { socket: socket.into(), sending: Mutex::default() })
     }
 
     pub fn send(&self, number: u64, message: &impl Serialize, files: &[BorrowedFd]) -> Result<()> {
@@ -200,13 +205,21 @@ impl Link {
                 SendFlags::NOSIGNAL,
             )
         })?;
-        Ok((&self.socket).write_all(&bytes[sent..])?)
+        Ok((&*self.socket).write_all(&bytes[sent..])?)
     }
 
     /// Waits until the other side is gone, however long that takes.
     pub fn await_end(&self) {
         let is_early = |error: io::Error| error.kind() == io::ErrorKind::WouldBlock;
-        while io::copy(&mut &self.socket, &mut io::sink()).is_err_and(is_early) {}
+        while io::copy(&mut &*self.socket, &mut io::sink()).is_err_and(is_early) {}
+    }
+
+    /// Discards bytes until none have come for a while, which leaves the link between two messages.
+    pub fn skip_messages(&self) {
+        let mut buffer = vec![0; 64 << 10];
+        while readable([self.as_fd()], Some(QUIET)).is_ok_and(|[it]| it)
+            && (&*self.socket).read(&mut buffer).is_ok_and(|len| len > 0)
+        {}
     }
 
     /// The next message, or `None` if none begins in time. It fails once the other side is gone.
@@ -219,25 +232,22 @@ impl Link {
         }
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
         let (mut passed, mut len) = (RecvAncillaryBuffer::new(&mut space), [0; 4]);
-        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::WAITALL;
-        let received = rustix::net::recvmsg(
-            &self.socket,
-            &mut [IoSliceMut::new(&mut len)],
-            &mut passed,
-            flags,
-        );
-        if !received.is_ok_and(|received| received.bytes == len.len()) {
-            bail!(DIED);
-        }
+        // One call takes a short message whole, so the next supervisor never finds half of one.
+        let peeked = rustix::net::recv(&self.socket, &mut len, RecvFlags::PEEK);
+        ensure!(peeked.is_ok_and(|(bytes, _)| bytes == len.len()), DIED);
+        let mut bytes = vec![0; len.len() + u32::from_le_bytes(len) as usize];
+        let (parts, flags) = (&mut [IoSliceMut::new(&mut bytes)], RecvFlags::CMSG_CLOEXEC);
+        let received = rustix::net::recvmsg(&self.socket, parts, &mut passed, flags);
+        let received = received.map_err(|_| anyhow!(DIED))?.bytes;
         let mut files = Vec::new();
         for message in passed.drain() {
             if let RecvAncillaryMessage::ScmRights(descriptors) = message {
                 files.extend(descriptors);
             }
         }
-        let mut bytes = vec![0; u32::from_le_bytes(len) as usize];
-        (&self.socket).read_exact(&mut bytes).context(DIED)?;
-        let (number, message) = postcard::from_bytes(&bytes).context("it talks nonsense")?;
+        (&*self.socket).read_exact(&mut bytes[received..]).context(DIED)?;
+        let (number, message) =
+            postcard::from_bytes(&bytes[len.len()..]).context("it talks nonsense")?;
         Ok(Some(Received { number, message, files }))
     }
 }

@@ -14,18 +14,19 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use wappa::Declaration;
 use wappa_direct::Listener as DirectListener;
 use wappa_fuse::{MountRequest, Unmount};
-use wappa_oplog::OpLog;
+use wappa_oplog::{Held, OpLog};
 use wappa_os::loop_device::LoopDevice;
 use wappa_os::trace_file::NewTrace;
 use wappa_os::{Image, Use, logging, mount_table, report};
 
 use crate::child::{Child, Program};
-use crate::control::Listener;
+use crate::control::{Listener, Socket};
 use crate::link::{Link, MountSpec, Mounted, Order};
 use crate::options::Standby;
 use crate::recovery::Recovery;
 use crate::signals::Signals;
 use crate::stateless::Holdings;
+use crate::succession::Succession;
 use crate::supervisor::{Identity, Supervisor};
 use crate::watchdog::Watchdog;
 use crate::{MountOptions, detach, oom, reports, server, source};
@@ -101,19 +102,26 @@ fn supervise(
     let mut supervisor = start(declaration, args, &dir, first)?;
     logging::set_source(&supervisor.spec.source);
     let listener = start_serving(&mut supervisor).inspect_err(|_| abandon(&dir));
-    let mut listener = listener?;
+    let listener = listener?;
     log::info!("mounted at {}", dir.display());
-    let outcome = supervisor.run(&mut listener, &signals);
+    supervise_until_end(supervisor, listener, &signals)
+}
+
+pub(crate) fn supervise_until_end(
+    supervisor: Supervisor,
+    mut listener: Listener,
+    signals: &Signals,
+) -> Result<ExitCode> {
+    let (dir, is_in_foreground) = (supervisor.dir.clone(), supervisor.server.is_thread());
+    let outcome = supervisor.run(&mut listener, signals);
     match &outcome {
-        Ok(()) => log::info!("unmounted {}", dir.display()),
-        Err(error) if detach::is_detached() => {
-            log::error!("the server of {}: {error}", dir.display())
-        }
+        Ok(()) => log::info!("unmounted {dir}"),
+        Err(error) if detach::is_detached() => log::error!("the server of {dir}: {error}"),
         Err(_) => {}
     }
     listener.finish(&outcome);
     // The server's thread may hang, and so cannot be joined.
-    if let (Err(error), true) = (&outcome, args.foreground) {
+    if let (Err(error), true) = (&outcome, is_in_foreground) {
         report::error(error);
         process::exit(1);
     }
@@ -174,6 +182,7 @@ fn start(
     }
 
     let log = OpLog::new().context("cannot make the op log")?;
+    let succession = Succession::new(!args.foreground)?;
     let trace = args.record.as_deref().map(NewTrace::create).transpose()?;
     let direct_listener = options
         .direct
@@ -231,17 +240,20 @@ fn start(
     }
     let watchdog = Watchdog::new(options.deadline, spec.is_recoverable);
     Ok(Supervisor {
+        succession,
+        dir: dir.display().to_string(),
         spec,
         mounted: Mounted { settings, number },
         mount_id: reports::mount_id(dir),
-        fuse,
-        image,
-        _claim: claim,
-        error_probe,
+        fuse: fuse.into(),
+        image: image.map(Held::from),
+        _claim: claim.map(Held::from),
+        error_probe: error_probe.map(Held::from),
         holdings,
         log,
         direct_listener,
-        trace: trace.map(NewTrace::keep).transpose()?,
+        trace: trace.map(NewTrace::keep).transpose()?.map(Held::from),
+        control: None,
         server,
         program,
         identity,
@@ -267,11 +279,12 @@ fn placeholder_for(image: &Image) -> Option<LoopDevice> {
 fn start_serving(supervisor: &mut Supervisor) -> Result<Listener> {
     supervisor.rank_servers();
     supervisor.keep_standby();
-    let Supervisor { mounted, fuse, server, direct_listener, .. } = supervisor;
+    let Supervisor { mounted, fuse, server, direct_listener, control, .. } = supervisor;
     direct_listener
         .iter_mut()
         .try_for_each(|direct_listener| direct_listener.open(mounted.number.clone()))?;
-    let listener = Listener::bind(&mounted.number).context("cannot open the control socket")?;
+    let listener = Socket::bind(&mounted.number).and_then(|it| Listener::new(control.insert(it)));
+    let listener = listener.context("cannot open the control socket")?;
     server.ask(&Order::Serve(mounted.clone()), &[fuse.as_fd()], None)?;
     if detach::is_detached() {
         oom::shrink_supervisor();

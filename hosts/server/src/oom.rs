@@ -1,6 +1,7 @@
-//! Keeps the OOM killer away from the supervisor, the one process of a mount that has no successor.
+//! Keeps the OOM killer away from the supervisor and its standby, whose deaths would free next to nothing.
 
 use procfs::process::Process;
+use serde::{Deserialize, Serialize};
 use wappa_os::process;
 
 const EXEMPT: i16 = -1000;
@@ -10,6 +11,7 @@ const HIGHEST: i16 = 1000;
 const MARGIN: i16 = 2;
 
 /// The `oom_score_adj` of a mount's processes.
+#[derive(Serialize, Deserialize)]
 pub struct Scores {
     /// That of the command that mounted.
     inherited: i16,

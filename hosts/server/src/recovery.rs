@@ -9,19 +9,22 @@
 //!
 //! A request that goes on killing servers, with no shadow or in spite of it, [fails](crate::blame).
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{iter, mem, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
 use wappa_oplog::InFlightRequest;
 use wappa_os::{has_lost_a_write, report, trace_file};
 
 use crate::blame::Blame;
 use crate::child::{Child, End};
 use crate::link::{Order, Received, RecoveryPlan, Reply, monotonic_ns};
+use crate::succession::Phase;
 use crate::supervisor::Supervisor;
 use crate::watchdog::Watchdog;
 use crate::{oom, reports};
@@ -36,6 +39,7 @@ const SPAWN_RETRY: Duration = Duration::from_millis(50);
 /// While the OOM killer is at work, each further attempt waits twice as long: a minute in all.
 const FIRST_OOM_PAUSE: Duration = Duration::from_millis(250);
 
+#[derive(Serialize, Deserialize)]
 pub struct Recovery {
     pub watchdog: Watchdog,
     pub scores: oom::Scores,
@@ -43,9 +47,11 @@ pub struct Recovery {
     has_logged_hang: bool,
     /// A process that waits to take over.
     pub standby: Option<Child>,
-    reports: Option<PathBuf>,
+    reports: Option<OsString>,
     prefers_shadow: bool,
     blame: Blame,
+    /// The inodes that dead servers were forgetting.
+    forgets: Vec<u64>,
     /// How many servers in a row have died without finishing a request.
     deaths_without_progress: u32,
     requests_ended: u64,
@@ -53,7 +59,7 @@ pub struct Recovery {
     shadow_count: u64,
     failed_requests: u64,
     last_pause_us: u64,
-    last_report: Option<PathBuf>,
+    last_report: Option<OsString>,
 }
 
 /// One recovery, from a death until the requests that it interrupted have been served.
@@ -64,7 +70,6 @@ struct Incident {
     /// Since its start, or since the last request that was failed.
     deaths: u32,
     has_calls: bool,
-    forgets: Vec<u64>,
 }
 
 impl Recovery {
@@ -79,9 +84,10 @@ impl Recovery {
             scores,
             has_logged_hang: false,
             standby: None,
-            reports,
+            reports: reports.map(OsString::from),
             prefers_shadow,
             blame: Blame::default(),
+            forgets: Vec::new(),
             deaths_without_progress: 0,
             requests_ended: 0,
             count: 0,
@@ -110,15 +116,15 @@ impl Recovery {
     /// Counts a death against the requests in flight, and returns whether one of them is to fail.
     fn count_death(
         &mut self,
-        incident: &mut Incident,
+        incident: &Incident,
         in_flight: &[InFlightRequest],
         cause: &str,
     ) -> bool {
         incident.note_in_flight(in_flight);
         let culprit = self.blame.count(in_flight, cause.contains("SIGKILL"));
         for InFlightRequest { forgetting, .. } in in_flight {
-            if *forgetting != 0 && !incident.forgets.contains(forgetting) {
-                incident.forgets.push(*forgetting);
+            if *forgetting != 0 && !self.forgets.contains(forgetting) {
+                self.forgets.push(*forgetting);
                 self.blame.add(wappa_core::forget_id(*forgetting));
             }
         }
@@ -133,12 +139,12 @@ impl Recovery {
 
     fn open_incident(&mut self) -> Incident {
         let began_ns = monotonic_ns();
-        let create = |dir: &PathBuf| {
+        let create = |dir: &Path| {
             let warn = |error: &_| log::warn!("cannot report to {}: {error}", dir.display());
-            reports::create(dir).inspect_err(warn).ok()
+            reports::create(dir).inspect_err(warn).ok().map(|(path, file)| (path.into(), file))
         };
         let report;
-        (self.last_report, report) = self.reports.as_ref().and_then(create).unzip();
+        (self.last_report, report) = self.reports.as_ref().map(Path::new).and_then(create).unzip();
         Incident { began_ns, report, ..Incident::default() }
     }
 }
@@ -164,13 +170,24 @@ impl Supervisor {
         }
     }
 
+    /// The standby is not watched, so that it cannot feed the OOM killer.
+    pub fn replace_dead_standby(&mut self) {
+        if self.drop_dead_standby() {
+            self.keep_standby();
+        }
+    }
+
+    fn drop_dead_standby(&mut self) -> bool {
+        self.recovery.standby.take_if(|it| it.receive(Some(Duration::ZERO)).is_err()).is_some()
+    }
+
     fn new_standby(&self) -> Result<Child> {
         self.stand_by(self.program.as_ref().context("its program is unknown")?.spawn()?)
     }
 
     /// Makes sure that the standby is there and alive.
     fn await_standby(&mut self) -> Result<()> {
-        self.recovery.standby.take_if(|standby| standby.receive(Some(Duration::ZERO)).is_err());
+        self.drop_dead_standby();
         let started = Instant::now();
         while self.recovery.standby.is_none() {
             match self.new_standby() {
@@ -211,7 +228,7 @@ impl Supervisor {
         incident.note(&format!("server {}: {cause}", self.server.pid()));
         incident.note_in_flight(&self.log.in_flight.list());
         incident.note(&reports::failure_note(&self.mount_id, cause));
-        self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
+        self.recovery.reports.iter().for_each(|dir| reports::prune(dir.as_ref()));
     }
 
     /// Replaces the server if it has died. If that cannot be done, it has ended for good.
@@ -220,10 +237,14 @@ impl Supervisor {
             return;
         };
         let mut incident = self.recovery.open_incident();
-        match self.recover(&mut incident, cause) {
+        self.history.totals.note_recovery();
+        let outcome = self.recover(&mut incident, cause);
+        self.succession.phase = Phase::Serving;
+        match outcome {
             Ok(()) if self.server.end().is_some() => {}
             Ok(()) => {
                 self.recovery.count += 1;
+                self.enter(Phase::Serving);
                 if self.is_signalled {
                     self.server.notify(&Order::Leave);
                 }
@@ -243,7 +264,7 @@ impl Supervisor {
                 )));
             }
         }
-        self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
+        self.recovery.reports.iter().for_each(|dir| reports::prune(dir.as_ref()));
     }
 
     fn recover(&mut self, incident: &mut Incident, mut cause: String) -> Result<()> {
@@ -271,10 +292,14 @@ impl Supervisor {
         self.server.kill(cause.into());
         let message = format!("server {}: {cause}", self.server.pid());
         log::error!("{message}");
-        self.trace.iter().chain(&incident.report).for_each(trace_file::cut_torn_entry);
+        self.trace
+            .as_deref()
+            .into_iter()
+            .chain(&incident.report)
+            .for_each(trace_file::cut_torn_entry);
         incident.note(&message);
         self.trace.iter().for_each(|trace| trace_file::note(trace, &message));
-        let in_flight = self.log.clear_in_flight();
+        let in_flight = self.log.in_flight.list();
         let fails_request = self.recovery.count_death(incident, &in_flight, cause);
         let deaths = self.recovery.blame.most_deaths(&in_flight);
         self.log.suspects.set(&self.recovery.blame.suspects());
@@ -292,7 +317,7 @@ impl Supervisor {
         // A request is failed well before this limit, unless the server is of an earlier release.
         let failures =
             self.recovery.deaths_without_progress.max(deaths / 2).max(incident.deaths / 3);
-        if self.log.has_failed() || self.error_probe.as_ref().is_some_and(has_lost_a_write) {
+        if self.log.has_failed() || self.error_probe.as_deref().is_some_and(has_lost_a_write) {
             bail!("the volume had failed or been shut down when its server died ({cause})");
         } else if failures >= MAX_DEATHS {
             bail!("{MAX_DEATHS} servers in a row have died ({cause})");
@@ -309,9 +334,11 @@ impl Supervisor {
     /// Has the standby take over, and waits until it has served the old requests.
     fn promote_standby(&mut self, incident: &mut Incident, is_shadow: bool) -> Result<()> {
         self.server = self.recovery.standby.take().context("there is no standby")?;
+        self.enter(Phase::Recovering);
+        self.log.clear_in_flight();
         self.recovery.watchdog.restart();
         let (reports_calls, forgets) =
-            (!is_shadow && !incident.has_calls, incident.forgets.clone());
+            (!is_shadow && !incident.has_calls, self.recovery.forgets.clone());
         let order = Order::Recover(RecoveryPlan { is_shadow, reports_calls, forgets });
         self.server.order(&order, &Vec::from_iter(incident.report.as_ref().map(AsFd::as_fd)));
         if is_shadow {
@@ -322,7 +349,7 @@ impl Supervisor {
             self.recovery.last_pause_us = since_ns.saturating_sub(incident.began_ns) / 1000;
             incident.has_calls |= reports_calls;
         }
-        incident.forgets.clear();
+        self.recovery.forgets.clear();
         if is_shadow {
             self.server.kill("its work is done".into());
             self.log.clear_in_flight();

@@ -6,15 +6,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{env, io, process, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use wappa::pages::Pages;
-use wappa::{Declaration, FileSystem, Handover};
+use wappa::{Declaration, FileSystem, Handover, SyncLevel};
 use wappa_core::Core;
 use wappa_direct::Transport;
 use wappa_fuse::{Session, Unmount};
+use wappa_oplog::OpLog;
 use wappa_os::trace_file::TraceFile;
 use wappa_os::{logging, mount_table, volume};
 
@@ -68,9 +70,14 @@ fn serve(declaration: &Declaration, link: Arc<Link>, signals: Option<Signals>) -
     };
     if server.unfinished.is_some() {
         server.direct.iter().for_each(|direct| direct.resume(&server.session.core));
+        spawn("late-commit", Box::new(Server::commit_in_time))?;
         spawn("recovery", Box::new(move |server| server.catch_up(number)))?;
     } else {
         server.start_direct_workers();
+    }
+    // In the foreground, the thread would outlive the mount.
+    if signals.is_some() {
+        spawn("leaks", Box::new(|server| server.session.free_leaked_inodes()))?;
     }
     #[cfg(debug_assertions)]
     crate::stress::start(&server)?;
@@ -85,7 +92,7 @@ pub(crate) fn next_order(link: &Link) -> Result<Received<Order>> {
 }
 
 /// A standby is executed through a descriptor, so `ps` would show that descriptor's number as its name.
-fn take_program_name() {
+pub(crate) fn take_program_name() {
     let path = PathBuf::from(env::args_os().next().unwrap_or_default());
     let name = path.file_name().and_then(|name| CString::new(name.as_bytes()).ok());
     name.iter().for_each(|name| _ = rustix::thread::set_name(name));
@@ -96,6 +103,8 @@ pub(crate) struct Unfinished {
     pub is_shadow: bool,
     pub forgets: Vec<u64>,
     pub report: Option<Arc<TraceFile>>,
+    pub log: Arc<OpLog>,
+    pub commit_interval: Duration,
 }
 
 pub(crate) struct Server {
@@ -112,7 +121,7 @@ pub(crate) struct Server {
 
 impl Server {
     fn catch_up(&self, number: u64) {
-        let Some(Unfinished { is_shadow, forgets, report }) = &self.unfinished else { return };
+        let Some(Unfinished { is_shadow, forgets, report, .. }) = &self.unfinished else { return };
         self.session.catch_up(forgets, || {
             self.direct.iter().for_each(|direct| direct.catch_up(&self.session.core, *is_shadow));
             if *is_shadow {
@@ -126,6 +135,24 @@ impl Server {
         self.session.tidy_up();
     }
 
+    /// The file system's own interval has begun anew. So this commits the dead server's changes when
+    /// that server would have.
+    fn commit_in_time(&self) {
+        let Some(Unfinished { is_shadow: false, log, commit_interval, .. }) = &self.unfinished
+        else {
+            return;
+        };
+        let (since_ns, core) = (log.uncommitted_since_ns().load(Relaxed), &self.session.core);
+        if since_ns != 0 {
+            let age = Duration::from_nanos(monotonic_ns().saturating_sub(since_ns));
+            thread::sleep(commit_interval.saturating_sub(age));
+            if log.uncommitted_since_ns().load(Relaxed) == since_ns {
+                // The file system logs a failure, and reports it to the next `fsync`.
+                let _ = core.gate.inside(|| core.sync(SyncLevel::Durable));
+            }
+        }
+    }
+
     /// Panics on failure, so that another server takes over. Direct clients would otherwise wait for
     /// ever.
     fn start_direct_workers(&self) {
@@ -135,7 +162,7 @@ impl Server {
         }
     }
 
-    /// With its supervisor gone, a server saves what it has and ends. The mount stays and gives
+    /// With its supervisor and the standby of that gone, a server saves what it has and ends. The mount stays and gives
     /// errors, since programs would otherwise write to the directory beneath it.
     fn follow_orders(&self, signals: Option<&Signals>) {
         let step = || {

@@ -6,36 +6,44 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 use wappa::Mount;
 use wappa::host::Records;
 use wappa_backing::{FileStore, StoreClient};
-use wappa_oplog::{OpLog, RecordTables};
+use wappa_oplog::{Held, OpLog, RecordTables};
 use wappa_os::process::own_context;
 
 use crate::child::Child;
 use crate::link::Order;
 
 /// The supervisor's side.
-#[derive(Default)]
+#[derive(Serialize, Deserialize)]
 pub struct Holdings {
-    directories: Vec<OwnedFd>,
+    directories: Vec<Held>,
     /// The mount's id, its records and its file store, unless no server will have a successor.
-    for_restarts: Option<(u64, OwnedFd, FileStore)>,
+    for_restarts: Option<(u64, Held, FileStore)>,
 }
 
 impl Holdings {
     pub fn new(directories: &[PathBuf], may_restart: bool) -> Result<Holdings> {
         let open = |dir: &PathBuf| {
-            wappa_backing::open(dir).with_context(|| format!("cannot open {}", dir.display()))
+            wappa_backing::open(dir)
+                .map(Held::from)
+                .with_context(|| format!("cannot open {}", dir.display()))
         };
         let for_restarts = may_restart.then(|| {
             let records = OpLog::new()?.as_fd().try_clone_to_owned()?;
-            anyhow::Ok((own_context().random().max(1), records, FileStore::start()?))
+            anyhow::Ok((own_context().random().max(1), records.into(), FileStore::start()?))
         });
         Ok(Holdings {
             directories: directories.iter().map(open).collect::<Result<_>>()?,
             for_restarts: for_restarts.transpose().context("cannot prepare for recovery")?,
         })
+    }
+
+    /// Goes on with what an earlier supervisor has saved.
+    pub fn resume(&self) -> Result<()> {
+        Ok(self.for_restarts.iter().try_for_each(|(_, _, store)| store.resume())?)
     }
 
     /// Passes all of it to a server that has had no order yet.

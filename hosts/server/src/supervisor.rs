@@ -4,21 +4,25 @@
 //! It runs no file system code, and no request passes through it.
 
 use std::fs::File;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 use std::{mem, process};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 use wappa::{Config, Features};
 use wappa_direct::Listener as DirectListener;
-use wappa_oplog::OpLog;
+use wappa_oplog::{Held, OpLog};
 
-use crate::child::{self, Child, End, Program};
-use crate::control::{Listener, Upgrade, Upgraded};
+use crate::child::{Child, End, Program};
+use crate::control::{Listener, Socket, Upgrade, Upgraded};
 use crate::link::{MountSpec, Mounted, Order, Received, Reply, monotonic_ns, readable};
+use crate::process::Process;
 use crate::recovery::Recovery;
 use crate::signals::Signals;
 use crate::stateless::Holdings;
+use crate::succession::{Phase, Succession};
+use crate::totals::Totals;
 
 /// How long a server may take to answer, in addition to the pause of an upgrade.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(8);
@@ -26,6 +30,7 @@ pub const REPLY_TIMEOUT: Duration = Duration::from_secs(8);
 const STUCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What a server says of itself.
+#[derive(Serialize, Deserialize)]
 pub struct Identity {
     name: String,
     version: String,
@@ -46,22 +51,30 @@ impl TryFrom<Received<Reply>> for Identity {
     }
 }
 
+/// All of this is [saved](crate::succession) for the next supervisor.
+#[derive(Serialize, Deserialize)]
 pub struct Supervisor {
+    /// It comes first, so that the standby supervisor ends before anything is closed.
+    pub succession: Succession,
+    /// The mount point, for messages.
+    pub dir: String,
     pub spec: MountSpec,
     pub mounted: Mounted,
     /// See [`crate::reports::mount_id`].
     pub mount_id: String,
-    pub fuse: OwnedFd,
+    pub fuse: Held,
     /// The open image, which holds the lock.
-    pub image: Option<File>,
+    pub image: Option<Held<File>>,
     /// The kernel's claim on a device, unless the mount has it.
-    pub _claim: Option<File>,
+    pub _claim: Option<Held<File>>,
     /// The image, opened again to detect lost writes. Linux reports one once to each open file.
-    pub error_probe: Option<File>,
+    pub error_probe: Option<Held<File>>,
     pub holdings: Holdings,
     pub log: OpLog,
     pub direct_listener: Option<DirectListener>,
-    pub trace: Option<File>,
+    pub trace: Option<Held<File>>,
+    /// Unset until the mount is served.
+    pub control: Option<Socket>,
     pub server: Child,
     /// The server's program, unless the server is a thread.
     pub program: Option<Program>,
@@ -74,39 +87,45 @@ pub struct Supervisor {
     pub is_being_unmounted: bool,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct History {
+    pub totals: Totals,
     upgrades: u64,
     last_pause_us: u64,
     /// Earlier servers that may still be on their way out.
-    retired: Vec<process::Child>,
+    retired: Vec<Process>,
 }
 
 impl Supervisor {
     /// Returns once the server has ended, no process has the image, and the mount is dead or gone.
     pub fn run(mut self, listener: &mut Listener, signals: &Signals) -> Result<()> {
         let outcome = loop {
+            self.retire_if_due();
             self.recover_if_dead();
+            self.keep_standby_supervisor();
             if let Some(outcome) = self.server.outcome() {
                 break outcome;
             }
-            let watched = [self.server.as_fd(), signals.as_fd(), listener.as_fd()];
+            let standby = self.succession.standby().map_or(signals.as_fd(), Process::as_fd);
+            let watched = [self.server.as_fd(), signals.as_fd(), listener.as_fd(), standby];
             let reaping = (!self.history.retired.is_empty()).then_some(Duration::from_millis(100));
             let timeout =
                 reaping.into_iter().chain([self.recovery.watchdog.until_next_check()]).min();
-            let [replied, signalled, called] = readable(watched, timeout)?;
-            self.history.retired.retain_mut(|process| matches!(process.try_wait(), Ok(None)));
+            let [replied, signalled, called, _] = readable(watched, timeout)?;
+            self.history.retired.retain(|process| !process.ends_within(Some(Duration::ZERO)));
             if replied {
                 // Either the server has ended, or this is a late answer.
                 let _ = self.server.receive(None);
             } else if signalled {
                 signals.take()?;
                 self.is_signalled = true;
+                self.enter(Phase::Serving);
                 self.server.notify(&Order::Leave);
             } else if called {
                 listener.serve_tools(&mut self);
             }
             if self.server.end().is_none() {
+                self.replace_dead_standby();
                 self.watch();
             }
         };
@@ -117,7 +136,7 @@ impl Supervisor {
         if has_crashed && self.mounted.settings.can_resend() {
             wappa_fuse::refuse_all(&self.fuse);
         }
-        self.history.retired.iter_mut().for_each(child::end);
+        self.history.retired.iter().for_each(|process| _ = process.end());
         outcome
     }
 
@@ -137,6 +156,9 @@ impl Supervisor {
             }
         };
         let (state, servers) = servers.strip_prefix("state=")?.split_once('\n')?;
+        self.replace_dead_standby();
+        self.keep_standby_supervisor();
+        let (servers, succession) = (self.history.totals.add_to(servers), self.succession.status());
         let has_failed =
             self.log.has_failed() || servers.lines().any(|it| it == "counter.failed=1");
         let state = match state {
@@ -149,7 +171,7 @@ impl Supervisor {
         let host = if self.direct_listener.is_some() { "direct" } else { "fuse" };
         Some(format!(
             "fs={name}\nversion={version}\nhost={host}\nhost_version={}\naccess={}\n\
-             server_pid={}\nsupervisor_pid={}\n\
+             server_pid={}\nsupervisor_pid={}\n{succession}\
              upgrades={upgrades}\nlast_pause_us={last_pause_us}\n{}state={state}\n{servers}",
             env!("CARGO_PKG_VERSION"),
             if self.spec.read_only { "ro" } else { "rw" },
@@ -171,17 +193,25 @@ impl Supervisor {
         let program = program.pinned_to(&successor);
         self.server.ask(&Order::Prepare, &[], Some(REPLY_TIMEOUT + upgrade.timeout))?;
 
-        let taken_over = self.hand_over(&successor, upgrade.timeout);
+        self.enter(Phase::HandingOver);
         let (identity, started_ns) =
-            taken_over.inspect_err(|_| self.server.notify(&Order::Resume))?;
+            self.hand_over(&successor, upgrade.timeout).inspect_err(|_| {
+                self.server.notify(&Order::Resume);
+                self.enter(Phase::Serving);
+            })?;
         let predecessor = mem::replace(&mut self.server, successor);
+        let outdated = (self.program.replace(program), self.recovery.standby.take());
+        self.identity = identity;
+        self.enter(Phase::Accepting);
         let accepted = self.server.ask(&Order::Accept, &[], Some(REPLY_TIMEOUT + upgrade.timeout));
         if let (Err(error), None) = (&accepted, self.server.end()) {
             self.server.kill(format!("{error:#}"));
         }
         predecessor.notify(&Order::Retire);
         self.history.retired.extend(predecessor.release());
-        (self.identity, self.program, self.recovery.standby) = (identity, Some(program), None);
+        self.history.totals.note_upgrade();
+        self.enter(Phase::Serving);
+        drop(outdated);
         self.recovery.watchdog.restart();
         self.recover_if_dead();
         self.keep_standby();
@@ -196,6 +226,7 @@ impl Supervisor {
         let Identity { name, version, .. } = &self.identity;
         log::info!("upgraded to {name} {version}, with a pause of {pause_us} us");
         (self.history.upgrades, self.history.last_pause_us) = (self.history.upgrades + 1, pause_us);
+        self.follow_server_program();
         Ok(Upgraded { started_ns, pause_us })
     }
 
@@ -204,12 +235,12 @@ impl Supervisor {
         self.recovery.scores.rank(server.pid(), self.spec.is_recoverable);
         self.holdings.pass_to(&server);
         let mut files = vec![self.fuse.as_fd(), self.log.as_fd()];
-        files.extend(self.trace.iter().map(File::as_fd));
+        files.extend(self.trace.iter().map(AsFd::as_fd));
         files.extend(
             self.direct_listener
                 .iter()
                 .flat_map(DirectListener::files)
-                .chain(self.image.iter().map(File::as_fd)),
+                .chain(self.image.iter().map(AsFd::as_fd)),
         );
         let order = Order::StandBy(self.spec.clone(), self.mounted.clone());
         server.ask(&order, &files, Some(REPLY_TIMEOUT)).map(|_| server)

@@ -6,6 +6,7 @@ use std::{fs, mem};
 
 use procfs::FromRead;
 use procfs::process::Syscall;
+use serde::{Deserialize, Serialize};
 use wappa_oplog::{InFlightRequest, OpLog};
 use wappa_os::process;
 
@@ -14,10 +15,12 @@ const CHECKS_PER_DEADLINE: u32 = 4;
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(30);
 const MIN_START_TIMEOUT: Duration = Duration::from_secs(3);
 
+#[derive(Serialize, Deserialize)]
 pub struct Watchdog {
     deadline: Duration,
     /// Whether a server that hangs is killed, or only reported.
     pub kills: bool,
+    #[serde(skip, default = "Instant::now")]
     last_check: Instant,
     /// The requests that were in flight at the last check, each with the number of checks without
     /// progress.

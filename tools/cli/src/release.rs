@@ -34,7 +34,7 @@ fn is_wappa(pid: &str) -> bool {
 pub struct Pending {
     /// Of the file system. `upgrade --all` brings it.
     pub upgrade: Option<&'static str>,
-    /// Of `wappa.ko` or the supervisor, which no upgrade replaces.
+    /// Of `wappa.ko`, or of a supervisor that an upgrade does not replace.
     pub remount: Option<String>,
     #[serde(skip)]
     is_in_kernel: bool,
@@ -50,7 +50,9 @@ impl Pending {
         } else {
             let is_other =
                 is_wappa(&host.get("supervisor_pid")) && host.get("host_version") != VERSION;
-            is_other.then(|| VERSION.to_owned())
+            let follows_upgrade =
+                upgrade.is_some() && !host.get("standby_supervisor_pid").is_empty();
+            (is_other && !follows_upgrade).then(|| VERSION.to_owned())
         };
         Pending { upgrade, remount, is_in_kernel }
     }

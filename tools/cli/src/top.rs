@@ -36,8 +36,6 @@ pub struct Args {
 struct Sample {
     taken: Instant,
     title: String,
-    /// Each server counts from zero.
-    server_pid: String,
     calls: Vec<Calls>,
     direct: Option<Reading>,
 }
@@ -48,7 +46,6 @@ impl Sample {
         Ok(Sample {
             taken: Instant::now(),
             title: format!("{}: {}, {}", mount.dir.display(), host.get("fs"), host.get("state")),
-            server_pid: host.get("server_pid"),
             calls: Calls::all(&mount, host.description()),
             direct: Reading::of(host.description()),
         })
@@ -56,8 +53,7 @@ impl Sample {
 
     fn report_since(&self, earlier: &Sample, as_json: bool) -> Result<String> {
         let seconds = self.taken.duration_since(earlier.taken).as_secs_f64();
-        let start = if earlier.server_pid == self.server_pid { &earlier.calls[..] } else { &[] };
-        let calls = CallRate::between(start, &self.calls, seconds);
+        let calls = CallRate::between(&earlier.calls, &self.calls, seconds);
         let direct = earlier.direct.as_ref().zip(self.direct.as_ref());
         let direct = direct.map(|(earlier, later)| Activity::between(earlier, later));
         if as_json {

@@ -98,7 +98,7 @@ fn unmount_server(mount: &Entry, server: Server) -> Result<()> {
         return synced.with_context(|| format!("{} is unmounted, but not synced", dir.display()));
     }
     // By now another mount may have the same device number.
-    let is_another = |now: Server| now.field("supervisor_pid") != server.field("supervisor_pid");
+    let is_another = |now: Server| !now.is_of_same_mount(&server);
     await_release(dir, || Ok(Server::of(mount)?.is_none_or(is_another)))?;
     server.wait().with_context(|| format!("{} is unmounted", dir.display()))
 }

@@ -60,8 +60,19 @@ impl Channel {
     /// `root` is the mount's root, opened for reading.
     pub fn connect(root: &OwnedFd) -> io::Result<Channel> {
         // SAFETY: the command carries its size, and any bytes are an address.
-        let address = unsafe { ioctl(root, Getter::<{ handshake::IOCTL }, Address>::new()) };
-        let address = address.map_err(|_| io::Error::other("it is not a direct mount's root"))?;
+        let ask = || unsafe { ioctl(root, Getter::<{ handshake::IOCTL }, Address>::new()) };
+        let mut address = ask().map_err(|_| io::Error::other("it is not a direct mount's root"))?;
+        loop {
+            let outcome = Channel::connect_to(address);
+            // Each supervisor has an address of its own.
+            match outcome.is_err().then(ask) {
+                Some(Ok(new)) if new.name != address.name => address = new,
+                _ => return outcome,
+            }
+        }
+    }
+
+    fn connect_to(address: Address) -> io::Result<Channel> {
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let socket = rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC, None)?;
         for direction in [sockopt::Timeout::Send, sockopt::Timeout::Recv] {

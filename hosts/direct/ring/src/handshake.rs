@@ -79,11 +79,20 @@ pub fn send(socket: impl AsFd, bytes: &[u8], files: &[BorrowedFd]) -> io::Result
 
 /// Receives one, and fails if the other side has hung up.
 pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(&[u8], Vec<OwnedFd>)> {
+    receive_with(socket, buffer, RecvFlags::empty())
+}
+
+/// Likewise, with flags.
+pub fn receive_with(
+    socket: impl AsFd,
+    buffer: &mut [u8],
+    flags: RecvFlags,
+) -> io::Result<(&[u8], Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
     let mut passed = RecvAncillaryBuffer::new(&mut space);
     let heard = rustix::io::retry_on_intr(|| {
         let mut spaces = [IoSliceMut::new(buffer)];
-        rustix::net::recvmsg(&socket, &mut spaces, &mut passed, RecvFlags::CMSG_CLOEXEC)
+        rustix::net::recvmsg(&socket, &mut spaces, &mut passed, flags | RecvFlags::CMSG_CLOEXEC)
     })?;
     let mut files = Vec::new();
     for message in passed.drain() {

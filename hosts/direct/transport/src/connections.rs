@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use wappa_core::Core;
-use wappa_ring::handshake;
+use wappa_ring::handshake::{self, Address};
 
 use crate::Transport;
 use crate::client::Client;
-use crate::listener::{self, Announcement};
+use crate::listener::{self, Announcement, HAS_ADDRESS};
 use crate::origin::{self, Origin};
-use crate::peer::{MAX_GROUPS, Peer};
+use crate::peer::MAX_GROUPS;
 
 /// No client has this number.
 const FEED: u64 = 0;
@@ -33,7 +33,11 @@ impl Connections {
         drop(far_end);
         epoll::add(&watcher, &feed, EventData::new_u64(FEED), EventFlags::IN)?;
         let connections = Connections { feed, watcher };
-        while let Some((number, peer, files)) = connections.hear()? {
+        while let (
+            Announcement::Client(number, peer) | Announcement::Repeated(number, peer),
+            files,
+        ) = connections.hear(transport)?
+        {
             connections.admit(transport, Client::new(number, peer, files, false)?)?;
         }
         Ok(connections)
@@ -52,12 +56,17 @@ impl Connections {
             for number in events.iter().map(|event| event.data.u64()) {
                 if number != FEED {
                     transport.clients.get(number as u32).into_iter().for_each(&on_departure);
-                } else if let Some((number, peer, files)) = self.hear()? {
-                    let admit = || self.admit(transport, Client::new(number, peer, files, true)?);
-                    if let Err(error) = core.gate.inside(admit) {
-                        log::warn!("cannot take a client, which has to use the kernel: {error}");
-                        self.report_gone(number);
-                    }
+                    continue;
+                }
+                let (number, peer, files, is_new) = match self.hear(transport)? {
+                    (Announcement::Client(number, peer), files) => (number, peer, files, true),
+                    (Announcement::Repeated(number, peer), files) => (number, peer, files, false),
+                    (Announcement::EndOfList, _) => continue,
+                };
+                let admit = || self.admit(transport, Client::new(number, peer, files, is_new)?);
+                if let Err(error) = core.gate.inside(admit) {
+                    log::warn!("cannot take a client, which has to use the kernel: {error}");
+                    self.report_gone(number);
                 }
             }
         }
@@ -76,12 +85,24 @@ impl Connections {
         });
     }
 
-    fn hear(&self) -> io::Result<Option<(u32, Peer, Vec<OwnedFd>)>> {
+    /// The next announcement, but none of a client that this server has.
+    fn hear(&self, transport: &Transport) -> io::Result<(Announcement, Vec<OwnedFd>)> {
         let mut buffer = [0; 64 + 5 * MAX_GROUPS];
-        let (bytes, files) = handshake::receive(&self.feed, &mut buffer)?;
-        match postcard::from_bytes(bytes).map_err(|_| io::ErrorKind::InvalidData)? {
-            Announcement::Client(number, peer) => Ok(Some((number, peer, files))),
-            Announcement::EndOfList => Ok(None),
+        loop {
+            let (bytes, files) = handshake::receive(&self.feed, &mut buffer)?;
+            let (news, rest) =
+                postcard::take_from_bytes(bytes).map_err(|_| io::ErrorKind::InvalidData)?;
+            // An earlier release sends no address.
+            if let Ok(Some(address)) = postcard::from_bytes::<Option<Address>>(rest) {
+                *transport.address.lock() = address;
+                self.report_gone(HAS_ADDRESS);
+            }
+            match news {
+                // The rest of the list follows, so this does not wait for long.
+                Announcement::Client(number, _) | Announcement::Repeated(number, _)
+                    if transport.clients.get(number).is_some() => {}
+                news => return Ok((news, files)),
+            }
         }
     }
 

@@ -1,4 +1,5 @@
-//! What `wappa status` and `wappa top` show. Everything counts up from the start of this server.
+//! What `wappa status` and `wappa top` show. Everything counts up from the start of this server,
+//! and the supervisor adds what earlier servers had counted.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

@@ -16,10 +16,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::{io, thread};
 
+use wappa::sync::Mutex;
 use wappa::{Context, FileSystem, Ino, Layered, OpenFlags};
 use wappa_core::{Core, DirectTransport, Request, Watcher};
 use wappa_oplog::{OpLog, TABLES};
-use wappa_ring::{LeaseTable, Request as RingRequest, handshake};
+use wappa_ring::handshake::{self, Address};
+use wappa_ring::{LeaseTable, Request as RingRequest};
 
 use crate::Setup;
 use crate::blocking_pool::BlockingPool;
@@ -38,6 +40,8 @@ use crate::yielded::Yielded;
 /// The direct transport of one server.
 pub struct Transport {
     pub(crate) setup: Setup,
+    /// That of the present supervisor.
+    pub(crate) address: Mutex<Address>,
     pub(crate) control: OwnedFd,
     pub(crate) clients: Clients,
     pub(crate) handle_table: HandleTable,
@@ -73,6 +77,7 @@ impl Transport {
                 setup.options.most_workers(),
                 setup.options.workers.unwrap_or(1),
             )?,
+            address: setup.address.into(),
             setup,
             control,
             clients: Clients::default(),
@@ -225,7 +230,7 @@ impl DirectTransport for Transport {
 
     fn ioctl(&self, ino: Ino, command: u32, argument: &mut [u8]) -> bool {
         (ino, command) == (Ino::ROOT, handshake::IOCTL)
-            && postcard::to_slice(&self.setup.address, argument).is_ok()
+            && postcard::to_slice(&*self.address.lock(), argument).is_ok()
     }
 
     fn handles_dir(&self) -> &'static str {

@@ -33,16 +33,23 @@ impl Call<'_> {
     }
 
     pub(super) fn forget(&self, forget: ForgetIn) -> Result<()> {
-        self.request.forget(self.ino, forget.nlookup);
+        self.forget_one(self.ino, forget.nlookup);
         Ok(())
     }
 
     pub(super) fn forget_batch(&self, mut body: Body) -> Result<()> {
         for _ in 0..body.take::<BatchForgetIn>()?.count {
             let ForgetOne { nodeid, nlookup } = body.take()?;
-            self.request.forget(Ino(nodeid), nlookup);
+            self.forget_one(Ino(nodeid), nlookup);
         }
         Ok(())
+    }
+
+    /// The kernel gives back all its references at once, so any that are left may be too many.
+    fn forget_one(&self, ino: Ino, count: u64) {
+        self.request.forget(ino, count);
+        self.session
+            .doubt_references(|| Vec::from_iter(self.request.holders(ino).0.then_some(ino)));
     }
 
     pub(super) fn link(&self, link: LinkIn, name: Name) -> Result<EntryOut> {

@@ -8,6 +8,7 @@
 //! records    names and open files, for a stateless file system
 //! in_flight  the requests being served, which the supervisor watches
 //! suspects   the requests that may be what kills the servers
+//! notes      what a supervisor leaves for the next one, with the descriptors that it has `held`
 //! faults     crashes on purpose, in debug builds
 //! ```
 //!
@@ -16,20 +17,26 @@
 mod calls;
 mod in_flight;
 mod memory;
+mod notes;
 mod records;
 mod ring;
 mod suspects;
 mod table;
 
 pub mod faults;
+pub mod held;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
 pub use calls::{CallLogger, History, LoggedCall};
+pub use held::Held;
 pub use in_flight::{InFlight, InFlightRequest, Slot};
+pub use notes::Notes;
 pub use records::RecordTables;
 pub use ring::{Damaged, Ring};
 pub use suspects::{Suspects, Treatment};
@@ -49,6 +56,7 @@ const WORDS: usize = TABLES_START + TABLES * table::WORDS;
 // Places in the header.
 const FAILED: usize = 0;
 const ON_DEVICE: usize = 8;
+const UNCOMMITTED_SINCE: usize = 16;
 const SUSPECTS: usize = HEADER_WORDS - suspects::WORDS;
 
 /// One process's view of a mount's op log. Only one server at a time may change it.
@@ -123,6 +131,13 @@ impl OpLog {
         self.in_flight.take()
     }
 
+    /// When the oldest change that is not durable was made, by the monotonic clock, or else zero.
+    /// It only decides when a successor commits, so it has no checksum.
+    #[inline]
+    pub fn uncommitted_since_ns(&self) -> &AtomicU64 {
+        &self.header.copies()[0][UNCOMMITTED_SINCE]
+    }
+
     fn waiters(&self) -> &AtomicU64 {
         &self.header.copies()[0][ON_DEVICE]
     }
@@ -131,5 +146,19 @@ impl OpLog {
 impl AsFd for OpLog {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.memory.as_fd()
+    }
+}
+
+/// As a [`Held`] descriptor.
+impl Serialize for OpLog {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        Held::from(self.as_fd()).serialize(to)
+    }
+}
+
+impl<'de> Deserialize<'de> for OpLog {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<OpLog, D::Error> {
+        let file = Held::<OwnedFd>::deserialize(from)?;
+        file.try_clone().and_then(OpLog::adopt).map_err(de::Error::custom)
     }
 }

@@ -71,7 +71,6 @@ struct Work {
 impl Activity {
     pub fn between(earlier: &Reading, later: &Reading) -> Activity {
         let seconds = later.taken.duration_since(earlier.taken).as_secs_f64();
-        let earlier = &earlier.as_start_for(later);
         let rate = |name: &str| later.get(name).saturating_sub(earlier.get(name)) as f64 / seconds;
         let work = |item: &str| Work {
             requests: later.get(&format!("{item}_requests")),
@@ -134,12 +133,12 @@ mod tests {
 
     use super::*;
 
-    /// Two seconds between these counters, of servers with these process ids.
-    fn activity(readings: [(u32, &str); 2]) -> Activity {
-        let [earlier, mut later] = readings.map(|(server, counters)| {
+    /// Two seconds between these counters.
+    fn activity(readings: [&str; 2]) -> Activity {
+        let [earlier, mut later] = readings.map(|counters| {
             let lines = counters.split(' ').map(|counter| format!("counter.direct_{counter}\n"));
             let counters: String = lines.collect();
-            Reading::of(&format!("host=direct\nserver_pid={server}\n{counters}")).unwrap()
+            Reading::of(&format!("host=direct\n{counters}")).unwrap()
         });
         later.taken = earlier.taken + Duration::from_secs(2);
         Activity::between(&earlier, &later)
@@ -148,14 +147,11 @@ mod tests {
     #[test]
     fn rates_and_latencies_are_those_of_the_interval() {
         let activity = activity([
-            (1, "requests=50 worker_0_busy_ns=7 latency_under_512=50"),
-            (
-                1,
-                "requests=1050 workers=1 worker_0_busy_ns=500000007 worker_1_requests=9 \
+            "requests=50 worker_0_busy_ns=7 latency_under_512=50",
+            "requests=1050 workers=1 worker_0_busy_ns=500000007 worker_1_requests=9 \
                  client_7_busy_ns=1 client_7_requests=10 client_8_busy_ns=2 client_8_requests=20 \
                  latency_under_512=50 latency_under_2048=990 latency_under_16384=9 \
                  latency_under_131072=1",
-            ),
         ]);
         assert_eq!(activity.requests_per_second, 500.0);
         assert_eq!(Vec::from_iter(activity.workers.iter().map(|it| it.work.busy)), [0.25]);
@@ -166,12 +162,12 @@ mod tests {
     }
 
     #[test]
-    fn a_new_server_counts_from_zero() {
-        assert_eq!(activity([(1, "requests=900"), (2, "requests=10")]).requests_per_second, 5.0);
+    fn a_count_that_has_fallen_gives_no_rate() {
+        assert_eq!(activity(["requests=900", "requests=10"]).requests_per_second, 0.0);
     }
 
     #[test]
     fn an_idle_interval_has_no_latencies() {
-        assert_eq!(activity([(1, "latency_under_512=4"); 2]).latency_under_ns, None);
+        assert_eq!(activity(["latency_under_512=4"; 2]).latency_under_ns, None);
     }
 }

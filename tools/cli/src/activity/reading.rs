@@ -13,7 +13,6 @@ pub type Histogram = BTreeMap<u64, u64>;
 #[derive(Clone)]
 pub struct Reading {
     pub taken: Instant,
-    server_pid: Option<String>,
     /// By their names without the prefix.
     counters: BTreeMap<String, u64>,
 }
@@ -26,7 +25,6 @@ impl Reading {
         };
         (status::field(description, "host")? == "direct").then(|| Reading {
             taken: Instant::now(),
-            server_pid: status::field(description, "server_pid"),
             counters: status::fields(description).filter_map(counter).collect(),
         })
     }
@@ -34,15 +32,6 @@ impl Reading {
     /// A counter that is left out is zero.
     pub fn get(&self, name: &str) -> u64 {
         self.counters.get(name).copied().unwrap_or(0)
-    }
-
-    /// What to subtract from `later`. Each server counts from zero.
-    pub fn as_start_for(&self, later: &Reading) -> Reading {
-        let mut start = self.clone();
-        if self.server_pid != later.server_pid {
-            start.counters.clear();
-        }
-        start
     }
 
     /// Of the clients that have counters.

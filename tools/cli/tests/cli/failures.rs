@@ -19,6 +19,16 @@ fn is_up(scratch: &Scratch) -> bool {
     alone
 }
 
+fn kill_both_supervisors(scratch: &Scratch) {
+    let [standby, supervisor] =
+        ["standby_supervisor_pid", "supervisor_pid"].map(|it| scratch.pid(it));
+    for (pid, signal) in
+        [(standby, Signal::STOP), (supervisor, Signal::KILL), (standby, Signal::KILL)]
+    {
+        kill_process(pid, signal).unwrap();
+    }
+}
+
 /// One lookup of `meet` waits for ever, and one of `panic` panics.
 fn mount_quirky(options: &str) -> Scratch {
     let scratch = Scratch::new();
@@ -43,14 +53,13 @@ fn the_supervisor_maps_no_op_log_and_its_servers_go_first() {
 }
 
 #[test]
-fn without_its_supervisor_a_mount_saves_its_files_and_gives_errors() {
+fn without_both_supervisors_a_mount_saves_its_files_and_gives_errors() {
     for host in ["fuse", "direct"] {
         let scratch = Scratch::formatted();
         scratch.wappa(&format!("mount img mnt -o commit=3600 --host {host}")).succeeds();
-        let supervisor = scratch.pid("supervisor_pid");
         let mut file = File::create(scratch.path("mnt/open")).unwrap();
         file.write_all(b"cached").unwrap();
-        kill_process(supervisor, Signal::KILL).unwrap();
+        kill_both_supervisors(&scratch);
         eventually(|| rustix::fs::statfs(scratch.path("mnt")).is_err());
 
         assert!(fs::write(scratch.path("mnt/later"), "lost").is_err());
@@ -89,7 +98,7 @@ fn the_panic_of_a_server_with_no_standby_is_kept() {
 
     // That report is not taken for the next mount's.
     scratch.wappa("mount none mnt --fs memfs").succeeds();
-    kill_process(scratch.pid("supervisor_pid"), Signal::KILL).unwrap();
+    kill_both_supervisors(&scratch);
     eventually(|| rustix::fs::statfs(scratch.path("mnt")).is_err());
     scratch.wappa("status mnt").refuses("its server is gone; clear");
 }

@@ -24,6 +24,7 @@ mod semantics;
 mod sequences;
 mod shadow;
 mod subvolumes;
+mod supervisor;
 mod support;
 mod top;
 mod volume;

@@ -201,6 +201,37 @@ fn the_log_is_bounded_and_empties_at_a_commit() {
     assert_eq!(log_bytes(), 0);
 }
 
+#[test]
+fn counts_and_the_commit_interval_carry_on() {
+    let scratch = mounted("", "-o commit=2");
+    scratch.shell("mkdir mnt/first; sync mnt");
+    let counter = |name: &str| scratch.status()["counters"][name].as_u64().unwrap();
+    let (commits, requests) = (counter("commits"), counter("fuse_requests"));
+    scratch.shell("mkdir mnt/second");
+    // No server lives for the interval, unless the machine stalls.
+    eventually(|| {
+        scratch.shell("sleep 0.2");
+        let is_committed = counter("op_log_bytes") == 0;
+        scratch.signal_server(Signal::KILL);
+        is_committed
+    });
+    assert!(counter("commits") >= commits && counter("fuse_requests") > requests);
+    finish(&scratch);
+}
+
+/// Some of the deaths come when a `FORGET` has been read, which the kernel does not send again.
+#[test]
+fn deleted_files_give_their_space_back_whatever_a_death_interrupts() {
+    let scratch = mounted("WAPPA_FAULTS=during", "");
+    let inodes = || scratch.status()["counters"]["fuse_inodes"].as_u64().unwrap();
+    scratch.shell("for n in {1..40}; do : >mnt/$n; rm mnt/$n; done");
+    eventually(|| {
+        scratch.shell("sleep 0.2");
+        inodes() == 0
+    });
+    finish(&scratch);
+}
+
 /// Zeroes the start of the ring in these halves of the op log.
 fn spoil_log(scratch: &Scratch, halves: &[u64]) {
     let files = fs::read_dir(format!("/proc/{}/fd", scratch.status()["supervisor_pid"])).unwrap();

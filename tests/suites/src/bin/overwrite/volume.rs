@@ -53,7 +53,7 @@ impl Process {
         listed.split_whitespace().flat_map(Process::open).collect()
     }
 
-    /// The children go first, since a server that outlives its supervisor unmounts.
+    /// The children go first, since they would carry on without their supervisor.
     fn kill_with_children(&self) {
         let _ = pidfd_send_signal(&self.handle, Signal::STOP);
         self.children().iter().chain([self]).for_each(Process::kill);
@@ -72,6 +72,7 @@ pub struct Volume {
 
 struct Mounted {
     supervisor: Process,
+    standby_supervisor: i32,
     /// To a thread that kills the mount's processes if it hears nothing, which ends any system call.
     heartbeat: Sender<()>,
 }
@@ -107,15 +108,21 @@ impl Volume {
                 watched.kill_with_children();
             }
         });
-        self.mounted = Some(Mounted { supervisor, heartbeat });
+        let standby_supervisor = field(&status, "standby_supervisor_pid")?.parse()?;
+        self.mounted = Some(Mounted { supervisor, standby_supervisor, heartbeat });
         Ok(())
     }
 
     /// The process that has answered the last call. Its standby is younger.
     pub fn server(&self) -> Result<Process> {
-        let Mounted { supervisor, heartbeat } = self.mounted.as_ref().context("not mounted")?;
+        let Mounted { supervisor, standby_supervisor, heartbeat } =
+            self.mounted.as_ref().context("not mounted")?;
         let _ = heartbeat.send(());
-        supervisor.children().into_iter().next().context("there is no server")
+        supervisor
+            .children()
+            .into_iter()
+            .find(|it| it.pid != *standby_supervisor)
+            .context("there is no server")
     }
 
     /// What the newest report says of deaths.
