@@ -69,7 +69,7 @@ impl wappa::Journal for Journal {
     fn durable(&self, sequence: u64) {
         self.log.ring.trim(sequence);
         if self.durable.fetch_max(sequence, Relaxed) < sequence {
-            let since_ns = if self.log.ring.is_empty() { 0 } else { monotonic_ns() };
+            let since_ns = if self.log.ring.bytes() == 0 { 0 } else { monotonic_ns() };
             self.log.uncommitted_since_ns().store(since_ns, Relaxed);
         }
     }

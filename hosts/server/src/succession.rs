@@ -161,6 +161,8 @@ impl Supervisor {
         self.enter(Phase::Serving);
         if self.is_signalled {
             self.server.notify(&Order::Leave);
+        } else if self.server.end().is_none() {
+            self.keep_standby();
         }
     }
 }
