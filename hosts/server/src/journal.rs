@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use wappa::op::trace::{Entry, Tracer};
-use wappa::op::{ContextRecord, Message, Op, Record};
 use wappa::sync::Mutex;
-use wappa::{Backlog, CompletedCall, Errno, Extent, Failure, Mapping};
+use wappa::{Backlog, CompletedCall, Errno, Failure};
 use wappa_oplog::{History, LoggedCall, OpLog};
 
 use crate::link::monotonic_ns;
@@ -79,22 +78,4 @@ impl wappa::Journal for Journal {
         log::warn!("{note}");
         self.reporter.iter().for_each(|reporter| reporter.write(&Entry::Note(&note)));
     }
-}
-
-/// Writes the dead server's calls into a report.
-pub fn report_calls(history: &History, report: &Tracer) {
-    let mut batch = Vec::new();
-    for call in history.calls() {
-        let Ok(Record { context, op, result, .. }) = Record::decode(&call.record) else { continue };
-        // The op log omits `allocate`, which only reserves blocks, but a replay needs that call.
-        if let Op::Written { ino, completion } = op {
-            let mut bare = ContextRecord::default();
-            (bare.caller, bare.now) = (context.caller, context.now);
-            let placed = Mapping::new(completion.span, Extent::Unwritten(0));
-            let allocate = Op::Allocate { ino, span: completion.span };
-            Entry::frame_call(&mut batch, &bare, allocate, Some(Ok(placed.into())));
-        }
-        Entry::frame_call(&mut batch, &context, op, call.has_returned.then_some(result));
-    }
-    report.write_framed(&batch);
 }

@@ -18,6 +18,7 @@ use wappa_os::process::own_context;
 use wappa_os::trace_file::TraceFile;
 use wappa_os::{Image, ImageDevice, logging};
 
+use crate::call_report::CallReport;
 use crate::device::{self, ServerDevice};
 use crate::journal::Journal;
 use crate::link::{Link, MountSpec, Mounted, Order, PausedState, Received, RecoveryPlan, Reply};
@@ -192,12 +193,12 @@ impl<'a> Parts<'a> {
     /// Takes over from a dead server, all of whose I/O has ended.
     fn recover(
         mut self,
-        RecoveryPlan { is_shadow, reports_calls, forgets }: RecoveryPlan,
+        RecoveryPlan { is_shadow, reports_calls, forgets, defers_calls }: RecoveryPlan,
         report: Option<OwnedFd>,
         fuse: OwnedFd,
         mounted: Mounted,
     ) -> Result<Server> {
-        let report = report.map(TraceFile::new);
+        let report = report.map(CallReport::new);
         let reporter = report.clone().map(|file| Tracer::for_report(file, &self.mount));
         let journal = Arc::new(Journal::inherited(self.log.clone(), is_shadow, reporter.clone()));
         let reporter = reporter.filter(|_| reports_calls);
@@ -214,18 +215,19 @@ impl<'a> Parts<'a> {
         };
         faults::recovering("redone");
 
-        let history = journal.history();
+        let mut history = journal.history();
         let restart =
             self.restart.take().filter(|_| history.is_none() && self.declaration.is_stateless());
         ensure!(history.is_some() || restart.is_some(), "the file system has not resumed");
-        if let Some(reporter) = reporter {
+        let answers = history.as_mut().map(|it| std::mem::take(&mut it.answers));
+        if let (Some(reporter), Some(report)) = (reporter, &report) {
             reporter.describe(self.declaration, empty_context(), &mount);
-            history.iter().for_each(|history| crate::journal::report_calls(history, &reporter));
+            history.into_iter().for_each(|history| report.add_calls(history, defers_calls));
         }
         let connection = Connection::new(fuse, mounted.settings, self.log.clone());
         let mut session =
             self.session(connection, self.stack(fs, restart, Some(&cx))?, &mounted)?;
-        session.recover(history.map(|it| it.answers).unwrap_or_default(), is_shadow);
+        session.recover(answers.unwrap_or_default(), is_shadow);
         let seconds = self.mount.options.get("commit").and_then(|it| it.parse().ok());
         let commit_interval =
             seconds.filter(|&it| it > 0).map_or(DEFAULT_COMMIT_INTERVAL, Duration::from_secs);

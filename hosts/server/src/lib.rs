@@ -16,6 +16,7 @@
 //! server over a socket (`link.rs`), and to the `wappa` command over another ([`control`]).
 
 mod blame;
+mod call_report;
 mod child;
 mod command_line;
 mod detach;

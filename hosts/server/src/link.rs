@@ -20,7 +20,7 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags,
 };
 use rustix::time::{ClockId, clock_gettime};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
 use wappa::{Config, Options, host::Ledger};
 use wappa_fuse::Settings;
@@ -77,6 +77,14 @@ pub struct RecoveryPlan {
     pub reports_calls: bool,
     /// The inodes that the dead server was forgetting.
     pub forgets: Vec<u64>,
+    /// Whether the calls may go into the report after the pause.
+    #[serde(deserialize_with = "false_if_missing")]
+    pub defers_calls: bool,
+}
+
+/// For a field at the very end of a message, which earlier releases neither send nor look for.
+fn false_if_missing<'de, D: Deserializer<'de>>(from: D) -> Result<bool, D::Error> {
+    Ok(bool::deserialize(from).unwrap_or(false))
 }
 
 /// A message from the supervisor. The server answers it unless its description says otherwise.

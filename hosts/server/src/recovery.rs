@@ -70,6 +70,12 @@ struct Incident {
     /// Since its start, or since the last request that was failed.
     deaths: u32,
     has_calls: bool,
+    /// Whether the only death so far came from outside, so that no call is likely to crash the next server.
+    may_defer_calls: bool,
+}
+
+fn was_killed(cause: &str) -> bool {
+    cause.contains("SIGKILL")
 }
 
 impl Recovery {
@@ -121,7 +127,7 @@ impl Recovery {
         cause: &str,
     ) -> bool {
         incident.note_in_flight(in_flight);
-        let culprit = self.blame.count(in_flight, cause.contains("SIGKILL"));
+        let culprit = self.blame.count(in_flight, was_killed(cause));
         for InFlightRequest { forgetting, .. } in in_flight {
             if *forgetting != 0 && !self.forgets.contains(forgetting) {
                 self.forgets.push(*forgetting);
@@ -269,6 +275,7 @@ impl Supervisor {
 
     fn recover(&mut self, incident: &mut Incident, mut cause: String) -> Result<()> {
         let mut has_used_shadow = false;
+        incident.may_defer_calls = was_killed(&cause);
         self.recovery.blame.keep_only(&self.log.in_flight.list());
         loop {
             let wants_shadow = self.record_death(incident, &cause)? && self.identity.has_shadow;
@@ -282,7 +289,7 @@ impl Supervisor {
             self.await_standby()?;
             match outcome.and_then(|()| self.promote_standby(incident, false)) {
                 Ok(()) => return Ok(()),
-                Err(error) => cause = format!("{error:#}"),
+                Err(error) => (cause, incident.may_defer_calls) = (format!("{error:#}"), false),
             }
         }
     }
@@ -339,7 +346,9 @@ impl Supervisor {
         self.recovery.watchdog.restart();
         let (reports_calls, forgets) =
             (!is_shadow && !incident.has_calls, self.recovery.forgets.clone());
-        let order = Order::Recover(RecoveryPlan { is_shadow, reports_calls, forgets });
+        let defers_calls = reports_calls && mem::take(&mut incident.may_defer_calls);
+        let order =
+            Order::Recover(RecoveryPlan { is_shadow, reports_calls, forgets, defers_calls });
         self.server.order(&order, &Vec::from_iter(incident.report.as_ref().map(AsFd::as_fd)));
         if is_shadow {
             self.keep_standby();
@@ -347,7 +356,7 @@ impl Supervisor {
         while let Some(reply) = self.await_answer()? {
             let Reply::Serving { since_ns } = reply else { break };
             self.recovery.last_pause_us = since_ns.saturating_sub(incident.began_ns) / 1000;
-            incident.has_calls |= reports_calls;
+            incident.has_calls |= reports_calls && !defers_calls;
         }
         self.recovery.forgets.clear();
         if is_shadow {

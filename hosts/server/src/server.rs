@@ -17,9 +17,9 @@ use wappa_core::Core;
 use wappa_direct::Transport;
 use wappa_fuse::{Session, Unmount};
 use wappa_oplog::OpLog;
-use wappa_os::trace_file::TraceFile;
 use wappa_os::{logging, mount_table, volume};
 
+use crate::call_report::CallReport;
 use crate::device::ServerDevice;
 use crate::link::{Link, Order, PausedState, Received, Reply, monotonic_ns, readable};
 use crate::signals::Signals;
@@ -102,7 +102,7 @@ pub(crate) fn take_program_name() {
 pub(crate) struct Unfinished {
     pub is_shadow: bool,
     pub forgets: Vec<u64>,
-    pub report: Option<Arc<TraceFile>>,
+    pub report: Option<Arc<CallReport>>,
     pub log: Arc<OpLog>,
     pub commit_interval: Duration,
 }
