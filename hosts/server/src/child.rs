@@ -120,6 +120,11 @@ impl Child {
         self.serving.get().is_some()
     }
 
+    /// For a server whose `Serving` an earlier supervisor may have received.
+    pub fn assume_serving(&self) {
+        self.serving.set(self.serving.get().or(Some(monotonic_ns())));
+    }
+
     /// Whether it has answered a status request, which shows that it started well.
     pub fn has_given_status(&self) -> bool {
         self.has_given_status.get()

@@ -146,6 +146,7 @@ impl Supervisor {
     }
 
     fn finish_phase(&mut self, phase: Phase) {
+        self.server.assume_serving();
         match phase {
             Phase::Serving | Phase::Retiring => {}
             Phase::HandingOver => {

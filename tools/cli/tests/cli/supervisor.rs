@@ -112,3 +112,30 @@ fn a_supervisor_may_die_during_a_recovery() {
     assert_eq!(scratch.shell("ls mnt"), "first\nsecond\n");
     scratch.wappa("umount mnt").succeeds();
 }
+
+/// memfs hands all its data over, so that many of the deaths come while the server is paused.
+#[test]
+fn a_supervisor_may_die_during_an_upgrade() {
+    for (name, source) in [("memfs", "none"), ("wappafs", "img")] {
+        let scratch = Scratch::formatted();
+        scratch.wappa(&format!("mount {source} mnt --fs {name} --host direct")).succeeds();
+        scratch.shell("seq 1000000 >mnt/a");
+        let expected = scratch.digest("mnt/a");
+        for round in 0..15 {
+            let supervisor = scratch.pid("supervisor_pid").as_raw_pid();
+            scratch.shell(&format!(
+                "{WAPPA} upgrade mnt --to {name} &>/dev/null &
+                 sleep 0.{:03}; kill -KILL {supervisor}; wait; mkdir mnt/{round}",
+                round * 4
+            ));
+        }
+        scratch.wappa(&format!("upgrade mnt --to {name}")).succeeds();
+        assert_eq!(
+            scratch.shell("dd if=mnt/a iflag=direct status=none | cksum"),
+            expected.replace(" mnt/a", "")
+        );
+        assert_eq!(scratch.status()["supervisor_recoveries"], 15);
+        scratch.wappa("umount mnt").succeeds();
+        scratch.wappa("fsck img").succeeds();
+    }
+}
