@@ -3,6 +3,10 @@
 //! It shares the supervisor's descriptor table, so the supervisor's death closes nothing, and no
 //! server, client or tool loses its connection. It only waits for that death. Then it runs the server
 //! program, with the [saved state](crate::succession) as standard input.
+//!
+//! Running a program gives it a table of its own. So it first leaves a fork with the old table, which
+//! stands in until the new supervisor has a standby. When one standby replaces another, both exist for
+//! a moment. Only the one that is *appointed* in the state's file takes over.
 
 use std::ffi::{CString, OsString, c_char};
 use std::fs::File;
@@ -13,16 +17,20 @@ use std::{env, io, process, ptr};
 
 use anyhow::Result;
 use rustix::fs::{Mode, OFlags, RawDir};
+use rustix::process::getpid;
 use rustix::thread::{Timespec, nanosleep};
 
 use crate::child::Program;
 use crate::link::readable;
 use crate::process::Process;
-use crate::succession::{RESUME, ROLE};
+use crate::succession::{RESUME, ROLE, STATE_BYTES};
 
 /// The memory for a new program may be short for a while: 30 s in all.
 const EXEC_ATTEMPTS: u32 = 600;
 const EXEC_RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+
+/// How many supervisors in a row may die before they have a standby of their own.
+const MAX_FORKS: u32 = 20;
 
 /// Dropping this ends the process.
 pub struct StandbySupervisor {
@@ -53,22 +61,48 @@ impl StandbySupervisor {
         let variables =
             env::vars_os().filter(|it| it.0 != ROLE).chain([(ROLE.into(), RESUME.into())]);
         let environment = Words::new(variables.map(|it| [it.0, it.1].join("=".as_ref())));
-        let (arguments, mut pidfd) = (Words::new(program.command_line()), -1);
-        let flags = libc::c_long::from(libc::CLONE_FILES | libc::CLONE_PIDFD | libc::SIGCHLD);
-        // SAFETY: this is a fork. Other threads may have held locks, so the child makes only system
-        // calls. It never returns, and so closes none of the descriptors that it shares.
-        match unsafe {
-            libc::syscall(libc::SYS_clone, flags, 0usize, &raw mut pidfd, 0usize, 0usize)
-        } {
-            -1 => Err(io::Error::last_os_error().into()),
-            0 => stand_by(&supervisor, state, &executable, [&arguments, &environment]),
-            pid => Ok(StandbySupervisor {
-                // SAFETY: the kernel has just made it for us.
-                process: Process::new(pid as u32, unsafe { OwnedFd::from_raw_fd(pidfd) }),
-                _supervisor: supervisor,
-                _executable: executable,
-            }),
-        }
+        let arguments = Words::new(program.command_line());
+        // SAFETY: `stand_by` makes only system calls, and never returns.
+        let Some(process) = (unsafe { fork() })? else {
+            stand_by(&supervisor, state, &executable, [&arguments, &environment])
+        };
+        let standby =
+            StandbySupervisor { process, _supervisor: supervisor, _executable: executable };
+        appoint(state, standby.process.pid)?;
+        Ok(standby)
+    }
+}
+
+/// The fork that stands in for this supervisor's standby, when it has just taken over.
+pub fn stand_in(state: BorrowedFd) -> Option<Process> {
+    Process::open(appointed(state).filter(|&pid| pid != process::id())?).ok()
+}
+
+fn appoint(state: BorrowedFd, pid: u32) -> io::Result<()> {
+    Ok(rustix::io::pwrite(state, &pid.to_le_bytes(), STATE_BYTES).map(drop)?)
+}
+
+fn appointed(state: BorrowedFd) -> Option<u32> {
+    let mut bytes = [0; 4];
+    rustix::io::pread(state, &mut bytes, STATE_BYTES).ok().map(|_| u32::from_le_bytes(bytes))
+}
+
+/// Starts a process that shares the descriptors. Returns `None` in that process.
+///
+/// # Safety
+///
+/// Other threads may have held locks, so the child must make only system calls. It must not return
+/// to code that closes a descriptor.
+unsafe fn fork() -> io::Result<Option<Process>> {
+    let (flags, mut pidfd) = (libc::CLONE_FILES | libc::CLONE_PIDFD | libc::SIGCHLD, -1);
+    // SAFETY: the kernel writes only `pidfd`, and the caller answers for the child.
+    match unsafe {
+        libc::syscall(libc::SYS_clone, flags as usize, 0usize, &raw mut pidfd, 0usize, 0usize)
+    } {
+        -1 => Err(io::Error::last_os_error()),
+        0 => Ok(None),
+        // SAFETY: the kernel has just made it for us.
+        pid => Ok(Some(Process::new(pid as u32, unsafe { OwnedFd::from_raw_fd(pidfd) }))),
     }
 }
 
@@ -79,9 +113,32 @@ impl Drop for StandbySupervisor {
 }
 
 fn stand_by(supervisor: &Process, state: BorrowedFd, executable: &File, words: [&Words; 2]) -> ! {
-    while !readable([supervisor.as_fd()], None).is_ok_and(|[has_ended]| has_ended) {
-        let _ = nanosleep(&EXEC_RETRY);
+    let mut parent = None;
+    for _ in 0..MAX_FORKS {
+        let watched = parent.as_ref().unwrap_or(supervisor);
+        while !readable([watched.as_fd()], None).is_ok_and(|[has_ended]| has_ended) {
+            let _ = nanosleep(&EXEC_RETRY);
+        }
+        let pid = getpid().as_raw_pid().cast_unsigned();
+        if appointed(state) != Some(pid) {
+            break;
+        }
+        parent = Process::open(pid).ok();
+        // SAFETY: the child goes on with this function.
+        match parent.is_some().then(|| unsafe { fork() }) {
+            Some(Ok(None)) => continue,
+            Some(Ok(Some(child))) => _ = appoint(state, child.pid),
+            _ => {}
+        }
+        take_over(state, executable, words);
+        break;
     }
+    // SAFETY: it runs none of the supervisor's code.
+    unsafe { libc::_exit(1) }
+}
+
+/// Returns only if it fails.
+fn take_over(state: BorrowedFd, executable: &File, words: [&Words; 2]) {
     let [arguments, environment] = words.map(|it| it.pointers.as_ptr());
     for _ in 0..EXEC_ATTEMPTS {
         if keep_all_open().and_then(|()| rustix::stdio::dup2_stdin(state)).is_ok() {
@@ -90,8 +147,6 @@ fn stand_by(supervisor: &Process, state: BorrowedFd, executable: &File, words: [
         }
         let _ = nanosleep(&EXEC_RETRY);
     }
-    // SAFETY: it runs none of the supervisor's code.
-    unsafe { libc::_exit(1) }
 }
 
 /// Lets all descriptors survive `exec`.

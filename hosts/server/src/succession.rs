@@ -21,7 +21,7 @@ use crate::control::Listener;
 use crate::link::Order;
 use crate::process::Process;
 use crate::signals::Signals;
-use crate::standby_supervisor::StandbySupervisor;
+use crate::standby_supervisor::{self, StandbySupervisor};
 use crate::supervisor::{REPLY_TIMEOUT, Supervisor};
 use crate::{mount, oom, server};
 
@@ -33,6 +33,7 @@ pub const RESUME: &str = "resume-1";
 const CHECK: &str = "check-1";
 
 const SLOT_BYTES: u64 = 16 << 20;
+pub const STATE_BYTES: u64 = 2 * SLOT_BYTES;
 /// So many supervisors in a row that never answered a tool have died of the state that they loaded.
 const MAX_DEATHS: u32 = 100;
 
@@ -125,10 +126,10 @@ impl Supervisor {
         let Some(program) = &self.program else { return };
         let is_own = is_running(program);
         self.succession.is_possible = is_own || knows_layout(program);
-        if !is_own {
-            self.succession.standby = None;
-        }
+        // It is ended only when its replacement has been appointed.
+        let outdated = self.succession.standby.take_if(|_| !is_own);
         self.keep_standby_supervisor();
+        drop(outdated);
         if !is_own && self.succession.standby.is_some() {
             self.enter(Phase::Retiring);
         }
@@ -213,6 +214,11 @@ pub fn main() -> Result<ExitCode> {
         succession.deaths += 1;
         succession.deaths_in_a_row += 1;
     }
+    // The stand-in has a copy of the descriptors, so none may change until it has ended.
+    let stand_in = standby_supervisor::stand_in(succession.notes.as_fd());
+    supervisor.keep_standby_supervisor();
+    stand_in.iter().for_each(|it| _ = it.end());
+
     let Supervisor { direct_listener, mounted, spec, holdings, control, .. } = &mut supervisor;
     let listener = Listener::new(control.as_ref().context("the control socket is missing")?)?;
     holdings.resume()?;
@@ -221,7 +227,6 @@ pub fn main() -> Result<ExitCode> {
         spec.direct = Some(direct.setup());
     }
     held::close_unclaimed();
-    supervisor.keep_standby_supervisor();
     let phase = mem::take(&mut supervisor.succession.phase);
     supervisor.finish_phase(phase);
     oom::shrink_supervisor();

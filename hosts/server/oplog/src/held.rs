@@ -58,6 +58,12 @@ pub fn close_unclaimed() {
     INHERITED.lock().clear();
 }
 
+impl<T> Held<T> {
+    pub(crate) fn into_inner(self) -> T {
+        self.file
+    }
+}
+
 impl<T: AsFd> From<T> for Held<T> {
     fn from(file: T) -> Held<T> {
         Held { identity: identity(&file), file }

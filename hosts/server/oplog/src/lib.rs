@@ -158,7 +158,6 @@ impl Serialize for OpLog {
 
 impl<'de> Deserialize<'de> for OpLog {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<OpLog, D::Error> {
-        let file = Held::<OwnedFd>::deserialize(from)?;
-        file.try_clone().and_then(OpLog::adopt).map_err(de::Error::custom)
+        OpLog::adopt(Held::<OwnedFd>::deserialize(from)?.into_inner()).map_err(de::Error::custom)
     }
 }

@@ -19,6 +19,7 @@ fn is_up(scratch: &Scratch) -> bool {
     alone
 }
 
+/// The standby is stopped first, or it would fork in between.
 fn kill_both_supervisors(scratch: &Scratch) {
     let [standby, supervisor] =
         ["standby_supervisor_pid", "supervisor_pid"].map(|it| scratch.pid(it));
