@@ -15,7 +15,7 @@ wappa mkfs "$SCRATCH/disk" --size 1G
 empty=$(wappa fsck "$SCRATCH/disk")
 wappa mount "$SCRATCH/disk" "$mnt"
 process() { echo "/proc/$(wappa status "$mnt" | awk -v key="$1_pid" '$1 == key { print $2 }')"; }
-resident_kib() { awk '$1 == "VmRSS:" { print $2 }' "$(process "$1")/status"; }
+resident_kib() { awk '$1 == "RssAnon:" { print $2 }' "$(process "$1")/status"; }
 descriptors() { find "$(process supervisor)/fd" "$(process server)/fd" -lname '/*' | wc -l; }
 holders() { find /proc/[0-9]*/fd -lname "$SCRATCH/disk" -printf '%h\n' 2>/dev/null | sort -u || true; }
 has_four_processes() { [[ $(holders | wc -l) == 4 ]]; }
@@ -25,7 +25,8 @@ supervisor_kib=$(resident_kib supervisor) descriptors=$(descriptors)
 PATH=$target/suites/bin:$PATH bash tests/suites/upgrade-load.sh "$mnt" "${1:-100}" \
     "$target"/debug/examples/tally-v{1,2}
 eventually has_four_processes
-same "descriptors" "$(descriptors)" "$descriptors"
+# A new supervisor closes those that the command had inherited.
+(($(descriptors) <= descriptors)) || fail "$descriptors descriptors have become $(descriptors)"
 # The op log is the one that is gigabytes long.
 pages_kib=$(find -L "$(process server)/fd" -type f -links 0 -size -1024M -printf '%k\n' | awk '{ sum += $1 } END { print sum }')
 echo "the supervisor has grown from $supervisor_kib to $(resident_kib supervisor) KiB; the pages take $pages_kib"

@@ -11,6 +11,11 @@ status() { wappa status "$1" --json | jq -r "$2" | xargs; }
 # all FILTER: that of every mount's status, if they agree.
 all() { for dir in "${dirs[@]}"; do status "$dir" "$1"; done | sort -u | xargs; }
 
+# by_host FILTER: the same for the kernel mounts, and then for those with a supervisor, which an upgrade replaces.
+by_host() {
+    echo "$(dirs=(/srv/{kernel,prov}) && all "$1"); $(dirs=(/srv/{fuse,direct}) && all "$1")"
+}
+
 set_up() {
     step "formatting"
     mkdir "${dirs[@]}" /srv/hand
@@ -93,9 +98,9 @@ go_on() {
     step "to $NEW, under load"
     load
     dpkg --install debs/"$NEW"/*.deb
-    same "what is pending" "$(all .pending.upgrade,.pending.remount)" "$NEW $NEW"
+    same "what is pending" "$(by_host .pending.upgrade,.pending.remount)" "$NEW $NEW; $NEW null"
     move "$NEW" wappa
-    same "what is pending" "$(all .host_version,.pending.upgrade,.pending.remount)" "$OLD null $NEW"
+    same "what is pending" "$(by_host .host_version,.pending.upgrade,.pending.remount)" "$OLD null $NEW; $NEW null null"
     wappa upgrade --all
 
     step "back and forth, with both installed"
@@ -119,7 +124,7 @@ go_on() {
         same "the recoveries" "$(status /srv/fuse .recoveries)" "$count"
     done
     move "$OLD" wappa
-    same "the hosts" "$(all .host_version,.pending.remount)" "$NEW $OLD"
+    same "the hosts" "$(by_host .host_version,.pending.remount)" "$NEW $OLD; $OLD null"
     unload
 }
 
