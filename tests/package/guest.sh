@@ -8,13 +8,12 @@ dirs=(/srv/{kernel,fuse,direct,prov}) loads=()
 
 status() { wappa status "$1" --json | jq -r "$2" | xargs; }
 
-# all FILTER: that of every mount's status, if they agree.
-all() { for dir in "${dirs[@]}"; do status "$dir" "$1"; done | sort -u | xargs; }
+# agreed FILTER DIR...: that of these mounts' status, if they agree.
+agreed() { for dir in "${@:2}"; do status "$dir" "$1"; done | sort -u | xargs; }
+all() { agreed "$1" "${dirs[@]}"; }
 
 # by_host FILTER: the same for the kernel mounts, and then for those with a supervisor, which an upgrade replaces.
-by_host() {
-    echo "$(dirs=(/srv/{kernel,prov}) && all "$1"); $(dirs=(/srv/{fuse,direct}) && all "$1")"
-}
+by_host() { echo "$(agreed "$1" /srv/{kernel,prov}); $(agreed "$1" /srv/{fuse,direct})"; }
 
 set_up() {
     step "formatting"
