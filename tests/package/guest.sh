@@ -8,8 +8,12 @@ dirs=(/srv/{kernel,fuse,direct,prov}) loads=()
 
 status() { wappa status "$1" --json | jq -r "$2" | xargs; }
 
-# all FILTER: that of every mount's status, if they agree.
-all() { for dir in "${dirs[@]}"; do status "$dir" "$1"; done | sort -u | xargs; }
+# agreed FILTER DIR...: that of these mounts' status, if they agree.
+agreed() { for dir in "${@:2}"; do status "$dir" "$1"; done | sort -u | xargs; }
+all() { agreed "$1" "${dirs[@]}"; }
+
+# by_host FILTER: the same for the kernel mounts, and then for those with a supervisor, which an upgrade replaces.
+by_host() { echo "$(agreed "$1" /srv/{kernel,prov}); $(agreed "$1" /srv/{fuse,direct})"; }
 
 set_up() {
     step "formatting"
@@ -93,9 +97,9 @@ go_on() {
     step "to $NEW, under load"
     load
     dpkg --install debs/"$NEW"/*.deb
-    same "what is pending" "$(all .pending.upgrade,.pending.remount)" "$NEW $NEW"
+    same "what is pending" "$(by_host .pending.upgrade,.pending.remount)" "$NEW $NEW; $NEW null"
     move "$NEW" wappa
-    same "what is pending" "$(all .host_version,.pending.upgrade,.pending.remount)" "$OLD null $NEW"
+    same "what is pending" "$(by_host .host_version,.pending.upgrade,.pending.remount)" "$OLD null $NEW; $NEW null null"
     wappa upgrade --all
 
     step "back and forth, with both installed"
@@ -119,7 +123,7 @@ go_on() {
         same "the recoveries" "$(status /srv/fuse .recoveries)" "$count"
     done
     move "$OLD" wappa
-    same "the hosts" "$(all .host_version,.pending.remount)" "$NEW $OLD"
+    same "the hosts" "$(by_host .host_version,.pending.remount)" "$NEW $OLD; $OLD null"
     unload
 }
 

@@ -17,6 +17,7 @@ use crate::abi::{InHeader, ReadIn};
 use crate::calls::{self, Call, Kind, op};
 use crate::free_space::FreeSpace;
 use crate::latencies::Latencies;
+use crate::leaks::Leaks;
 use crate::notifier::Notice;
 use crate::passthrough::Passthrough;
 use crate::pollers::Pollers;
@@ -55,6 +56,7 @@ pub struct Session {
     pub(crate) passthrough: Passthrough,
     pub(crate) pool: Pool,
     pub(crate) recovery: Recovery,
+    pub(crate) leaks: Leaks,
     pub(crate) writes_data: bool,
     pub(crate) free_space: FreeSpace,
     pub(crate) sampling: Sampling,
@@ -89,6 +91,7 @@ impl Session {
             connection,
             notifier,
             recovery: Recovery::default(),
+            leaks: Leaks::default(),
             writes_data,
             free_space: FreeSpace::default(),
             sampling: Sampling::default(),
@@ -177,6 +180,7 @@ impl Session {
         if self.connection.settings.caches_writes() && !files.is_empty() {
             let notices: Vec<_> = files.into_iter().map(Notice::Inode).collect();
             let deliver = || self.notifier.deliver_now(&notices, &self.connection.device);
+            self.core.end_isolation();
             self.pool.depend_on_others(deliver);
         }
     }
@@ -196,6 +200,9 @@ impl Session {
         answer: &mut Answer,
     ) -> Result<()> {
         let (opcode, ino) = (header.opcode, Ino(header.nodeid));
+        if attempt.must_fail() {
+            return self.fail(opcode, body);
+        }
         if opcode == op::DESTROY {
             return self.finish();
         }

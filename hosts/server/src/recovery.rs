@@ -6,26 +6,30 @@
 //!    │           ▼
 //!    └──────── shadow ──► serves them, and leaves its changes in the op log ──► successor
 //! ```
+//!
+//! A request that goes on killing servers, with no shadow or in spite of it, [fails](crate::blame).
 
-use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{iter, mem, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
+use serde::{Deserialize, Serialize};
 use wappa_oplog::InFlightRequest;
 use wappa_os::{has_lost_a_write, report, trace_file};
 
+use crate::blame::Blame;
 use crate::child::{Child, End};
 use crate::link::{Order, Received, RecoveryPlan, Reply, monotonic_ns};
+use crate::succession::Phase;
 use crate::supervisor::Supervisor;
 use crate::watchdog::Watchdog;
 use crate::{oom, reports};
 
-/// Recovery is given up after this many deaths with one request in flight, or after this many in a row
-/// without progress.
+/// Recovery is given up after this many deaths in a row without progress.
 const MAX_DEATHS: u32 = 10;
 /// A server that has been idle for this long did not die of the state that it took over.
 const STARTUP_PERIOD: Duration = Duration::from_secs(1);
@@ -35,6 +39,7 @@ const SPAWN_RETRY: Duration = Duration::from_millis(50);
 /// While the OOM killer is at work, each further attempt waits twice as long: a minute in all.
 const FIRST_OOM_PAUSE: Duration = Duration::from_millis(250);
 
+#[derive(Serialize, Deserialize)]
 pub struct Recovery {
     pub watchdog: Watchdog,
     pub scores: oom::Scores,
@@ -42,17 +47,19 @@ pub struct Recovery {
     has_logged_hang: bool,
     /// A process that waits to take over.
     pub standby: Option<Child>,
-    reports: Option<PathBuf>,
+    reports: Option<OsString>,
     prefers_shadow: bool,
-    /// For each request, how many servers have died with it in flight.
-    deaths_by_request: HashMap<u64, u32>,
+    blame: Blame,
+    /// The inodes that dead servers were forgetting.
+    forgets: Vec<u64>,
     /// How many servers in a row have died without finishing a request.
     deaths_without_progress: u32,
     requests_ended: u64,
     count: u64,
     shadow_count: u64,
+    failed_requests: u64,
     last_pause_us: u64,
-    last_report: Option<PathBuf>,
+    last_report: Option<OsString>,
 }
 
 /// One recovery, from a death until the requests that it interrupted have been served.
@@ -60,9 +67,15 @@ pub struct Recovery {
 struct Incident {
     began_ns: u64,
     report: Option<File>,
+    /// Since its start, or since the last request that was failed.
     deaths: u32,
     has_calls: bool,
-    forgets: Vec<u64>,
+    /// Whether the only death so far came from outside, so that no call is likely to crash the next server.
+    may_defer_calls: bool,
+}
+
+fn was_killed(cause: &str) -> bool {
+    cause.contains("SIGKILL")
 }
 
 impl Recovery {
@@ -77,13 +90,15 @@ impl Recovery {
             scores,
             has_logged_hang: false,
             standby: None,
-            reports,
+            reports: reports.map(OsString::from),
             prefers_shadow,
-            deaths_by_request: HashMap::new(),
+            blame: Blame::default(),
+            forgets: Vec::new(),
             deaths_without_progress: 0,
             requests_ended: 0,
             count: 0,
             shadow_count: 0,
+            failed_requests: 0,
             last_pause_us: 0,
             last_report: None,
         }
@@ -91,11 +106,12 @@ impl Recovery {
 
     /// Lines of `key=value`.
     pub fn status(&self) -> String {
-        let Recovery { count, shadow_count, last_pause_us, .. } = self;
+        let Recovery { count, shadow_count, failed_requests, last_pause_us, .. } = self;
         let standby = self.standby.iter().map(|it| format!("standby_pid={}\n", it.pid()));
         let path = self.last_report.iter().map(|it| report::one_line(&it.to_string_lossy()));
         let counts = format!(
-            "recoveries={count}\nshadow_recoveries={shadow_count}\nlast_recovery_us={last_pause_us}\n"
+            "recoveries={count}\nshadow_recoveries={shadow_count}\nfailed_requests={failed_requests}\n\
+             last_recovery_us={last_pause_us}\n"
         );
         iter::once(counts)
             .chain(standby)
@@ -103,14 +119,38 @@ impl Recovery {
             .collect()
     }
 
+    /// Counts a death against the requests in flight, and returns whether one of them is to fail.
+    fn count_death(
+        &mut self,
+        incident: &Incident,
+        in_flight: &[InFlightRequest],
+        cause: &str,
+    ) -> bool {
+        incident.note_in_flight(in_flight);
+        let culprit = self.blame.count(in_flight, was_killed(cause));
+        for InFlightRequest { forgetting, .. } in in_flight {
+            if *forgetting != 0 && !self.forgets.contains(forgetting) {
+                self.forgets.push(*forgetting);
+                self.blame.add(wappa_core::forget_id(*forgetting));
+            }
+        }
+        let Some(InFlightRequest { opcode, ino, .. }) = culprit else { return false };
+        let name = wappa_fuse::opcode_name(opcode);
+        let message = format!("{name} on inode {ino} fails with EIO, since it kills every server");
+        log::error!("{message}");
+        incident.note(&message);
+        self.failed_requests += 1;
+        true
+    }
+
     fn open_incident(&mut self) -> Incident {
         let began_ns = monotonic_ns();
-        let create = |dir: &PathBuf| {
+        let create = |dir: &Path| {
             let warn = |error: &_| log::warn!("cannot report to {}: {error}", dir.display());
-            reports::create(dir).inspect_err(warn).ok()
+            reports::create(dir).inspect_err(warn).ok().map(|(path, file)| (path.into(), file))
         };
         let report;
-        (self.last_report, report) = self.reports.as_ref().and_then(create).unzip();
+        (self.last_report, report) = self.reports.as_ref().map(Path::new).and_then(create).unzip();
         Incident { began_ns, report, ..Incident::default() }
     }
 }
@@ -120,23 +160,10 @@ impl Incident {
         self.report.iter().for_each(|report| trace_file::note(report, text));
     }
 
-    /// Counts a death against each request that was in flight, and returns the highest count.
-    fn count_death(
-        &mut self,
-        deaths_by_request: &mut HashMap<u64, u32>,
-        in_flight: &[InFlightRequest],
-    ) -> u32 {
-        let before = mem::take(deaths_by_request);
-        for InFlightRequest { request, opcode, ino, forgetting, .. } in in_flight {
-            let name = wappa_fuse::opcode_name(*opcode);
-            self.note(&format!("in flight: {name} on inode {ino}"));
-            deaths_by_request.insert(*request, before.get(request).map_or(1, |deaths| deaths + 1));
-            if *forgetting != 0 && !self.forgets.contains(forgetting) {
-                self.forgets.push(*forgetting);
-                deaths_by_request.insert(wappa_core::forget_id(*forgetting), 1);
-            }
+    fn note_in_flight(&self, in_flight: &[InFlightRequest]) {
+        for InFlightRequest { opcode, ino, .. } in in_flight {
+            self.note(&format!("in flight: {} on inode {ino}", wappa_fuse::opcode_name(*opcode)));
         }
-        deaths_by_request.values().copied().max().unwrap_or(0)
     }
 }
 
@@ -149,13 +176,24 @@ impl Supervisor {
         }
     }
 
+    /// The standby is not watched, so that it cannot feed the OOM killer.
+    pub fn replace_dead_standby(&mut self) {
+        if self.drop_dead_standby() {
+            self.keep_standby();
+        }
+    }
+
+    fn drop_dead_standby(&mut self) -> bool {
+        self.recovery.standby.take_if(|it| it.receive(Some(Duration::ZERO)).is_err()).is_some()
+    }
+
     fn new_standby(&self) -> Result<Child> {
         self.stand_by(self.program.as_ref().context("its program is unknown")?.spawn()?)
     }
 
     /// Makes sure that the standby is there and alive.
     fn await_standby(&mut self) -> Result<()> {
-        self.recovery.standby.take_if(|standby| standby.receive(Some(Duration::ZERO)).is_err());
+        self.drop_dead_standby();
         let started = Instant::now();
         while self.recovery.standby.is_none() {
             match self.new_standby() {
@@ -192,11 +230,11 @@ impl Supervisor {
 
     /// Reports a death that no recovery follows. The system log may not exist.
     pub fn report_death(&mut self, cause: &str) {
-        let mut incident = self.recovery.open_incident();
+        let incident = self.recovery.open_incident();
         incident.note(&format!("server {}: {cause}", self.server.pid()));
-        incident.count_death(&mut HashMap::new(), &self.log.in_flight.list());
+        incident.note_in_flight(&self.log.in_flight.list());
         incident.note(&reports::failure_note(&self.mount_id, cause));
-        self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
+        self.recovery.reports.iter().for_each(|dir| reports::prune(dir.as_ref()));
     }
 
     /// Replaces the server if it has died. If that cannot be done, it has ended for good.
@@ -205,10 +243,14 @@ impl Supervisor {
             return;
         };
         let mut incident = self.recovery.open_incident();
-        match self.recover(&mut incident, cause) {
+        self.history.totals.note_recovery();
+        let outcome = self.recover(&mut incident, cause);
+        self.succession.phase = Phase::Serving;
+        match outcome {
             Ok(()) if self.server.end().is_some() => {}
             Ok(()) => {
                 self.recovery.count += 1;
+                self.enter(Phase::Serving);
                 if self.is_signalled {
                     self.server.notify(&Order::Leave);
                 }
@@ -228,11 +270,13 @@ impl Supervisor {
                 )));
             }
         }
-        self.recovery.reports.iter().for_each(|dir| reports::prune(dir));
+        self.recovery.reports.iter().for_each(|dir| reports::prune(dir.as_ref()));
     }
 
     fn recover(&mut self, incident: &mut Incident, mut cause: String) -> Result<()> {
         let mut has_used_shadow = false;
+        incident.may_defer_calls = was_killed(&cause);
+        self.recovery.blame.keep_only(&self.log.in_flight.list());
         loop {
             let wants_shadow = self.record_death(incident, &cause)? && self.identity.has_shadow;
             let mut outcome = Ok(());
@@ -245,7 +289,7 @@ impl Supervisor {
             self.await_standby()?;
             match outcome.and_then(|()| self.promote_standby(incident, false)) {
                 Ok(()) => return Ok(()),
-                Err(error) => cause = format!("{error:#}"),
+                Err(error) => (cause, incident.may_defer_calls) = (format!("{error:#}"), false),
             }
         }
     }
@@ -255,11 +299,17 @@ impl Supervisor {
         self.server.kill(cause.into());
         let message = format!("server {}: {cause}", self.server.pid());
         log::error!("{message}");
-        self.trace.iter().chain(&incident.report).for_each(trace_file::cut_torn_entry);
+        self.trace
+            .as_deref()
+            .into_iter()
+            .chain(&incident.report)
+            .for_each(trace_file::cut_torn_entry);
         incident.note(&message);
         self.trace.iter().for_each(|trace| trace_file::note(trace, &message));
-        let deaths =
-            incident.count_death(&mut self.recovery.deaths_by_request, &self.log.clear_in_flight());
+        let in_flight = self.log.in_flight.list();
+        let fails_request = self.recovery.count_death(incident, &in_flight, cause);
+        let deaths = self.recovery.blame.most_deaths(&in_flight);
+        self.log.suspects.set(&self.recovery.blame.suspects());
 
         let ended = mem::replace(&mut self.recovery.requests_ended, self.log.in_flight.ended());
         // If a request was in flight, its own count of deaths decides when to give up.
@@ -267,30 +317,38 @@ impl Supervisor {
             let was_idle = self.server.has_served_for(STARTUP_PERIOD) && self.log.ring.is_empty();
             deaths > 0 || was_idle || self.server.has_given_status()
         };
-        incident.deaths += 1;
+        incident.deaths = if fails_request { 0 } else { incident.deaths + 1 };
         let made_progress = ended != self.recovery.requests_ended || has_started_well();
         self.recovery.deaths_without_progress =
             if made_progress { 0 } else { self.recovery.deaths_without_progress + 1 };
-        let failures = deaths.max(self.recovery.deaths_without_progress).max(incident.deaths / 3);
-        if self.log.has_failed() || self.error_probe.as_ref().is_some_and(has_lost_a_write) {
+        // A request is failed well before this limit, unless the server is of an earlier release.
+        let failures =
+            self.recovery.deaths_without_progress.max(deaths / 2).max(incident.deaths / 3);
+        if self.log.has_failed() || self.error_probe.as_deref().is_some_and(has_lost_a_write) {
             bail!("the volume had failed or been shut down when its server died ({cause})");
         } else if failures >= MAX_DEATHS {
             bail!("{MAX_DEATHS} servers in a row have died ({cause})");
-        } else if failures >= 2 && self.recovery.scores.has_killer_run() {
+        }
+        let failures = failures.max(deaths).min(MAX_DEATHS - 1);
+        if failures >= 2 && self.recovery.scores.has_killer_run() {
             let Recovery { standby, scores, .. } = &self.recovery;
             standby.iter().for_each(|standby| scores.rank(standby.pid(), true));
             thread::sleep(FIRST_OOM_PAUSE * (1 << (failures - 2)));
         }
-        Ok(deaths > 1 || self.recovery.prefers_shadow)
+        Ok(!fails_request && (deaths > 1 || self.recovery.prefers_shadow))
     }
 
     /// Has the standby take over, and waits until it has served the old requests.
     fn promote_standby(&mut self, incident: &mut Incident, is_shadow: bool) -> Result<()> {
         self.server = self.recovery.standby.take().context("there is no standby")?;
+        self.enter(Phase::Recovering);
+        self.log.clear_in_flight();
         self.recovery.watchdog.restart();
         let (reports_calls, forgets) =
-            (!is_shadow && !incident.has_calls, incident.forgets.clone());
-        let order = Order::Recover(RecoveryPlan { is_shadow, reports_calls, forgets });
+            (!is_shadow && !incident.has_calls, self.recovery.forgets.clone());
+        let defers_calls = reports_calls && mem::take(&mut incident.may_defer_calls);
+        let order =
+            Order::Recover(RecoveryPlan { is_shadow, reports_calls, forgets, defers_calls });
         self.server.order(&order, &Vec::from_iter(incident.report.as_ref().map(AsFd::as_fd)));
         if is_shadow {
             self.keep_standby();
@@ -298,9 +356,9 @@ impl Supervisor {
         while let Some(reply) = self.await_answer()? {
             let Reply::Serving { since_ns } = reply else { break };
             self.recovery.last_pause_us = since_ns.saturating_sub(incident.began_ns) / 1000;
-            incident.has_calls |= reports_calls;
+            incident.has_calls |= reports_calls && !defers_calls;
         }
-        incident.forgets.clear();
+        self.recovery.forgets.clear();
         if is_shadow {
             self.server.kill("its work is done".into());
             self.log.clear_in_flight();

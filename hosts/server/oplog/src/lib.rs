@@ -7,6 +7,8 @@
 //! table      maps that are changed in place: references, open files, requests' progress
 //! records    names and open files, for a stateless file system
 //! in_flight  the requests being served, which the supervisor watches
+//! suspects   the requests that may be what kills the servers
+//! notes      what a supervisor leaves for the next one, with the descriptors that it has `held`
 //! faults     crashes on purpose, in debug builds
 //! ```
 //!
@@ -15,21 +17,29 @@
 mod calls;
 mod in_flight;
 mod memory;
+mod notes;
 mod records;
 mod ring;
+mod suspects;
 mod table;
 
 pub mod faults;
+pub mod held;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
 pub use calls::{CallLogger, History, LoggedCall};
+pub use held::Held;
 pub use in_flight::{InFlight, InFlightRequest, Slot};
+pub use notes::Notes;
 pub use records::RecordTables;
 pub use ring::{Damaged, Ring};
+pub use suspects::{Suspects, Treatment};
 pub use table::Table;
 
 use memory::{Memory, Region};
@@ -46,6 +56,8 @@ const WORDS: usize = TABLES_START + TABLES * table::WORDS;
 // Places in the header.
 const FAILED: usize = 0;
 const ON_DEVICE: usize = 8;
+const UNCOMMITTED_SINCE: usize = 16;
+const SUSPECTS: usize = HEADER_WORDS - suspects::WORDS;
 
 /// One process's view of a mount's op log. Only one server at a time may change it.
 pub struct OpLog {
@@ -55,6 +67,8 @@ pub struct OpLog {
     pub ring: Ring,
     /// The requests being served.
     pub in_flight: InFlight,
+    /// The requests that were in flight at several deaths.
+    pub suspects: Suspects,
 }
 
 impl OpLog {
@@ -73,7 +87,8 @@ impl OpLog {
     fn within(memory: Memory) -> OpLog {
         let memory = Arc::new(memory);
         OpLog {
-            header: Region::new(&memory, 0..HEADER_WORDS),
+            header: Region::new(&memory, 0..SUSPECTS),
+            suspects: Suspects(Region::new(&memory, SUSPECTS..HEADER_WORDS)),
             in_flight: InFlight::new(Region::new(&memory, HEADER_WORDS..RING_START)),
             ring: Ring::new(Region::new(&memory, RING_START..TABLES_START)),
             memory,
@@ -116,6 +131,13 @@ impl OpLog {
         self.in_flight.take()
     }
 
+    /// When the oldest change that is not durable was made, by the monotonic clock, or else zero.
+    /// It only decides when a successor commits, so it has no checksum.
+    #[inline]
+    pub fn uncommitted_since_ns(&self) -> &AtomicU64 {
+        &self.header.copies()[0][UNCOMMITTED_SINCE]
+    }
+
     fn waiters(&self) -> &AtomicU64 {
         &self.header.copies()[0][ON_DEVICE]
     }
@@ -124,5 +146,18 @@ impl OpLog {
 impl AsFd for OpLog {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.memory.as_fd()
+    }
+}
+
+/// As a [`Held`] descriptor.
+impl Serialize for OpLog {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        Held::from(self.as_fd()).serialize(to)
+    }
+}
+
+impl<'de> Deserialize<'de> for OpLog {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<OpLog, D::Error> {
+        OpLog::adopt(Held::<OwnedFd>::deserialize(from)?.into_inner()).map_err(de::Error::custom)
     }
 }
