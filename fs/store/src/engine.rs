@@ -68,7 +68,7 @@ pub(crate) struct Engine {
     pub pending: CacheAligned<GuardedMutex<Pending>>,
     pub lanes: Lanes,
     pub boundaries: Boundaries,
-    pub shares: Shares,
+    pub shares: Box<Shares>,
     /// False if the scratch tree is known to be empty, which saves looking there.
     pub has_scratch: Flag,
     pub expected: Mutex<Expected>,

@@ -1,6 +1,6 @@
 //! The store's public API.
 
-use alloc::{format, sync::Arc, vec::Vec};
+use alloc::{boxed::Box, format, sync::Arc, vec::Vec};
 use core::ops::{ControlFlow, Range, RangeInclusive};
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
@@ -22,7 +22,7 @@ use crate::{Audit, Key, Need, Run, Schema, Transaction, Tree, Usage, open, super
 /// An open store. Dropping it without [`settle`](Self::settle) is like a crash.
 pub struct Store {
     pub(crate) engine: Arc<Engine>,
-    pub(crate) schema: Guarded<Schema>,
+    pub(crate) schema: Box<Guarded<Schema>>,
     uuid: Guarded<[u8; 16]>,
     secret: Guarded<[u8; 16]>,
     stale: GuardedMutex<Option<Stale>>,
@@ -104,7 +104,7 @@ impl Store {
     fn new(engine: Arc<Engine>, schema: &Schema, stale: Option<Stale>) -> Store {
         let Superblock { uuid, secret, .. } = **engine.superblock.lock();
         let (uuid, secret) = (Guarded::new(uuid), Guarded::new(secret));
-        let (schema, stale) = (Guarded::new(*schema), GuardedMutex::new(stale));
+        let (schema, stale) = (Box::new(Guarded::new(*schema)), GuardedMutex::new(stale));
         Store { engine, schema, uuid, secret, stale, _worker: None }
     }
 

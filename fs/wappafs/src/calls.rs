@@ -25,8 +25,7 @@ pub struct WappaFs {
 }
 
 impl WappaFs {
-    fn serve(volume: Volume, mount: &Mount) -> Result<WappaFs, Failure> {
-        let volume = Arc::new(volume);
+    fn serve(volume: Arc<Volume>, mount: &Mount) -> Result<WappaFs, Failure> {
         let swept = volume.clone();
         let spawn =
             || Worker::spawn("wappa-sweeper", &volume.sweeper.bell, move || swept.sweep_step());

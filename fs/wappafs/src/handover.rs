@@ -1,6 +1,6 @@
 //! Upgrades. The store carries nearly everything.
 
-use alloc::vec::Vec;
+use alloc::{sync::Arc, vec::Vec};
 use core::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
@@ -76,7 +76,7 @@ impl Volume {
         self.store.hand_over(handover)
     }
 
-    pub(crate) fn restore(mount: &Mount, takeover: &Takeover) -> Result<Volume, Failure> {
+    pub(crate) fn restore(mount: &Mount, takeover: &Takeover) -> Result<Arc<Volume>, Failure> {
         let saved: Saved = takeover.get()?;
         let store = Store::take_over(mount, &SCHEMA, takeover)?;
         let start = if saved.has_resumed { Start::Resuming } else { Start::Mounting };

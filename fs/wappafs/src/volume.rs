@@ -97,7 +97,7 @@ impl Volume {
         Store::format(cx, mount, &schema(version), &how.label, &first)
     }
 
-    pub(crate) fn mount(cx: &Context, mount: &Mount) -> Result<Volume, Failure> {
+    pub(crate) fn mount(cx: &Context, mount: &Mount) -> Result<Arc<Volume>, Failure> {
         // A bad option is refused before recovery writes anything.
         commit_interval(&mount.options)?;
         Store::discard_option(&mount.options)?;
@@ -129,12 +129,13 @@ impl Volume {
         cx: &Context,
         mount: &Mount,
         overwrite: Overwrite,
-    ) -> Result<Volume, Failure> {
+    ) -> Result<Arc<Volume>, Failure> {
         let store = Store::open(cx, mount, &SCHEMA)?;
         let numbers = Numbers::new(cx, &store);
         Volume::new(mount, store, numbers, overwrite, mount.start)
     }
 
+    /// On the heap at once, since copies of a volume would take much of the kernel's stack.
     #[inline(never)]
     pub(crate) fn new(
         mount: &Mount,
@@ -142,7 +143,7 @@ impl Volume {
         numbers: Numbers,
         overwrite: Overwrite,
         start: Start,
-    ) -> Result<Volume, Failure> {
+    ) -> Result<Arc<Volume>, Failure> {
         let has_checksums = store.version() >= CHECKSUMS_VERSION;
         if has_checksums && !mount.checksums {
             let advice = "unmount all kernel mounts, so that a newer one is loaded";
@@ -154,7 +155,7 @@ impl Volume {
         let (overwrite, needs_sweep) = (Guarded::new(overwrite), GuardedMutex::new(true));
         let has_resumed = Guarded::new(start == Start::Resuming);
         let (device, may_have_excess) = (mount.device()?.clone(), Flag::new(false));
-        Ok(Volume {
+        Ok(Arc::new(Volume {
             store,
             device,
             hasher,
@@ -170,7 +171,7 @@ impl Volume {
             intents: Intents::new(),
             sweeper: Sweeper::default(),
             subvolumes: Subvolumes::new(mount),
-        })
+        }))
     }
 
     pub(crate) fn configure(

@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::fs::{self, Permissions};
-use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
@@ -12,14 +11,10 @@ use std::{env, io};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use wappa_lab::Lab;
+use wappa_os::exit_status::{OWN_FAILURE, not_started};
 use wappa_os::report;
 
 const LIBRARY: &str = "libwappa_preload.so";
-
-/// As with `env`, these statuses say that the command never ran.
-const OWN_FAILURE: u8 = 125;
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,8 +32,7 @@ pub fn run(args: &Args) -> ExitCode {
             let mut command = Command::new(program);
             command.args(arguments).env("LD_PRELOAD", list).env("ASAN_OPTIONS", asan_options());
             let error = command.exec();
-            let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
-            (status, anyhow!("cannot run {}: {error}", program.display()))
+            (not_started(&error), anyhow!("cannot run {}: {error}", program.display()))
         }
     };
     report::error(&error);

@@ -8,13 +8,11 @@ use anyhow::Result;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, FromArgMatches};
 use wappa_lab::{Kernel, Kind, Lab, Payload, Project, VmOptions};
+use wappa_os::exit_status::OWN_FAILURE;
 use wappa_os::report;
 
 use crate::file_systems::{BUILT_IN, crate_dirs};
 use crate::{run, sched};
-
-/// As with `env` and `timeout`, this status says that the fault is not the command's.
-const OWN_FAILURE: u8 = 125;
 
 #[derive(clap::Args)]
 pub struct Args {

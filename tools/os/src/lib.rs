@@ -7,6 +7,7 @@ mod device;
 mod image;
 mod trace_reader;
 
+pub mod exit_status;
 pub mod installed;
 pub mod logging;
 pub mod loop_device;

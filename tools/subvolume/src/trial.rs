@@ -4,7 +4,7 @@
 //! snapshot from the same instant tells what the command has changed, and what others have.
 
 use std::ffi::{CString, OsString};
-use std::io::{self, ErrorKind, IsTerminal};
+use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -21,17 +21,13 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::UnshareFlags;
 use signal_hook::consts::{SIGINT, SIGQUIT};
 use wappa::{Ino, Subvolume};
+use wappa_os::exit_status::{OWN_FAILURE, not_started};
 use wappa_os::{mount_table, report};
 
 use crate::calls::{self, Dir};
 use crate::comparison::Comparison;
 use crate::editor::Editor;
 use crate::temporary::Temporary;
-
-/// As with `env`, these statuses are not the command's.
-const OWN_FAILURE: u8 = 125;
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
 
 /// The arguments of `wappa try`.
 #[derive(clap::Args)]
@@ -162,7 +158,7 @@ fn run_on(fork: &Path, dir: &Path, command: &[OsString]) -> Result<u8> {
         }
         Err(error) => {
             report::say(format!("cannot run {}: {error}", program.display()));
-            Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN })
+            Ok(not_started(&error))
         }
     }
 }

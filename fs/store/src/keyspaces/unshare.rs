@@ -110,12 +110,13 @@ impl Engine {
     fn runs_held_by(&self, node: &Node) -> Result<Vec<Run>> {
         let mut runs = Vec::new();
         for index in 0..node.len() {
-            runs.extend(match node.level() {
+            let run = match node.level() {
                 0 => self.run_of(node.key(index), node.value(index))?,
                 _ => Some(node.child(index).run()),
-            });
+            };
+            // Sorting would take much of the kernel's stack.
+            run.inspect(|run| runs.insert(runs.partition_point(|other| other < run), *run));
         }
-        runs.sort_unstable();
         runs.dedup_by(|next, run| {
             let follows = run.end() == next.start;
             run.len += if follows { next.len } else { 0 };

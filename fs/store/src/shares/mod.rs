@@ -6,7 +6,7 @@
 mod items;
 mod recount;
 
-use alloc::collections::BTreeMap;
+use alloc::{boxed::Box, collections::BTreeMap};
 use core::ops::ControlFlow::Break;
 use core::ops::RangeInclusive;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -93,8 +93,9 @@ impl Sharing {
 }
 
 impl Shares {
-    pub fn new(schema: &Schema) -> Shares {
-        Shares {
+    #[inline(never)]
+    pub fn new(schema: &Schema) -> Box<Shares> {
+        Box::new(Shares {
             object: Guarded::new(schema.shares_object.map(SharesObject)),
             run_of: Guarded::new(schema.run_of),
             is_counting: Flag::new(true),
@@ -102,7 +103,7 @@ impl Shares {
             is_in_use: Flag::new(false),
             has_marked: Flag::new(false),
             unshared: RwLock::default(),
-        }
+        })
     }
 
     pub fn run_of(&self, key: Key, value: &[u8]) -> Option<Run> {
