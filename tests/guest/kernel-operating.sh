@@ -46,7 +46,7 @@ drop_caches
 cmp big mnt/big
 
 step "it is checked while in use, and while frozen"
-while [[ ! -e stop ]]; do mkdir mnt/dir && touch mnt/dir/{1..20} && fstrim mnt && rm -r mnt/dir; done &
+while [[ ! -e stop ]]; do mkdir mnt/dir; touch mnt/dir/{1..20}; fstrim mnt; rm -r mnt/dir; done &
 wappa fsck mnt
 touch stop
 wait $!
@@ -68,7 +68,9 @@ rm image
 fallocate -l 32M image
 wappa mkfs image >/dev/null
 wappa mount image mnt --host kernel
-cp big mnt && sync mnt/big && rm mnt/big
+cp big mnt
+sync mnt/big
+rm mnt/big
 wappa umount mnt
 takes_less 32 && fail "the image has lost its space"
 
@@ -82,7 +84,8 @@ for host in kernel fuse; do
     truncate -s 64M image
     losetup --set-capacity "$device"
     same "growing" "$(wappa grow mnt)" "mnt: grew the volume from 16 MiB to 64 MiB"
-    cp big mnt && sync mnt/big
+    cp big mnt
+    sync mnt/big
     takes_less 20 && fail "the device does not hold its file"
     wappa fsck mnt
     rm mnt/big
