@@ -190,7 +190,7 @@ impl<'a> Volume<'a> {
             Kind::Btrfs => self.mount_in_kernel("btrfs", "nodiscard", top),
             Kind::Tmpfs => self.mount_in_kernel("tmpfs", "", top),
             Kind::Wappafs(name, options) if self.host == Host::Kernel => {
-                self.mount_in_kernel(name, options, top)
+                self.mount_in_kernel(name, &format!("nodiscard,{options}"), top)
             }
             Kind::Wappafs(name, options) => {
                 self.mount_wappa(program::wappa()?, name, device, options)
