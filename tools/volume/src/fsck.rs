@@ -109,8 +109,8 @@ fn check_mounted(declaration: &Declaration, args: &FsckArgs) -> Result<Result<Re
         }
     }
     bail!(
-        "cannot check {shown}: the mount keeps giving up its view, as it does when it is nearly \
-         full; try again when it is less busy, or unmount it"
+        "cannot check {shown}: crashes, upgrades or a lack of space keep interrupting the check; \
+         try again later, or unmount it"
     )
 }
 
