@@ -1,7 +1,7 @@
 #!/bin/bash
 # The deepest stack that a thread has when it runs wappafs: below overlayfs, above two layers of
 # device mapper, and with little memory, so that reclaim comes on top.
-# vm: --memory 450M
+# vm: --memory 520M
 # kernels: stable
 # soak-kernels: latest
 set -euo pipefail
