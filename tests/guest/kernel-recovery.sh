@@ -82,6 +82,12 @@ step "a full volume keeps its promises"
 truncate --size 20M small.img
 wappa mkfs small.img >/dev/null
 wappa mount small.img mnt --host kernel
+# Reading leaves large folios, of which the writes make only a small part dirty. What was dirty before
+# the truncation needs no space any more.
+for file in sparse mnt/sparse; do
+    xfs_io -f -c "pwrite -q 0 4m" -c "truncate 0" -c "truncate 32m" -c "pread -q -b 1m 0 32m" $file
+    seq --format "pwrite -q %gk 4k" 0 256 32000 | xfs_io $file
+done
 # Asking for more than there is would start the writeback.
 bytes=$(($(stat --file-system --format '%a * %S' mnt)))
 head -c $bytes <(yes) >mnt/full
@@ -89,11 +95,14 @@ free=$(stat --file-system --format %f mnt)
 panic_now
 (($(stat --file-system --format %f mnt) <= free + 16)) || fail "the reservations are lost"
 refused "No space left" dd if=/dev/zero of=mnt/more bs=1M count=8
+sync mnt/full mnt/sparse
 drop_caches
 head -c $bytes <(yes) | cmp - mnt/full
+cmp sparse mnt/sparse
+if logged "while reserving space again"; then fail "more was reserved than before"; fi
 
 step "frozen, read-only and upgraded mounts"
-rm mnt/full mnt/more
+rm mnt/full mnt/more mnt/sparse
 fsfreeze --freeze mnt
 before=$(cksum small.img)
 panic_now

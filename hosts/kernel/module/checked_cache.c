@@ -182,6 +182,7 @@ static bool offer_inline(struct inode *inode, struct folio *folio)
 	wappa_lock_range(inode, &range, 0, i_blocksize(inode), true);
 	is_kept = wappa_call(inode, WAPPA_WRITE_INLINE, &contents) > 0;
 	if (is_kept) {
+		wappa_note_unreserved(inode, 0, i_blocksize(inode));
 		wappa_revoke_mappings(inode);
 		wappa_stored_up_to(inode, contents.len);
 	} else {

@@ -22,6 +22,7 @@ static void construct(void *object)
 	init_rwsem(&wi->writeback_lock);
 	spin_lock_init(&wi->io_lock);
 	wi->ranges = RB_ROOT_CACHED;
+	xa_init(&wi->reservations);
 	INIT_LIST_HEAD(&wi->ioends);
 	INIT_WORK(&wi->ioend_work, wappa_finish_ioends);
 }
@@ -67,6 +68,7 @@ void wappa_free_inode(struct inode *inode)
 void wappa_evict_inode(struct inode *inode)
 {
 	truncate_inode_pages_final(&inode->i_data);
+	xa_destroy(&wappa_i(inode)->reservations);
 	clear_inode(inode);
 	if (!test_bit(WAPPA_REFERENCED, &wappa_i(inode)->state))
 		return;

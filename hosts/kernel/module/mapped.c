@@ -42,21 +42,23 @@ static void wappa_readahead(struct readahead_control *control)
 
 int wappa_writeback_map(struct inode *inode, struct iomap *iomap, loff_t pos, unsigned int len)
 {
-	int err;
+	int err = 0;
 
 	/* The folio is still locked, so nobody has begun to change it under this writeback. */
 	if (wappa_has_checksums(inode) && !mapping_stable_writes(inode->i_mapping))
 		mapping_set_stable_writes(inode->i_mapping);
-	if ((u64)(pos - iomap->offset) < iomap->length && wappa_iomap_valid(inode, iomap) &&
-	    !wappa_is_down(inode->i_sb))
-		return 0;
-	err = wappa_map(inode, WAPPA_ALLOCATE, pos, len, 0, iomap);
+	if ((u64)(pos - iomap->offset) >= iomap->length || !wappa_iomap_valid(inode, iomap) ||
+	    wappa_is_down(inode->i_sb))
+		err = wappa_map(inode, WAPPA_ALLOCATE, pos, len, 0, iomap);
 	if (err) {
 		iomap->length = 0;
 		/* The folio becomes clean, and fsync reports the loss. */
 		wappa_unreserve(inode, pos, len, NULL);
+		return err;
 	}
-	return err;
+	wappa_note_writeback(inode, pos, min_t(loff_t, pos + len, iomap->offset + iomap->length),
+			     iomap->type == IOMAP_MAPPED);
+	return 0;
 }
 
 static int wappa_writepages(struct address_space *mapping, struct writeback_control *wbc)

@@ -102,6 +102,17 @@ static bool must_ask(struct inode *inode, enum wappa_op op)
 	return op != WAPPA_MAP && wappa_has(inode->i_sb, WAPPA_FEATURE_COPY_ON_WRITE);
 }
 
+/* Whether a write to the extent goes to other blocks, even if it holds data. */
+static bool moves(struct inode *inode, enum wappa_op op, const struct wappa_extent *extent)
+{
+	return must_ask(inode, op) || (extent->flags & WAPPA_EXTENT_SHARED);
+}
+
+static bool reserves(struct inode *inode, enum wappa_op op, const struct wappa_extent *extent)
+{
+	return op == WAPPA_RESERVE && (extent->kind != WAPPA_DATA || moves(inode, op, extent));
+}
+
 static bool find_cached(struct wappa_inode *wi, enum wappa_op op, u64 pos,
 			struct wappa_extent *extent)
 {
@@ -151,7 +162,6 @@ static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct w
 	u64 end = round_up(pos + len, i_blocksize(inode));
 	/* A hole may reach past any offset. */
 	u64 limit = round_down(MAX_LFS_FILESIZE, PAGE_SIZE);
-	bool moves;
 	int err;
 
 	*extent = (struct wappa_extent){ .offset = start, .len = end - start };
@@ -167,9 +177,8 @@ static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct w
 		return err;
 	if (unlikely((extent->flags & WAPPA_EXTENT_CHECKSUMS) && !wappa_has_checksums(inode)))
 		WRITE_ONCE(wappa_sb(inode->i_sb)->has_checksums, true);
-	moves = must_ask(inode, op) || (extent->flags & WAPPA_EXTENT_SHARED);
 	/* Only the requested range is reserved, unless the extent needs no reservation. */
-	if (op == WAPPA_RESERVE && (extent->kind != WAPPA_DATA || moves))
+	if (reserves(inode, op, extent))
 		limit = end;
 	extent->len = min(extent->len, limit - min(extent->offset, limit));
 	if (!is_sound(inode, op, pos, extent)) {
@@ -179,7 +188,7 @@ static int ask(struct inode *inode, enum wappa_op op, u64 pos, u64 len, struct w
 		return -EUCLEAN;
 	}
 	/* Under copy-on-write, the newly allocated blocks do not yet hold the file's data. */
-	if (op != WAPPA_ALLOCATE || !moves)
+	if (op != WAPPA_ALLOCATE || !moves(inode, op, extent))
 		cache_extent(wi, &(struct wappa_cached_extent){ *extent, op, sequence, revocations });
 	return 0;
 }
@@ -220,6 +229,8 @@ int wappa_map(struct inode *inode, enum wappa_op op, loff_t pos, u64 len, unsign
 	/* I/O that has begun cannot be retried as a whole. */
 	if ((flags & (IOMAP_NOWAIT | IOMAP_OVERWRITE_ONLY)) && pos + len > extent.offset + extent.len)
 		return -EAGAIN;
+	if (reserves(inode, op, &extent))
+		wappa_note_reserved(inode, pos, min(pos + len, extent.offset + extent.len));
 	iomap->offset = extent.offset;
 	iomap->length = extent.len;
 	iomap->type = types[extent.kind];
@@ -295,6 +306,7 @@ void wappa_unreserve(struct inode *inode, loff_t pos, loff_t len, struct iomap *
 {
 	struct wappa_range range = { .offset = pos, .len = len };
 
+	wappa_note_unreserved(inode, pos, pos + len);
 	wappa_call(inode, WAPPA_UNRESERVE, &range);
 	wappa_revoke_mappings(inode);
 }
@@ -349,6 +361,8 @@ int wappa_written(struct inode *inode, loff_t pos, u64 len, int err,
 	struct wappa_range range = { .offset = pos, .len = len, .detail = (u64)checksums };
 	int refused = wappa_call_bound(inode, err ? WAPPA_WRITE_FAILED : WAPPA_WRITTEN, &range, attempts);
 
+	if (!attempts->is_void)
+		wappa_note_written(inode, pos, pos + len);
 	if (remaps)
 		wappa_revoke_mappings(inode);
 	if (!err && !refused)

@@ -1,20 +1,89 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /*
- * Reserving space again for a mapped file system's cached data, after a panic.
+ * Which blocks of a mapped file need space, so that a successor can reserve it again after a panic.
  *
- * Reservations are not in the journal, since the page cache shows what needs one: the folios that
- * are dirty or under writeback, and those that a writer has locked and is about to make dirty. Any
- * later writer finds its mapping revoked, and reserves for itself.
+ * Reservations are not in the journal, and the page cache does not show them: a large folio is dirty
+ * if any of its blocks is. So each inode has two bits for a block:
  *
- * The holders of folios and inodes may be waiting at the gate, so this takes none of their locks.
- * Nor does it take references: an inode cannot be freed before its forget has passed the gate.
+ *   reserved   from the reservation until the block's writeback starts
+ *   writing    from then until the write is reported, if it goes to a new place
+ *
+ * A writer sets its bits before it checks its mapping under the folio's lock. So either a recovery
+ * finds the bits, or the writer finds its mapping revoked and reserves for itself.
+ *
+ * The holders of folios and inodes may be waiting at the gate, so a recovery takes none of their
+ * locks. Nor does it take references: an inode cannot be freed before its forget has passed the gate.
  */
-
-#include <linux/writeback.h>
 
 #include "wappa.h"
 
-/* Collects neighbouring folios into one call. */
+/* The values of wappa_inode.reservations have both bits for so many blocks. */
+#define GROUP_BLOCKS (BITS_PER_XA_VALUE / 2)
+#define RESERVED 1UL
+#define WRITING BIT(GROUP_BLOCKS)
+
+/* Gives the blocks from @first up to @end the states in @set, and takes those in @clear away. */
+static void change(struct inode *inode, u64 first, u64 end, unsigned long set, unsigned long clear)
+{
+	struct xarray *groups = &wappa_i(inode)->reservations;
+
+	if (first >= end || !wappa_recovers(inode))
+		return;
+	for (unsigned long index = first / GROUP_BLOCKS, last = (end - 1) / GROUP_BLOCKS;
+	     index <= last; index++) {
+		void *old = set ? xa_load(groups, index) : xa_find(groups, &index, last, XA_PRESENT);
+		u64 base = index * GROUP_BLOCKS;
+		unsigned long blocks;
+
+		if (!set && !old)
+			return;
+		blocks = BIT(min_t(u64, end - base, GROUP_BLOCKS)) - BIT(max(first, base) - base);
+		for (;;) {
+			unsigned long bits = (xa_to_value(old) & ~(blocks * clear)) | blocks * set;
+			void *new = bits ? xa_mk_value(bits) : NULL, *found = old;
+
+			if (new != old)
+				found = xa_cmpxchg(groups, index, old, new, GFP_NOFS | __GFP_NOFAIL);
+			if (found == old || xa_is_err(found))
+				break;
+			old = found;
+		}
+	}
+}
+
+static u64 block_of(struct inode *inode, u64 pos)
+{
+	return pos >> inode->i_blkbits;
+}
+
+static u64 blocks_up_to(struct inode *inode, u64 end)
+{
+	return block_of(inode, end + i_blocksize(inode) - 1);
+}
+
+void wappa_note_reserved(struct inode *inode, loff_t start, loff_t end)
+{
+	change(inode, block_of(inode, start), blocks_up_to(inode, end), RESERVED, 0);
+}
+
+/* Like the file system, this leaves alone a block that is only partly in the range. */
+void wappa_note_unreserved(struct inode *inode, loff_t start, loff_t end)
+{
+	change(inode, blocks_up_to(inode, start), block_of(inode, end), 0, RESERVED);
+}
+
+void wappa_note_writeback(struct inode *inode, loff_t start, loff_t end, bool is_in_place)
+{
+	change(inode, block_of(inode, start), blocks_up_to(inode, end), is_in_place ? 0 : WRITING,
+	       RESERVED);
+}
+
+void wappa_note_written(struct inode *inode, loff_t start, loff_t end)
+{
+	change(inode, block_of(inode, start), blocks_up_to(inode, end), 0, WRITING);
+}
+
+/* Collects neighbouring blocks into one call. */
 struct run {
 	struct wappa_instance *instance;
 	struct inode *inode;
@@ -34,71 +103,35 @@ static void reserve(struct run *run)
 	}
 }
 
-static void add(struct run *run, loff_t start, loff_t end)
+static void add(struct run *run, u64 block)
 {
+	loff_t start = block << run->inode->i_blkbits;
+
 	if (start != run->end) {
 		reserve(run);
 		run->start = start;
 	}
-	run->end = round_up(end, i_blocksize(run->inode));
+	run->end = start + i_blocksize(run->inode);
 }
 
-static void add_locked(struct run *run)
-{
-	struct folio_batch batch;
-	pgoff_t index = 0;
-
-	folio_batch_init(&batch);
-	while (filemap_get_folios(run->inode->i_mapping, &index, ULONG_MAX, &batch)) {
-		for (int i = 0; i < folio_batch_count(&batch); i++) {
-			struct folio *folio = batch.folios[i];
-
-			if (folio_test_locked(folio))
-				add(run, folio_pos(folio), folio_pos(folio) + folio_size(folio));
-		}
-		folio_batch_release(&batch);
-		cond_resched();
-	}
-}
-
-static void add_tagged(struct run *run, xa_mark_t tag)
-{
-	struct folio_batch batch;
-	pgoff_t index = 0;
-
-	folio_batch_init(&batch);
-	while (filemap_get_folios_tag(run->inode->i_mapping, &index, ULONG_MAX, tag, &batch)) {
-		for (int i = 0; i < folio_batch_count(&batch); i++) {
-			struct folio *folio = batch.folios[i];
-			loff_t start = folio_pos(folio);
-
-			add(run, start, clamp_t(loff_t, i_size_read(run->inode), start,
-						start + folio_size(folio)));
-		}
-		folio_batch_release(&batch);
-		cond_resched();
-	}
-}
-
-static bool may_have_writer(struct inode *inode)
-{
-	return inode_is_locked(inode) || mapping_writably_mapped(inode->i_mapping);
-}
-
-/* A folio goes from locked to dirty to under writeback, so in that order none is missed. */
 static int restore(struct wappa_instance *instance, struct inode *inode)
 {
 	struct run run = { .instance = instance, .inode = inode };
+	unsigned long index, block;
+	void *group;
 
-	if (may_have_writer(inode))
-		add_locked(&run);
-	add_tagged(&run, PAGECACHE_TAG_DIRTY);
-	add_tagged(&run, PAGECACHE_TAG_WRITEBACK);
+	xa_for_each(&wappa_i(inode)->reservations, index, group) {
+		unsigned long blocks = xa_to_value(group) | xa_to_value(group) >> GROUP_BLOCKS;
+
+		for_each_set_bit(block, &blocks, GROUP_BLOCKS)
+			add(&run, index * GROUP_BLOCKS + block);
+		cond_resched();
+	}
 	reserve(&run);
 	return run.err;
 }
 
-/* Revokes all mappings, and returns a list of the inodes that may need space. */
+/* Revokes all mappings, and returns a list of the inodes that need space. */
 static struct wappa_inode *revoke_all(struct super_block *sb)
 {
 	struct wappa_inode *first = NULL;
@@ -112,8 +145,7 @@ static struct wappa_inode *revoke_all(struct super_block *sb)
 			continue;
 		wappa_revoke_mappings(inode);
 		smp_mb__after_atomic(); /* pairs with a writer's locking of its folio */
-		if (may_have_writer(inode) || mapping_tagged(inode->i_mapping, PAGECACHE_TAG_DIRTY) ||
-		    mapping_tagged(inode->i_mapping, PAGECACHE_TAG_WRITEBACK)) {
+		if (!xa_empty(&wi->reservations)) {
 			wi->next_to_restore = first;
 			first = wi;
 		}

@@ -163,6 +163,7 @@ static int shrink(struct inode *inode, struct wappa_changes *changes)
 		i_size_write(inode, old_size);
 		return err;
 	}
+	wappa_note_unreserved(inode, size, LLONG_MAX);
 	/* The file system has seen the file grow, which frees nothing. A failure costs only space. */
 	if (ends_in_hole)
 		store_size(inode, changes);
@@ -207,8 +208,10 @@ static int change_space(struct file *file, struct wappa_range *range)
 	err = err ?: filemap_write_and_wait_range(inode->i_mapping, start, end - 1);
 	if (err)
 		return err;
-	if (clears)
+	if (clears) {
 		truncate_pagecache_range(inode, start, end - 1);
+		wappa_note_unreserved(inode, start, end);
+	}
 	err = wappa_call_file(file, WAPPA_FALLOCATE, range);
 	if (err == -ENOSPC) {
 		wappa_make_room(inode->i_sb);

@@ -215,7 +215,8 @@ struct wappa_inode {
 	struct list_head ioends;	/* finished writes, not yet reported */
 	struct work_struct ioend_work;
 
-	struct wappa_inode *next_to_restore;	/* for reservations.c, as is the next */
+	struct xarray reservations;	/* for reservations.c, as are the next two */
+	struct wappa_inode *next_to_restore;
 	u8 restore_panics;
 };
 
@@ -429,6 +430,10 @@ bool wappa_begin_recovery(struct wappa_instance *instance);
 bool wappa_is_unrecovered(struct wappa_mount *mount, u32 recoveries);
 bool wappa_begin_data_write(struct wappa_mount *mount, u32 recoveries);
 void wappa_end_data_write(struct wappa_mount *mount);
+void wappa_note_reserved(struct inode *inode, loff_t start, loff_t end);
+void wappa_note_unreserved(struct inode *inode, loff_t start, loff_t end);
+void wappa_note_writeback(struct inode *inode, loff_t start, loff_t end, bool is_in_place);
+void wappa_note_written(struct inode *inode, loff_t start, loff_t end);
 void wappa_restore_reservations(struct wappa_instance *instance);
 
 /* journal.c and records.c */
