@@ -63,6 +63,34 @@ tell cue
 wait $!
 wait
 same "recoveries" "$(recoveries)" 2
+umount mnt
+
+step "so does an endless loop, in a worker or a call, and those who wait for its locks go on"
+mount -t probefs -o recovers /dev/vda mnt
+tell loop-in-worker
+eventually has_more_recoveries 0
+logged "has run for 1 s with no I/O" || fail "the loop is not in the log"
+refused "$EIO" tell loop
+same "recoveries" "$(recoveries)" 3
+echo 600 >/sys/module/wappa/parameters/deadline
+refused "$EIO" tell loop &
+eventually has_status counter.arrivals 1
+# A waiter judges by half of the deadline, in which the loop must have been seen.
+echo 3 >/sys/module/wappa/parameters/deadline
+tell wait-mutex
+echo 1 >/sys/module/wappa/parameters/deadline
+wait $!
+
+step "a long call is unharmed by the interruptions, and shares its CPU"
+echo 600 >/sys/module/wappa/parameters/deadline
+(
+    taskset --pid 1 $BASHPID >/dev/null
+    tell compute-until-cue &
+    eventually has_status counter.arrivals 1
+    sleep 1
+    tell cue
+    wait $!
+)
 echo 30 >/sys/module/wappa/parameters/deadline
 umount mnt
 

@@ -51,12 +51,15 @@ static long run_inside(struct wappa_frame *frame, struct wappa_instance *instanc
 	frame->instance = instance;
 	frame->heap = instance->heap;
 	frame->inside = true;
+	frame->magic = WAPPA_FRAME_MAGIC;
+	barrier(); /* an interrupt may look at the frame from here on */
 	current->journal_info = frame;
 	if (unlikely(READ_ONCE(instance->ended) || (wappa_panic_every && wappa_draw_fault())))
 		frame->has_escaped = true;
 	else
 		result = wappa_enter(function, argument, frame);
 	current->journal_info = outer;
+	WRITE_ONCE(frame->magic, 0);
 	memalloc_nofs_restore(allocation_scope);
 	if (unlikely(measure_stack))
 		note_stack_depth();

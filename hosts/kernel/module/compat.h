@@ -12,6 +12,7 @@
 #include <linux/bio.h>
 #include <linux/freezer.h>
 #include <linux/fs.h>
+#include <linux/hrtimer.h>
 #include <linux/iomap.h>
 #include <linux/namei.h>
 #include <linux/posix_acl_xattr.h>
@@ -86,6 +87,15 @@ typedef struct sockaddr compat_sockaddr_t;
 
 #ifndef HAVE_WQ_PERCPU
 #define WQ_PERCPU 0
+#endif
+
+#ifndef HAVE_HRTIMER_SETUP
+static inline void hrtimer_setup(struct hrtimer *timer, enum hrtimer_restart (*function)(struct hrtimer *),
+				 clockid_t clock, enum hrtimer_mode mode)
+{
+	hrtimer_init(timer, clock, mode);
+	timer->function = function;
+}
 #endif
 
 #ifndef HAVE_SET_DEFAULT_D_OP

@@ -4,6 +4,7 @@
  *
  * The holder of a lock may be waiting for the device, a backing directory or the network, for any
  * length of time. So a wait for a lock is a deadlock only if no thread of the mount has done that.
+ * Nor is it one while a thread runs for long, which is for loops.c to judge.
  */
 
 #include <linux/hash.h>
@@ -11,9 +12,9 @@
 
 #include "wappa.h"
 
-static unsigned int deadline __read_mostly = 30;
-module_param(deadline, uint, 0644);
-MODULE_PARM_DESC(deadline, "After how many seconds a wait for a lock counts as a panic, or 0 for never");
+unsigned int wappa_deadline __read_mostly = 30;
+module_param_named(deadline, wappa_deadline, uint, 0644);
+MODULE_PARM_DESC(deadline, "After how many seconds a deadlock or a loop counts as a panic, or 0 for never");
 
 static struct wappa_outside_waits outside_waits(struct wappa_mount *mount)
 {
@@ -39,7 +40,7 @@ static noinline void declare_deadlock(unsigned int seconds)
 void wappa_wait_for_lock(struct wappa_instance *instance, const u32 *word, u32 expected)
 {
 	struct wappa_mount *mount = instance->mount;
-	unsigned int seconds = READ_ONCE(mount->recovers) ? READ_ONCE(deadline) : 0;
+	unsigned int seconds = READ_ONCE(mount->recovers) ? READ_ONCE(wappa_deadline) : 0;
 	u64 half_ns = seconds ? seconds * (u64)NSEC_PER_SEC / 2 : WAPPA_FOREVER;
 	const u32 **last_woken = &mount->last_woken[hash_ptr(word, WAPPA_SLEEPER_BITS)];
 	struct wappa_outside_waits before;

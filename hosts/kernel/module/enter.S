@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: MIT OR GPL-2.0-only */
-/* The way into Rust, and the way out of a panic. */
+/* The way into Rust, and the ways out of a panic and of a loop. */
 
 #include <linux/cfi_types.h>
 #include <linux/errno.h>
 #include <linux/linkage.h>
+#include <linux/objtool.h>
 #include <asm/nospec-branch.h>
 #include <asm/unwind_hints.h>
 
@@ -52,3 +53,29 @@ SYM_TYPED_FUNC_START(wappa_escape)
 	mov	$-EIO, %rax
 	RET
 SYM_FUNC_END(wappa_escape)
+
+/*
+ * An interrupt returns here in place of any instruction of Rust's. This calls wappa_check_loop(), and
+ * goes on at that instruction with every register as it was. Rust's code uses no vector registers,
+ * and nothing below the stack pointer.
+ */
+SYM_CODE_START(wappa_detour)
+	UNWIND_HINT_END_OF_STACK
+	ANNOTATE_NOENDBR
+	push	$0			/* becomes the return address */
+	UNWIND_HINT_FUNC
+	pushfq
+	.irp register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11
+	push	%\register
+	.endr
+	lea	80(%rsp), %rdi
+	call	wappa_check_loop
+	.irp register, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rax
+	pop	%\register
+	.endr
+	popfq
+	/* A return thunk may change the flags. */
+	ANNOTATE_UNRET_SAFE
+	ret
+	int3
+SYM_CODE_END(wappa_detour)

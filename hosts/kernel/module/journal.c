@@ -4,7 +4,8 @@
  *
  * Each CPU appends to chunks of its own, so changes lie in no order but have their numbers. No
  * number is missing once the gate has drained, because a thread leaves a failed instance only where
- * it panics or sleeps, and it does neither between numbering a change and keeping it.
+ * it panics or sleeps, and it does neither between numbering a change and keeping it. An endless
+ * loop is ended anywhere, and if that leaves a gap, the successor refuses to start.
  */
 
 #include <linux/sizes.h>

@@ -10,6 +10,7 @@
 #include <linux/backing-file.h>
 #include <linux/fileattr.h>
 #include <linux/fs.h>
+#include <linux/hrtimer.h>
 #include <linux/iomap.h>
 #include <linux/namei.h>
 #include <linux/posix_acl_xattr.h>
@@ -72,5 +73,7 @@ void wappa_probe(void *p)
 	(void)start_renaming;
 #elif defined(PROBE_END_WRITE_KIOCB)
 	A(backing_file_ctx)->end_write(p, 0);
+#elif defined(PROBE_HRTIMER_SETUP)
+	(void)hrtimer_setup;
 #endif
 }

@@ -93,6 +93,7 @@ bool wappa_idle(const u32 *word, u32 expected, u64 timeout_ns)
 	cond_resched();
 	wappa_sleep_on(frame->instance, word, expected, timeout_ns, TASK_IDLE);
 	try_to_freeze();
+	WRITE_ONCE(frame->busy_ms, 0);
 	frame->inside = wappa_gate_enter(&frame->mount->gate, WAPPA_BACKGROUND, &frame->instance->ended);
 	return frame->inside && !wappa_is_over(frame->instance);
 }

@@ -393,12 +393,17 @@ void wappa_gate_seal(struct wappa_gate *gate);
 unsigned long wappa_gate_passes(struct wappa_gate *gate);
 
 /* enter.S and call.c */
+#define WAPPA_FRAME_MAGIC 0x7761707061f4a3e5
+
 struct wappa_frame {
 	unsigned long landing[2];	/* first, for enter.S */
 	struct wappa_mount *mount;
 	struct wappa_instance *instance;
 	struct wappa_heap __percpu *heap;
 	struct wappa_attempts *attempts;	/* if the call is repeated after a panic */
+	u64 magic;			/* while it is in use; for loops.c, as are the next two */
+	unsigned long interrupted_at;
+	u32 busy_ms;			/* since its last I/O, or the start of a worker's step */
 	enum wappa_stage stage;
 	bool inside;			/* the gate */
 	bool panicking, has_escaped;
@@ -410,6 +415,7 @@ static inline struct wappa_frame *wappa_current_frame(void)
 }
 
 long wappa_enter(wappa_rust_fn function, void *argument, struct wappa_frame *frame);
+void wappa_detour(void);
 struct wappa_frame *wappa_landing(void);
 long wappa_run(struct wappa_instance *instance, enum wappa_stage stage, wappa_rust_fn function,
 	       void *argument);
@@ -449,7 +455,11 @@ void wappa_record_remove(u64 key);
 const struct wappa_record *wappa_record_next(const struct wappa_record *last);
 void wappa_records_free(struct rb_root *records);
 
-/* deadline.c */
+/* deadline.c and loops.c */
+extern unsigned int wappa_deadline;
+int wappa_loops_init(void);
+void wappa_loops_exit(void);
+void wappa_check_loop(unsigned long *resume);
 void wappa_wait_for_lock(struct wappa_instance *instance, const u32 *word, u32 expected);
 
 /* These two go around a wait for the device, a backing directory or the network. */
@@ -460,6 +470,14 @@ static inline void wappa_begin_outside(struct wappa_mount *mount)
 
 static inline void wappa_end_outside(struct wappa_mount *mount)
 {
+	this_cpu_inc(mount->outside->ended);
+	WRITE_ONCE(wappa_current_frame()->busy_ms, 0);
+}
+
+/* Has the same effect on other threads as such a wait. */
+static inline void wappa_note_activity(struct wappa_mount *mount)
+{
+	this_cpu_inc(mount->outside->begun);
 	this_cpu_inc(mount->outside->ended);
 }
 

@@ -30,11 +30,15 @@ pub struct Shared {
     cued: Condvar,
     never: Condvar,
     worker_panics: AtomicBool,
+    worker_loops: AtomicBool,
 }
 
 impl Shared {
     pub fn step(&self) -> Option<Duration> {
         assert!(!self.worker_panics.load(SeqCst), "asked to, in a worker");
+        while self.worker_loops.load(SeqCst) {
+            core::hint::spin_loop();
+        }
         self.ticks.load(SeqCst).then_some(TICK).inspect(|_| wappa::log::info!("stepped"))
     }
 
@@ -64,6 +68,33 @@ impl Shared {
         self.arrivals.fetch_add(1, SeqCst);
         while !*self.cue.lock() {
             device.read(0, &mut [0; 512])?;
+        }
+        Ok(())
+    }
+
+    /// Spends much of its time in the kernel's `memset`.
+    fn loop_under_lock(&self) -> ! {
+        let (_held, mut bytes) = (self.mutex.lock(), vec![0u8; 512]);
+        self.arrivals.fetch_add(1, SeqCst);
+        loop {
+            black_box(&mut bytes).fill(1);
+        }
+    }
+
+    /// Computes until the cue, with many registers and the carry flag in use. Each result is compared
+    /// with the first, so an interruption must have left them all alone.
+    fn compute_until_cue(&self) -> Result<()> {
+        let compute = || {
+            (0..10_000).fold(black_box([1u128, 2, 3, 4]), |[a, b, c, d], round| {
+                [b.wrapping_add(d), c.wrapping_sub(a), d.wrapping_add(round), a.wrapping_mul(b | 1)]
+            })
+        };
+        let first = compute();
+        self.arrivals.fetch_add(1, SeqCst);
+        while !*self.cue.lock() {
+            if compute() != first {
+                return Err(Errno::EUCLEAN);
+            }
         }
         Ok(())
     }
@@ -129,6 +160,12 @@ impl Probe {
             }
             b"panic-on-cue" => shared.panic_on_cue(),
             b"deadlock" => drop((shared.mutex.lock(), shared.mutex.lock())),
+            b"loop" => shared.loop_under_lock(),
+            b"compute-until-cue" => shared.compute_until_cue()?,
+            b"loop-in-worker" => {
+                shared.worker_loops.store(true, SeqCst);
+                self.bell.ring();
+            }
             b"hold-on-device" => shared.hold_on_device(&*self.mount.devices[0])?,
             b"work-on-cue" => shared.work_on_cue(),
             b"tick" => {
