@@ -31,6 +31,14 @@ exec 3<&-
 [[ $(wappa status mnt --json | tr -d ' ') == *'"recoveries":16'* ]] || fail "$(wappa status mnt --json)"
 logged "index out of bounds" || fail "the panic is not in the log"
 
+step "its report repeats the panic in a process"
+reports=/sys/fs/wappa/$(mountpoint -d mnt)
+same "the last report" "$(status_of last_report)" "$reports/recovery-15.trace"
+same "the reports" "$(cd "$reports" && stat --format '%a %n' recovery-* | xargs)" \
+    "$(printf '400 recovery-%s.trace\n' 11 13 15 9 | xargs)"
+refused "call 1: it panicked at hosts/kernel/tests/probefs/src/commands.rs" \
+    wappa replay "$reports/recovery-15.trace" --fs "$TARGET/debug/examples/probefs-server"
+
 step "those who wait for its locks go on"
 refused "$EIO" tell panic-on-cue &
 culprit=$!
@@ -47,6 +55,7 @@ same "recoveries" "$(recoveries)" 18
 tell panic-in-worker
 eventually has_more_recoveries 18
 same "the state" "$(kernel_status mnt state)" running
+[[ $(wappa replay "$(status_of last_report)" --list) == *"asked to, in a worker"* ]] || fail "it has no report"
 umount mnt
 
 step "a deadlock counts as a panic, and a long wait for the device does not"
@@ -80,8 +89,10 @@ echo 3 >/sys/module/wappa/parameters/deadline
 tell wait-mutex
 echo 1 >/sys/module/wappa/parameters/deadline
 wait $!
+umount mnt
 
 step "a long call is unharmed by the interruptions, and shares its CPU"
+mount -t probefs -o recovers /dev/vda mnt
 echo 600 >/sys/module/wappa/parameters/deadline
 (
     taskset --pid 1 $BASHPID >/dev/null
@@ -129,8 +140,26 @@ head -c $bytes <(yes) | cmp - mnt/full
 cmp sparse mnt/sparse
 if logged "while reserving space again"; then fail "more was reserved than before"; fi
 
-step "frozen, read-only and upgraded mounts"
+step "a report has the changes that were not yet durable"
 rm mnt/full mnt/more mnt/sparse
+# Panics of the worker or of writeback may push the report out, so this may have to be tried again.
+replays_removal() {
+    local report
+    mkdir mnt/new
+    panic_every 1
+    rmdir mnt/new
+    panic_every 0
+    for report in "$(dirname "$(status_of last_report)")"/recovery-*; do
+        if cat "$report" >copy.trace && [[ $(wappa replay copy.trace --list) == *"Rmdir"*"-> done"* ]]; then
+            wappa replay copy.trace >replayed || fail "$(<replayed)"
+            return
+        fi
+    done
+    return 1
+}
+eventually replays_removal
+
+step "frozen, read-only and upgraded mounts"
 fsfreeze --freeze mnt
 before=$(cksum small.img)
 panic_now

@@ -114,7 +114,7 @@ enum {
 };
 
 /* What the host can do. It says so in the features of wappa_start, before they become a result. */
-enum { WAPPA_HOST_CHECKSUMS = 1, WAPPA_HOST_RECOVERY = 2 };
+enum { WAPPA_HOST_CHECKSUMS = 1, WAPPA_HOST_RECOVERY = 2, WAPPA_HOST_REPORTS = 4 };
 
 /* What a file system has no code for, and whether it is declared untrusted. */
 enum { WAPPA_LACKS_CHANGES = 1, WAPPA_LACKS_DATA_WRITES = 2, WAPPA_LACKS_TRUST = 4 };
@@ -254,6 +254,20 @@ struct wappa_recovery_offer {
 struct wappa_recoverable_start {
 	struct wappa_start start;
 	struct wappa_recovery_offer offer;
+};
+
+/* Like wappa_recovery_services, these are not exported. */
+struct wappa_report_services {
+	bool (*is_open)(void);
+	bool (*wants_call)(void);
+	/* Takes whole entries of a trace. With no bytes, it cuts the report short. */
+	void (*append)(const u8 *bytes, size_t len);
+};
+
+/* With WAPPA_HOST_REPORTS, a wappa_recoverable_start is the start of this. */
+struct wappa_reported_start {
+	struct wappa_recoverable_start start;
+	const struct wappa_report_services *services;
 };
 
 /* All are results of handing over. Accepting reads the pages. */

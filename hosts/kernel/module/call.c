@@ -169,6 +169,8 @@ static noinline long repeat(struct wappa_mount *mount, enum wappa_op op,
 		    (marked->mark.only_looks && (!marked->mark.is_set || attempts->is_bound)))
 			break;
 	} while (attempt(mount, op, request, attempts, &result));
+	if (attempts->panics)
+		wappa_end_report(mount, attempts);
 	if (result >= 0 || attempts->panics < WAPPA_MAX_PANICS || wappa_has_failed(mount))
 		return result;
 	wappa_complain(mount, "a call on inode %llu has panicked twice, and fails", request->ino);
@@ -312,12 +314,14 @@ void wappa_fail(const char *reason, size_t len)
 
 	if (instance->is_recovering) {
 		WRITE_ONCE(instance->ended, true);
+		wappa_report_panic(reason, len);
 		wappa_complain(mount, "%.*s, while recovering", (int)len, reason);
 	} else if (!wappa_is_serving(instance)) {
 		snprintf(instance->panic_message, WAPPA_MESSAGE_BYTES, "the new version %.*s", (int)len,
 			 reason);
 	} else if (wappa_begin_recovery(instance)) {
 		wappa_wake_everyone(mount);
+		wappa_report_panic(reason, len);
 		wappa_complain(mount, "%.*s; recovering", (int)len, reason);
 	} else {
 		wappa_give_up(mount, reason, len);

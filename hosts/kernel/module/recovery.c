@@ -126,21 +126,23 @@ static int refuse(char *message, int err, const char *reason)
 static noinline int start(struct wappa_instance *successor, char *message)
 {
 	struct wappa_mount *mount = successor->mount;
-	struct wappa_recoverable_start start = { .offer.is_resuming = true };
+	struct wappa_reported_start offered = { .start.offer.is_resuming = true };
+	struct wappa_start *start = &offered.start.start;
 	int err;
 
-	wappa_describe_mount(mount, &start.start);
-	wappa_offer_recovery(mount, &start);
-	start.start.settings.options = wappa_string(mount->options);
-	start.start.settings.message = (struct wappa_buffer){ message, WAPPA_MESSAGE_BYTES - 1 };
-	err = wappa_call_instance(successor, WAPPA_INIT, 0, &start);
+	wappa_describe_mount(mount, start);
+	wappa_offer_recovery(mount, &offered.start);
+	wappa_offer_report(successor, &offered);
+	start->settings.options = wappa_string(mount->options);
+	start->settings.message = (struct wappa_buffer){ message, WAPPA_MESSAGE_BYTES - 1 };
+	err = wappa_call_instance(successor, WAPPA_INIT, 0, &offered);
 	if (err)
 		return refuse(message, err, "it does not start again");
-	successor->rust = start.start.instance;
-	if (!start.offer.is_taken || memcmp(&start.start.config, &mount->config, sizeof(mount->config)))
+	successor->rust = start->instance;
+	if (!offered.start.offer.is_taken || memcmp(&start->config, &mount->config, sizeof(mount->config)))
 		return refuse(message, -EINVAL, "it has started with another configuration");
 	/* It has not redone what a remount had begun, and will give those numbers to other changes. */
-	if (start.start.settings.read_only)
+	if (start->settings.read_only)
 		wappa_journal_clear(mount->journal);
 	if (READ_ONCE(mount->is_frozen))
 		err = wappa_call_instance(successor, WAPPA_SETTLE, 0, NULL);
@@ -225,6 +227,7 @@ static void recover(struct work_struct *work)
 	wappa_close_sockets(mount->instance);
 	wappa_trace_end(mount->trace);
 	err = try_successors(mount, message);
+	wappa_end_report(mount, NULL);
 	if (err) {
 		wappa_give_up(mount, message, strlen(message));
 	} else {

@@ -7,7 +7,7 @@
 #include "wappa.h"
 
 /* The rest of the page is for the host's own lines. */
-#define COUNTERS_BYTES (PAGE_SIZE - 704)
+#define COUNTERS_BYTES (PAGE_SIZE - 784)
 
 static struct kobject *all_mounts;
 
@@ -29,9 +29,8 @@ static bool has_failed(struct wappa_mount *mount, const char *counters)
 	       strstr(counters, "counter.failed=1\n");
 }
 
-static ssize_t show(struct kobject *dir, struct kobj_attribute *attribute, char *page)
+static int describe(struct wappa_mount *mount, char *page)
 {
-	struct wappa_mount *mount = container_of(attribute, struct wappa_mount, status);
 	char *counters __free(kfree) = kzalloc(COUNTERS_BYTES + 1, GFP_KERNEL);
 	struct wappa_buffer buffer = { counters, COUNTERS_BYTES };
 	struct wappa_provider *provider;
@@ -62,6 +61,14 @@ static ssize_t show(struct kobject *dir, struct kobj_attribute *attribute, char 
 			  atomic_long_read(&mount->device_flushes), counters);
 }
 
+static ssize_t show(struct kobject *dir, struct kobj_attribute *attribute, char *page)
+{
+	struct wappa_mount *mount = container_of(attribute, struct wappa_mount, status);
+	int len = describe(mount, page);
+
+	return len < 0 ? len : len + wappa_show_last_report(mount, page, len);
+}
+
 int wappa_status_add(struct wappa_mount *mount)
 {
 	dev_t dev = mount->sb->s_dev;
@@ -71,6 +78,7 @@ int wappa_status_add(struct wappa_mount *mount)
 	mount->status_dir = kobject_create_and_add(name, all_mounts);
 	if (!mount->status_dir)
 		return -ENOMEM;
+	enable_and_queue_work(system_long_wq, &mount->reports.publisher);
 	mount->status = (struct kobj_attribute)__ATTR(status, 0444, show, NULL);
 	sysfs_attr_init(&mount->status.attr);
 	return sysfs_create_file(mount->status_dir, &mount->status.attr) ?:
@@ -82,6 +90,7 @@ void wappa_status_remove(struct wappa_mount *mount)
 {
 	if (!mount->status_dir)
 		return;
+	disable_work_sync(&mount->reports.publisher);
 	kobject_del(mount->status_dir);
 	kobject_put(mount->status_dir);
 }

@@ -181,6 +181,7 @@ static int new_mount(struct super_block *sb, struct fs_context *fc)
 	mutex_init(&mount->control);
 	mutex_init(&mount->maintenance);
 	init_rwsem(&mount->names);
+	wappa_reports_init(&mount->reports);
 	INIT_LIST_HEAD(&mount->invalidations);
 	INIT_WORK(&mount->invalidator, wappa_invalidate_queued);
 	INIT_WORK(&mount->reaper, wappa_reap);
@@ -401,6 +402,7 @@ void wappa_kill_sb(struct super_block *sb)
 	wappa_instance_free(mount->instance);
 	wappa_journal_free(mount->journal);
 	wappa_records_free(&mount->records);
+	wappa_reports_free(&mount->reports);
 	wappa_trace_finish(mount->trace);
 	wappa_tail_free(mount->tail);
 	wappa_backing_free(mount->backing);

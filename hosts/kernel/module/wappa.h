@@ -77,6 +77,15 @@ struct wappa_latencies {
 	struct wappa_latency_file *files;
 };
 
+struct wappa_reports {
+	struct mutex lock;		/* guards all but the last; it may be taken inside the gate */
+	struct wappa_report *open;	/* or NULL */
+	struct wappa_instance *writer;	/* the successor that may add to it */
+	const struct wappa_attempts *culprit;	/* identifies the call that has panicked, if any */
+	struct list_head finished, published;
+	struct work_struct publisher;
+};
+
 /* The mount parameters collected so far, in fc->fs_private. */
 struct wappa_mount_params {
 	char *options;
@@ -106,6 +115,7 @@ struct wappa_instance {
 	char *panic_message;		/* takes a panic's message until it serves */
 	bool ended;			/* none of its code may run again */
 	bool is_recovering;		/* it does not serve yet, but may write */
+	bool has_panicked;		/* under the lock of the mount's reports */
 	bool has_served;		/* a call has returned from it */
 	struct wappa_heap __percpu *abandoned_pages;	/* to be freed with it, after a panic */
 	struct work_struct retirer;
@@ -151,6 +161,7 @@ struct wappa_mount {
 
 	struct wappa_journal *journal;	/* unless standby=off was given */
 	struct rb_root records;
+	struct wappa_reports reports;
 	struct workqueue_struct *recoverer_queue, *retirer_queue;
 	struct work_struct recoverer;
 	u32 recoveries;
@@ -441,6 +452,14 @@ void wappa_note_unreserved(struct inode *inode, loff_t start, loff_t end);
 void wappa_note_writeback(struct inode *inode, loff_t start, loff_t end, bool is_in_place);
 void wappa_note_written(struct inode *inode, loff_t start, loff_t end);
 void wappa_restore_reservations(struct wappa_instance *instance);
+
+/* reports.c */
+void wappa_reports_init(struct wappa_reports *reports);
+void wappa_reports_free(struct wappa_reports *reports);
+void wappa_report_panic(const char *reason, size_t len);
+void wappa_offer_report(struct wappa_instance *successor, struct wappa_reported_start *start);
+void wappa_end_report(struct wappa_mount *mount, const struct wappa_attempts *attempts);
+int wappa_show_last_report(struct wappa_mount *mount, char *page, int len);
 
 /* journal.c and records.c */
 struct wappa_journal *wappa_journal_new(struct wappa_mount *mount);

@@ -22,6 +22,8 @@ mod dispatch;
 #[cfg(target_os = "none")]
 mod recovery;
 #[cfg(target_os = "none")]
+mod report;
+#[cfg(target_os = "none")]
 mod runtime;
 #[cfg(target_os = "none")]
 mod trace;

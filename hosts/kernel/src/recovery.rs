@@ -5,6 +5,7 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use core::{iter, ptr};
 
 use wappa::host::{Record, Records};
+use wappa::op::trace::{Entry, Tracer};
 use wappa::{Backlog, Errno, Failure, Journal, Result};
 
 use crate::abi;
@@ -15,6 +16,8 @@ pub struct Recovery {
     services: &'static abi::RecoveryServices,
     /// Whether the file system has called `resume`.
     has_resumed: AtomicBool,
+    /// Gets the changes that are redone.
+    reporter: Option<Tracer>,
 }
 
 /// Calls one of the host's functions, none of which is null.
@@ -25,9 +28,10 @@ macro_rules! service {
 }
 
 impl Recovery {
-    pub fn of(offer: &abi::RecoveryOffer) -> Arc<Recovery> {
+    pub fn of(offer: &abi::RecoveryOffer, reporter: Option<Tracer>) -> Arc<Recovery> {
         // SAFETY: the table is a constant of `wappa.ko`, which outlives this module.
-        Arc::new(Recovery { services: unsafe { &*offer.services }, has_resumed: false.into() })
+        let services = unsafe { &*offer.services };
+        Arc::new(Recovery { services, has_resumed: false.into(), reporter })
     }
 
     /// Whether the file system keeps its changes here.
@@ -54,6 +58,9 @@ impl Journal for Recovery {
             return Err(gap());
         }
         self.has_resumed.store(true, Relaxed);
+        if let Some(reporter) = &self.reporter {
+            changes.iter().for_each(|change| reporter.write(&Entry::Change(change.get())));
+        }
         let mut backlog = Backlog::default();
         backlog.changes = changes.iter().map(|change| change.get().to_vec()).collect();
         Ok(backlog)

@@ -52,6 +52,8 @@ pub enum Entry<'a> {
     Chosen(u64),
     /// It has ended.
     Return(Result<Reply>),
+    /// The next change that the host's journal had, for the file system to redo as it starts.
+    Change(#[serde(with = "serde_bytes")] &'a [u8]),
 }
 
 /// Where a trace goes.

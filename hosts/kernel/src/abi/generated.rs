@@ -85,6 +85,7 @@ pub const FEATURE_OWN_TIMES: BindgenTy1 = 2048;
 pub type BindgenTy1 = u32;
 pub const HOST_CHECKSUMS: BindgenTy2 = 1;
 pub const HOST_RECOVERY: BindgenTy2 = 2;
+pub const HOST_REPORTS: BindgenTy2 = 4;
 pub type BindgenTy2 = u32;
 pub const LACKS_CHANGES: BindgenTy3 = 1;
 pub const LACKS_DATA_WRITES: BindgenTy3 = 2;
@@ -265,6 +266,17 @@ pub struct RecoveryOffer {
 pub struct RecoverableStart {
     pub start: Start,
     pub offer: RecoveryOffer,
+}
+#[repr(C)]
+pub struct ReportServices {
+    pub is_open: ::core::option::Option<unsafe extern "C" fn() -> bool>,
+    pub wants_call: ::core::option::Option<unsafe extern "C" fn() -> bool>,
+    pub append: ::core::option::Option<unsafe extern "C" fn(bytes: *const u8, len: usize)>,
+}
+#[repr(C)]
+pub struct ReportedStart {
+    pub start: RecoverableStart,
+    pub services: *const ReportServices,
 }
 #[repr(C)]
 pub struct Handover {

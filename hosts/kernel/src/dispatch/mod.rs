@@ -45,6 +45,12 @@ struct Instance {
     pages: Arc<Pages>,
 }
 
+/// What the host offers to an instance that starts. An older host offers less.
+struct Offer<'a> {
+    recovery: Option<&'a mut abi::RecoveryOffer>,
+    report: Option<&'static abi::ReportServices>,
+}
+
 /// What every operation on a running file system has.
 struct Call<'a> {
     fs: &'a dyn FileSystem,
@@ -93,11 +99,19 @@ unsafe fn serve(module: &'static Module, given: *mut Request) -> Result<u64> {
     match op {
         abi::DESCRIBE => return Ok(mounts::describe(declaration, args!())),
         abi::INIT | abi::TAKE_OVER => {
-            let (start, offer) = match args!(abi::Start).config.features & abi::HOST_RECOVERY {
-                0 => (args!(), None),
+            let features = args!(abi::Start).config.features;
+            let mut offer = Offer { recovery: None, report: None };
+            if features & abi::HOST_REPORTS != 0 {
+                let services = args!(abi::ReportedStart).services;
+                // SAFETY: the table is a constant of `wappa.ko`, which outlives this module.
+                offer.report = unsafe { services.as_ref() };
+            }
+            let start = match features & abi::HOST_RECOVERY {
+                0 => args!(),
                 _ => {
-                    let abi::RecoverableStart { start, offer } = args!();
-                    (start, Some(offer))
+                    let abi::RecoverableStart { start, offer: recovery } = args!();
+                    offer.recovery = Some(recovery);
+                    start
                 }
             };
             let begin = if op == abi::INIT { mounts::init } else { upgrades::take_over };

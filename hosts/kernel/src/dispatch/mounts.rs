@@ -11,8 +11,8 @@ use wappa::{
     Mount, Name, Options, Result, Start, Timestamp,
 };
 
-use super::{Call, Instance, Module, files};
-use crate::{abi, device::Device, recovery::Recovery, runtime, trace};
+use super::{Call, Instance, Module, Offer, files};
+use crate::{abi, device::Device, recovery::Recovery, report::Reporters, runtime, trace};
 
 unsafe extern "C" {
     fn wappa_invalidate(ino: u64, name: *const u8, len: usize);
@@ -105,12 +105,7 @@ fn export_config(config: &Config) -> abi::Config {
 }
 
 #[inline(never)]
-pub fn init(
-    module: &Module,
-    cx: &Context,
-    start: &mut abi::Start,
-    offer: Option<&mut abi::RecoveryOffer>,
-) -> Result<()> {
+pub fn init(module: &Module, cx: &Context, start: &mut abi::Start, offer: Offer) -> Result<()> {
     let declaration = module.declaration;
     begin(module, cx, start, offer, |cx, mount, _, records| {
         let needs_table =
@@ -130,24 +125,29 @@ pub fn begin(
     module: &Module,
     cx: &Context,
     start: &mut abi::Start,
-    offer: Option<&mut abi::RecoveryOffer>,
+    offer: Offer,
     make: impl FnOnce(&Context, &mut Mount, &[u8], HostRecords) -> Result<Started, Failure>,
 ) -> Result<()> {
-    let (declaration, recovery) = (module.declaration, offer.as_deref().map(Recovery::of));
+    let (declaration, Offer { recovery: offer, report }) = (module.declaration, offer);
     let is_resuming = offer.as_ref().is_some_and(|offer| offer.is_resuming != 0);
     // A version that takes over goes on with the journal, and does not resume it.
     let mut is_recoverable = !declaration.is_stateless() && !start.state.get().is_empty();
     let started = mount(module, start).and_then(|mut mount| {
         mount.start = if is_resuming { Start::Resuming } else { Start::Mounting };
+        let reporters = report.map(|services| Reporters::new(services, &mount));
+        let reporter = reporters.as_ref().map(|it| it.state.clone());
+        let recovery = offer.as_deref().map(|offer| Recovery::of(offer, reporter.clone()));
         mount.journal = recovery.clone().map(|it| it as _);
-        let (tracer, records) = (trace::tracer(&mount), recovery.clone().map(|it| it as _));
+        // The trace of a mount that is recorded has ended with its first panic.
+        let tracer = reporter.or_else(|| trace::tracer(&mount));
+        let records = recovery.clone().map(|it| it as _);
         tracer.iter().for_each(|tracer| tracer.watch(&mut mount));
         let (fs, context) =
             ContextRecord::record(cx, |cx| make(cx, &mut mount, start.state.get(), records));
         let (mut fs, restart) = fs?;
         if let Some(tracer) = tracer {
             tracer.describe(declaration, context, &mount);
-            fs = wappa::host::observed(fs, tracer);
+            fs = wappa::host::observed(fs, reporters.map_or(tracer, |it| it.calls));
         }
         is_recoverable |= restart.is_some() || recovery.is_some_and(|it| it.is_used());
         fs = match restart {

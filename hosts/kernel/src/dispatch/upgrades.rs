@@ -7,7 +7,7 @@ use wappa::host::{Ledger, PageMemory, Restart};
 use wappa::{Context, Handover, Result, Start, Takeover};
 
 use super::mounts::{self, explain};
-use super::{Call, Instance, Module};
+use super::{Call, Instance, Module, Offer};
 use crate::abi;
 
 /// What `wappa_handover.pages` holds.
@@ -41,7 +41,7 @@ pub fn take_over(
     module: &Module,
     cx: &Context,
     start: &mut abi::Start,
-    offer: Option<&mut abi::RecoveryOffer>,
+    offer: Offer,
 ) -> Result<()> {
     mounts::begin(module, cx, start, offer, |cx, mount, state, records| {
         mount.start = Start::Resuming;

@@ -188,7 +188,7 @@ fn start(declaration: &Declaration, setting: &Setting, args: &ReplayArgs) -> Res
     (mount.read_only, mount.cache_bytes) = (setting.read_only, setting.cache_bytes);
     (mount.key, mount.background) = (wappa::host::read_key(&mount.options)?, false);
     if setting.is_resuming {
-        (mount.start, mount.journal) = (Start::Resuming, Some(Arc::new(NoBacklog) as _));
+        (mount.start, mount.journal) = (Start::Resuming, Some(Arc::new(Changes::of(args)?) as _));
     }
     let (fs, _) = setting.context.replay(&drop, |cx| declaration.init(cx, &mount));
     let fs = fs.with_context(|| format!("{} does not start on this trace", declaration.name()))?;
@@ -211,12 +211,33 @@ fn copy(geometry: Geometry, args: &ReplayArgs) -> Result<Copy> {
     Ok(Copy::new(geometry, index, open(&args.trace)?, args.image.as_ref().map(open).transpose()?))
 }
 
-/// A report's calls stand in for its changes.
-struct NoBacklog;
+/// The changes that the recorded file system had to redo. A server's report has calls in their place.
+struct Changes(Vec<Vec<u8>>);
 
-impl Journal for NoBacklog {
+impl Changes {
+    fn of(args: &ReplayArgs) -> Result<Changes> {
+        let (mut reader, mut buffer) = (TraceReader::open(&args.trace)?, Vec::new());
+        let mut changes = Vec::new();
+        loop {
+            match reader.next_entry(&mut buffer)? {
+                Some(Entry::Change(change)) => changes.push(change.to_vec()),
+                Some(Entry::Setting(_)) | None => return Ok(Changes(changes)),
+                Some(_) => {}
+            }
+        }
+    }
+}
+
+impl Journal for Changes {
     fn resume(&self, _: u64) -> Result<Backlog, Failure> {
-        Ok(Backlog::default())
+        let mut backlog = Backlog::default();
+        backlog.changes.clone_from(&self.0);
+        Ok(backlog)
+    }
+
+    /// A checkpoint that the recorded run did not take would read blocks that the trace lacks.
+    fn log_bytes(&self) -> u64 {
+        u64::MAX
     }
 
     fn keep(&self, _: u64, _: &[u8]) {}
