@@ -8,10 +8,11 @@ use core::ops::{ControlFlow, RangeInclusive};
 
 use crate::abilities::{Abilities, abilities_of};
 use crate::{
-    Access, Attr, BackingFile, Caching, Check, Checksum, Completion, Config, Context, CopyOptions,
-    Difference, DirEntry, Errno, Fact, Failure, Fallocate, Format, Grow, Grown, Handle, Handover,
-    Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Report, Result,
-    Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode,
+    Access, Attr, BackingFile, Caching, ChangedPaths, Check, Checksum, Completion, Config, Context,
+    CopyOptions, Difference, DirEntry, Errno, Fact, Failure, Fallocate, Format, Grow, Grown,
+    Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename,
+    Report, Result, Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune,
+    XattrMode,
 };
 
 /// A file system, at the level of inodes. Only `init` and `getattr` have no default.
@@ -463,6 +464,48 @@ pub trait FileSystem: Send + Sync + 'static {
         Err(Errno::EOPNOTSUPP)
     }
 
+    /// Durably makes the mounted volume fill `bytes` of its device, or all of it for `u64::MAX`, and
+    /// returns its size. It never shrinks. The errors are `EFBIG` for a size that the format cannot
+    /// have, and those of [`BlockDevice::enlarge`](crate::block::BlockDevice::enlarge).
+    #[call(updates, op = 62)]
+    fn enlarge(&self, cx: &Context, bytes: u64) -> Result<u64> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Durably gives the volume another UUID. [`Config::uuid`] stays as it is until the next mount,
+    /// also in this mount's successors.
+    #[call(updates, op = 63)]
+    fn set_uuid(&self, cx: &Context, uuid: [u8; 16]) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// The UUID that was set last, if `set_uuid` is implemented.
+    #[call(internal)]
+    fn newest_uuid(&self, cx: &Context) -> Result<[u8; 16]> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Opens a *view*: a consistent state of the device, with every change so far, which
+    /// [`check`](Self::check) can read while the mount goes on. It need not hold the files' data.
+    /// The caller chooses its number. Returns the volume's size, or `EBUSY` if a view is open.
+    #[call(internal)]
+    fn open_view(&self, cx: &Context, view: u64) -> Result<u64> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Reads the 4096 bytes at `offset` in a view. The file system may give a view up at any time,
+    /// and this then fails with `ESTALE`.
+    #[call(internal)]
+    fn read_view(&self, cx: &Context, view: u64, offset: u64) -> Result<Vec<u8>> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Ends a view, or fails with `ESTALE` if it was given up.
+    #[call(internal)]
+    fn close_view(&self, cx: &Context, view: u64) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
     /// An extended attribute's value, or `ENODATA`.
     #[call(reads, op = 29)]
     fn getxattr(&self, cx: &Context, ino: Ino, name: &[u8]) -> Result<Vec<u8>> {
@@ -587,6 +630,19 @@ pub trait FileSystem: Send + Sync + 'static {
     #[call(internal)]
     fn compare(&self, cx: &Context, old: Ino, new: Ino, offset: u64) -> Result<Difference> {
         Err(Errno::EOPNOTSUPP)
+    }
+
+    /// The next place, from `first` on, at which the trees below two directories may differ. The first
+    /// of all is at zero. It fails with `EXDEV` where it cannot tell, and the caller then lists both.
+    #[call(internal)]
+    fn next_change(
+        &self,
+        cx: &Context,
+        old: Ino,
+        new: Ino,
+        first: u128,
+    ) -> Result<Option<ChangedPaths>> {
+        Err(Errno::EXDEV)
     }
 
     #[group = "For the tools, on an unmounted volume"]

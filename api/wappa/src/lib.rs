@@ -79,7 +79,9 @@ pub mod worker;
 pub mod host {
     pub use crate::context::Witness;
     pub use crate::ioctl::{Descriptor, ioctl};
-    pub use crate::maintenance::{IOCTL_BYTES, SCRUB, TUNE, pack, unpack};
+    pub use crate::maintenance::{
+        GET_UUID, IOCTL_BYTES, MAINTAIN, Maintenance, SCRUB, TUNE, pack, unpack,
+    };
     pub use crate::name_tree::NameTree;
     #[cfg(not(target_os = "none"))]
     pub use crate::net::refusal::{has_wanted_network, refuse_network};
@@ -122,6 +124,6 @@ pub use maintenance::{Scrubbed, Tune};
 pub use mapping::{Completion, Extent, Mapping, Span};
 pub use mount::{Config, DataPath, Features, Invalidate, Mount, Options, Start};
 pub use streamed::{Streamed, Transform, streamed};
-pub use subvolume::{CopyOptions, Difference, Subvolume};
+pub use subvolume::{ChangedPaths, CopyOptions, Difference, Subvolume};
 pub use time::{Instant, Timestamp};
 pub use volume::{Check, Fact, Format, Grow, Grown, Report};

@@ -31,7 +31,8 @@ pub struct Space {
     free_blocks: u64,
     released_blocks: u64,
     /// What the changed items will take in leaves.
-    item_bytes: u64,
+    pub item_bytes: u64,
+    pub has_shared: bool,
 }
 
 /// Where new blocks come from.
@@ -54,12 +55,18 @@ impl Space {
     }
 
     pub fn apply(&mut self, transaction: &Transaction) {
-        let Transaction { items, claims, releases } = transaction;
+        let Transaction { items, claims, releases, shares } = transaction;
+        self.has_shared |= shares;
         self.claimed.extend(claims.iter().map(|run| (run.start, run.end)));
         self.released.extend(releases.iter().map(|run| (run.start, run.end)));
         self.free_blocks = self.free_blocks.saturating_sub(count(claims));
         self.released_blocks += count(releases);
         self.item_bytes += items.values().flatten().map(|it| 20 + it.len() as u64).sum::<u64>();
+    }
+
+    /// Whether the nodes that change between two checkpoints could take all that is free.
+    pub fn is_scarce(&self) -> bool {
+        self.free_blocks < 32 << 10
     }
 
     /// A sweep that starts in the last group to have given blocks, since those before may be full.

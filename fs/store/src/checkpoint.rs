@@ -51,7 +51,7 @@ impl Frozen {
     }
 
     fn on_disk(self) -> Child {
-        Child { block: self.block, checksum: self.checksum.into(), page: 0.into() }
+        Child::on_disk(self.block, self.checksum.into())
     }
 }
 
@@ -102,7 +102,7 @@ impl Engine {
         let mut view = self.pages.exclusive();
         let mut pending = self.pending.lock();
         pending.released -= freed;
-        self.space.lock().finish_checkpoint(&mut view, map_root, &space_changes);
+        self.adopt_map(&mut view, map_root, &space_changes);
         self.live.lock().start = superblock.log;
         self.checkpoints.fetch_add(1, Relaxed);
         Ok(())
@@ -122,6 +122,7 @@ impl Engine {
         header.epoch += 1;
         header.frozen = core::mem::take(&mut header.writable);
         let (root, count) = (header.roots[Tree::Durable as usize], header.frozen.get() as usize);
+        next.change(|next| next.census = self.census.record(sequence));
         let mut nodes = List::default();
         nodes.extend(root.child.unwritten().map(Frozen::new));
         drop(pending);
@@ -166,7 +167,7 @@ impl Engine {
                     Node::of(&self.pages.shared().read_afresh(nodes.get(index).page))
                         .pack_into(packed);
                     for slot in 0..packed.children() {
-                        let mut child = Child { page: 0.into(), ..packed.child(slot) };
+                        let mut child = packed.child(slot).with_page(None);
                         if !child.is_on_disk() {
                             child = nodes.get(next_child).on_disk();
                             next_child += 1;
@@ -215,7 +216,7 @@ impl Engine {
             }
             let index = nodes.position(page, |node| node.page)?;
             nodes.change(index, |node| node.still_in_tree = true);
-            Some(Child { page: child.page, ..nodes.get(index).on_disk() })
+            Some(nodes.get(index).on_disk().with_page(Some(page)))
         };
         let root = &mut self.trees.header_mut(&mut view).roots[Tree::Durable as usize];
         root.child =

@@ -7,10 +7,11 @@
 //!
 //! | Lock                | Protects                          | Held across I/O              |
 //! |---------------------|-----------------------------------|------------------------------|
-//! | the store's shares  | the counts of blocks' owners      | yes                          |
+//! | `shares`            | counts of owners, and marks       | yes                          |
 //! | `group`             | who leads a commit                | no                           |
 //! | `writer`            | writing the log                   | yes; only committers wait    |
 //! | `superblock`        | taking a checkpoint               | yes; only checkpointers wait |
+//! | the discards' turn  | the blocks being discarded        | yes; a full volume waits     |
 //! | a view of the pages | the shape of the trees            | no                           |
 //! | leaves' latches     | their items; taken by page number | no                           |
 //! | `pending`           | the order of transactions         | no                           |
@@ -18,7 +19,7 @@
 //! | `expected`          | the data that commits list        | no                           |
 //! | `space`, `live`     | free space; the log's live part   | no                           |
 
-use alloc::sync::Arc;
+use alloc::{boxed::Box, sync::Arc};
 use core::hash::{Hash, Hasher};
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
@@ -28,20 +29,23 @@ use wappa::{Errno, Instant, Journal, Mount, Result, pages::Pages, sync::Mutex, w
 use crate::Tree;
 use crate::boundaries::Boundaries;
 use crate::cache::{Limits, Reclaim};
+use crate::census::Census;
 use crate::disk::Disk;
 use crate::error::Error;
-use crate::layout::Layout;
+use crate::grow::GrowingLayout;
 use crate::log::{Expected, GroupCommit, Lanes, Live, Pending, Postponed};
 use crate::memory::{self, Staging};
-use crate::space::Space;
-use crate::superblock::SuperblockBuffer;
+use crate::numbers::TransactionNumber;
+use crate::shares::Shares;
+use crate::space::{Discards, Space};
+use crate::superblock::{Schema, SuperblockBuffer};
 use crate::tree::Trees;
 
 const DEFAULT_COMMIT_INTERVAL_MS: u64 = 5000;
 
 pub(crate) struct Engine {
     pub disk: Disk,
-    pub layout: Guarded<Layout>,
+    pub layout: GrowingLayout,
     /// What the nodes' checksums start from.
     pub seed: Guarded<u32>,
     pub limits: Guarded<Limits>,
@@ -64,6 +68,7 @@ pub(crate) struct Engine {
     pub pending: CacheAligned<GuardedMutex<Pending>>,
     pub lanes: Lanes,
     pub boundaries: Boundaries,
+    pub shares: Shares,
     /// False if the scratch tree is known to be empty, which saves looking there.
     pub has_scratch: Flag,
     pub expected: Mutex<Expected>,
@@ -71,6 +76,10 @@ pub(crate) struct Engine {
     pub lists_data: Flag,
     pub space: CacheAligned<GuardedMutex<Space>>,
     pub live: GuardedMutex<Live>,
+    pub discards: Discards,
+    pub census: Box<Census>,
+    /// A copy from the superblock, so that reading it need not wait for a checkpoint.
+    pub newest_uuid: Mutex<[u8; 16]>,
     pub doorbell: Bell,
     pub commit_interval_ms: AtomicU64,
     /// When a handover was last announced.
@@ -81,6 +90,7 @@ impl Engine {
     #[inline(never)]
     pub fn new(
         mount: &Mount,
+        schema: &Schema,
         disk: Disk,
         superblock: SuperblockBuffer,
         trees: Trees,
@@ -89,8 +99,11 @@ impl Engine {
         let mut pending = Pending::default();
         pending.continue_after(superblock.sequence);
         Arc::new(Engine {
+            discards: Discards::new(mount),
+            census: Census::new(superblock.census, superblock.sequence),
+            newest_uuid: Mutex::new(superblock.newest_uuid()),
             disk,
-            layout: Guarded::new(superblock.layout()),
+            layout: GrowingLayout::new(superblock.layout()),
             seed: Guarded::new(superblock.seed()),
             limits: Guarded::new(Limits::for_cache(mount.cache_bytes)),
             state: Default::default(),
@@ -107,6 +120,7 @@ impl Engine {
             pending: CacheAligned(GuardedMutex::new(pending)),
             lanes: Default::default(),
             boundaries: Default::default(),
+            shares: Shares::new(schema),
             has_scratch: Flag::new(false),
             expected: Default::default(),
             lists_data: Flag::new(superblock.lists_data()),
@@ -122,6 +136,11 @@ impl Engine {
     #[inline]
     pub fn may_have_items(&self, tree: Tree) -> bool {
         tree == Tree::Durable || self.has_scratch.load(Relaxed)
+    }
+
+    /// The last transaction.
+    pub fn sequence(&self) -> TransactionNumber {
+        self.all_pending(&self.pages.shared()).sequence
     }
 
     /// The counters that run for as long as the mount.

@@ -44,6 +44,7 @@ impl Engine {
     pub fn prepare_handover(&self) -> Result<()> {
         let announce = || *self.handover_announced.lock() = Some(Instant::now());
         announce();
+        self.give_up_view();
         let is_filling = self.commit_is_filling(&self.pending.lock());
         if is_filling || self.has_postponed_commit() {
             self.commit()?
@@ -65,6 +66,7 @@ impl Engine {
         if self.has_postponed_commit() {
             return Err(Failure::new(Errno::EIO, "the device has just failed a write; try again"));
         }
+        self.give_up_view();
         let (saved_space, map_root) = self.space.lock().save();
         let mut pending = self.all_pending(&self.pages.shared()).clone();
         pending.after_data |= self.expected.lock().is_waiting();
@@ -93,7 +95,7 @@ impl Engine {
         }
         let mut space = Space::new(superblock.layout(), block_of(&saved.map_root)?, Basis::OldMap);
         space.restore(saved.saved_space);
-        let engine = Engine::new(mount, disk, superblock, saved.trees, space);
+        let engine = Engine::new(mount, schema, disk, superblock, saved.trees, space);
         let [start, end] = saved.live_log.map(|mark| zerocopy::transmute!(mark));
         *engine.live.lock() = Live { start, end };
         *engine.pending.lock() = saved.pending;

@@ -5,10 +5,10 @@ use core::ops::{ControlFlow, RangeInclusive};
 use core::sync::atomic::Ordering::Relaxed;
 
 use wappa::{
-    Attr, Check, Checksum, Completion, Config, Context, CopyOptions, Difference, DirEntry, Errno,
-    Fact, Failure, Fallocate, FileSystem, Format, Grow, Grown, Handle, Handover, Ino, Mapping,
-    Mount, Name, NewInode, OpenFlags, Options, Rename, Report, Result, Scrubbed, SetAttr, Span,
-    StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode, worker::Worker,
+    Attr, ChangedPaths, Check, Checksum, Completion, Config, Context, CopyOptions, Difference,
+    DirEntry, Errno, Fact, Failure, Fallocate, FileSystem, Format, Grow, Grown, Handle, Handover,
+    Ino, Mapping, Mount, Name, NewInode, OpenFlags, Options, Rename, Report, Result, Scrubbed,
+    SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode, worker::Worker,
 };
 use wappa_store::{Need, Store, Transaction};
 
@@ -199,10 +199,35 @@ impl FileSystem for WappaFs {
 
     fn thaw(&self, _: &Context) {
         self.volume.sweeper.resume();
+        self.volume.store.thaw();
     }
 
     fn tune(&self, _: &Context, how: &Tune) -> Result<bool> {
         self.volume.change_superblock(how)
+    }
+
+    fn enlarge(&self, _: &Context, bytes: u64) -> Result<u64> {
+        self.volume.store.enlarge(bytes)
+    }
+
+    fn set_uuid(&self, _: &Context, uuid: [u8; 16]) -> Result<()> {
+        self.volume.store.set_uuid(uuid)
+    }
+
+    fn newest_uuid(&self, _: &Context) -> Result<[u8; 16]> {
+        Ok(self.volume.store.newest_uuid())
+    }
+
+    fn open_view(&self, _: &Context, view: u64) -> Result<u64> {
+        self.volume.store.open_view(view)
+    }
+
+    fn read_view(&self, _: &Context, view: u64, offset: u64) -> Result<Vec<u8>> {
+        self.volume.store.read_view(view, offset)
+    }
+
+    fn close_view(&self, _: &Context, view: u64) -> Result<()> {
+        self.volume.store.close_view(view)
     }
 
     fn shutdown(&self, _: &Context) {
@@ -349,6 +374,17 @@ impl FileSystem for WappaFs {
     fn compare(&self, _: &Context, old: Ino, new: Ino, offset: u64) -> Result<Difference> {
         let fs = &self.volume;
         fs.reading(old, || fs.reading(new, || fs.difference(old, new, offset)))
+    }
+
+    fn next_change(
+        &self,
+        _: &Context,
+        old: Ino,
+        new: Ino,
+        first: u128,
+    ) -> Result<Option<ChangedPaths>> {
+        let fs = &self.volume;
+        fs.reading(old, || fs.reading(new, || fs.find_change([old, new], first)))
     }
 
     fn scrub(&self, cx: &Context, position: u128) -> Result<Scrubbed> {

@@ -6,6 +6,8 @@ mod crashes;
 mod damage;
 mod encoding;
 mod growth;
+mod keyspaces;
+mod mounted;
 mod rig;
 mod space;
 mod trees;
