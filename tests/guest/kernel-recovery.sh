@@ -31,6 +31,14 @@ exec 3<&-
 [[ $(wappa status mnt --json | tr -d ' ') == *'"recoveries":16'* ]] || fail "$(wappa status mnt --json)"
 logged "index out of bounds" || fail "the panic is not in the log"
 
+step "its report repeats the panic in a process"
+reports=/sys/fs/wappa/$(mountpoint -d mnt)
+same "the last report" "$(status_of last_report)" "$reports/recovery-15.trace"
+same "the reports" "$(cd "$reports" && stat --format '%a %n' recovery-* | xargs)" \
+    "$(printf '400 recovery-%s.trace\n' 11 13 15 9 | xargs)"
+refused "call 1: it panicked at hosts/kernel/tests/probefs/src/commands.rs" \
+    wappa replay "$reports/recovery-15.trace" --fs "$TARGET/debug/examples/probefs-server"
+
 step "those who wait for its locks go on"
 refused "$EIO" tell panic-on-cue &
 culprit=$!
@@ -47,6 +55,7 @@ same "recoveries" "$(recoveries)" 18
 tell panic-in-worker
 eventually has_more_recoveries 18
 same "the state" "$(kernel_status mnt state)" running
+[[ $(wappa replay "$(status_of last_report)" --list) == *"asked to, in a worker"* ]] || fail "it has no report"
 umount mnt
 
 step "a deadlock counts as a panic, and a long wait for the device does not"
@@ -63,6 +72,36 @@ tell cue
 wait $!
 wait
 same "recoveries" "$(recoveries)" 2
+umount mnt
+
+step "so does an endless loop, in a worker or a call, and those who wait for its locks go on"
+mount -t probefs -o recovers /dev/vda mnt
+tell loop-in-worker
+eventually has_more_recoveries 0
+logged "has run for 1 s with no I/O" || fail "the loop is not in the log"
+refused "$EIO" tell loop
+same "recoveries" "$(recoveries)" 3
+echo 600 >/sys/module/wappa/parameters/deadline
+refused "$EIO" tell loop &
+eventually has_status counter.arrivals 1
+# A waiter judges by half of the deadline, in which the loop must have been seen.
+echo 3 >/sys/module/wappa/parameters/deadline
+tell wait-mutex
+echo 1 >/sys/module/wappa/parameters/deadline
+wait $!
+umount mnt
+
+step "a long call is unharmed by the interruptions, and shares its CPU"
+mount -t probefs -o recovers /dev/vda mnt
+echo 600 >/sys/module/wappa/parameters/deadline
+(
+    taskset --pid 1 $BASHPID >/dev/null
+    tell compute-until-cue &
+    eventually has_status counter.arrivals 1
+    sleep 1
+    tell cue
+    wait $!
+)
 echo 30 >/sys/module/wappa/parameters/deadline
 umount mnt
 
@@ -82,6 +121,12 @@ step "a full volume keeps its promises"
 truncate --size 20M small.img
 wappa mkfs small.img >/dev/null
 wappa mount small.img mnt --host kernel
+# Reading leaves large folios, of which the writes make only a small part dirty. What was dirty before
+# the truncation needs no space any more.
+for file in sparse mnt/sparse; do
+    xfs_io -f -c "pwrite -q 0 4m" -c "truncate 0" -c "truncate 32m" -c "pread -q -b 1m 0 32m" $file
+    seq --format "pwrite -q %gk 4k" 0 256 32000 | xfs_io $file
+done
 # Asking for more than there is would start the writeback.
 bytes=$(($(stat --file-system --format '%a * %S' mnt)))
 head -c $bytes <(yes) >mnt/full
@@ -89,11 +134,32 @@ free=$(stat --file-system --format %f mnt)
 panic_now
 (($(stat --file-system --format %f mnt) <= free + 16)) || fail "the reservations are lost"
 refused "No space left" dd if=/dev/zero of=mnt/more bs=1M count=8
+sync mnt/full mnt/sparse
 drop_caches
 head -c $bytes <(yes) | cmp - mnt/full
+cmp sparse mnt/sparse
+if logged "while reserving space again"; then fail "more was reserved than before"; fi
+
+step "a report has the changes that were not yet durable"
+rm mnt/full mnt/more mnt/sparse
+# Panics of the worker or of writeback may push the report out, so this may have to be tried again.
+replays_removal() {
+    local report
+    mkdir mnt/new
+    panic_every 1
+    rmdir mnt/new
+    panic_every 0
+    for report in "$(dirname "$(status_of last_report)")"/recovery-*; do
+        if cat "$report" >copy.trace && [[ $(wappa replay copy.trace --list) == *"Rmdir"*"-> done"* ]]; then
+            wappa replay copy.trace >replayed || fail "$(<replayed)"
+            return
+        fi
+    done
+    return 1
+}
+eventually replays_removal
 
 step "frozen, read-only and upgraded mounts"
-rm mnt/full mnt/more
 fsfreeze --freeze mnt
 before=$(cksum small.img)
 panic_now

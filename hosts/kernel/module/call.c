@@ -51,12 +51,15 @@ static long run_inside(struct wappa_frame *frame, struct wappa_instance *instanc
 	frame->instance = instance;
 	frame->heap = instance->heap;
 	frame->inside = true;
+	frame->magic = WAPPA_FRAME_MAGIC;
+	barrier(); /* an interrupt may look at the frame from here on */
 	current->journal_info = frame;
 	if (unlikely(READ_ONCE(instance->ended) || (wappa_panic_every && wappa_draw_fault())))
 		frame->has_escaped = true;
 	else
 		result = wappa_enter(function, argument, frame);
 	current->journal_info = outer;
+	WRITE_ONCE(frame->magic, 0);
 	memalloc_nofs_restore(allocation_scope);
 	if (unlikely(measure_stack))
 		note_stack_depth();
@@ -166,6 +169,8 @@ static noinline long repeat(struct wappa_mount *mount, enum wappa_op op,
 		    (marked->mark.only_looks && (!marked->mark.is_set || attempts->is_bound)))
 			break;
 	} while (attempt(mount, op, request, attempts, &result));
+	if (attempts->panics)
+		wappa_end_report(mount, attempts);
 	if (result >= 0 || attempts->panics < WAPPA_MAX_PANICS || wappa_has_failed(mount))
 		return result;
 	wappa_complain(mount, "a call on inode %llu has panicked twice, and fails", request->ino);
@@ -309,12 +314,14 @@ void wappa_fail(const char *reason, size_t len)
 
 	if (instance->is_recovering) {
 		WRITE_ONCE(instance->ended, true);
+		wappa_report_panic(reason, len);
 		wappa_complain(mount, "%.*s, while recovering", (int)len, reason);
 	} else if (!wappa_is_serving(instance)) {
 		snprintf(instance->panic_message, WAPPA_MESSAGE_BYTES, "the new version %.*s", (int)len,
 			 reason);
 	} else if (wappa_begin_recovery(instance)) {
 		wappa_wake_everyone(mount);
+		wappa_report_panic(reason, len);
 		wappa_complain(mount, "%.*s; recovering", (int)len, reason);
 	} else {
 		wappa_give_up(mount, reason, len);

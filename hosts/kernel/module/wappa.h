@@ -77,6 +77,15 @@ struct wappa_latencies {
 	struct wappa_latency_file *files;
 };
 
+struct wappa_reports {
+	struct mutex lock;		/* guards all but the last; it may be taken inside the gate */
+	struct wappa_report *open;	/* or NULL */
+	struct wappa_instance *writer;	/* the successor that may add to it */
+	const struct wappa_attempts *culprit;	/* identifies the call that has panicked, if any */
+	struct list_head finished, published;
+	struct work_struct publisher;
+};
+
 /* The mount parameters collected so far, in fc->fs_private. */
 struct wappa_mount_params {
 	char *options;
@@ -106,6 +115,7 @@ struct wappa_instance {
 	char *panic_message;		/* takes a panic's message until it serves */
 	bool ended;			/* none of its code may run again */
 	bool is_recovering;		/* it does not serve yet, but may write */
+	bool has_panicked;		/* under the lock of the mount's reports */
 	bool has_served;		/* a call has returned from it */
 	struct wappa_heap __percpu *abandoned_pages;	/* to be freed with it, after a panic */
 	struct work_struct retirer;
@@ -151,6 +161,7 @@ struct wappa_mount {
 
 	struct wappa_journal *journal;	/* unless standby=off was given */
 	struct rb_root records;
+	struct wappa_reports reports;
 	struct workqueue_struct *recoverer_queue, *retirer_queue;
 	struct work_struct recoverer;
 	u32 recoveries;
@@ -215,7 +226,8 @@ struct wappa_inode {
 	struct list_head ioends;	/* finished writes, not yet reported */
 	struct work_struct ioend_work;
 
-	struct wappa_inode *next_to_restore;	/* for reservations.c, as is the next */
+	struct xarray reservations;	/* for reservations.c, as are the next two */
+	struct wappa_inode *next_to_restore;
 	u8 restore_panics;
 };
 
@@ -392,12 +404,17 @@ void wappa_gate_seal(struct wappa_gate *gate);
 unsigned long wappa_gate_passes(struct wappa_gate *gate);
 
 /* enter.S and call.c */
+#define WAPPA_FRAME_MAGIC 0x7761707061f4a3e5
+
 struct wappa_frame {
 	unsigned long landing[2];	/* first, for enter.S */
 	struct wappa_mount *mount;
 	struct wappa_instance *instance;
 	struct wappa_heap __percpu *heap;
 	struct wappa_attempts *attempts;	/* if the call is repeated after a panic */
+	u64 magic;			/* while it is in use; for loops.c, as are the next two */
+	unsigned long interrupted_at;
+	u32 busy_ms;			/* since its last I/O, or the start of a worker's step */
 	enum wappa_stage stage;
 	bool inside;			/* the gate */
 	bool panicking, has_escaped;
@@ -409,6 +426,7 @@ static inline struct wappa_frame *wappa_current_frame(void)
 }
 
 long wappa_enter(wappa_rust_fn function, void *argument, struct wappa_frame *frame);
+void wappa_detour(void);
 struct wappa_frame *wappa_landing(void);
 long wappa_run(struct wappa_instance *instance, enum wappa_stage stage, wappa_rust_fn function,
 	       void *argument);
@@ -429,7 +447,19 @@ bool wappa_begin_recovery(struct wappa_instance *instance);
 bool wappa_is_unrecovered(struct wappa_mount *mount, u32 recoveries);
 bool wappa_begin_data_write(struct wappa_mount *mount, u32 recoveries);
 void wappa_end_data_write(struct wappa_mount *mount);
+void wappa_note_reserved(struct inode *inode, loff_t start, loff_t end);
+void wappa_note_unreserved(struct inode *inode, loff_t start, loff_t end);
+void wappa_note_writeback(struct inode *inode, loff_t start, loff_t end, bool is_in_place);
+void wappa_note_written(struct inode *inode, loff_t start, loff_t end);
 void wappa_restore_reservations(struct wappa_instance *instance);
+
+/* reports.c */
+void wappa_reports_init(struct wappa_reports *reports);
+void wappa_reports_free(struct wappa_reports *reports);
+void wappa_report_panic(const char *reason, size_t len);
+void wappa_offer_report(struct wappa_instance *successor, struct wappa_reported_start *start);
+void wappa_end_report(struct wappa_mount *mount, const struct wappa_attempts *attempts);
+int wappa_show_last_report(struct wappa_mount *mount, char *page, int len);
 
 /* journal.c and records.c */
 struct wappa_journal *wappa_journal_new(struct wappa_mount *mount);
@@ -444,7 +474,11 @@ void wappa_record_remove(u64 key);
 const struct wappa_record *wappa_record_next(const struct wappa_record *last);
 void wappa_records_free(struct rb_root *records);
 
-/* deadline.c */
+/* deadline.c and loops.c */
+extern unsigned int wappa_deadline;
+int wappa_loops_init(void);
+void wappa_loops_exit(void);
+void wappa_check_loop(unsigned long *resume);
 void wappa_wait_for_lock(struct wappa_instance *instance, const u32 *word, u32 expected);
 
 /* These two go around a wait for the device, a backing directory or the network. */
@@ -455,6 +489,14 @@ static inline void wappa_begin_outside(struct wappa_mount *mount)
 
 static inline void wappa_end_outside(struct wappa_mount *mount)
 {
+	this_cpu_inc(mount->outside->ended);
+	WRITE_ONCE(wappa_current_frame()->busy_ms, 0);
+}
+
+/* Has the same effect on other threads as such a wait. */
+static inline void wappa_note_activity(struct wappa_mount *mount)
+{
+	this_cpu_inc(mount->outside->begun);
 	this_cpu_inc(mount->outside->ended);
 }
 
