@@ -178,13 +178,6 @@ impl Tracer {
         }));
     }
 
-    /// Appends entries that are framed already.
-    pub fn write_framed(&self, entries: &[u8]) {
-        if self.0.sink.is_open() {
-            self.0.sink.append(entries);
-        }
-    }
-
     #[inline(never)]
     fn begin(&self, cx: &Context, op: &Op) {
         let call = |op: Op| self.write(&Entry::Call(cx.caller(), cx.now(), op));
