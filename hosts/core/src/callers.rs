@@ -67,9 +67,13 @@ pub fn has_capability(caller: Caller, wanted: CapabilitySet) -> bool {
     effective.map_or(caller.uid == 0, |effective| effective & wanted.bits() != 0)
 }
 
-/// Whether the caller is root, with `CAP_SYS_ADMIN`.
+/// Whether the caller is root, with `CAP_SYS_ADMIN`. Anyone has that in a user namespace of their own,
+/// so only the server's counts.
 pub fn is_administrator(caller: Caller) -> bool {
-    caller.uid == 0 && has_capability(caller, CapabilitySet::SYS_ADMIN)
+    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/user")).ok();
+    caller.uid == 0
+        && has_capability(caller, CapabilitySet::SYS_ADMIN)
+        && namespace(&caller.pid.to_string()).is_none_or(|its| Some(its) == namespace("self"))
 }
 
 fn status(thread: u32, key: &str) -> Option<String> {

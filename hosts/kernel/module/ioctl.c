@@ -89,8 +89,10 @@ static long forward(struct file *file, unsigned int command, void __user *arg)
 {
 	size_t size = _IOC_DIR(command) == _IOC_NONE ? 0 : _IOC_SIZE(command);
 	void *data __free(kvfree) = kvzalloc(size, GFP_KERNEL);
+	bool administers = command == IOC_MAINTAIN && capable(CAP_SYS_ADMIN);
 	struct wappa_ioctl ioctl = {
-		.data = { data, size }, .command = command, .open_flags = wappa_access_mode(file),
+		.data = { data, size }, .command = command,
+		.open_flags = wappa_access_mode(file) | (administers ? WAPPA_OPEN_ADMINISTERS : 0),
 	};
 	long result = data ? call(file, &ioctl, arg) : -ENOMEM;
 
@@ -149,8 +151,6 @@ long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 	case WAPPA_IOC_SCRUB:
 	case WAPPA_IOC_CHANGE_SUBVOLUME:
 		return maintain(file, command, (void __user *)arg);
-	case IOC_MAINTAIN:
-		return capable(CAP_SYS_ADMIN) ? forward(file, command, (void __user *)arg) : -EPERM;
 	case FITRIM:
 		return trim(inode->i_sb, (struct fstrim_range __user *)arg);
 	case FS_IOC_GETVERSION:

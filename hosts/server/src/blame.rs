@@ -51,6 +51,8 @@ impl Blame {
         let waits = |it: &&InFlightRequest| wappa_fuse::waits_for_others(it.opcode);
         let cause = *in_flight.iter().filter(is_due).min_by_key(waits)?;
         self.0.entry(cause.request).or_default().fails = true;
+        // These deaths are explained. A slow request must not add them to those of the next bad call.
+        self.0.retain(|_, count| count.fails);
         Some(cause)
     }
 
@@ -85,7 +87,16 @@ mod tests {
         (1..CRASHES_TO_FAIL).for_each(|_| assert_eq!(blame.count(&both, false), None));
         assert_eq!(blame.count(&both, false), Some(both[1]));
         let suspects = HashMap::from_iter(blame.suspects());
-        assert_eq!(suspects, HashMap::from([(2, Treatment::Isolate), (4, Treatment::Fail)]));
+        assert_eq!(suspects, HashMap::from([(4, Treatment::Fail)]));
+    }
+
+    #[test]
+    fn a_slow_request_outlasts_a_bad_call_that_is_repeated() {
+        let (mut blame, slow) = (Blame::default(), request(2, WRITE));
+        for bad in [4, 6, 8].map(|id| request(id, WRITE)) {
+            (0..DEATHS_TO_SUSPECT).for_each(|_| assert_eq!(blame.count(&[slow, bad], false), None));
+            assert_eq!([(); 2].map(|()| blame.count(&[bad], false)), [None, Some(bad)]);
+        }
     }
 
     #[test]

@@ -20,11 +20,11 @@ use crate::{MountArgs, is_detached, mount, server, succession};
 pub enum Job {
     /// Format an image file or a device.
     Mkfs(MkfsArgs),
-    /// Check an unmounted volume.
+    /// Check a volume, mounted or not.
     Fsck(FsckArgs),
-    /// Enlarge an unmounted volume.
+    /// Enlarge a volume, mounted or not.
     Grow(GrowArgs),
-    /// Change a volume's label or format, mounted or not.
+    /// Change a volume's label, UUID or format, mounted or not.
     Tune(TuneArgs),
     /// Describe an unmounted volume, or one of its inodes.
     Inspect(InspectArgs),
@@ -98,9 +98,10 @@ impl Job {
             ),
             Job::Tune(args) => {
                 let label = args.label.as_ref().map(|label| valued("--label", label));
+                let uuid = args.uuid.map(|uuid| format!("--uuid={uuid}").into());
                 (
                     "tune",
-                    vec![flag(args.upgrade_format, "--upgrade-format"), label],
+                    vec![flag(args.upgrade_format, "--upgrade-format"), label, uuid],
                     vec![&args.volume],
                 )
             }
@@ -141,7 +142,7 @@ mod tests {
     #[test]
     fn a_job_survives_the_trip_through_a_command_line() {
         let lines: [&[&str]; 8] = [
-            &["x", "tune", "--upgrade-format", "--label=-a", "i"],
+            &["x", "tune", "--upgrade-format", "--label=-a", "--uuid=random", "i"],
             &["x", "grow", "--size", "1T", "i"],
             &["x", "mkfs", "--format=1", "--from=-d", "-o", "data=cow,commit=1", "i"],
             &["x", "replay", "--image", "i", "--gdb", "t"],

@@ -219,18 +219,27 @@ pub fn main() -> Result<ExitCode> {
     supervisor.keep_standby_supervisor();
     stand_in.iter().for_each(|it| _ = it.end());
 
-    let Supervisor { direct_listener, mounted, spec, holdings, control, .. } = &mut supervisor;
+    let listener = reopen(&mut supervisor).unwrap_or_else(|error| {
+        // Dropping the supervisor would kill the server. The standby tries again.
+        log::error!("cannot take over from the last supervisor: {error:#}");
+        process::exit(1)
+    });
+    held::close_unclaimed();
+    let phase = mem::take(&mut supervisor.succession.phase);
+    supervisor.finish_phase(phase);
+    oom::shrink_supervisor();
+    mount::supervise_until_end(supervisor, listener, &signals)
+}
+
+fn reopen(supervisor: &mut Supervisor) -> Result<Listener> {
+    let Supervisor { direct_listener, mounted, spec, holdings, control, .. } = supervisor;
     let listener = Listener::new(control.as_ref().context("the control socket is missing")?)?;
     holdings.resume()?;
     if let Some(direct) = direct_listener {
         direct.open(mounted.number.clone())?;
         spec.direct = Some(direct.setup());
     }
-    held::close_unclaimed();
-    let phase = mem::take(&mut supervisor.succession.phase);
-    supervisor.finish_phase(phase);
-    oom::shrink_supervisor();
-    mount::supervise_until_end(supervisor, listener, &signals)
+    Ok(listener)
 }
 
 fn load() -> Result<Supervisor> {

@@ -99,7 +99,10 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
     // The host takes every loop device for a sparse image. A later `discard` overrides this.
     let is_loop =
         |it: &Image| looped.is_some() || it.path().to_string_lossy().starts_with("/dev/loop");
-    let keeps_space = image.as_ref().is_some_and(|it| is_loop(it) && !it.is_sparse());
+    // The first release's modules have no such list. They never discard, and refuse the option.
+    let may_discard = Path::new(READ_ONLY_TYPES).exists();
+    let keeps_space =
+        may_discard && image.as_ref().is_some_and(|it| is_loop(it) && !it.is_sparse());
     drop(image.as_mut().and_then(Image::take_claim));
     // A module does not say what it takes, so the source has to.
     let is_list = source::directories(&args.image, Declaration::MAX_DIRECTORIES).is_ok();

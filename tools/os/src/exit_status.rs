@@ -3,6 +3,7 @@
 
 use std::io;
 
+/// The command itself has failed.
 pub const OWN_FAILURE: u8 = 125;
 
 /// The status for a program that could not be started.

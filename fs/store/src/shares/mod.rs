@@ -32,9 +32,11 @@ pub struct Sharing {
     pub len: u32,
 }
 
+type RunOf = fn(Key, &[u8]) -> Option<Run>;
+
 pub(crate) struct Shares {
     object: Guarded<Option<SharesObject>>,
-    run_of: Guarded<fn(Key, &[u8]) -> Option<Run>>,
+    run_of: Guarded<RunOf>,
     /// False during a salvage, which counts all owners anew at its end.
     is_counting: Flag,
     /// False once it is known that the object has no items.

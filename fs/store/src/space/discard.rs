@@ -37,6 +37,7 @@ const REST_FACTOR: u32 = 4;
 #[derive(Clone, Serialize, Deserialize)]
 struct Saved {
     is_on: bool,
+    is_paused: bool,
     words: BTreeMap<u64, u64>,
 }
 
@@ -81,18 +82,19 @@ impl Discards {
     }
 
     pub fn hand_over(&self, handover: &mut Handover) -> Result<(), Failure> {
-        let (is_on, words) = (self.is_on.load(Relaxed), self.backlog.lock().words.clone());
+        let (is_on, backlog) = (self.is_on.load(Relaxed), self.backlog.lock());
+        let (is_paused, words) = (backlog.is_paused, backlog.words.clone());
         if is_on == self.is_on_at_start && words.is_empty() {
             return Ok(());
         }
-        handover.offer(&Saved { is_on, words })
+        handover.offer(&Saved { is_on, is_paused, words })
     }
 
     pub fn take_over(&self, takeover: &Takeover) -> Result<(), Failure> {
         if takeover.has::<Saved>() {
-            let Saved { is_on, words } = takeover.get()?;
+            let Saved { is_on, is_paused, words } = takeover.get()?;
             self.is_on.store(is_on, Relaxed);
-            self.backlog.lock().words = words;
+            *self.backlog.lock() = Backlog { words, rest: None, is_paused };
         }
         Ok(())
     }

@@ -153,8 +153,9 @@ fn a_trim_takes_no_space_from_those_who_need_all_of_it() {
             runs.iter().for_each(|&run| free(&store, run));
             runs.iter().map(|run| run.len).sum::<u32>()
         };
-        let least = (0..100).map(round).min();
+        let least = scope.spawn(move || (0..100).map(round).min()).join();
         is_over.store(true, Relaxed);
+        let least = least.unwrap();
         assert!(least > Some(3000), "{least:?}");
     });
     assert_sound(&store);

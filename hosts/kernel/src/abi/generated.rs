@@ -115,6 +115,7 @@ pub const OPEN_WRITE: BindgenTy8 = 2;
 pub const OPEN_APPEND: BindgenTy8 = 4;
 pub const OPEN_DIRECT: BindgenTy8 = 8;
 pub const OPEN_EXECUTE: BindgenTy8 = 16;
+pub const OPEN_ADMINISTERS: BindgenTy8 = 32768;
 pub type BindgenTy8 = u32;
 pub const RENAME_REPLACE: BindgenTy9 = 0;
 pub const RENAME_NOREPLACE: BindgenTy9 = 1;

@@ -83,6 +83,10 @@ impl host::Descriptor for CallersFile {
 
 #[inline(never)]
 pub fn ioctl(&Call { fs, cx, ino }: &Call, ioctl: &mut abi::Ioctl) -> Result<u64> {
+    // An older `wappa.ko` passes this command on for anyone.
+    if ioctl.command == host::MAINTAIN && u32::from(ioctl.open_flags) & abi::OPEN_ADMINISTERS == 0 {
+        return Err(Errno::EPERM);
+    }
     let flags = OpenFlags::from_bits_truncate(ioctl.open_flags.into());
     let file = CallersFile { flags, may_change: ioctl.may_change != 0, wants_change: false.into() };
     // After a panic, the next attempt needs the data as it came.

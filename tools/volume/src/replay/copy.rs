@@ -22,7 +22,7 @@ enum Sector {
 }
 
 pub struct Copy {
-    geometry: Geometry,
+    geometry: Mutex<Geometry>,
     trace: File,
     image: Option<File>,
     sectors: Mutex<HashMap<u64, Sector>>,
@@ -47,6 +47,7 @@ impl Index {
 
 impl Copy {
     pub fn new(geometry: Geometry, index: Index, trace: File, image: Option<File>) -> Copy {
+        let geometry = geometry.into();
         Copy { geometry, trace, image, sectors: index.0.into(), has_guessed: false.into() }
     }
 
@@ -56,7 +57,7 @@ impl Copy {
     }
 
     fn check(&self, offset: u64, len: usize) -> Result<()> {
-        let is_inside = Span::new(offset, len as u64).end() <= self.geometry.bytes;
+        let is_inside = Span::new(offset, len as u64).end() <= self.geometry().bytes;
         let is_aligned = (offset | len as u64).is_multiple_of(SECTOR_BYTES as u64);
         if is_inside && is_aligned { Ok(()) } else { Err(Errno::EIO) }
     }
@@ -64,7 +65,13 @@ impl Copy {
 
 impl BlockDevice for Copy {
     fn geometry(&self) -> Geometry {
-        self.geometry
+        *self.geometry.lock()
+    }
+
+    fn enlarge(&self, bytes: u64) -> Result<()> {
+        let mut geometry = self.geometry.lock();
+        geometry.bytes = geometry.bytes.max(bytes);
+        Ok(())
     }
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
