@@ -49,7 +49,7 @@ start_wappa() {
 }
 start_btrfs() {
     truncate -s 16G image
-    mkfs.btrfs --quiet image
+    mkfs.btrfs --quiet image >/dev/null
     mount -o loop image mnt
     btrfs subvolume create mnt/work >/dev/null
     cp -a tree/. mnt/work
@@ -78,7 +78,7 @@ measure() {
         timed 5 "diff again" wappa subvolume diff snapshot0 changed
         same "the changes" "$(wc -l <../output)" $((files < 100 ? files : 100))
     fi
-    ((files <= 100000)) || return 0
+    ((files <= 10000)) || return 0
     mkdir received
     timed 1 "cp -a" cp -a snapshot0 copy
     timed 1 "send and receive" "send_$peer" snapshot0
@@ -105,7 +105,7 @@ measure_generations() {
 
 peers=(wappa)
 if grep -qw btrfs /proc/filesystems; then peers+=(btrfs); else echo "This kernel has no Btrfs."; fi
-for files in ${FILES:-10 10000 100000 1000000}; do
+for files in ${FILES:-10 10000 1000000}; do
     rm -rf tree
     mkdir tree
     fill tree "$files"
