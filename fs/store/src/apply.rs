@@ -340,8 +340,12 @@ impl Engine {
         {}
         let is_above = |step: Step| step.keyspace.is_some() && step.child.resident().is_some();
         while is_above(self.first_marked(key)) {
-            let relink = Some(Relink::Unshare { key, is_copy: false });
-            self.apply_edits(None, &Transaction::unlogged(Need::Recovery, relink))?;
+            self.unshare_highest(
+                None,
+                &mut self.shares.lock(),
+                key,
+                Needs::exactly(Need::Recovery),
+            )?;
         }
         let mut view = self.pages.exclusive();
         let nodes = [self.levels(&view, Tree::Durable), 0];

@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 use wappa::Result;
-use wappa::pages::View;
+use wappa::pages::{PageId, View};
 
 use crate::engine::Engine;
 use crate::numbers::BlockNumber;
@@ -56,7 +56,7 @@ impl Engine {
         }
         let end = end.min(own.bound(ours.bounds.high, own));
         match (ours.child.resident(), theirs.child.resident()) {
-            (Some(_), Some(_)) => compare_leaves(&view, [ours, theirs], key, end, other),
+            (Some(a), Some(b)) => compare_leaves(&view, [a, b], key, end, other),
             // The lower of two absent nodes may yet turn up below the higher.
             (None, None) if theirs.level > ours.level => Finding::Absent(other.key(key)),
             (None, _) => Finding::Absent(key),
@@ -68,15 +68,12 @@ impl Engine {
 /// Compares the items from `first` to `end`, for which these are the two leaves.
 fn compare_leaves(
     view: &View,
-    leaves: [Step; 2],
+    [a, b]: [PageId; 2],
     first: Key,
     end: Key,
     other: Keyspace,
 ) -> Finding {
     let own = Keyspace::of(first.object());
-    let [Some(a), Some(b)] = leaves.map(|leaf| leaf.child.resident()) else {
-        return Finding::Absent(first);
-    };
     // Latches are taken in the order of their pages, and each only once.
     let (low, high) = (view.read(a.min(b)), (a != b).then(|| view.read(a.max(b))));
     let leaf = |page| Node::of(high.as_ref().filter(|_| page != a.min(b)).unwrap_or(&low));

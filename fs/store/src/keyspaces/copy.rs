@@ -4,7 +4,7 @@
 //! leaves, which are changed or lie at its two ends. Each piece is appended to the copy in a step of
 //! its own.
 
-use core::ops::ControlFlow::{Break, Continue};
+use core::ops::ControlFlow::Break;
 
 use wappa::{Context, Errno, Result};
 
@@ -115,17 +115,11 @@ impl Copier<'_> {
     }
 
     fn items(&self, first: Key, end: Key) -> Result<Transaction> {
-        let (mut transaction, mut outcome) = (Transaction::unlogged(Need::Growth, None), Ok(()));
-        self.engine.scan(
-            Tree::Durable,
-            first..=Key::from_bits(end.bits() - 1),
-            &mut |key, value| {
-                transaction.put(Tree::Durable, self.to.key(key), value);
-                let run = self.engine.run_of(key, value);
-                outcome = run.map(|run| run.into_iter().for_each(|run| transaction.share(run)));
-                if outcome.is_ok() { Continue(()) } else { Break(()) }
-            },
-        )?;
-        outcome.map(|()| transaction)
+        let mut transaction = Transaction::unlogged(Need::Growth, None);
+        self.engine.for_each_item(first..end, |key, value, run| {
+            transaction.put(Tree::Durable, self.to.key(key), value);
+            run.inspect(|&run| transaction.share(run));
+        })?;
+        Ok(transaction)
     }
 }

@@ -1,7 +1,5 @@
 //! Erasing a keyspace, in time that follows what it alone holds.
 
-use core::ops::ControlFlow::{Break, Continue};
-
 use wappa::{Context, Result};
 
 use super::unshare::Needs;
@@ -68,13 +66,11 @@ impl Engine {
     }
 
     fn deletions(&self, first: Key, end: Key) -> Result<Option<Transaction>> {
-        let (mut transaction, mut outcome) = (Transaction::unlogged(Need::Removal, None), Ok(()));
-        self.scan(Tree::Durable, first..=Key::from_bits(end.bits() - 1), &mut |key, value| {
+        let mut transaction = Transaction::unlogged(Need::Removal, None);
+        self.for_each_item(first..end, |key, _, run| {
             transaction.delete(Tree::Durable, key);
-            let run = self.run_of(key, value);
-            outcome = run.map(|run| run.into_iter().for_each(|run| transaction.release(run)));
-            if outcome.is_ok() { Continue(()) } else { Break(()) }
+            run.inspect(|&run| transaction.release(run));
         })?;
-        outcome.map(|()| Some(transaction).filter(|it| it.bytes() > 0))
+        Ok(Some(transaction).filter(|it| it.bytes() > 0))
     }
 }

@@ -15,6 +15,9 @@ mod unshare;
 
 pub(crate) use unshare::Needs;
 
+use core::ops::ControlFlow::{Break, Continue};
+use core::ops::Range;
+
 use wappa::{Errno, Result};
 
 use crate::engine::Engine;
@@ -46,6 +49,20 @@ impl Engine {
             Some(run) if !self.layout().holds(run) => Err(crate::shares::malformed(key)),
             run => Ok(run),
         }
+    }
+
+    /// Shows `visit` each durable item in `keys`, with the blocks that it holds.
+    fn for_each_item(
+        &self,
+        keys: Range<Key>,
+        mut visit: impl FnMut(Key, &[u8], Option<Run>),
+    ) -> Result<()> {
+        let (last, mut outcome) = (Key::from_bits(keys.end.bits() - 1), Ok(()));
+        self.scan(Tree::Durable, keys.start..=last, &mut |key, value| {
+            outcome = self.run_of(key, value).map(|run| visit(key, value, run));
+            if outcome.is_ok() { Continue(()) } else { Break(()) }
+        })?;
+        outcome
     }
 
     /// Shows `read` the node at `level` on the way to `key`.

@@ -84,7 +84,7 @@ impl Engine {
 
     /// Unshares the highest marked node on the way to `key`, and returns whether there was one.
     #[inline(never)]
-    pub(super) fn unshare_highest(
+    pub fn unshare_highest(
         &self,
         cx: Option<&Context>,
         unshared: &mut Unshared,
