@@ -278,6 +278,7 @@ static void invalidate(struct super_block *sb, const struct invalidation *note)
 		 * reloaded.
 		 */
 		atomic64_inc(&wappa_sb(sb)->version_floor);
+		smp_mb__after_atomic(); /* a miss takes no lock; pairs with hash_inode() */
 		inode = ilookup(sb, note->ino);
 	}
 	if (!inode)

@@ -32,8 +32,7 @@ void wappa_gate_free(struct wappa_gate *gate)
 
 void wappa_gate_leave(struct wappa_gate *gate, enum wappa_stage stage)
 {
-	/* x86 keeps earlier accesses before this store. */
-	barrier();
+	smp_mb__before_atomic(); /* whoever finds the stage empty sees what was done in it */
 	this_cpu_dec(gate->counts->inside[stage]);
 	smp_mb(); /* pairs with wappa_gate_close() */
 	if (unlikely(READ_ONCE(gate->closed)))
@@ -62,7 +61,7 @@ bool wappa_gate_try_enter(struct wappa_gate *gate, enum wappa_stage stage)
 
 	__this_cpu_inc(gate->counts->inside[stage]);
 	smp_mb(); /* pairs with wappa_gate_close() */
-	closed = READ_ONCE(gate->closed);
+	closed = smp_load_acquire(&gate->closed); /* pairs with opening */
 	if (unlikely(closed) && (closed & (bars(stage) | SEALED))) {
 		wappa_gate_leave(gate, stage);
 		return false;
@@ -88,7 +87,7 @@ static bool is_drained(struct wappa_gate *gate, enum wappa_stage stage)
 	int cpu;
 
 	for_each_possible_cpu(cpu)
-		inside += READ_ONCE(per_cpu_ptr(gate->counts, cpu)->inside[stage]);
+		inside += smp_load_acquire(&per_cpu_ptr(gate->counts, cpu)->inside[stage]);
 	return !inside;
 }
 

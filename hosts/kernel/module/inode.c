@@ -217,9 +217,19 @@ static struct inode *finish_new(struct inode *inode, struct wappa_attr *attr, bo
 	return inode;
 }
 
-struct inode *wappa_iget(struct super_block *sb, u64 ino)
+/* Either invalidate() finds a new inode, or the caller sees the counts that it has raised. */
+static struct inode *hash_inode(struct super_block *sb, u64 ino)
 {
 	struct inode *inode = iget_locked(sb, ino);
+
+	if (inode && compat_inode_is_new(inode))
+		smp_mb();
+	return inode;
+}
+
+struct inode *wappa_iget(struct super_block *sb, u64 ino)
+{
+	struct inode *inode = hash_inode(sb, ino);
 	struct wappa_attr attr;
 
 	if (!inode)
@@ -233,7 +243,7 @@ struct inode *wappa_iget(struct super_block *sb, u64 ino)
  */
 struct inode *wappa_iget_found(struct super_block *sb, struct wappa_attr *attr, long evictions)
 {
-	struct inode *inode = iget_locked(sb, attr->ino);
+	struct inode *inode = hash_inode(sb, attr->ino);
 
 	if (!inode)
 		return ERR_PTR(-ENOMEM);

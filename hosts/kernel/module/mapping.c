@@ -44,10 +44,8 @@ void wappa_remember_more(struct inode *inode)
 
 void wappa_revoke_mappings(struct inode *inode)
 {
-	/*
-	 * In this order, so that a thread that sees the second increment can use no cached extent.
-	 */
 	atomic_inc(&wappa_i(inode)->sequence);
+	smp_mb__before_atomic(); /* a thread that sees the next increment can use no cached extent */
 	atomic_inc(&wappa_i(inode)->revocations);
 }
 

@@ -64,6 +64,7 @@ static u64 blocks_up_to(struct inode *inode, u64 end)
 void wappa_note_reserved(struct inode *inode, loff_t start, loff_t end)
 {
 	change(inode, block_of(inode, start), blocks_up_to(inode, end), RESERVED, 0);
+	smp_mb(); /* either a recovery sees this, or the writer sees its mapping revoked */
 }
 
 /* Like the file system, this leaves alone a block that is only partly in the range. */
@@ -144,7 +145,7 @@ static struct wappa_inode *revoke_all(struct super_block *sb)
 		if (!test_bit(WAPPA_REFERENCED, &wi->state) || !S_ISREG(inode->i_mode))
 			continue;
 		wappa_revoke_mappings(inode);
-		smp_mb__after_atomic(); /* pairs with a writer's locking of its folio */
+		smp_mb__after_atomic(); /* pairs with wappa_note_reserved() */
 		if (!xa_empty(&wi->reservations)) {
 			wi->next_to_restore = first;
 			first = wi;

@@ -77,6 +77,13 @@ pub(crate) struct Frame {
     used: AtomicBool,
 }
 
+#[cfg(not(target_os = "none"))]
+impl Frame {
+    pub(crate) fn is_free(&self) -> bool {
+        self.kind == 0
+    }
+}
+
 /// A stack of free pages, linked through their frames.
 #[derive(Default)]
 struct FreeList {

@@ -123,9 +123,14 @@ impl PageTable {
 
     pub fn release(&mut self, page: u32) {
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        let bytes = PAGE_BYTES as u64;
-        // If this fails, the page merely keeps its memory.
-        let _ = fs::fallocate(&self.pages.file, punch, u64::from(page) * bytes, bytes);
+        // The machine's page may hold several of ours, and can be freed only as a whole.
+        let count = (rustix::param::page_size() / PAGE_BYTES) as u32;
+        let first = page - page % count;
+        if (first..first + count).all(|it| it == page || self.frame(it).is_free()) {
+            let bytes = |pages: u32| u64::from(pages) * PAGE_BYTES as u64;
+            // If this fails, the page merely keeps its memory.
+            let _ = fs::fallocate(&self.pages.file, punch, bytes(first), bytes(count));
+        }
     }
 
     #[inline]

@@ -117,7 +117,8 @@ fn is_written_out(file: &File, span: Span) -> bool {
 
 /// Whether the page cache is known to have all of the `len` bytes at `address`.
 pub fn is_cached(file: &File, address: u64, len: usize) -> bool {
-    let wanted = len.div_ceil(rustix::param::page_size()) as u64;
+    let page_bytes = rustix::param::page_size() as u64;
+    let wanted = (address % page_bytes + len as u64).div_ceil(page_bytes);
     count_pages(file, Span { address, len }).is_some_and(|pages| pages.nr_cache >= wanted)
 }
 

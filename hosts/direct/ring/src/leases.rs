@@ -4,7 +4,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::mm::ProtFlags;
@@ -94,6 +95,8 @@ impl LeaseTable {
     #[inline]
     pub fn begin_change(&self, ino: Ino) {
         self.version(ino).store(CHANGING, SeqCst);
+        // A client that reads a part of the change must find its lease recalled afterwards.
+        fence(Release);
     }
 
     /// Lets leases be granted again.
@@ -117,6 +120,7 @@ impl LeaseTable {
     /// Recalls every lease.
     pub fn recall_all(&self) {
         self.0.get().paths.fetch_add(1, SeqCst);
+        fence(Release);
     }
 
     #[inline]

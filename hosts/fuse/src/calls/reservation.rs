@@ -114,8 +114,9 @@ impl Call<'_> {
 
     /// Stands in for a reservation, by adding up what has been admitted.
     fn admit_by_count(&self, write: Write) -> Result<()> {
-        let (admitted, most) =
-            (&self.session.free_space.admitted, write.len + 2 * self.block_bytes());
+        // The kernel writes back whole pages.
+        let page_bytes = self.block_bytes().max(rustix::param::page_size() as u64);
+        let (admitted, most) = (&self.session.free_space.admitted, write.len + 2 * page_bytes);
         if admitted.fetch_add(most, SeqCst) + most <= self.free_bytes()? {
             return Ok(());
         }
@@ -129,8 +130,9 @@ impl Call<'_> {
             Place::At(_) | Place::Unknown => None,
         };
         let blocks = |bytes: u64| bytes.next_multiple_of(self.block_bytes());
-        let needed = start.map_or(blocks(write.len), |start| {
-            blocks(start + write.len).saturating_sub(blocks(file.size).max(start))
+        let needed = start.map_or(write.len.next_multiple_of(page_bytes), |start| {
+            blocks(start + write.len)
+                .saturating_sub(blocks(file.size).max(start - start % page_bytes))
         });
         if needed > 0 && admitted.fetch_add(needed, SeqCst) + needed > self.free_bytes()? {
             return Err(Errno::ENOSPC);

@@ -2,7 +2,8 @@
 //! request has been there at each of its deaths. Nothing depends on their being right.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use serde::{Deserialize, Serialize};
 
@@ -64,7 +65,7 @@ impl InFlight {
     pub fn register(&self, request: u64, opcode: u32, ino: u64) -> Option<Slot<'_>> {
         let (slots, first) = (self.slots(), wappa::sync::lane() % SLOTS);
         let take = |&index: &usize| {
-            slots[index][REQUEST].compare_exchange(0, request, Relaxed, Relaxed).is_ok()
+            slots[index][REQUEST].compare_exchange(0, request, Acquire, Relaxed).is_ok()
         };
         OWN.set((first..SLOTS).chain(0..first).find(take));
         let slot = &slots[OWN.get()?];
@@ -136,6 +137,6 @@ impl Drop for Slot<'_> {
     fn drop(&mut self) {
         OWN.set(None);
         bump(&self.0[ENDED]);
-        self.0[REQUEST].store(0, Relaxed);
+        self.0[REQUEST].store(0, Release);
     }
 }
