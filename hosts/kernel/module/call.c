@@ -285,7 +285,7 @@ struct wappa_frame *wappa_landing(void)
 	return frame;
 }
 
-/* wappa_escape() is in enter.S, but only C can give a symbol its version. */
+/* wappa_escape() is in assembly, but only C can give a symbol its version. */
 EXPORT_SYMBOL_GPL(wappa_escape);
 
 /* Whether this call has panicked before, which happens if printing the message panics. */

@@ -46,10 +46,14 @@ static void interrupt_long_call(struct wappa_frame *frame, struct pt_regs *regs)
 {
 	/* Those who wait for its locks are not in a deadlock, and must not get the blame. */
 	wappa_note_activity(frame->mount);
-	if (!regs || !within_module_mem_type(regs->ip, frame->instance->provider->owner, MOD_TEXT))
+	if (!regs || !within_module_mem_type(instruction_pointer(regs), frame->instance->provider->owner,
+					     MOD_TEXT))
 		return;
-	frame->interrupted_at = regs->ip;
-	regs->ip = (unsigned long)wappa_detour;
+	frame->interrupted.address = instruction_pointer(regs);
+#ifdef CONFIG_ARM64
+	frame->interrupted.pstate = regs->pstate;
+#endif
+	instruction_pointer_set(regs, (unsigned long)wappa_detour);
 }
 
 static enum hrtimer_restart tick(struct hrtimer *timer)
@@ -76,15 +80,15 @@ static noinline void declare_loop(unsigned int seconds, unsigned long place)
 				     seconds, (void *)place));
 }
 
-/* Called by wappa_detour(), which then returns to the address in @resume. */
-void wappa_check_loop(unsigned long *resume)
+/* Called by wappa_detour(), which then goes on at @resume. */
+void wappa_check_loop(struct wappa_place *resume)
 {
 	struct wappa_frame *frame = wappa_current_frame();
 	unsigned int seconds = READ_ONCE(wappa_deadline);
 
-	*resume = frame->interrupted_at;
+	*resume = frame->interrupted;
 	if (seconds && READ_ONCE(frame->busy_ms) / MSEC_PER_SEC >= seconds) {
-		declare_loop(seconds, *resume);
+		declare_loop(seconds, resume->address);
 		wappa_escape();
 	}
 	/* A kernel that does not preempt would otherwise lose this CPU until the deadline. */

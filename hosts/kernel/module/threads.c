@@ -256,6 +256,10 @@ EXPORT_SYMBOL_GPL(wappa_cpus);
 
 bool wappa_has_crc_instruction(void)
 {
+#ifdef CONFIG_ARM64
+	return alternative_has_cap_likely(ARM64_HAS_CRC32);
+#else
 	return boot_cpu_has(X86_FEATURE_XMM4_2);
+#endif
 }
 EXPORT_SYMBOL_GPL(wappa_has_crc_instruction);

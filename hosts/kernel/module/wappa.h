@@ -403,17 +403,25 @@ void wappa_gate_wait_while_held(struct wappa_gate *gate);
 void wappa_gate_seal(struct wappa_gate *gate);
 unsigned long wappa_gate_passes(struct wappa_gate *gate);
 
-/* enter.S and call.c */
+/* enter_*.S and call.c */
 #define WAPPA_FRAME_MAGIC 0x7761707061f4a3e5
 
+/* Where a thread was interrupted. */
+struct wappa_place {
+	unsigned long address;
+#ifdef CONFIG_ARM64
+	unsigned long pstate;
+#endif
+};
+
 struct wappa_frame {
-	unsigned long landing[2];	/* first, for enter.S */
+	unsigned long landing[2];	/* first, for enter_*.S */
 	struct wappa_mount *mount;
 	struct wappa_instance *instance;
 	struct wappa_heap __percpu *heap;
 	struct wappa_attempts *attempts;	/* if the call is repeated after a panic */
 	u64 magic;			/* while it is in use; for loops.c, as are the next two */
-	unsigned long interrupted_at;
+	struct wappa_place interrupted;
 	u32 busy_ms;			/* since its last I/O, or the start of a worker's step */
 	enum wappa_stage stage;
 	bool inside;			/* the gate */
@@ -478,7 +486,7 @@ void wappa_records_free(struct rb_root *records);
 extern unsigned int wappa_deadline;
 int wappa_loops_init(void);
 void wappa_loops_exit(void);
-void wappa_check_loop(unsigned long *resume);
+void wappa_check_loop(struct wappa_place *resume);
 void wappa_wait_for_lock(struct wappa_instance *instance, const u32 *word, u32 expected);
 
 /* These two go around a wait for the device, a backing directory or the network. */

@@ -30,3 +30,8 @@ pub(crate) fn random() -> u64 {
 pub(crate) fn has_crc_instruction() -> bool {
     std::is_x86_feature_detected!("sse4.2")
 }
+
+#[cfg(target_arch = "aarch64")]
+pub(crate) fn has_crc_instruction() -> bool {
+    std::arch::is_aarch64_feature_detected!("crc")
+}
