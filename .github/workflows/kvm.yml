@@ -23,11 +23,11 @@ jobs:
       - name: Check that the guests used KVM
         run: grep -qx yes ~/.cache/wappa/kvm-boots
       - name: Measure
-        run: make && target/release/wappa bench --clock wall --out target/figures
+        run: make && target/release/wappa bench --report target/report.html
       - uses: actions/upload-artifact@v4
         if: always()
         with:
           name: results
           path: |
-            target/figures
+            target/report.html
             target/test-logs

@@ -120,7 +120,7 @@ fn bar(svg: &mut String, ratio: f64, y: usize, colour: &str) -> fmt::Result {
     writeln!(svg, r#"<text x="{}" y="{y}">{ratio:.2}</text>"#, end.max(LEVEL) + 4.0)
 }
 
-fn escaped(text: &str) -> String {
+pub fn escaped(text: &str) -> String {
     wappa_os::report::one_line(text).replace('&', "&amp;").replace('<', "&lt;")
 }
 

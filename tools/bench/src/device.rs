@@ -42,7 +42,7 @@ impl Device {
                     &file.context("cannot make the loop file; set TMPDIR to a larger disk")?,
                 )
             }
-            Medium::Device(path) => Self::given(path, bytes),
+            Medium::Device { path, is_confirmed } => Self::given(path, bytes, is_confirmed),
         }
     }
 
@@ -108,7 +108,7 @@ impl Device {
         Ok(device)
     }
 
-    fn given(path: &Path, bytes: u64) -> Result<Self> {
+    fn given(path: &Path, bytes: u64, is_confirmed: bool) -> Result<Self> {
         let shown = path.display();
         ensure!(
             fs::metadata(path).is_ok_and(|metadata| metadata.file_type().is_block_device()),
@@ -123,6 +123,9 @@ impl Device {
             device.bytes >> 20,
             bytes >> 20
         );
+        if is_confirmed {
+            return Ok(device);
+        }
         let name = report::one_line(&shown.to_string());
         write!(io::stderr(), "Everything on {name} will be erased. Type \"erase\" to go on: ")?;
         let mut answer = String::new();

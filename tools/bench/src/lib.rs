@@ -16,6 +16,8 @@ mod guest;
 mod inputs;
 mod job;
 mod options;
+mod overview;
+mod page;
 mod profile;
 mod program;
 mod results;
@@ -48,6 +50,9 @@ use crate::workloads::Sources;
 pub fn run(options: &Options, payload: impl FnOnce(Kernel) -> Result<Payload>) -> Result<()> {
     if let Some(job) = &options.job {
         return serde_json::from_str::<Job>(job)?.run(options);
+    }
+    if let Some(path) = &options.report {
+        return overview::run(options, path);
     }
     let plan = Plan::new(options)?;
     if cfg!(debug_assertions) && options.booted_for.is_none() {

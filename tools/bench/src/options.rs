@@ -77,6 +77,15 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["json", "rounds", "out"])]
     pub(crate) profile: bool,
 
+    /// Measure the main workloads on every host, beside the peers, and write them to this new web page.
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "wappa-report.html")]
+    #[arg(conflicts_with_all = ["host", "clock", "files", "workers", "pin", "json", "out", "source", "server", "profile"])]
+    pub(crate) report: Option<PathBuf>,
+
+    /// The user has agreed to erase the device.
+    #[arg(long, hide = true)]
+    confirmed: bool,
+
     /// This is the run in a guest that was booted with that clock.
     #[arg(long, value_enum, hide = true)]
     pub(crate) booted_for: Option<Clock>,
@@ -127,7 +136,7 @@ pub enum Clock {
 pub enum Medium<'a> {
     RamDisk,
     LoopFile,
-    Device(&'a Path),
+    Device { path: &'a Path, is_confirmed: bool },
 }
 
 /// Options that are checked, with their defaults filled in.
@@ -142,7 +151,9 @@ pub struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub fn new(options: &'a Options) -> Result<Self> {
         let (medium, scale) = match (&options.device, options.host) {
-            (Some(device), _) => (Medium::Device(device), Scale::Full),
+            (Some(path), _) => {
+                (Medium::Device { path, is_confirmed: options.confirmed }, Scale::Full)
+            }
             (None, Host::Kernel) => (Medium::RamDisk, Scale::Small),
             (None, Host::Fuse | Host::None) => (Medium::LoopFile, Scale::Medium),
             (None, Host::Direct) => (Medium::LoopFile, Scale::Large),

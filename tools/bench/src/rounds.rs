@@ -55,7 +55,7 @@ pub fn describe(plan: &Plan, rounds: u32, rows: Vec<Row>) -> Result<Run> {
             _ if plan.options.host == Host::None => "a simulated disk".to_owned(),
             Medium::RamDisk => "a RAM disk".to_owned(),
             Medium::LoopFile => "a loop device".to_owned(),
-            Medium::Device(path) => path.display().to_string(),
+            Medium::Device { path, .. } => path.display().to_string(),
         },
         scale: plan.scale,
         rounds,
@@ -119,7 +119,7 @@ pub fn catch_interruption() -> Result<Arc<AtomicBool>> {
     Ok(interrupted)
 }
 
-fn cpu_model() -> String {
+pub fn cpu_model() -> String {
     let info = CpuInfo::current().ok();
     info.as_ref().and_then(|info| info.model_name(0)).unwrap_or("unknown").to_owned()
 }

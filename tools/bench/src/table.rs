@@ -57,13 +57,17 @@ pub fn lines(runs: &[Run]) -> Vec<String> {
     lines
 }
 
-pub fn setting(run: &Run) -> String {
-    let host = match run.host {
+pub fn host(host: Host) -> &'static str {
+    match host {
         Host::Kernel => "Kernel",
         Host::Fuse => "FUSE",
         Host::Direct => "Direct",
         Host::None => "No",
-    };
+    }
+}
+
+pub fn setting(run: &Run) -> String {
+    let host = host(run.host);
     let rounds = if run.rounds == 1 { "round" } else { "rounds" };
     format!("{host} host, Linux {}, {}, {} {rounds}", run.kernel, run.device, run.rounds)
 }
