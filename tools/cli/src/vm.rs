@@ -1,13 +1,12 @@
 //! `wappa vm`.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, FromArgMatches};
-use wappa_lab::{Kernel, Kind, Lab, Payload, Project, VmOptions};
+use wappa_lab::{Arch, Headers, Kind, Lab, Payload, Project, VmOptions};
 use wappa_os::exit_status::OWN_FAILURE;
 use wappa_os::report;
 
@@ -40,83 +39,109 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
-    let (lab, mut options) = (Lab::new()?, machine.options);
-    let payload = match Project::find(Path::new("."))? {
-        None => {
-            let policies = sched::BUILT_IN.iter().filter(|_| options.kernel.has_sched_ext());
+    let (lab, mut options) = (Lab::new()?.for_arch(machine.options.arch), machine.options);
+    let project = Project::find(Path::new("."))?;
+    if let Some(project) = project.as_ref().filter(|_| !machine.has_chosen_kernel) {
+        options.kernel = project.kind.usual_kernel();
+    }
+    // A failure to make the guest must not pass for missing headers.
+    lab.prepare(&options)?;
+    let headers = match &options.installed_kernel {
+        Some(kernel) => kernel.headers(),
+        None => Ok(options.kernel.into()),
+    };
+    let usable = headers.and_then(|headers| headers.require_usable(&lab).map(|()| headers));
+    let payload = match (project, usable) {
+        (project, Err(reason)) => {
+            if !fs.is_empty() || !sched.is_empty() {
+                return Err(reason);
+            }
+            report::say(format_args!("{reason:#}; only servers will run"));
+            let mut payload = programs(&lab)?;
+            project
+                .map(|it| add_project(&lab, &it, None, &mut options, &mut payload))
+                .transpose()?;
+            payload
+        }
+        (None, Ok(headers)) => {
+            let has_policies = options.arch == Arch::Amd64 && options.kernel.has_sched_ext();
+            let policies = sched::BUILT_IN.iter().filter(|_| has_policies);
             let policies: Vec<_> = policies.map(|name| sched::crate_dir(&lab, name)).collect();
-            let built_in =
-                if has_headers(&lab, options.kernel)? { crate_dirs(&lab) } else { vec![] };
-            let file_systems = [built_in, fs].concat();
-            assemble(&lab, options.kernel, &file_systems, &[policies, sched].concat())?
+            assemble(&lab, &headers, &[crate_dirs(&lab), fs].concat(), &[policies, sched].concat())?
         }
         // The built-in modules would take minutes at first, and slow down every run after that.
-        Some(project) => {
-            if !machine.has_chosen_kernel {
-                options.kernel = project.kind.usual_kernel();
-            }
-            options.take_turns |= project.kind == Kind::Sched;
-            options.shares.push(project.dir.clone());
-            let has_module = !project.needs_std && has_headers(&lab, options.kernel)?;
-            let own = has_module.then(|| project.build_modules(&lab, &options.kernel.into()));
-            let own = own.transpose()?;
-            let mut payload = assemble(&lab, options.kernel, &fs, &sched)?;
-            own.into_iter().for_each(|modules| install(&mut payload, modules));
-            match project.kind {
-                Kind::Fs => drop(project.build_server(&lab, false)?),
-                Kind::Sched => payload.helpers.push(sched::attach_program()?),
-            }
+        (Some(project), Ok(headers)) => {
+            let mut payload = assemble(&lab, &headers, &fs, &sched)?;
+            add_project(&lab, &project, Some(&headers), &mut options, &mut payload)?;
             payload
         }
     };
     lab.run(&options, &payload)
 }
 
-/// Tells the user if there are none.
-fn has_headers(lab: &Lab, kernel: Kernel) -> Result<bool> {
-    let has_headers = lab.has_headers(kernel)?;
-    if !has_headers {
-        report::say(format_args!(
-            "Debian has no headers for Linux {kernel}; only servers will run"
-        ));
+fn add_project(
+    lab: &Lab,
+    project: &Project,
+    headers: Option<&Headers>,
+    options: &mut VmOptions,
+    payload: &mut Payload,
+) -> Result<()> {
+    options.take_turns |= project.kind == Kind::Sched;
+    options.shares.push(project.dir.clone());
+    if let Some(headers) = headers.filter(|_| !project.needs_std) {
+        install(payload, project.build_modules(lab, headers)?);
     }
-    Ok(has_headers)
+    match project.kind {
+        Kind::Fs => drop(project.build_server(lab, false)?),
+        Kind::Sched => payload.helpers.push(sched::attach_program()?),
+    }
+    Ok(())
 }
 
 /// Builds what a guest needs for the built-in file systems.
-pub fn payload(lab: &Lab, kernel: Kernel) -> Result<Payload> {
-    assemble(lab, kernel, &crate_dirs(lab), &[])
+pub fn payload(lab: &Lab, headers: impl Into<Headers>) -> Result<Payload> {
+    assemble(lab, &headers.into(), &crate_dirs(lab), &[])
+}
+
+/// What every guest gets.
+fn programs(lab: &Lab) -> Result<Payload> {
+    let helpers = has_helpers(lab).then(run::library).transpose()?.into_iter().collect();
+    Ok(Payload { wappa: Some(lab.guest_program()?), helpers, modules: Vec::new() })
+}
+
+/// The helpers exist only for x86-64.
+fn has_helpers(lab: &Lab) -> bool {
+    lab.arch() == Arch::Amd64 && lab.arch().is_native()
 }
 
 /// Builds the modules of these crates, and the programs that go with them.
 fn assemble(
     lab: &Lab,
-    kernel: Kernel,
+    headers: &Headers,
     file_systems: &[PathBuf],
     policies: &[PathBuf],
 ) -> Result<Payload> {
-    let mut payload = Payload { wappa: Some(env::current_exe()?), ..Payload::default() };
+    let mut payload = programs(lab)?;
     // These go first, so that a scheduler for the wrong kernel is refused at once.
     for dir in policies {
         let built_in = sched::BUILT_IN.iter().find(|name| dir == Path::new(name) && !dir.exists());
         let dir = built_in.map_or(dir.clone(), |name| sched::crate_dir(lab, name));
-        install(&mut payload, lab.policy_modules(&dir, kernel)?);
+        install(&mut payload, lab.policy_modules(&dir, headers.clone())?);
     }
     for dir in file_systems {
         let mut built_in = BUILT_IN.iter().filter(|_| !dir.exists());
         let built_in = built_in.find(|it| dir == Path::new(it.declaration.name()));
         let dir = built_in.map_or(dir.clone(), |it| lab.source_dir().join(it.crate_dir));
-        install(&mut payload, lab.file_system_modules(&dir, kernel)?);
+        install(&mut payload, lab.file_system_modules(&dir, headers.clone())?);
     }
     if !policies.is_empty() {
         payload.helpers.push(sched::attach_program()?);
     }
     let records =
         |module: &PathBuf| module.ends_with("wappafs-prov.ko") || module.ends_with("dirfs-prov.ko");
-    if payload.modules.iter().any(records) {
+    if has_helpers(lab) && payload.modules.iter().any(records) {
         payload.helpers.push(wappa_prov_commands::tracker_program()?);
     }
-    payload.helpers.push(run::library()?);
     Ok(payload)
 }
 

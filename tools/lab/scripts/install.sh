@@ -2,7 +2,7 @@
 # Runs in the Debian tree: install.sh SUITE PACKAGE... installs the packages and both kernels.
 # What is there already stays as it is, so a second run only adds what is new.
 set -eu
-suite=$1
+suite=$1 arch=$(dpkg --print-architecture)
 shift
 export DEBIAN_FRONTEND=noninteractive INITRD=No
 
@@ -17,7 +17,7 @@ install() { apt-get install --yes --no-install-recommends --no-upgrade "$@"; }
 
 # Prints the release of the kernel that the meta-package depends on today.
 release() {
-	dpkg-query --show --showformat '${Depends}' linux-image-amd64 |
+	dpkg-query --show --showformat '${Depends}' "linux-image-$arch" |
 		sed -E 's/.*linux-image-([0-9][^ ,]*).*/\1/'
 }
 
@@ -25,12 +25,12 @@ release() {
 mkdir -p /etc/wappa
 install "$@"
 if [ ! -s /etc/wappa/stable ]; then
-	install linux-image-amd64 linux-headers-amd64
+	install "linux-image-$arch" "linux-headers-$arch"
 	release >/etc/wappa/stable
 fi
 if [ ! -s /etc/wappa/latest ]; then
 	apt-get install --yes --no-install-recommends --target-release "$suite-backports" \
-		linux-base linux-image-amd64 linux-headers-amd64
+		linux-base "linux-image-$arch" "linux-headers-$arch"
 	release >/etc/wappa/latest
 fi
 apt-get clean

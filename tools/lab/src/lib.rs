@@ -9,8 +9,10 @@
 //! Any number of processes may use both at once. `docs/guides/lab.md` is the user's view.
 
 mod apt;
+mod arch;
 mod build;
 mod files;
+mod installed_kernel;
 mod kernel;
 mod manifest;
 mod privilege;
@@ -28,7 +30,9 @@ use anyhow::{Context, Result};
 
 use self::source::Source;
 
-pub use build::{Headers, packaged_module};
+pub use arch::Arch;
+pub use build::{Headers, admission_file, is_admitted, packaged_module};
+pub use installed_kernel::InstalledKernel;
 pub use kernel::{Kernel, Series};
 pub use project::{Facts, Kind, Project};
 pub use template::{Dependency, Template};
@@ -42,6 +46,8 @@ pub struct Lab {
     is_installed: bool,
     target: PathBuf,
     cache: PathBuf,
+    /// That of the guests, and of what is built for them.
+    arch: Arch,
 }
 
 impl Lab {
@@ -51,17 +57,27 @@ impl Lab {
             .or_else(|| Some(path_from_env("XDG_CACHE_HOME")?.join("wappa")))
             .or_else(|| Some(env::home_dir()?.join(".cache/wappa")))
             .context("there is no home directory to keep the guest in; set WAPPA_CACHE")?;
-        let cache = path::absolute(cache)?;
+        let (cache, arch) = (path::absolute(cache)?, Arch::NATIVE);
         Ok(match source::find(&cache)? {
             Source::Checkout(source) => {
                 let target = path_from_env("CARGO_TARGET_DIR").unwrap_or(source.join("target"));
-                Self { source, is_installed: false, target: path::absolute(target)?, cache }
+                Self { source, is_installed: false, target: path::absolute(target)?, cache, arch }
             }
             Source::Installed(source) => {
                 let target = cache.join("builds").join(files::digest(&source));
-                Self { source, is_installed: true, target, cache }
+                Self { source, is_installed: true, target, cache, arch }
             }
         })
+    }
+
+    /// The same lab, for guests of another architecture.
+    pub fn for_arch(&self, arch: Arch) -> Self {
+        Self { arch, ..self.clone() }
+    }
+
+    /// The architecture of its guests.
+    pub fn arch(&self) -> Arch {
+        self.arch
     }
 
     /// The top of Wappa's source tree.

@@ -6,7 +6,9 @@
 //! tree/          Debian as a directory. It only grows, and modules are compiled in it.
 //! images/KEY/    The tree packed for QEMU. KEY follows the package list; the files never change.
 //!     layer-KEY/ Further packages that some run asked for, to lay over that image.
-//!     linux-X.Y/ A further kernel that some run asked for.
+//!     linux-X.Y-ARCH/  A further kernel that some run asked for.
+//!     installed-KEY/   One of this machine's kernels.
+//!     root-ARCH/ The same packages for another architecture.
 //! sources/NAME/  One tarball.
 //! ```
 //!
@@ -21,12 +23,16 @@ use anyhow::{Context, Result};
 use wappa_os::report;
 
 use crate::privilege::as_root;
-use crate::{Kernel, Lab, Series, apt, files, tool};
+use crate::{Arch, InstalledKernel, Kernel, Lab, Series, apt, files, tool};
 
 /// A script, after the functions that it shares with others.
 macro_rules! with_images {
     ($script:literal) => {
-        concat!(include_str!("../scripts/images.sh"), include_str!($script))
+        concat!(
+            include_str!("../scripts/images.sh"),
+            include_str!("../scripts/packages.sh"),
+            include_str!($script)
+        )
     };
 }
 
@@ -38,7 +44,9 @@ const ENTER: &str = include_str!("../scripts/enter.sh");
 const INSTALL: &str = include_str!("../scripts/install.sh");
 const PACK: &str = with_images!("../scripts/pack.sh");
 const LAYER: &str = with_images!("../scripts/layer.sh");
+const FOREIGN_ROOT: &str = with_images!("../scripts/root.sh");
 const KERNEL: &str = with_images!("../scripts/kernel.sh");
+const INSTALLED: &str = with_images!("../scripts/installed.sh");
 const FETCH: &str = include_str!("../scripts/fetch.sh");
 
 /// An image takes a gigabyte. Keeping two lets a user go back and forth between two branches.
@@ -52,6 +60,18 @@ pub(crate) struct BootFiles {
     pub root_image: PathBuf,
     /// An image of the kernel's modules, unless they are in the root.
     pub modules: Option<PathBuf>,
+}
+
+impl BootFiles {
+    fn at(kernel_dir: &Path, root_dir: &Path) -> Result<Self> {
+        Ok(Self {
+            release: release_in(kernel_dir)?,
+            modules: Some(kernel_dir.join("layer.img")).filter(|it| it.exists()),
+            vmlinux: kernel_dir.join("vmlinux"),
+            initrd: kernel_dir.join("initrd"),
+            root_image: root_dir.join("root.img"),
+        })
+    }
 }
 
 impl Lab {
@@ -71,22 +91,30 @@ impl Lab {
 
     pub(crate) fn boot_files(&self, kernel: Kernel) -> Result<BootFiles> {
         let image = self.image()?;
-        let dir = match kernel {
-            Kernel::Of(series) => self.kernel_of(&image, series)?,
-            usual => image.join(usual.to_string()),
+        let series = match kernel {
+            Kernel::Of(series) => series,
+            usual => series_in(&image.join(usual.to_string()))?,
         };
-        Ok(BootFiles {
-            release: release_in(&dir)?,
-            modules: Some(dir.join("layer.img")).filter(|it| it.exists()),
-            vmlinux: dir.join("vmlinux"),
-            initrd: dir.join("initrd"),
-            root_image: image.join("root.img"),
-        })
+        let dir = self.kernel_of(&image, series)?;
+        let root = if self.arch.is_native() { image } else { self.foreign_root(&image)? };
+        BootFiles::at(&dir, &root)
+    }
+
+    pub(crate) fn installed_boot_files(&self, kernel: &InstalledKernel) -> Result<BootFiles> {
+        let (image, release) = (self.image()?, &kernel.release);
+        let dir = image.join(format!("installed-{}", kernel.id()?));
+        files::make_once(&dir, &self.cache, |partial| {
+            report::say(format_args!("packing Linux {release} for the guest"));
+            kernel.copy_to(&partial.join("files"))?;
+            self.run_script("installed", INSTALLED, partial, &[release])
+                .with_context(|| format!("cannot pack Linux {release}"))
+        })?;
+        BootFiles::at(&dir, &image)
     }
 
     /// Whether modules can be built for the kernel. Debian keeps older kernels longer than their
     /// headers.
-    pub fn has_headers(&self, kernel: Kernel) -> Result<bool> {
+    pub(crate) fn has_headers(&self, kernel: Kernel) -> Result<bool> {
         let release = self.boot_files(kernel)?.release;
         Ok(self.tree().join(format!("usr/src/linux-headers-{release}")).exists())
     }
@@ -94,15 +122,31 @@ impl Lab {
     /// The directory with the boot files of a kernel of `series`, which is installed if need be.
     fn kernel_of(&self, image: &Path, series: Series) -> Result<PathBuf> {
         for usual in Kernel::ALL.map(|kernel| image.join(kernel.to_string())) {
-            if Series::of(&release_in(&usual)?) == Some(series) {
+            if self.arch == Arch::NATIVE && series_in(&usual)? == series {
                 return Ok(usual);
             }
         }
-        let dir = image.join(format!("linux-{series}"));
+        let dir = image.join(format!("linux-{series}-{}", self.arch));
         files::make_once(&dir, &self.cache, |partial| {
-            report::say(format_args!("downloading Linux {series}"));
-            self.run_script("kernel", KERNEL, partial, &[&series.to_string()])
-                .with_context(|| format!("cannot add Linux {series} to the guest"))
+            report::say(format_args!("downloading Linux {series} for {}", self.arch));
+            self.run_script(
+                "kernel",
+                KERNEL,
+                partial,
+                &[&series.to_string(), &self.arch.to_string(), self.arch.cpu()],
+            )
+            .with_context(|| format!("cannot add Linux {series} to the guest"))
+        })?;
+        Ok(dir)
+    }
+
+    fn foreign_root(&self, image: &Path) -> Result<PathBuf> {
+        let arch = self.arch.debian();
+        let dir = image.join(format!("root-{arch}"));
+        files::make_once(&dir, &self.cache, |partial| {
+            report::say(format_args!("making the guest for {arch}; this happens once"));
+            self.run_script("root", FOREIGN_ROOT, partial, &[&[arch], &packages()[..]].concat())
+                .with_context(|| format!("cannot make the guest for {arch}"))
         })?;
         Ok(dir)
     }
@@ -113,11 +157,12 @@ impl Lab {
             return Ok(None);
         }
         let packages: Vec<_> = packages.iter().map(String::as_str).collect();
-        let dir = self.image()?.join(format!("layer-{}", files::digest((&packages, LAYER))));
+        let args = [&[self.arch.debian()], &packages[..]].concat();
+        let dir = self.image()?.join(format!("layer-{}", files::digest((&args, LAYER))));
         files::make_once(&dir, &self.cache, |partial| {
             let names = packages.join(", ");
             report::say(format_args!("downloading {names}"));
-            self.run_script("layer", LAYER, partial, &packages)
+            self.run_script("layer", LAYER, partial, &args)
                 .with_context(|| format!("cannot add {names} to the guest"))
         })?;
         Ok(Some(dir.join("layer.img")))
@@ -141,9 +186,7 @@ impl Lab {
     }
 
     fn image(&self) -> Result<PathBuf> {
-        let packages: Vec<_> =
-            PACKAGES.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
-        let images = self.cache.join("images");
+        let (packages, images) = (packages(), self.cache.join("images"));
         let image = images.join(files::digest((&packages, PACK)));
         files::make_once(&image, &self.cache, |partial| {
             if !self.tree().exists() {
@@ -180,7 +223,6 @@ impl Lab {
             // Mounting would take a mount namespace, which keeps all the machine's volumes in use.
             "--skip=chroot/mount",
             "--variant=apt",
-            "--architectures=amd64",
             "--keyring",
             KEYRING,
         ]);
@@ -201,6 +243,15 @@ impl Lab {
         let tarball = files::list(&dir)?.pop();
         tarball.with_context(|| format!("{} is empty; remove it and try again", dir.display()))
     }
+}
+
+fn packages() -> Vec<&'static str> {
+    PACKAGES.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect()
+}
+
+fn series_in(dir: &Path) -> Result<Series> {
+    let release = release_in(dir)?;
+    Series::of(&release).with_context(|| format!("{release} is no release of Linux"))
 }
 
 fn release_in(dir: &Path) -> Result<String> {

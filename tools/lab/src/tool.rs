@@ -28,6 +28,9 @@ fn provider(program: &str) -> String {
         }
         "ld" | "objcopy" => "binutils",
         "qemu-system-x86_64" => "qemu-system-x86",
+        "qemu-system-aarch64" => "qemu-system-arm",
+        cross if cross.starts_with("aarch64-linux-gnu-") => "gcc-aarch64-linux-gnu",
+        cross if cross.starts_with("x86_64-linux-gnu-") => "gcc-x86-64-linux-gnu",
         "timeout" => "coreutils",
         "unshare" => "util-linux",
         other => other,

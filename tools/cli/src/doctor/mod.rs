@@ -1,17 +1,20 @@
-//! `wappa doctor`. It loads, mounts, builds and writes nothing.
+//! `wappa doctor`. Without `--test-kernel` it loads, mounts, builds and writes nothing.
 
 mod machine;
+mod trial;
 
 use std::io::{self, Write};
 
 use anyhow::Result;
 use serde::Serialize;
+use wappa_lab::{Arch, Series, is_admitted};
 use wappa_os::{packages, report};
 
 use self::machine::{Machine, exists, has_helper, has_module, has_program, may_use};
 
 const IS_X86_64: bool = cfg!(target_arch = "x86_64");
-const NEEDS_X86_64: &str = "it runs only on x86-64";
+const IS_PORTED: bool = IS_X86_64 || cfg!(target_arch = "aarch64");
+const NEEDS_PORT: &str = "it runs only on x86-64 and arm64";
 const NEEDS_ADMIN: &str = "this root lacks CAP_SYS_ADMIN; give the container that";
 
 #[derive(clap::Args)]
@@ -19,6 +22,9 @@ pub struct Args {
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
+    /// Check the kernel host in a VM with this kernel, by default the running one, and let DKMS build for its series.
+    #[arg(long, value_name = "RELEASE", conflicts_with = "json")]
+    test_kernel: Option<Option<String>>,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -71,8 +77,7 @@ impl Verdict {
             format!("install {headers}, and build it with `wappa build --headers`")
         };
         let signing = "only signed modules load here; enrol DKMS's key with `mokutil --import`";
-        self.needs(IS_X86_64, NEEDS_X86_64)
-            .needs(has_module(name), format!("this kernel has no {name}.ko; {advice}"))
+        self.needs(has_module(name), format!("this kernel has no {name}.ko; {advice}"))
             .needs(machine.is_root, "it is for root; use sudo")
             .needs(!machine.is_root || machine::may_administer(), NEEDS_ADMIN)
             .recommends(!machine::demands_signatures() || crate::modules::is_loaded(name), signing)
@@ -88,6 +93,9 @@ impl Verdict {
 
 pub fn run(args: &Args) -> Result<()> {
     let machine = &Machine::new();
+    if let Some(release) = &args.test_kernel {
+        return trial::run(release.as_ref().unwrap_or(&machine.release));
+    }
     let fuse = fuse(machine);
     let (recovery, direct) = (recovery(machine, &fuse), direct(machine, &fuse));
     let hosts = [fuse, recovery, direct, kernel(machine), schedulers(machine), lab(machine)];
@@ -133,14 +141,21 @@ fn direct(machine: &Machine, fuse: &Verdict) -> Verdict {
 }
 
 fn kernel(machine: &Machine) -> Verdict {
-    let verdict = Verdict::on("kernel").needs_linux(machine, 6, 12).needs_module(machine, "wappa");
-    verdict.recommends(exists("/dev/loop-control"), "there are no loop devices, so no image files")
+    let is_tested = Series::of(&machine.release).is_some_and(is_admitted);
+    Verdict::on("kernel")
+        .needs(IS_PORTED, NEEDS_PORT)
+        .needs(rustix::param::page_size() == 4096, "it needs pages of 4 KiB; use FUSE")
+        .needs_linux(machine, 6, 12)
+        .needs_module(machine, "wappa")
+        .recommends(is_tested, "this series of Linux is untested; run `wappa doctor --test-kernel`")
+        .recommends(exists("/dev/loop-control"), "there are no loop devices, so no image files")
 }
 
 fn schedulers(machine: &Machine) -> Verdict {
     let sched_ext = "this kernel has no sched_ext; Debian's in backports has it";
     let attach = "wappa-sched-attach is not beside wappa; install the package, or Rust and clang";
     Verdict::on("schedulers")
+        .needs(IS_X86_64, "they run only on x86-64")
         .needs(exists("/sys/kernel/sched_ext"), sched_ext)
         .needs(exists("/sys/kernel/btf/vmlinux"), "this kernel has no BTF; use a stock one")
         .needs_module(machine, "wappa_sched")
@@ -150,11 +165,12 @@ fn schedulers(machine: &Machine) -> Verdict {
 fn lab(machine: &Machine) -> Verdict {
     let may_chroot = has_program("newuidmap") || has_program("sudo");
     let no_chroot = format!("it cannot make its chroot; install {}", packages::name("uidmap"));
+    let qemu = if IS_X86_64 { "qemu-system-x86" } else { "qemu-system-arm" };
     Verdict::on("lab")
-        .needs(IS_X86_64, NEEDS_X86_64)
+        .needs(IS_PORTED, NEEDS_PORT)
         .needs_program("cargo", "Rust")
         .needs_program("objcopy", "binutils")
-        .needs_program("qemu-system-x86_64", "qemu-system-x86")
+        .needs_program(&format!("qemu-system-{}", Arch::NATIVE.cpu()), qemu)
         .needs_program("mmdebstrap", "mmdebstrap")
         .needs(machine.is_root || may_chroot, no_chroot)
         .needs(!machine.is_root || machine::may_administer(), NEEDS_ADMIN)

@@ -3,9 +3,10 @@
 //! Only direct calls are seen. A call through a pointer or a trait object starts a new path.
 
 use anyhow::{Context, Result};
+use object::elf::{R_AARCH64_CALL26, R_AARCH64_JUMP26};
 use object::{
-    File, Object, ObjectSection, ObjectSymbol, Relocation, RelocationKind, RelocationTarget,
-    SectionIndex, SymbolKind,
+    Architecture, File, Object, ObjectSection, ObjectSymbol, Relocation, RelocationFlags,
+    RelocationKind, RelocationTarget, SectionIndex, SymbolKind,
 };
 use petgraph::Direction;
 use petgraph::algo::tarjan_scc;
@@ -16,8 +17,9 @@ use super::budget::HANDLER;
 /// How deep a recursion is taken to go. The sorts of `core` halve their input at each level.
 pub const RECURSION_DEPTH: u64 = 16;
 
-/// x86's opcode for a direct call.
-const CALL: u8 = 0xe8;
+/// The opcodes of a direct call. arm64's has the distance in words in its other bits.
+const X86_CALL: u8 = 0xe8;
+const ARM_CALL: u32 = 0b100101 << 26;
 
 pub struct Function {
     pub name: String,
@@ -38,11 +40,33 @@ pub fn demangle(symbol: &str) -> String {
 pub fn target_of(elf: &File, relocation: &Relocation) -> Option<(SectionIndex, u64)> {
     let RelocationTarget::Symbol(symbol) = relocation.target() else { return None };
     let symbol = elf.symbol_by_index(symbol).ok()?;
-    // Such an offset counts from its own end.
-    let is_relative =
-        matches!(relocation.kind(), RelocationKind::Relative | RelocationKind::PltRelative);
+    // On x86 such an offset counts from its own end.
+    let is_relative = elf.architecture() == Architecture::X86_64
+        && matches!(relocation.kind(), RelocationKind::Relative | RelocationKind::PltRelative);
     let addend = relocation.addend() + if is_relative { 4 } else { 0 };
     Some((symbol.section_index()?, symbol.address().wrapping_add_signed(addend)))
+}
+
+fn is_call(elf: &File, relocation: &Relocation) -> bool {
+    match (elf.architecture(), relocation.flags()) {
+        (Architecture::Aarch64, RelocationFlags::Elf { r_type }) => {
+            matches!(r_type, R_AARCH64_CALL26 | R_AARCH64_JUMP26)
+        }
+        _ => relocation.kind() != RelocationKind::Absolute,
+    }
+}
+
+/// Where in its code a function calls its own start.
+fn own_call(elf: &File, code: &[u8]) -> Option<usize> {
+    if elf.architecture() == Architecture::Aarch64 {
+        let is_own = |(word, index): (&[u8; 4], u32)| {
+            index > 0 && u32::from_le_bytes(*word) == ARM_CALL | index.wrapping_neg() << 6 >> 6
+        };
+        return code.as_chunks().0.iter().zip(0..).position(is_own).map(|index| index * 4);
+    }
+    let is_own =
+        |(bytes, end): (&[u8], i32)| bytes[0] == X86_CALL && bytes[1..] == (-end).to_le_bytes();
+    code.windows(5).zip(5..).position(is_own)
 }
 
 impl CallGraph {
@@ -65,8 +89,7 @@ impl CallGraph {
         }
         graph.add_frames(elf)?;
 
-        let is_call = |it: &Relocation| it.kind() != RelocationKind::Absolute;
-        for (site, relocation) in text.relocations().filter(|(_, it)| is_call(it)) {
+        for (site, relocation) in text.relocations().filter(|(_, it)| is_call(elf, it)) {
             let callee = target_of(elf, &relocation).filter(|it| it.0 == text.index());
             let (caller, callee) = (graph.at(site), callee.and_then(|it| graph.at(it.1)));
             // A panic may seem to recurse, but its few frames come only once.
@@ -78,9 +101,7 @@ impl CallGraph {
         for node in graph.0.node_indices() {
             let Function { address, size, .. } = graph.0[node];
             let code = text.data_range(address, size)?.unwrap_or_default();
-            let is_own =
-                |(bytes, end): (&[u8], i32)| bytes[0] == CALL && bytes[1..] == (-end).to_le_bytes();
-            if let Some(offset) = code.windows(5).zip(5..).position(is_own) {
+            if let Some(offset) = own_call(elf, code) {
                 graph.0.add_edge(node, node, address + offset as u64);
             }
         }

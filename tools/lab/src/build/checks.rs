@@ -196,7 +196,11 @@ mod tests {
         rustc.args(["-Crelocation-model=static", "-Zplt=yes", "-Cdebuginfo=1"]);
         tool::output(rustc.args(["-Csymbol-mangling-version=v0", "--crate-name", crate_name]))
             .unwrap();
-        files::update(&dir.join("script"), super::super::rust_object::LINKER_SCRIPT).unwrap();
+        files::update(
+            &dir.join("script"),
+            super::super::rust_object::linker_script(crate::Arch::NATIVE),
+        )
+        .unwrap();
         tool::output(Command::new("ld").current_dir(dir).args([
             "-r",
             "-Tscript",

@@ -24,9 +24,10 @@ use anyhow::Result;
 
 use super::module::{KernelHost, stub_kbuild};
 use super::{HostedCrate, rust_object};
-use crate::{Lab, files};
+use crate::{Arch, Lab, Series, files};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
+const ADMITTED: &str = "/var/lib/wappa/admitted";
 
 /// A host's module, and what the modules on it have in common.
 struct Family {
@@ -38,6 +39,8 @@ struct Family {
     /// Lines of `dkms.conf` that name the kernels that the host was written for. On another,
     /// even a host that compiles may break a rule that has changed.
     kernels: &'static str,
+    /// Whether `wappa doctor --test-kernel` can add to those.
+    admits_kernels: bool,
     /// Whether BPF programs call into the host.
     needs_btf: bool,
 }
@@ -47,6 +50,7 @@ const FILE_SYSTEMS: Family = Family {
     trees: ["wappa", "wappa-fs"],
     alias_prefix: Some("fs-"),
     kernels: r"BUILD_EXCLUSIVE_KERNEL='^(6\.12|7\.2|7\.3)([^0-9]|$)'",
+    admits_kernels: true,
     needs_btf: false,
 };
 
@@ -56,8 +60,19 @@ const POLICIES: Family = Family {
     alias_prefix: None,
     kernels: "BUILD_EXCLUSIVE_KERNEL='^7\\.3([^0-9]|$)'\n\
               BUILD_EXCLUSIVE_CONFIG=CONFIG_SCHED_CLASS_EXT",
+    admits_kernels: false,
     needs_btf: true,
 };
+
+/// While this file exists, DKMS builds this release's file systems for a series that is untested.
+pub fn admission_file(series: Series) -> PathBuf {
+    format!("{ADMITTED}/{VERSION}/{series}").into()
+}
+
+/// Whether the kernel host has been tested on `series`, by its makers or on this machine.
+pub fn is_admitted(series: Series) -> bool {
+    Series::TESTED.contains(&series) || admission_file(series).exists()
+}
 
 /// The name that packages give to the module of the crate `name`, in the release `version`.
 pub fn packaged_module(name: &str, version: &str) -> String {
@@ -129,10 +144,18 @@ impl Family {
         let mut settings = format!(
             "PACKAGE_NAME={name}\nPACKAGE_VERSION={VERSION}\n\
              [ -n \"$DPKG_MAINTSCRIPT_PACKAGE\" ] || AUTOINSTALL=yes\n\
-             BUILD_EXCLUSIVE_ARCH='^(x86_64|amd64)$'\n{}\n\
+             BUILD_EXCLUSIVE_ARCH='^({}|{})$'\n{}\n\
              MAKE[0]=\"make -C $kernel_source_dir M=$dkms_tree/{name}/{VERSION}/build modules{btf}\"\n",
+            Arch::NATIVE.cpu(),
+            Arch::NATIVE.debian(),
             self.kernels
         );
+        if self.admits_kernels {
+            let file = format!(
+                r#"{ADMITTED}/{VERSION}/$(echo "$kernelver" | grep -Eo '^[0-9]+\.[0-9]+')"#
+            );
+            writeln!(settings, r#"[ ! -f "{file}" ] || BUILD_EXCLUSIVE_KERNEL=."#)?;
+        }
         for (index, module) in modules.iter().enumerate() {
             writeln!(settings, "BUILT_MODULE_NAME[{index}]={module}")?;
             writeln!(settings, "BUILT_MODULE_LOCATION[{index}]={module}")?;
@@ -153,7 +176,6 @@ fn copy(file: &Path, dir: &Path) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Series;
 
     #[test]
     fn dkms_builds_for_exactly_the_tested_series() {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Kernel, Lab, files};
+use crate::{Arch, Kernel, Lab, files};
 
 /// The kernel to build a module for.
 #[derive(Clone, Debug)]
@@ -34,6 +34,15 @@ impl Headers {
                 release.map(String::from).with_context(|| no_headers(dir))
             }
         }
+    }
+
+    /// Fails, with the reason, if no module can be made for this kernel.
+    pub fn require_usable(&self, lab: &Lab) -> Result<()> {
+        ensure!(lab.arch != Arch::Arm64Pages16k, "the kernel host needs pages of 4 KiB");
+        if let Self::Guest(kernel) = self {
+            ensure!(lab.has_headers(*kernel)?, "Debian has no headers for Linux {kernel}");
+        }
+        Ok(())
     }
 
     /// Names the directory for this kernel's modules. Two kernels may have one release.
@@ -78,11 +87,8 @@ impl Headers {
     /// make, in the kernel's build directory, and the path at which that finds `modules`.
     pub(super) fn make(&self, lab: &Lab, modules: &Path) -> Result<(Command, PathBuf)> {
         match self {
-            Self::Guest(kernel) => {
-                ensure!(
-                    lab.has_headers(*kernel)?,
-                    "Debian has no headers for Linux {kernel}, so only servers can run on it"
-                );
+            Self::Guest(_) => {
+                self.require_usable(lab)?;
                 let mut make = lab.in_tree(modules)?;
                 let dir = format!("/usr/lib/modules/{}/build", self.release(lab)?);
                 make.args(["make", "--directory", &dir]);

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::cargo;
-use crate::{files, source, tool};
+use crate::{Arch, files, source, tool};
 
 /// The crates of which a hosted one needs one.
 const APIS: [&str; 2] = ["wappa", "wappa-sched"];
@@ -49,8 +49,11 @@ impl HostedCrate {
         let (wappa, git) = if source::is_tree(&workspace) {
             (workspace.clone(), None)
         } else {
-            wappa_in(&metadata(&dir, "--filter-platform=x86_64-unknown-linux-gnu")?)
-                .with_context(|| format!("cannot build {name}"))?
+            wappa_in(&metadata(
+                &dir,
+                &format!("--filter-platform={}", Arch::NATIVE.linux_target()),
+            )?)
+            .with_context(|| format!("cannot build {name}"))?
         };
         let id = format!("{name}-{}", files::digest(&dir));
         Ok(Self { id, name: name.to_owned(), dir, workspace, wappa, git })

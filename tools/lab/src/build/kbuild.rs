@@ -15,7 +15,7 @@ use std::thread;
 use anyhow::{Result, bail};
 use wappa_os::report;
 
-use super::Headers;
+use super::{Headers, is_admitted};
 use crate::{Lab, Series, files, tool};
 
 /// The files of one module, by name.
@@ -74,9 +74,10 @@ pub struct Kbuild<'a> {
 impl<'a> Kbuild<'a> {
     pub fn open(lab: &'a Lab, headers: Headers) -> Result<Self> {
         let release = headers.release(lab)?;
-        if Series::of(&release).is_none_or(|series| !Series::TESTED.contains(&series)) {
+        if !Series::of(&release).is_some_and(is_admitted) {
             report::say(format_args!(
-                "Wappa's modules are untested on Linux {release}; load them only in a VM"
+                "Wappa's modules are untested on Linux {release}; load them only in a VM, \
+                 until `wappa doctor --test-kernel` has passed"
             ));
         }
         let dir = lab.build_dir().join("modules").join(headers.id(&release)?);

@@ -8,6 +8,7 @@
 //! ```text
 //! lab/crates/ID-KIND/                 the generated crates
 //! lab/cargo/                          their target directory for the kernel; core is built once
+//! lab/cross/                          that for programs of another architecture
 //! lab/modules/RELEASE/wappa/, ID/     one Kbuild directory for each module
 //! release/ID-KIND                     the programs
 //! ```
@@ -18,6 +19,7 @@ mod budget;
 mod call_graph;
 pub(crate) mod cargo;
 mod checks;
+mod cross;
 mod dkms;
 mod headers;
 mod hosted;
@@ -35,7 +37,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use wappa_os::report;
 
-pub use self::dkms::packaged_module;
+pub use self::dkms::{admission_file, is_admitted, packaged_module};
 pub use self::headers::Headers;
 use self::hosted::HostedCrate;
 use self::kbuild::Sources;
@@ -134,14 +136,18 @@ impl Lab {
     pub(crate) fn program(&self, crate_dir: &Path, program: &Program) -> Result<PathBuf> {
         let hosted = HostedCrate::at(crate_dir)?;
         let wrapper = hosted.program_wrapper(self, program)?;
-        let path = self.target.join("release").join(&wrapper.name);
+        let (mut cargo, mut target) = (wrapper.cargo("build", &self.target), self.target.clone());
+        if !self.arch.is_native() {
+            cargo = wrapper.cargo("build", &self.cross_dir());
+            target = self.cross_compile(&mut cargo)?;
+        }
+        let path = target.join("release").join(&wrapper.name);
         if !path.exists() {
-            let is_first = !self.target.join("release").exists();
+            let is_first = !target.join("release").exists();
             let wait = if is_first { ", and Wappa with it; that takes minutes, once" } else { "" };
             report::say(format_args!("compiling the {} of {}{wait}", program.kind, hosted.name));
         }
-        cargo::compile(&mut wrapper.cargo("build", &self.target))
-            .with_context(|| format!("cannot build {}", hosted.name))?;
+        cargo::compile(&mut cargo).with_context(|| format!("cannot build {}", hosted.name))?;
         Ok(path)
     }
 

@@ -9,10 +9,48 @@ use wappa_os::report;
 use super::hosted::HostedCrate;
 use super::wrapper::{Host, Wrapper};
 use super::{budget, cargo, checks, rust_src};
-use crate::{Lab, files, tool};
+use crate::{Arch, Lab, files, tool};
 
-/// This target has the kernel's code model, no red zone and no floating-point registers.
-const TARGET: &str = "x86_64-unknown-none";
+/// How code for one architecture's kernel is compiled.
+struct Target {
+    /// It has the kernel's code model, no red zone and no floating-point registers.
+    name: &'static str,
+    /// The mitigations and conventions that Debian's kernels are built with.
+    flags: &'static [&'static str],
+    /// Where the first function of a section begins, as the linker's script says it.
+    first_entry: &'static str,
+}
+
+const X86: Target = Target {
+    name: "x86_64-unknown-none",
+    flags: &[
+        "-Zretpoline-external-thunk",
+        "-Zindirect-branch-cs-prefix",
+        "-Zfunction-return=thunk-extern",
+        "-Zcf-protection=branch",
+        "-Cjump-tables=n",
+        "-Zpatchable-function-entry=16,16",
+    ],
+    // objtool accepts only the entry or the end of a function, so this skips the padding.
+    first_entry: "ALIGN(16) + 16",
+};
+
+const ARM: Target = Target {
+    name: "aarch64-unknown-none-softfloat",
+    flags: &["-Zfixed-x18", "-Zbranch-protection=bti,pac-ret", "-Cforce-frame-pointers=yes"],
+    first_entry: ".",
+};
+
+impl Target {
+    fn of(arch: Arch) -> Target {
+        if arch == Arch::Amd64 { X86 } else { ARM }
+    }
+
+    /// As `CARGO_ENCODED_RUSTFLAGS` takes them.
+    fn flags_with(&self, more: &[&str]) -> String {
+        [RUSTFLAGS, self.flags, more].concat().join("\x1f")
+    }
+}
 
 /// The only symbol that the stub sees. With all others local, modules cannot clash.
 const ENTRY: &str = "wappa_module_call";
@@ -21,13 +59,6 @@ const RUSTFLAGS: &[&str] = &[
     // The module loader has no global offset table.
     "-Crelocation-model=static",
     "-Zplt=yes",
-    // The mitigations and the padding that Debian's kernels are built with, and objtool expects.
-    "-Zretpoline-external-thunk",
-    "-Zindirect-branch-cs-prefix",
-    "-Zfunction-return=thunk-extern",
-    "-Zcf-protection=branch",
-    "-Cjump-tables=n",
-    "-Zpatchable-function-entry=16,16",
     // Inlining adds frames together, which would break the limit for no fault of the author's.
     "-Cllvm-args=-inline-max-stacksize=256",
     // The kernel does not save vector registers, which these crates would use unless told.
@@ -44,13 +75,16 @@ const RUSTFLAGS: &[&str] = &[
 const FROM_KERNEL: [&str; 5] = ["memcpy", "memmove", "memset", "memcmp", "bcmp"];
 
 /// Folds the section of each function and variable into the four that a module usually has. A
-/// relocatable link makes no `__start_` and `__stop_` symbols by itself. objtool accepts only the
-/// entry or the end of a function for those, so the start skips the first function's padding.
-pub const LINKER_SCRIPT: &str = "SECTIONS {
+/// relocatable link makes no `__start_` and `__stop_` symbols by itself.
+pub fn linker_script(arch: Arch) -> String {
+    LINKER_SCRIPT.replace("FIRST_ENTRY", Target::of(arch).first_entry)
+}
+
+const LINKER_SCRIPT: &str = "SECTIONS {
     /DISCARD/ : { *(.eh_frame .llvmbc .llvmcmd __patchable_function_entries) }
     .text : {
         *(.text .text.*)
-        __start_wappa_defaults = MIN(ALIGN(16) + 16, __stop_wappa_defaults);
+        __start_wappa_defaults = MIN(FIRST_ENTRY, __stop_wappa_defaults);
         *(wappa_defaults)
         __stop_wappa_defaults = .;
     }
@@ -62,9 +96,11 @@ pub const LINKER_SCRIPT: &str = "SECTIONS {
 
 /// Returns the object's bytes, once it has passed the checks.
 pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
-    let name = &hosted.name;
+    let (name, arch) = (&hosted.name, lab.arch);
+    ensure!(arch == Arch::Amd64 || !host.has_budget, "schedulers run only on x86-64");
     let wrapper = hosted.module_wrapper(lab, host)?;
-    let (object, stamp) = (wrapper.dir.join("module.o"), wrapper.dir.join("stamp"));
+    let object = wrapper.dir.join(format!("{}.o", arch.cpu()));
+    let stamp = object.with_extension("stamp");
     if !object.exists() {
         report::say(format_args!("compiling {name} for the kernel"));
     }
@@ -80,17 +116,18 @@ pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
         .with_context(|| format!("cannot compile {name} for the kernel"))?;
 
     let wrapper_crate = wrapper.name.replace('-', "_");
-    let archive = lab.build_dir().join(format!("cargo/{TARGET}/release/lib{wrapper_crate}.a"));
+    let target = Target::of(arch).name;
+    let archive = lab.build_dir().join(format!("cargo/{target}/release/lib{wrapper_crate}.a"));
     let built_at = archive.metadata()?.modified()?;
     let digest =
         files::digest((built_at, LINKER_SCRIPT, FROM_KERNEL, checks::LIMITS, budget::VERSION));
     if !files::holds(&stamp, &digest) {
         let linked = wrapper.dir.join("linked.o");
         let checked = host.has_budget.then(|| add_budget(&assembly, &hosted.dir)).transpose()?;
-        link(checked.as_deref(), &archive, &linked)?;
+        link(arch, checked.as_deref(), &archive, &linked)?;
         checks::enforce(&linked, &wrapper_crate, &hosted.dir)
             .with_context(|| format!("{name} cannot run in the kernel"))?;
-        hide_symbols(&linked, &object)?;
+        hide_symbols(arch, &linked, &object)?;
         files::update(&stamp, digest)?;
     }
     files::read(&object)
@@ -102,7 +139,7 @@ pub fn clippy(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<()> {
     // dependencies. So clippy stands in for rustc everywhere; Cargo silences it on foreign crates.
     let mut check = kernel_cargo(lab, &wrapper, "check")?;
     check.arg("--quiet");
-    let flags = [RUSTFLAGS, &["-Dwarnings"]].concat().join("\x1f");
+    let flags = Target::of(lab.arch).flags_with(&["-Dwarnings"]);
     check.env("RUSTC_WRAPPER", "clippy-driver").env("CARGO_ENCODED_RUSTFLAGS", flags);
     ensure!(
         tool::succeeds(&mut check)?,
@@ -115,8 +152,9 @@ pub fn clippy(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<()> {
 fn kernel_cargo(lab: &Lab, wrapper: &Wrapper, subcommand: &str) -> Result<Command> {
     let mut cargo = wrapper.cargo(subcommand, &lab.build_dir().join("cargo"));
     // The flags must also apply to `core` and `alloc`, and a stable compiler hides most of them.
-    cargo.args(["--target", TARGET, "-Zbuild-std=core,alloc"]).env("RUSTC_BOOTSTRAP", "1");
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"));
+    let target = Target::of(lab.arch);
+    cargo.args(["--target", target.name, "-Zbuild-std=core,alloc"]).env("RUSTC_BOOTSTRAP", "1");
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", target.flags_with(&[]));
     rust_src::provide(&mut cargo, &lab.cache)?;
     Ok(cargo)
 }
@@ -133,18 +171,18 @@ fn add_budget(assembly: &Path, source_dir: &Path) -> Result<PathBuf> {
 
 /// Keeps what the entry point reaches. `checked` takes the place of the archive's main object, and
 /// leaves it only the compiler's arithmetic routines to supply.
-fn link(checked: Option<&Path>, archive: &Path, linked: &Path) -> Result<()> {
+fn link(arch: Arch, checked: Option<&Path>, archive: &Path, linked: &Path) -> Result<()> {
     let script = linked.with_extension("lds");
-    files::update(&script, LINKER_SCRIPT)?;
-    let mut ld = Command::new("ld");
+    files::update(&script, linker_script(arch))?;
+    let mut ld = arch.tool("ld");
     ld.args(["--relocatable", "--gc-sections", "--require-defined", ENTRY]);
     ld.args(FROM_KERNEL.map(|name| format!("--wrap={name}")));
     ld.arg("--script").arg(script).arg("-o").arg(linked);
     tool::output(ld.args(checked).arg(archive)).map(drop)
 }
 
-fn hide_symbols(linked: &Path, object: &Path) -> Result<()> {
-    let mut objcopy = Command::new("objcopy");
+fn hide_symbols(arch: Arch, linked: &Path, object: &Path) -> Result<()> {
+    let mut objcopy = arch.tool("objcopy");
     objcopy.args(["--keep-global-symbol", ENTRY, "--remove-section=.stack_sizes", "--strip-debug"]);
     objcopy.args(FROM_KERNEL.map(|name| format!("--redefine-sym=__wrap_{name}={name}")));
     tool::output(objcopy.arg(linked).arg(object)).map(drop)

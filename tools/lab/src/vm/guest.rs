@@ -3,12 +3,13 @@
 //! All of it travels in the initrd, whose `upper` directory becomes the writable layer of the
 //! root. The guest thus has a copy of the payload, which a build on the host cannot disturb.
 
-use std::env;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{env, process};
 
 use anyhow::{Context, Result, ensure};
 use object::{Object, ObjectSection};
@@ -18,7 +19,7 @@ use super::cpio::Archive;
 use super::session::END_MARK;
 use super::{Payload, VmOptions};
 use crate::root::BootFiles;
-use crate::{Lab, files};
+use crate::{Arch, Lab, files, tool};
 
 const INIT: &str = include_str!("../../scripts/init.sh");
 const SUPERVISE: &str = include_str!("../../scripts/supervise.sh");
@@ -57,7 +58,7 @@ impl Guest {
     }
 
     /// The initrd, as a file in memory.
-    pub fn initrd(&self, boot: &BootFiles, payload: &Payload) -> Result<File> {
+    pub fn initrd(&self, arch: Arch, boot: &BootFiles, payload: &Payload) -> Result<File> {
         let mut archive = Archive::default();
         archive.file("init", 0o755, INIT);
         archive.file("upper/usr/lib/wappa/supervise", 0o644, SUPERVISE);
@@ -68,7 +69,7 @@ impl Guest {
         // Shared files belong to the host's user, whom git would not trust.
         archive.file("upper/etc/gitconfig", 0o644, "[safe]\n\tdirectory = *\n");
         if let Some(wappa) = &payload.wappa {
-            archive.file("upper/usr/local/bin/wappa", 0o755, files::read(wappa)?);
+            archive.file("upper/usr/local/bin/wappa", 0o755, stripped(arch, wappa)?);
             for alias in ["mkfs.wappafs", "fsck.wappafs"] {
                 archive.symlink(&format!("upper/usr/sbin/{alias}"), "../local/bin/wappa");
             }
@@ -77,7 +78,7 @@ impl Guest {
             let name = helper.file_name().unwrap_or_default().display();
             let is_library = helper.extension().is_some_and(|it| it == "so");
             let dir = if is_library { "lib/wappa" } else { "bin" };
-            archive.file(&format!("upper/usr/local/{dir}/{name}"), 0o755, files::read(helper)?);
+            archive.file(&format!("upper/usr/local/{dir}/{name}"), 0o755, stripped(arch, helper)?);
         }
         let mut rules = String::new();
         for path in &payload.modules {
@@ -102,6 +103,14 @@ impl Guest {
         initrd.write_all(&archive.finish())?;
         Ok(initrd)
     }
+}
+
+/// A program without its debugging information, which an emulated guest takes seconds to unpack.
+fn stripped(arch: Arch, program: &Path) -> Result<Vec<u8>> {
+    let copy = memfd_create("stripped", MemfdFlags::CLOEXEC)?;
+    let path = PathBuf::from(format!("/proc/{}/fd/{}", process::id(), copy.as_raw_fd()));
+    tool::output(arch.tool("objcopy").arg("--strip-debug").arg(program).arg(&path))?;
+    files::read(&path)
 }
 
 fn current_dir() -> Result<PathBuf> {

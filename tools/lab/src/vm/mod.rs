@@ -19,6 +19,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use clap::builder::FalseyValueParser;
 use wappa_os::report;
 
 use self::boot::Boot;
@@ -26,7 +27,8 @@ use self::disk::Disk;
 use self::guest::Guest;
 use self::qemu::{Accelerator, Machine};
 use self::session::{Ending, Report};
-use crate::{Kernel, Lab, tool};
+use crate::root::BootFiles;
+use crate::{Arch, InstalledKernel, Kernel, Lab, tool};
 
 const DEFAULT_MEMORY_MIB: u32 = 2048;
 const DEFAULT_CPUS: u32 = 2;
@@ -38,6 +40,15 @@ pub struct VmOptions {
     /// default is `latest`.
     #[arg(long, default_value_t)]
     pub kernel: Kernel,
+
+    /// Boot one of this machine's kernels, by its release or the directory of its modules.
+    #[arg(long, value_name = "RELEASE", value_parser = InstalledKernel::find)]
+    #[arg(conflicts_with_all = ["kernel", "arch"])]
+    pub installed_kernel: Option<InstalledKernel>,
+
+    /// The guest's architecture. Another than this machine's is always emulated.
+    #[arg(long, value_enum, default_value_t = Arch::NATIVE)]
+    pub arch: Arch,
 
     /// A file or device to attach. The first is /dev/vda, the second /dev/vdb, and so on.
     #[arg(long = "disk", value_name = "IMAGE")]
@@ -65,7 +76,7 @@ pub struct VmOptions {
     pub icount: bool,
 
     /// When emulating, run the CPUs in turns on one thread.
-    #[arg(long)]
+    #[arg(long, env = "WAPPA_TAKE_TURNS", value_parser = FalseyValueParser::new())]
     pub take_turns: bool,
 
     /// The guest's memory, such as 512M or 4G.
@@ -96,6 +107,8 @@ impl VmOptions {
     pub fn new(command: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
         Self {
             kernel: Kernel::default(),
+            installed_kernel: None,
+            arch: Arch::NATIVE,
             disks: Vec::new(),
             nvme: None,
             disk_cache: DiskCache::default(),
@@ -140,6 +153,18 @@ const BOOT_TIMEOUT: Duration = Duration::from_secs(75);
 const BOOT_ATTEMPTS: u32 = 3;
 
 impl Lab {
+    /// Makes the guest and its kernel, unless the cache has them.
+    pub fn prepare(&self, options: &VmOptions) -> Result<()> {
+        self.for_arch(options.arch).boot_files_for(options).map(drop)
+    }
+
+    fn boot_files_for(&self, options: &VmOptions) -> Result<BootFiles> {
+        match &options.installed_kernel {
+            Some(kernel) => self.installed_boot_files(kernel),
+            None => self.boot_files(options.kernel),
+        }
+    }
+
     /// Runs a command in a fresh guest, on this process's standard streams, and returns its status.
     ///
     /// It is an error if the kernel reports a fault, the time runs out or the guest stops early.
@@ -149,12 +174,13 @@ impl Lab {
         let images = options.disks.iter().chain(&options.nvme);
         let disks = images.map(|path| Disk::claim(path)).collect::<Result<_>>()?;
         let shares = guest::shares(self, options)?;
-        let boot = self.boot_files(options.kernel)?;
+        let lab = self.for_arch(options.arch);
+        let boot = lab.boot_files_for(options)?;
         let layers =
-            Vec::from_iter(boot.modules.clone().into_iter().chain(self.layer(&options.packages)?));
+            Vec::from_iter(boot.modules.clone().into_iter().chain(lab.layer(&options.packages)?));
         let guest = Guest::plan(shares, options, layers.len())?;
         let accelerator = Accelerator::choose(options, &boot, &self.cache)?;
-        let initrd = guest.initrd(&boot, payload)?;
+        let initrd = guest.initrd(options.arch, &boot, payload)?;
         let shares = guest.shares;
         let machine = Machine { options, boot, layers, accelerator, initrd, disks, shares };
         let began = Instant::now();

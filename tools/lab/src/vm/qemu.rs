@@ -18,16 +18,49 @@ use super::disk::Disk;
 use super::guest::Share;
 use super::{DiskCache, VmOptions};
 use crate::root::BootFiles;
-use crate::{files, tool};
+use crate::{Arch, files, tool};
 
-const QEMU: &str = "qemu-system-x86_64";
-const BARE_MACHINE: &[&str] =
-    &["-machine", "q35", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"];
+const BARE_MACHINE: &[&str] = &["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"];
+
+/// What differs between the architectures' machines.
+struct Board {
+    machine: &'static str,
+    console: &'static str,
+    /// The CPU to emulate when the time that counts is the host's, and when it is instructions.
+    quick_cpu: &'static str,
+    counted_cpu: &'static str,
+}
+
+/// Five-level page tables and copying by `rep movsb` are slow to emulate. QEMU 7.2 gets the upper
+/// half of a 256-bit AES instruction wrong.
+const X86: Board = Board {
+    machine: "q35",
+    console: "console=ttyS0",
+    quick_cpu: "max,vaes=off,la57=off,erms=off,fsrm=off",
+    counted_cpu: "max,vaes=off,la57=off",
+};
+
+/// Scalable vectors and the standard cipher for pointer authentication are slow to emulate.
+const ARM: Board = Board {
+    machine: "virt,gic-version=max",
+    console: "console=ttyAMA0",
+    quick_cpu: "max,sve=off,sme=off,pauth-impdef=on",
+    counted_cpu: "max,sve=off,sme=off,pauth-impdef=on",
+};
+
+impl Board {
+    fn of(arch: Arch) -> Board {
+        if arch == Arch::Amd64 { X86 } else { ARM }
+    }
+}
+
+fn qemu(arch: Arch) -> String {
+    format!("qemu-system-{}", arch.cpu())
+}
 
 /// Warnings reach the console, and an oops or a panic ends QEMU. The timer check and the
 /// self-tests only take time, and the former fails on a busy host.
-const KERNEL_WORDS: &str =
-    "console=ttyS0 loglevel=5 oops=panic panic=-1 no_timer_check cryptomgr.notests";
+const KERNEL_WORDS: &str = "loglevel=5 oops=panic panic=-1 no_timer_check cryptomgr.notests";
 
 /// QEMU translates a program anew at each address, which triples the cost of starting one.
 const EMULATION_WORDS: &str = "norandmaps";
@@ -56,7 +89,8 @@ impl Accelerator {
             return Ok(Self::CountedEmulation);
         }
         let emulation = if options.take_turns { Self::SerialEmulation } else { Self::Emulation };
-        if File::options().read(true).write(true).open("/dev/kvm").is_err() {
+        let has_kvm = File::options().read(true).write(true).open("/dev/kvm").is_ok();
+        if !has_kvm || options.arch != Arch::NATIVE {
             return Ok(emulation);
         }
         let answer = cache.join("kvm-boots");
@@ -66,30 +100,28 @@ impl Accelerator {
         Ok(if files::holds(&answer, "yes\n") { Self::Kvm } else { emulation })
     }
 
-    fn args(self) -> &'static [&'static str] {
-        match self {
+    /// QEMU's arguments for a machine with no devices.
+    fn args(self, board: &Board) -> Vec<&'static str> {
+        let accelerator: &[&str] = match self {
             Self::Kvm => &["-accel", "kvm", "-cpu", "host"],
-            // Five-level page tables and copying by `rep movsb` are slow to emulate.
-            // QEMU 7.2 gets the upper half of a 256-bit AES instruction wrong.
-            Self::Emulation => {
-                &["-accel", "tcg", "-cpu", "max,vaes=off,la57=off,erms=off,fsrm=off"]
-            }
-            Self::SerialEmulation => {
-                &["-accel", "tcg,thread=single", "-cpu", "max,vaes=off,la57=off,erms=off,fsrm=off"]
-            }
+            Self::Emulation => &["-accel", "tcg", "-cpu", board.quick_cpu],
+            Self::SerialEmulation => &["-accel", "tcg,thread=single", "-cpu", board.quick_cpu],
             Self::CountedEmulation => {
-                &["-accel", "tcg", "-cpu", "max,vaes=off,la57=off", "-icount", "shift=0,sleep=off"]
+                &["-accel", "tcg", "-cpu", board.counted_cpu, "-icount", "shift=0,sleep=off"]
             }
-        }
+        };
+        [BARE_MACHINE, &["-machine", board.machine], accelerator].concat()
     }
 }
 
 /// Nested KVM may open and then hang. A kernel that gets as far as missing its root has booted.
 fn kvm_boots(boot: &BootFiles) -> bool {
-    let mut probe = Command::new("timeout");
-    probe.args(["--signal=KILL", KVM_PROBE_SECONDS, QEMU]).args(BARE_MACHINE);
-    probe.args(Accelerator::Kvm.args()).args(["-m", "512", "-smp", "2", "-serial", "stdio"]);
-    probe.args(["-append", KERNEL_WORDS, "-kernel"]).arg(&boot.vmlinux);
+    let (mut probe, board) = (Command::new("timeout"), Board::of(Arch::NATIVE));
+    probe.args(["--signal=KILL", KVM_PROBE_SECONDS, &qemu(Arch::NATIVE)]);
+    probe.args(Accelerator::Kvm.args(&board)).args(["-m", "512", "-smp", "2", "-serial", "stdio"]);
+    probe
+        .args(["-append", &format!("{} {KERNEL_WORDS}", board.console), "-kernel"])
+        .arg(&boot.vmlinux);
     tool::output(&mut probe).is_ok_and(|console| console.contains("Unable to mount root fs"))
 }
 
@@ -163,14 +195,14 @@ impl Machine<'_> {
     }
 
     fn command(&self) -> Command {
-        let options = self.options;
-        let mut words = vec![KERNEL_WORDS];
+        let (options, board) = (self.options, Board::of(self.options.arch));
+        let mut words = vec![board.console, KERNEL_WORDS];
         words.extend((self.accelerator != Accelerator::Kvm).then_some(EMULATION_WORDS));
         words.extend(options.icount.then_some(ICOUNT_WORDS));
         words.extend(options.append.iter().map(String::as_str));
 
-        let mut command = Command::new(QEMU);
-        command.args(BARE_MACHINE).args(self.accelerator.args());
+        let mut command = Command::new(qemu(options.arch));
+        command.args(self.accelerator.args(&board));
         command.args(["-smp", &options.cpus.to_string(), "-m", &options.memory_mib.to_string()]);
         command.arg("-kernel").arg(&self.boot.vmlinux).arg("-append").arg(words.join(" "));
         command.arg("-initrd").arg(format!("/proc/self/fd/{}", self.initrd.as_raw_fd()));
