@@ -11,6 +11,7 @@
 #                   $KERNEL is the kernel for its guests, if it has a `# kernels:` line.
 #   # timeout: N    This line in a script gives it N seconds in place of 900.
 #   # vm: OPTIONS   This line adds options to a guest test's `wappa vm`.
+#   # races: yes    With this line, a guest's CPUs run at once in `make test` too, and not in turns.
 set -euo pipefail
 
 name=$1
@@ -60,6 +61,8 @@ SCRATCH=$(realpath "$(mktemp -d -t wappa-test.XXXXXX)")
 export SCRATCH
 trap clean_up EXIT
 mkdir -p "$(dirname "$log")"
+# An emulated CPU spins while it waits for another that this machine is not running.
+if [[ $SUITE_NAME == test && -z $(setting races) ]]; then export WAPPA_TAKE_TURNS=yes; fi
 limit=$(setting timeout)
 limit=${limit:-900}
 

@@ -1,6 +1,6 @@
 #!/bin/bash
 # scripts/test.sh check|test|soak [WORD...] runs the tests of that `make` target, or those among them
-# whose names hold one of the words. $JOBS tests run at once, by default two.
+# whose names hold one of the words. $JOBS tests run at once, by default one more than there are CPUs.
 #
 #   lint/NAME          a check in run-test.sh
 #   cargo/DIR/NAME     a program of Rust tests from the crate in DIR; `lib` has its unit tests
@@ -22,7 +22,7 @@ cd "$(dirname "$0")/.."
 # `make check` leaves out the Rust tests that need root or take long.
 NOT_IN_CHECK=(cargo/tools/cli/cli)
 # These start first, so that no long test is left to run alone at the end.
-LONGEST=(e2e/projects soak/{fsx,workloads,big-directory,crash,model,volume,clean-root})
+LONGEST=(cargo/tools/cli/cli e2e/{projects,provenance} soak/{fsx,workloads,big-directory,crash,model,volume,clean-root})
 
 suite=${1:?say check, test or soak} && shift
 words=("${@:-}")
@@ -103,7 +103,7 @@ prepare_guests() {
 
 run_tests() {
     local name
-    xargs -d '\n' -n 1 -P "${JOBS:-2}" scripts/run-test.sh <"$work/chosen" | tee -a "$verdicts" || true
+    xargs -d '\n' -n 1 -P "${JOBS:-$(($(nproc) + 1))}" scripts/run-test.sh <"$work/chosen" | tee -a "$verdicts" || true
     # A runner that died has failed too.
     while read -r name; do
         grep -qF " $name (" "$verdicts" || echo "FAIL $name (no verdict)" | tee -a "$verdicts"

@@ -47,4 +47,7 @@ done
 step "FUSE's own limit"
 TMPDIR=$SCRATCH wappa bench --host fuse --scale small --rounds 1 --only null,create,new-stat,rename,unlink | tee table
 same "rows with a rate" "$(grep -Ec '\| null +\| +[1-9]' table)" 4
+
+step "crashes"
+TMPDIR=$SCRATCH wappa bench --host fuse --scale small --rounds 1 --only wappafs,crash-p99 --json | grep -q '"workload":"crash-p99"'
 same "what is left behind" "$(find . -name 'wappa-bench.*')" ""

@@ -13,11 +13,13 @@ refused 'apart' wappa bench --only ext4,zipfs
 refused 'add --host fuse' wappa bench --only bucket-list
 refused '--server is for' wappa bench --server /bin/true
 refused 'too small' wappa bench --scale full
+refused 'exists already' wappa bench --report mnt
+refused 'cannot write' wappa bench --report none/page.html
+refused 'not a block device' wappa bench --report --device /dev/null
 
 step "the kernel host, in a guest that the command boots"
 # The soak has the workloads that are left out here.
-workloads=(create stat list rename unlink append-fsync seq-write direct-read varmail untar grep
-    direct-write-512-p99 rand-write-32k-cold-many upgrade-create)
+workloads=(create append-fsync direct-read upgrade-create)
 wappa bench --clock wall --rounds 1 --only "$(IFS=, && echo "wappafs,${workloads[*]}")" --out saved | tee table
 for workload in "${workloads[@]}"; do
     grep -Eq "^\| $workload +\| wappafs \| +[1-9]" table || fail "there is no rate for $workload"
@@ -27,14 +29,8 @@ grep -q polyline saved/upgrades.svg
 flushes=$(awk -F '|' '$2 ~ /append-fsync/ { print $7 }' table)
 ((flushes >= 500)) || fail "500 fsyncs made only $flushes flushes"
 
-step "file systems on a directory and on an archive, in the kernel"
-wappa bench --clock wall --rounds 1 --only overlayfs,dirfs,untar,git-status | tee table
-same "rows with a rate" "$(grep -Ec '\| (overlayfs|dirfs) +\| +[0-9]' table)" 4
-wappa bench --clock wall --rounds 1 --only archive-read | tee table
-same "rows with a rate" "$(grep -Ec '\| (fuse-zip|zipfs) +\| +[0-9]' table)" 2
-
 on_a_device() {
-    local bench=(wappa bench --host fuse --rounds 1 --only 'append-fsync,crash-p99,ext4,wappafs' --json)
+    local bench=(wappa bench --host fuse --rounds 1 --only 'append-fsync,ext4,wappafs' --json)
     refused 'not a block device' "${bench[@]}" --device /dev/null
     refused 'a larger device' "${bench[@]}" --device /dev/vda --scale full
     refused 'left as it was' "${bench[@]}" --device /dev/vda <<<yes
@@ -43,6 +39,8 @@ on_a_device() {
     refused 'already mounted' "${bench[@]}" --device /dev/vda <<<erase
     umount mnt
     "${bench[@]}" --device /dev/vda <<<erase >report.json
+    refused 'left as it was' wappa bench --report --device /dev/vda <<<yes
+    wappa bench --report --device /dev/vda --rounds 1 --only stat <<<erase
     same "what is left behind" "$(find /tmp -maxdepth 1 -name 'wappa-bench.*')" ""
 }
 
@@ -50,4 +48,6 @@ step "FUSE, on a device"
 wappa mkfs image --size 512M
 wappa vm --disk image -- bash -c "set -euo pipefail; $(declare -f); on_a_device"
 same "rows with traffic" "$(grep -o '"flushes":[1-9]' report.json | wc -l)" 2
-grep -q '"workload":"crash-p99"' report.json
+same "the page's charts" "$(grep -c '<svg' wappa-report.html)" 3
+same "its rows" "$(grep -Ec '\| (ext4|xfs|btrfs|wappafs) +\| +[1-9]' wappa-report.html)" 8
+grep -q "on Linux 6.12" wappa-report.html

@@ -1,6 +1,7 @@
 #!/bin/bash
 # upgrades.sh [ON_THE_SERVER IN_THE_KERNEL]: upgrades between two versions, under load.
 # kernels: latest
+# races: yes
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh

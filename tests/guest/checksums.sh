@@ -1,6 +1,8 @@
 #!/bin/bash
 # Checksums of file data on the kernel host: damage gives EIO, and nothing else does.
-# kernels: stable latest
+# kernels: latest
+# soak-kernels: stable
+# races: yes
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

@@ -1,7 +1,9 @@
 #!/bin/bash
 # File systems with no disk format in the kernel: on a directory, on an archive, and computed.
 # vm: --fs examples/cryptfs/dir --fs examples/zipfs --fs tests/livefs --fs tests/forgetfulfs
-# kernels: stable latest
+# kernels: latest
+# soak-kernels: stable
+# races: yes
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

@@ -1,5 +1,7 @@
 #!/bin/bash
 # What programs expect of files on the kernel host: on the mapped path and on the streamed one.
+# kernels: latest
+# soak-kernels: stable
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

@@ -1,6 +1,8 @@
 #!/bin/bash
 # The kernel host beneath NFS: the version by which a client sees a change, and guessed file handles.
 # vm: --package nfs-kernel-server
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh

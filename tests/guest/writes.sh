@@ -2,6 +2,7 @@
 # Writes are kept and are read back: in the kernel, beneath an overlay, and for an ordinary user.
 # kernels: stable
 # soak-kernels: latest
+# races: yes
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh
