@@ -12,7 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustix::fs::{Advice, OFlags, major, minor};
+use rustix::fs::{Advice, FallocateFlags, OFlags, fallocate, major, minor};
 use rustix::process::{Resource, getrlimit};
 use wappa::block::BlockDevice;
 
@@ -124,7 +124,7 @@ impl Image {
 
     /// Whether it is a file with holes. One without has its space set aside, which it should keep.
     pub fn is_sparse(&self) -> bool {
-        self.file.metadata().is_ok_and(|it| it.is_file() && it.blocks() * 512 < it.len())
+        self.file.metadata().is_ok_and(|it| has_holes(&it))
     }
 
     /// Opens the same file again, without the lock.
@@ -204,16 +204,27 @@ pub fn share_lock_with_udev(image: &File) {
     }
 }
 
-/// Durably makes an image file `bytes` long, unless it is longer.
+fn has_holes(file: &fs::Metadata) -> bool {
+    file.is_file() && file.blocks() * 512 < file.len()
+}
+
+/// Durably makes an image file `bytes` long, unless it is longer. One without holes gets none.
 pub fn lengthen(image: &File, bytes: u64) -> io::Result<()> {
     // Going past this limit would end the process with a signal.
     if getrlimit(Resource::Fsize).current.is_some_and(|limit| bytes > limit) {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
-    if image.metadata()?.len() >= bytes {
+    let old = image.metadata()?;
+    if old.len() >= bytes {
         return Ok(());
     }
-    image.set_len(bytes)?;
+    let allocate = || fallocate(image, FallocateFlags::empty(), old.len(), bytes - old.len());
+    match (!has_holes(&old)).then(allocate) {
+        Some(Ok(())) => {}
+        None | Some(Err(rustix::io::Errno::OPNOTSUPP)) => image.set_len(bytes)?,
+        // A failure may have taken all the space that there was.
+        Some(Err(errno)) => return image.set_len(old.len()).and(Err(errno.into())),
+    }
     // A lost write is reported once to each open file, and the next flush must still learn of it.
     File::open(process::fd_path(image)).map_or(Ok(()), |own| own.sync_all())
 }

@@ -44,3 +44,19 @@ fn a_refused_grow_changes_nothing() {
     }
     assert_eq!(facts(), before);
 }
+
+#[test]
+fn an_image_without_holes_gets_none() {
+    let scratch = Scratch::new();
+    let is_sparse = || scratch.shell("echo $(( $(stat -c '%b * %B < %s' img) ))") == "1\n";
+    scratch.wappa("mkfs img --size 16M").succeeds();
+    scratch.wappa("grow img --size 20M").succeeds();
+    assert!(is_sparse());
+    scratch.shell("fallocate -l 20M img");
+    scratch.wappa("grow img --size 32M").succeeds();
+    scratch.wappa("mount img mnt").succeeds();
+    scratch.wappa("grow mnt --size 48M").succeeds();
+    scratch.shell("seq 3000000 >mnt/big; sync mnt/big; rm mnt/big");
+    scratch.wappa("umount mnt").succeeds();
+    assert!(!is_sparse());
+}
