@@ -102,6 +102,23 @@ impl<'a, 'v> Editor<'a, 'v> {
             }
         }
         self.lower_root();
+        self.merge_last_two();
+    }
+
+    /// Two leaves may have become sparse while another lay between them, and then no later deletion merges them.
+    fn merge_last_two(&mut self) {
+        let Root { child, level } = *self.root();
+        let Some(root) = child.resident().filter(|&it| level == 1 && self.node(it).len() == 2)
+        else {
+            return;
+        };
+        let children = [0, 1].map(|index| self.node(root).child(index));
+        if children.iter().all(|it| it.changeable().is_some_and(|it| self.node(it).is_sparse())) {
+            if let [(root, _), (first, _)] = self.writable_path(self.tree, Key::MIN, 0)[..] {
+                self.merge_neighbour(root, first, 0, 1);
+                self.lower_root();
+            }
+        }
     }
 
     /// Puts empty nodes in place of the absent one on the way to `key`, and of all below it.
