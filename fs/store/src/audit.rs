@@ -75,7 +75,7 @@ impl Audit<'_> {
                     self.report.problem(format_args!("item {key:?} counts blocks that are taken"));
                 }
             }
-            Some(Item::Anchor) => {}
+            Some(Item::Anchor | Item::Allowance(..)) => {}
             Some(Item::Deferred(run)) => self.uses(key, run),
             None => self.report.problem(format_args!("item {key:?} is malformed")),
         }

@@ -63,6 +63,7 @@ impl Store {
                         format!("cannot redo what was not yet durable ({error})"),
                     )
                 })?;
+                store.load_allowances(cx);
             }
             _ => store.set_read_only(cx, mount.read_only)?,
         }
@@ -85,6 +86,7 @@ impl Store {
         let engine = Engine::restore(mount, schema, saved)?;
         engine.discards.take_over(takeover)?;
         engine.census.take_over(takeover)?;
+        engine.take_allowances_over(takeover)?;
         Store::new(engine, schema, stale).with_worker(mount)
     }
 
@@ -98,6 +100,7 @@ impl Store {
     pub fn hand_over(&self, handover: &mut Handover) -> Result<(), Failure> {
         handover.put(&self.engine.save(*self.stale.lock())?)?;
         self.engine.census.hand_over(handover)?;
+        self.engine.hand_allowances_over(handover)?;
         self.engine.discards.hand_over(handover)
     }
 
@@ -157,7 +160,15 @@ impl Store {
         })?;
         *stale = None;
         engine.release_deferred(Some(cx));
+        self.load_allowances(cx);
         Ok(())
+    }
+
+    /// Damage must not fail the mount, which can do without them until the volume is full.
+    fn load_allowances(&self, cx: &Context) {
+        if let Err(errno) = self.engine.load_allowances(cx) {
+            wappa::log::warn!("cannot set room aside for changes to shared metadata ({errno})");
+        }
     }
 
     /// Fails as a transaction would if the store is read-only, has failed or was shut down.

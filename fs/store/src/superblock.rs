@@ -49,6 +49,9 @@ pub struct Schema {
     /// Says which claimed blocks an item holds. The store needs that to
     /// [copy](crate::Store::copy) items.
     pub run_of: fn(Key, &[u8]) -> Option<Run>,
+    /// A keyspace whose objects have one of these bits is hardly changed after the copy that makes it.
+    /// So no room is set aside for giving it nodes of its own.
+    pub read_only_bits: u64,
     /// The store [counts](crate::Store::count) the items of this key's kind, in the objects up to
     /// this key's, which must be below 2<sup>56</sup>.
     pub counted: Option<Key>,
@@ -66,6 +69,7 @@ impl Schema {
             store_version: 1,
             shares_object: None,
             run_of: |_, _| None,
+            read_only_bits: 0,
             counted: None,
         }
     }

@@ -90,7 +90,6 @@ impl Volume {
             None if is_resized || filled.is_some() => transaction.after_data(),
             None => return Ok(end),
         }
-        self.store.unshare(cx, transaction.keys(), Need::Upkeep)?;
         self.apply(cx, &mut transaction)?;
         *stored = inode;
         if filled.is_none() {

@@ -125,7 +125,7 @@ impl Volume {
     /// blocks.
     pub(crate) fn reserve_at(&self, cx: &Context, position: &Position, end: u64) -> Result<u64> {
         let wanted = (position.end(end) - position.block).min(FileExtent::MAX_BLOCKS);
-        let blocks = self.reserve_for(cx, position, wanted)?;
+        let blocks = self.reserve_for(position, wanted)?;
         let new =
             position.scratch.at.map_or(FileExtent::reservation(position.block, blocks), |placed| {
                 FileExtent {
@@ -150,7 +150,7 @@ impl Volume {
                 (0, if overwrite == Overwrite::InPlace { extent.blocks() } else { asked })
             }
             _ => {
-                let borrowed = self.reserve_for(cx, position, asked.min(MAX_RUN_BLOCKS))?;
+                let borrowed = self.reserve_for(position, asked.min(MAX_RUN_BLOCKS))?;
                 (borrowed, borrowed)
             }
         };
@@ -165,14 +165,9 @@ impl Volume {
 
     /// Reserves up to `wanted` blocks. Those that replace others do not count towards a limit.
     #[inline]
-    fn reserve_for(&self, cx: &Context, position: &Position, mut wanted: u64) -> Result<u64> {
+    fn reserve_for(&self, position: &Position, mut wanted: u64) -> Result<u64> {
         if position.target().is_none() {
             wanted = self.charge(position.ino, BLOCK_BYTES, wanted)?;
-        }
-        // The leaves come first, since a large reservation would leave no room for them.
-        if self.store.has_shared()? {
-            wanted = wanted.min(MAX_RUN_BLOCKS);
-            self.unshare_for(cx, position, wanted)?;
         }
         self.store.reserve(wanted)
     }

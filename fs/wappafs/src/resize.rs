@@ -181,8 +181,9 @@ impl Volume {
     #[inline(never)]
     pub(crate) fn punch(&self, cx: &Context, inode: &mut Inode, blocks: Range<u64>) -> Result<()> {
         self.drop_leases(cx, inode.attr.ino, blocks.clone())?;
+        let need = self.need_to_punch(inode.attr.ino, &blocks)?;
         loop {
-            let mut transaction = Transaction::new(Need::Upkeep);
+            let mut transaction = Transaction::new(need);
             if blocks.contains(&0) {
                 self.cut_inline(&mut transaction, inode.attr.ino, 0)?;
             }
@@ -192,6 +193,18 @@ impl Volume {
                 return self.drop_pending(cx, inode.attr.ino, blocks);
             }
         }
+    }
+
+    /// A hole inside an extent takes an item, which shared blocks do not pay for by becoming free.
+    #[inline(never)]
+    fn need_to_punch(&self, ino: Ino, blocks: &Range<u64>) -> Result<Need> {
+        if !self.store.has_shared()? {
+            return Ok(Need::Upkeep);
+        }
+        let mut position = self.position(ino, blocks.start, Overwrite::InPlace)?;
+        self.consider_sharing(&mut position)?;
+        let is_shared = position.overwrite == Overwrite::Elsewhere;
+        Ok(if is_shared { Need::Rearrangement } else { Need::Upkeep })
     }
 
     /// Places what has no blocks in `blocks`, and makes unwritten the extents that `converts`

@@ -7,14 +7,12 @@ use alloc::vec;
 use core::ops::Range;
 
 use wappa::{Checksum, Completion, Context, Errno, Extent, Ino, Result, Span};
-use wappa_store::{Key, Need, Transaction, Tree};
+use wappa_store::{Need, Transaction, Tree};
 
 use crate::checksums::NewChecksums;
 use crate::data::touched;
 use crate::extents::Overwrite;
-use crate::format::{
-    BLOCK_BYTES, Backing, Checksums, FileExtent, Inode, MAX_FILE_BYTES, inline_key,
-};
+use crate::format::{BLOCK_BYTES, Backing, FileExtent, Inode, MAX_FILE_BYTES, inline_key};
 use crate::position::Position;
 use crate::volume::Volume;
 
@@ -73,23 +71,6 @@ impl Volume {
             position.overwrite = Overwrite::Elsewhere;
         }
         Ok(())
-    }
-
-    /// Gives the subvolume its own copies of the leaves that a write of so many blocks changes, so that
-    /// it is the reservation which fails on a full volume, and not the write's completion.
-    #[inline(never)]
-    pub(crate) fn unshare_for(&self, cx: &Context, position: &Position, blocks: u64) -> Result<()> {
-        let (ino, first, durable) = (position.ino, position.block, &position.durable);
-        let extents = [durable.before, durable.at, durable.after].into_iter().flatten();
-        let [first, last] = [first, first + blocks - 1].map(|it| Checksums::key(ino, it).bits());
-        let keys = [Inode::key(ino), inline_key(ino)].into_iter();
-        let keys =
-            keys.chain(extents.map(|it| it.key(ino))).chain((first..=last).map(Key::from_bits));
-        match self.store.is_restoring() {
-            // The write was accepted before a crash, so it must get its reservation in any case.
-            true => self.store.unshare(cx, keys, Need::Upkeep).or(Ok(())),
-            false => self.store.unshare(cx, keys, Need::Growth),
-        }
     }
 
     /// Serves `share_range`.

@@ -32,6 +32,9 @@ impl Store {
     /// share nodes and blocks. Nobody may change either meanwhile, and both lie before the
     /// [`Schema::shares_object`](crate::Schema::shares_object).
     ///
+    /// Each of the two that is [writable](crate::Schema::read_only_bits) gets room set aside for nodes of
+    /// its own. So a removal or an upkeep in either needs no more space than it did before.
+    ///
     /// A failure or a crash may leave a part of the copy, which the caller must then erase.
     pub fn copy(&self, cx: &Context, from: Keyspace, to: Keyspace) -> Result<()> {
         let engine = &*self.engine;
@@ -62,6 +65,8 @@ impl Copier<'_> {
     fn run(&mut self, unshared: &mut Unshared) -> Result<()> {
         let (engine, keys) = (self.engine, self.from.keys());
         engine.put_anchor(Some(self.cx), Need::Growth)?;
+        engine.count_missing_allowances(self.cx)?;
+        engine.grant_allowances(self.cx, self.from, self.to)?;
         let mut next = keys.start;
         while next < keys.end {
             let is_whole = |step: &Step| {

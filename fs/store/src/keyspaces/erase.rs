@@ -20,6 +20,10 @@ impl Store {
         let has_erased = engine.erase_first(cx, &mut engine.shares.lock(), keyspace)?;
         engine.release_deferred(Some(cx));
         if !has_erased {
+            {
+                let _unchanged = engine.shares.lock();
+                engine.end_allowance(cx, keyspace)?;
+            }
             engine.checkpoint()?;
             engine.shares.lock().has_removed_nodes = false;
         }

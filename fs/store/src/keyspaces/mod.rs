@@ -8,6 +8,7 @@
 //! None of this is logged. Which nodes are shared depends on the tree's shape, and a replay may
 //! shape it differently. So a copy and an erasure each end with a checkpoint.
 
+mod allowance;
 mod compare;
 mod copy;
 mod erase;
@@ -18,10 +19,11 @@ pub(crate) use unshare::Needs;
 use core::ops::ControlFlow::{Break, Continue};
 use core::ops::Range;
 
+use arrayvec::ArrayVec;
 use wappa::{Errno, Result};
 
 use crate::engine::Engine;
-use crate::tree::{Node, Step};
+use crate::tree::{MAX_ROOT_LEVEL, Node, Step};
 use crate::{Key, Run, Tree};
 
 impl Engine {
@@ -81,13 +83,18 @@ impl Engine {
 
     /// Whether the item under `key` lies in a node that has another owner.
     pub fn is_in_shared_node(&self, key: Key) -> Result<bool> {
-        let Some(highest) = self.marked(key)? else { return Ok(false) };
-        for level in (0..=highest.level).rev() {
-            if self.owners(self.reach(key, |step| step.level == level)?.child.block())? > 1 {
-                return Ok(true);
+        let (mut marked, mut loads) = (ArrayVec::<_, { MAX_ROOT_LEVEL + 1 }>::new(), self.loads());
+        loop {
+            let last = self.trees.descend(&self.pages.shared(), Tree::Durable, key, |step| {
+                marked.extend(step.keyspace.map(|_| step.child.block()));
+            });
+            if last.level == 0 {
+                let is_shared = |is_any, block| Ok(is_any || self.owners(block)? > 1);
+                return marked.into_iter().try_fold(false, is_shared);
             }
+            marked.clear();
+            self.load(key, &mut loads)?;
         }
-        Ok(false)
     }
 
     fn check_can_copy(&self) -> Result<()> {

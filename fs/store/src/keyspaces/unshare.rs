@@ -7,7 +7,7 @@ use wappa::{Context, Result};
 use crate::engine::Engine;
 use crate::shares::Unshared;
 use crate::tree::{Node, Relink};
-use crate::{Key, Need, Run, Store, Transaction};
+use crate::{Key, Keyspace, Need, Run, Store, Transaction};
 
 /// What unsharing needs space for.
 #[derive(Clone, Copy)]
@@ -23,19 +23,17 @@ impl Needs {
         Needs { alone: need, shared: need }
     }
 
-    /// Any number of upkeeps and removals can follow each other, so they must not use up the space
-    /// that is held back for them.
+    /// The allowances leave room for this. Should they not, the last blocks stay for an erasure.
     pub fn of(transaction: &Transaction) -> Needs {
         match transaction.need {
-            alone @ (Need::Upkeep | Need::Removal) => Needs { alone, shared: Need::Rearrangement },
+            Need::Removal => Needs { alone: Need::Removal, shared: Need::Upkeep },
             need => Needs::exactly(need),
         }
     }
 }
 
 impl Store {
-    /// Gives each key's leaf to its keyspace alone, as a change would. Whoever must not fail later
-    /// for lack of space does that ahead, or with a greater `need`.
+    /// Gives each key's leaf to its keyspace alone, as a change would, but with this `need`.
     #[inline]
     pub fn unshare(
         &self,
@@ -103,7 +101,13 @@ impl Engine {
             runs.into_iter().for_each(|run| transaction.share(run));
         }
         transaction.release(step.child.run());
-        self.recount(cx, unshared, &transaction).map(|_| true)
+        let own = step.keyspace.unwrap_or(Keyspace::of(key.object()));
+        let is_allowed_for = self.use_allowance(&mut transaction, own)?;
+        if self.recount(cx, unshared, &transaction)?.is_some() && is_allowed_for {
+            let space = &mut *self.space.lock();
+            space.allowances = space.allowances.saturating_sub(1);
+        }
+        Ok(true)
     }
 
     /// The blocks of a node's children or items. Neighbours are joined, so that they need one count.

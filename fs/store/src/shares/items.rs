@@ -8,10 +8,11 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::layout::Layout;
-use crate::{Key, Run, Transaction, Tree};
+use crate::{Key, Keyspace, Run, Transaction, Tree};
 
 /// In the scratch tree, says that this mount has had shared blocks. In the durable tree it is the
-/// *anchor*, whose leaf keeps the counts' keys from falling to a shared node.
+/// *anchor*, whose leaf keeps the counts' keys from falling to a shared node. The indices after zero
+/// are the keyspaces' allowances.
 const MARKER: u8 = 0;
 /// The index is the run's last block.
 const COUNT: u8 = 1;
@@ -30,6 +31,29 @@ struct CountValue {
 struct DeferredValue {
     start: U64,
     len: U32,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct AllowanceValue {
+    family: U64,
+    nodes: U64,
+}
+
+/// How many nodes a keyspace may yet have to unshare.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Allowance {
+    /// Is the same for all keyspaces that may share nodes, or zero for one that shares none.
+    pub family: u64,
+    pub nodes: u64,
+}
+
+impl Allowance {
+    pub fn decode(value: &[u8]) -> Option<Allowance> {
+        let AllowanceValue { family, nodes } = AllowanceValue::ref_from_bytes(value).ok()?;
+        let (family, nodes) = (family.get(), nodes.get());
+        (nodes < 1 << 35).then_some(Allowance { family, nodes })
+    }
 }
 
 /// Blocks that have the same number of owners, which is two or more.
@@ -69,6 +93,7 @@ pub(crate) fn between(start: u64, end: u64) -> Option<Run> {
 
 pub(crate) enum Item {
     Anchor,
+    Allowance(Keyspace, Allowance),
     Count(Count),
     /// A release that has not been counted yet. Until then it stands for an owner.
     Deferred(Run),
@@ -77,7 +102,11 @@ pub(crate) enum Item {
 impl Item {
     pub fn decode(layout: Layout, key: Key, value: &[u8]) -> Option<Item> {
         match key.kind() {
-            MARKER => (key.index() == 0 && value.is_empty()).then_some(Item::Anchor),
+            MARKER if key.index() == 0 => value.is_empty().then_some(Item::Anchor),
+            MARKER => {
+                let first_object = (key.index() - 1).checked_mul(1 << Keyspace::OBJECT_BITS)?;
+                Some(Item::Allowance(Keyspace::of(first_object), Allowance::decode(value)?))
+            }
             COUNT => {
                 let value = CountValue::ref_from_bytes(value).ok()?;
                 let (len, owners) = (value.len.get(), value.owners.get());
@@ -105,6 +134,19 @@ impl SharesObject {
 
     pub fn marker(self) -> Key {
         Key::new(self.0, MARKER, 0)
+    }
+
+    pub fn allowances(self) -> RangeInclusive<Key> {
+        Key::new(self.0, MARKER, 1)..=Key::new(self.0, MARKER, Key::MAX_INDEX)
+    }
+
+    pub fn allowance_key(self, keyspace: Keyspace) -> Key {
+        Key::new(self.0, MARKER, (keyspace.first_object() >> Keyspace::OBJECT_BITS) + 1)
+    }
+
+    pub fn put_allowance(self, transaction: &mut Transaction, keyspace: Keyspace, it: Allowance) {
+        let value = AllowanceValue { family: it.family.into(), nodes: it.nodes.into() };
+        transaction.put(Tree::Durable, self.allowance_key(keyspace), value.as_bytes());
     }
 
     /// The keys of the counts and of the deferred releases.

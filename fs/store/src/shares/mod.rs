@@ -16,11 +16,11 @@ use wappa::sync::{RwLock, WriteGuard};
 use wappa::{Context, Errno, Result, log};
 
 use self::items::between;
-pub(crate) use self::items::{Count, Item, SharesObject, Tally};
+pub(crate) use self::items::{Allowance, Count, Item, SharesObject, Tally};
 use crate::engine::Engine;
 use crate::keyspaces::Needs;
 use crate::numbers::BlockNumber;
-use crate::{Key, Need, Run, Schema, Store, Transaction, Tree};
+use crate::{Key, Keyspace, Need, Run, Schema, Store, Transaction, Tree};
 
 /// Whether the start of a run may be overwritten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +37,7 @@ type RunOf = fn(Key, &[u8]) -> Option<Run>;
 pub(crate) struct Shares {
     object: Guarded<Option<SharesObject>>,
     run_of: Guarded<RunOf>,
+    read_only_bits: Guarded<u64>,
     /// False during a salvage, which counts all owners anew at its end.
     is_counting: Flag,
     /// False once it is known that the object has no items.
@@ -100,6 +101,7 @@ impl Shares {
         Box::new(Shares {
             object: Guarded::new(schema.shares_object.map(SharesObject)),
             run_of: Guarded::new(schema.run_of),
+            read_only_bits: Guarded::new(schema.read_only_bits),
             is_counting: Flag::new(true),
             may_be_in_use: Flag::new(schema.shares_object.is_some()),
             is_in_use: Flag::new(false),
@@ -110,6 +112,10 @@ impl Shares {
 
     pub fn run_of(&self, key: Key, value: &[u8]) -> Option<Run> {
         (*self.run_of)(key, value)
+    }
+
+    pub fn is_read_only(&self, keyspace: Keyspace) -> bool {
+        keyspace.first_object() & *self.read_only_bits != 0
     }
 
     pub fn is_counting(&self) -> bool {

@@ -115,6 +115,8 @@ pub(crate) struct Space {
     cursors: [place::Cursor; 2],
     free: u64,
     reserved: u64,
+    /// The sum of the writable keyspaces' allowances.
+    pub allowances: u64,
     withheld: Withheld,
 }
 
@@ -131,8 +133,19 @@ impl Space {
     pub fn new(layout: Layout, root: CheckedPage, basis: map::Basis) -> Space {
         let used: u64 = map::entries(&root).iter().map(|entry| entry.used()).sum();
         let free = layout.capacity(0..u64::MAX) - used;
-        let (open, cursors, withheld) = Default::default();
-        Space { layout, root, basis, version: 0, open, cursors, free, reserved: 0, withheld }
+        let (open, cursors, allowances, withheld) = Default::default();
+        Space {
+            layout,
+            root,
+            basis,
+            version: 0,
+            open,
+            cursors,
+            free,
+            reserved: 0,
+            allowances,
+            withheld,
+        }
     }
 
     /// Frees the blocks that a larger layout adds.
@@ -216,10 +229,13 @@ impl Space {
 
     fn held_back(&self, need: Need) -> u64 {
         let margin = (self.layout.blocks / 100).clamp(2 * UPKEEP_BLOCKS, 16384);
+        // At worst, every reserved block becomes an extent with an item of its own.
+        let extents = self.reserved / 32;
+        // Unsharing also adds counts: two half-full leaves of them for each node, or one for each block.
+        let unsharing = self.allowances + (2 * self.allowances).min(self.layout.blocks / 64);
         match need {
-            // At worst, every reserved block becomes an extent with an item of its own.
-            Need::Growth => margin + self.reserved / 32,
-            Need::Rearrangement => margin * 3 / 4 + self.reserved / 32,
+            Need::Growth => margin + extents + unsharing,
+            Need::Rearrangement => margin * 3 / 4 + extents + unsharing,
             Need::Upkeep => UPKEEP_BLOCKS,
             Need::Removal => RECOVERY_BLOCKS,
             Need::Recovery => 0,

@@ -24,7 +24,7 @@ mod relink;
 
 pub(crate) use batch::NodeBatch;
 pub(crate) use edit::Editor;
-pub(crate) use node::{CAPACITY, Child, Node, SLOT_BYTES};
+pub(crate) use node::{CAPACITY, Child, MAX_CHILDREN, Node, SLOT_BYTES};
 pub(crate) use relink::{Obstacle, Relink};
 
 use serde::{Deserialize, Serialize};

@@ -23,6 +23,7 @@ use crate::{Key, Keyspace, Transaction};
 /// The bytes that a node has for slots and values.
 pub(crate) const CAPACITY: usize = PAGE_BYTES - 16;
 pub(crate) const SLOT_BYTES: usize = size_of::<Slot>();
+pub(crate) const MAX_CHILDREN: usize = CAPACITY / (SLOT_BYTES + size_of::<Child>());
 const MAX_SLOTS: usize = CAPACITY / SLOT_BYTES;
 
 // `split_into` relies on this to leave room for any item on either side.

@@ -13,10 +13,13 @@ use crate::rig::{MIB, Model, counter, cx, mount};
 
 /// Items of this kind hold one block, whose number is their value.
 const BLOCK_KIND: u8 = 9;
+/// No room is set aside for the keyspaces from this number on.
+const READ_ONLY: u64 = 1 << 10;
 const SCHEMA: Schema = {
     let mut schema = Schema::new("test", 1);
     (schema.store_version, schema.shares_object, schema.run_of) = (2, Some(1 << 60), run_of);
     schema.counted = Some(Key::new(1 << 50, BLOCK_KIND, 0));
+    schema.read_only_bits = READ_ONLY << Keyspace::OBJECT_BITS;
     schema
 };
 
@@ -250,24 +253,28 @@ fn copying_comparing_and_erasing_touch_few_nodes_of_a_large_keyspace() {
 #[test]
 fn a_thousand_generations_of_copies_stay_shallow() {
     let (mut world, _) = World::new(2, 256 * MIB, 3000);
-    for number in 1..=1000 {
-        world.copy(number - 1, number);
-        world.spaces.remove(&(number - 1));
+    let mut last = 0;
+    for number in READ_ONLY..READ_ONLY + 1000 {
+        world.copy(last, number);
+        world.spaces.remove(&last);
         world.change(number, false).unwrap();
+        last = number;
     }
     world.store.settle().unwrap();
     let store = open(&world.disk);
     let before = counter(&store, "metadata_blocks_read");
-    let key = *world.spaces[&1000].keys().nth(1000).unwrap();
-    assert!(store.get(Tree::Durable, space(1000).key(key), |_| ()).unwrap().is_some());
+    let key = *world.spaces[&last].keys().nth(1000).unwrap();
+    assert!(store.get(Tree::Durable, space(last).key(key), |_| ()).unwrap().is_some());
     assert!(counter(&store, "metadata_blocks_read") - before <= 4);
-    assert!(items(&store, 1000) == world.spaces[&1000]);
+    assert!(items(&store, last) == world.spaces[&last]);
 }
 
 #[test]
-fn a_full_store_can_erase_a_copy() {
+fn a_full_store_can_remove_any_item_of_any_copy() {
     let (mut world, _) = World::new(3, 32 * MIB, 4000);
     world.copy(0, 1);
+    world.copy(1, 3);
+    world.store = open(&world.disk);
     let mut filler = Transaction::new(Need::Removal);
     while world.store.reserve(1).is_ok() {
         let (run, mut claim) =
@@ -277,14 +284,40 @@ fn a_full_store_can_erase_a_copy() {
         filler.release(run);
     }
     assert_eq!(world.store.copy(&cx(), space(0), space(2)), Err(Errno::ENOSPC));
-    let removed = (0..4000).take_while(|_| world.change(0, true).is_ok()).count();
-    assert!(removed > 50, "{removed}");
+    (0..3000).for_each(|turn| world.change([0, 1, 3][turn % 3], true).unwrap());
     erase(&world.store, 2);
     erase(&world.store, 1);
     world.spaces.remove(&1);
     (0..1000).for_each(|_| world.change(0, true).unwrap());
     world.store.apply(&cx(), &filler).unwrap();
     world.check();
+}
+
+#[test]
+fn room_is_set_aside_for_writable_copies_only_and_as_long_as_they_share() {
+    let (mut world, _) = World::new(5, 32 * MIB, 4000);
+    let held_back = |store: &Store| free_blocks(store) - store.usage().available;
+    let plain = held_back(&world.store);
+    world.copy(0, READ_ONLY);
+    let for_source = held_back(&world.store);
+    assert!((plain + 400..plain + 800).contains(&for_source), "{plain} {for_source}");
+    world.copy(0, READ_ONLY + 1);
+    assert!(held_back(&world.store).abs_diff(for_source) < 30);
+
+    let copy = |to| world.store.copy(&cx(), space(READ_ONLY), space(to));
+    let refused =
+        (1..40).find(|&to| copy(to).inspect_err(|&it| assert_eq!(it, Errno::ENOSPC)).is_err());
+    (1..=refused.unwrap()).for_each(|number| erase(&world.store, number));
+    erase(&world.store, READ_ONLY);
+    assert!(held_back(&world.store).abs_diff(for_source) < 30);
+
+    // A salvage drops the allowances, and so leaves a store like one of a release that had none.
+    Store::salvage(&cx(), &mount(&world.disk), &SCHEMA, &mut Report::default(), run_of).unwrap();
+    world.store = open(&world.disk);
+    assert!(held_back(&world.store).abs_diff(for_source) < 30);
+    erase(&world.store, READ_ONLY + 1);
+    assert_eq!(held_back(&world.store), plain);
+    assert_eq!(held_back(&open(&world.disk)), plain);
 }
 
 /// Only a branch that lies wholly in a keyspace tells whose its leaves were.

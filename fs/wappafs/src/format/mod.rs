@@ -34,6 +34,7 @@ pub(crate) const fn schema(version: u32) -> Schema {
     schema.store_version = version;
     schema.shares_object = Some(3 * (MAX_INO + 1));
     schema.run_of = run_of;
+    schema.read_only_bits = SubvolumeId::READ_ONLY << wappa::Subvolume::LOCAL_BITS;
     schema.counted = Some(Key::new(MAX_INO, kind::INODE, 0));
     schema
 }
