@@ -109,6 +109,7 @@ impl Engine {
             let (released, has_view) = (self.pending.lock().released, self.disk.view.is_open());
             match attempt() {
                 Err(Errno::ENOSPC) if has_view => self.give_up_view(),
+                Err(Errno::ENOSPC) if self.is_grouping.load(Relaxed) => break,
                 Err(Errno::ENOSPC) if released > 0 && self.state.needs_writing()? => {
                     self.checkpoint()?
                 }

@@ -71,6 +71,8 @@ pub(crate) struct Engine {
     pub shares: Box<Shares>,
     /// False if the scratch tree is known to be empty, which saves looking there.
     pub has_scratch: Flag,
+    /// Whether a [group](crate::group) keeps checkpoints from being taken.
+    pub is_grouping: Flag,
     pub expected: Mutex<Expected>,
     /// Whether the volume's version lets a commit list data.
     pub lists_data: Flag,
@@ -122,6 +124,7 @@ impl Engine {
             boundaries: Default::default(),
             shares: Shares::new(schema),
             has_scratch: Flag::new(false),
+            is_grouping: Flag::new(false),
             expected: Default::default(),
             lists_data: Flag::new(superblock.lists_data()),
             space: CacheAligned(GuardedMutex::new(space)),

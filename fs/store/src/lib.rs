@@ -26,6 +26,7 @@ mod checkpoint;
 mod disk;
 mod engine;
 mod error;
+mod group;
 mod grow;
 mod handover;
 mod identity;
@@ -48,6 +49,7 @@ mod view;
 mod walk;
 
 pub use audit::Audit;
+pub use group::Group;
 pub use key::{Key, Keyspace};
 pub use layout::{BLOCK_BYTES, Run};
 pub use shares::Sharing;

@@ -79,6 +79,10 @@ impl Transaction {
         Transaction { derived, ..Transaction::new(need) }
     }
 
+    pub(crate) fn leave_unlogged(&mut self) {
+        self.derived = Some(Box::new(Derived { record: Vec::new(), relink: None }));
+    }
+
     /// Changes what the transaction needs space for.
     pub fn set_need(&mut self, need: Need) {
         self.need = need;
