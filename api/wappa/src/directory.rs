@@ -9,8 +9,8 @@ use crate::fs::forward_calls;
 use crate::{
     Access, Attr, Caching, ChangedPaths, Checksum, Completion, Config, Context, CopyOptions,
     Difference, DirEntry, Failure, Fallocate, FileSystem, Handle, Handover, Ino, Lock, Mapping,
-    Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Result, Scrubbed, Seek, SetAttr,
-    Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode,
+    Mount, Moves, Name, NewInode, OpenFlags, Options, Ready, Rename, Result, Scrubbed, Seek,
+    SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode,
 };
 
 /// A backing directory, which the host offers as a [`FileSystem`]. Declare

@@ -10,9 +10,9 @@ use crate::abilities::{Abilities, abilities_of};
 use crate::{
     Access, Attr, BackingFile, Caching, ChangedPaths, Check, Checksum, Completion, Config, Context,
     CopyOptions, Difference, DirEntry, Errno, Fact, Failure, Fallocate, Format, Grow, Grown,
-    Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename,
-    Report, Result, Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune,
-    XattrMode,
+    Handle, Handover, Ino, Lock, Mapping, Mount, Moves, Name, NewInode, OpenFlags, Options, Ready,
+    Rename, Report, Result, Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover,
+    Tune, XattrMode,
 };
 
 /// A file system, at the level of inodes. Only `init` and `getattr` have no default.
@@ -605,6 +605,14 @@ pub trait FileSystem: Send + Sync + 'static {
     /// Sets how many bytes the subvolume with this root may use. Zero stands for no limit.
     #[call(changes, op = 61)]
     fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Makes a list of renames in order, and durably: all of them or none, even across a crash. The host
+    /// locks no directory, so this fails with `EAGAIN` if a name no longer leads to its inode. The file
+    /// system [invalidates](crate::Invalidate) the names and their directories.
+    #[call(changes, op = 64)]
+    fn move_all(&self, cx: &Context, moves: Moves<'_>) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
 

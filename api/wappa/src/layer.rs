@@ -8,9 +8,9 @@ use crate::fs::{forward_calls, layer_defaults};
 use crate::{
     Access, Attr, BackingFile, Caching, ChangedPaths, Check, Checksum, Completion, Config, Context,
     CopyOptions, Difference, DirEntry, Errno, Fact, Failure, Fallocate, FileSystem, Format, Grow,
-    Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready,
-    Rename, Report, Result, Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover,
-    Tune, XattrMode,
+    Grown, Handle, Handover, Ino, Lock, Mapping, Mount, Moves, Name, NewInode, OpenFlags, Options,
+    Ready, Rename, Report, Result, Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel,
+    Takeover, Tune, XattrMode,
 };
 
 /// The file system that a [`Layer`] makes of its base. This is the type to declare.

@@ -93,7 +93,8 @@ pub mod host {
     pub use crate::restart::{Record, Records, Restart};
     pub use crate::size::{SizeError, parse_size};
     pub use crate::subvolume::requests::{
-        CHANGE_SUBVOLUME, Change, QUERY_SUBVOLUMES, Query, RelativePath,
+        CHANGE_SUBVOLUME, Change, Changes, Named, PlannedMove, QUERY_SUBVOLUMES, Query,
+        RelativePath,
     };
     pub use crate::sys::PageMemory;
     #[cfg(not(any(target_os = "none", feature = "shuttle")))]
@@ -124,6 +125,6 @@ pub use maintenance::{Scrubbed, Tune};
 pub use mapping::{Completion, Extent, Mapping, Span};
 pub use mount::{Config, DataPath, Features, Invalidate, Mount, Options, Start};
 pub use streamed::{Streamed, Transform, streamed};
-pub use subvolume::{ChangedPaths, CopyOptions, Difference, Subvolume};
+pub use subvolume::{ChangedPaths, CopyOptions, Difference, Move, Moves, Subvolume};
 pub use time::{Instant, Timestamp};
 pub use volume::{Check, Fact, Format, Grow, Grown, Report};

@@ -7,8 +7,9 @@ use core::sync::atomic::Ordering::Relaxed;
 use wappa::{
     Attr, ChangedPaths, Check, Checksum, Completion, Config, Context, CopyOptions, Difference,
     DirEntry, Errno, Fact, Failure, Fallocate, FileSystem, Format, Grow, Grown, Handle, Handover,
-    Ino, Mapping, Mount, Name, NewInode, OpenFlags, Options, Rename, Report, Result, Scrubbed,
-    SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode, worker::Worker,
+    Ino, Mapping, Mount, Moves, Name, NewInode, OpenFlags, Options, Rename, Report, Result,
+    Scrubbed, SetAttr, Span, StatFs, Subvolume, SyncLevel, Takeover, Tune, XattrMode,
+    worker::Worker,
 };
 use wappa_store::{Need, Store, Transaction};
 
@@ -86,7 +87,8 @@ impl FileSystem for WappaFs {
     }
 
     fn lookup(&self, _: &Context, dir: Ino, name: Name) -> Result<Attr> {
-        self.volume.reading(dir, || self.volume.look_up(dir, name))
+        self.volume.await_moves();
+        self.volume.reading_salted(dir, |salt| self.volume.look_up(dir, name, salt))
     }
 
     fn parent(&self, _: &Context, ino: Ino) -> Result<Ino> {
@@ -114,9 +116,9 @@ impl FileSystem for WappaFs {
     }
 
     fn getattr(&self, _: &Context, ino: Ino) -> Result<Attr> {
-        self.volume.reading(ino, || {
+        self.volume.reading_salted(ino, |salt| {
             let _lock = self.volume.locks.read(ino);
-            self.volume.attributes(&self.volume.inode(ino)?)
+            self.volume.attributes(&self.volume.inode(ino)?, salt)
         })
     }
 
@@ -178,7 +180,7 @@ impl FileSystem for WappaFs {
 
     fn rename(&self, cx: &Context, rename: &Rename) -> Result<()> {
         let _change = self.volume.changing([rename.from_dir, rename.to_dir])?;
-        self.volume.move_name(cx, rename)
+        self.volume.move_name(cx, rename, |transaction| self.volume.apply(cx, transaction))
     }
 
     fn readdir(
@@ -189,6 +191,7 @@ impl FileSystem for WappaFs {
         position: u64,
         emit: &mut dyn FnMut(DirEntry) -> ControlFlow<()>,
     ) -> Result<()> {
+        self.volume.await_moves();
         self.volume.reading(dir, || self.volume.list(dir, position, emit))
     }
 
@@ -355,6 +358,10 @@ impl FileSystem for WappaFs {
 
     fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {
         self.volume.set_limit(cx, root, bytes)
+    }
+
+    fn move_all(&self, cx: &Context, moves: Moves) -> Result<()> {
+        self.volume.move_names(cx, moves)
     }
 
     fn next_subvolume(&self, _: &Context, dir: Ino, first: u64) -> Result<Option<Subvolume>> {

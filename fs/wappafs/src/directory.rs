@@ -7,6 +7,7 @@ use wappa::{Attr, DirEntry, Errno, Ino, Name, Result};
 use wappa_store::{Key, Tree};
 
 use crate::format::{Entry, Inode, damaged, keys_from, kind, malformed};
+use crate::subvolumes::Salt;
 use crate::volume::Volume;
 
 /// With one more name, a path still fits into an ioctl.
@@ -83,10 +84,10 @@ impl Volume {
         }
     }
 
-    pub(crate) fn look_up(&self, dir: Ino, name: Name) -> Result<Attr> {
+    pub(crate) fn look_up(&self, dir: Ino, name: Name, salt: Salt) -> Result<Attr> {
         let (key, entry) = self.find(dir, name)?.taken()?;
         let _lock = self.locks.read(entry.ino);
-        self.attributes(&self.named(key, entry)?)
+        self.attributes(&self.named(key, entry)?, salt)
     }
 
     /// The way from `top` down to an inode, with a slash before each name, unless finding it takes

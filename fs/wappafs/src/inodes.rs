@@ -7,6 +7,7 @@ use wappa::{Attr, Context, Errno, FileType, Ino, Result, SetAttr};
 use wappa_store::{Key, Need, Transaction, Tree};
 
 use crate::format::{BLOCK_BYTES, CHUNK_BYTES, Inode, MAX_INO, damaged, kind, malformed};
+use crate::subvolumes::Salt;
 use crate::volume::Volume;
 
 /// The key `count` chunks after `first`.
@@ -41,8 +42,8 @@ impl Volume {
     }
 
     /// The attributes as the host sees them, with the pending blocks. The caller holds the lock.
-    pub(crate) fn attributes(&self, inode: &Inode) -> Result<Attr> {
-        let mut attr = self.salted(inode.attr)?;
+    pub(crate) fn attributes(&self, inode: &Inode, salt: Salt) -> Result<Attr> {
+        let mut attr = self.salted(inode.attr, salt)?;
         if inode.file_type() == FileType::Regular {
             attr.allocated += self.pending_blocks(attr.ino)? * BLOCK_BYTES;
         }
@@ -74,7 +75,7 @@ impl Volume {
             inode.put(&mut transaction);
             self.apply(cx, &mut transaction)?;
         }
-        self.attributes(&inode)
+        self.attributes(&inode, Salt::TOP)
     }
 
     pub(crate) fn link_target(&self, ino: Ino) -> Result<Vec<u8>> {

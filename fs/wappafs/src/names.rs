@@ -10,6 +10,7 @@ use crate::format::{
     Entry, Inode, MAX_LINKS, MAX_TARGET_BYTES, SubvolumeId, damaged, kind, orphan_key,
 };
 use crate::inodes::put_chunks;
+use crate::subvolumes::Salt;
 use crate::volume::Volume;
 
 /// What an inode and a name take at most, towards a subvolume's limit.
@@ -64,7 +65,7 @@ impl Volume {
 
         let _lock = self.locks.write(dir);
         self.change_dir(cx, &mut transaction, dir, new.mode.is_dir().into())?;
-        let made = self.salted(inode.attr)?;
+        let made = self.salted(inode.attr, Salt::TOP)?;
         self.apply_making(cx, &mut transaction, Some(&made)).map(|()| made)
     }
 
@@ -77,7 +78,7 @@ impl Volume {
         inode.attr.nlink = 0;
         inode.put(&mut transaction);
         transaction.put(Tree::Durable, orphan_key(inode.attr.ino), &[]);
-        let made = self.salted(inode.attr)?;
+        let made = self.salted(inode.attr, Salt::TOP)?;
         self.apply_making(cx, &mut transaction, Some(&made)).map(|()| made)
     }
 
@@ -105,7 +106,7 @@ impl Volume {
         inode.entry().put(&mut transaction, key, name);
         self.change_dir(cx, &mut transaction, dir, 0)?;
         self.apply(cx, &mut transaction)?;
-        self.attributes(&inode)
+        self.attributes(&inode, Salt::TOP)
     }
 
     pub(crate) fn remove_name(
@@ -124,7 +125,13 @@ impl Volume {
         self.apply(cx, &mut transaction)
     }
 
-    pub(crate) fn move_name(&self, cx: &Context, rename: &Rename) -> Result<()> {
+    #[inline]
+    pub(crate) fn move_name(
+        &self,
+        cx: &Context,
+        rename: &Rename,
+        apply: impl FnOnce(&mut Transaction) -> Result<()>,
+    ) -> Result<()> {
         let (from_key, moved) = self.find(rename.from_dir, rename.from)?.taken()?;
         let (to_key, other) = match (self.find(rename.to_dir, rename.to)?, rename.mode) {
             (EntrySlot::Taken(key, entry), RenameMode::Replace | RenameMode::Exchange) => {
@@ -179,7 +186,27 @@ impl Volume {
             self.change_dir(cx, &mut transaction, rename.to_dir, gained_by_to)?;
         }
         self.change_dir(cx, &mut transaction, rename.from_dir, gained_by_from)?;
-        self.apply(cx, &mut transaction)
+        apply(&mut transaction)
+    }
+
+    /// A host checks for loops too, but in names that it has cached, which a list of moves may have
+    /// changed just now.
+    #[inline(never)]
+    fn check_outside(&self, mut dir: Ino, moved: Ino) -> Result<()> {
+        // On a damaged volume the parents may form a loop. It then passes one of these twice.
+        let (mut milestone, mut steps) = (Ino(0), 0_u64);
+        while dir != Ino::ROOT {
+            if dir == moved {
+                return Err(Errno::EINVAL);
+            }
+            if dir == milestone {
+                return Err(damaged(Inode::key(dir), "lies in a loop of directories"));
+            }
+            steps += 1;
+            milestone = if steps.is_power_of_two() { dir } else { milestone };
+            dir = self.directory(dir)?.parent;
+        }
+        Ok(())
     }
 
     /// A new inode, still to be put, whose extended attributes are in the transaction.
@@ -258,6 +285,9 @@ impl Volume {
         to: Ino,
     ) -> Result<()> {
         let mut inode = self.named(key, entry)?;
+        if entry.is_dir() && inode.parent != to {
+            self.check_outside(to, entry.ino)?;
+        }
         (inode.parent, inode.attr.ctime) = (to, cx.now());
         inode.put(transaction);
         Ok(())

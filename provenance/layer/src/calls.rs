@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use wappa::host::RECORD_KEYS;
 use wappa::{
     Attr, BackingFile, Caller, Completion, Context, CopyOptions, Errno, Failure, Fallocate,
-    FileSystem, Handle, Handover, Ino, Layer, Mount, Name, NewInode, OpenFlags, Options, Rename,
-    RenameMode, Result, SetAttr, Span, Start, SyncLevel, Takeover, XattrMode, sync::Mutex,
+    FileSystem, Handle, Handover, Ino, Layer, Mount, Moves, Name, NewInode, OpenFlags, Options,
+    Rename, RenameMode, Result, SetAttr, Span, Start, SyncLevel, Takeover, XattrMode, sync::Mutex,
     worker::Worker,
 };
 
@@ -399,6 +399,18 @@ impl<F: FileSystem> Layer for Provenance<F> {
 
     fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {
         self.base().limit_subvolume(cx, root, bytes)
+    }
+
+    fn move_all(&self, cx: &Context, moves: Moves) -> Result<()> {
+        self.recorder.before_change(cx);
+        self.base().move_all(cx, moves)?;
+        for it in moves.iter().flatten() {
+            // It may have been deleted since, and then has no name to keep track of.
+            let Ok(file) = self.identify(cx, it.ino) else { continue };
+            let [from, to] = [it.from, it.to].map(|(dir, name)| Place::new(dir, name));
+            self.recorder.note(cx, Action::Rename { from, to, file, displaced: None });
+        }
+        Ok(())
     }
 
     fn write_inline(&self, cx: &Context, ino: Ino, data: &[u8]) -> Result<bool> {

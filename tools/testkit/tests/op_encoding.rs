@@ -90,6 +90,7 @@ fn ops() -> Vec<Op<'static>> {
         Op::LimitSubvolume { root: dir, bytes: 9 },
         Op::Enlarge { bytes: 10 },
         Op::SetUuid { uuid: [11; 16] },
+        Op::MoveAll { moves: Moves(b"\x05\x01\x01a\x02\x01b") },
     ]
 }
 

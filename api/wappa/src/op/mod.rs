@@ -29,8 +29,8 @@ pub use self::reply::{Entry, PrivateItem, Reply};
 #[cfg(doc)]
 use crate::FileSystem;
 use crate::{
-    Access, Completion, CopyOptions, Fallocate, Handle, Ino, Lock, Name, NewInode, OpenFlags,
-    Rename, Seek, SetAttr, Span, SyncLevel, Tune, XattrMode,
+    Access, Completion, CopyOptions, Fallocate, Handle, Ino, Lock, Moves, Name, NewInode,
+    OpenFlags, Rename, Seek, SetAttr, Span, SyncLevel, Tune, XattrMode,
 };
 
 crate::fs::define_op! {

@@ -7,9 +7,9 @@ use super::{Entry, Op, Reply};
 use crate::fs::observed_calls;
 use crate::{
     Access, Attr, BackingFile, Caching, Completion, Context, CopyOptions, DirEntry, Errno, Failure,
-    Fallocate, FileSystem, Handle, Ino, Layer, Layered, Lock, Mapping, Mount, Name, NewInode,
-    OpenFlags, Options, Ready, Rename, Result, Seek, SetAttr, Span, StatFs, SyncLevel, Tune,
-    XattrMode,
+    Fallocate, FileSystem, Handle, Ino, Layer, Layered, Lock, Mapping, Mount, Moves, Name,
+    NewInode, OpenFlags, Options, Ready, Rename, Result, Seek, SetAttr, Span, StatFs, SyncLevel,
+    Tune, XattrMode,
 };
 
 /// How many entries of a listing are asked for at a time.

@@ -9,8 +9,8 @@ use crate::sync::Mutex;
 use crate::{
     Access, Attr, BackingFile, Caching, ChangedPaths, Checksum, Completion, Config, Context,
     CopyOptions, Difference, DirEntry, Errno, Failure, Fallocate, FileSystem, Handle, Handover,
-    Ino, Lock, Mapping, Mount, Name, NewInode, OpenFlags, Options, Ready, Rename, Result, Scrubbed,
-    Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Tune, XattrMode,
+    Ino, Lock, Mapping, Mount, Moves, Name, NewInode, OpenFlags, Options, Ready, Rename, Result,
+    Scrubbed, Seek, SetAttr, Span, StatFs, Subvolume, SyncLevel, Tune, XattrMode,
 };
 
 pub struct Translated {

@@ -10,8 +10,8 @@ use self::mover::Mover;
 use crate::abilities::Abilities;
 use crate::{
     Attr, Config, Context, CopyOptions, DataPath, Errno, Failure, Fallocate, FileSystem, Handle,
-    Ino, Layer, Layered, Mount, Name, NewInode, OpenFlags, Result, Scrubbed, Seek, SetAttr, Span,
-    Tune,
+    Ino, Layer, Layered, Mount, Moves, Name, NewInode, OpenFlags, Result, Scrubbed, Seek, SetAttr,
+    Span, Tune,
 };
 
 /// A layer that moves a mapped base's data itself, and so offers `read`, `write`, `seek` and `copy_file_range`. It
@@ -173,6 +173,10 @@ impl<F: FileSystem> Layer for Streamed<F> {
 
     fn limit_subvolume(&self, cx: &Context, root: Ino, bytes: u64) -> Result<()> {
         self.base.limit_subvolume(cx, root, bytes)
+    }
+
+    fn move_all(&self, cx: &Context, moves: Moves) -> Result<()> {
+        self.base.move_all(cx, moves)
     }
 
     fn seek(&self, cx: &Context, ino: Ino, offset: u64, target: Seek) -> Result<u64> {

@@ -1,6 +1,9 @@
 //! Subvolumes: directory trees that are copied, deleted and limited as a whole.
 
+mod moves;
 pub(crate) mod requests;
+
+pub use moves::{Move, Moves};
 
 use alloc::vec::Vec;
 

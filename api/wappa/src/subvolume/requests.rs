@@ -3,7 +3,7 @@
 //! A request comes through an open directory, and names others by paths below that. So it changes
 //! nothing outside a bind mount or a `chroot`. It does not see what is mounted on those paths.
 
-use alloc::vec::Vec;
+use alloc::{format, string::String, vec::Vec};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,8 +12,8 @@ use crate::maintenance::{IOCTL_BYTES, pack, read_write_command, unpack};
 use crate::op::Message;
 use crate::posix::{self, Rules};
 use crate::{
-    Access, Attr, ChangedPaths, Context, CopyOptions, Difference, Errno, FileSystem, FileType, Ino,
-    Mode, Name, Result, Span, Subvolume,
+    Access, Attr, Context, CopyOptions, Difference, Errno, FileSystem, FileType, Ino, Mode, Move,
+    Moves, Name, Result, Span, Subvolume,
 };
 
 /// Takes a [`Change`]. `wappa.ko` knows this number too.
@@ -28,10 +28,48 @@ pub type RelativePath = Vec<u8>;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the fields are the calls' arguments")]
 pub enum Change {
-    Create { path: RelativePath, umask: u16 },
-    Copy { source: RelativePath, path: RelativePath, how: CopyOptions },
-    Delete { path: RelativePath },
-    Limit { path: RelativePath, bytes: u64 },
+    Create {
+        path: RelativePath,
+        umask: u16,
+    },
+    Copy {
+        source: RelativePath,
+        path: RelativePath,
+        how: CopyOptions,
+    },
+    Delete {
+        path: RelativePath,
+    },
+    Limit {
+        path: RelativePath,
+        bytes: u64,
+    },
+    /// Makes the [`PlannedMove`]s that the extended attributes of the directory `staging` list, in so many
+    /// parts. No ioctl has room for them.
+    MoveAll {
+        staging: RelativePath,
+        parts: u32,
+    },
+}
+
+/// First all that a list names is moved into the staging directory, where each has its index in the
+/// list for a name. Then those go on that have a place. Paths are as they were before all that.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PlannedMove {
+    /// What is moved.
+    pub from: RelativePath,
+    /// Its place, if it is not to stay in the staging directory.
+    pub to: Option<RelativePath>,
+}
+
+impl PlannedMove {
+    /// The most in one list, which bounds the memory that a caller can have the host use.
+    pub const MAX_PER_LIST: usize = 1 << 19;
+
+    /// The extended attribute whose value is this part of a list, as a `Vec<PlannedMove>`.
+    pub fn attribute(part: u32) -> String {
+        format!("user.moves.{part}")
+    }
 }
 
 /// A question about subvolumes.
@@ -44,8 +82,20 @@ pub enum Query {
     Usage { path: RelativePath },
     /// Gives a `Vec<Difference>`, with one for each pair of inodes.
     Compare { pairs: Vec<(Ino, Ino)>, offset: u64 },
-    /// Gives an `Option<ChangedPaths>`.
-    NextChange { old: RelativePath, new: RelativePath, first: u128 },
+    /// Gives [`Changes`].
+    Changes { old: RelativePath, new: RelativePath, first: u128 },
+}
+
+/// An inode on a path: its name, its number, its type and its links.
+pub type Named = (Vec<u8>, Ino, FileType, u32);
+
+/// As many of the places at which two trees may differ as fit into an ioctl.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Changes {
+    /// The ways to those places, from the roots of the old tree and of the new one.
+    pub paths: [Vec<Vec<Named>>; 2],
+    /// Where the search goes on, unless it has ended.
+    pub next: Option<u128>,
 }
 
 impl Query {
@@ -54,11 +104,12 @@ impl Query {
 }
 
 impl Message<'_> for Change {}
+impl Message<'_> for Vec<PlannedMove> {}
 impl Message<'_> for Query {}
 impl Message<'_> for u64 {}
 impl Message<'_> for Option<Subvolume> {}
 impl Message<'_> for Vec<Difference> {}
-impl Message<'_> for Option<ChangedPaths> {}
+impl Message<'_> for Changes {}
 
 #[inline(never)]
 pub(crate) fn serve(
@@ -79,9 +130,7 @@ pub(crate) fn serve(
             pack(&fs.subvolume_usage(cx, request.resolve(&path, Access::EXECUTE)?.ino)?, data)
         }
         Query::Compare { pairs, offset } => pack(&request.compare(&pairs, offset)?, data),
-        Query::NextChange { old, new, first } => {
-            pack(&request.next_change(&old, &new, first)?, data)
-        }
+        Query::Changes { old, new, first } => pack(&request.changes(&old, &new, first)?, data),
     }
 }
 
@@ -125,6 +174,71 @@ impl Request<'_> {
                 descriptor.check_writable()?;
                 fs.limit_subvolume(cx, root, bytes)
             }
+            Change::MoveAll { staging, parts } => {
+                let moves = self.checked_moves(&staging, parts)?;
+                descriptor.check_writable()?;
+                fs.move_all(cx, Moves(&moves))
+            }
+        }
+    }
+
+    /// The bytes of the [`Moves`] for a staging directory's list.
+    #[inline(never)]
+    fn checked_moves(&self, staging: &[u8], parts: u32) -> Result<Vec<u8>> {
+        let Rules { fs, cx, .. } = self.rules;
+        let staging = self.owned(b"").and_then(|_| self.owned(staging))?;
+        posix::may_alter(&staging)?;
+        let (mut moves, mut later, mut count) = (Vec::new(), Vec::new(), 0);
+        for part in 0..parts {
+            let list = fs.getxattr(cx, staging.ino, PlannedMove::attribute(part).as_bytes())?;
+            for planned in Vec::<PlannedMove>::decode(&list)? {
+                if count == PlannedMove::MAX_PER_LIST {
+                    return Err(Errno::E2BIG);
+                }
+                let index = format!("{count}");
+                let parked = (staging.ino, Name::new(index.as_bytes())?);
+                let (ino, from) = self.movable(&planned.from)?;
+                Move { ino, from, to: parked }.append_to(&mut moves)?;
+                if let Some(path) = &planned.to {
+                    let to = self.destination(path)?;
+                    Move { ino, from: parked, to }.append_to(&mut later)?;
+                }
+                count += 1;
+            }
+        }
+        moves.try_reserve(later.len())?;
+        moves.append(&mut later);
+        Ok(moves)
+    }
+
+    /// The inode at `path` with its place, if the caller may move it to another directory.
+    #[inline(never)]
+    fn movable<'a>(&self, path: &'a [u8]) -> Result<(Ino, (Ino, Name<'a>))> {
+        let Rules { fs, cx, .. } = self.rules;
+        let (dir, name) = self.parent(path)?;
+        self.require_control(&dir)?;
+        let (inode, uid) = (fs.lookup(cx, dir.ino, name)?, cx.caller().uid);
+        posix::may_remove(&dir, &inode)?;
+        if uid != 0 && !posix::sticky_permits(&dir, &inode, uid) {
+            return Err(Errno::EPERM);
+        }
+        if inode.mode.is_dir() {
+            self.require_control(&inode)?;
+        }
+        Ok((inode.ino, (dir.ino, name)))
+    }
+
+    #[inline(never)]
+    fn destination<'a>(&self, path: &'a [u8]) -> Result<(Ino, Name<'a>)> {
+        let (dir, name) = self.parent(path)?;
+        self.require_control(&dir).and(posix::may_extend(&dir)).map(|()| (dir.ino, name))
+    }
+
+    /// The owner of a directory could give itself the right to change it.
+    fn require_control(&self, dir: &Attr) -> Result<()> {
+        match dir.uid == self.rules.cx.caller().uid {
+            true => Ok(()),
+            false => self.require(dir, Access::WRITE | Access::EXECUTE),
         }
     }
 
@@ -140,17 +254,39 @@ impl Request<'_> {
         Ok(None)
     }
 
+    #[inline(never)]
+    fn changes(&self, old: &[u8], new: &[u8], first: u128) -> Result<Changes> {
+        /// The most that a name's other fields take, and the reply's own.
+        const OVERHEAD_BYTES: usize = 20;
+        let Rules { fs, cx, .. } = self.rules;
+        let old = self.resolve(old, Access::EXECUTE)?.ino;
+        let new = self.resolve(new, Access::EXECUTE)?.ino;
+        let (mut changes, mut bytes) = (Changes::default(), 2 * OVERHEAD_BYTES);
+        while let Some(change) = fs.next_change(cx, old, new, changes.next.unwrap_or(first))? {
+            let ways = [self.way(old, change.old)?, self.way(new, change.new)?];
+            bytes += 2 + ways.iter().flatten().map(|it| it.0.len() + OVERHEAD_BYTES).sum::<usize>();
+            if bytes > IOCTL_BYTES {
+                return changes.next.map(|_| changes).ok_or(Errno::ENAMETOOLONG);
+            }
+            changes.paths.iter_mut().zip(ways).for_each(|(paths, way)| paths.push(way));
+            changes.next = Some(change.next);
+        }
+        Ok(Changes { next: None, ..changes })
+    }
+
     /// Names are told only to those who may list the directories that have them.
     #[inline(never)]
-    fn next_change(&self, old: &[u8], new: &[u8], first: u128) -> Result<Option<ChangedPaths>> {
-        let Rules { fs, cx, .. } = self.rules;
-        let (old, new) = (self.resolve(old, Access::EXECUTE)?, self.resolve(new, Access::EXECUTE)?);
-        let Some(change) = fs.next_change(cx, old.ino, new.ino, first)? else { return Ok(None) };
-        for (root, path) in [(old.ino, &change.old), (new.ino, &change.new)] {
-            let Some(path) = path else { continue };
-            self.find(root, path, Access::READ | Access::EXECUTE)?;
-        }
-        Ok(Some(change))
+    fn way(&self, root: Ino, path: Option<Vec<u8>>) -> Result<Vec<Named>> {
+        let mut way = Vec::new();
+        self.find(
+            root,
+            &path.unwrap_or_default(),
+            Access::READ | Access::EXECUTE,
+            &mut |name, it| {
+                way.push((name.into(), it.ino, it.mode.file_type(), it.nlink));
+            },
+        )?;
+        Ok(way)
     }
 
     /// Where a file has changed is told only to those who may read it.
@@ -172,13 +308,19 @@ impl Request<'_> {
 
     /// The directory at `path`. The caller needs the rights `on_the_way` to those before it.
     fn resolve(&self, path: &[u8], on_the_way: Access) -> Result<Attr> {
-        Some(self.find(self.top, path, on_the_way)?)
+        Some(self.find(self.top, path, on_the_way, &mut |_, _| ())?)
             .filter(|it| it.mode.is_dir())
             .ok_or(Errno::ENOTDIR)
     }
 
-    /// The same for any inode, and from `top`.
-    fn find(&self, top: Ino, path: &[u8], on_the_way: Access) -> Result<Attr> {
+    /// The same for any inode, and from `top`. `visit` sees each name with its inode.
+    fn find(
+        &self,
+        top: Ino,
+        path: &[u8],
+        on_the_way: Access,
+        visit: &mut dyn FnMut(&[u8], &Attr),
+    ) -> Result<Attr> {
         let Rules { fs, cx, .. } = self.rules;
         let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
         names.try_fold(fs.getattr(cx, top)?, |dir, name| {
@@ -186,7 +328,7 @@ impl Request<'_> {
                 return Err(Errno::ENOTDIR);
             }
             self.require(&dir, on_the_way)?;
-            fs.lookup(cx, dir.ino, Name::new(name)?)
+            fs.lookup(cx, dir.ino, Name::new(name)?).inspect(|found| visit(name, found))
         })
     }
 
@@ -195,13 +337,16 @@ impl Request<'_> {
         if [0, dir.uid].contains(&self.rules.cx.caller().uid) { Ok(dir) } else { Err(Errno::EPERM) }
     }
 
-    /// The directory that has the last name of `path`, and that name.
     fn changeable_parent<'a>(&self, path: &'a [u8]) -> Result<(Attr, Name<'a>)> {
+        let (dir, name) = self.parent(path)?;
+        self.require(&dir, Access::WRITE | Access::EXECUTE).map(|()| (dir, name))
+    }
+
+    /// The directory that has the last name of `path`, and that name.
+    fn parent<'a>(&self, path: &'a [u8]) -> Result<(Attr, Name<'a>)> {
         let (parent, name) =
             path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |at| at + 1));
-        let dir = self.resolve(parent, Access::EXECUTE)?;
-        self.require(&dir, Access::WRITE | Access::EXECUTE)?;
-        Ok((dir, Name::new(name)?))
+        Ok((self.resolve(parent, Access::EXECUTE)?, Name::new(name)?))
     }
 
     fn require(&self, inode: &Attr, rights: Access) -> Result<()> {

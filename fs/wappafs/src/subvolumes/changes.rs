@@ -3,7 +3,7 @@
 
 use alloc::vec::Vec;
 
-use wappa::{ChangedPaths, Errno, Ino, Result, Subvolume};
+use wappa::{ChangedPaths, Errno, Ino, Name, Result, Subvolume};
 use wappa_store::{Key, Tree};
 
 use crate::format::{Entry, Inode, SubvolumeId, kind, malformed};
@@ -50,19 +50,29 @@ impl Volume {
             // An inode that only one has shows in the entries that name it.
             (_, [old, new]) => old.is_some() && new.is_some(),
         };
-        let mut paths = [None, None];
+        let (mut paths, mut known) = ([None, None], None);
         for ((path, root), inode) in paths.iter_mut().zip(roots).zip(&inodes) {
-            if let Some(inode) = inode.as_ref().filter(|_| matters) {
-                *path = Some(self.path_to_item(root, inode.attr.ino, key)?);
+            if let Some(ino) = inode.as_ref().filter(|_| matters).map(|it| it.attr.ino) {
+                // Most inodes have one path in both, and following that saves searching directories.
+                known = known.filter(|it: &Vec<u8>| self.follow(root, it) == Some(ino));
+                let way = known.take().or_else(|| self.path_of(ino, root, MOST_ENTRIES));
+                let way = known.insert(way.ok_or(Errno::EXDEV)?).clone();
+                *path = Some(self.path_to_item(root, ino, way, key)?);
             }
         }
         let [old, new] = paths;
         Ok((old.is_some() || new.is_some()).then(|| ChangedPaths::new(old, new)))
     }
 
-    /// The path of `ino`, and the name under `key` if that is one of its entries.
-    fn path_to_item(&self, root: Ino, ino: Ino, key: Key) -> Result<Vec<u8>> {
-        let mut path = self.path_of(ino, root, MOST_ENTRIES).ok_or(Errno::EXDEV)?;
+    #[inline(never)]
+    fn follow(&self, root: Ino, path: &[u8]) -> Option<Ino> {
+        path.split(|&byte| byte == b'/').skip(1).try_fold(root, |dir, name| {
+            Some(self.find(dir, Name::new(name).ok()?).ok()?.taken().ok()?.1.ino)
+        })
+    }
+
+    /// The path of `ino`, with the name under `key` if that is one of its entries.
+    fn path_to_item(&self, root: Ino, ino: Ino, mut path: Vec<u8>, key: Key) -> Result<Vec<u8>> {
         if key.kind() == kind::ENTRY {
             let key = SubvolumeId::of(root).keyspace().key(key);
             let name = self.store.get(Tree::Durable, key, |value| {

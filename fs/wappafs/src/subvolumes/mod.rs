@@ -16,6 +16,7 @@ mod compare;
 mod copy;
 mod erase;
 mod limits;
+mod moves;
 mod whole;
 
 use alloc::sync::Arc;
@@ -40,6 +41,7 @@ pub(crate) struct Subvolumes {
     /// Counts the removals, by which a reader tells that it has to look again.
     removals: AtomicU64,
     is_building: AtomicBool,
+    is_moving: AtomicBool,
     estimates: Estimates,
     has_worker: Flag,
     invalidate: Arc<dyn Invalidate>,
@@ -47,9 +49,9 @@ pub(crate) struct Subvolumes {
 
 impl Subvolumes {
     pub fn new(mount: &Mount) -> Subvolumes {
-        let (gate, removals, is_building, estimates) = Default::default();
+        let (gate, removals, is_building, is_moving, estimates) = Default::default();
         let (has_worker, invalidate) = (Flag::new(mount.background), mount.invalidate.clone());
-        Subvolumes { gate, removals, is_building, estimates, has_worker, invalidate }
+        Subvolumes { gate, removals, is_building, is_moving, estimates, has_worker, invalidate }
     }
 
     /// Whether the gate is likely to stay shut for long.
@@ -63,6 +65,14 @@ impl Subvolumes {
         self.invalidate.entry(dir, name);
         self.invalidate.inode(dir);
     }
+}
+
+/// What one subvolume changes its inodes' generations by. A call that has it saves a lookup.
+#[derive(Clone, Copy)]
+pub(crate) struct Salt(SubvolumeId, u32);
+
+impl Salt {
+    pub const TOP: Salt = Salt(SubvolumeId(0), 0);
 }
 
 /// What a new subvolume starts with.
@@ -84,9 +94,17 @@ impl Volume {
     /// be erased meanwhile.
     #[inline]
     pub(crate) fn reading<T>(&self, ino: Ino, read: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.reading_salted(ino, |_| read())
+    }
+
+    #[inline]
+    pub(crate) fn reading_salted<T>(
+        &self,
+        ino: Ino,
+        read: impl FnOnce(Salt) -> Result<T>,
+    ) -> Result<T> {
         let removals = self.subvolumes.removals.load(SeqCst);
-        self.check_live(ino)?;
-        let outcome = read();
+        let outcome = read(self.salt(ino)?.ok_or(Errno::ESTALE)?);
         if self.subvolumes.removals.load(SeqCst) != removals {
             self.check_live(ino)?;
         }
@@ -95,8 +113,16 @@ impl Volume {
 
     #[inline]
     pub(crate) fn is_in_live_subvolume(&self, ino: Ino) -> Result<bool> {
-        let id = SubvolumeId::of(ino);
-        Ok(id.is_top() || self.record(id)?.is_some())
+        Ok(self.salt(ino)?.is_some())
+    }
+
+    /// The salt of an inode's subvolume, if that is live.
+    #[inline]
+    fn salt(&self, ino: Ino) -> Result<Option<Salt>> {
+        match SubvolumeId::of(ino) {
+            id if id.is_top() => Ok(Some(Salt::TOP)),
+            id => Ok(self.record(id)?.map(|record| Salt(id, record.salt()))),
+        }
     }
 
     #[inline(never)]
@@ -108,11 +134,11 @@ impl Volume {
 
     /// The attributes with the generation that hosts see.
     #[inline]
-    pub(crate) fn salted(&self, mut attr: Attr) -> Result<Attr> {
-        let id = SubvolumeId::of(attr.ino);
-        if !id.is_top() {
-            attr.generation ^= self.record(id)?.map_or(0, |record| record.salt());
-        }
+    pub(crate) fn salted(&self, mut attr: Attr, Salt(known, salt): Salt) -> Result<Attr> {
+        attr.generation ^= match SubvolumeId::of(attr.ino) == known {
+            true => salt,
+            false => self.salt(attr.ino)?.map_or(0, |it| it.1),
+        };
         Ok(attr)
     }
 
@@ -206,6 +232,8 @@ impl Volume {
         if id.is_top() || self.store.scan(Tree::Durable, id.keys(), |_, _| Break(()))?.is_some() {
             return Ok(());
         }
+        // The store may have room set aside for it.
+        while !self.store.erase(cx, id.keyspace())? {}
         let mut transaction = Transaction::new(Need::Removal);
         transaction.delete(Tree::Durable, id.record_key());
         self.subvolumes.estimates.forget(id);
@@ -237,7 +265,12 @@ impl Volume {
                 self.check_live(source)?;
                 let root = match self.is_root(source)? {
                     true => self.copy_whole(cx, source, id)?,
-                    false => self.copy_tree(cx, source, id)?,
+                    false => {
+                        // The checksums that are copied may be of overwrites that are not durable yet.
+                        // The other kind of copy ends with a checkpoint, which sees to that.
+                        transaction.after_data();
+                        self.copy_tree(cx, source, id)?
+                    }
                 };
                 (Inode { parent: dir, ..root }, how.uuid)
             }
@@ -248,8 +281,6 @@ impl Volume {
         let record = Record { uuid: uuid.unwrap_or(record.uuid), ..record };
         record.put(&mut transaction);
         transaction.delete(Tree::Durable, id.dead_key());
-        // The checksums that were copied may be of overwrites that are not durable yet.
-        transaction.after_data();
         let _lock = self.locks.write(dir);
         self.change_dir(cx, &mut transaction, dir, 1)?;
         root.attr.generation ^= record.salt();

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use wappa::{
-    CopyOptions, Errno, Fallocate, FileSystem, FileType, Ino, Rename, SetAttr, Span, Subvolume,
-    SyncLevel, Timestamp,
+    Completion, CopyOptions, Errno, Fallocate, FileSystem, FileType, Ino, Move, Moves, Rename,
+    SetAttr, Span, Subvolume, SyncLevel, Timestamp,
 };
 use wappa_store::Key;
 use wappa_testkit::SimDisk;
 
 use crate::rig::{
-    CX, INODE, Items, assert_clean, entries, formatted, fsck, listing, mount, name, new, sample,
-    soak, with_items,
+    CX, INODE, Items, assert_clean, entries, formatted, fsck, host, listing, mount, name, new,
+    sample, soak, with_items,
 };
 
 const SUBVOLUME: u8 = 2;
@@ -370,6 +370,94 @@ fn a_full_volume_can_delete_what_is_shared_in_many_parts() {
     }
 }
 
+/// Returns the files, of which a leaf has about a dozen.
+fn make_many(fs: &dyn FileSystem, root: Ino, count: u32) -> Vec<Ino> {
+    let one = |number: u32| {
+        let ino = make(fs, root, &number.to_string());
+        let len = if number.is_multiple_of(10) { 4096 } else { 200 };
+        fs.write(&CX, ino, 0, &vec![1; len]).map(|()| ino).unwrap()
+    };
+    (0..count).map(one).collect()
+}
+
+fn fill(fs: &dyn FileSystem) {
+    let (filler, how) = (make(fs, Ino::ROOT, "filler"), Fallocate::Allocate { keep_size: false });
+    for len in [1 << 20, 4096] {
+        let end = || fs.getattr(&CX, filler).unwrap().size;
+        while fs.fallocate(&CX, filler, Span::new(end(), len), how).is_ok() {}
+    }
+}
+
+/// The first round takes a file from every leaf, which frees nothing and unshares all.
+#[test]
+fn a_full_volume_can_delete_every_file_that_copies_still_have() {
+    let disk = formatted(48 << 20);
+    let fs = mount(&disk, false).unwrap();
+    let (empty, root) = (fs.statfs(&CX).unwrap(), create(&*fs, "v"));
+    make_many(&*fs, root, 9000);
+    let snapshot = copy(&*fs, root, "s", true).unwrap();
+    copy(&*fs, snapshot, "f", false).unwrap();
+    let fs = &*mount(&disk, false).unwrap();
+    fill(fs);
+    let remove = |dir, text: &str| {
+        let ino = fs.lookup(&CX, dir, name(text)).unwrap().ino;
+        fs.unlink(&CX, dir, name(text)).unwrap();
+        fs.forget(&CX, ino);
+        assert_eq!(fs.getattr(&CX, ino), Err(Errno::ESTALE));
+    };
+    for (round, dir) in (0..5).flat_map(|round| [(round, root), (round, find(fs, "f"))]) {
+        (round..9000).step_by(5).for_each(|number| remove(dir, &number.to_string()));
+        fs.sync(&CX, SyncLevel::Durable).unwrap();
+        if round == 0 {
+            assert_clean(&SimDisk::holding(disk.snapshot()));
+        }
+    }
+    assert_eq!(files(fs, snapshot).len(), 9000);
+    remove(Ino::ROOT, "filler");
+    for text in ["v", "f"] {
+        let root = find(fs, text);
+        fs.rmdir(&CX, Ino::ROOT, name(text)).unwrap();
+        fs.forget(&CX, root);
+    }
+    delete(fs, Ino::ROOT, "s").unwrap();
+    assert_eq!(free_blocks(fs), empty.blocks_free);
+    assert_eq!(fs.statfs(&CX).unwrap().blocks_available, empty.blocks_available);
+}
+
+/// Each completion changes an inode in a leaf that is still shared.
+#[test]
+fn an_accepted_write_is_completed_after_deletions_have_unshared_all_they_can() {
+    let disk = formatted(32 << 20);
+    let fs = &*wappafs::FILE_SYSTEM.init(&CX, &host(&disk, false)).unwrap();
+    let root = create(fs, "v");
+    let inos: Vec<_> = (0..12_000).map(|number| make(fs, root, &number.to_string())).collect();
+    copy(fs, root, "s", true).unwrap();
+    let (block, written) = (Span::new(0, 4096), || inos.iter().step_by(24));
+    written().for_each(|&ino| _ = fs.reserve(&CX, ino, block).unwrap());
+    fill(fs);
+    (12..12_000).step_by(24).for_each(|it| fs.unlink(&CX, root, name(&it.to_string())).unwrap());
+    for &ino in written() {
+        fs.allocate(&CX, ino, block).unwrap();
+        fs.written(&CX, ino, &Completion::new(block, 4096)).unwrap();
+    }
+    fs.sync(&CX, SyncLevel::Durable).unwrap();
+    assert_clean(&SimDisk::holding(disk.snapshot()));
+}
+
+#[test]
+fn holes_in_shared_blocks_cannot_use_up_the_room_for_deleting() {
+    let fs = &*mount(&formatted(128 << 20), false).unwrap();
+    let (all, ino) = (Span::new(0, 100 << 20), make(fs, Ino::ROOT, "a"));
+    let clones = ["b", "c", "d"].map(|text| make(fs, Ino::ROOT, text));
+    fs.write(&CX, ino, 0, &vec![1; all.len as usize]).unwrap();
+    clones.iter().for_each(|&to| assert_eq!(fs.copy_file_range(&CX, ino, all, to, 0), Ok(all.len)));
+    fill(fs);
+    let mut holes = (0..all.len).step_by(8192).flat_map(|offset| clones.map(|it| (it, offset)));
+    let punch = |(ino, offset)| fs.fallocate(&CX, ino, Span::new(offset, 4096), Fallocate::Punch);
+    assert_eq!(holes.try_for_each(punch), Err(Errno::ENOSPC));
+    assert!(free_blocks(fs) > 400);
+}
+
 /// The snapshot's one extent spans a thousand counts when a fork of it gets a leaf of its own.
 #[test]
 fn a_leaf_is_unshared_in_steps_that_a_power_cut_may_interrupt() {
@@ -393,6 +481,73 @@ fn a_leaf_is_unshared_in_steps_that_a_power_cut_may_interrupt() {
     assert!(files(fs, snapshot)["a"] == vec![7; 8 << 20]);
     ["s", "v", "f"].iter().for_each(|text| delete(fs, Ino::ROOT, text).unwrap());
     assert_eq!(free_blocks(fs), free);
+}
+
+fn move_all(fs: &dyn FileSystem, moves: &[(&str, Ino, Ino)]) -> wappa::Result<()> {
+    let mut list = Vec::new();
+    for &(text, from, to) in moves {
+        let ino = fs.lookup(&CX, from, name(text)).map_or(Ino::ROOT, |it| it.ino);
+        Move { ino, from: (from, name(text)), to: (to, name(text)) }.append_to(&mut list)?;
+    }
+    fs.move_all(&CX, Moves(&list))
+}
+
+/// The list is longer than the log, and changes more nodes than the cache may hold dirty.
+#[test]
+fn a_long_list_of_moves_is_made_whole_or_not_at_all() {
+    let disk = formatted(32 << 20);
+    let mut host = host(&disk, false);
+    host.cache_bytes = 0;
+    let fs = &*wappafs::FILE_SYSTEM.init(&CX, &host).unwrap();
+    let [from, to] = ["from", "to"]
+        .map(|it| fs.mkdir(&CX, Ino::ROOT, name(it), &new(FileType::Directory)).unwrap().ino);
+    let texts: Vec<_> = (0..4000).map(|number| format!("{number:0100}")).collect();
+    texts.iter().for_each(|text| _ = make(fs, from, text));
+    copy(fs, Ino::ROOT, "s", true).unwrap();
+    let mut moves: Vec<_> = texts.iter().map(|text| (&**text, from, to)).collect();
+    disk.record();
+    for (last, errno) in [
+        (("to", Ino::ROOT, to), Errno::EINVAL),
+        (("missing", from, to), Errno::ENOENT),
+        (("to", Ino::ROOT, find(fs, "s")), Errno::EROFS),
+    ] {
+        moves.push(last);
+        assert_eq!(move_all(fs, &moves[3900..]), Err(errno));
+        moves.pop();
+    }
+    assert_eq!(move_all(fs, &[moves[0], (&texts[0], to, from)]), Err(Errno::EAGAIN));
+    assert_eq!(names(fs, to), [""; 0]);
+    move_all(fs, &moves).unwrap();
+
+    let (recording, mut outcomes) = (disk.recording(), BTreeSet::new());
+    let events = recording.events().len();
+    for position in (0..events).step_by(events / 8).chain(events - 6..=events) {
+        let disk = SimDisk::holding(recording.power_cut(position, position as u64));
+        assert_clean(&disk);
+        outcomes.insert([from, to].map(|dir| names(&*mount(&disk, true).unwrap(), dir).len()));
+    }
+    assert_eq!(outcomes, [[4000, 0], [0, 4000]].into());
+}
+
+#[test]
+fn a_damaged_list_of_moves_is_refused_or_leaves_a_sound_volume() {
+    let disk = SimDisk::holding(sample(3, false));
+    let (fs, mut rng, mut list) = (&*mount(&disk, false).unwrap(), Rng::with_seed(1), Vec::new());
+    let [dir, other, ino] = ["d0", "d1", "d0/sub"].map(|path| find(fs, path));
+    for (from, to) in
+        [((dir, name("sub")), (other, name("x"))), ((other, name("x")), (dir, name("sub")))]
+    {
+        Move { ino, from, to }.append_to(&mut list).unwrap();
+    }
+    let mut damaged = || {
+        let mut bytes = list[..list.len() - rng.usize(..2)].to_vec();
+        let index = rng.usize(..bytes.len());
+        bytes[index] = rng.u8(..) >> rng.u8(..8);
+        bytes
+    };
+    let refused = (0..2000).filter(|_| fs.move_all(&CX, Moves(&damaged())).is_err()).count();
+    assert!(refused > 1000, "{refused}");
+    assert_clean(&disk);
 }
 
 #[test]
