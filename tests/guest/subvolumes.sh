@@ -99,6 +99,13 @@ for tree in large fork; do wappa subvolume delete $tree; done
 step "the commands"
 check_copies
 check_trials
+
+step "the top of the mount is restored in place"
+state plain >$OUT/first
+wappa subvolume snapshot . top
+rm -rf plain/c && echo other >plain/added && mkdir plain/c
+wappa subvolume restore . top
+diff $OUT/first <(state plain)
 cd /
 wappa umount /mnt
 wappa fsck /dev/vda --data

@@ -7,10 +7,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustix::fs::{Mode, OFlags};
-use wappa::host::{CHANGE_SUBVOLUME, Change, IOCTL_BYTES, QUERY_SUBVOLUMES, Query, pack, unpack};
+use rustix::fs::{Mode, OFlags, XattrFlags};
+use wappa::host::{
+    CHANGE_SUBVOLUME, Change, Changes, IOCTL_BYTES, PlannedMove, QUERY_SUBVOLUMES, Query, pack,
+    unpack,
+};
 use wappa::op::Message;
-use wappa::{ChangedPaths, CopyOptions, Difference, Errno, Ino, Subvolume};
+use wappa::{CopyOptions, Difference, Errno, Ino, Subvolume, Xattr};
 use wappa_os::{message_ioctl, mount_table};
 
 const MAX_ATTEMPTS: u32 = 3;
@@ -64,8 +67,8 @@ impl Dir {
     }
 
     /// Where the trees at two paths below it may differ, from `first` on.
-    pub fn next_change(&self, [old, new]: [&Path; 2], first: u128) -> Result<Option<ChangedPaths>> {
-        self.query(&Query::NextChange { old: self.below(old)?, new: self.below(new)?, first })
+    pub fn changes(&self, [old, new]: [&Path; 2], first: u128) -> Result<Changes> {
+        self.query(&Query::Changes { old: self.below(old)?, new: self.below(new)?, first })
     }
 
     /// The lowest directory that has both of two canonical paths.
@@ -144,6 +147,32 @@ pub fn limit(path: &Path, bytes: u64) -> Result<()> {
     let is_top = dir.subvolume()?.is_some_and(|it| it.number == 0);
     ensure!(!is_top, "it is the volume's root, which only the volume's size limits");
     dir.change(&Change::Limit { path: Vec::new(), bytes }, Errno::EINTR)
+}
+
+/// Makes the moves in one step. `staging` is a directory in `dir`, and holds no numbers as names.
+pub fn move_all(dir: &Dir, staging: &Path, mut moves: Vec<PlannedMove>) -> Result<()> {
+    // This is moved first, so its new name tells whether a server that has crashed had made the change.
+    let (full_path, witness) = (dir.path.join(staging), staging.join("witness"));
+    File::create_new(dir.path.join(&witness))?;
+    moves.insert(0, PlannedMove { from: witness.as_os_str().as_bytes().into(), to: None });
+    let most = PlannedMove::MAX_PER_LIST;
+    ensure!(moves.len() <= most, "more than {most} names would have to move at once");
+    let (mut parts, mut rest) = (0, &moves[..]);
+    while !rest.is_empty() {
+        let mut bytes = 0;
+        let fits = |it: &&PlannedMove| {
+            bytes += 16 + it.from.len() + it.to.as_ref().map_or(0, Vec::len);
+            bytes <= Xattr::MAX_VALUE_BYTES
+        };
+        let (part, later) = rest.split_at(rest.iter().take_while(fits).count().max(1));
+        let (name, value) =
+            (PlannedMove::attribute(parts), part.to_vec().encode().map_err(explain)?);
+        rustix::fs::lsetxattr(&full_path, name, &value, XattrFlags::CREATE)?;
+        (parts, rest) = (parts + 1, later);
+    }
+    let change = Change::MoveAll { staging: staging.as_os_str().as_bytes().into(), parts };
+    dir.change(&change, Errno::EINTR)
+        .or_else(|error| if full_path.join("0").exists() { dir.sync() } else { Err(error) })
 }
 
 pub fn require_one_mount(a: &Path, b: &Path) -> Result<()> {

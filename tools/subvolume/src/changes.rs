@@ -20,7 +20,7 @@ enum Kind<'a> {
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Change<'a> {
-    path: &'a Path,
+    pub path: &'a Path,
     kind: Kind<'a>,
     pub ino: Ino,
 }
@@ -31,13 +31,13 @@ impl Comparison {
         let gone = self.old.iter().zip(self.successors()).filter(|it| it.1.is_none());
         let removed: Vec<_> = gone.map(|(node, _)| node).collect();
         let (mut changes, mut replaceable) = (Vec::new(), HashSet::new());
-        replaceable.extend(removed.iter().map(|node| (&node.path, node.file_type)));
+        replaceable.extend(removed.iter().map(|node| (&node.path, node.file_type as u8)));
         for (node, &origin) in self.new.iter().zip(&self.origins) {
             let mut note = |kind| changes.push(Change::new(node, kind));
             match origin {
                 // This is how an editor saves a file.
                 Origin::Added | Origin::Linked(_)
-                    if replaceable.remove(&(&node.path, node.file_type)) =>
+                    if replaceable.remove(&(&node.path, node.file_type as u8)) =>
                 {
                     note(Kind::Changed);
                 }
@@ -51,7 +51,7 @@ impl Comparison {
             }
         }
         let removed =
-            removed.iter().filter(|node| replaceable.contains(&(&node.path, node.file_type)));
+            removed.iter().filter(|node| replaceable.contains(&(&node.path, node.file_type as u8)));
         changes.extend(removed.map(|node| Change::new(node, Kind::Removed)));
         changes.sort();
         changes
@@ -60,7 +60,7 @@ impl Comparison {
 
 /// A directory's time only repeats what its entries tell.
 fn is_shown(node: &Node, it: Difference) -> bool {
-    it.metadata || it.size || it.data.is_some() || it.mtime && !node.file_type.is_dir()
+    it.metadata || it.size || it.data.is_some() || it.mtime && !node.is_dir()
 }
 
 impl<'a> Change<'a> {

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufWriter, IsTerminal};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 use std::{env, fs};
@@ -151,8 +152,10 @@ fn print(args: &Args, object: Value, lines: impl IntoIterator<Item = String>) ->
 /// Returns the directory's absolute path, since a relative one may lead through the old tree.
 fn restore(dir: &Path, snapshot: &Path) -> Result<PathBuf> {
     let (dir, current) = (Dir::open(dir)?, env::current_dir());
+    let inode = |path: &Path| fs::metadata(path).map(|it| it.ino()).ok();
+    let inode_before = inode(Path::new("."));
     restore::restore(&dir, snapshot)?;
-    if current.is_ok_and(|current| current.starts_with(&dir.path)) {
+    if current.is_ok_and(|it| it.starts_with(&dir.path) && inode(&it) != inode_before) {
         report::say("your working directory was in the old tree; run: cd \"$PWD\"");
     }
     Ok(dir.path)

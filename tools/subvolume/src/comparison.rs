@@ -85,7 +85,7 @@ impl Comparison {
         let by_name: HashMap<_, _> =
             old().map(|(index, it)| ((it.parent, it.path.file_name()), index)).collect();
         let dirs: HashMap<_, _> =
-            old().filter(|(_, it)| it.file_type.is_dir()).map(|(at, it)| (local(it), at)).collect();
+            old().filter(|(_, it)| it.is_dir()).map(|(at, it)| (local(it), at)).collect();
         self.origins.push(if self.old.is_empty() { Origin::Added } else { Origin::Kept(0) });
         for node in self.new.iter().skip(1) {
             let parent = self.origins[node.parent].old();
@@ -103,7 +103,7 @@ impl Comparison {
         for (index, _) in self.successors().iter().enumerate().rev().filter(|it| it.1.is_none()) {
             gone.entry(local(&self.old[index])).or_default().push(index);
         }
-        let nodes = || self.new.iter().enumerate().filter(|(_, it)| !it.file_type.is_dir());
+        let nodes = || self.new.iter().enumerate().filter(|(_, it)| !it.is_dir());
         let kept = nodes().filter(|&(index, _)| self.origins[index] != Origin::Added);
         let mut first_names: HashMap<_, _> = kept.map(|(index, it)| (it.ino, index)).collect();
         for (index, node) in nodes() {

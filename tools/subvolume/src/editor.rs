@@ -11,10 +11,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, chown};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use rustix::fs::{
-    AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Timespec,
-    Timestamps, XattrFlags,
+    AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, Statx,
+    StatxFlags, Timespec, Timestamps, XattrFlags,
 };
 use rustix::io::Errno;
 use wappa::Span;
@@ -29,21 +29,60 @@ pub struct Editor {
     root: File,
     /// The directory in the root that holds what is set aside, with its name.
     aside: Option<(File, String)>,
-    chosen: Option<File>,
+    chosen: Option<Chosen>,
+    /// The directory in which the last step has made a regular file, if it has.
+    last_dir: Option<LastDir>,
+}
+
+/// The file that gets data.
+struct Chosen {
+    file: File,
+    path: Vec<u8>,
+    /// Whether it was made just now, and has had nothing but data since.
+    is_new: bool,
+    /// The size that a new file is to have, and how far its data reaches. Setting that often takes no call.
+    size: u64,
+    end: u64,
+}
+
+struct LastDir {
+    file: File,
+    path: PathBuf,
+    /// Whether a new file there is known to inherit no extended attributes.
+    gives_no_xattrs: bool,
+}
+
+impl Chosen {
+    fn set_size(&mut self) -> Result<()> {
+        if self.end < self.size {
+            self.file.set_len(self.size)?;
+            self.end = self.size;
+        }
+        Ok(())
+    }
+
+    fn close(mut self) -> Result<()> {
+        self.set_size().and(close(self.file))
+    }
 }
 
 impl Editor {
     pub fn new(root: &Path) -> Result<Editor> {
-        Ok(Editor { root: File::open(root)?, aside: None, chosen: None })
+        Ok(Editor { root: File::open(root)?, aside: None, chosen: None, last_dir: None })
     }
 
     /// Ends the steps on names and data. It fails if something is still set aside.
     pub fn finish(&mut self) -> Result<()> {
-        self.chosen.take().map_or(Ok(()), close)?;
+        self.chosen.take().map_or(Ok(()), Chosen::close)?;
         if let Some((_, name)) = self.aside.take() {
             rustix::fs::unlinkat(&self.root, name, AtFlags::REMOVEDIR)?;
         }
         Ok(())
+    }
+
+    /// Lets the root's owner make names in it. A later step sets its mode again.
+    pub fn allow_changes(&self) -> Result<()> {
+        self.writable(b"").map(drop)
     }
 
     /// Moves `path` to the same place in another tree, where it makes the missing directories.
@@ -60,7 +99,65 @@ impl Editor {
         Ok(rename(&open(self, dir)?, name, &open(other, dir)?, name)?)
     }
 
+    /// The steps for a new regular file take a shorter way, through the descriptors that are open.
     fn apply(&mut self, step: &Step) -> Result<()> {
+        let is_new_file =
+            |path| self.chosen.as_ref().is_some_and(|it| it.is_new && it.path == path);
+        let is_empty = self.chosen.as_ref().is_some_and(|it| it.end == 0);
+        match *step {
+            Step::Make { path, mode, .. } if FileType::from_raw_mode(mode).is_file() => {
+                self.make_file(path, mode)
+            }
+            Step::Resize { path, size } if is_new_file(path) && is_empty => {
+                self.chosen().map(|it| it.size = size)
+            }
+            Step::Write { .. } => self.apply_in_general(step),
+            Step::Attributes { path, ref attributes } if is_new_file(path) => {
+                self.finish_file(attributes)
+            }
+            _ => {
+                // Any other step may change what these stand for.
+                self.last_dir = None;
+                self.chosen.iter_mut().try_for_each(|it| {
+                    it.is_new = false;
+                    it.set_size()
+                })?;
+                self.apply_in_general(step)
+            }
+        }
+    }
+
+    /// Makes and chooses a regular file. It has the wanted mode from the start if that gives nobody more
+    /// rights while its owner and its group are still wrong.
+    fn make_file(&mut self, path: &[u8], mode: u32) -> Result<()> {
+        let whole = Path::new(OsStr::from_bytes(path));
+        let (parent, name) =
+            whole.parent().zip(whole.file_name()).context("the path has no name")?;
+        let dir = match self.last_dir.take().filter(|it| it.path == parent) {
+            Some(dir) => dir,
+            None => {
+                LastDir { file: self.parent(path)?.0, path: parent.into(), gives_no_xattrs: false }
+            }
+        };
+        let is_harmless = mode >> 3 & 0o7 == mode & 0o7 && mode & 0o2 == 0;
+        let mode = Mode::from_raw_mode(0o600 | mode & if is_harmless { 0o777 } else { 0o700 });
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(&self.last_dir.insert(dir).file, name, flags, mode)?.into();
+        let chosen = Chosen { file, path: path.into(), is_new: true, size: 0, end: 0 };
+        self.chosen.replace(chosen).map_or(Ok(()), Chosen::close)
+    }
+
+    fn finish_file(&mut self, attributes: &Attributes) -> Result<()> {
+        let Some((mut chosen, dir)) = self.chosen.take().zip(self.last_dir.as_mut()) else {
+            bail!("no file was chosen");
+        };
+        chosen.set_size()?;
+        let old_names = if dir.gives_no_xattrs { Vec::new() } else { list_xattrs(&chosen.file)? };
+        dir.gives_no_xattrs = old_names.is_empty();
+        set_attributes(&chosen.file, &old_names, attributes).and(chosen.close())
+    }
+
+    fn apply_in_general(&mut self, step: &Step) -> Result<()> {
         match *step {
             Step::Remove { path } => {
                 let (dir, name) = self.parent(path)?;
@@ -97,16 +194,21 @@ impl Editor {
                 ensure!(inode.metadata()?.is_file(), "it is no regular file");
                 let file = File::options().write(true).open(fd_path(&inode))?;
                 file.set_len(size)?;
-                self.chosen.replace(file).map_or(Ok(()), close)?;
+                let chosen = Chosen { file, path: path.into(), is_new: false, size, end: size };
+                self.chosen.replace(chosen).map_or(Ok(()), Chosen::close)?;
             }
-            Step::Write { offset, bytes } => self.chosen()?.write_all_at(bytes, offset)?,
+            Step::Write { offset, bytes } => {
+                self.chosen_for(Span::new(offset, bytes.len() as u64))?
+                    .write_all_at(bytes, offset)?;
+            }
             Step::Punch(Span { offset, len }) => {
                 let how = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                rustix::fs::fallocate(self.chosen()?, how, offset, len)?;
+                rustix::fs::fallocate(&self.chosen()?.file, how, offset, len)?;
             }
             Step::Attributes { path, ref attributes } => {
                 self.finish()?;
-                set_attributes(&self.open(path)?, attributes)?;
+                let inode = self.open(path)?;
+                set_attributes(&inode, &list_xattrs(&inode)?, attributes)?;
             }
         }
         Ok(())
@@ -147,8 +249,15 @@ impl Editor {
         Ok(&self.aside.insert(aside).0)
     }
 
-    fn chosen(&self) -> Result<&File> {
-        self.chosen.as_ref().context("no file was chosen for the data")
+    fn chosen(&mut self) -> Result<&mut Chosen> {
+        self.chosen.as_mut().context("no file was chosen for the data")
+    }
+
+    /// The chosen file, which is about to get this data.
+    fn chosen_for(&mut self, span: Span) -> Result<&File> {
+        let chosen = self.chosen()?;
+        chosen.end = if span.len > 0 { chosen.end.max(span.end()) } else { chosen.end };
+        Ok(&chosen.file)
     }
 }
 
@@ -170,7 +279,7 @@ impl Sink for Editor {
 
     /// Between files, `io::copy` shares the blocks.
     fn copy(&mut self, mut source: &File, span: Span) -> Result<()> {
-        let mut target = self.chosen()?;
+        let mut target = self.chosen_for(span)?;
         source.seek(SeekFrom::Start(span.offset)).and(target.seek(SeekFrom::Start(span.offset)))?;
         ensure!(io::copy(&mut source.take(span.len), &mut target)? == span.len, "it has shrunk");
         Ok(())
@@ -197,22 +306,32 @@ fn allow_owner(inode: &File) -> Result<()> {
     Ok(())
 }
 
-/// As with `tar`, an ordinary user does without what only root or another owner could set.
-fn set_attributes(inode: &File, wanted: &Attributes) -> Result<()> {
+/// Asks for no size or time, which FUSE would have to fetch again after a write.
+fn access(inode: &File) -> Result<Statx> {
+    let wanted = StatxFlags::TYPE | StatxFlags::MODE | StatxFlags::UID | StatxFlags::GID;
+    Ok(rustix::fs::statx(inode, "", AtFlags::EMPTY_PATH, wanted)?)
+}
+
+fn list_xattrs(inode: &File) -> Result<Vec<u8>> {
+    read_xattr(|buffer| rustix::fs::listxattr(fd_path(inode), buffer))
+}
+
+/// As with `tar`, an ordinary user does without what only root or another owner could set. `list` has the
+/// names of the present extended attributes.
+fn set_attributes(inode: &File, list: &[u8], wanted: &Attributes) -> Result<()> {
     let (path, is_root) = (fd_path(inode), rustix::process::geteuid().is_root());
     let if_allowed = |outcome: io::Result<()>| match outcome {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !is_root => Ok(()),
         outcome => outcome,
     };
-    let old = inode.metadata()?;
-    if (old.uid(), old.gid()) != (wanted.uid, wanted.gid) {
+    let old = access(inode)?;
+    if (old.stx_uid, old.stx_gid) != (wanted.uid, wanted.gid) {
         if_allowed(chown(&path, Some(wanted.uid), Some(wanted.gid)))?;
     }
-    let list = read_xattr(|buffer| rustix::fs::listxattr(&path, buffer))?;
     if !list.is_empty() || !wanted.xattrs.is_empty() {
         allow_owner(inode)?;
     }
-    for name in xattr_names(&list).filter(|name| wanted.xattrs.iter().all(|it| it.0 != *name)) {
+    for name in xattr_names(list).filter(|name| wanted.xattrs.iter().all(|it| it.0 != *name)) {
         if_allowed(rustix::fs::removexattr(&path, name).map_err(Into::into))?;
     }
     // An access ACL sets the mode, which the others may need, so it goes last.
@@ -222,12 +341,13 @@ fn set_attributes(inode: &File, wanted: &Attributes) -> Result<()> {
         let outcome = rustix::fs::setxattr(&path, &name[..], value, XattrFlags::empty());
         if_allowed(outcome.map_err(Into::into))?;
     }
-    let now = inode.metadata()?;
+    let now = access(inode)?;
     let lost = |bit, is_same: bool| if is_same { 0 } else { bit };
     let mode = wanted.mode
-        & !lost(SETUID, now.uid() == wanted.uid)
-        & !lost(SETGID, now.gid() == wanted.gid);
-    if now.mode() != mode && !now.is_symlink() {
+        & !lost(SETUID, now.stx_uid == wanted.uid)
+        & !lost(SETGID, now.stx_gid == wanted.gid);
+    if u32::from(now.stx_mode) != mode && !FileType::from_raw_mode(now.stx_mode.into()).is_symlink()
+    {
         if_allowed(fs::set_permissions(&path, Permissions::from_mode(mode)))?;
     }
     let [last_access, last_modification] =

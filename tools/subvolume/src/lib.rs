@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! two trees ─► comparison ─► steps ─► stream ─► editor      send and receive
-//!                  │           └──────────────► editor      try --keep
+//!                  │           └─► staging ─► editor      try --keep, and restore of a mount's top
 //!                  └─► changes                              diff
 //! ```
 
@@ -16,6 +16,7 @@ mod comparison;
 mod editor;
 mod listing;
 mod restore;
+mod staging;
 mod steps;
 mod stream;
 mod temporary;

@@ -1,15 +1,16 @@
 //! The names in a tree: all of them, or only those that lead to its differences from another.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
-use std::fs::{self, FileType};
+use std::fs;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use walkdir::{DirEntryExt, WalkDir};
-use wappa::{Ino, Subvolume};
+use wappa::{FileType, Ino, Subvolume};
+use wappa_os::mount_table;
 
 use crate::calls::Dir;
 
@@ -26,6 +27,19 @@ pub struct Node {
     pub ino: Ino,
     pub file_type: FileType,
 }
+
+impl Node {
+    pub fn is_dir(&self) -> bool {
+        self.file_type == FileType::Directory
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.file_type == FileType::Regular
+    }
+}
+
+/// Each path's inode, with its type and its links.
+type Found = BTreeMap<PathBuf, (Ino, FileType, u32)>;
 
 /// Enough names of two trees to tell all their differences. The roots are canonical.
 pub fn both(roots: [&Path; 2]) -> Result<[Vec<Node>; 2]> {
@@ -47,7 +61,7 @@ pub fn all(root: &Path) -> Result<Vec<Node>> {
             path: path.into(),
             parent,
             ino: Ino(entry.ino()),
-            file_type: entry.file_type(),
+            file_type: type_of(entry.file_type()),
         });
     }
     Ok(nodes)
@@ -57,33 +71,52 @@ pub fn all(root: &Path) -> Result<Vec<Node>> {
 /// stands in the way, a whole listing gives the answer or the error.
 fn changed(roots: [&Path; 2]) -> Option<[Vec<Node>; 2]> {
     let top = Dir::above(roots[0], roots[1]).ok()?;
-    let (mut paths, mut first) = ([(); 2].map(|()| BTreeSet::from([PathBuf::new()])), 0);
-    for _ in 0..MOST_CHANGES {
-        let Some(change) = top.next_change(roots, first).ok()? else {
-            return Some([describe(roots[0], &paths[0])?, describe(roots[1], &paths[1])?]);
-        };
-        for (paths, path) in paths.iter_mut().zip([change.old, change.new]) {
-            let path = PathBuf::from(OsString::from_vec(path.unwrap_or_default()));
-            paths.extend(path.ancestors().map(PathBuf::from));
+    let (mut trees, mut next, mut count) = ([(); 2].map(|()| Found::new()), Some(0), 0);
+    while let Some(first) = next.filter(|_| count <= MOST_CHANGES) {
+        let changes = top.changes(roots, first).ok()?;
+        (next, count) = (changes.next, count + changes.paths[0].len());
+        for (found, ways) in trees.iter_mut().zip(changes.paths) {
+            for way in ways {
+                let mut path = PathBuf::new();
+                for (name, ino, file_type, links) in way {
+                    path.push(OsString::from_vec(name));
+                    found.insert(path.clone(), (ino, file_type, links));
+                }
+            }
         }
-        first = change.next;
     }
-    None
+    let mounts = mount_table::all().ok().filter(|_| next.is_none())?;
+    Some([describe(roots[0], &trees[0], &mounts)?, describe(roots[1], &trees[1], &mounts)?])
 }
 
 /// Gives up if a path leads into a mount, or if a file has a name that is not among them.
-fn describe(root: &Path, paths: &BTreeSet<PathBuf>) -> Option<Vec<Node>> {
-    let (device, mut nodes) = (fs::metadata(root).ok()?.dev(), Vec::new());
-    let (mut indices, mut missing_names) = (HashMap::new(), HashMap::new());
-    for path in paths {
-        let inode = fs::symlink_metadata(root.join(path)).ok().filter(|it| it.dev() == device)?;
-        if !inode.is_dir() {
-            *missing_names.entry(inode.ino()).or_insert(inode.nlink() as i64) -= 1;
+fn describe(root: &Path, found: &Found, mounts: &[mount_table::Entry]) -> Option<Vec<Node>> {
+    let is_found = |dir: &Path| dir.strip_prefix(root).is_ok_and(|it| found.contains_key(it));
+    if mounts.iter().any(|mount| is_found(&mount.dir)) {
+        return None;
+    }
+    let (ino, file_type) = (Ino(fs::metadata(root).ok()?.ino()), FileType::Directory);
+    let mut nodes = vec![Node { path: PathBuf::new(), parent: 0, ino, file_type }];
+    let (mut indices, mut missing_names) = (HashMap::from([(Path::new(""), 0)]), HashMap::new());
+    for (path, &(ino, file_type, links)) in found {
+        if file_type != FileType::Directory {
+            *missing_names.entry(ino).or_insert(i64::from(links)) -= 1;
         }
-        let parent = path.parent().map_or(0, |parent| indices[parent]);
-        indices.insert(path.as_path(), nodes.len());
-        let (ino, file_type) = (Ino(inode.ino()), inode.file_type());
+        let parent = *indices.get(path.parent()?)?;
+        indices.insert(path, nodes.len());
         nodes.push(Node { path: path.clone(), parent, ino, file_type });
     }
     missing_names.values().all(|&count| count == 0).then_some(nodes)
+}
+
+fn type_of(it: fs::FileType) -> FileType {
+    let types = [
+        (it.is_dir(), FileType::Directory),
+        (it.is_symlink(), FileType::Symlink),
+        (it.is_fifo(), FileType::Fifo),
+        (it.is_socket(), FileType::Socket),
+        (it.is_char_device(), FileType::CharDevice),
+        (it.is_block_device(), FileType::BlockDevice),
+    ];
+    types.into_iter().find(|it| it.0).map_or(FileType::Regular, |it| it.1)
 }

@@ -10,7 +10,7 @@ use wappa::{Ino, Subvolume};
 use wappa_os::mount_table;
 
 use crate::calls::{self, Dir, relative};
-use crate::temporary::Temporary;
+use crate::temporary::{Temporary, delete_abandoned};
 use crate::{comparison::Comparison, editor::Editor};
 
 pub fn restore(dir: &Dir, snapshot: &Path) -> Result<()> {
@@ -43,16 +43,13 @@ pub fn restore(dir: &Dir, snapshot: &Path) -> Result<()> {
     dir.sync()
 }
 
-/// The top of a mount cannot be exchanged, so it gets the differences one by one.
+/// The top of a mount cannot be exchanged, so it gets the differences.
 fn restore_in_place(dir: &Dir, snapshot: &Path) -> Result<()> {
     let number = |path| fs::metadata(path).map(|it| Subvolume::number_of(Ino(it.ino())));
     let is_apart = number(snapshot)? != number(&dir.path)?;
     ensure!(is_apart, "{} is part of the tree; take a snapshot of it first", snapshot.display());
-    let (comparison, mut editor) =
-        (Comparison::new(Some(&dir.path), snapshot)?, Editor::new(&dir.path)?);
-    let outcome = comparison.steps(&mut editor).and_then(|()| editor.finish());
-    outcome.context("it is restored in part; remove the cause, and run this again")?;
-    dir.sync()
+    delete_abandoned(&dir.path)?;
+    Comparison::new(Some(&dir.path), snapshot)?.apply_to(&dir.path, &|_| Ok(()))
 }
 
 /// Moves the subvolumes in `from` to the same places in `to`.

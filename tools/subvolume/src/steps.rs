@@ -2,7 +2,8 @@
 //!
 //! First the names that go are removed or set aside, deepest first. Then the new names are made,
 //! from the top. So no order of renames has to be found. Attributes come last, since the other steps
-//! change times, and may need permissions that the end result lacks.
+//! change times, and may need permissions that the end result lacks. But if nothing is set aside, a
+//! new file gets them at once, while it is still open on both sides.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -20,6 +21,9 @@ use wappa::{Span, Xattr};
 use crate::comparison::{Comparison, Origin};
 use crate::listing::Node;
 
+/// A larger file may have its blocks only because they are preallocated.
+const MAX_DENSE_BYTES: u64 = 64 << 10;
+
 /// The order of the variants and of their fields is the stream's format. A path starts at the root
 /// of the tree.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -36,7 +40,7 @@ pub enum Step<'a> {
         path: &'a [u8],
         number: u64,
     },
-    /// Of `mode`, only the type counts.
+    /// Of `mode`, only the type is binding.
     Make {
         path: &'a [u8],
         mode: u32,
@@ -101,7 +105,8 @@ impl Comparison {
             }
             successors[node.parent].inspect(|&parent| is_touched[parent] = true);
         }
-        let mut filled = HashSet::new();
+        let has_moves = self.origins.iter().any(|origin| matches!(origin, Origin::Moved(_)));
+        let (mut filled, mut is_finished) = (HashSet::new(), vec![false; self.new.len()]);
         for (index, node) in self.new.iter().enumerate() {
             let origin = self.origins[index];
             let has_name = matches!(origin, Origin::Kept(_)) || index == 0;
@@ -115,10 +120,14 @@ impl Comparison {
                         sink.take(&Step::PutBack { path: bytes(node), number: old as u64 })?
                     }
                     _ if has_name => {}
-                    _ => self.make(node, sink)?,
+                    _ if node.is_file() && !has_moves => {
+                        is_finished[index] = true;
+                        return self.make_file(node, bytes(node), sink);
+                    }
+                    _ => self.make(node, bytes(node), sink)?,
                 }
                 let is_stale = self.difference(node).is_none_or(|it| it.size || it.data.is_some());
-                if node.file_type.is_file() && is_stale && filled.insert(node.ino) {
+                if node.is_file() && is_stale && filled.insert(node.ino) {
                     is_touched[index] = true;
                     self.fill(node, origin, sink)?;
                 }
@@ -132,29 +141,45 @@ impl Comparison {
             }
         }
         // What was set aside has lain in the root.
-        is_touched[0] |= self.origins.iter().any(|origin| matches!(origin, Origin::Moved(_)));
-        for (node, is_touched) in self.new.iter().zip(is_touched).rev() {
-            if is_touched || self.difference(node).is_none_or(|it| it.metadata || it.mtime) {
-                let attributes = Attributes::of(&self.top.path.join(&node.path));
-                let attributes = attributes.with_context(|| node.path.display().to_string())?;
-                sink.take(&Step::Attributes { path: bytes(node), attributes })?;
+        is_touched[0] |= has_moves;
+        for (index, node) in self.new.iter().enumerate().rev().filter(|it| !is_finished[it.0]) {
+            if is_touched[index] || self.difference(node).is_none_or(|it| it.metadata || it.mtime) {
+                self.give_attributes(node, bytes(node), sink)?;
             }
         }
         Ok(())
     }
 
-    fn make(&self, node: &Node, sink: &mut dyn Sink) -> Result<()> {
+    /// Makes a copy of a new regular file at `path`, with its attributes.
+    pub fn make_file(&self, node: &Node, path: &[u8], sink: &mut dyn Sink) -> Result<()> {
+        let source = self.top.path.join(&node.path);
+        let file = File::open(&source)?;
+        let inode = file.metadata()?;
+        let (all, attributes) = (Span::new(0, inode.len()), Attributes::of(&source, &inode)?);
+        sink.take(&Step::Make { path, mode: inode.mode(), device: 0, target: b"" })?;
+        sink.take(&Step::Resize { path, size: all.len })?;
+        // Looking for holes takes two calls, and is of no use where the file has all its blocks.
+        match (1..=inode.blocks() * 512).contains(&all.len) && all.len <= MAX_DENSE_BYTES {
+            true => sink.copy(&file, all)?,
+            false => copy_data(&file, all, false, sink)?,
+        }
+        sink.take(&Step::Attributes { path, attributes })
+    }
+
+    pub fn give_attributes(&self, node: &Node, path: &[u8], sink: &mut dyn Sink) -> Result<()> {
+        let source = self.top.path.join(&node.path);
+        let read = || Attributes::of(&source, &fs::symlink_metadata(&source)?);
+        let attributes = read().with_context(|| node.path.display().to_string())?;
+        sink.take(&Step::Attributes { path, attributes })
+    }
+
+    pub fn make(&self, node: &Node, path: &[u8], sink: &mut dyn Sink) -> Result<()> {
         let source = self.top.path.join(&node.path);
         let inode = fs::symlink_metadata(&source)?;
         let target =
             inode.is_symlink().then(|| fs::read_link(&source)).transpose()?.unwrap_or_default();
         let target = target.as_os_str().as_bytes();
-        sink.take(&Step::Make {
-            path: bytes(node),
-            mode: inode.mode(),
-            device: inode.rdev(),
-            target,
-        })
+        sink.take(&Step::Make { path, mode: inode.mode(), device: inode.rdev(), target })
     }
 
     /// Gives a file the data that it does not share with its old copy.
@@ -201,13 +226,16 @@ pub fn xattr_names(list: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// What `call` puts into a buffer that holds any value or list.
 pub fn read_xattr(call: impl Fn(&mut [u8]) -> rustix::io::Result<usize>) -> Result<Vec<u8>> {
-    let buffer = &mut [0; Xattr::MAX_VALUE_BYTES];
-    Ok(call(buffer).map(|len| buffer[..len].to_vec())?)
+    // The kernel clears as much as it is offered, and under FUSE pins it.
+    let read = |mut buffer: Vec<u8>| call(&mut buffer).map(|len| buffer[..len].to_vec());
+    match read(vec![0; 256]) {
+        Err(Errno::RANGE) => Ok(read(vec![0; Xattr::MAX_VALUE_BYTES])?),
+        outcome => Ok(outcome?),
+    }
 }
 
 impl Attributes {
-    fn of(path: &Path) -> Result<Attributes> {
-        let it = fs::symlink_metadata(path)?;
+    fn of(path: &Path, it: &fs::Metadata) -> Result<Attributes> {
         let list = read_xattr(|buffer| rustix::fs::llistxattr(path, buffer))?;
         let xattr = |name: &[u8]| {
             let value = read_xattr(|buffer| rustix::fs::lgetxattr(path, name, buffer))?;

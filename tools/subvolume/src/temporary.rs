@@ -10,7 +10,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 use wappa_os::report;
 
-use crate::calls;
+use crate::{calls, staging};
 
 const PREFIX: &str = ".wappa-temporary-";
 
@@ -57,20 +57,26 @@ impl Drop for Temporary {
     }
 }
 
-fn unique_name(prefix: &str) -> String {
+pub fn unique_name(prefix: &str) -> String {
     let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
     format!("{prefix}{seconds}-{:08x}", fastrand::u32(..))
 }
 
-fn delete_abandoned(dir: &Path) -> Result<()> {
+/// Also deletes the staging directories that killed commands have left.
+pub fn delete_abandoned(dir: &Path) -> Result<()> {
     for entry in fs::read_dir(dir).with_context(|| format!("cannot list {}", dir.display()))? {
         let entry = entry?;
-        if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes())
+        let has =
+            |prefix: &str| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes());
+        if (has(PREFIX) || has(staging::PREFIX))
             && entry.file_type()?.is_dir()
             && File::open(entry.path()).is_ok_and(|it| it.try_lock().is_ok())
         {
             // It may be another user's.
-            let _ = calls::delete(&entry.path());
+            let _ = match has(PREFIX) {
+                true => calls::delete(&entry.path()),
+                false => staging::delete(dir, entry.file_name().as_ref()),
+            };
         }
     }
     Ok(())

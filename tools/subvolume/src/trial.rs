@@ -26,7 +26,6 @@ use wappa_os::{mount_table, report};
 
 use crate::calls::{self, Dir};
 use crate::comparison::Comparison;
-use crate::editor::Editor;
 use crate::temporary::Temporary;
 
 /// The arguments of `wappa try`.
@@ -173,22 +172,20 @@ fn ask() -> Result<bool> {
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
 }
 
-/// Makes the fork's changes in `dir` itself, so that open files and working directories stay valid.
+/// Makes the fork's changes in `dir` itself, so that working directories stay valid.
 fn keep(before: &Path, fork: &Path, dir: &Path) -> Result<()> {
-    let (comparison, mut editor) = (Comparison::new(Some(before), fork)?, Editor::new(dir)?);
-    require_unchanged(before, dir)?;
-    comparison.steps(&mut editor)?;
-    editor.finish()?;
-    comparison.top.sync()
+    let comparison = Comparison::new(Some(before), fork)?;
+    comparison.apply_to(dir, &|staging| require_unchanged(before, dir, staging))
 }
 
-fn require_unchanged(before: &Path, dir: &Path) -> Result<()> {
+fn require_unchanged(before: &Path, dir: &Path, staging: &Path) -> Result<()> {
     let device = fs::metadata(dir)?.dev();
     let is_at = |output: BorrowedFd, ino: Ino| {
         rustix::fs::fstat(output).is_ok_and(|it| (it.st_dev, it.st_ino) == (device, ino.0))
     };
     let comparison = Comparison::new(Some(before), dir)?;
     let mut changes = comparison.changes();
+    changes.retain(|it| !it.path.starts_with(staging));
     // The shell may have sent the command's output there.
     changes
         .retain(|it| !is_at(io::stdout().as_fd(), it.ino) && !is_at(io::stderr().as_fd(), it.ino));

@@ -47,16 +47,17 @@ fn the_direct_host_does_the_same() {
 
 /// The first rounds have no hard links and no pipes, so that only the changed names are listed.
 #[test]
-fn increments_of_random_changes_arrive_whole() {
+fn random_changes_arrive_whole_when_they_are_sent_or_kept() {
     let (scratch, mut rng) = (prepared("fuse"), fastrand::Rng::with_seed(22));
     let mut script = String::from(
         "PATH=$PWD/bin:$PATH; cd mnt; wappa subvolume create work; mkdir received
          mkdir -p work/{0..3}/{0..3}; touch work/{0..3}/{0..3}/file{0..40}
          show() { (cd $1; find . -printf '%p %y %m %n %s %T@ %l\\n' | sort); }
-         wappa subvolume snapshot work s0; wappa subvolume send s0 | wappa subvolume receive received\n",
+         wappa subvolume snapshot work s0; wappa subvolume send s0 | wappa subvolume receive received
+         wappa subvolume fork s0 twin; export -f show\n",
     );
     for round in 1..=16 {
-        script += "cd work\n";
+        script += "change() {\n";
         for _ in 0..25 {
             let mut path = || {
                 let names: Vec<_> =
@@ -81,7 +82,11 @@ fn increments_of_random_changes_arrive_whole() {
             script += &format!("{{ {change}; }} 2>/dev/null || true\n");
         }
         script += &format!(
-            "cd ..; wappa subvolume snapshot work s{round}
+            "}}
+             (cd work; change); export -f change
+             wappa try twin --keep -- bash -c 'cd twin; change; show . >../../expected' 2>/dev/null
+             diff ../expected <(show twin); diff -r --no-dereference -x pipe work twin
+             wappa subvolume snapshot work s{round}
              wappa subvolume send s{round} --since s{} | wappa subvolume receive received
              diff <(show work) <(show received/s{round})
              diff -r --no-dereference -x pipe work received/s{round}\n",
@@ -166,6 +171,38 @@ fn a_mounted_volume_of_format_1_gains_subvolumes_and_its_root_can_be_restored() 
     scratch.wappa("subvolume restore mnt mnt/c").refuses("part of the tree");
     scratch.wappa("subvolume restore mnt mnt/s").succeeds();
     scratch.shell("diff -r -x s mnt mnt/s; seq 100000 | cmp - mnt/d/b");
+}
+
+#[test]
+fn the_top_of_a_mount_is_restored_whole_or_not_at_all() {
+    let scratch = prepared("fuse");
+    scratch.shell(
+        "export OUT=$PWD/out PATH=$PWD/bin:$PATH; . checks; cd mnt; fill; wappa subvolume snapshot . s
+         state . >$OUT/first; exec 3<a/b/c/deep; change
+         wappa subvolume create empty; mkdir extra; wappa subvolume create extra/inner
+         state . >$OUT/second
+         refused 'extra/inner is a subvolume' wappa subvolume restore . s
+         diff $OUT/second <(state .)
+         rm -r extra; state . >$OUT/second
+         refused 'nothing was changed: that name is taken' wappa subvolume restore . s
+         diff $OUT/second <(state .)
+         rmdir empty; mkdir -p .wappa-staging-1/left; wappa subvolume restore . s
+         diff $OUT/first <(state .)
+         [[ /dev/fd/3 -ef a/b/c/deep && ! -e .wappa-staging-1 && -z $(wappa subvolume diff s . | grep -v ^changed) ]]",
+    );
+    scratch.wappa("umount mnt").succeeds();
+    scratch.wappa("fsck img --data").succeeds();
+}
+
+#[test]
+fn keeping_changes_gives_no_right_to_move_a_name() {
+    let scratch = prepared("fuse");
+    scratch.shell(
+        "export PATH=$PWD/bin:$PATH; . checks; mkdir -p mnt/home/roots; cd mnt/home; chown 65534 .
+         echo old >roots/file; chmod 666 roots/file; echo old >own; chown 65534 own
+         refused 'nothing was changed' nobody wappa try . --keep -- sh -c 'echo new >own; echo new >roots/file'
+         same contents \"$(cat own roots/file | uniq)\" old",
+    );
 }
 
 #[test]
