@@ -172,3 +172,25 @@ fn shared_blocks_with_threads() {
         rig.test_threads(3, 4);
     });
 }
+
+#[test]
+fn subvolumes_between_power_cuts_and_upgrades() {
+    both_ways(|rig| {
+        (rig.subvolumes, rig.shares_blocks, rig.steps) = (true, true, 150);
+        (rig.power_cuts, rig.upgrades, rig.cuts) = (true, true, 3);
+        rig.test(8);
+        (rig.options, rig.cache_bytes) = ("data=cow".into(), SMALLEST_CACHE_BYTES);
+        rig.test(2);
+    });
+}
+
+#[test]
+fn subvolumes_on_a_full_disk_that_fails() {
+    both_ways(|rig| {
+        (rig.subvolumes, rig.shares_blocks, rig.steps) = (true, true, 150);
+        (rig.disk_bytes, rig.fills) = (SMALLEST_DISK_BYTES, true);
+        rig.test(8);
+        rig.failures = true;
+        rig.test(6);
+    });
+}

@@ -104,6 +104,7 @@ impl Args {
         (rig.disk_bytes, rig.steps) = (u64::from(self.disk_mib) << 20, LONG_STEPS);
         rig.options = self.options.clone();
         (rig.format, rig.upgrades_format) = (self.format, self.upgrade_format);
+        (rig.shares_blocks, rig.subvolumes) = (true, true);
         rig.try_mounting()?;
 
         let mut explorer = Explorer::new(&rig);

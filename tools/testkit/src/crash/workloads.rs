@@ -184,6 +184,38 @@ fn shares() -> Vec<Operation> {
     vec![
         operation(INNER, FULL_DIR, &[share]),
         operation(INNER, FULL_DIR, &[write, share, sync, Step::Truncate(OUTER, 0), write]),
+        operation(INNER, FULL_DIR, &[Step::Dedupe(OUTER, Span::new(0, 8192), INNER)]),
+    ]
+}
+
+fn subvolumes() -> Vec<Operation> {
+    use Step::*;
+    let [empty, snapshot, part, fork] = [20, 21, 22, 23].map(Id);
+    let at = |label| At(Id::ROOT, Label(label));
+    let write = |id| Write(id, Span::new(100, 5000), Writing::Cached);
+    // With these, the leaf of the outer file lies wholly in the subvolume, and so is shared.
+    let padded = |steps: &[Step]| {
+        let pad = |id| SetXattr(id, Label(2), 9000, XattrMode::Either);
+        [&[pad(EMPTY_DIR), pad(INNER), Sync(SyncLevel::Settled)], steps].concat()
+    };
+    let life = [
+        CopySubvolume(Id::ROOT, fork, at(11), false),
+        write(OUTER.copy_in(fork)),
+        Truncate(OUTER, 4096),
+        CompareSubvolumes(Id::ROOT, fork),
+        DeleteSubvolume(at(11)),
+        write(OUTER),
+    ];
+    vec![
+        operation(empty, Id::ROOT, &[MakeSubvolume(empty, at(8)), LimitSubvolume(empty, true)]),
+        operation(OUTER, Id::ROOT, &padded(&[CopySubvolume(Id::ROOT, snapshot, at(9), true)])),
+        operation(
+            INNER.copy_in(part),
+            part,
+            &[CopySubvolume(FULL_DIR, part, at(10), false), write(INNER.copy_in(part))],
+        ),
+        operation(OUTER, Id::ROOT, &padded(&life)),
+        operation(OUTER, FULL_DIR, &[Swap([OUTER_NAME, INNER_NAME, at(12)], false)]),
     ]
 }
 
@@ -194,7 +226,7 @@ pub struct Catalogue {
 
 impl Catalogue {
     pub fn new() -> Catalogue {
-        let operations = [creations(), removals(), renames(), changes(), shares()];
+        let operations = [creations(), removals(), renames(), changes(), shares(), subvolumes()];
         Catalogue { parts: operations.iter().flatten().flat_map(Operation::variants).collect() }
     }
 

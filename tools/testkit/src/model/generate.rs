@@ -14,6 +14,9 @@ const FILE_TYPES: [FileType; 5] = [
     FileType::BlockDevice,
 ];
 
+/// A copy can double the model, so a larger one gets none.
+const MOST_COPIED_NODES: usize = 400;
+
 pub struct Generator {
     rng: Rng,
     /// How many more steps to make. A burst counts as one.
@@ -32,6 +35,7 @@ pub struct Generator {
     upgrades: bool,
     upgrades_format: bool,
     shares_blocks: bool,
+    subvolumes: bool,
     shadows: bool,
     failures: bool,
 }
@@ -54,6 +58,7 @@ impl Generator {
             power_cuts,
             upgrades_format: rig.upgrades_format,
             shares_blocks: rig.shares_blocks,
+            subvolumes: rig.subvolumes,
             upgrades: rig.upgrades,
             shadows: rig.shadow().is_some(),
             failures: rig.failures,
@@ -73,6 +78,12 @@ impl Generator {
                 35..110 if self.failures => self.failure(tree),
                 110..116 if self.upgrades_format => vec![Step::Scrub, Step::UpgradeFormat],
                 116..118 => vec![Step::Scrub],
+                118..121 if self.subvolumes => self.burst(tree),
+                121..140 if self.subvolumes => {
+                    // Only the nodes that a checkpoint has written can be shared.
+                    let settle = self.rng.bool().then_some(Step::Sync(SyncLevel::Settled));
+                    [self.on_subvolumes(tree)].into_iter().chain(settle).collect()
+                }
                 _ => vec![self.single(tree)],
             };
         }
@@ -82,6 +93,7 @@ impl Generator {
     fn single(&mut self, tree: &Tree) -> Step {
         let ([names, attributes, data], roll) = (self.shares, self.rng.u32(..100));
         match roll {
+            _ if self.subvolumes && self.rng.u8(..25) == 0 => self.on_subvolumes(tree),
             _ if roll < names => self.on_names(tree),
             _ if roll < names + attributes => self.on_attributes(tree),
             _ if roll < names + attributes + data => self.on_data(tree),
@@ -178,6 +190,9 @@ impl Generator {
             let part = (span, self.span(to).offset);
             let (span, offset) = self.one_of([whole, part, part]);
             self.focus = self.one_of([id, to.id]);
+            if self.rng.u8(..6) == 0 {
+                return Step::Dedupe(id, part.0, to.id);
+            }
             return Step::Share(id, span, to.id, offset);
         }
         match self.rng.u32(..100) {
@@ -197,6 +212,25 @@ impl Generator {
             87..95 => Step::Complete(id, self.rng.u32(..1000)),
             95 => Step::Inspect(id),
             _ => Step::Fsync(id, keep_size),
+        }
+    }
+
+    fn on_subvolumes(&mut self, tree: &Tree) -> Step {
+        let [root, other] = [(); 2].map(|()| self.node(tree, |it| it.meta.subvolume.is_some()));
+        let (dir, at) = (self.node(tree, |node| node.meta.attr.mode.is_dir()).id, self.place(tree));
+        match self.rng.u32(..100) {
+            0..8 => Step::MakeSubvolume(self.new_id(), at),
+            8..45 if tree.nodes.len() < MOST_COPIED_NODES => {
+                let source = self.one_of([Id::ROOT, Id::ROOT, root.id, root.id, dir]);
+                Step::CopySubvolume(source, self.new_id(), at, self.rng.u8(..3) == 0)
+            }
+            8..68 => {
+                let place = |(dir, name): (_, Vec<u8>)| At(tree.nodes[&dir].id, Label::of(&name));
+                Step::DeleteSubvolume(tree.name_of(root.meta.attr.ino).map_or(at, place))
+            }
+            68..73 => Step::LimitSubvolume(root.id, self.rng.bool()),
+            73..86 => Step::CompareSubvolumes(self.one_of([Id::ROOT, other.id]), root.id),
+            _ => Step::Swap([self.entry(tree), self.entry(tree), at], self.rng.u8(..4) == 0),
         }
     }
 

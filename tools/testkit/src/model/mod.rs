@@ -78,6 +78,8 @@ pub struct Rig {
     pub upgrades_format: bool,
     /// Whether the steps have files share blocks.
     pub shares_blocks: bool,
+    /// Whether the steps make, copy, compare, limit and delete subvolumes, and make lists of moves.
+    pub subvolumes: bool,
     /// Whether the file system may start workers, with which a run no longer repeats exactly.
     pub background: bool,
     /// The default is the mover.
@@ -111,6 +113,7 @@ impl Rig {
             format: None,
             upgrades_format: false,
             shares_blocks: false,
+            subvolumes: false,
             background: false,
             driving: Driving::Mover,
             steps: 300,

@@ -14,6 +14,12 @@ pub struct Id(pub u32);
 impl Id {
     /// The directory that the test works in.
     pub const ROOT: Id = Id(0);
+
+    /// The id of this inode's copy in the subvolume whose root is `root`. Ids that steps give out are
+    /// below 2<sup>16</sup>.
+    pub const fn copy_in(self, root: Id) -> Id {
+        Id(root.0 << 16 | self.0 & 0xffff)
+    }
 }
 
 /// Stands for the name of an entry or an extended attribute. Of every eight, the sixth is as long
@@ -138,4 +144,51 @@ pub enum Step {
     /// Shares or copies the whole blocks in a span of one file to an offset in another, if the file
     /// system can.
     Share(Id, Span, Id, u64),
+    /// Writes the same bytes to a span of two files, syncs, and has the second share the first one's blocks.
+    Dedupe(Id, Span, Id),
+    /// Makes an empty subvolume.
+    MakeSubvolume(Id, At),
+    /// Copies the first directory to a fork, or with `true`, to a snapshot. Its root gets the second
+    /// id, and its other inodes the [ids of copies](Id::copy_in).
+    CopySubvolume(Id, Id, At, bool),
+    /// Deletes a subvolume.
+    DeleteSubvolume(At),
+    /// Tries a limit on the subvolume with this root, and with `true`, leaves a wide one on it.
+    LimitSubvolume(Id, bool),
+    /// Finds the differences between the subvolumes of two inodes.
+    CompareSubvolumes(Id, Id),
+    /// Swaps two names by way of a third, in one list of moves. With `true`, the last move fails.
+    Swap([At; 3], bool),
+}
+
+impl Step {
+    /// Whether it makes one of the calls on subvolumes, which a shadow does not serve.
+    pub(super) fn concerns_subvolumes(self) -> bool {
+        use Step::*;
+        matches!(
+            self,
+            MakeSubvolume(..)
+                | CopySubvolume(..)
+                | DeleteSubvolume(_)
+                | LimitSubvolume(..)
+                | CompareSubvolumes(..)
+                | Swap(..)
+        )
+    }
+
+    /// The inodes that it changes or opens for writing.
+    pub(super) fn changes(self) -> Vec<Id> {
+        use Step::*;
+        match self {
+            Make(_, at, ..) | Remove(at) | Link(_, at) => vec![at.0],
+            MakeSubvolume(_, at) | CopySubvolume(_, _, at, _) | DeleteSubvolume(at) => vec![at.0],
+            Rename(from, to, ..) => vec![from.0, to.0],
+            Swap(names, _) => names.map(|at| at.0).into(),
+            Change(id, _) | SetXattr(id, ..) | RemoveXattr(id, _) | Probe(id, _) => vec![id],
+            Write(id, ..) | Truncate(id, _) | Fallocate(id, ..) | Fill(id, _) => vec![id],
+            Share(_, _, id, _) | LimitSubvolume(id, _) => vec![id],
+            Dedupe(from, _, to) => vec![from, to],
+            _ => Vec::new(),
+        }
+    }
 }

@@ -7,11 +7,11 @@ use wappa::block::BlockDevice;
 use wappa::op::{Entry, Op, PrivateItem};
 use wappa::{
     Attr, Checksum, Errno, Extent, Features, FileType, Handle, Ino, Mapping, Name, OpenFlags, Seek,
-    Span,
+    Span, Subvolume,
 };
 
 use super::bytes::{Bytes, PAGE, between, blocks};
-use super::tree::{Meta, comparable};
+use super::tree::{Meta, Record, comparable};
 use super::{Verdict, volume::Volume, volume::failed};
 
 /// How much is read of a run of data that nobody expects. Some file systems report no holes.
@@ -69,8 +69,8 @@ impl Volume {
 
     pub fn meta(&self, ino: Ino) -> Verdict<Meta> {
         let attr = comparable(self.must(&Op::Getattr { ino })?);
-        let (xattrs, entries, target) = Default::default();
-        let mut meta = Meta { attr, xattrs, entries, target };
+        let (xattrs, entries, target, subvolume) = Default::default();
+        let mut meta = Meta { attr, xattrs, entries, target, subvolume };
         let names: Vec<u8> = self.must(&Op::Listxattr { ino })?;
         for name in names.split_inclusive(|&byte| byte == 0) {
             let name = name.strip_suffix(&[0]).ok_or("a listed attribute lacks its NUL")?;
@@ -83,7 +83,21 @@ impl Volume {
             FileType::Directory if attr.nlink > 0 => meta.entries = self.entries(ino)?,
             _ => {}
         }
+        if attr.mode.is_dir() && Subvolume::number_of(ino) != 0 {
+            meta.subvolume = self.record(ino)?;
+        }
         Ok(meta)
+    }
+
+    /// What is known of the subvolume whose root this is, if it is one's.
+    fn record(&self, dir: Ino) -> Verdict<Option<Record>> {
+        match self.with_fs(|fs, cx| fs.next_subvolume(cx, dir, Subvolume::number_of(dir))) {
+            Ok(Some(Subvolume { path, read_only, limit_bytes, .. })) if path.is_empty() => {
+                Ok(Some(Record { read_only, limit_bytes }))
+            }
+            Ok(_) | Err(Errno::EOPNOTSUPP) => Ok(None),
+            Err(errno) => bail!("cannot list the subvolumes in {dir:?}: {errno}"),
+        }
     }
 
     fn entries(&self, dir: Ino) -> Verdict<BTreeMap<Vec<u8>, Ino>> {

@@ -39,8 +39,9 @@ impl SeededRandom {
 
 impl Recorder for SeededRandom {
     fn choose(&self, proposed: u64) -> u64 {
-        // No counter gets this far in a test, and hardly a random number stays below.
-        if proposed < 1 << 36 { proposed } else { self.0.lock().u64(..) }
+        // A test has no counter and no subvolume's number beyond these, and hardly a random number
+        // stays below. The highest bit of a subvolume's number may say that it is read-only.
+        if proposed & !(1 << 55) < 1 << 44 { proposed } else { self.0.lock().u64(..) }
     }
 
     fn publish(&self, _: u64) {}
@@ -174,10 +175,18 @@ impl Volume {
     pub fn end_shadow_before(&mut self, step: Step) -> Verdict {
         use Step::{Fsync, PowerCut, Probe, Remount, Sync, Upgrade, UpgradeFormat};
         let Some(steps) = self.shadow_steps else { return Ok(()) };
-        let may_sync = matches!(
-            step,
-            Fsync(..) | Sync(_) | Probe(..) | Remount | Upgrade | UpgradeFormat | PowerCut(_)
-        );
+        let may_sync = step.concerns_subvolumes()
+            || matches!(
+                step,
+                Fsync(..)
+                    | Step::Dedupe(..)
+                    | Sync(_)
+                    | Probe(..)
+                    | Remount
+                    | Upgrade
+                    | UpgradeFormat
+                    | PowerCut(_)
+            );
         self.shadow_steps = steps.checked_sub(1).filter(|_| !may_sync);
         if self.shadow_steps.is_none() {
             self.switch_to(self.resume(self.rig.declaration)?)?;

@@ -152,6 +152,16 @@ impl Host<'_> {
         })
     }
 
+    /// All that one step writes has the same bytes. So whichever blocks a power cut leaves, they read alike.
+    pub(super) fn dedupe(&mut self, from: Ino, span: Span, to: Ino) -> Verdict {
+        for ino in [from, to] {
+            self.write(ino, span, Writing::Cached)?;
+            self.fsync(ino, true)?;
+        }
+        let start = span.offset.next_multiple_of(self.volume.config.block_bytes.into());
+        self.share(from, between(start, span.end()), to, start)
+    }
+
     pub(super) fn fill(&mut self, ino: Ino, spare_blocks: u64) -> Verdict {
         let block_bytes = u64::from(self.volume.config.block_bytes);
         let mut offset = self.size(ino).saturating_add((self.model.now.0 as u64 % 64) << 26);

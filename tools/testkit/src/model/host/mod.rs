@@ -10,11 +10,14 @@ mod listing;
 mod names;
 mod page_cache;
 mod probe;
+mod subvolumes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use wappa::op::Op;
-use wappa::{Attr, Errno, Features, FileType, Handle, Ino, OpenFlags, SyncLevel, Timestamp};
+use wappa::{
+    Attr, Errno, Features, FileType, Handle, Ino, OpenFlags, Subvolume, SyncLevel, Timestamp,
+};
 
 use self::{listing::Listing, page_cache::Pages};
 use super::bytes::EVERYTHING;
@@ -73,6 +76,9 @@ impl Host<'_> {
     /// Takes any step but those that end the mount.
     pub fn take(&mut self, step: Step) -> Verdict {
         self.model.now.0 += 1_000_003;
+        if self.model.tree.has_had_subvolumes && self.is_refused_by_snapshot(step)? {
+            return Ok(());
+        }
         match step {
             Step::Make(id, at, file_type, variety) => self.make(id, at, file_type, variety),
             Step::Tmpfile(id) => self.tmpfile(id),
@@ -105,6 +111,22 @@ impl Host<'_> {
             Step::Share(from, span, to, offset) => self.on_file(from, |host, from| {
                 host.on_file(to, |host, to| host.share(from, span, to, offset))
             }),
+            Step::Dedupe(from, span, to) => self.on_file(from, |host, from| {
+                host.on_file(to, |host, to| host.dedupe(from, span, to))
+            }),
+            Step::MakeSubvolume(id, at) => self.make_subvolume(id, at),
+            Step::CopySubvolume(source, id, at, read_only) => {
+                self.on(source, FileType::Directory, |h, dir| {
+                    h.copy_subvolume(dir, id, at, read_only)
+                })
+            }
+            Step::DeleteSubvolume(at) => self.at(at, Host::delete_subvolume),
+            Step::LimitSubvolume(id, stays) => {
+                self.on(id, FileType::Directory, |host, root| host.limit_subvolume(root, stays))
+            }
+            Step::CompareSubvolumes(old, new) => self
+                .on_any(old, |host, old| host.on_any(new, |h, new| h.compare_subvolumes(old, new))),
+            Step::Swap(names, fails) => self.swap(names, fails),
             Step::Fill(id, spare) => self.on_file(id, |host, ino| host.fill(ino, spare)),
             Step::WriteBack(id, span) => self.on_file(id, |host, ino| host.write_back(ino, span)),
             Step::FailWriteBack(id, span) => {
@@ -146,10 +168,16 @@ impl Host<'_> {
         self.clean_all()
     }
 
-    /// Removes every name.
+    /// Removes every name. Snapshots and every other writable subvolume are deleted as a whole.
     pub fn remove_all(&mut self, dir: Ino) -> Verdict {
         for (name, ino) in self.model.tree.meta(dir).entries.clone() {
             self.hold(ino)?;
+            let (tree, is_even) = (&self.model.tree, Subvolume::number_of(ino).is_multiple_of(2));
+            let is_whole = tree.meta(ino).subvolume.is_some_and(|it| it.read_only || is_even);
+            if is_whole && !tree.holds_subvolumes(ino) {
+                self.delete_subvolume(dir, &name)?;
+                continue;
+            }
             self.remove_all(ino)?;
             self.hold(dir)?;
             self.remove(dir, &name)?;
@@ -269,8 +297,16 @@ impl Host<'_> {
         Ok(child)
     }
 
+    fn open_flags(&self, ino: Ino) -> OpenFlags {
+        if self.model.tree.is_read_only(ino) {
+            OpenFlags::READ
+        } else {
+            OpenFlags::READ | OpenFlags::WRITE
+        }
+    }
+
     fn open(&mut self, ino: Ino) -> Verdict {
-        let handle = self.must(&Op::Open { ino, flags: OpenFlags::READ | OpenFlags::WRITE })?;
+        let handle = self.must(&Op::Open { ino, flags: self.open_flags(ino) })?;
         self.caches.open.entry(ino).or_default().push(handle);
         Ok(())
     }
@@ -284,7 +320,7 @@ impl Host<'_> {
             self.clean(ino, EVERYTHING)?;
             self.must::<()>(&Op::Flush { ino, handle })?;
         }
-        self.must(&Op::Release { ino, handle, flags: OpenFlags::READ | OpenFlags::WRITE })
+        self.must(&Op::Release { ino, handle, flags: self.open_flags(ino) })
     }
 
     fn forget(&mut self, ino: Ino) -> Verdict {
@@ -310,7 +346,11 @@ impl Host<'_> {
 
     fn inspect(&mut self, ino: Ino) -> Verdict {
         let expected = self.model.tree.meta(ino);
-        expected.expect(&self.volume.meta(ino)?)?;
+        let mut found = self.volume.meta(ino)?;
+        // A shadow lists no subvolumes.
+        found.subvolume =
+            if self.volume.is_shadow() { expected.subvolume } else { found.subvolume };
+        expected.expect(&found)?;
         if let Some((parent, _)) =
             self.model.tree.name_of(ino).filter(|_| expected.attr.mode.is_dir())
         {

@@ -78,7 +78,10 @@ impl Host<'_> {
             if host.lookup(dir, bytes)?.is_some() {
                 return Ok(());
             }
-            if let Some(attr) = host.attempt(&Op::Link { ino, dir, name: name(bytes)? })? {
+            let op = Op::Link { ino, dir, name: name(bytes)? };
+            if host.model.tree.are_apart(ino, dir) {
+                host.refuse(&op, Errno::EXDEV)?;
+            } else if let Some(attr) = host.attempt(&op)? {
                 host.caches.linkable.remove(&ino);
                 host.model.tree.meta_mut(ino).attr.nlink += 1;
                 host.point(dir, bytes, Some(ino));
@@ -147,7 +150,11 @@ impl Host<'_> {
             self.clean(moved, EVERYTHING)?;
         }
         let op = Op::Rename(rename.clone());
-        if victim.is_some_and(|victim| !self.model.tree.meta(victim).entries.is_empty()) {
+        let tree = &self.model.tree;
+        let stays = |ino, dir| tree.are_apart(from_dir, to_dir) && !tree.are_apart(ino, dir);
+        if stays(moved, from_dir) || left.is_some_and(|other| stays(other, to_dir)) {
+            self.refuse(&op, Errno::EXDEV)?;
+        } else if victim.is_some_and(|victim| !self.model.tree.meta(victim).entries.is_empty()) {
             self.refuse(&op, Errno::ENOTEMPTY)?;
         } else if self.attempt::<()>(&op)?.is_some() {
             if let (Some(id), Some(new)) = (whiteout, &rename.whiteout) {
@@ -194,7 +201,7 @@ impl Host<'_> {
         Ok(())
     }
 
-    fn point(&mut self, dir: Ino, name: &[u8], new: Option<Ino>) {
+    pub(super) fn point(&mut self, dir: Ino, name: &[u8], new: Option<Ino>) {
         self.model.tree.point(dir, name, new, self.model.now);
         if let Some(listing) = self.caches.listings.get_mut(&dir) {
             listing.excuse(name);
