@@ -113,11 +113,11 @@ impl<'a, 'v> Editor<'a, 'v> {
             return;
         };
         let children = [0, 1].map(|index| self.node(root).child(index));
-        if children.iter().all(|it| it.changeable().is_some_and(|it| self.node(it).is_sparse())) {
-            if let [(root, _), (first, _)] = self.writable_path(self.tree, Key::MIN, 0)[..] {
-                self.merge_neighbour(root, first, 0, 1);
-                self.lower_root();
-            }
+        if children.iter().all(|it| it.changeable().is_some_and(|it| self.node(it).is_sparse()))
+            && let [(root, _), (first, _)] = self.writable_path(self.tree, Key::MIN, 0)[..]
+        {
+            self.merge_neighbour(root, first, 0, 1);
+            self.lower_root();
         }
     }
 

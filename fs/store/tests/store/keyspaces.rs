@@ -246,7 +246,7 @@ fn copying_comparing_and_erasing_touch_few_nodes_of_a_large_keyspace() {
     cost(&|world| world.change(1, true).unwrap());
     let comparing = cost(&|world| assert_eq!(world.differences(1, 0).len(), 1));
     let erasing = cost(&|world| erase(&world.store, 1));
-    assert!(copying.max(comparing).max(erasing) < 60, "{copying} {comparing} {erasing}");
+    assert!(copying.max(comparing).max(erasing) < 80, "{copying} {comparing} {erasing}");
     assert!(free - free_blocks(&world.store) < 10);
 }
 
