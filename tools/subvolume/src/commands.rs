@@ -206,7 +206,9 @@ fn receive(args: &Args, path: &Path) -> Result<()> {
     let (dir, mut input, mut objects) = (Dir::open(path)?, io::stdin().lock(), Vec::new());
     dir.subvolume()?;
     while objects.is_empty() || !input.fill_buf()?.is_empty() {
-        objects.push(describe(&path.join(transfer::receive(&dir, &mut input)?))?);
+        let snapshot = path.join(transfer::receive(&dir, &mut input)?);
+        // Adding up what it uses takes time for each of its files.
+        objects.push(if args.json { describe(&snapshot)? } else { Value::Null });
     }
     print(args, json!({ "subvolumes": objects }), [])
 }

@@ -158,8 +158,7 @@ impl Comparison {
         let (all, attributes) = (Span::new(0, inode.len()), Attributes::of(&source, &inode)?);
         sink.take(&Step::Make { path, mode: inode.mode(), device: 0, target: b"" })?;
         sink.take(&Step::Resize { path, size: all.len })?;
-        // Looking for holes takes two calls, and is of no use where the file has all its blocks.
-        match (1..=inode.blocks() * 512).contains(&all.len) && all.len <= MAX_DENSE_BYTES {
+        match is_dense(&inode) {
             true => sink.copy(&file, all)?,
             false => copy_data(&file, all, false, sink)?,
         }
@@ -185,19 +184,31 @@ impl Comparison {
     /// Gives a file the data that it does not share with its old copy.
     fn fill(&self, node: &Node, origin: Origin, sink: &mut dyn Sink) -> Result<()> {
         let file = File::open(self.top.path.join(&node.path))?;
-        let size = file.metadata()?.len();
+        let inode = file.metadata()?;
+        let size = inode.len();
         sink.take(&Step::Resize { path: bytes(node), size })?;
         let Some(old) = origin.old() else {
             return copy_data(&file, Span::new(0, size), false, sink);
         };
         let mut next = self.difference(node).and_then(|it| it.data);
         while let Some(span) = next.filter(|span| span.len > 0) {
-            copy_data(&file, span, true, sink)?;
+            match is_dense(&inode) {
+                true => sink.copy(&file, span)?,
+                false => copy_data(&file, span, true, sink)?,
+            }
+            if span.end() >= size {
+                break;
+            }
             let rest = self.top.compare(&[(self.old[old].ino, node.ino)], span.end())?;
             next = rest.first().and_then(|it| it.data);
         }
         Ok(())
     }
+}
+
+/// Looking for holes takes two calls, and is of no use in a small file that has all its blocks.
+fn is_dense(file: &fs::Metadata) -> bool {
+    (1..=MAX_DENSE_BYTES.min(file.blocks() * 512)).contains(&file.len())
 }
 
 fn copy_data(file: &File, span: Span, punches: bool, sink: &mut dyn Sink) -> Result<()> {
