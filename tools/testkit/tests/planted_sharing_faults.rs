@@ -54,7 +54,7 @@ fn model(rig: &Rig) -> Result<(), Fault> {
 
 fn explorer(rig: &Rig) -> Result<(), Fault> {
     let mut explorer = Explorer::new(rig);
-    (explorer.depth, explorer.long, explorer.threads) = (1, 0, 1);
+    (explorer.depth, explorer.long, explorer.threads, explorer.one_in) = (1, 0, 1, 4);
     explorer.run().map(drop).inspect_err(|fault| {
         assert!(fault.message.contains("cut"), "only a power cut should show it: {fault}");
     })

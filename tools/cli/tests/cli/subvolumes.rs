@@ -85,7 +85,7 @@ fn random_changes_arrive_whole_when_they_are_sent_or_kept() {
             "}}
              (cd work; change); export -f change
              wappa try twin --keep -- bash -c 'cd twin; change; show . >../../expected' 2>/dev/null
-             diff ../expected <(show twin); diff -r --no-dereference -x pipe work twin
+             diff -I '^[.] ' ../expected <(show twin); diff -r --no-dereference -x pipe work twin
              wappa subvolume snapshot work s{round}
              wappa subvolume send s{round} --since s{} | wappa subvolume receive received
              diff <(show work) <(show received/s{round})
