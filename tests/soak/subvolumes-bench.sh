@@ -1,5 +1,5 @@
 #!/bin/bash
-# The figures of docs/guides/subvolumes.md: the FUSE host, and Btrfs if this machine's kernel has it.
+# The figures of docs/guides/subvolumes.md: the FUSE host, and Btrfs and overlayfs if this machine's kernel has them.
 # FILES chooses the sizes of the trees.
 # timeout: 3600
 set -euo pipefail
@@ -10,6 +10,11 @@ cargo build --quiet --release --locked --package wappa-cli
 PATH=$(realpath "${CARGO_TARGET_DIR:-target}")/release:$PATH
 cd "$SCRATCH"
 mkdir mnt
+
+# shellcheck disable=SC2016 # `timed` expands them.
+UNTAR='mkdir $dir/new$run; tar -C $dir/new$run -xf ../tree.tar; sync -f $dir'
+# shellcheck disable=SC2016
+BUILD='cp -r ../sources $dir/build$run; make -s -j2 -C $dir/build$run; sync -f $dir'
 
 # timed RUNS WHAT COMMAND... prints the median time. The command finds the run's number in $run.
 timed() {
@@ -43,7 +48,7 @@ change() {
 
 # Each peer mounts a volume whose subvolume `work` has the files of `tree`.
 start_wappa() {
-    wappa mkfs image --size 16G --from tree >/dev/null
+    wappa mkfs image --size 32G --from tree >/dev/null
     wappa mount image mnt
     wappa subvolume fork mnt mnt/work
 }
@@ -96,12 +101,43 @@ measure_generations() {
         echo more >>generation$generation/0/$((generation % 1000))
     done
     mkdir plain
-    local untar='mkdir $dir/new$run; tar -C $dir/new$run -xf ../tree.tar; sync -f .'
-    dir=plain timed 5 "untar in a plain directory" "$untar"
-    dir=generation1000 timed 5 "untar in the 1,000th generation" "$untar"
+    dir=plain timed 5 "untar in a plain directory" "$UNTAR"
+    dir=generation1000 timed 5 "untar in the 1,000th generation" "$UNTAR"
+    dir=plain timed 3 "a build in a plain directory" "$BUILD"
+    dir=generation1000 timed 3 "a build in the 1,000th generation" "$BUILD"
     timed 15 "fork among 1,000" "fork_$peer" generation1000 'last$run'
     timed 15 "delete among 1,000" "delete_$peer" 'generation$((500 + run))'
 }
+
+# On ext4, with the 500 layers that overlayfs allows. A mount's options must fit into a page.
+measure_overlays() {
+    local layer layers=0
+    truncate -s 16G image
+    mkfs.ext4 -q image
+    mount -o loop image mnt
+    cd mnt
+    cp -a ../tree 0
+    for ((layer = 1; layer < 500; layer++)); do
+        mkdir -p $layer/0
+        echo more >$layer/0/$layer
+        layers=$layer:$layers
+    done
+    mkdir upper work top
+    LIBMOUNT_FORCE_MOUNT2=always mount -t overlay -o "lowerdir=$layers,upperdir=upper,workdir=work" none top
+    dir=top timed 5 "untar in the 500th layer" "$UNTAR"
+    dir=top timed 3 "a build in the 500th layer" "$BUILD"
+    umount top
+    cd ..
+    umount mnt
+    rm image
+}
+
+mkdir sources
+for ((file = 0; file < 100; file++)); do
+    printf '#include <stdio.h>\nint f%d(void) { return puts("x"); }\n' $file >sources/$file.c
+done
+# shellcheck disable=SC2016 # `make` expands them.
+echo 'all.a: $(patsubst %.c,%.o,$(wildcard *.c)); $(AR) rc $@ $^' >sources/Makefile
 
 peers=(wappa)
 if grep -qw btrfs /proc/filesystems; then peers+=(btrfs); else echo "This kernel has no Btrfs."; fi
@@ -120,4 +156,8 @@ for files in ${FILES:-10 10000 1000000}; do
         "stop_$peer"
         rm image
     done
+    if ((files == 10000)) && grep -qw overlay /proc/filesystems; then
+        echo "overlayfs, $files files"
+        measure_overlays
+    fi
 done
