@@ -3,7 +3,7 @@
  * /dev/wappa-sched, for `wappa sched`. One write is one command, and a read then gives its reply:
  *
  *   start MODULE RECORD_FD OPTIONS	it is undone if the file is closed before...
- *   adopt LINK_FD			...the attached shim has been handed over
+ *   adopt LINK_FD all|partial		...the attached shim has been handed over
  *   upgrade MODULE OPTIONS		replies with the pause, in nanoseconds
  *   stop
  *
@@ -41,7 +41,8 @@ static int run_command(struct controller *controller, char *rest)
 	if (!strcmp(verb, "stop"))
 		return wappa_stop();
 	if (!strcmp(verb, "adopt"))
-		return kstrtoint(subject, 10, &fd) ?: wappa_adopt(fd);
+		return kstrtoint(subject, 10, &fd) ?:
+		       wappa_adopt(fd, rest && !strcmp(rest, "partial"));
 	if (!strcmp(verb, "upgrade"))
 		return wappa_upgrade(subject, rest ?: "", controller->reply);
 	if (strcmp(verb, "start") || kstrtoint(strsep(&rest, " ") ?: "", 10, &fd))

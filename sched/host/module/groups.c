@@ -38,6 +38,19 @@ u32 wappa_group_id(struct cgroup *cgroup)
 	return group ? group->id : WAPPA_ROOT_GROUP;
 }
 
+/* Notes that a task of the policy's is in the group, and returns its id. */
+u32 wappa_enter_group(struct cgroup *cgroup)
+{
+	u32 id = wappa_group_id(cgroup);
+	struct wappa_group *group;
+
+	guard(rcu)();
+	for (u32 at = id; (group = wappa_find_group(at)); at = group->parent)
+		if (!READ_ONCE(group->was_entered))
+			WRITE_ONCE(group->was_entered, true);
+	return id;
+}
+
 void wappa_put_group(struct wappa_group *group)
 {
 	if (!refcount_dec_and_test(&group->references))

@@ -18,6 +18,8 @@ struct wappa_limit {
 	/* It goes negative when tasks overrun, and later periods pay that back. */
 	atomic64_t left_ns;
 	wait_queue_head_t throttled;
+	/* Whether the task that has been throttled longest may run, even if nothing is left. */
+	bool has_reserved_turn;
 	struct hrtimer refill;
 };
 
@@ -27,6 +29,8 @@ struct wappa_group {
 	/* As in cpu.weight and cpu.idle. */
 	u32 weight;
 	bool is_idle;
+	/* Until a task of the policy's has been in it or below, its limit is left to the kernel. */
+	bool was_entered;
 	struct wappa_limit limit;
 	/* One for the cgroup, and one for each throttled task. */
 	refcount_t references;

@@ -204,6 +204,7 @@ void wappa_on_group_weight(struct cgroup *cgroup, u32 weight);
 void wappa_on_group_idle(struct cgroup *cgroup, bool is_idle);
 void wappa_on_group_limit(struct cgroup *cgroup, u64 period_us, u64 quota_us, u64 burst_us);
 u32 wappa_group_id(struct cgroup *cgroup);
+u32 wappa_enter_group(struct cgroup *cgroup);
 
 /* limits.c */
 /* How many groups have a limit. */
@@ -211,6 +212,11 @@ extern atomic_t wappa_limit_count;
 struct wappa_group *wappa_charge_group(u32 id, u64 ran_ns);
 bool wappa_throttle(struct task_struct *task);
 void wappa_limits_exit(void);
+
+/* outsiders.c */
+int wappa_outsiders_start(void);
+void wappa_outsiders_stop(void);
+u32 wappa_outsider_group(struct task_struct *task);
 
 /* hints.c */
 extern struct miscdevice wappa_hints_device;
@@ -238,7 +244,7 @@ extern struct mutex wappa_control_lock;
 /* The current run's number, or zero between runs. A restart changes it, to disconnect clients. */
 extern u64 wappa_run;
 int wappa_start(const char *module, int record_fd, const char *options, char *reply);
-int wappa_adopt(int link_fd);
+int wappa_adopt(int link_fd, bool is_partial);
 int wappa_upgrade(const char *module, const char *options, char *reply);
 int wappa_stop(void);
 void wappa_abandon_start(u64 run);

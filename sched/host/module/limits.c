@@ -53,6 +53,8 @@ static void refill(struct wappa_limit *limit, u64 now_ns)
 	room_ns = limit->quota_ns + limit->burst_ns - atomic64_read(&limit->left_ns);
 	atomic64_add(periods > room_ns / limit->quota_ns ? room_ns : periods * limit->quota_ns,
 		     &limit->left_ns);
+	WRITE_ONCE(limit->has_reserved_turn,
+		   atomic64_read(&limit->left_ns) > 0 && waitqueue_active(&limit->throttled));
 	smp_store_release(&limit->period_end_ns, limit->period_end_ns + periods * limit->period_ns);
 }
 
@@ -77,7 +79,7 @@ struct wappa_group *wappa_charge_group(u32 id, u64 ran_ns)
 	struct wappa_group *group, *exhausted = NULL;
 
 	for (; (group = wappa_find_group(id)); id = group->parent)
-		if (charge(&group->limit, ran_ns))
+		if (READ_ONCE(group->was_entered) && charge(&group->limit, ran_ns))
 			exhausted = group;
 	return exhausted;
 }
@@ -91,36 +93,47 @@ static struct wappa_group *get_exhausted(u32 id)
 }
 
 /*
- * The task keeps its place in the queue until it gets some of the quota. Otherwise the same few
- * tasks could use up every period's.
+ * Tasks that get a CPU sooner, as the default scheduler's do, could use up every period's quota. So
+ * a task keeps its place in the queue until it gets some, and the first may run in any case.
+ * Returns whether this task has that turn.
  */
-static void wait_for_quota(struct wappa_limit *limit, u32 own_group)
+static bool wait_for_quota(struct wappa_limit *limit, u32 own_group)
 {
 	DECLARE_WAITQUEUE(place, current);
+	bool has_turn = false;
 
 	add_wait_queue_exclusive(&limit->throttled, &place);
 	for (;;) {
+		bool is_used_up;
+
 		set_current_state(TASK_KILLABLE | TASK_NOLOAD | TASK_FREEZABLE);
-		if (fatal_signal_pending(current) || wappa_current_group() != own_group ||
-		    !charge(limit, 0))
+		if (fatal_signal_pending(current) || wappa_current_group() != own_group)
+			break;
+		is_used_up = charge(limit, 0);
+		has_turn = READ_ONCE(place.entry.prev) == &limit->throttled.head &&
+			   xchg(&limit->has_reserved_turn, false);
+		if (has_turn || !is_used_up)
 			break;
 		hrtimer_start(&limit->refill, READ_ONCE(limit->period_end_ns), HRTIMER_MODE_ABS);
 		schedule();
 	}
 	__set_current_state(TASK_RUNNING);
 	remove_wait_queue(&limit->throttled, &place);
+	return has_turn;
 }
 
 static void sleep_while_exhausted(struct callback_head *work)
 {
+	bool has_turn = false;
+
 	kfree_nolock(work);
-	while (!(current->flags & PF_EXITING) && !fatal_signal_pending(current)) {
+	while (!has_turn && !(current->flags & PF_EXITING) && !fatal_signal_pending(current)) {
 		u32 own_group = wappa_current_group();
 		struct wappa_group *exhausted = get_exhausted(own_group);
 
 		if (!exhausted)
 			break;
-		wait_for_quota(&exhausted->limit, own_group);
+		has_turn = wait_for_quota(&exhausted->limit, own_group);
 		wappa_put_group(exhausted);
 	}
 	wappa_end_throttling();

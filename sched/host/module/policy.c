@@ -85,10 +85,15 @@ int wappa_start(const char *module, int record_fd, const char *options, char *re
 	return 0;
 }
 
-int wappa_adopt(int link_fd)
+int wappa_adopt(int link_fd, bool is_partial)
 {
+	int error;
+
 	if (!running || shim_link || READ_ONCE(shim) != SHIM_ATTACHED)
 		return -ENODEV;
+	error = is_partial ? wappa_outsiders_start() : 0;
+	if (error)
+		return error;
 	shim_link = fget(link_fd);
 	if (!shim_link)
 		return -EBADF;
@@ -131,6 +136,7 @@ int wappa_stop(void)
 
 	if (!running)
 		return -ENODEV;
+	wappa_outsiders_stop();
 	/*
 	 * Dropping the last reference waits until sched_ext has detached the shim. The loader may
 	 * still hold another.

@@ -197,7 +197,7 @@ bool wappa_on_enable(struct task_struct *task, struct cgroup *cgroup)
 			return false;
 	} while (test_and_set_bit_lock(id, ids_in_use));
 	slot = &slots[id];
-	slot->group = wappa_group_id(cgroup);
+	slot->group = wappa_enter_group(cgroup);
 	slot->bound_for = NOWHERE;
 	slot->why = WAPPA_WOKEN;
 	slot->nice = nice_of(task);
@@ -440,15 +440,16 @@ void wappa_on_move(struct task_struct *task, struct cgroup *to)
 	struct slot *slot = slot_of(task);
 
 	if (slot)
-		WRITE_ONCE(slot->group, wappa_group_id(to));
+		WRITE_ONCE(slot->group, wappa_enter_group(to));
 }
 
-/* The root, if the calling task is not under the policy. */
 u32 wappa_current_group(void)
 {
 	struct slot *slot = slot_of(current);
 
-	return slot && READ_ONCE(slot->task) == current ? READ_ONCE(slot->group) : WAPPA_ROOT_GROUP;
+	if (slot && READ_ONCE(slot->task) == current)
+		return READ_ONCE(slot->group);
+	return wappa_outsider_group(current);
 }
 
 void wappa_end_throttling(void)

@@ -46,6 +46,6 @@ fn attach() -> Result<()> {
     let link = link.context("sched_ext refuses the shim")?;
 
     let mut control = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-    let command = format!("adopt {}", link.as_fd().as_raw_fd());
-    control.write_all(command.as_bytes()).context("the policy has stopped already")
+    let command = format!("adopt {} {}", link.as_fd().as_raw_fd(), arguments[1]);
+    control.write_all(command.as_bytes()).context("the host does not take the shim")
 }
