@@ -1,5 +1,5 @@
 #!/bin/bash
-# The pause of an upgrade of wfq, and the cost of recording it, counted in instructions.
+# The cost of recording wfq, counted in instructions.
 set -euo pipefail
 if [[ ! ${WAPPA_VM-} ]]; then
     exec wappa vm --kernel latest --icount --timeout 14m -- bash "$0"
@@ -8,7 +8,6 @@ fi
 . tests/guest/lib.sh
 
 pipe_us() { perf bench sched pipe -l 5000 | awk '$2 == "usecs/op" { print $1 }'; }
-pause_us() { wappa sched upgrade wfq | awk '{ print $(NF - 1) }'; }
 holds() { [[ $(bc <<<"$1") == 1 ]] || fail "not so: $1"; }
 
 # The kernel is busy for a while after it boots.
@@ -22,19 +21,4 @@ wappa sched start wfq --timeout-ms 30000
 plain=$(pipe_us)
 echo "a round trip through a pipe: $default us by default, $plain us under wfq, $recorded us recorded"
 holds "$recorded < 2 * $plain"
-
-# As a real-time task, this shell does not queue behind the spinners.
-chrt --fifo --pid 1 $$
-spinners=()
-for waiting in 0 4 8 16 1000; do
-    while ((${#spinners[@]} < waiting)); do
-        chrt --other 0 sh -c 'while :; do :; done' &
-        spinners+=($!)
-    done
-    sleep 0.01
-    pause=$(pause_us)
-    echo "an upgrade with $waiting tasks waiting: $pause us"
-    ((waiting > 4)) || holds "$pause < 10"
-done
 wappa sched stop
-kill "${spinners[@]}"

@@ -194,9 +194,27 @@ pub trait Scheduler: Sized + Send + Sync + 'static {
         Err(Failure::new("the running version cannot hand its state over"))
     }
 
-    /// Loads the state from `hand_over` into a policy that is fresh from `init`. `task_new` is not
-    /// called for the existing tasks.
+    /// Loads the state from `hand_over` into a policy that has had only `init` and perhaps
+    /// `take_over_early`. `task_new` is not called for the existing tasks.
     fn take_over(&mut self, from: &mut Takeover) -> Result<(), Failure> {
         Err(Failure::new("the new version cannot take state over"))
+    }
+
+    /// Shortens an upgrade's pause, by [giving](Handover::give) away a few of the waiting tasks that
+    /// would run last. It is called before the pause, while other calls go on, and again until it
+    /// gives no task. The policy then has no token to return if such a task is withdrawn.
+    ///
+    /// A failure after a task has been given ends the policy.
+    fn hand_over_early(&self, to: &mut Handover) -> Result<(), Failure> {
+        Ok(())
+    }
+
+    /// Queues the tasks from one call of `hand_over_early`. Their tokens may be stale.
+    ///
+    /// The new version gets these calls before `take_over`. If it refuses one, the upgrade starts
+    /// again without them. If the upgrade fails, the old version gets them, while other calls go on,
+    /// and must not refuse.
+    fn take_over_early(&self, from: &mut Takeover) -> Result<(), Failure> {
+        Err(Failure::new("this version takes no tasks before the pause"))
     }
 }

@@ -8,6 +8,9 @@
 //!
 //! The old version keeps its tokens, and the new one gets copies. Only one of the two versions runs
 //! again, so an abandoned upgrade has nothing to undo.
+//!
+//! The exception is the *batches* of tasks that the old version gives away before the pause. Each
+//! has the same format. The host keeps them, to return them if it abandons the upgrade.
 
 use alloc::{format, vec, vec::Vec};
 use core::mem;
@@ -67,6 +70,15 @@ impl Handover {
     pub fn lend(&mut self, token: &Schedulable) -> Ticket {
         self.lent.push(pack(token));
         Ticket(self.lent.len() as u32 - 1)
+    }
+
+    /// Gives a token away, in [`hand_over_early`](crate::Scheduler::hand_over_early).
+    pub fn give(&mut self, token: Schedulable) -> Ticket {
+        self.lend(&token)
+    }
+
+    pub(crate) fn tokens(&self) -> usize {
+        self.lent.len()
     }
 
     /// Adds the state, in the format numbered `layout`. Give each format its own number. If you add

@@ -40,6 +40,7 @@ const DEFERENCE_NS: u64 = 4_000_000;
 
 const LAYOUT: u32 = 1;
 type Saved = (SavedLine, CoreTable, CpuSet);
+const BATCH_LAYOUT: u32 = 2;
 
 /// What a process can say about one of its threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -216,5 +217,15 @@ impl Scheduler for Arbiter {
         self.idle.restore(busy);
         self.state.get_mut().table = table;
         self.state.get_mut().line.restore(line, from)
+    }
+
+    fn hand_over_early(&self, to: &mut Handover) -> Result<(), Failure> {
+        let batch = self.state.lock().line.give_last(to);
+        batch.map_or(Ok(()), |batch| to.put(BATCH_LAYOUT, &batch))
+    }
+
+    fn take_over_early(&self, from: &mut Takeover) -> Result<(), Failure> {
+        let batch = from.get(BATCH_LAYOUT)?;
+        self.state.lock().line.restore_early(batch, from)
     }
 }

@@ -6,7 +6,7 @@
 #include <linux/build_bug.h>
 #include <linux/types.h>
 
-#define WAPPA_SCHED_ABI_VERSION	2
+#define WAPPA_SCHED_ABI_VERSION	3
 #define WAPPA_MAX_CPUS		256
 #define WAPPA_ROOT_GROUP	0
 
@@ -15,6 +15,8 @@ enum wappa_op {
 	WAPPA_NEW, WAPPA_SELECT_CPU, WAPPA_RUNNABLE, WAPPA_WITHDRAWN, WAPPA_PICK, WAPPA_RUNNING,
 	WAPPA_STOPPED, WAPPA_MIGRATED, WAPPA_PRIORITY_CHANGED, WAPPA_AFFINITY_CHANGED, WAPPA_ENDED,
 	WAPPA_TICK, WAPPA_TIMER, WAPPA_STALE, WAPPA_MOVE_FAILED, WAPPA_HINT,
+	/* These move a batch of tasks. Events may run meanwhile, but no other op. */
+	WAPPA_HAND_OVER_EARLY, WAPPA_TAKE_OVER_EARLY, WAPPA_TAKE_BACK,
 	/* These manage an instance. No other call runs on it meanwhile. */
 	WAPPA_INIT, WAPPA_HAND_OVER, WAPPA_TAKE_OVER, WAPPA_BEGIN,
 	/* This one needs no instance. */
@@ -61,7 +63,7 @@ struct wappa_request {
 	struct wappa_bytes options;	/* INIT */
 	struct wappa_bytes name;	/* INIT writes it */
 	struct wappa_bytes version;	/* INIT writes it */
-	struct wappa_bytes state;	/* HAND_OVER writes it, for TAKE_OVER */
+	struct wappa_bytes state;	/* HAND_OVER writes it, for TAKE_OVER; also _EARLY */
 	void *journal;			/* Rust's own, for the call that it is recording */
 };
 static_assert(sizeof(struct wappa_request) == 232);

@@ -4,7 +4,7 @@
  *
  *   start MODULE RECORD_FD OPTIONS	it is undone if the file is closed before...
  *   adopt LINK_FD all|partial		...the attached shim has been handed over
- *   upgrade MODULE OPTIONS		replies with the pause, in nanoseconds
+ *   upgrade MODULE OPTIONS		replies with the pause and the whole time, in nanoseconds
  *   stop
  *
  * Anyone may read /sys/class/misc/wappa-sched/status.

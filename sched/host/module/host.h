@@ -237,7 +237,8 @@ struct wappa_instance *wappa_create_instance(const char *module, const char *opt
 void wappa_destroy_instance(struct wappa_instance *instance);
 void wappa_begin(struct wappa_instance *instance);
 void wappa_end(void);
-s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *reply);
+int wappa_replace(struct wappa_instance *old, struct wappa_instance *new, bool may_begin_early,
+		  char *reply);
 
 /* policy.c */
 extern struct mutex wappa_control_lock;

@@ -196,10 +196,43 @@ void wappa_begin(struct wappa_instance *instance)
 }
 
 /*
- * Stops all scheduling, and upgrades `old` to `new`. On failure `old` has only been read, and
- * carries on. Returns the length of the pause in nanoseconds, or an error.
+ * Makes one call that moves a batch of tasks, while the other CPUs schedule. Returns -EAGAIN if
+ * there is no batch or the policy refuses it.
  */
-s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *reply)
+static int move_batch(struct wappa_instance *instance, enum wappa_op op)
+{
+	guard(irq)();
+	struct wappa_cpu *cpu = this_cpu_ptr(&wappa_cpus);
+	long answer;
+
+	guard(wappa_gate)(cpu);
+	answer = READ_ONCE(instance->has_failed) ? -EIO : wappa_call(cpu, instance, op);
+	return answer == WAPPA_REFUSED ? -EAGAIN : answer;
+}
+
+static int move_tasks_early(struct wappa_instance *old, struct wappa_instance *new,
+			    unsigned int most_batches, char *reply)
+{
+	int error = 0;
+
+	while (!error && most_batches-- && !move_batch(old, WAPPA_HAND_OVER_EARLY))
+		error = move_batch(new, WAPPA_TAKE_OVER_EARLY);
+	return new->has_failed ? wappa_refuse(reply, -EINVAL, "%s", new->failure) : error;
+}
+
+/* A CPU may have gone idle while the tasks that it could run were between the versions. */
+static void wake_idle_cpus(void)
+{
+	unsigned int cpu;
+
+	guard(irq)();
+	this_cpu_write(wappa_cpus.is_outside_schedule, true);
+	for_each_set_bit(cpu, wappa_online, WAPPA_MAX_CPUS)
+		wappa_sched_reschedule(cpu, false);
+}
+
+/* Stops all scheduling, and returns for how many nanoseconds. On failure `old` has only been read. */
+static s64 pause_and_switch(struct wappa_instance *old, struct wappa_instance *new, char *reply)
 {
 	int error;
 	u64 began;
@@ -215,6 +248,32 @@ s64 wappa_replace(struct wappa_instance *old, struct wappa_instance *new, char *
 		switch_to_instance(new);
 	open_all_gates();
 	return error ?: (s64)(ktime_get_ns() - began);
+}
+
+/*
+ * Upgrades `old` to `new`, and replies with the times. On failure `old` carries on with all its
+ * tasks. -EAGAIN means that `new` takes no tasks early.
+ */
+int wappa_replace(struct wappa_instance *old, struct wappa_instance *new, bool may_begin_early,
+		  char *reply)
+{
+	/* Tasks that keep waking must not put the pause off for ever. */
+	unsigned int most_batches = may_begin_early ? wappa_task_count() : 0;
+	u64 began;
+	s64 pause_ns;
+
+	/* A task cannot run while it is between the versions, so we must not wait for a CPU. */
+	guard(preempt)();
+	began = ktime_get_ns();
+	pause_ns = move_tasks_early(old, new, most_batches, reply) ?:
+		   pause_and_switch(old, new, reply);
+	if (pause_ns >= 0)
+		snprintf(reply, WAPPA_TEXT_BYTES, "%lld %lld", pause_ns, ktime_get_ns() - began);
+	else
+		while (!move_batch(old, WAPPA_TAKE_BACK))
+			;
+	wake_idle_cpus();
+	return min(pause_ns, 0);
 }
 
 /* When this returns, no CPU calls the policy any more. */

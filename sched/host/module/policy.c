@@ -102,27 +102,34 @@ int wappa_adopt(int link_fd, bool is_partial)
 	return 0;
 }
 
+static int try_upgrade(const char *module, const char *options, bool may_begin_early, char *reply)
+{
+	struct wappa_instance *new = wappa_create_instance(module, options, reply);
+	int error;
+
+	if (IS_ERR(new))
+		return PTR_ERR(new);
+	error = wappa_replace(running, new, may_begin_early, reply);
+	if (error) {
+		wappa_destroy_instance(new);
+		return error;
+	}
+	note_installed(new, options);
+	facts.upgrades++;
+	return 0;
+}
+
 /* If `options` is empty, the new version gets the old one's options. */
 int wappa_upgrade(const char *module, const char *options, char *reply)
 {
-	struct wappa_instance *new;
-	s64 pause_ns;
+	int error;
 
 	if (!shim_link)
 		return wappa_refuse(reply, -ENODEV, "no policy is running");
 	options = *options ? options : facts.options;
-	new = wappa_create_instance(module, options, reply);
-	if (IS_ERR(new))
-		return PTR_ERR(new);
-	pause_ns = wappa_replace(running, new, reply);
-	if (pause_ns < 0) {
-		wappa_destroy_instance(new);
-		return pause_ns;
-	}
-	note_installed(new, options);
-	facts.upgrades++;
-	snprintf(reply, WAPPA_TEXT_BYTES, "%lld", pause_ns);
-	return 0;
+	/* A recording needs the whole state in one entry. */
+	error = try_upgrade(module, options, !READ_ONCE(wappa_sched_is_recording), reply);
+	return error == -EAGAIN ? try_upgrade(module, options, false, reply) : error;
 }
 
 static void log_failure(void)

@@ -18,6 +18,8 @@ pub struct Instance {
     setup: Setup,
     /// The state that it last handed over, kept here until the successor has read it.
     state: Vec<u8>,
+    /// The tasks that it has given early, kept in case the upgrade fails. Only `move_batch` uses it.
+    batches: UnsafeCell<Vec<Vec<u8>>>,
     /// Present if the run is recorded. Each journal is touched only by its CPU.
     journals: Option<PerCpu<UnsafeCell<Journal>>>,
 }
@@ -66,7 +68,12 @@ unsafe fn serve_event(declaration: &Declaration, request: &Request, op: Op) -> O
 unsafe fn serve_any(declaration: &Declaration, request: &Request) -> Outcome {
     let Some(call) = &call(request, request.op) else {
         // SAFETY: the conditions are the same.
-        return unsafe { manage(declaration, request) };
+        return unsafe {
+            match request.op {
+                Op::HandOverEarly | Op::TakeOverEarly | Op::TakeBack => move_batch(request),
+                _ => manage(declaration, request),
+            }
+        };
     };
     // SAFETY: as in `serve_event`.
     let instance = unsafe { &*request.instance.get() };
@@ -123,6 +130,7 @@ fn call(request: &Request, op: Op) -> Option<Call> {
         Op::Stale => Event::Stale(request.other_task.get()),
         Op::MoveFailed => Event::MoveFailed { task: task.id, to: request.other_cpu.get() },
         Op::Hint => Event::Hint { task: *task, message: request.message },
+        Op::HandOverEarly | Op::TakeOverEarly | Op::TakeBack => return None,
         Op::Init | Op::HandOver | Op::TakeOver | Op::Begin | Op::EndRecording => return None,
     };
     Some(Call { cpu: request.cpu, now_ns: request.now_ns, event })
@@ -178,6 +186,33 @@ impl Host for Request {
     }
 }
 
+/// Moves one batch of waiting tasks. It refuses if there is none, or if the policy does.
+///
+/// # Safety
+///
+/// As for [`serve`].
+#[cold]
+#[inline(never)]
+unsafe fn move_batch(request: &Request) -> Outcome {
+    // SAFETY: these ops go to an instance that `Init` made, and not while `manage` runs on it.
+    let Instance { driver, batches, .. } = unsafe { &*request.instance.get() };
+    // SAFETY: only one of these ops runs at a time.
+    let batches = unsafe { &mut *batches.get() };
+    let moved = match request.op {
+        Op::HandOverEarly => driver.hand_over_early().map(|batch| {
+            request.state.set(Slice::of(&batch));
+            batches.push(batch);
+        }),
+        Op::TakeOverEarly => {
+            let batch = request.state.get();
+            // SAFETY: this op reads it.
+            driver.take_over_early(unsafe { batch.get() }).ok()
+        }
+        _ => batches.pop().map(|batch| driver.take_back(&batch)),
+    };
+    moved.map_or(Outcome::Refused, |()| Outcome::Done)
+}
+
 /// Serves a request that is not an event, but manages an instance.
 ///
 /// # Safety
@@ -225,7 +260,8 @@ impl Instance {
         let driver = Driver::start(declaration, &setup)?;
         let journals = || PerCpu::new(&setup.topology, |_| Journal::new().into());
         let journals = journal::is_recording().then(journals);
-        Ok(Box::new(Instance { driver, setup, state: Vec::new(), journals }))
+        let (state, batches) = Default::default();
+        Ok(Box::new(Instance { driver, setup, state, batches, journals }))
     }
 
     fn hand_over(&mut self) -> Result<&[u8], Failure> {

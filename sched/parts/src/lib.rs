@@ -9,5 +9,9 @@ extern crate alloc;
 mod idle;
 mod line;
 
+/// How many waiting tasks a policy gives away in one call of `hand_over_early`. It holds a lock
+/// meanwhile, for about a microsecond.
+pub const BATCH: usize = 16;
+
 pub use idle::IdleCpus;
 pub use line::{Line, SavedLine};

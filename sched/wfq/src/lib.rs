@@ -26,7 +26,7 @@ use wappa_sched::{
 use wappa_sched_parts::IdleCpus;
 
 use crate::groups::Loads;
-use crate::queue::{Queue, SavedQueue};
+use crate::queue::{Queue, SavedQueue, SavedWaiters};
 use crate::time::VirtualTime;
 
 /// Describes the policy to hosts and tools.
@@ -38,6 +38,8 @@ const LAYOUT: u32 = 2;
 /// The upgrade state. `last_runs` is left out, so that sleeping tasks add nothing to the pause.
 /// They wake with full credit.
 type Saved = (Vec<SavedQueue>, CpuSet);
+const BATCH_LAYOUT: u32 = 3;
+type Batch = (Cpu, SavedWaiters);
 
 struct Wfq {
     queues: PerCpu<SpinLock<Queue>>,
@@ -248,5 +250,17 @@ impl Scheduler for Wfq {
             .map(Cpu)
             .zip(queues)
             .try_for_each(|(cpu, saved)| self.change(cpu, |queue| queue.restore(saved, from)))
+    }
+
+    fn hand_over_early(&self, to: &mut Handover) -> Result<(), Failure> {
+        let longest = self.queues.iter().max_by_key(|(_, queue)| queue.lock().waiting_count());
+        let Some((cpu, _)) = longest else { return Ok(()) };
+        let batch: Batch = (cpu, self.change(cpu, |queue| queue.give_last(to)));
+        to.put(BATCH_LAYOUT, &batch)
+    }
+
+    fn take_over_early(&self, from: &mut Takeover) -> Result<(), Failure> {
+        let (cpu, waiting): Batch = from.get(BATCH_LAYOUT)?;
+        self.change(cpu, |queue| queue.restore_early(waiting, from))
     }
 }

@@ -8,6 +8,7 @@ use wappa_sched::{
     Context, Cpu, Current, Failure, GroupId, Handover, Reason, Schedulable, SpinLock, Takeover,
     Task, TaskId, Ticket,
 };
+use wappa_sched_parts::BATCH;
 
 use crate::Wfq;
 use crate::groups::{Loads, SAMPLE_PERIOD_NS, Shares};
@@ -76,9 +77,11 @@ struct Runner {
     member: (GroupId, u32),
 }
 
+pub type SavedWaiters = Vec<(Rank, u64, Ticket)>;
+
 #[derive(Serialize, Deserialize)]
 pub struct SavedQueue {
-    waiting: Vec<(Rank, u64, Ticket)>,
+    waiting: SavedWaiters,
     running: Option<Runner>,
     clock: VirtualTime,
 }
@@ -105,6 +108,10 @@ impl Queue {
 
     pub fn waiting_weight(&self) -> u64 {
         self.waiting.weight()
+    }
+
+    pub fn waiting_count(&self) -> usize {
+        self.waiting.iter().len()
     }
 
     pub fn has_work_for(&self, cpu: Cpu) -> bool {
@@ -281,8 +288,28 @@ impl Queue {
 
     pub fn restore(&mut self, saved: SavedQueue, from: &mut Takeover) -> Result<(), Failure> {
         (self.running, self.clock) = (saved.running, saved.clock);
-        self.waiting.reserve(saved.waiting.len());
-        for (rank, since_ns, ticket) in saved.waiting {
+        self.insert_saved(saved.waiting, from)
+    }
+
+    /// Gives a batch of tasks to a successor, but never the one that would run next.
+    pub fn give_last(&mut self, to: &mut Handover) -> SavedWaiters {
+        let batch = self.waiting.take_leaves(BATCH);
+        batch.map(|it| (it.rank, it.since_ns, to.give(it.token))).collect()
+    }
+
+    /// Restores a batch, and makes room so that a long queue need not grow in the pause.
+    pub fn restore_early(
+        &mut self,
+        saved: SavedWaiters,
+        from: &mut Takeover,
+    ) -> Result<(), Failure> {
+        self.waiting.reserve(2 * BATCH);
+        self.insert_saved(saved, from)
+    }
+
+    fn insert_saved(&mut self, saved: SavedWaiters, from: &mut Takeover) -> Result<(), Failure> {
+        self.waiting.reserve(saved.len());
+        for (rank, since_ns, ticket) in saved {
             self.waiting.insert(Waiter { rank, since_ns, token: from.redeem(ticket)? });
         }
         Ok(())

@@ -1,7 +1,6 @@
 //! Waiting tasks, by virtual runtime.
 
-use alloc::collections::BinaryHeap;
-use core::{cmp::Ordering, mem};
+use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 use wappa_sched::{GroupId, Schedulable};
@@ -13,7 +12,9 @@ use crate::time::{VirtualTime, Weight};
 const ROOM: usize = 32;
 
 pub struct Waiters {
-    heap: BinaryHeap<Waiter>,
+    /// A binary heap, with the waiter to run first at index 0. `BinaryHeap` would take linear time
+    /// to remove any other.
+    heap: Vec<Waiter>,
     /// The sum of their weights.
     weight: u64,
 }
@@ -36,7 +37,7 @@ pub struct Waiter {
 
 impl Waiters {
     pub fn new() -> Self {
-        Self { heap: BinaryHeap::with_capacity(ROOM), weight: 0 }
+        Self { heap: Vec::with_capacity(ROOM), weight: 0 }
     }
 
     pub fn weight(&self) -> u64 {
@@ -44,11 +45,11 @@ impl Waiters {
     }
 
     pub fn first(&self) -> Option<&Waiter> {
-        self.heap.peek()
+        self.heap.first()
     }
 
     /// All of them, in no order.
-    pub fn iter(&self) -> impl Iterator<Item = &Waiter> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Waiter> {
         self.heap.iter()
     }
 
@@ -56,57 +57,85 @@ impl Waiters {
         self.heap.reserve(count);
     }
 
+    #[inline(always)]
     pub fn insert(&mut self, waiter: Waiter) {
         self.weight += waiter.rank.weight.get();
         self.heap.push(waiter);
+        if self.heap.len() > 1 {
+            self.sift_up(self.heap.len() - 1);
+        }
     }
 
     /// Takes out the first waiter that `fits`.
     #[inline(always)]
     pub fn take(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
-        let waiter =
-            if fits(self.heap.peek()?) { self.heap.pop() } else { self.search_and_remove(fits) }?;
+        let place = if fits(self.heap.first()?) { 0 } else { self.search(fits)? };
+        if place + 1 < self.heap.len() {
+            self.move_to_end(place);
+        }
+        let waiter = self.heap.pop()?;
         self.weight -= waiter.rank.weight.get();
         Some(waiter)
     }
 
+    /// Takes up to `count` waiters from the bottom of the heap, and leaves at least the first.
+    pub fn take_leaves(&mut self, count: usize) -> impl Iterator<Item = Waiter> {
+        let kept = self.heap.len().saturating_sub(count).max(1).min(self.heap.len());
+        self.weight -= total_weight(&self.heap[kept..]);
+        self.heap.drain(kept..)
+    }
+
     /// Changes each of them. This takes linear time.
     pub fn update(&mut self, change: impl FnMut(&mut Waiter)) {
-        let mut waiters = mem::take(&mut self.heap).into_vec();
-        waiters.iter_mut().for_each(change);
-        self.weight = waiters.iter().map(|waiter| waiter.rank.weight.get()).sum();
-        self.heap = waiters.into();
+        self.heap.iter_mut().for_each(change);
+        self.weight = total_weight(&self.heap);
+        (0..self.heap.len() / 2).rev().for_each(|place| sift_down(&mut self.heap, place));
     }
 
-    /// Removes the first fitting waiter when that is not the heap's top. This takes linear time.
+    /// The place of the first waiter that `fits`. This takes linear time.
     #[cold]
-    fn search_and_remove(&mut self, fits: impl Fn(&Waiter) -> bool) -> Option<Waiter> {
+    fn search(&self, fits: impl Fn(&Waiter) -> bool) -> Option<usize> {
         let fitting = self.heap.iter().enumerate().filter(|(_, waiter)| fits(waiter));
-        let (place, _) = fitting.max_by_key(|(_, waiter)| *waiter)?;
-        let mut waiters = mem::take(&mut self.heap).into_vec();
-        let waiter = waiters.swap_remove(place);
-        self.heap = waiters.into();
-        Some(waiter)
+        fitting.min_by_key(|(_, waiter)| waiter.key()).map(|(place, _)| place)
+    }
+
+    /// Moves a waiter to the last place, and makes a heap of the others.
+    #[inline(never)]
+    fn move_to_end(&mut self, place: usize) {
+        let end = self.heap.len() - 1;
+        self.heap.swap(place, end);
+        sift_down(&mut self.heap[..end], place);
+        self.sift_up(place);
+    }
+
+    #[inline(never)]
+    fn sift_up(&mut self, mut place: usize) {
+        while place > 0 && self.heap[place].key() < self.heap[(place - 1) / 2].key() {
+            self.heap.swap(place, (place - 1) / 2);
+            place = (place - 1) / 2;
+        }
     }
 }
 
-/// The greatest, which the heap has on top, is the one to run first.
-impl Ord for Waiter {
-    fn cmp(&self, other: &Self) -> Ordering {
-        (other.rank.vruntime, other.since_ns).cmp(&(self.rank.vruntime, self.since_ns))
+impl Waiter {
+    /// The waiter with the least key runs first.
+    fn key(&self) -> (VirtualTime, u64) {
+        (self.rank.vruntime, self.since_ns)
     }
 }
 
-impl PartialOrd for Waiter {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
+fn sift_down(heap: &mut [Waiter], mut place: usize) {
+    while let Some(left) = heap.get(2 * place + 1) {
+        let is_right_first = heap.get(2 * place + 2).is_some_and(|right| right.key() < left.key());
+        let child = 2 * place + 1 + usize::from(is_right_first);
+        if heap[place].key() <= heap[child].key() {
+            return;
+        }
+        heap.swap(place, child);
+        place = child;
     }
 }
 
-impl PartialEq for Waiter {
-    fn eq(&self, other: &Self) -> bool {
-        self.cmp(other).is_eq()
-    }
+fn total_weight(waiters: &[Waiter]) -> u64 {
+    waiters.iter().map(|waiter| waiter.rank.weight.get()).sum()
 }
-
-impl Eq for Waiter {}

@@ -61,6 +61,23 @@ impl Driver {
         self.0.hand_over()
     }
 
+    /// Takes a batch of waiting tasks from the policy, if it gives any. Other calls may go on.
+    pub fn hand_over_early(&self) -> Option<Vec<u8>> {
+        self.0.hand_over_early()
+    }
+
+    /// Gives a predecessor's batch to a driver that has had no call. After a failure, drop it.
+    pub fn take_over_early(&self, batch: &[u8]) -> Result<(), Failure> {
+        self.0.take_over_early(batch)
+    }
+
+    /// Returns one of the driver's own batches to it. Other calls may go on.
+    pub fn take_back(&self, batch: &[u8]) {
+        if let Err(failure) = self.0.take_over_early(batch) {
+            panic!("it does not take back the tasks that it gave early: {failure}");
+        }
+    }
+
     /// Gives a predecessor's state to a driver that has had no call. After a failure, drop it.
     pub fn take_over(&mut self, state: &[u8]) -> Result<(), Failure> {
         self.0.take_over(state)
@@ -73,6 +90,8 @@ pub trait Policy: Send + Sync {
     fn tokens_held(&self) -> usize;
     fn hand_over(&self) -> Result<Vec<u8>, Failure>;
     fn take_over(&mut self, state: &[u8]) -> Result<(), Failure>;
+    fn hand_over_early(&self) -> Option<Vec<u8>>;
+    fn take_over_early(&self, batch: &[u8]) -> Result<(), Failure>;
 }
 
 pub fn init<S: Scheduler>(setup: &Setup) -> Result<Box<dyn Policy>, Failure> {
@@ -80,6 +99,7 @@ pub fn init<S: Scheduler>(setup: &Setup) -> Result<Box<dyn Policy>, Failure> {
         policy: S::init(setup)?,
         online: setup.topology.cpus(),
         tokens: PerCpu::new(&setup.topology, |_| AtomicUsize::new(0)),
+        inherited: AtomicUsize::new(0),
     }))
 }
 
@@ -100,6 +120,8 @@ struct Checked<S> {
     /// For each CPU, the tokens given out there minus those returned there. Only the wrapping sum
     /// over all CPUs is meaningful.
     tokens: PerCpu<AtomicUsize>,
+    /// The part of that sum that is due to upgrades: the tokens taken over, minus those given early.
+    inherited: AtomicUsize,
 }
 
 impl<S: Scheduler> Checked<S> {
@@ -189,7 +211,8 @@ impl<S: Scheduler> Policy for Checked<S> {
     }
 
     fn tokens_held(&self) -> usize {
-        self.tokens.iter().fold(0, |sum, (_, count)| sum.wrapping_add(count.load(Relaxed)))
+        let inherited = self.inherited.load(Relaxed);
+        self.tokens.iter().fold(inherited, |sum, (_, count)| sum.wrapping_add(count.load(Relaxed)))
     }
 
     fn hand_over(&self) -> Result<Vec<u8>, Failure> {
@@ -202,7 +225,25 @@ impl<S: Scheduler> Policy for Checked<S> {
     fn take_over(&mut self, state: &[u8]) -> Result<(), Failure> {
         let mut takeover = Takeover::new(S::NAME, state)?;
         self.policy.take_over(&mut takeover)?;
-        *self.tokens[Cpu(0)].get_mut() = takeover.finish()?;
+        *self.inherited.get_mut() += takeover.finish()?;
+        Ok(())
+    }
+
+    fn hand_over_early(&self) -> Option<Vec<u8>> {
+        let mut handover = Handover::new(0);
+        let outcome = self.policy.hand_over_early(&mut handover);
+        let tokens = Some(handover.tokens()).filter(|&tokens| tokens > 0)?;
+        self.inherited.fetch_sub(tokens, Relaxed);
+        let batch = outcome.and_then(|()| handover.finish(S::NAME, tokens));
+        Some(
+            batch.unwrap_or_else(|why| panic!("{tokens} tasks that it gave early are lost: {why}")),
+        )
+    }
+
+    fn take_over_early(&self, batch: &[u8]) -> Result<(), Failure> {
+        let mut takeover = Takeover::new(S::NAME, batch)?;
+        self.policy.take_over_early(&mut takeover)?;
+        self.inherited.fetch_add(takeover.finish()?, Relaxed);
         Ok(())
     }
 }

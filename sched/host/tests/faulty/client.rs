@@ -4,13 +4,22 @@ use std::error::Error;
 use std::os::unix::process::parent_id;
 use std::process::Command;
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, hint, thread};
 
 use faulty::{Faulty, Order};
 use wappa_sched::{Client, Thread};
 
 fn main() -> Result<(), String> {
-    run().map_err(|error| error.to_string())
+    // These two are loads for any policy. At a `pause`, the emulator turns to its next CPU.
+    match env::args().nth(1).as_deref() {
+        Some("spin") => loop {
+            hint::spin_loop();
+        },
+        Some("doze") => loop {
+            thread::sleep(Duration::from_millis(20));
+        },
+        _ => run().map_err(|error| error.to_string()),
+    }
 }
 
 fn run() -> Result<(), Box<dyn Error>> {

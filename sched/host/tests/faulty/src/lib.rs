@@ -12,7 +12,7 @@ use core::{fmt, mem};
 use serde::{Deserialize, Serialize};
 use wappa_sched::*;
 
-/// With `takeover`, it fails in one of the ways of [`Faulty::take_over`].
+/// With `takeover`, it fails in one of the ways of `take_over` and `take_over_early`.
 pub static SCHEDULER: Declaration =
     Declaration::new::<Faulty>(env!("CARGO_PKG_VERSION")).with_options(&["takeover"]);
 
@@ -248,7 +248,23 @@ impl Scheduler for Faulty {
             _ => from.get(LAYOUT)?,
         };
         let tokens = tickets.into_iter().map(|ticket| from.redeem(ticket));
-        self.queue.get_mut().tokens = tokens.collect::<Result<_, _>>()?;
+        self.queue.get_mut().tokens.extend(tokens.collect::<Result<Vec<_>, _>>()?);
         Ok(())
+    }
+
+    fn hand_over_early(&self, to: &mut Handover) -> Result<(), Failure> {
+        let last = self.queue.lock().tokens.pop_back();
+        let Some(ticket) = last.map(|token| to.give(token)) else { return Ok(()) };
+        to.put(LAYOUT, &ticket)
+    }
+
+    fn take_over_early(&self, from: &mut Takeover) -> Result<(), Failure> {
+        let ticket = from.get(LAYOUT)?;
+        self.queue.lock().tokens.push_front(from.redeem(ticket)?);
+        match self.takeover {
+            6 => panic!("a planted panic before the pause"),
+            7 => Err(Failure::new("a planted refusal")),
+            _ => Ok(()),
+        }
     }
 }
