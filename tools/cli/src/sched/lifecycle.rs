@@ -122,15 +122,21 @@ pub fn upgrade(args: &Upgrade) -> Result<()> {
         let module = PolicyModule::load(&args.policy.name)?;
         control.ask(&format!("upgrade {} {}", module.0, args.policy.options.join(",")))
     };
-    let pause_ns: u64 = replace().with_context(|| format!("{policy} is not upgraded"))?.parse()?;
+    let times = replace().with_context(|| format!("{policy} is not upgraded"))?;
     drop(old.module());
 
-    let (new, pause_us) = (Status::read()?, pause_ns as f64 / 1000.0);
+    let microseconds = |ns: &str| ns.parse::<u64>().map(|ns| ns as f64 / 1000.0);
+    let (pause_ns, handover_ns) = times.split_once(' ').unwrap_or((&times, &times));
+    let (pause_us, handover_us) = (microseconds(pause_ns)?, microseconds(handover_ns)?);
+    let new = Status::read()?;
     let version = new.get("version");
     let line = if args.json {
         let from = json!({ "version": old_version });
-        json!({ "policy": policy, "version": version, "from": from, "pause_us": pause_us })
-            .to_string()
+        json!({
+            "policy": policy, "version": version, "from": from,
+            "pause_us": pause_us, "handover_us": handover_us,
+        })
+        .to_string()
     } else {
         format!("upgraded {policy} from {old_version} to {version}, with a pause of {pause_us} us")
     };
