@@ -1,9 +1,13 @@
 //! `wfq` on the simulator.
 
+use std::array;
 use std::time::Duration;
 
-use wappa_sched::{Cpu, GroupId, Setup, TaskId, Topology};
-use wappa_sched_sim::{Check, Fault, Job, Machine};
+use wappa_sched::{
+    Context, Cpu, Current, Declaration, Failure, GroupId, Nothing, Pick, Reason, Schedulable,
+    Scheduler, Setup, Task, TaskId, Topology,
+};
+use wappa_sched_sim::{Check, Costs, Fault, Job, Machine};
 use wfq::SCHEDULER;
 
 const MS: Duration = Duration::from_millis(1);
@@ -24,6 +28,63 @@ fn assert_shares<const N: usize>(machine: &mut Machine, tasks: [TaskId; N], weig
 #[test]
 fn it_bears_every_load() -> Result<(), Fault> {
     Check::new(&SCHEDULER).with_upgrades().run()
+}
+
+#[test]
+fn a_long_queue_keeps_its_order_through_upgrades_that_succeed_and_fail() -> Result<(), Fault> {
+    let mut machine = machine(1)?;
+    let tasks: [_; 40] =
+        array::from_fn(|number| machine.spawn(Job { nice: [0, -5][number % 2], ..Job::HOG }));
+    for _ in 0..1000 {
+        machine.run_for(50 * MS)?;
+        machine.upgrade(&SCHEDULER)?;
+        assert!(machine.upgrade(&Declaration::new::<Stranger>("1")).is_err());
+    }
+    assert_shares(&mut machine, tasks, array::from_fn(|number| [1024.0, 3121.0][number % 2]));
+    Ok(())
+}
+
+/// A policy that cannot succeed `wfq`.
+struct Stranger;
+
+impl Scheduler for Stranger {
+    const NAME: &str = "stranger";
+    type Hint = Nothing;
+    type Notice = Nothing;
+
+    fn init(_: &Setup) -> Result<Self, Failure> {
+        Ok(Self)
+    }
+
+    fn task_runnable(&self, _: &Context<Self>, _: Schedulable, _: Reason) {}
+
+    fn task_withdrawn(&self, _: &Context<Self>, _: &Task) -> Option<Schedulable> {
+        None
+    }
+
+    fn pick(&self, _: &Context<Self>, _: Cpu, _: Option<&Current>) -> Pick {
+        Pick::Idle
+    }
+}
+
+#[test]
+fn costs_take_their_time_from_the_tasks() -> Result<(), Fault> {
+    let mut machine = machine(1)?;
+    let tasks = [Job::HOG, Job::periodic(MS / 100, MS / 10)].map(|job| machine.spawn(job));
+    machine.measure(Costs::COUNTED);
+    machine.run_for(1000 * MS)?;
+    let totals = machine.take_totals();
+    let runtime: Duration = tasks.iter().map(|&task| machine.take_usage(task).runtime).sum();
+    assert!(
+        totals.overhead > Costs::COUNTED.switch * totals.switches as u32 && totals.switches > 100
+    );
+    assert!(
+        (runtime + totals.overhead).abs_diff(1000 * MS) < MS,
+        "{runtime:?} {:?}",
+        totals.overhead
+    );
+    assert!(totals.responses.iter().all(|(_, time)| *time > Costs::COUNTED.switch));
+    Ok(())
 }
 
 #[test]

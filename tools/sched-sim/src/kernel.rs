@@ -39,7 +39,7 @@ impl Machine {
         appointment.inspect(|appointment| _ = self.agenda.remove(appointment));
     }
 
-    fn interrupt(&mut self, happening: Happening) {
+    pub(crate) fn interrupt(&mut self, happening: Happening) {
         let delay_ns = self.random.u64(INTERRUPT_NS);
         self.plan(delay_ns, happening);
     }
@@ -52,13 +52,23 @@ impl Machine {
     pub(crate) fn run_until(&mut self, end_ns: u64) {
         while let Some(next) = self.agenda.first_entry().filter(|next| next.key().0 <= end_ns) {
             self.now_ns = next.key().0;
-            match next.remove() {
+            let happening = next.remove();
+            if self.postpone(happening) {
+                continue;
+            }
+            match happening {
                 Happening::SleepEnds(task) => self.wake(task),
                 Happening::BurstEnds(cpu) => self.end_burst(cpu),
                 Happening::Tick(cpu) => self.tick(cpu),
-                Happening::Timer(cpu) => _ = self.call(cpu, Event::Timer),
+                Happening::Timer(cpu) => {
+                    self.take_interrupt(cpu, self.costs.timer);
+                    self.call(cpu, Event::Timer);
+                }
                 Happening::Wake(cpu) if self.core(cpu).current.is_some() => {}
-                Happening::Wake(cpu) | Happening::Preempt(cpu) => self.pick(cpu, Stop::Preempted),
+                Happening::Wake(cpu) | Happening::Preempt(cpu) => {
+                    self.take_interrupt(cpu, self.costs.interrupt);
+                    self.pick(cpu, Stop::Preempted);
+                }
                 Happening::Return(cpu) => {
                     self.core(cpu).is_borrowed = false;
                     self.pick(cpu, Stop::Preempted);
@@ -66,6 +76,39 @@ impl Machine {
             }
         }
         self.now_ns = end_ns;
+    }
+
+    /// An interrupt waits while its CPU is busy in the kernel.
+    fn postpone(&mut self, happening: Happening) -> bool {
+        let (Happening::Timer(cpu) | Happening::Wake(cpu) | Happening::Preempt(cpu)) = happening
+        else {
+            return false;
+        };
+        let busy_ns = self.busy_ns(cpu);
+        match happening {
+            _ if busy_ns == 0 => return false,
+            Happening::Timer(_) => self.core(cpu).timer = Some(self.plan(busy_ns, happening)),
+            _ => _ = self.plan(busy_ns, happening),
+        }
+        true
+    }
+
+    fn busy_ns(&self, cpu: Cpu) -> u64 {
+        self.cores[cpu.index()].charged_at_ns.saturating_sub(self.now_ns)
+    }
+
+    fn take_interrupt(&mut self, cpu: Cpu, cost: Duration) {
+        self.count(|totals| totals.interrupts += 1);
+        self.spend(cpu, cost);
+    }
+
+    /// Plans when the task on `cpu`, which must have been charged, will have done its burst.
+    pub(crate) fn plan_burst_end(&mut self, cpu: Cpu) {
+        let Some(id) = self.core(cpu).current else { return };
+        let after_ns = self.busy_ns(cpu) + self.thread(id).work_ns;
+        let new = self.plan(after_ns, Happening::BurstEnds(cpu));
+        let old = self.core(cpu).burst_end.replace(new);
+        self.call_off(old);
     }
 
     pub(crate) fn call(&mut self, cpu: Cpu, event: Event) -> Answer {
@@ -94,6 +137,8 @@ impl Machine {
     pub(crate) fn wake(&mut self, id: TaskId) {
         let task = self.thread(id).task;
         let from = self.any_of(self.online);
+        self.thread(id).woken_at_ns = self.now_ns;
+        self.spend(from, self.costs.wakeup);
         let waker = self.core(from).current.map(|id| Waker { id, will_sleep: self.random.bool() });
         let selected = match task.allowed.len() {
             1 => task.cpu,
@@ -102,6 +147,8 @@ impl Machine {
                 _ => task.cpu,
             },
         };
+        // The task cannot start before its waker has done the work.
+        self.thread(id).ready_at_ns = self.now_ns + self.busy_ns(from);
         self.enqueue(id, selected, Reason::Woken, self.now_ns);
     }
 
@@ -124,6 +171,7 @@ impl Machine {
     fn migrate(&mut self, id: TaskId, to: Cpu) {
         let from = std::mem::replace(&mut self.thread(id).task.cpu, to);
         if from != to {
+            self.count(|totals| totals.migrations += 1);
             let task = self.thread(id).task;
             self.call(to, Event::Migrated { task, from });
         }
@@ -132,7 +180,8 @@ impl Machine {
     /// Charges the elapsed time to the task on `cpu`, and returns that task.
     pub(crate) fn charge(&mut self, cpu: Cpu) -> Option<&mut Thread> {
         let core = &mut self.cores[cpu.index()];
-        let ran_ns = self.now_ns - std::mem::replace(&mut core.charged_at_ns, self.now_ns);
+        let ran_ns = self.now_ns.saturating_sub(core.charged_at_ns);
+        core.charged_at_ns += ran_ns;
         let thread = &mut self.threads[core.current?.0 as usize];
         thread.task.runtime_ns += ran_ns;
         thread.work_ns -= ran_ns;
@@ -146,6 +195,7 @@ impl Machine {
     fn tick(&mut self, cpu: Cpu) {
         self.plan(TICK_NS, Happening::Tick(cpu));
         let Some(&mut Thread { task, .. }) = self.charge(cpu) else { return };
+        self.spend(cpu, self.costs.timer);
         self.call(cpu, Event::Tick(task));
         if self.core(cpu).slice_end_ns <= self.now_ns {
             self.pick(cpu, Stop::Preempted);
@@ -182,7 +232,11 @@ impl Machine {
     fn start(&mut self, id: TaskId, cpu: Cpu) {
         self.migrate(id, cpu);
         self.charge(cpu);
-        let now_ns = self.now_ns;
+        self.count(|totals| totals.switches += 1);
+        let ready_at_ns = self.thread(id).ready_at_ns;
+        self.core(cpu).charged_at_ns = self.core(cpu).charged_at_ns.max(ready_at_ns);
+        self.spend(cpu, self.costs.switch);
+        let now_ns = self.now_ns + self.busy_ns(cpu);
         let thread = self.thread(id);
         if let State::Waiting { since_ns, .. } =
             std::mem::replace(&mut thread.state, State::Running)
@@ -190,9 +244,9 @@ impl Machine {
             let wait = Duration::from_nanos(now_ns - since_ns);
             thread.usage.longest_wait = thread.usage.longest_wait.max(wait);
         }
-        let Thread { task, work_ns, .. } = *thread;
+        let task = thread.task;
         self.core(cpu).current = Some(id);
-        self.core(cpu).burst_end = Some(self.plan(work_ns, Happening::BurstEnds(cpu)));
+        self.plan_burst_end(cpu);
         self.call(cpu, Event::Running(task));
     }
 
@@ -215,14 +269,16 @@ impl Machine {
     }
 
     fn end_burst(&mut self, cpu: Cpu) {
-        let Some(&mut Thread { task, job, .. }) = self.charge(cpu) else { return };
+        let Some(&mut Thread { task, job, woken_at_ns, .. }) = self.charge(cpu) else { return };
         let work_ns = self.vary(job.work);
         self.thread(task.id).work_ns = work_ns;
         self.thread(task.id).job.bursts = job.bursts.saturating_sub(1);
         if job.bursts > 1 && job.sleep.is_zero() {
-            self.core(cpu).burst_end = Some(self.plan(work_ns, Happening::BurstEnds(cpu)));
+            self.plan_burst_end(cpu);
             return self.pick(cpu, Stop::Yielded);
         }
+        let response = Duration::from_nanos(self.now_ns - woken_at_ns);
+        self.count(|totals| totals.responses.push((task.id, response)));
         self.stop(cpu, Stop::Blocked);
         self.pick(cpu, Stop::Preempted);
         if job.bursts > 1 {

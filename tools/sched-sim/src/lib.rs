@@ -10,18 +10,21 @@
 //! ```
 //!
 //! A [`Machine`] runs tasks of a test's own choosing, with the same checks. One seed decides all
-//! that is random, so every run repeats. Calls never overlap and take no time: the simulator finds
-//! wrong decisions, but no race inside a call and no cost.
+//! that is random, so every run repeats. Calls never overlap: the simulator finds wrong decisions,
+//! but no race inside a call. They take no time, unless the machine is given [`Costs`].
 
 mod audit;
 mod check;
+mod costs;
 mod job;
 mod kernel;
 mod machine;
 mod policy;
+mod upgrade;
 
 pub use audit::{Fault, FaultKind, Limits};
 pub use check::Check;
+pub use costs::{Costs, Totals};
 pub use job::{Job, Usage};
 pub use machine::Machine;
 

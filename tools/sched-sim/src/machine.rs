@@ -10,7 +10,7 @@ use wappa_sched::{Cpu, CpuSet, Declaration, Failure, GroupId, ProcessId, Setup, 
 
 use crate::kernel::{Happening, TICK_NS};
 use crate::policy::{Group, Policy};
-use crate::{Fault, Job, Limits, Usage, nanoseconds};
+use crate::{Costs, Fault, Job, Limits, Totals, Usage, nanoseconds};
 
 /// CPUs and tasks under one policy, with a tick of 4 ms.
 ///
@@ -30,6 +30,8 @@ pub struct Machine {
     pub(crate) groups: Vec<Group>,
     pub(crate) serials: u32,
     pub(crate) notices: Vec<(ProcessId, Message)>,
+    pub(crate) costs: Costs,
+    pub(crate) totals: Option<Totals>,
 }
 
 /// An event's key in `Machine::agenda`, with which it can be cancelled.
@@ -38,6 +40,7 @@ pub type Appointment = (u64, u64);
 #[derive(Clone, Default)]
 pub struct Core {
     pub current: Option<TaskId>,
+    /// It lies in the future while the CPU is busy in the kernel.
     pub charged_at_ns: u64,
     pub slice_end_ns: u64,
     pub burst_end: Option<Appointment>,
@@ -55,6 +58,8 @@ pub struct Thread {
     pub state: State,
     /// What is left of the burst.
     pub work_ns: u64,
+    pub woken_at_ns: u64,
+    pub ready_at_ns: u64,
     pub usage: Usage,
 }
 
@@ -91,6 +96,8 @@ impl Machine {
             groups: Vec::new(),
             serials: 0,
             notices: Vec::new(),
+            costs: Costs::default(),
+            totals: None,
         };
         for cpu in online.iter() {
             let phase_ns = machine.random.u64(..TICK_NS);
@@ -118,7 +125,9 @@ impl Machine {
         let (id, Job { process, nice, .. }) = (TaskId(place as u32), job);
         let task = Task { id, process, runtime_ns: 0, allowed, cpu, nice, is_kernel: false };
         let (work_ns, usage) = (self.vary(job.work), Usage::default());
-        let thread = Thread { task, job, group, state: State::Asleep(None), work_ns, usage };
+        let state = State::Asleep(None);
+        let thread =
+            Thread { task, job, group, state, work_ns, woken_at_ns: 0, ready_at_ns: 0, usage };
         match vacant {
             Some(place) => self.threads[place] = thread,
             None => self.threads.push(thread),
@@ -178,11 +187,6 @@ impl Machine {
     pub fn take_notices<N: DeserializeOwned>(&mut self, process: ProcessId) -> Vec<N> {
         let its_own = self.notices.extract_if(.., |(to, _)| *to == process);
         its_own.filter_map(|(_, message)| message.decode()).collect()
-    }
-
-    /// Replaces the policy with another version. If that fails, the old one goes on.
-    pub fn upgrade(&mut self, to: &Declaration) -> Result<(), Failure> {
-        self.policy.upgrade(to)
     }
 
     /// All calls so far as a file for `wappa replay`, if the machine is [`recorded`](Self::recorded).

@@ -64,12 +64,24 @@ impl Policy {
         Ok(policy)
     }
 
-    pub fn upgrade(&mut self, declaration: &Declaration) -> Result<(), Failure> {
-        let mut successor = watch(|| Driver::start(declaration, &self.setup))?;
+    pub fn start_successor(&self, declaration: &Declaration) -> Result<Driver, Failure> {
+        watch(|| Driver::start(declaration, &self.setup))
+    }
+
+    /// As in the kernel, a recorded policy gives no tasks early.
+    pub fn hand_over_early(&self) -> Option<Vec<u8>> {
+        self.recorder.is_none().then(|| watch(|| self.driver.hand_over_early()))?
+    }
+
+    pub fn take_back(&self, batch: &[u8]) {
+        watch(|| self.driver.take_back(batch));
+    }
+
+    pub fn replace(&mut self, to: &Declaration, mut successor: Driver) -> Result<(), Failure> {
         let state = watch(|| self.driver.hand_over())?;
         watch(|| successor.take_over(&state))?;
         self.driver = successor;
-        self.record_start(declaration, Some(state));
+        self.record_start(to, Some(state));
         Ok(())
     }
 
