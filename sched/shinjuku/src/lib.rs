@@ -30,9 +30,13 @@ const DEFAULT_SLICE_US: u64 = 10;
 /// While only long requests wait, a task runs for this many slices. Switching between them sooner
 /// would gain nothing, and would often catch a short request that is just over its slice.
 const SLICES_AMONG_LONG: u64 = 25;
+/// A task that has just woken runs for this many slices. Most requests are short, and one that is
+/// preempted just before its end would wait behind the long ones.
+const FIRST_SLICES: u64 = 10;
 
 const LAYOUT: u32 = 2;
 type Saved = (SavedLines, Vec<Slice>, CpuSet);
+const BATCH_LAYOUT: u32 = 3;
 
 struct Shinjuku {
     slice_ns: u64,
@@ -61,17 +65,24 @@ impl Shinjuku {
         SLICES_AMONG_LONG * self.slice_ns
     }
 
+    /// For how long a CPU's task may run while a fresh task waits.
+    fn length_ns(&self, slice: &Slice) -> u64 {
+        if slice.is_long { self.slice_ns } else { FIRST_SLICES * self.slice_ns }
+    }
+
     /// Among the CPUs where `task` may run and that are not already due to take a fresh task, takes
-    /// the one whose task has run longest, and makes sure that it is preempted when its slice is over.
+    /// the one whose slice ends first, and makes sure that it is preempted then. Of those whose slices
+    /// are over it takes the nearest, since the task's own CPU needs no interrupt and no migration.
     fn make_room(&self, cx: &Context<Self>, slices: &mut PerCpu<Slice>, task: &Task) {
         let cpus = self.idle.around(task.cpu).filter(|&cpu| task.allowed.contains(cpu));
         let open_ended = cpus.filter(|&cpu| slices[cpu].timer_for != Some(Class::Fresh));
-        let running = open_ended.filter_map(|cpu| Some((slices[cpu].since_ns?, cpu)));
-        let head_start_ns = |cpu: Cpu| u64::from(slices[cpu].is_long) * self.long_slice_ns();
-        let longest =
-            running.min_by_key(|&(since_ns, cpu)| since_ns.saturating_sub(head_start_ns(cpu)));
-        let Some((since_ns, cpu)) = longest else { return };
-        match (since_ns + self.slice_ns).saturating_sub(cx.now_ns()) {
+        let left_ns = |cpu: Cpu| {
+            let end_ns = slices[cpu].since_ns? + self.length_ns(&slices[cpu]);
+            Some((end_ns.saturating_sub(cx.now_ns()), cpu))
+        };
+        let soonest = open_ended.filter_map(left_ns).min_by_key(|&(left_ns, _)| left_ns);
+        let Some((left_ns, cpu)) = soonest else { return };
+        match left_ns {
             0 => {
                 slices[cpu].since_ns = None;
                 cx.preempt(cpu);
@@ -124,15 +135,15 @@ impl Scheduler for Shinjuku {
     fn pick(&self, cx: &Context<Self>, cpu: Cpu, current: Option<&Current>) -> Pick {
         let (State { lines, slices }, slice_ns) = (&mut *self.state.lock(), self.slice_ns);
         let is_spare = current.is_none_or(|it| it.has_yielded || lines::is_batch(&it.task));
-        let since_ns = slices[cpu].since_ns;
+        let (since_ns, length_ns) = (slices[cpu].since_ns, self.length_ns(&slices[cpu]));
         let is_due = |&(class, arrival_ns): &(Class, u64)| {
             // A tick, or a preemption that was meant for the last task, must not cut a slice short.
             let is_over = |slice_ns| since_ns.is_none_or(|it| it + slice_ns <= cx.now_ns());
             is_spare
                 || match class {
-                    Class::Fresh => is_over(slice_ns),
+                    Class::Fresh => is_over(length_ns),
                     Class::Long => is_over(self.long_slice_ns()),
-                    Class::Batch => is_over(slice_ns) && arrival_ns <= cx.now_ns(),
+                    Class::Batch => is_over(length_ns) && arrival_ns <= cx.now_ns(),
                 }
         };
         let next = lines.next(cpu).filter(is_due).and_then(|(class, _)| {
@@ -155,7 +166,7 @@ impl Scheduler for Shinjuku {
         let timer_for = state.lines.first_request_for(cpu);
         state.slices[cpu].since_ns = Some(cx.now_ns());
         match (timer_for, mem::replace(&mut state.slices[cpu].timer_for, timer_for)) {
-            (Some(Class::Fresh), _) => cx.set_timer(cpu, self.slice_ns),
+            (Some(Class::Fresh), _) => cx.set_timer(cpu, self.length_ns(&state.slices[cpu])),
             (Some(_), _) if lines::is_batch(task) => cx.set_timer(cpu, self.slice_ns),
             (Some(_), _) => cx.set_timer(cpu, self.long_slice_ns()),
             (None, Some(_)) => cx.cancel_timer(cpu),
@@ -174,7 +185,7 @@ impl Scheduler for Shinjuku {
             // Another CPU has taken the fresh task.
             (Some(Class::Fresh), Some(Class::Long)) => {
                 slices[cpu].timer_for = Some(Class::Long);
-                cx.set_timer(cpu, self.long_slice_ns() - self.slice_ns);
+                cx.set_timer(cpu, self.long_slice_ns() - self.length_ns(&slices[cpu]));
             }
             _ => {
                 slices[cpu].since_ns = None;
@@ -203,5 +214,15 @@ impl Scheduler for Shinjuku {
         (0..).map(Cpu).zip(slices).for_each(|(cpu, slice)| state.slices[cpu] = slice);
         self.idle.restore(busy);
         state.lines.restore(lines, from)
+    }
+
+    fn hand_over_early(&self, to: &mut Handover) -> Result<(), Failure> {
+        let batch = self.state.lock().lines.give_last(to);
+        batch.map_or(Ok(()), |batch| to.put(BATCH_LAYOUT, &batch))
+    }
+
+    fn take_over_early(&self, from: &mut Takeover) -> Result<(), Failure> {
+        let batch = from.get(BATCH_LAYOUT)?;
+        self.state.lock().lines.restore_early(batch, from)
     }
 }

@@ -90,4 +90,17 @@ impl Lines {
     pub fn restore(&mut self, saved: SavedLines, from: &mut Takeover) -> Result<(), Failure> {
         self.0.iter_mut().zip(saved).try_for_each(|(line, saved)| line.restore(saved, from))
     }
+
+    pub fn give_last(&mut self, to: &mut Handover) -> Option<(Class, SavedLine)> {
+        let give = |class| Some((class, self.0[class as usize].give_last(to)?));
+        CLASSES.into_iter().rev().find_map(give)
+    }
+
+    pub fn restore_early(
+        &mut self,
+        (class, saved): (Class, SavedLine),
+        from: &mut Takeover,
+    ) -> Result<(), Failure> {
+        self.0[class as usize].restore_early(saved, from)
+    }
 }

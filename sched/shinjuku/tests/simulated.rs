@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use shinjuku::SCHEDULER;
 use wappa_sched::{Setup, Topology};
-use wappa_sched_sim::{Check, Fault, Job, Machine};
+use wappa_sched_sim::{Check, Costs, Fault, Job, Machine};
 
 const US: Duration = Duration::from_micros(1);
 const REQUEST: Job = Job::periodic(Duration::from_micros(4), Duration::from_micros(300));
+const GET: Job = Job { work: Duration::from_micros(30), ..REQUEST };
 const BATCH: Job = Job { nice: 19, ..Job::HOG };
 
 fn machine(cpus: u16, options: &str) -> Result<Machine, Fault> {
@@ -25,14 +26,29 @@ fn a_short_request_waits_only_a_few_slices_behind_long_ones() -> Result<(), Faul
     for cpus in [1, 2, 8] {
         let mut machine = machine(cpus, "")?;
         (0..3 * cpus).for_each(|_| _ = machine.spawn(Job::HOG));
+        machine.run_for(1000 * US)?;
         let request = machine.spawn(REQUEST);
         for _ in 0..50 {
             machine.run_for(1000 * US)?;
             machine.upgrade(&SCHEDULER)?;
         }
         let usage = machine.take_usage(request);
-        assert!(usage.runtime > 400 * US && usage.longest_wait < 100 * US, "{cpus}: {usage:?}");
+        assert!(usage.runtime > 400 * US && usage.longest_wait < 120 * US, "{cpus}: {usage:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn a_request_that_outlasts_a_slice_is_not_put_behind_the_long_ones() -> Result<(), Fault> {
+    let mut machine = machine(1, "")?;
+    let [.., first, second] = [Job::HOG, Job::HOG, GET, GET].map(|job| machine.spawn(job));
+    machine.run_for(2000 * US)?;
+    machine.measure(Costs::default());
+    machine.run_for(200_000 * US)?;
+    let responses = machine.take_totals().responses;
+    let gets: Vec<_> = responses.iter().filter(|it| [first, second].contains(&it.0)).collect();
+    let slow = gets.iter().filter(|it| it.1 > 120 * US).count();
+    assert!(gets.len() > 1000 && slow < gets.len() / 100, "{slow} of {}", gets.len());
     Ok(())
 }
 
