@@ -1,6 +1,7 @@
 //! The groups of tasks, and each group's home CPU.
 
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::collections::{BTreeMap, BTreeSet};
+use alloc::vec::Vec;
 
 use serde::{Deserialize, Serialize};
 use wappa_sched::{Cpu, CpuSet, PerCpu, ProcessId, SpinLock, Task, TaskId, TaskMap, Topology};
@@ -19,6 +20,8 @@ struct Register {
     online: CpuSet,
     homes_and_sizes: BTreeMap<Name, (Cpu, u32)>,
     groups_per_cpu: PerCpu<u32>,
+    /// So that an upgrade's pause need not visit the tasks that are in no group.
+    members: BTreeSet<TaskId>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -35,6 +38,7 @@ impl Groups {
             online: topology.cpus(),
             homes_and_sizes: BTreeMap::new(),
             groups_per_cpu: PerCpu::new(topology, |_| 0),
+            members: BTreeSet::new(),
         };
         Self { register: SpinLock::new(register), memberships: TaskMap::default() }
     }
@@ -51,19 +55,23 @@ impl Groups {
             let emptiest = register.emptiest(task);
             register.join(Membership { group, home: emptiest })
         });
+        match joined {
+            Some(_) => register.members.insert(task.id),
+            None => register.members.remove(&task.id),
+        };
         if let Some(left) = self.memberships.with(task.id, |it| core::mem::replace(it, joined)) {
             register.leave(left);
         }
     }
 
     pub fn save(&self) -> SavedGroups {
-        let mut saved = Vec::new();
-        self.memberships.for_each(|task, membership| saved.extend(membership.map(|it| (task, it))));
-        saved
+        let membership = |&task| Some((task, self.memberships.with(task, |it| *it)?));
+        self.register.lock().members.iter().filter_map(membership).collect()
     }
 
     pub fn restore(&mut self, saved: SavedGroups) {
         for (task, membership) in saved {
+            self.register.get_mut().members.insert(task);
             let joined = self.register.get_mut().join(membership);
             self.memberships.with(task, |it| *it = Some(joined));
         }

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use locality::{Hint, SCHEDULER};
-use wappa_sched::{CpuSet, ProcessId, Setup, TaskId, Topology};
-use wappa_sched_sim::{Check, Fault, Job, Limits, Machine};
+use wappa_sched::{Cpu, CpuSet, ProcessId, Setup, TaskId, Topology};
+use wappa_sched_sim::{Check, Costs, Fault, Job, Limits, Machine};
 
 const MS: Duration = Duration::from_millis(1);
 const LIGHT: Job = Job::periodic(Duration::from_micros(100), MS);
@@ -57,6 +57,28 @@ fn each_group_keeps_to_its_own_cpu_through_an_upgrade() -> Result<(), Fault> {
 
     groups[0].iter().for_each(|&task| _ = machine.hint(task, &Hint::Leave));
     assert!(cpus_of(&mut machine, &groups[0])?.len() > 1);
+    Ok(())
+}
+
+#[test]
+fn a_member_hands_its_cpu_to_one_that_it_wakes() -> Result<(), Fault> {
+    for (options, hands_off) in [("", true), ("handoff=0", false)] {
+        let mut machine = Machine::new(&SCHEDULER, Setup::new(Topology::flat(2), options), 1)?;
+        machine.limits = PATIENT;
+        group(
+            &mut machine,
+            1,
+            1,
+            Job { allowed: Some([Cpu(0)].into_iter().collect()), ..Job::HOG },
+        );
+        let sleeper = group(&mut machine, 1, 1, LIGHT)[0];
+        machine.measure(Costs::default());
+        machine.run_for(1000 * MS)?;
+        let responses = machine.take_totals().responses;
+        let prompt = responses.iter().filter(|it| it.0 == sleeper && it.1 < MS / 6).count();
+        // Half of the simulated wake-ups come from the other CPU, and half of the wakers will sleep.
+        assert_eq!(prompt > responses.len() / 8, hands_off, "{prompt} of {}", responses.len());
+    }
     Ok(())
 }
 
