@@ -24,5 +24,8 @@ wappa-sched-bench --cpus 2 --icount pipe --policies wfq,bpf-wfq | tee "$SCRATCH/
 at_most pipe wfq $ratio 1.10
 at_most "round trip" wfq $ratio 1.10
 
-wappa-sched-bench --cpus 4 --icount barriers dispersive wakeup cores | tee "$SCRATCH/table"
+wappa-sched-bench --cpus 4 --icount barriers dispersive rocksdb wakeup cores | tee "$SCRATCH/table"
+at_most "requests alone, p99" shinjuku $ratio 0.1
+at_most "requests beside batch, p99" shinjuku $ratio 0.1
+at_most "wake 40, p99" "locality with hints" $ratio 0.2
 at_most "barriers, geometric mean" wfq $ratio 1.02

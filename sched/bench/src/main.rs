@@ -6,6 +6,7 @@
 //! from the same rounds. `docs/reference/policies.md` has the method.
 
 mod guest;
+mod rocksdb;
 mod subject;
 mod table;
 mod threads;

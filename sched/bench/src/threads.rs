@@ -4,6 +4,7 @@ use std::hint::{black_box, spin_loop};
 use std::num::NonZero;
 use std::panic;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Condvar, Mutex, PoisonError};
 use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
@@ -46,6 +47,18 @@ impl Burner {
         }
     }
 
+    /// For a loop of other work: returns a test of whether that has had `time`, to be called about
+    /// once a microsecond.
+    pub fn budget(self, time: Duration) -> impl Fn() -> bool {
+        let end = cpu_time() + time;
+        move || {
+            if self.shares_clock {
+                spin_loop();
+            }
+            cpu_time() >= end
+        }
+    }
+
     fn count_for(self, time: Duration) {
         count((time.as_secs_f64() * self.steps_per_second) as u64);
     }
@@ -69,6 +82,31 @@ fn count(steps: u64) {
 
 fn cpu_time() -> Duration {
     clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
+/// Wakes one thread, and remembers when it was rung. Unlike a channel it never spins or yields.
+#[derive(Default)]
+pub struct Bell {
+    rung: Mutex<Option<Instant>>,
+    sleeper: Condvar,
+}
+
+impl Bell {
+    pub fn ring(&self) {
+        *self.rung.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+        self.sleeper.notify_one();
+    }
+
+    /// Sleeps until it is rung, and returns how long ago that was.
+    pub fn wait(&self) -> Duration {
+        let mut rung = self.rung.lock().unwrap_or_else(PoisonError::into_inner);
+        loop {
+            match rung.take() {
+                Some(time) => return time.elapsed(),
+                None => rung = self.sleeper.wait(rung).unwrap_or_else(PoisonError::into_inner),
+            }
+        }
+    }
 }
 
 pub fn set_nice(nice: i32) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod barriers;
 mod cores;
+mod costs;
 mod dispersive;
 mod pipe;
 mod programs;
@@ -11,7 +12,7 @@ mod wakeup;
 use std::fmt;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use tempfile::TempDir;
 
@@ -31,25 +32,39 @@ pub enum Workload {
     Shares,
     /// Requests of 4 µs with a few of 10 ms, alone and beside a batch job.
     Dispersive,
+    /// The same with RocksDB: gets, with a few range scans of 10 ms.
+    Rocksdb,
     /// Wake-up latency with 2 and with 40 workers.
     Wakeup,
     /// Two request servers whose loads change places. It needs three CPUs.
     Cores,
+    /// The costs of a switch, a wake-up, an interrupt and a timer. It needs two CPUs.
+    Costs,
 }
 
 impl Workload {
     /// Those that were `named`, or else all that can run on `cpus`.
     pub fn choose(named: &[Self], cpus: usize) -> Result<Vec<Self>> {
-        let fits = |workload: &Self| *workload != Self::Cores || cpus >= cores::MIN_CPUS;
-        ensure!(named.iter().all(fits), "cores needs {} CPUs; try --cpus 4", cores::MIN_CPUS);
+        let fits = |workload: &Self| cpus >= workload.min_cpus();
+        if let Some(workload) = named.iter().find(|it| !fits(it)) {
+            bail!("{workload} needs {} CPUs; try --cpus 4", workload.min_cpus());
+        }
         let wanted = if named.is_empty() { Self::value_variants() } else { named };
         Ok(wanted.iter().copied().filter(fits).collect())
     }
 
+    fn min_cpus(self) -> usize {
+        match self {
+            Self::Cores => cores::MIN_CPUS,
+            Self::Costs => costs::MIN_CPUS,
+            _ => 1,
+        }
+    }
+
     pub fn policies(self) -> &'static [&'static str] {
         match self {
-            Self::Pipe | Self::Programs | Self::Barriers | Self::Shares => &["wfq"],
-            Self::Dispersive => &["shinjuku"],
+            Self::Pipe | Self::Programs | Self::Barriers | Self::Shares | Self::Costs => &["wfq"],
+            Self::Dispersive | Self::Rocksdb => &["shinjuku"],
             Self::Wakeup => &["wfq", "shinjuku", "locality", "arbiter"],
             Self::Cores => &["arbiter"],
         }
@@ -57,13 +72,17 @@ impl Workload {
 
     /// The Debian packages that must be added to the guest.
     pub fn packages(self) -> &'static [&'static str] {
-        if self == Self::Programs { &["redis-server", "rocksdb-tools"] } else { &[] }
+        match self {
+            Self::Programs => &["redis-server", "rocksdb-tools"],
+            Self::Rocksdb => &["librocksdb-dev"],
+            _ => &[],
+        }
     }
 
-    /// Makes the inputs and warms the caches.
+    /// Makes the inputs, and warms the caches unless the run is quick.
     pub fn prepare(self, setting: &Setting) -> Result<()> {
         match self {
-            Self::Pipe => pipe::run(setting).map(drop),
+            Self::Pipe if !setting.quick => pipe::run(setting).map(drop),
             Self::Programs => programs::prepare(setting),
             _ => Ok(()),
         }
@@ -76,6 +95,8 @@ impl Workload {
             Self::Barriers => barriers::run(setting),
             Self::Shares => shares::run(setting),
             Self::Dispersive => dispersive::run(setting),
+            Self::Rocksdb => dispersive::run_on_rocksdb(setting),
+            Self::Costs => costs::run(setting),
             Self::Wakeup => wakeup::run(setting, subject.hinted),
             Self::Cores => cores::run(setting, subject.name == "arbiter"),
         }

@@ -34,7 +34,7 @@ pub fn prepare(setting: &Setting) -> Result<()> {
     }
     let bytes = setting.amount(8 << 20);
     shell(setting, &format!("tar -c /usr/include | head -c {bytes} >headers.tar"))?;
-    run(setting).map(drop)
+    if setting.quick { Ok(()) } else { run(setting).map(drop) }
 }
 
 pub fn run(setting: &Setting) -> Result<Vec<Figure>> {
