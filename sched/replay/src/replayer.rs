@@ -16,6 +16,9 @@ use wappa_sched::host::{Action, Driver, Observer, set_observer};
 use crate::recording::describe;
 use crate::sequencer::Sequencer;
 
+const ADVICE: &str = "; if the policy has changed since the recording, give the recorded version's \
+                      crate with --sched, or read the recording with --list";
+
 /// The code under test, and the instance of it that was started last.
 pub struct Policy {
     declaration: Declaration,
@@ -86,7 +89,7 @@ impl Replayer {
                 set_observer(Some(self.clone()));
                 let answer = watch(|| driver.call(call, &|action| self.did(action)));
                 if let Some(step) = self.next_step() {
-                    Halt::Differs(format!("returns in position of {step:?}")).now();
+                    Halt::Differs(format!("returns in place of {step:?}")).now();
                 }
                 if Some(answer) != *recorded {
                     Halt::Differs(format!("answers {answer:?}")).now();
@@ -105,7 +108,9 @@ impl Replayer {
             (None, _) => "panics",
         };
         let (turn, recorded) = (entry.turn(), describe(entry));
-        self.sequencer.fail(anyhow!("in turn {turn} the policy {what}; recorded: {recorded}"));
+        let advice = if cause.is::<Halt>() { ADVICE } else { "" };
+        let error = anyhow!("in turn {turn} the policy {what}; recorded: {recorded}{advice}");
+        self.sequencer.fail(error);
     }
 
     fn entry(&self) -> &Entry<'static> {
@@ -132,7 +137,7 @@ impl Replayer {
 fn differs(what: &str, recorded: Option<Step>) {
     if !std::thread::panicking() {
         let recorded = recorded.map_or("returning".into(), |step| format!("{step:?}"));
-        Halt::Differs(format!("{what} in position of {recorded}")).now();
+        Halt::Differs(format!("{what} in place of {recorded}")).now();
     }
 }
 

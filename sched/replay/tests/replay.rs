@@ -62,6 +62,10 @@ fn it_stops_at_the_first_difference() -> Result<()> {
     }
     let words = format!("in turn {} the policy answers Run", changed[0]);
     assert_fails(replay(&entries, &wfq::SCHEDULER), &words);
+    assert_fails(
+        replay(&entries, &wfq::SCHEDULER),
+        "if the policy has changed since the recording",
+    );
     assert_fails(replay(&entries, &shinjuku::SCHEDULER), "not of shinjuku");
     Ok(())
 }
