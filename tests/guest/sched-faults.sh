@@ -1,6 +1,7 @@
 #!/bin/bash
 # Whatever a policy does wrong, the default scheduler takes over and the status says why.
 # kernels: latest
+# soak-kernels: latest
 # vm: --sched sched/host/tests/faulty --take-turns --cpus 4
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
@@ -31,23 +32,26 @@ perf bench sched pipe -l 1000000000 -T >/dev/null &
 load=$!
 
 falls_back "panic: a planted panic in two lines" client Panic
-falls_back "panic: a planted panic in a hint" client PanicInHint
 falls_back "deadlock" client Relock
-falls_back "memory allocation of 100000 bytes failed" client Hoard
-falls_back "there is no CPU 9999" client NoSuchCpu
 line=$(grep -n 'the planted loop' "$OLDPWD/sched/host/tests/faulty/src/lib.rs" | cut -d : -f 1)
 falls_back "endless loop: a call has used up its steps (src/lib.rs:$line)" client Loop
+
+# The other faults leave a call by the same path, and the load makes each take twice as long.
+[[ $SUITE_NAME == soak ]] || kill $load
+falls_back "panic: a planted panic in a hint" client PanicInHint
+falls_back "memory allocation of 100000 bytes failed" client Hoard
+falls_back "there is no CPU 9999" client NoSuchCpu
 for order in Search Copy Branch; do
     falls_back "endless loop: a call has used up its steps (src/lib.rs:" client $order
 done
 falls_back "endless recursion: a call has used up its stack (src/lib.rs:" client Recurse
 falls_back "panic: on and on and" client PanicSlowly
-kill $load
+[[ $SUITE_NAME != soak ]] || kill $load
 wait
 
 falls_back "deadlock" client CrossLocks
 falls_back "deadlock" client Forget
-timeout_ms=5000 falls_back "failed to run for" client Lose
+timeout_ms=3000 falls_back "failed to run for" client Lose
 [[ $(sched_status reason) == client* ]] || fail "another task is blamed: $(sched_status reason)"
 
 step "an endless loop in a new version, and in a recording"
@@ -63,7 +67,7 @@ start
 client Careless
 spinners=()
 for _ in 1 2 3; do
-    taskset 1 sh -c 'while :; do :; done' &
+    taskset 1 client spin &
     spinners+=($!)
 done
 has_heard_of_each() {

@@ -1,6 +1,7 @@
 #!/bin/bash
 # A policy goes on when CPUs come and go.
 # kernels: latest
+# soak-kernels: latest
 # vm: --sched sched/host/tests/faulty --take-turns --cpus 4
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
@@ -22,10 +23,10 @@ works_on() { taskset --cpu-list "$1" perf bench sched pipe -l 20 >/dev/null; }
 start_load() {
     load=()
     for _ in 1 2 3 4 5; do
-        while :; do sleep 0.05; done &
+        client doze &
         load+=($!)
     done
-    while :; do :; done &
+    client spin &
     load+=($!)
 }
 

@@ -2,10 +2,14 @@
 # The weights and limits of cgroups hold under a policy, and --partial shares a CPU evenly.
 # The clock counts instructions, so no load on this machine changes the results.
 # kernels: latest
+# soak-kernels: latest
 # vm: --icount --cpus 4
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
+
+seconds=3 policies=(shinjuku)
+[[ $SUITE_NAME != soak ]] || seconds=10 policies=(wfq shinjuku)
 
 cd /sys/fs/cgroup
 echo +cpu >cgroup.subtree_control
@@ -46,9 +50,9 @@ usage() {
 expect() {
     local kind=$1 before
     shift
-    sleep 0.5
+    sleep 0.3
     before=$(usage "${@%=*}")
-    sleep 10
+    sleep $seconds
     awk -v kind="$kind" -v wanted="${*#*=}" -v before="$before" -v after="$(usage "${@%=*}")" 'BEGIN {
         count = split(wanted, due); split(before, start); split(after, end)
         for (n = 1; n <= count; n++) { total += got[n] = end[n + 1] - start[n + 1]; parts += due[n] }
@@ -80,10 +84,10 @@ end_spinners
 wappa sched stop
 
 # shinjuku knows nothing of groups.
-for policy in wfq shinjuku; do
+for policy in "${policies[@]}"; do
     step "limits under $policy"
     echo "10000 50000" >a/cpu.max
-    wappa sched start $policy --timeout-ms 1500
+    wappa sched start "$policy" --timeout-ms 1500
     mkdir -p parent/{left,right}
     echo +cpu >parent/cgroup.subtree_control
     echo "15000 50000" >parent/cpu.max
@@ -99,7 +103,7 @@ done
 step "a wait for quota is no starvation, and ends with the limit"
 echo "1000 1000000" >a/cpu.max
 spin a 3
-sleep 4
+sleep 3
 same "the state" "$(sched_status state)" running
 echo "50000 100000" >a/cpu.max
 expect cpus a=0.5
@@ -118,6 +122,27 @@ wappa sched start wfq --partial
 spin a 1 taskset 1
 spin b 1 taskset 1 wappa sched run --
 expect shares a=1 b=1
+end_spinners
+
+# In parent, both kinds of task want one CPU, where the default scheduler's come first.
+step "a group with tasks on both sides has one quota"
+mkdir -p parent/{left,right}
+echo +cpu >parent/cgroup.subtree_control
+echo "15000 50000" | tee {a,parent}/cpu.max >/dev/null
+echo "10000 50000" | tee {b,c}/cpu.max >/dev/null
+spin a 1 taskset 1
+spin a 1 taskset 2 wappa sched run --
+spin parent/left 1 taskset 4
+spin parent/right 1 taskset 4 wappa sched run --
+spin b 1 taskset 8
+spin c 1 taskset 8 wappa sched run --
+has_three_tasks() { (($(sched_status tasks) == 3)); }
+eventually has_three_tasks
+read -r _ right_before < <(usage parent/right)
+expect cpus a=0.3 parent=0.3 b=0.2 c=0.2
+read -r _ right_after < <(usage parent/right)
+echo "    $((right_after - right_before)) us for the policy's task in parent"
+((right_after - right_before > seconds * 10000)) || fail "the policy's task in parent has starved"
 end_spinners
 wappa sched stop
 same "the reservation" "$(reservation)" "$before"

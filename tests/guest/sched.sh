@@ -49,7 +49,7 @@ refused "only about its own threads" client parent
 step "upgrades"
 spinners=()
 for _ in 1 2 3 4; do
-    while :; do :; done &
+    taskset 2 client spin &
     spinners+=($!)
 done
 same "notices" "$(client send:1 "shell:wappa sched upgrade 'a copy.ko' >&2" send:2 receive receive | xargs)" "1 2"
@@ -60,9 +60,13 @@ refused "a planted panic in the takeover" wappa sched upgrade faulty -o takeover
 refused "reads layout 2, but gets [1]" wappa sched upgrade faulty -o takeover=2
 refused "the new version would" wappa sched upgrade faulty -o takeover=3
 refused "deadlock" wappa sched upgrade faulty -o takeover=4
+refused "a planted panic before the pause" wappa sched upgrade faulty -o takeover=6
 refused "wfq is not a version of faulty" wappa sched upgrade wfq
-[[ $(wappa sched upgrade faulty --json) == *'"pause_us":'* ]] || fail "no pause is reported"
-same "the upgrades" "$(sched_status upgrades) $(loaded)" "2 faulty"
+# A version that takes no tasks early gets them all in the pause.
+wappa sched upgrade faulty -o takeover=7
+[[ $(wappa sched upgrade faulty -o takeover=0 --json) == *'"handover_us":'*'"pause_us":'* ]] ||
+    fail "the times are not reported"
+same "the upgrades" "$(sched_status upgrades) $(loaded)" "3 faulty"
 same "the shim's attachments" "$(</sys/kernel/sched_ext/enable_seq)" 1
 # Each must still be scheduled in order to end.
 kill "${spinners[@]}"
