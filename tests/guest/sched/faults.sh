@@ -1,13 +1,9 @@
 #!/bin/bash
 # Whatever a policy does wrong, the default scheduler takes over and the status says why.
-# kernels: latest
-# soak-kernels: latest
-# vm: --sched sched/host/tests/faulty --take-turns --cpus 4
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
 
-install "${TARGET:?}/debug/examples/faulty-client" /usr/local/bin/client
 cd /tmp
 
 start() { wappa sched start faulty --timeout-ms "${timeout_ms:-30000}" "$@"; }

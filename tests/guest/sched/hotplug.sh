@@ -1,13 +1,9 @@
 #!/bin/bash
 # A policy goes on when CPUs come and go.
-# kernels: latest
-# soak-kernels: latest
-# vm: --sched sched/host/tests/faulty --take-turns --cpus 4
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 . tests/guest/lib.sh
 
-install "${TARGET:?}/debug/examples/faulty-client" /usr/local/bin/client
 cd /tmp
 
 has_restarted() { [[ "$(sched_status state) $(sched_status restarts)" == "running $1" ]]; }
@@ -37,6 +33,7 @@ end_load() {
 }
 
 step "a CPU that was offline at the start, and others that go and come back"
+attachments=$(</sys/kernel/sched_ext/enable_seq)
 chcpu --disable 3
 wappa sched start wfq --timeout-ms 30000 --record trace
 start_load
@@ -51,7 +48,7 @@ hotplug enable 1 4
 hotplug enable 3 5
 works_on 1,3
 end_load
-same "the shim's attachments" "$(</sys/kernel/sched_ext/enable_seq)" 1
+same "the shim's attachments" "$(</sys/kernel/sched_ext/enable_seq)" $((attachments + 1))
 wappa sched stop
 [[ $(wappa replay trace) == *"calls went as recorded" ]] || fail "the replay differs"
 
