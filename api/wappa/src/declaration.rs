@@ -33,6 +33,14 @@ const CUSTOMARY_OPTIONS: [(&str, &str); 17] = [
     ("dax", "never"),
 ];
 
+impl Options {
+    /// Whether any file system may ignore this name and value.
+    #[doc(hidden)]
+    pub fn is_customary(option: (&str, &str)) -> bool {
+        CUSTOMARY_OPTIONS.contains(&option)
+    }
+}
+
 /// What the tools do to a volume that is not mounted. A kernel module leaves that code out.
 #[cfg(not(target_os = "none"))]
 #[derive(Clone, Copy)]
