@@ -53,5 +53,6 @@ pub use connection::{Connection, Settings, has_requests, mount};
 pub use mounting::{MountRequest, Unmount, unmount};
 pub use notifier::Notifier;
 pub use null::serve_null;
+pub use pool::prepare_buffers;
 pub use recovery::{as_shadow, refuse_all};
 pub use session::{Served, Session};

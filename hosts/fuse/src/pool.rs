@@ -28,6 +28,21 @@ use crate::connection::{BUFFER_BYTES, Connection};
 use crate::parked::{self, Parked};
 use crate::reply::Answer;
 
+static SPARE_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
+
+/// Makes the first threads' buffers now. A successor would otherwise do so while applications wait.
+pub fn prepare_buffers() {
+    let buffers = vec![take_buffer(), take_buffer()];
+    *SPARE_BUFFERS.lock() = buffers;
+}
+
+fn take_buffer() -> Vec<u8> {
+    let spare = SPARE_BUFFERS.lock().pop();
+    // Not zeros, whose pages would be missing. The kernel takes no page fault for a thread that
+    // is being killed: it fails the request with `EIO`, where it could have been sent again.
+    spare.unwrap_or_else(|| vec![1; BUFFER_BYTES])
+}
+
 /// Threads that wait for other requests to be served do not count.
 const MAX_THREADS: usize = 64;
 pub const TICK: Duration = Duration::from_millis(1);
@@ -240,9 +255,7 @@ impl Pool {
             service,
             channel: &service.connection().device,
             outcomes: Vec::new(),
-            // Not zeros, whose pages would be missing. The kernel takes no page fault for a thread that
-            // is being killed: it fails the request with `EIO`, where it could have been sent again.
-            buffer: vec![1; BUFFER_BYTES],
+            buffer: take_buffer(),
             streak: 0,
             poll_pause: 0,
             polls_to_skip: 0,
