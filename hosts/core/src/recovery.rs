@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use wappa::sync::Mutex;
-use wappa::{Ino, SyncLevel};
+use wappa::{Errno, Ino, SyncLevel};
 use wappa_oplog::{Treatment, faults};
 
 use crate::suspects::{Isolation, Suspects};
@@ -85,13 +85,17 @@ impl Core {
             let attempt = self.begin(Header { id, opcode: FORGET, ino, effect, holder });
             let _ = self.serve(&attempt, Core::own_context(), |request| {
                 // The pin keeps the number from being used again. Dropping it forgets the inode.
-                if request.holders(ino).0
-                    && let Ok(pin) = request.lookup_number(ino)
-                    && pin.attr.nlink == 0
-                    && !self.open_files.is_open(ino)
-                    && is_due()
-                {
-                    request.forget(ino, u64::MAX);
+                let count = self.references.kernel_count(ino);
+                let Some(pin) = (count > 0).then(|| request.lookup_number(ino)) else { return };
+                let is_nameless = match &pin {
+                    Ok(pin) => pin.attr.nlink == 0,
+                    // There is then no pin, so a reference that comes meanwhile has to stay.
+                    Err(errno) => {
+                        self.policy.is_stateless && matches!(*errno, Errno::ESTALE | Errno::ENOENT)
+                    }
+                };
+                if is_nameless && !self.open_files.is_open(ino) && is_due() {
+                    request.forget(ino, count);
                 }
             });
             attempt.end();

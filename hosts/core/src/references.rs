@@ -179,6 +179,10 @@ impl References {
         (table.held.get(ino.0).is_some(), table.pins.get(&ino).copied().unwrap_or(0))
     }
 
+    pub fn kernel_count(&self, ino: Ino) -> u64 {
+        self.shard(ino).table.lock().held.get(ino.0).map_or(0, |[count, _]| count)
+    }
+
     fn take_away(&self, ino: Ino, claim: Claim, count: u64, forget: impl FnOnce(Ino)) {
         let mut table = self.shard(ino).table.lock();
         if table.remove(ino, claim, count) && !table.has(ino) {

@@ -26,9 +26,9 @@ pub struct Leaks {
 }
 
 impl Session {
-    /// Has these inodes examined. A stateless file system may have to ask a network for each.
+    /// Has these inodes examined.
     pub(crate) fn doubt_references(&self, inodes: impl FnOnce() -> Vec<Ino>) {
-        if self.core.policy.is_recoverable && !self.core.policy.is_stateless {
+        if self.core.policy.is_recoverable {
             let inodes = inodes();
             if !inodes.is_empty() {
                 self.leaks.doubtful.lock().extend(inodes);
@@ -46,6 +46,10 @@ impl Session {
             }
             let mut inodes = mem::take(&mut *doubtful);
             drop(doubtful);
+            if self.core.policy.is_stateless {
+                // The file system may have to ask a network for each.
+                inodes.retain(|&ino| self.has_left_kernel(ino));
+            }
             inodes.retain(|&ino| {
                 let mut is_leaked = false;
                 self.core.release_if_nameless(ino, || {

@@ -232,6 +232,21 @@ fn deleted_files_give_their_space_back_whatever_a_death_interrupts() {
     finish(&scratch);
 }
 
+#[test]
+fn so_do_those_of_a_stateless_file_system() {
+    let scratch = Scratch::new();
+    scratch.shell(&format!("mkdir base; WAPPA_FAULTS=during {WAPPA} mount base mnt --fs dirfs"));
+    scratch.shell("for n in {1..40}; do : >mnt/$n; rm mnt/$n; done");
+    eventually(|| {
+        scratch.shell("sleep 0.2");
+        scratch.status()["counters"]["fuse_inodes"] == 0
+    });
+    let descriptors =
+        scratch.shell(&format!("ls -l /proc/{}/fd", scratch.status()["supervisor_pid"]));
+    assert!(!descriptors.lines().any(|it| it.contains("base/")), "{descriptors}");
+    scratch.wappa("umount mnt").succeeds();
+}
+
 /// Zeroes the start of the ring in these halves of the op log.
 fn spoil_log(scratch: &Scratch, halves: &[u64]) {
     let files = fs::read_dir(format!("/proc/{}/fd", scratch.status()["supervisor_pid"])).unwrap();
