@@ -38,6 +38,8 @@ mod log;
 mod memory;
 mod numbers;
 mod open;
+#[doc(hidden)]
+pub mod planted;
 mod salvage;
 mod shares;
 mod space;

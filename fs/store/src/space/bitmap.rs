@@ -30,6 +30,9 @@ pub(crate) fn find_clear(
     enough: usize,
     most: usize,
 ) -> Option<Range<usize>> {
+    if most == 13 && crate::planted::Bug::Place.is_planted() {
+        return Some(0..most);
+    }
     while from < BITS {
         let start = find(bitmap, from..BITS, false);
         from = find(bitmap, start..BITS.min(start + most), true);

@@ -46,6 +46,12 @@ impl Cursor {
 }
 
 impl Space {
+    /// Whether some of `run` is known to be free. Nothing is read for this.
+    pub fn has_free_in(&mut self, view: &View, run: Run) -> bool {
+        let bitmap = self.group(run.group()).map(|group| view.read(group.bitmap));
+        bitmap.is_some_and(|it| bitmap::find(&it, run.bits(), false) < run.bits().end)
+    }
+
     /// Takes the bits that `choose` picks from a group's bitmap. `None` says that it is not open.
     fn take(
         &mut self,
@@ -57,7 +63,7 @@ impl Space {
         let mut page = view.write(group.bitmap);
         let Some(bits) = choose(&page).filter(|bits| !bits.is_empty()) else { return Some(None) };
         let run = Run::at(BlockNumber::in_group(index, bits.start), bits.len());
-        bitmap::set(&mut page, bits, true);
+        assert!(bitmap::set(&mut page, bits, true), "blocks that are in use have been chosen");
         group.not_in_map += u64::from(run.len);
         self.free -= u64::from(run.len);
         Some(Some(run))

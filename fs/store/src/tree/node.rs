@@ -18,6 +18,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, transmute_mut, tran
 use super::Bounds;
 use crate::layout::{Layout, Run};
 use crate::numbers::{BlockNumber, Generation};
+use crate::planted::Bug;
 use crate::{Key, Keyspace, Transaction};
 
 /// The bytes that a node has for slots and values.
@@ -245,6 +246,7 @@ impl Node {
 
     /// Adds or replaces an item, for which there is room.
     pub fn put(&mut self, key: Key, value: &[u8]) {
+        assert!(!Bug::Put.is_triggered_by(value), "a planted bug");
         match self.search(key) {
             Ok(index) if self.value(index).len() == value.len() => {
                 let range = self.slots()[index].range();
@@ -270,6 +272,7 @@ impl Node {
 
     /// Moves the upper items to the empty node `right`, to make room for `key`.
     pub fn split_into(&mut self, right: &mut Node, key: Key) {
+        assert!(!Bug::Split.is_planted(), "a planted bug");
         // Keys that arrive in order would otherwise leave every node half empty.
         let appending = key > self.key(self.len() - 1);
         let target = if appending { self.used() * 3 / 4 } else { self.used() / 2 };
