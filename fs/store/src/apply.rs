@@ -181,7 +181,7 @@ impl Engine {
         self.note_scratch(transaction);
         if transaction.is_durable() && !self.enqueue_in_lane(cx, transaction) {
             let mut pending = self.all_pending(&view);
-            self.admit(&pending, cx, transaction)?;
+            self.admit(&view, &pending, cx, transaction)?;
             if !pending.has_room(transaction) {
                 return Err(Blocker::NeedsExclusive);
             }
@@ -217,7 +217,7 @@ impl Engine {
         let mut pending = self.all_pending(&view);
         let is_durable = transaction.is_durable();
         if is_durable {
-            self.admit(&pending, cx, transaction)?;
+            self.admit(&view, &pending, cx, transaction)?;
             if cx.is_some() && self.is_throttled(&view, &pending) {
                 return Err(Blocker::CheckpointDue);
             }
@@ -388,16 +388,21 @@ impl Engine {
         Ok(())
     }
 
-    /// Checks that the store may write, and that the next commit has room for the transaction.
+    /// Checks that the store may write, that the space map can take the transaction, and that the
+    /// next commit has room for it.
     #[inline]
     fn admit(
         &self,
+        view: &View,
         pending: &Pending,
         cx: Option<&Context>,
         transaction: &Transaction,
     ) -> Result<(), Blocker> {
         if cx.is_some() {
             self.state.check_writable()?;
+            if transaction.space_changes > 0 {
+                self.check_space_changes(view, transaction)?;
+            }
         }
         if pending.record_bytes_with(transaction) > self.layout().max_payload_bytes() {
             return Err(Blocker::CommitDue);
@@ -415,6 +420,9 @@ impl Engine {
         transaction: &Transaction,
     ) {
         self.notifying_worker(pending, |it| it.add(view, cx, self.journal.as_ref(), transaction));
+        if transaction.space_changes > 0 {
+            self.note_space_changes(transaction);
+        }
         if !transaction.expected.is_empty() {
             let is_listed = self.lists_data.load(Relaxed) && self.expected.lock().add(transaction);
             pending.after_data |= !is_listed;

@@ -25,10 +25,11 @@ use crate::layout::Run;
 use crate::log::Pending;
 use crate::memory::List;
 use crate::numbers::BlockNumber;
+use crate::planted::Bug;
 use crate::space::{Stream, map};
 use crate::superblock::SuperblockBuffer;
 use crate::transaction::SpaceChange;
-use crate::tree::{Child, Node, NodeBatch};
+use crate::tree::{Bounds, Child, Node, NodeBatch};
 
 /// How many nodes are written at once.
 const BATCH_NODES: usize = 64;
@@ -116,6 +117,7 @@ impl Engine {
         self.end_boundaries(&mut view, &mut pending);
         self.has_scratch.store(!self.trees.is_empty(&view, Tree::Scratch), Relaxed);
         let (space_changes, sequence) = (pending.take_space_changes(&view), pending.sequence);
+        *self.ledger.lock() = Default::default();
         // This checkpoint may free blocks that the next commit would list.
         pending.after_data |= self.expected.lock().is_waiting();
         let header = self.trees.header_mut(&mut view);
@@ -174,6 +176,7 @@ impl Engine {
                         }
                         packed.set_child(slot, child);
                     }
+                    self.check_packed(packed);
                     packed.seal(*self.seed, generation)
                 });
                 nodes.change(index, |node| (node.block, node.checksum) = (block, checksum));
@@ -182,6 +185,17 @@ impl Engine {
         }
         next.change(|next| next.set_root(nodes.get(root).on_disk()));
         self.mark_clean(nodes)
+    }
+
+    /// Panics if a bug has made a node that could not be read again. The old checkpoint is still whole.
+    fn check_packed(&self, node: &mut Node) {
+        if Bug::Pack.is_planted()
+            && (0..node.len()).any(|it| Bug::Pack.is_triggered_by(node.value(it)))
+        {
+            node.set_key(0, node.key(1));
+        }
+        let verdict = node.verify(node.level(), Bounds::ALL, self.layout());
+        assert_eq!(verdict, Ok(()), "a node is about to be written");
     }
 
     /// Extends a list that holds the frozen root to all frozen nodes. They end up level by level

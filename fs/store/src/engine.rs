@@ -16,6 +16,7 @@
 //! | leaves' latches     | their items; taken by page number | no                           |
 //! | `pending`           | the order of transactions         | no                           |
 //! | a lane              | the records that wait with a CPU  | no                           |
+//! | `ledger`            | recent claims and releases        | no                           |
 //! | `expected`          | the data that commits list        | no                           |
 //! | `space`, `live`     | free space; the log's live part   | no                           |
 
@@ -33,7 +34,7 @@ use crate::census::Census;
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::grow::GrowingLayout;
-use crate::log::{Expected, GroupCommit, Lanes, Live, Pending, Postponed};
+use crate::log::{Expected, GroupCommit, Lanes, Ledger, Live, Pending, Postponed};
 use crate::memory::{self, Staging};
 use crate::numbers::TransactionNumber;
 use crate::shares::Shares;
@@ -67,6 +68,7 @@ pub(crate) struct Engine {
     pub durable: AtomicU64,
     pub pending: CacheAligned<GuardedMutex<Pending>>,
     pub lanes: Lanes,
+    pub ledger: Mutex<Ledger>,
     pub boundaries: Boundaries,
     pub shares: Box<Shares>,
     /// False if the scratch tree is known to be empty, which saves looking there.
@@ -121,6 +123,7 @@ impl Engine {
             durable: 0.into(),
             pending: CacheAligned(GuardedMutex::new(pending)),
             lanes: Default::default(),
+            ledger: Default::default(),
             boundaries: Default::default(),
             shares: Shares::new(schema),
             has_scratch: Flag::new(false),

@@ -1,15 +1,18 @@
 //! A commit on its way to the device.
 
+use core::ops::Range;
+
 use wappa::guard::Guarded;
 use wappa::pages::View;
 use zerocopy::IntoBytes;
 
-use super::{Expected, HEADER_BYTES, Header, Mark, Pending};
+use super::{Expected, HEADER_BYTES, Header, LENGTH_BYTES, Mark, Pending};
 use crate::disk::Disk;
 use crate::error::Result;
 use crate::layout::{BLOCK_BYTES, Layout, Run};
 use crate::memory::{self, Staging};
 use crate::numbers::TransactionNumber;
+use crate::planted::Bug;
 
 /// One commit, in the blocks that it is written from.
 pub(super) struct CommitBuffer<'a> {
@@ -54,13 +57,19 @@ impl<'a> CommitBuffer<'a> {
         let room = layout.max_payload_bytes().saturating_sub(pending.records.len());
         let list = expected.take_list(&mut pending.after_data, room);
         let records_start = HEADER_BYTES + list.len();
-        let len = records_start + pending.records.len();
+        let mut len = records_start + pending.records.len();
         staging.grow_to(len.div_ceil(BLOCK_BYTES));
         staging.block(0)[HEADER_BYTES..records_start].copy_from_slice(&list);
         for slice in staging.slices_mut(records_start..len) {
             pending.records.pop(view, slice);
         }
         let previous = core::mem::replace(&mut pending.taken_sequence, pending.sequence);
+        len -= usize::from(
+            staging.slices(records_start..len).any(|it| Bug::Commit.is_triggered_by(it)),
+        );
+        // Once it is durable, the host drops the only other copy.
+        let count = count_records(staging, records_start..len);
+        assert_eq!(count, Some(pending.sequence.get() - previous.get()), "a commit is malformed");
         CommitBuffer {
             staging,
             len,
@@ -128,4 +137,16 @@ impl<'a> CommitBuffer<'a> {
         });
         Ok(())
     }
+}
+
+/// How many records lie in `bytes`, if they fill those exactly.
+fn count_records(staging: &mut Staging, bytes: Range<usize>) -> Option<u64> {
+    let (mut at, mut count) = (bytes.start, 0);
+    while at + LENGTH_BYTES < bytes.end {
+        let whole = staging.block(at / BLOCK_BYTES)[at % BLOCK_BYTES..].first_chunk().copied();
+        let mut byte = |at: usize| staging.block(at / BLOCK_BYTES)[at % BLOCK_BYTES];
+        let len = whole.unwrap_or_else(|| core::array::from_fn(|index| byte(at + index)));
+        (at, count) = (at + LENGTH_BYTES + u32::from_le_bytes(len) as usize, count + 1);
+    }
+    (at == bytes.end).then_some(count)
 }

@@ -14,6 +14,7 @@ mod commit;
 mod expected;
 mod group;
 mod lanes;
+mod ledger;
 mod pending;
 mod replay;
 mod resume;
@@ -22,6 +23,7 @@ pub(crate) use buffer::Postponed;
 pub(crate) use expected::{Expectation, Expected};
 pub(crate) use group::GroupCommit;
 pub(crate) use lanes::Lanes;
+pub(crate) use ledger::Ledger;
 pub(crate) use pending::Pending;
 pub(crate) use replay::Replay;
 

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::layout::{BLOCK_BYTES, LOG_START};
 use crate::memory::Buffer;
 use crate::numbers::{BlockNumber, TransactionNumber};
+use crate::planted::Bug;
 use crate::transaction::{SpaceChange, Transaction};
 
 /// What a replay takes from the log.
@@ -127,6 +128,7 @@ impl Engine {
 
     fn replay_commit(&self, commit: &Commit, what: Replay) -> Result<()> {
         let flawed = |flaw| Error::damage(commit.block, flaw);
+        assert!(!Bug::Replay.is_triggered_by(commit.payload), "a planted bug");
         let last = self.pending.lock().sequence;
         // The first commits may hold transactions that the checkpoint has too.
         let known = (last + 1).get().checked_sub(commit.first_sequence.get());

@@ -10,6 +10,7 @@ use wappa::{Context, Errno};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::numbers::TransactionNumber;
+use crate::planted::Bug;
 use crate::superblock::Stale;
 use crate::transaction::{SpaceChange, Transaction};
 
@@ -23,6 +24,7 @@ impl Engine {
         }
         // A checkpoint may come at any moment, and must not take blocks that hold data already.
         for change in records.iter().flat_map(|record| SpaceChange::all_in(record)) {
+            assert!(!Bug::Claim.is_planted() || change.run().len != 13, "a planted bug");
             match change {
                 SpaceChange::Claim(run) if self.layout().holds(run) => self.place_exactly(run)?,
                 SpaceChange::Claim(_) => return Err(Errno::EUCLEAN.into()),

@@ -112,3 +112,27 @@ fn trimming_discards_only_what_is_free() {
     assert!(contents(&store, Tree::Durable).unwrap() == load.model);
     assert_sound(&store);
 }
+
+#[test]
+fn a_second_release_is_refused_before_it_reaches_the_log() {
+    let disk = formatted(16 * MIB);
+    let store = open(&disk);
+    let run = allocate(&store, 5).unwrap();
+    free(&store, run);
+    for _ in ["released", "free"] {
+        let mut transaction = Transaction::new(Need::Removal);
+        transaction.release(run);
+        assert_eq!(store.apply(&cx(), &transaction), Err(Errno::EUCLEAN));
+        store.settle().unwrap();
+    }
+    assert_sound(&open(&disk));
+}
+
+#[test]
+#[should_panic(expected = "claimed twice")]
+fn so_is_a_second_claim() {
+    let store = open(&formatted(16 * MIB));
+    let mut transaction = Transaction::new(Need::Growth);
+    transaction.claim(allocate(&store, 5).unwrap());
+    let _ = store.apply(&cx(), &transaction);
+}
