@@ -61,6 +61,9 @@ pub struct Backlog {
     pub changes: Vec<Vec<u8>>,
     /// For a shadow: the calls that have returned, and all of whose changes are here.
     pub calls: Vec<CompletedCall>,
+    /// For a shadow: the file system keeps dying as it redoes or stores its changes. If the shadow
+    /// can, it should write them to the volume during `init`, and call [`Journal::durable`].
+    pub needs_checkpoint: bool,
 }
 
 /// A call in a [`Backlog`].

@@ -16,7 +16,7 @@ const FS_IOC_GETFSLABEL: u32 = 0x8100_9431;
 
 impl FileSystem for Shadow {
     fn init(cx: &Context, mount: &Mount) -> Result<Shadow, Failure> {
-        Shadow::start(cx, mount)
+        Shadow::start(cx, mount, false)
     }
 
     fn config(&self) -> Config {

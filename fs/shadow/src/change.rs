@@ -39,6 +39,13 @@ pub fn keys_of(object: Ino) -> RangeInclusive<Key> {
     key(object, 0, 0)..=key(object, u8::MAX, MAX_INDEX)
 }
 
+/// Collecting a map would sort, which takes more stack than the kernel has.
+pub fn inserted<K: Ord, V>(entries: impl Iterator<Item = (K, V)>) -> BTreeMap<K, V> {
+    let mut map = BTreeMap::new();
+    map.extend(entries);
+    map
+}
+
 /// The little-endian number in `len` bytes at `offset`. Missing bytes count as zeros.
 pub fn field(bytes: &[u8], offset: usize, len: usize) -> u64 {
     bytes.iter().skip(offset).take(len).rfold(0, |high, &byte| high << 8 | u64::from(byte))

@@ -34,7 +34,7 @@ impl Draft<'_> {
 
     fn check_runs(&self, runs: &[Run], expected: Block) -> Result<()> {
         let (mut runs, mut end) = (runs.to_vec(), 0);
-        runs.sort_by_key(|run| run.start);
+        runs.sort_unstable_by_key(|run| run.start);
         for run in runs {
             let is_as_expected = self.block_states(&run)?.iter().all(|&block| block == expected);
             require!(is_as_expected && end <= run.start, "not all of {run:?} is {expected:?}");

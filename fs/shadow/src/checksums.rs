@@ -66,7 +66,10 @@ impl Draft<'_> {
             return Ok(());
         }
         let stored = self.scan(item_key(ino, blocks.start)..=item_key(ino, blocks.end - 1));
-        let mut keys = stored.map(|item| Ok(item?.0)).collect::<Result<BTreeSet<_>>>()?;
+        let mut keys = BTreeSet::new();
+        for item in stored {
+            keys.insert(item?.0);
+        }
         keys.extend(blocks.clone().take(new.len()).map(|block| item_key(ino, block)));
         for key in keys {
             let (mut item, first) =

@@ -1,12 +1,14 @@
 //! What the device holds: the superblock, the checkpoint's tree and space map, and the log.
 //!
-//! Only the superblock is remembered. All else is read and checked each time that it is needed.
+//! While the shadow serves, only the superblock is remembered. All else is read and checked each time
+//! that it is needed. Before that it repeats hundreds of calls as applications wait, and keeps the leaves.
 
-use alloc::{sync::Arc, vec, vec::Vec};
+use alloc::{collections::BTreeMap, sync::Arc, vec, vec::Vec};
+use core::ops::RangeInclusive;
 
-use wappa::{Errno, Failure, Ino, Mount, Result, block::BlockDevice, crc32c};
+use wappa::{Errno, Failure, Ino, Mount, Result, block::BlockDevice, crc32c, sync::Mutex};
 
-use crate::change::{Items, Key, Run, Transaction, field, key, key_in, split, take};
+use crate::change::{Items, Key, Run, Transaction, field, inserted, key, key_in, split, take};
 use crate::subvolumes::MAX_LOCAL;
 
 pub const BLOCK_BYTES: u64 = 4096;
@@ -15,21 +17,29 @@ pub const GROUP_BLOCKS: u64 = 32_768;
 const HEAD_BLOCKS: u64 = 8;
 const SECOND_SUPERBLOCK: u64 = 1024;
 const LOG_START: u64 = 1025;
-const TABLE_ENTRIES: u64 = 512;
+pub const TABLE_ENTRIES: u64 = 512;
+pub const SLOT_BYTES: usize = 20;
 const MAX_LEVEL: u64 = 16;
 /// In a reference to a node, says that other subvolumes may refer to it too.
 const MARK: u64 = 1 << 35;
 
 pub struct Disk {
     device: Arc<dyn BlockDevice>,
-    superblock: Vec<u8>,
+    pub superblock: Vec<u8>,
     pub blocks: u64,
     log_blocks: u64,
+    /// The position and the chain after the last commit, once the log has been read.
+    log_end: (u64, u32),
+    /// The leaves that have been read, by their least keys, while they are kept.
+    leaves: Option<Mutex<BTreeMap<Key, Node>>>,
 }
 
-pub struct Leaf {
+pub struct Node {
+    pub block: u64,
+    /// A branch's first key is given as `low`.
     pub items: Items,
-    /// The next leaf's least key.
+    /// The least key that it may hold, and that of the next node of its level.
+    pub low: Key,
     pub next: Option<Key>,
     /// Whether other subvolumes may have it too.
     pub is_marked: bool,
@@ -59,7 +69,7 @@ impl Disk {
         let (blocks, log_blocks) = (at(40, 8), at(36, 4));
         let log_fits = (256..=8192).contains(&log_blocks) && LOG_START + log_blocks < blocks;
         require!(log_fits && blocks <= 1 << 33, "{blocks} blocks have a log of {log_blocks}");
-        Ok(Disk { device, superblock, blocks, log_blocks })
+        Ok(Disk { device, superblock, blocks, log_blocks, log_end: (0, 0), leaves: None })
     }
 
     /// Whether files may have checksums and inline data.
@@ -80,17 +90,45 @@ impl Disk {
     }
 
     /// The leaf for `first`, with its items from there to `last`.
-    pub fn leaf(&self, first: Key, last: Key) -> Result<Leaf> {
-        let (mut pointer, mut next) = (self.superblock[168..184].to_vec(), None);
-        let (mut level, mut subvolume) = (field(&pointer, 12, 4).min(MAX_LEVEL), None);
+    pub fn leaf(&self, first: Key, last: Key) -> Result<Node> {
+        let Some(leaves) = &self.leaves else { return self.node(first, first..=last, 0) };
+        let part = |leaf: &Node| {
+            let items = leaf.items.range(first..).take_while(|item| *item.0 <= last);
+            Node { items: inserted(items.map(|(&key, value)| (key, value.clone()))), ..*leaf }
+        };
+        let mut leaves = leaves.lock();
+        match leaves.range(..=first).next_back() {
+            Some((_, leaf)) if leaf.next.is_none_or(|next| first < next) => Ok(part(leaf)),
+            _ => {
+                let leaf = self.node(first, Key::MIN..=Key::MAX, 0)?;
+                Ok(part(leaves.entry(leaf.low).or_insert(leaf)))
+            }
+        }
+    }
+
+    pub fn keep_leaves(&mut self, keeps: bool) {
+        self.leaves = keeps.then(Mutex::default);
+    }
+
+    pub fn root_level(&self) -> u64 {
+        field(&self.superblock, 180, 4).min(MAX_LEVEL)
+    }
+
+    pub fn node_checksum(&self, node: &[u8]) -> u64 {
+        crc32c(crc32c(0, &self.secret()), &node[4..]).into()
+    }
+
+    /// The node of that level on the way to `first`, with its items among `keys`.
+    pub fn node(&self, first: Key, keys: RangeInclusive<Key>, its_level: u64) -> Result<Node> {
+        let (mut pointer, mut low, mut next) = (self.superblock[168..184].to_vec(), 0, None);
+        let (mut level, mut subvolume) = (self.root_level(), None);
         loop {
             let place = field(&pointer, 0, 8);
             // The highest mark on the way says whose keys the nodes below it have.
             subvolume = subvolume.or((place & MARK != 0).then_some(place & !MAX_LOCAL));
             let block = place & (MARK - 1);
             let node = read(&*self.device, block)?;
-            let checksum = crc32c(crc32c(0, &self.secret()), &node[4..]);
-            let is_expected = field(&pointer, 8, 4) == checksum.into();
+            let is_expected = field(&pointer, 8, 4) == self.node_checksum(&node);
             require!(is_expected && field(&node, 8, 2) == level, "node {block} is damaged");
             let mut slots = slots(&node).ok_or_else(|| violated!("node {block} has bad slots"))?;
             if let Some(high_bits) = subvolume {
@@ -99,20 +137,23 @@ impl Disk {
                     *own = key(Ino(high_bits | object.0 & MAX_LOCAL), kind, index);
                 }
             }
-            if level == 0 {
-                let wanted = slots.into_iter().filter(|(key, _)| (first..=last).contains(key));
-                let items = wanted.map(|(key, value)| (key, Some(value.into()))).collect();
-                return Ok(Leaf { items, next, is_marked: subvolume.is_some() });
+            if let Some(slot) = slots.first_mut().filter(|_| level > 0) {
+                slot.0 = low;
+            }
+            if level <= its_level {
+                let wanted = slots.into_iter().filter(|(key, _)| keys.contains(key));
+                let items = inserted(wanted.map(|(key, value)| (key, Some(value.into()))));
+                return Ok(Node { block, items, low, next, is_marked: subvolume.is_some() });
             }
             let (before, after) = slots.split_at(slots.partition_point(|slot| slot.0 <= first));
             let child = before.last().ok_or_else(|| violated!("node {block} has no child"))?;
-            (pointer, level) = (child.1.into(), level - 1);
+            (pointer, low, level) = (child.1.into(), child.0, level - 1);
             next = after.first().map(|slot| slot.0).or(next);
         }
     }
 
     /// Gives `redo` each transaction that the checkpoint lacks, and returns the last one's number.
-    pub fn read_log(&self, mut redo: impl FnMut(Transaction)) -> Result<u64> {
+    pub fn read_log(&mut self, mut redo: impl FnMut(Transaction)) -> Result<u64> {
         let at = |offset, len| field(&self.superblock, offset, len);
         let (mut sequence, mut position, mut chain) = (at(160, 8), at(200, 8), at(208, 4) as u32);
         require!(sequence.max(position) < 1 << 63, "the superblock's counters are too high");
@@ -154,7 +195,36 @@ impl Disk {
         for later in position + 1..=position + max_blocks {
             require!(!starts(&block(later)?, later), "the commit at {position} is damaged");
         }
+        self.log_end = (position, chain);
         Ok(sequence)
+    }
+
+    /// The next generation's superblock, whose log starts where this one's ends. It has no checksum yet.
+    pub fn next_superblock(&self) -> Vec<u8> {
+        let (mut next, (position, chain)) = (self.superblock.clone(), self.log_end);
+        next[152..160]
+            .copy_from_slice(&field(&self.superblock, 152, 8).saturating_add(1).to_le_bytes());
+        next[200..208].copy_from_slice(&position.to_le_bytes());
+        next[208..212].copy_from_slice(&chain.to_le_bytes());
+        next
+    }
+
+    /// Writes and flushes, in turn, each copy that differs.
+    pub fn write_superblock(&self, bytes: &[u8]) -> Result<()> {
+        for block in [0, SECOND_SUPERBLOCK] {
+            if !read(&*self.device, block).is_ok_and(|copy| copy == bytes) {
+                self.write(block, bytes).and_then(|()| self.flush())?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn write(&self, block: u64, bytes: &[u8]) -> Result<()> {
+        self.device.write(block * BLOCK_BYTES, bytes)
+    }
+
+    pub fn flush(&self) -> Result<()> {
+        self.device.flush()
     }
 
     /// The first run of blocks that are not fixed, from `block` on. It may be empty.
@@ -175,8 +245,12 @@ impl Disk {
 
     /// How many of those the checkpoint uses.
     pub fn used_blocks(&self) -> Result<u64> {
-        let root = self.map_block(field(&self.superblock, 184, 8), 6)?;
-        Ok(root.chunks(8).map(|entry| field(entry, 4, 4) & ((1 << 30) - 1)).sum())
+        Ok(Disk::used_in(&self.map_block(field(&self.superblock, 184, 8), 6)?))
+    }
+
+    /// How many used blocks a table of the map covers.
+    pub fn used_in(table: &[u8]) -> u64 {
+        table.chunks(8).map(|entry| field(entry, 4, 4) & ((1 << 30) - 1)).sum()
     }
 
     pub fn bitmap(&self, group: u64) -> Result<Vec<u8>> {
@@ -188,7 +262,7 @@ impl Disk {
     }
 
     /// The table or bitmap that `entry` refers to, whose two places start at `first`.
-    fn map_block(&self, entry: u64, first: u64) -> Result<Vec<u8>> {
+    pub fn map_block(&self, entry: u64, first: u64) -> Result<Vec<u8>> {
         let Some(place) = (entry >> 62).checked_sub(1) else {
             return Ok(vec![0; BLOCK_BYTES as usize]);
         };
@@ -212,7 +286,7 @@ fn read(device: &dyn BlockDevice, block: u64) -> Result<Vec<u8>> {
 fn slots(node: &[u8]) -> Option<Vec<(Key, &[u8])>> {
     let body = &node[16..];
     let value = |slot| body.get(field(slot, 16, 2) as usize..)?.get(..field(slot, 18, 2) as usize);
-    let slots = body.get(..field(node, 10, 2) as usize * 20)?.chunks(20);
+    let slots = body.get(..field(node, 10, 2) as usize * SLOT_BYTES)?.chunks(SLOT_BYTES);
     let slots: Vec<_> = slots.map(|it| Some((key_in(it), value(it)?))).collect::<Option<_>>()?;
     slots.is_sorted_by(|a, b| a.0 < b.0).then_some(slots)
 }

@@ -6,7 +6,7 @@
 use alloc::vec::Vec;
 use core::{iter, mem, ops::RangeInclusive};
 
-use wappa::{Attr, Context, Errno, PrivateChange, Result};
+use wappa::{Attr, Context, Errno, Failure, Mount, PrivateChange, Result};
 
 use crate::change::{FIRST_PRIVATE_KEY, Items, Key, MAX_VALUE_BYTES, Transaction};
 use crate::disk::{BLOCK_BYTES, Disk};
@@ -25,6 +25,19 @@ pub struct Volume {
 }
 
 impl Volume {
+    /// The volume as of its last commit, and the number of that commit's last transaction.
+    #[inline(never)]
+    pub fn open(mount: &Mount) -> Result<(Volume, u64), Failure> {
+        let (mut disk, copy_on_write) =
+            (Disk::open(mount)?, mount.options.get("data") == Some("cow"));
+        let (mut space, mut overlay) = (Space::new(&disk)?, Items::new());
+        let logged = disk.read_log(|transaction| {
+            space.apply(&transaction);
+            overlay.extend(transaction.items);
+        })?;
+        Ok((Volume { disk, overlay, space, copy_on_write }, logged))
+    }
+
     pub fn apply(&mut self, transaction: Transaction) {
         self.space.apply(&transaction);
         self.overlay.extend(transaction.items);

@@ -1,26 +1,46 @@
 //! Catching up with the backlog, and checking each call in it by making it again.
 //!
-//! A call is tried on the state that it found, with the numbers and blocks that it chose. The trial
-//! is then dropped. The recorded changes stand even if they are disputed, since applications have
-//! seen them.
+//! A call is tried on the state that it found, with the numbers and blocks that it chose. If the
+//! trial's changes differ, they may take the place of the recorded ones. The later calls are then
+//! tried on the corrected state, and so are corrected too where they have carried the mistake on.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::{format, string::String, vec, vec::Vec};
 use core::{fmt::Debug, mem};
 
 use wappa::op::{Message, Op, Record, Reply};
-use wappa::{Backlog, CompletedCall, Context, FileSystem, Ino, Result, Span};
+use wappa::{Backlog, CompletedCall, Context, Errno, FileSystem, Ino, Result, Span};
 
 use crate::Shadow;
-use crate::change::{FIRST_PRIVATE_KEY, Key, Run, Transaction, split};
+use crate::change::{FIRST_PRIVATE_KEY, Key, Run, Transaction, inserted, split};
 use crate::checksums::{CHECKSUMS, FIRST_INTENT};
 use crate::inode::{INODE, Inode, orphan_key};
 use crate::{space::Placer, subvolumes::SUBVOLUME};
 
-/// The keys that a call's arguments decide. The backlog has no data, and so no checksums.
+/// What the volume is after [`Shadow::catch_up`].
+#[derive(Clone, Copy, PartialEq)]
+pub enum CatchUp {
+    AsRecorded,
+    Corrected,
+    /// It is of no use: a change that cannot be corrected was built on one that has been.
+    Mixed,
+}
+
+/// How a call differs from its trial.
+struct Finding {
+    text: String,
+    /// What it should have changed, if that can still take the place of what it did.
+    correction: Option<Transaction>,
+}
+
+/// Whether a call's arguments decide the item. The backlog has no data, and so no checksums.
+fn is_judged(key: Key) -> bool {
+    (orphan_key(Ino(0))..FIRST_INTENT).contains(&key)
+        && !matches!(split(key).1, CHECKSUMS | SUBVOLUME)
+}
+
 fn judged_keys(transaction: &Transaction) -> impl Iterator<Item = Key> {
-    let keys = transaction.items.range(orphan_key(Ino(0))..FIRST_INTENT).map(|(&key, _)| key);
-    keys.filter(|&key| !matches!(split(key).1, CHECKSUMS | SUBVOLUME))
+    transaction.items.keys().copied().filter(|&key| is_judged(key))
 }
 
 fn inodes(transaction: &Transaction) -> impl Iterator<Item = Ino> {
@@ -56,11 +76,19 @@ fn undisturbed(backlog: &Backlog, call: &CompletedCall, start: usize) -> Option<
 }
 
 impl Shadow {
-    pub(crate) fn catch_up(&self, cx: &Context, backlog: &Backlog) -> Result<()> {
+    pub(crate) fn catch_up(
+        &self,
+        cx: &Context,
+        backlog: &Backlog,
+        may_correct: bool,
+    ) -> Result<CatchUp> {
         let touches_inode =
             |&index: &usize| change(backlog, index).is_ok_and(|it| inodes(&it).next().is_some());
         let start = |call: &CompletedCall| call.changes.iter().copied().find(touches_inode);
-        let calls: BTreeMap<_, _> = backlog.calls.iter().map(|call| (start(call), call)).collect();
+        let calls: BTreeMap<_, _> = inserted(backlog.calls.iter().map(|call| (start(call), call)));
+        // The changes of the calls that are right or corrected, and those of the latter.
+        let (mut checked, mut replaced) = (BTreeSet::<usize>::new(), BTreeSet::<usize>::new());
+        let (mut corrected_inodes, mut outcome) = (BTreeSet::new(), CatchUp::AsRecorded);
         for index in 0..backlog.changes.len() {
             // A call that cannot be judged is passed over, so that the mount is still served.
             if let Some(call) = calls.get(&Some(index))
@@ -68,21 +96,50 @@ impl Shadow {
                 && record.result.is_ok()
                 && is_replayed(&record.op)
                 && let Some(own) = undisturbed(backlog, call, index)
-                && let Ok(Some(finding)) = self.judge(cx, record.clone(), &own)
+                && let Ok(finding) = self.judge(cx, record.clone(), &own)
             {
-                self.journal.dispute(&format!("{}: {finding}", brief(&record.op)));
+                let steps = call.changes.iter().filter(|&&it| it >= index);
+                if let Some(Finding { text, correction }) = finding {
+                    self.journal.dispute(&format!("{}: {text}", brief(&record.op)));
+                    if let Some(correction) = correction.filter(|_| may_correct) {
+                        corrected_inodes.extend(inodes(&own).chain(inodes(&correction)));
+                        checked.extend(steps.clone());
+                        replaced.extend(steps);
+                        self.state.lock().volume.apply(correction);
+                        if outcome == CatchUp::AsRecorded {
+                            outcome = CatchUp::Corrected;
+                        }
+                    }
+                } else if outcome != CatchUp::AsRecorded {
+                    checked.extend(steps);
+                }
             }
-            self.state.lock().volume.apply(change(backlog, index)?);
+            let mut change = change(backlog, index)?;
+            if replaced.contains(&index) {
+                change.items.retain(|&key, _| !is_judged(key));
+                (change.claims, change.releases) = Default::default();
+            } else if !checked.contains(&index)
+                && inodes(&change).any(|ino| corrected_inodes.contains(&ino))
+            {
+                outcome = CatchUp::Mixed;
+            }
+            self.state.lock().volume.apply(change);
         }
-        Ok(())
+        Ok(outcome)
     }
 
-    /// The first thing in which a call differs from its trial.
-    fn judge(&self, cx: &Context, mut record: Record, own: &Transaction) -> Result<Option<String>> {
+    /// The first thing in which a call differs from its trial. It fails if it cannot tell.
+    #[inline(never)]
+    fn judge(
+        &self,
+        cx: &Context,
+        mut record: Record,
+        own: &Transaction,
+    ) -> Result<Option<Finding>> {
         // Which blocks move or become free then depends on counts that the shadow does not read.
         let may_share = self.view(cx, |draft| draft.may_share())?;
         if may_share && matches!(record.op, Op::Written { .. } | Op::Fallocate { .. }) {
-            return Ok(None);
+            return Err(Errno::EOPNOTSUPP);
         }
         let before = |key| self.view(cx, |draft| draft.get(key));
         // A layer may have chosen numbers too, so the new inode is taken from the changes.
@@ -94,25 +151,32 @@ impl Shadow {
                 record.context.chosen = vec![ino.0, inode.attr.generation.into()];
             }
         }
-        let (mut result, trial) = self.repeat_call(&record, own);
+        let (mut result, mut trial) = self.repeat_call(&record, own);
         if let (Ok(Reply::Attr(ours)), Ok(Reply::Attr(theirs))) = (&mut result, &record.result) {
             // wappafs also counts the blocks that are on their way.
             ours.allocated = ours.allocated.max(theirs.allocated);
         }
-        if result != record.result {
-            return Ok(Some(format!("it returned {}", contrast(&record.result, &result))));
-        }
+        let mut text = None;
         for key in judged_keys(own).chain(judged_keys(&trial)) {
             let after =
                 |it: &Transaction| it.items.get(&key).cloned().map_or_else(|| before(key), Ok);
             let (theirs, ours) = (after(own)?, after(&trial)?);
             if theirs != ours {
-                return Ok(Some(format!("it left {}", contrast_items(key, theirs, ours))));
+                text = Some(format!("it left {}", contrast_items(key, theirs, ours)));
+                break;
             }
         }
         let [theirs, ours] = [own, &trial].map(|it| (joined(&it.claims), joined(&it.releases)));
-        Ok((theirs != ours && !may_share)
-            .then(|| format!("it claimed and released {theirs:?}, not {ours:?}")))
+        if text.is_none() && theirs != ours && !may_share {
+            text = Some(format!("it claimed and released {theirs:?}, not {ours:?}"));
+        }
+        // The caller has heard that it succeeded, and its data lies in the blocks that it claimed.
+        let is_replaceable = text.is_some() && result.is_ok() && theirs.0 == ours.0 && !may_share;
+        if result != record.result {
+            text = Some(format!("it returned {}", contrast(&record.result, &result)));
+        }
+        trial.items.retain(|&key, _| is_judged(key));
+        Ok(text.map(|text| Finding { text, correction: is_replaceable.then_some(trial) }))
     }
 
     fn repeat_call(&self, record: &Record, own: &Transaction) -> (Result<Reply>, Transaction) {
@@ -141,7 +205,7 @@ impl Shadow {
 /// The same blocks, in the fewest runs.
 fn joined(runs: &[Run]) -> Vec<Run> {
     let mut runs = runs.to_vec();
-    runs.sort_by_key(|run| run.start);
+    runs.sort_unstable_by_key(|run| run.start);
     let rows = runs.chunk_by(|a, b| a.end == b.start);
     rows.filter_map(|row| Some(row.first()?.start..row.last()?.end)).collect()
 }

@@ -3,7 +3,7 @@
 
 use wappa::{Ino, Result};
 
-use crate::change::{key, keys_of};
+use crate::change::{field, key, keys_of, split};
 use crate::draft::Draft;
 
 const SHARES: Ino = Ino(3 << 56);
@@ -14,5 +14,18 @@ impl Draft<'_> {
     pub fn may_share(&self) -> Result<bool> {
         let counts = key(SHARES, COUNT, 0)..=*keys_of(SHARES).end();
         Ok(self.volume.space.has_shared || self.first(counts)?.is_some())
+    }
+
+    /// Whether blocks have got an owner more since the checkpoint, or shared ones have lost one.
+    pub fn has_changed_owners(&self) -> Result<bool> {
+        for run in self.volume.space.releases() {
+            let counts = key(SHARES, COUNT, run.start)..=key(SHARES, COUNT + 1, 0) - 1;
+            if let Some((last, count)) = self.first(counts)?
+                && (split(last).2 + 1).saturating_sub(field(&count, 0, 4)) < run.end
+            {
+                return Ok(true);
+            }
+        }
+        Ok(self.volume.space.has_shared)
     }
 }

@@ -1,7 +1,7 @@
 //! Which blocks are free, and handing them out.
 //!
 //! A block that was released since the checkpoint may be needed after a power cut, and the shadow
-//! takes no checkpoints. So it hands out each block at most once, in one sweep round the volume.
+//! takes no checkpoint while it serves. So it hands out each block at most once, in one sweep round the volume.
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec::Vec;
@@ -64,6 +64,14 @@ impl Space {
         self.item_bytes += items.values().flatten().map(|it| 20 + it.len() as u64).sum::<u64>();
     }
 
+    pub fn claims(&self) -> impl Iterator<Item = Run> {
+        self.claimed.iter().map(|(&start, &end)| start..end)
+    }
+
+    pub fn releases(&self) -> impl Iterator<Item = Run> {
+        self.released.iter().map(|(&start, &end)| start..end)
+    }
+
     /// Whether the nodes that change between two checkpoints could take all that is free.
     pub fn is_scarce(&self) -> bool {
         self.free_blocks < 32 << 10
@@ -120,7 +128,11 @@ impl Draft<'_> {
         if room == 0 {
             return Err(Errno::ENOSPC);
         }
-        let most = most.min(room) as usize;
+        self.sweep_for_blocks(most.min(room) as usize)
+    }
+
+    /// From one to `most` free blocks, even the last.
+    pub fn sweep_for_blocks(&mut self, most: usize) -> Result<Run> {
         while !self.placer.sweep.is_empty() {
             let from = self.placer.sweep.start % self.volume.disk.blocks;
             let allocatable = self.volume.disk.allocatable(from);

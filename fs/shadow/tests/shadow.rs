@@ -9,7 +9,7 @@ use wappa::{
     Handle, Ino, Journal, Mode, Mount, Name, NewInode, Options, PrivateChange, SetAttr, Span,
     Start, SyncLevel, Timestamp, block::BlockDevice,
 };
-use wappa_shadow::Shadow;
+use wappa_shadow::{CorrectingShadow, Shadow};
 use wappa_testkit::{MemoryJournal, SimDisk};
 
 const CX: &Context = &Context::new(Caller::new(0, 0, 1), Timestamp(5));
@@ -142,15 +142,145 @@ fn a_wrong_change_is_disputed_and_stands() {
     let volume = Volume::new();
     let fs = volume.wappafs();
     fs.setxattr(CX, ROOT, b"user.a", b"right", wappa::XattrMode::Either).unwrap();
-    let mount = volume.forged(|backlog| {
-        let change = backlog.changes.last_mut().unwrap();
-        let at = change.windows(5).position(|bytes| bytes == b"right").unwrap();
-        change[at..at + 5].copy_from_slice(b"wrong");
-    });
-    let shadow = Shadow::init(CX, &mount).unwrap();
+    let shadow = Shadow::init(CX, &volume.forged(forge_value)).unwrap();
     let [dispute] = &volume.journal.disputes()[..] else { panic!("expected one dispute") };
     assert!(dispute.starts_with("Setxattr") && dispute.contains("it left item 32/"), "{dispute}");
     assert_eq!(shadow.getxattr(CX, ROOT, b"user.a").unwrap(), b"wrong");
+}
+
+fn forge_value(backlog: &mut Backlog) {
+    for change in &mut backlog.changes {
+        if let Some(at) = change.windows(5).position(|bytes| bytes == b"right") {
+            change[at..at + 5].copy_from_slice(b"wrong");
+        }
+    }
+}
+
+#[test]
+fn a_wrong_change_is_replaced_unless_one_that_cannot_be_checked_builds_on_it() {
+    for (is_followed, expected) in [(false, b"right"), (true, b"wrong")] {
+        let volume = Volume::new();
+        let fs = volume.wappafs();
+        let ino = make(&*fs, "a");
+        fs.setxattr(CX, ino, b"user.a", b"right", wappa::XattrMode::Either).unwrap();
+        truncate(&*fs, ino, 7).unwrap();
+        let mut mount = volume.forged(move |backlog| {
+            forge_value(backlog);
+            backlog.calls.truncate(if is_followed { 2 } else { 3 });
+        });
+        let shadow = CorrectingShadow::init(CX, &mount).unwrap();
+        assert_eq!(shadow.getxattr(CX, ino, b"user.a").unwrap(), expected);
+        let fs = wappafs::FILE_SYSTEM.init(CX, &mount).unwrap();
+        assert_eq!(fs.getxattr(CX, ino, b"user.a").unwrap(), expected);
+        assert_eq!(fs.getattr(CX, ino).unwrap().size, 7);
+        fs.destroy(CX).unwrap();
+        mount.journal = None;
+        Volume::expect_clean(mount);
+    }
+}
+
+/// The tree grows by two levels, and then most of its leaves become empty.
+#[test]
+fn its_checkpoints_hold_all_that_wappafs_had_done() {
+    let volume = Volume::new();
+    let names: Vec<String> = (0..3000).map(|number| format!("{number:0200}")).collect();
+    type Work<'a> = &'a dyn Fn(&dyn FileSystem);
+    let work: [Work; 4] = [
+        &|fs| names.iter().for_each(|text| _ = make(fs, text)),
+        &|fs| {
+            let ino = make(fs, "large");
+            fs.fallocate(
+                CX,
+                ino,
+                Span::new(0, 300 << 20),
+                Fallocate::Allocate { keep_size: false },
+            )
+            .unwrap();
+            fs.write(CX, ino, 0, &[7; 9000]).unwrap();
+        },
+        &|_| {},
+        &|fs| {
+            for text in names.iter().skip(10) {
+                let ino = fs.lookup(CX, ROOT, name(text)).unwrap().ino;
+                fs.unlink(CX, ROOT, name(text)).unwrap();
+                fs.forget(CX, ino);
+            }
+            truncate(fs, fs.lookup(CX, ROOT, name("large")).unwrap().ino, 4096).unwrap();
+        },
+    ];
+    let describe = |fs: &dyn FileSystem| {
+        let stats = fs.statfs(CX).unwrap();
+        let texts = names.iter().map(String::as_str).chain(["large"]);
+        (
+            stats.files - stats.files_free,
+            Vec::from_iter(texts.map(|it| fs.lookup(CX, ROOT, name(it)))),
+        )
+    };
+    for work in work {
+        let fs = volume.wappafs();
+        work(&*fs);
+        let expected = describe(&*fs);
+        drop(fs);
+        Shadow::init(CX, &volume.forged(|backlog| backlog.needs_checkpoint = true)).unwrap();
+        let mut mount = volume.mount();
+        (mount.start, mount.journal) = (Start::Mounting, None);
+        mount.devices = vec![SimDisk::holding(volume.disk.snapshot())];
+        mount.read_only = true;
+        let report = wappafs::FILE_SYSTEM.check(CX, &mount, &Check::default()).unwrap();
+        assert!(report.is_clean(), "{:?}", report.problems);
+        assert!(describe(&*wappafs::FILE_SYSTEM.init(CX, &mount).unwrap()) == expected);
+    }
+}
+
+#[test]
+fn a_power_cut_during_its_checkpoint_leaves_the_old_state_or_the_new() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    let old = fragmented(&*fs, "old", 300);
+    fs.sync(CX, SyncLevel::Settled).unwrap();
+    make(&*fs, "committed");
+    fs.sync(CX, SyncLevel::Durable).unwrap();
+    truncate(&*fs, old, 0).unwrap();
+    fs.write(CX, make(&*fs, "new"), 0, &[7; 9000]).unwrap();
+    drop(fs);
+    volume.disk.record();
+    Shadow::init(CX, &volume.forged(|backlog| backlog.needs_checkpoint = true)).unwrap();
+    let (recording, end) = (volume.disk.recording(), volume.disk.position());
+    for (events, seed) in (0..=end).flat_map(|events| (0..6).map(move |seed| (events, seed))) {
+        let mut mount =
+            Mount::new(vec![SimDisk::holding(recording.power_cut(events, seed))]).unwrap();
+        let mut how = Check::default();
+        (mount.read_only, how.data) = (true, true);
+        let report = wappafs::FILE_SYSTEM.check(CX, &mount, &how).unwrap();
+        assert!(report.is_clean(), "{:?}", report.problems);
+        let fs = wappafs::FILE_SYSTEM.init(CX, &mount).unwrap();
+        fs.lookup(CX, ROOT, name("committed")).unwrap();
+        let is_new = fs.lookup(CX, ROOT, name("new")).is_ok();
+        assert_eq!(fs.getattr(CX, old).unwrap().size == 0, is_new);
+        assert!(is_new || events < end);
+    }
+}
+
+#[test]
+fn it_takes_a_checkpoint_beside_shared_nodes_but_not_of_them() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    let inodes = Vec::from_iter((0..2000).map(|it| make(&*fs, &it.to_string())));
+    fs.copy_subvolume(CX, ROOT, ROOT, name("fork"), &wappa::CopyOptions::default()).unwrap();
+    drop(fs);
+    // The first change makes the leaf the root subvolume's own.
+    for (size, is_shared) in [(1, true), (2, false)] {
+        let fs = volume.wappafs();
+        fs.sync(CX, SyncLevel::Settled).unwrap();
+        truncate(&*fs, inodes[1000], size).unwrap();
+        drop(fs);
+        Shadow::init(CX, &volume.forged(|backlog| backlog.needs_checkpoint = true)).unwrap();
+        let mut mount = Mount::new(vec![volume.disk.clone()]).unwrap();
+        mount.read_only = true;
+        let stored = wappafs::FILE_SYSTEM.init(CX, &mount).unwrap().getattr(CX, inodes[1000]);
+        assert_eq!(stored.unwrap().size == size, !is_shared);
+        Volume::expect_clean(volume.mount());
+    }
 }
 
 #[test]
@@ -215,7 +345,7 @@ fn no_damage_to_the_backlog_makes_it_panic() {
 }
 
 #[test]
-fn it_never_writes() {
+fn it_writes_nothing_unasked() {
     let volume = Volume::new();
     make(&*volume.wappafs(), "old");
     let (before, shadow) = (volume.disk.counts(), volume.shadow());
