@@ -14,11 +14,11 @@ use std::{io, thread};
 use anyhow::{Context, Result, anyhow, bail};
 use serde::{Deserialize, Serialize};
 use wappa_oplog::Held;
-use wappa_os::process::fd_path;
+use wappa_os::process::{fd_path, own_context};
 
 use crate::link::{Link, Order, Received, Reply, monotonic_ns};
 use crate::process::Process;
-use crate::succession::ROLE;
+use crate::succession::{ROLE, Release};
 
 /// A server program.
 #[derive(Serialize, Deserialize)]
@@ -28,11 +28,12 @@ pub struct Program {
     name: Option<OsString>,
     /// The executable that was started, which stays valid if the path is replaced or removed.
     file: Option<Held<File>>,
+    pub release: Release,
 }
 
 impl Program {
     pub fn new(path: impl Into<OsString>, name: Option<OsString>) -> Program {
-        Program { path: path.into(), name, file: None }
+        Program { path: path.into(), name, file: None, release: Release::SameLayout }
     }
 
     /// Makes later spawns run the executable that `child` runs.
@@ -95,6 +96,8 @@ pub struct Child {
     /// When it began to serve, by the monotonic clock.
     serving: Cell<Option<u64>>,
     has_given_status: Cell<bool>,
+    /// If the link may stand within a message: the number of the next reply that can be found.
+    skips_to: Cell<Option<u64>>,
     end: RefCell<Option<End>>,
 }
 
@@ -104,8 +107,8 @@ fn unused_number() -> Cell<u64> {
 
 impl Child {
     pub fn new(link: Link, process: Option<Process>) -> Child {
-        let (orders, serving, has_given_status, end) = Default::default();
-        Child { link, process, orders, serving, has_given_status, end }
+        let (orders, serving, has_given_status, skips_to, end) = Default::default();
+        Child { link, process, orders, serving, has_given_status, skips_to, end }
     }
 
     pub fn is_thread(&self) -> bool {
@@ -170,7 +173,7 @@ impl Child {
     /// The next message from the server. This fails once the server has ended.
     pub fn receive(&self, timeout: Option<Duration>) -> Result<Option<Received<Reply>>> {
         if self.end.borrow().is_none() {
-            let received = self.link.receive(timeout);
+            let received = self.next_message(timeout);
             match received.as_ref().map(|it| it.as_ref().map(|it| &it.message)) {
                 Ok(Some(Reply::Ended(error))) => {
                     self.set_end(End::Left(error.clone().map_or(Ok(()), Err)));
@@ -193,9 +196,26 @@ impl Child {
         Err(self.outcome().and_then(Result::err).unwrap_or_else(|| anyhow!("the mount has ended")))
     }
 
-    /// See [`Link::skip_messages`].
+    fn next_message(&self, timeout: Option<Duration>) -> Result<Option<Received<Reply>>> {
+        if let Some(number) = self.skips_to.get() {
+            if !self.link.skip_to(number, timeout.unwrap_or_default())? {
+                return Ok(None);
+            }
+            self.skips_to.set(None);
+        }
+        self.link.receive(timeout)
+    }
+
+    /// Has all that the server has sent so far ignored, since an earlier supervisor may have read a
+    /// part of a message. The answer to an order marks where that ends. This one is always refused.
     pub fn skip_messages(&self) {
-        self.link.skip_messages();
+        let number = own_context().random() | 1 << 63;
+        self.skips_to.set(Some(number));
+        let _ = self.link.send(number, &Order::Accept, &[]);
+    }
+
+    pub fn is_skipping(&self) -> bool {
+        self.skips_to.get().is_some()
     }
 
     /// Kills the server, and returns when all its I/O has ended.

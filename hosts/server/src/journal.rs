@@ -8,11 +8,12 @@ use wappa::sync::Mutex;
 use wappa::{Backlog, CompletedCall, Errno, Failure};
 use wappa_oplog::{History, LoggedCall, OpLog};
 
-use crate::link::monotonic_ns;
+use crate::link::{RecoveryPlan, monotonic_ns};
 
 pub struct Journal {
     log: Arc<OpLog>,
     is_for_shadow: bool,
+    needs_checkpoint: bool,
     reporter: Option<Tracer>,
     /// The last transaction that is known to be durable.
     durable: AtomicU64,
@@ -22,11 +23,20 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(log: Arc<OpLog>) -> Journal {
-        Journal::inherited(log, false, None)
+        let (durable, history) = Default::default();
+        Journal {
+            log,
+            is_for_shadow: false,
+            needs_checkpoint: false,
+            reporter: None,
+            durable,
+            history,
+        }
     }
 
-    pub fn inherited(log: Arc<OpLog>, is_for_shadow: bool, reporter: Option<Tracer>) -> Journal {
-        Journal { log, is_for_shadow, reporter, durable: 0.into(), history: None.into() }
+    pub fn inherited(log: Arc<OpLog>, plan: &RecoveryPlan, reporter: Option<Tracer>) -> Journal {
+        let RecoveryPlan { is_shadow, needs_checkpoint, .. } = *plan;
+        Journal { is_for_shadow: is_shadow, needs_checkpoint, reporter, ..Journal::new(log) }
     }
 
     /// Whether the file system uses the journal, without which it cannot be recovered.
@@ -47,6 +57,7 @@ impl wappa::Journal for Journal {
         let mut backlog = Backlog::default();
         backlog.changes = std::mem::take(&mut history.changes);
         if self.is_for_shadow {
+            backlog.needs_checkpoint = self.needs_checkpoint;
             let completed = history.calls().into_iter().filter(|call| call.has_returned);
             backlog.calls.extend(completed.map(|LoggedCall { record, changes, .. }| {
                 let mut call = CompletedCall::default();

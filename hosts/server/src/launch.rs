@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use wappa::block::BlockDevice;
 use wappa::host::Restart;
 use wappa::op::ContextRecord;
 use wappa::op::trace::Tracer;
@@ -24,6 +24,7 @@ use crate::journal::Journal;
 use crate::link::{Link, MountSpec, Mounted, Order, PausedState, Received, RecoveryPlan, Reply};
 use crate::server::{Server, Unfinished, next_order};
 use crate::stateless::Inheritance;
+use crate::warm_up;
 
 /// That of the store, for a mount with no option `commit`.
 const DEFAULT_COMMIT_INTERVAL: Duration = Duration::from_secs(5);
@@ -48,12 +49,20 @@ pub fn launch(declaration: &Declaration, link: Arc<Link>) -> Result<(Server, u64
     let fuse = files.next().context("the FUSE device is missing")?;
     let mut parts = Parts::new(declaration, link, spec, inheritance, files)?;
     parts.mount.start = Start::Resuming;
+    wappa_fuse::prepare_buffers();
     parts.link.send(number, &Reply::Done, &[])?;
 
+    let has_journal = parts.is_recoverable && parts.restart.is_none();
+    let warm_pages = has_journal.then(|| warm_up::until_order(&parts.link)).flatten();
     let Received { number, message, mut files } = next_order(&parts.link)?;
     match message {
-        Order::TakeOver(paused) => parts.take_over(number, paused, files, fuse, mounted),
+        Order::TakeOver(paused) => {
+            // Giving their memory back would lengthen the pause.
+            let _ = warm_pages.map(|pages| thread::Builder::new().spawn(|| drop(pages)));
+            parts.take_over(number, paused, files, fuse, mounted)
+        }
         Order::Recover(succession) => {
+            warm_pages.iter().for_each(|pages| parts.mount.pages.take_from(pages));
             Ok((parts.recover(succession, files.pop(), fuse, mounted)?, number))
         }
         _ => bail!("the second order is out of place"),
@@ -193,23 +202,27 @@ impl<'a> Parts<'a> {
     /// Takes over from a dead server, all of whose I/O has ended.
     fn recover(
         mut self,
-        RecoveryPlan { is_shadow, reports_calls, forgets, defers_calls }: RecoveryPlan,
+        plan: RecoveryPlan,
         report: Option<OwnedFd>,
         fuse: OwnedFd,
         mounted: Mounted,
     ) -> Result<Server> {
         let report = report.map(CallReport::new);
         let reporter = report.clone().map(|file| Tracer::for_report(file, &self.mount));
-        let journal = Arc::new(Journal::inherited(self.log.clone(), is_shadow, reporter.clone()));
+        let journal = Arc::new(Journal::inherited(self.log.clone(), &plan, reporter.clone()));
+        let RecoveryPlan { is_shadow, reports_calls, forgets, defers_calls, .. } = plan;
         let reporter = reporter.filter(|_| reports_calls);
         self.tracers.extend(reporter.clone());
         let (cx, mut mount) = (own_context(), self.mount_with(&journal));
         let fs = if is_shadow {
-            mount.devices =
-                self.device.iter().map(|it| refusing_writes(it)).collect::<Result<_>>()?;
+            let own = self.device.as_deref().map(|it| self.copy_of(it)).transpose()?;
+            mount.devices = own.iter().map(|it| it.clone() as _).collect();
             mount.background = false;
             let shadow = self.declaration.shadow().context("there is no shadow")?;
-            wappa_fuse::as_shadow(shadow.init(&cx, &mount)?)
+            let shadow = shadow.init(&cx, &mount)?;
+            // It may take a checkpoint as it starts, and has nothing else to write.
+            own.iter().for_each(|device| device.set_fenced(true));
+            wappa_fuse::as_shadow(shadow)
         } else {
             mount.pages.sealing_once(|| self.declaration.init(&cx, &mount))?
         };
@@ -237,6 +250,12 @@ impl<'a> Parts<'a> {
         server.unfinished = Some(unfinished);
         faults::recovering("resent");
         Ok(server)
+    }
+
+    /// The same device, with a fence of its own.
+    fn copy_of(&self, device: &ServerDevice) -> Result<Arc<ServerDevice>> {
+        let image = Image::inherit(device.image().file().try_clone()?, self.mount.read_only)?;
+        Ok(Arc::new(device::supervised(ImageDevice::new(image)?, self.log.clone())))
     }
 
     fn mount_with(&self, journal: &Arc<Journal>) -> Mount {
@@ -314,10 +333,4 @@ impl<'a> Parts<'a> {
 /// the times and random numbers that it has used.
 fn empty_context() -> ContextRecord<'static> {
     ContextRecord::record(&own_context(), |_| ()).1
-}
-
-fn refusing_writes(device: &ServerDevice) -> Result<Arc<dyn BlockDevice>> {
-    let copy = ImageDevice::new(Image::inherit(device.image().file().try_clone()?, true)?)?;
-    copy.set_fenced(true);
-    Ok(Arc::new(copy))
 }

@@ -40,6 +40,7 @@ mod stress;
 mod succession;
 mod supervisor;
 mod totals;
+mod warm_up;
 mod watchdog;
 
 pub mod control;

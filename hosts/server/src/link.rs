@@ -11,7 +11,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -31,8 +31,8 @@ pub const DIED: &str = "it has died";
 const MAX_DESCRIPTORS: usize = 8;
 /// The limit for transferring one message. The sender has all of it ready, and the receiver is waiting.
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(10);
-/// A sender does not pause for this long within a message.
-const QUIET: Duration = Duration::from_millis(500);
+/// How many bytes are searched at once for the start of a message.
+const SEARCH_BYTES: usize = 64 << 10;
 
 /// What a server must know of the mount.
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,6 +49,19 @@ pub struct MountSpec {
     pub is_recorded: bool,
     /// The settings of the direct host, if the mount uses it.
     pub direct: Option<wappa_direct::Setup>,
+}
+
+impl MountSpec {
+    /// Without the options that the first release lacks, and would refuse when it recovers.
+    pub fn for_first_release(mut self) -> MountSpec {
+        let known =
+            self.options.iter().filter(|&it| it.0 != "discard" && !Options::is_customary(it));
+        let word = |(name, value): (&str, &str)| {
+            if value.is_empty() { name.into() } else { format!("{name}={value}") }
+        };
+        self.options = Options::new(Vec::from_iter(known.map(word)).join(","));
+        self
+    }
 }
 
 /// What is known once the kernel has mounted the volume.
@@ -80,6 +93,9 @@ pub struct RecoveryPlan {
     /// Whether the calls may go into the report after the pause.
     #[serde(deserialize_with = "false_if_missing")]
     pub defers_calls: bool,
+    /// See [`wappa::Backlog::needs_checkpoint`].
+    #[serde(deserialize_with = "false_if_missing")]
+    pub needs_checkpoint: bool,
 }
 
 /// For a field at the very end of a message, which earlier releases neither send nor look for.
@@ -222,12 +238,23 @@ impl Link {
         while io::copy(&mut &*self.socket, &mut io::sink()).is_err_and(is_early) {}
     }
 
-    /// Discards bytes until none have come for a while, which leaves the link between two messages.
-    pub fn skip_messages(&self) {
-        let mut buffer = vec![0; 64 << 10];
-        while readable([self.as_fd()], Some(QUIET)).is_ok_and(|[it]| it)
-            && (&*self.socket).read(&mut buffer).is_ok_and(|len| len > 0)
-        {}
+    /// Discards what comes before the message with this number, and returns whether that message has
+    /// come in time. It must be short, and its number must be too random to occur in other messages.
+    pub fn skip_to(&self, number: u64, timeout: Duration) -> Result<bool> {
+        let (started, pattern) = (Instant::now(), postcard::to_extend(&number, Vec::new())?);
+        let (mut buffer, head_bytes) = (vec![0; SEARCH_BYTES], size_of::<u32>() + pattern.len());
+        while readable([self.as_fd()], Some(timeout.saturating_sub(started.elapsed())))? == [true] {
+            let peeked = rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::PEEK);
+            let len = peeked.ok().map(|it| it.0).filter(|&len| len > 0).context(DIED)?;
+            let found = buffer[..len].windows(head_bytes).position(|it| it.ends_with(&pattern));
+            // A short message arrives whole, so only the end of the buffer can cut it.
+            let skipped = found.unwrap_or(if len == SEARCH_BYTES { len - head_bytes } else { len });
+            (&*self.socket).read_exact(&mut buffer[..skipped]).context(DIED)?;
+            if found.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The next message, or `None` if none begins in time. It fails once the other side is gone.
@@ -273,4 +300,46 @@ pub fn readable<const N: usize>(
     let mut watched = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
     rustix::io::retry_on_intr(|| poll(&mut watched, timeout.as_ref()))?;
     Ok(watched.map(|file| !file.revents().is_empty()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rest_of_a_message_is_skipped_however_long_its_sender_stalls() {
+        const NUMBER: u64 = 0x7a31_9c55_e0d4_862b;
+        // The wanted message begins before, at and after the end of the search's buffer.
+        for rest in (SEARCH_BYTES - 20..SEARCH_BYTES + 2).chain([0, 1]) {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let (ours, theirs) = (Link::new(ours).unwrap(), Link::new(theirs).unwrap());
+            (&*theirs.socket).write_all(&[0xff; 1000]).unwrap();
+            assert!(!ours.skip_to(NUMBER, Duration::ZERO).unwrap());
+            (&*theirs.socket).write_all(&vec![0xff; rest]).unwrap();
+            theirs.send(NUMBER, &Reply::Done, &[]).unwrap();
+            assert!(ours.skip_to(NUMBER, Duration::ZERO).unwrap());
+            let received = ours.receive(None).unwrap();
+            assert!(matches!(
+                received,
+                Some(Received { number: NUMBER, message: Reply::Done, .. })
+            ));
+            drop(theirs);
+            assert!(ours.skip_to(NUMBER, Duration::ZERO).is_err());
+        }
+    }
+
+    #[test]
+    fn the_first_release_gets_only_the_options_that_it_knows() {
+        let spec = MountSpec {
+            source: ByteBuf::new(),
+            options: Options::new("discard,commit=3,nodiscard,errors=remount-ro,norecovery"),
+            key: ByteBuf::new(),
+            read_only: false,
+            cache_bytes: None,
+            is_recoverable: true,
+            is_recorded: false,
+            direct: None,
+        };
+        assert_eq!(spec.for_first_release().options, Options::new("commit=3,norecovery"));
+    }
 }

@@ -182,7 +182,7 @@ fn start(
     }
 
     let log = OpLog::new().context("cannot make the op log")?;
-    let succession = Succession::new(!args.foreground)?;
+    let succession = Succession::new()?;
     let trace = args.record.as_deref().map(NewTrace::create).transpose()?;
     let direct_listener = options
         .direct

@@ -7,6 +7,7 @@
 //!    └──────── shadow ──► serves them, and leaves its changes in the op log ──► successor
 //! ```
 //!
+//! If servers die of the changes themselves, as they redo or store them, the shadow takes a checkpoint.
 //! A request that goes on killing servers, with no shadow or in spite of it, [fails](crate::blame).
 
 use std::ffi::OsString;
@@ -55,6 +56,8 @@ pub struct Recovery {
     /// How many servers in a row have died without finishing a request.
     deaths_without_progress: u32,
     requests_ended: u64,
+    /// What the last server has died of, unless that was `SIGKILL`.
+    last_crash: Option<String>,
     count: u64,
     shadow_count: u64,
     failed_requests: u64,
@@ -70,8 +73,16 @@ struct Incident {
     /// Since its start, or since the last request that was failed.
     deaths: u32,
     has_calls: bool,
+    has_used_shadow: bool,
     /// Whether the only death so far came from outside, so that no call is likely to crash the next server.
     may_defer_calls: bool,
+}
+
+/// What a standby is to do.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Successor,
+    Shadow { needs_checkpoint: bool },
 }
 
 fn was_killed(cause: &str) -> bool {
@@ -96,6 +107,7 @@ impl Recovery {
             forgets: Vec::new(),
             deaths_without_progress: 0,
             requests_ended: 0,
+            last_crash: None,
             count: 0,
             shadow_count: 0,
             failed_requests: 0,
@@ -188,7 +200,8 @@ impl Supervisor {
     }
 
     fn new_standby(&self) -> Result<Child> {
-        self.stand_by(self.program.as_ref().context("its program is unknown")?.spawn()?)
+        let program = self.program.as_ref().context("its program is unknown")?;
+        self.stand_by(program, program.spawn()?)
     }
 
     /// Makes sure that the standby is there and alive.
@@ -274,28 +287,28 @@ impl Supervisor {
     }
 
     fn recover(&mut self, incident: &mut Incident, mut cause: String) -> Result<()> {
-        let mut has_used_shadow = false;
         incident.may_defer_calls = was_killed(&cause);
         self.recovery.blame.keep_only(&self.log.in_flight.list());
         loop {
-            let wants_shadow = self.record_death(incident, &cause)? && self.identity.has_shadow;
+            let role = self.record_death(incident, &cause)?;
             let mut outcome = Ok(());
-            if wants_shadow {
-                self.recovery.shadow_count += u64::from(!mem::replace(&mut has_used_shadow, true));
+            if role != Role::Successor && self.identity.has_shadow {
+                let is_first = !mem::replace(&mut incident.has_used_shadow, true);
+                self.recovery.shadow_count += u64::from(is_first);
                 incident.note("the shadow takes over");
                 self.await_standby()?;
-                outcome = self.promote_standby(incident, true).context("the shadow failed");
+                outcome = self.promote_standby(incident, role).context("the shadow failed");
             }
             self.await_standby()?;
-            match outcome.and_then(|()| self.promote_standby(incident, false)) {
+            match outcome.and_then(|()| self.promote_standby(incident, Role::Successor)) {
                 Ok(()) => return Ok(()),
                 Err(error) => (cause, incident.may_defer_calls) = (format!("{error:#}"), false),
             }
         }
     }
 
-    /// Logs and counts a death. Returns whether to run the shadow, or fails if recovery is given up.
-    fn record_death(&mut self, incident: &mut Incident, cause: &str) -> Result<bool> {
+    /// Logs and counts a death. Returns who is to come next, or fails if recovery is given up.
+    fn record_death(&mut self, incident: &mut Incident, cause: &str) -> Result<Role> {
         self.server.kill(cause.into());
         let message = format!("server {}: {cause}", self.server.pid());
         log::error!("{message}");
@@ -335,11 +348,22 @@ impl Supervisor {
             standby.iter().for_each(|standby| scores.rank(standby.pid(), true));
             thread::sleep(FIRST_OOM_PAUSE * (1 << (failures - 2)));
         }
-        Ok(!fails_request && (deaths > 1 || self.recovery.prefers_shadow))
+        let crash = (!was_killed(cause)).then(|| cause.to_owned());
+        let is_repeated = crash.is_some() && crash == self.recovery.last_crash;
+        self.recovery.last_crash = crash;
+        // If a request is to blame, serving that may be enough.
+        let needs_checkpoint = is_repeated && (deaths <= 1 || incident.has_used_shadow);
+        let wants_shadow = needs_checkpoint || deaths > 1 || self.recovery.prefers_shadow;
+        Ok(if wants_shadow && !fails_request {
+            Role::Shadow { needs_checkpoint }
+        } else {
+            Role::Successor
+        })
     }
 
     /// Has the standby take over, and waits until it has served the old requests.
-    fn promote_standby(&mut self, incident: &mut Incident, is_shadow: bool) -> Result<()> {
+    fn promote_standby(&mut self, incident: &mut Incident, role: Role) -> Result<()> {
+        let is_shadow = role != Role::Successor;
         self.server = self.recovery.standby.take().context("there is no standby")?;
         self.enter(Phase::Recovering);
         self.log.clear_in_flight();
@@ -347,8 +371,10 @@ impl Supervisor {
         let (reports_calls, forgets) =
             (!is_shadow && !incident.has_calls, self.recovery.forgets.clone());
         let defers_calls = reports_calls && mem::take(&mut incident.may_defer_calls);
-        let order =
-            Order::Recover(RecoveryPlan { is_shadow, reports_calls, forgets, defers_calls });
+        let needs_checkpoint = role == Role::Shadow { needs_checkpoint: true };
+        let plan =
+            RecoveryPlan { is_shadow, reports_calls, forgets, defers_calls, needs_checkpoint };
+        let order = Order::Recover(plan);
         self.server.order(&order, &Vec::from_iter(incident.report.as_ref().map(AsFd::as_fd)));
         if is_shadow {
             self.keep_standby();

@@ -28,14 +28,37 @@ use crate::{mount, oom, server};
 /// The variable in whose presence `serve` is no server.
 pub const ROLE: &str = "WAPPA_SUPERVISOR";
 /// Its value for a supervisor. The number changes with the layout of anything that one saves.
-pub const RESUME: &str = "resume-1";
+pub const RESUME: &str = "resume-2";
 /// Its value for a program that only says, by its exit status, whether it knows that layout.
-const CHECK: &str = "check-1";
+const CHECK: &str = "check-2";
+/// Likewise, whether it knows any.
+const CHECK_ANY: &str = "check";
 
 const SLOT_BYTES: u64 = 16 << 20;
 pub const STATE_BYTES: u64 = 2 * SLOT_BYTES;
 /// So many supervisors in a row that never answered a tool have died of the state that they loaded.
 const MAX_DEATHS: u32 = 100;
+
+/// How a server program's release compares with the supervisor's.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Release {
+    /// It can follow this supervisor.
+    SameLayout,
+    OtherLayout,
+    First,
+}
+
+impl Release {
+    pub fn of(program: &Program) -> Release {
+        if is_running(program) || passes(program, CHECK) {
+            Release::SameLayout
+        } else if passes(program, CHECK_ANY) {
+            Release::OtherLayout
+        } else {
+            Release::First
+        }
+    }
+}
 
 /// What a supervisor was doing with its server.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -60,20 +83,17 @@ pub struct Succession {
     notes: Notes,
     saves: u64,
     pub phase: Phase,
-    /// Whether the server's program can follow this supervisor.
-    is_possible: bool,
     deaths: u64,
     deaths_in_a_row: u32,
 }
 
 impl Succession {
-    pub fn new(is_possible: bool) -> io::Result<Succession> {
+    pub fn new() -> io::Result<Succession> {
         Ok(Succession {
             standby: None,
             notes: Notes::new(SLOT_BYTES)?,
             saves: 0,
             phase: Phase::Serving,
-            is_possible,
             deaths: 0,
             deaths_in_a_row: 0,
         })
@@ -110,9 +130,9 @@ impl Supervisor {
         self.enter(self.succession.phase);
         let succession = &mut self.succession;
         succession.standby.take_if(|it| it.process.ends_within(Some(Duration::ZERO)));
-        let is_wanted = succession.is_possible && succession.deaths_in_a_row < MAX_DEATHS;
         if let (Some(program), None) = (&self.program, &succession.standby)
-            && is_wanted
+            && program.release == Release::SameLayout
+            && succession.deaths_in_a_row < MAX_DEATHS
             && succession.saves > saves
         {
             let warn = |error: &_| log::warn!("cannot start a standby supervisor: {error:#}");
@@ -125,7 +145,6 @@ impl Supervisor {
     pub fn follow_server_program(&mut self) {
         let Some(program) = &self.program else { return };
         let is_own = is_running(program);
-        self.succession.is_possible = is_own || knows_layout(program);
         // It is ended only when its replacement has been appointed.
         let outdated = self.succession.standby.take_if(|_| !is_own);
         self.keep_standby_supervisor();
@@ -149,6 +168,10 @@ impl Supervisor {
     fn finish_phase(&mut self, phase: Phase) {
         self.server.assume_serving();
         match phase {
+            // The last supervisor may have taken the answer that it was skipping to.
+            Phase::Serving | Phase::Retiring if self.server.is_skipping() => {
+                self.server.skip_messages()
+            }
             Phase::Serving | Phase::Retiring => {}
             Phase::HandingOver => {
                 self.server.notify(&Order::Resume);
@@ -165,6 +188,8 @@ impl Supervisor {
             self.server.notify(&Order::Leave);
         } else if self.server.end().is_none() {
             self.keep_standby();
+            // The last supervisor may have died before an upgrade had replaced it.
+            self.follow_server_program();
         }
     }
 }
@@ -175,9 +200,9 @@ fn is_running(program: &Program) -> bool {
     theirs.is_ok_and(|theirs| fs::metadata("/proc/self/exe").is_ok_and(|it| identity(it) == theirs))
 }
 
-/// An earlier release fails, since its standard input is no link.
-fn knows_layout(program: &Program) -> bool {
-    let Ok(mut child) = program.command().env(ROLE, CHECK).stdin(Stdio::null()).spawn() else {
+/// The first release fails, since its standard input is no link.
+fn passes(program: &Program, check: &str) -> bool {
+    let Ok(mut child) = program.command().env(ROLE, check).stdin(Stdio::null()).spawn() else {
         return false;
     };
     if let Ok(process) = Process::open(child.id()) {
@@ -195,7 +220,7 @@ pub fn is_asked_for() -> bool {
 /// Supervises the mount whose state is on standard input.
 pub fn main() -> Result<ExitCode> {
     let role = env::var(ROLE)?;
-    if role == CHECK {
+    if role == CHECK || role == CHECK_ANY {
         return Ok(ExitCode::SUCCESS);
     }
     ensure!(role == RESUME, "only a mount's supervisor sets {ROLE}");

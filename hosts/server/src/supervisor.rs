@@ -6,13 +6,13 @@
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
-use std::{mem, process};
+use std::{mem, process, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use wappa::{Config, Features};
 use wappa_direct::Listener as DirectListener;
-use wappa_oplog::{Held, OpLog};
+use wappa_oplog::{Held, OpLog, faults};
 
 use crate::child::{Child, End, Program};
 use crate::control::{Listener, Socket, Upgrade, Upgraded};
@@ -21,13 +21,15 @@ use crate::process::Process;
 use crate::recovery::Recovery;
 use crate::signals::Signals;
 use crate::stateless::Holdings;
-use crate::succession::{Phase, Succession};
+use crate::succession::{Phase, Release, Succession};
 use crate::totals::Totals;
 
 /// How long a server may take to answer, in addition to the pause of an upgrade.
 pub const REPLY_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long to wait for the status of a server that is known to hang.
 const STUCK_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long an upgrade's successor has the processors to itself, before processes end and start.
+const HEAD_START: Duration = Duration::from_millis(3);
 
 /// What a server says of itself.
 #[derive(Serialize, Deserialize)]
@@ -188,9 +190,12 @@ impl Supervisor {
         );
         self.recover_if_dead();
         let program = Program::new(&upgrade.program, upgrade.name.clone());
-        let successor = program.spawn().and_then(|successor| self.stand_by(successor));
-        let successor = successor.context("the new version does not start")?;
-        let program = program.pinned_to(&successor);
+        let started = program.spawn().and_then(|successor| {
+            let mut program = program.pinned_to(&successor);
+            program.release = Release::of(&program);
+            Ok((self.stand_by(&program, successor)?, program))
+        });
+        let (successor, program) = started.context("the new version does not start")?;
         self.server.ask(&Order::Prepare, &[], Some(REPLY_TIMEOUT + upgrade.timeout))?;
 
         self.enter(Phase::HandingOver);
@@ -203,10 +208,12 @@ impl Supervisor {
         let outdated = (self.program.replace(program), self.recovery.standby.take());
         self.identity = identity;
         self.enter(Phase::Accepting);
+        faults::die_if_asked("accepting");
         let accepted = self.server.ask(&Order::Accept, &[], Some(REPLY_TIMEOUT + upgrade.timeout));
         if let (Err(error), None) = (&accepted, self.server.end()) {
             self.server.kill(format!("{error:#}"));
         }
+        thread::sleep(HEAD_START);
         predecessor.notify(&Order::Retire);
         self.history.retired.extend(predecessor.release());
         self.history.totals.note_upgrade();
@@ -231,7 +238,7 @@ impl Supervisor {
     }
 
     /// Gives a new server all that it needs in order to take over.
-    pub fn stand_by(&self, server: Child) -> Result<Child> {
+    pub fn stand_by(&self, program: &Program, server: Child) -> Result<Child> {
         self.recovery.scores.rank(server.pid(), self.spec.is_recoverable);
         self.holdings.pass_to(&server);
         let mut files = vec![self.fuse.as_fd(), self.log.as_fd()];
@@ -242,7 +249,11 @@ impl Supervisor {
                 .flat_map(DirectListener::files)
                 .chain(self.image.iter().map(AsFd::as_fd)),
         );
-        let order = Order::StandBy(self.spec.clone(), self.mounted.clone());
+        let spec = match program.release {
+            Release::First => self.spec.clone().for_first_release(),
+            _ => self.spec.clone(),
+        };
+        let order = Order::StandBy(spec, self.mounted.clone());
         server.ask(&order, &files, Some(REPLY_TIMEOUT)).map(|_| server)
     }
 

@@ -10,6 +10,7 @@
 //! | `recovering` | also dies in one recovery of four |
 //! | `commit`, `checkpoint` | does that in the background all the time |
 //! | `trusting` | keeps no checksums of its pages and guarded values |
+//! | `accepting` | has a supervisor that dies in an upgrade, once that is final |
 
 use std::cell::Cell;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -92,6 +93,14 @@ pub fn answered() {
 #[inline]
 pub fn recovering(step: &str) {
     if asks_for("recovering") && draw((std::process::id(), step), 8) == 0 {
+        die();
+    }
+}
+
+/// A point that has a word of its own.
+#[inline]
+pub fn die_if_asked(word: &str) {
+    if asks_for(word) {
         die();
     }
 }
