@@ -9,7 +9,7 @@ use wappa::{Declaration, Layered};
 use wappa_lab::Lab;
 use wappa_provenance::Provenance;
 use wappa_server::Job;
-use wappa_shadow::Shadow;
+use wappa_shadow::CorrectingShadow;
 
 use crate::project;
 
@@ -20,9 +20,9 @@ pub struct BuiltIn {
     pub crate_dir: &'static str,
 }
 
-static WAPPAFS: Declaration = wappafs::FILE_SYSTEM.with_shadow::<Shadow>();
+static WAPPAFS: Declaration = wappafs::FILE_SYSTEM.with_shadow::<CorrectingShadow>();
 static WAPPAFS_PROV: Declaration =
-    wappafs_prov::FILE_SYSTEM.with_shadow::<Layered<Provenance<Shadow>>>();
+    wappafs_prov::FILE_SYSTEM.with_shadow::<Layered<Provenance<CorrectingShadow>>>();
 
 pub static BUILT_IN: &[BuiltIn] = &[
     BuiltIn { declaration: &WAPPAFS, crate_dir: "fs/wappafs" },

@@ -6,6 +6,8 @@ mod bugs;
 
 use std::fs;
 
+use rustix::process::Signal;
+
 use crate::support::{Scratch, WAPPA, eventually, example};
 
 /// All that a script has left, but for times and the sizes of directories.
@@ -54,6 +56,58 @@ fn the_shadow_gets_round_each_planted_bug() {
             assert!(replay.out.lines().last().unwrap().contains("a planted bug"), "{}", replay.out);
         }
     }
+}
+
+/// Each strikes whenever the same change is made, redone or stored.
+#[test]
+fn the_shadow_gets_round_bugs_in_the_tree_the_log_and_the_allocator() {
+    let trigger = "setfattr -n user.a -v 'planted bug' old";
+    let blocks = "head -c 52K /dev/zero | tr '\\0' a | dd of=new bs=52K iflag=fullblock oflag=direct status=none";
+    for (bug, script, needs_death) in [
+        ("put", trigger, false),
+        ("split", "touch {1..100}; rm {1..50}", false),
+        ("pack", trigger, false),
+        ("commit", &format!("{trigger}; sync old"), false),
+        ("replay", &format!("{trigger}; sync old"), true),
+        ("place", blocks, false),
+        ("claim", blocks, true),
+    ] {
+        println!("bug {bug}");
+        let (scratch, program) = (Scratch::formatted(), example("planted"));
+        let options = format!("--fs {} -o store_bug={bug},commit=3600", program.display());
+        scratch.shell(&format!("mkdir plain; {WAPPA} mount img mnt {options}"));
+        for dir in ["plain", "mnt"] {
+            assert_eq!(scratch.shell(&in_dir(dir, &format!("seq 9999 >old; {script}"))), "");
+        }
+        if needs_death {
+            scratch.signal_server(Signal::KILL);
+        }
+        scratch.shell("mkdir mnt/after plain/after");
+        scratch.wappa("umount mnt").succeeds();
+        let reports =
+            scratch.shell(&format!("for it in state/wappa/*; do {WAPPA} replay --list $it; done"));
+        assert!(reports.contains("the shadow takes over") && !reports.contains("EIO"), "{reports}");
+        scratch.wappa("fsck img --data").succeeds();
+        scratch.wappa("mount img mnt").succeeds();
+        assert_eq!(scratch.shell(&in_dir("mnt", SURVEY)), scratch.shell(&in_dir("plain", SURVEY)));
+        scratch.wappa("umount mnt").succeeds();
+    }
+}
+
+#[test]
+fn a_layers_wrong_change_is_not_kept() {
+    let (scratch, program) = (Scratch::formatted(), example("planted"));
+    let options = format!("--fs {} -o wrong,standby=shadow,commit=3600", program.display());
+    scratch.wappa(&format!("mount img mnt {options}")).succeeds();
+    let made = scratch.shell("umask 077; mkdir mnt/wrong mnt/wrong/later; stat -c %a mnt/wrong");
+    assert_eq!(made, "777\n");
+    scratch.signal_server(Signal::KILL);
+    scratch.shell("mkdir mnt/after");
+    scratch.wappa("umount mnt").succeeds();
+    scratch.wappa("fsck img").succeeds();
+    scratch.wappa("mount img mnt").succeeds();
+    assert_eq!(scratch.shell("stat -c %a mnt/wrong mnt/wrong/later"), "700\n700\n");
+    scratch.wappa("umount mnt").succeeds();
 }
 
 #[test]

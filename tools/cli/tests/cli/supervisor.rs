@@ -98,6 +98,21 @@ fn an_upgrade_replaces_the_supervisor_too() {
     scratch.wappa("umount mnt").succeeds();
 }
 
+#[test]
+fn the_next_supervisor_completes_an_upgrade_that_was_final() {
+    let scratch = Scratch::formatted();
+    scratch.shell(&format!("cp {WAPPA} old; WAPPA_FAULTS=accepting ./old mount img mnt"));
+    scratch.wappa("upgrade mnt --to wappafs").refuses("supervisor");
+    eventually(|| {
+        let (status, new) = (scratch.status(), fs::canonicalize(WAPPA).unwrap());
+        let program = |key| fs::read_link(format!("/proc/{}/exe", status[key]));
+        PROCESSES.into_iter().all(|key| program(key).is_ok_and(|it| it == new))
+    });
+    replace(&scratch, "supervisor_pid");
+    scratch.shell("mkdir mnt/after");
+    scratch.wappa("umount mnt").succeeds();
+}
+
 /// A stopped standby keeps the supervisor in the recovery.
 #[test]
 fn a_supervisor_may_die_during_a_recovery() {
