@@ -1,6 +1,6 @@
 #!/bin/bash
 # A panic in the kernel reaches no program but the one whose call causes it twice.
-# vm: --fs hosts/kernel/tests/probefs --package unzip
+# vm: --fs hosts/kernel/tests/probefs --fs hosts/kernel/tests/plantedfs --package unzip
 # kernels: stable
 # soak-kernels: latest
 set -euo pipefail
@@ -177,6 +177,57 @@ same "the names" "$(echo mnt/*)" "mnt/after mnt/before"
 wappa umount mnt
 wappa fsck small.img >/dev/null
 
+step "the shadow serves a call that panics twice"
+# Every call that meets a bug comes among changes and data that are not yet durable.
+meet_bugs() (
+    cd "$1"
+    seq 20000 >stored
+    sync stored
+    seq 30000 >cached
+    exec 3>open
+    echo before >&3
+    mkdir bug-directory
+    seq 10000 >bug-directory/bug-file
+    echo doomed >bug-doomed
+    rm bug-doomed
+    [[ ! -e bug-in-lookup ]]
+    seq 40000 >>stored
+    truncate --size 12345 stored
+    seq 100 >>stored
+    mv cached bug-directory/moved
+    echo after >&3
+)
+mkdir expected
+wappa mkfs /dev/vda --force >/dev/null
+mount -t plantedfs /dev/vda mnt
+meet_bugs expected
+meet_bugs mnt
+same "the shadow's recoveries" "$(status_of shadow_recoveries)" 7
+same "all recoveries" "$(recoveries)" 14
+[[ $(wappa replay "$(status_of last_report)" --list) == *Rename*"no return"* ]] || fail "it has no report"
+# That call needs to know of reservations.
+refused "$EIO" fallocate --length 1M mnt/open
+umount mnt
+
+step "and takes a checkpoint, if the store dies of its own changes"
+trigger() { perl -e 'syscall(188, @ARGV, 11, 0) >= 0 or die $!' mnt/open "user.$1" "planted bug"; }
+for bug in put split commit pack; do
+    mount -t plantedfs -o store_bug=$bug /dev/vda mnt
+    trigger $bug
+    touch {mnt,expected}/$bug-{1..30}
+    sync mnt/open
+    fsfreeze --freeze mnt
+    fsfreeze --unfreeze mnt
+    (($(status_of shadow_recoveries) > 0)) || fail "the bug $bug has not needed the shadow"
+    umount mnt
+done
+wappa fsck /dev/vda --data >/dev/null
+mount -t wappafs /dev/vda mnt
+diff -r expected mnt
+same "the attributes" "$(getfattr --dump mnt/open | grep -c "planted bug")" 4
+umount mnt
+rm -r expected
+
 make_inputs "$top"
 programs=(copy_tree unpack_archive use_database change_data change_once)
 for format in 2 1; do
@@ -197,4 +248,4 @@ survive 10 100 copy_tree change_names keep_files_open
 umount mnt back
 
 step "unloading leaves nothing"
-rmmod probefs wappafs dirfs wappa
+rmmod probefs plantedfs wappafs dirfs wappa

@@ -250,6 +250,9 @@ struct wappa_recovery_services {
 	const struct wappa_record *(*next_record)(const struct wappa_record *last);
 };
 
+/* A further bit of is_taken. Only a module that has set it gets the others, in is_resuming. */
+enum { WAPPA_HAS_SHADOW = 2, WAPPA_AS_SHADOW = 2, WAPPA_NEEDS_CHECKPOINT = 4 };
+
 struct wappa_recovery_offer {
 	const struct wappa_recovery_services *services;
 	u32 is_resuming;		/* the instance follows one that has panicked */

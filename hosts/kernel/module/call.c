@@ -160,18 +160,27 @@ static noinline long repeat(struct wappa_mount *mount, enum wappa_op op,
 			    struct wappa_marked_request *marked, struct wappa_attempts *attempts)
 {
 	struct wappa_request *request = &marked->file.request;
+	struct wappa_shadow_call shadow_call = { .request = request };
 	long result = -EIO;
 
+	init_completion(&shadow_call.ended);
+	attempts->shadow_call = wappa_suits_shadow(op) ? &shadow_call : NULL;
 	do {
+		if (wappa_await_shadow(&shadow_call)) {
+			result = shadow_call.result;
+			break;
+		}
 		/* A name that the call has changed must not be reported as unchanged. */
 		marked->mark.only_looks = attempts->panics == WAPPA_MAX_PANICS;
 		if (attempts->panics > WAPPA_MAX_PANICS ||
 		    (marked->mark.only_looks && (!marked->mark.is_set || attempts->is_bound)))
 			break;
 	} while (attempt(mount, op, request, attempts, &result));
+	attempts->shadow_call = NULL;
 	if (attempts->panics)
 		wappa_end_report(mount, attempts);
-	if (result >= 0 || attempts->panics < WAPPA_MAX_PANICS || wappa_has_failed(mount))
+	if (result >= 0 || shadow_call.is_served || attempts->panics < WAPPA_MAX_PANICS ||
+	    wappa_has_failed(mount))
 		return result;
 	wappa_complain(mount, "a call on inode %llu has panicked twice, and fails", request->ino);
 	/* It may have done a part of its work. */
@@ -316,6 +325,9 @@ void wappa_fail(const char *reason, size_t len)
 		WRITE_ONCE(instance->ended, true);
 		wappa_report_panic(reason, len);
 		wappa_complain(mount, "%.*s, while recovering", (int)len, reason);
+	} else if (instance->is_shadow) {
+		WRITE_ONCE(instance->ended, true);
+		wappa_complain(mount, "the shadow: %.*s", (int)len, reason);
 	} else if (!wappa_is_serving(instance)) {
 		snprintf(instance->panic_message, WAPPA_MESSAGE_BYTES, "the new version %.*s", (int)len,
 			 reason);

@@ -55,6 +55,6 @@ void wappa_wait_for_lock(struct wappa_instance *instance, const u32 *word, u32 e
 		return;
 	/* The successor of an upgrade has a limit of its own, and a frozen worker may hold a lock. */
 	if (outside_waits(mount).begun == before.ended && !compat_freezer_is_active() &&
-	    (wappa_is_serving(instance) || instance->is_recovering))
+	    (wappa_is_serving(instance) || instance->is_recovering || instance->is_shadow))
 		declare_deadlock(seconds);
 }

@@ -117,7 +117,8 @@ static int prepare_to_write(struct wappa_mount *mount)
 	wappa_wait_for_resume();
 	if (wappa_is_down(mount->sb))
 		return -EIO;
-	if (!wappa_is_serving(instance) && !instance->is_recovering)
+	if (instance->is_shadow ? !mount->needs_checkpoint :
+				  !wappa_is_serving(instance) && !instance->is_recovering)
 		return -EROFS;
 	return READ_ONCE(mount->read_only) ? -EROFS : 0;
 }

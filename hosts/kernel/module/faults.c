@@ -34,8 +34,12 @@ bool wappa_draw_fault(void)
 {
 	static const char reason[] = "panicked because of the parameter panic_every";
 	unsigned int every = READ_ONCE(wappa_panic_every);
+	struct wappa_frame *frame = wappa_current_frame();
 
-	if (!every || get_random_u32_below(every) || is_spared(wappa_current_frame()))
+	if (!every || get_random_u32_below(every) || is_spared(frame))
+		return false;
+	/* A successor passes many points, and would hardly ever get through all. At 1 it is spared. */
+	if (frame->instance->is_recovering && (every == 1 || get_random_u32_below(64)))
 		return false;
 	wappa_panicking();
 	wappa_fail(reason, sizeof(reason) - 1);

@@ -4,6 +4,7 @@
  *
  *   stop         the gate holds callers back, and the threads inside escape and queue up again
  *   drain        they have all left, and the writes to blocks that the instance chose have ended
+ *   shadow       if that is needed to get round a bug; see shadow.c
  *   start        a successor runs init on new memory, and redoes the journal's changes
  *   reserve      it reserves space for the dirty data; see reservations.c
  *   go on        call.c repeats the calls that were cut short, and checked.c the writes
@@ -60,6 +61,7 @@ bool wappa_begin_recovery(struct wappa_instance *instance)
 	if (wappa_current_frame()->attempts || READ_ONCE(instance->has_served))
 		mount->fruitless_panics = 0;
 	mount->fruitless_panics++;
+	wappa_consider_shadow(instance, wappa_current_frame()->attempts);
 	/* In this order, so that a caller who finds the instance ended has to wait. */
 	wappa_gate_hold(&mount->gate);
 	WRITE_ONCE(instance->ended, true);
@@ -123,6 +125,17 @@ static int refuse(char *message, int err, const char *reason)
 	return err;
 }
 
+/* Fills in the start of an instance that follows a panic. A refusal's reason goes to @message. */
+void wappa_describe_recovery(struct wappa_mount *mount, struct wappa_recoverable_start *start,
+			     char *message)
+{
+	memset(message, 0, WAPPA_MESSAGE_BYTES);
+	wappa_describe_mount(mount, &start->start);
+	wappa_offer_recovery(mount, start);
+	start->start.settings.options = wappa_string(mount->options);
+	start->start.settings.message = (struct wappa_buffer){ message, WAPPA_MESSAGE_BYTES - 1 };
+}
+
 static noinline int start(struct wappa_instance *successor, char *message)
 {
 	struct wappa_mount *mount = successor->mount;
@@ -130,15 +143,13 @@ static noinline int start(struct wappa_instance *successor, char *message)
 	struct wappa_start *start = &offered.start.start;
 	int err;
 
-	wappa_describe_mount(mount, start);
-	wappa_offer_recovery(mount, &offered.start);
+	wappa_describe_recovery(mount, &offered.start, message);
 	wappa_offer_report(successor, &offered);
-	start->settings.options = wappa_string(mount->options);
-	start->settings.message = (struct wappa_buffer){ message, WAPPA_MESSAGE_BYTES - 1 };
 	err = wappa_call_instance(successor, WAPPA_INIT, 0, &offered);
 	if (err)
 		return refuse(message, err, "it does not start again");
 	successor->rust = start->instance;
+	successor->has_shadow = offered.start.offer.is_taken & WAPPA_HAS_SHADOW;
 	if (!offered.start.offer.is_taken || memcmp(&start->config, &mount->config, sizeof(mount->config)))
 		return refuse(message, -EINVAL, "it has started with another configuration");
 	/* It has not redone what a remount had begun, and will give those numbers to other changes. */
@@ -180,7 +191,6 @@ static int replace(struct wappa_mount *mount, char *message)
 	struct wappa_heap __percpu *pages = xchg(&mount->lasting_heap, new_heap());
 	int err;
 
-	memset(message, 0, WAPPA_MESSAGE_BYTES);
 	successor->is_recovering = true;
 	err = start(successor, message);
 	if (successor->ended)
@@ -195,9 +205,18 @@ static int replace(struct wappa_mount *mount, char *message)
 	return err;
 }
 
+static void run_shadow(struct wappa_mount *mount, char *message)
+{
+	struct wappa_instance *shadow = new_successor(mount);
+
+	wappa_run_shadow(shadow, message);
+	abandon(shadow, new_heap());
+}
+
 static int try_successors(struct wappa_mount *mount, char *message)
 {
-	int err = -EAGAIN;
+	bool has_used_shadow = false;
+	int err = -EAGAIN, tries = 0;
 
 	for (; err == -EAGAIN; mount->fruitless_panics += err == -EAGAIN) {
 		if (READ_ONCE(mount->lost_a_write) || READ_ONCE(mount->shut_down)) {
@@ -208,6 +227,14 @@ static int try_successors(struct wappa_mount *mount, char *message)
 			strscpy(message, "it keeps panicking", WAPPA_MESSAGE_BYTES);
 			return -EIO;
 		}
+		/* Two successors in a row have panicked as they started. */
+		mount->needs_checkpoint |= tries >= 2 && mount->instance->has_shadow;
+		if (mount->needs_checkpoint || (mount->shadow_call && !tries)) {
+			run_shadow(mount, message);
+			mount->shadow_recoveries += !has_used_shadow;
+			has_used_shadow = true;
+		}
+		tries++;
 		err = replace(mount, message);
 	}
 	return err;
@@ -235,6 +262,7 @@ static void recover(struct work_struct *work)
 		smp_store_release(&mount->recoveries, mount->recoveries + 1);
 		mount->last_recovery_ns = ktime_get_ns() - mount->panicked_ns;
 	}
+	wappa_end_shadow_call(mount);
 	wappa_gate_open(&mount->gate);
 	wappa_gate_release(&mount->gate);
 	memalloc_nofs_restore(allocation_scope);

@@ -7,7 +7,7 @@
 #include "wappa.h"
 
 /* The rest of the page is for the host's own lines. */
-#define COUNTERS_BYTES (PAGE_SIZE - 784)
+#define COUNTERS_BYTES (PAGE_SIZE - 816)
 
 static struct kobject *all_mounts;
 
@@ -46,7 +46,7 @@ static int describe(struct wappa_mount *mount, char *page)
 	return sysfs_emit(page,
 			  "fs=%s\nversion=%.*s\nmodule=%s\nstate=%s\n"
 			  "upgrades=%lu\nlast_pause_us=%llu\n"
-			  "recoverable=%d\nrecoveries=%u\nlast_recovery_us=%llu\n"
+			  "recoverable=%d\nrecoveries=%u\nshadow_recoveries=%u\nlast_recovery_us=%llu\n"
 			  "counter.host_calls=%lu\ncounter.host_heap_bytes=%ld\n"
 			  "counter.host_device_reads=%ld\ncounter.host_device_writes=%ld\n"
 			  "counter.host_device_flushes=%ld\n%s",
@@ -54,7 +54,8 @@ static int describe(struct wappa_mount *mount, char *page)
 			  module_name(provider->owner),
 			  has_failed(mount, counters) ? "failed" : "running",
 			  mount->upgrades, mount->last_pause_ns / NSEC_PER_USEC, mount->recovers,
-			  mount->recoveries, mount->last_recovery_ns / NSEC_PER_USEC,
+			  mount->recoveries, mount->shadow_recoveries,
+			  mount->last_recovery_ns / NSEC_PER_USEC,
 			  wappa_gate_passes(&mount->gate), wappa_mount_bytes(mount),
 			  atomic_long_read(&mount->device_reads),
 			  atomic_long_read(&mount->device_writes),

@@ -236,6 +236,7 @@ static int start_instance(struct wappa_mount *mount, struct fs_context *fc, bool
 		return wappa_refuse(fc, mount, -EINVAL,
 				    "it needs a device whose sectors are no larger than its blocks");
 	*recovers = offered.offer.is_taken;
+	mount->instance->has_shadow = offered.offer.is_taken & WAPPA_HAS_SHADOW;
 	if (!*recovers && params->standby == WAPPA_STANDBY_ON)
 		return wappa_refuse(fc, mount, -EINVAL,
 				    "this file system cannot be recovered; leave out standby=on");

@@ -160,6 +160,7 @@ static int replace(struct upgrade *upgrade, struct wappa_upgrade *order, long pa
 	/* A version that keeps no journal leaves a gap in it, so recovery ends for good. */
 	scoped_guard(spinlock, &mount->lock)
 		mount->recovers &= !!upgrade->offered.offer.is_taken;
+	upgrade->spare->has_shadow = upgrade->offered.offer.is_taken & WAPPA_HAS_SHADOW;
 	upgrade->spare = xchg(&mount->instance, upgrade->spare);
 	return 0;
 }

@@ -115,6 +115,7 @@ struct wappa_instance {
 	char *panic_message;		/* takes a panic's message until it serves */
 	bool ended;			/* none of its code may run again */
 	bool is_recovering;		/* it does not serve yet, but may write */
+	bool has_shadow, is_shadow;
 	bool has_panicked;		/* under the lock of the mount's reports */
 	bool has_served;		/* a call has returned from it */
 	struct wappa_heap __percpu *abandoned_pages;	/* to be freed with it, after a panic */
@@ -164,7 +165,10 @@ struct wappa_mount {
 	struct wappa_reports reports;
 	struct workqueue_struct *recoverer_queue, *retirer_queue;
 	struct work_struct recoverer;
-	u32 recoveries;
+	struct wappa_shadow_call *shadow_call;	/* for the recovery that is under way */
+	bool needs_checkpoint;		/* likewise, from the shadow */
+	bool has_worker_panicked;	/* and no call since */
+	u32 recoveries, shadow_recoveries;
 	unsigned int fruitless_panics;	/* in a row, with no call's end between them */
 	u64 panicked_ns, last_recovery_ns;
 	bool is_frozen;
@@ -231,12 +235,23 @@ struct wappa_inode {
 	u8 restore_panics;
 };
 
+/* A call that the shadow is to serve if it panics again. It lies on the caller's stack. */
+struct wappa_shadow_call {
+	struct wappa_request *request;
+	const struct cred *cred;	/* the caller's, while a recovery has the call */
+	struct completion ended;
+	bool is_served;
+	long result;
+};
+
 /* What has happened to one call so far. */
 struct wappa_attempts {
 	unsigned int panics;		/* its own */
 	bool is_bound;			/* it is only for the instance that followed so many */
 	u32 recoveries;
 	bool is_void;			/* that instance is gone, and the call may not have ended */
+	struct wappa_shadow_call *shadow_call;	/* or NULL */
+	bool has_had_checkpoint;	/* from the shadow; one of its panics is then not counted */
 };
 
 struct wappa_range_lock {
@@ -449,6 +464,8 @@ void wappa_give_up(struct wappa_mount *mount, const char *reason, size_t len);
 
 /* recovery.c and reservations.c */
 void wappa_offer_recovery(struct wappa_mount *mount, struct wappa_recoverable_start *start);
+void wappa_describe_recovery(struct wappa_mount *mount, struct wappa_recoverable_start *start,
+			     char *message);
 int wappa_enable_recovery(struct wappa_mount *mount);
 void wappa_disable_recovery(struct wappa_mount *mount);
 bool wappa_begin_recovery(struct wappa_instance *instance);
@@ -460,6 +477,13 @@ void wappa_note_unreserved(struct inode *inode, loff_t start, loff_t end);
 void wappa_note_writeback(struct inode *inode, loff_t start, loff_t end, bool is_in_place);
 void wappa_note_written(struct inode *inode, loff_t start, loff_t end);
 void wappa_restore_reservations(struct wappa_instance *instance);
+
+/* shadow.c */
+bool wappa_suits_shadow(enum wappa_op op);
+void wappa_consider_shadow(struct wappa_instance *instance, struct wappa_attempts *attempts);
+bool wappa_await_shadow(struct wappa_shadow_call *call);
+void wappa_run_shadow(struct wappa_instance *shadow, char *message);
+void wappa_end_shadow_call(struct wappa_mount *mount);
 
 /* reports.c */
 void wappa_reports_init(struct wappa_reports *reports);

@@ -16,6 +16,8 @@ pub struct Recovery {
     services: &'static abi::RecoveryServices,
     /// Whether the file system has called `resume`.
     has_resumed: AtomicBool,
+    /// The bits of the offer's `is_resuming`.
+    resumption: u32,
     /// Gets the changes that are redone.
     reporter: Option<Tracer>,
 }
@@ -31,7 +33,8 @@ impl Recovery {
     pub fn of(offer: &abi::RecoveryOffer, reporter: Option<Tracer>) -> Arc<Recovery> {
         // SAFETY: the table is a constant of `wappa.ko`, which outlives this module.
         let services = unsafe { &*offer.services };
-        Arc::new(Recovery { services, has_resumed: false.into(), reporter })
+        let resumption = offer.is_resuming;
+        Arc::new(Recovery { services, has_resumed: false.into(), resumption, reporter })
     }
 
     /// Whether the file system keeps its changes here.
@@ -62,6 +65,7 @@ impl Journal for Recovery {
             changes.iter().for_each(|change| reporter.write(&Entry::Change(change.get())));
         }
         let mut backlog = Backlog::default();
+        backlog.needs_checkpoint = self.resumption & abi::NEEDS_CHECKPOINT != 0;
         backlog.changes = changes.iter().map(|change| change.get().to_vec()).collect();
         Ok(backlog)
     }
@@ -84,9 +88,10 @@ impl Journal for Recovery {
         true
     }
 
-    /// Calls are so cheap here that frequent checkpoints would show.
+    /// Calls are so cheap here that frequent checkpoints would show. But a mount that has panicked is
+    /// likely to do so again.
     fn log_bytes(&self) -> u64 {
-        8 << 20
+        if self.resumption == 0 { 8 << 20 } else { 256 << 10 }
     }
 
     fn is_restoring(&self) -> bool {

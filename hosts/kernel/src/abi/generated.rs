@@ -263,6 +263,10 @@ pub struct RecoveryServices {
     pub next_record:
         ::core::option::Option<unsafe extern "C" fn(last: *const Record) -> *const Record>,
 }
+pub const HAS_SHADOW: BindgenTy20 = 2;
+pub const AS_SHADOW: BindgenTy20 = 2;
+pub const NEEDS_CHECKPOINT: BindgenTy20 = 4;
+pub type BindgenTy20 = u32;
 #[repr(C)]
 pub struct RecoveryOffer {
     pub services: *const RecoveryServices,

@@ -106,7 +106,9 @@ fn export_config(config: &Config) -> abi::Config {
 
 #[inline(never)]
 pub fn init(module: &Module, cx: &Context, start: &mut abi::Start, offer: Offer) -> Result<()> {
-    let declaration = module.declaration;
+    let is_shadow = offer.recovery.as_ref().is_some_and(|it| it.is_resuming & abi::AS_SHADOW != 0);
+    let shadow = module.declaration.shadow().filter(|_| is_shadow);
+    let declaration = shadow.as_ref().unwrap_or(module.declaration);
     begin(module, cx, start, offer, |cx, mount, _, records| {
         let needs_table =
             declaration.is_stateless() && (records.is_some() || !declaration.hands_over());
@@ -158,7 +160,10 @@ pub fn begin(
         Ok(Instance { fs, pages: mount.pages })
     });
     let instance = started.map_err(|failure| explain(&mut start.settings.message, &failure))?;
-    offer.into_iter().for_each(|offer| offer.is_taken = is_recoverable.into());
+    if let Some(offer) = offer.filter(|_| is_recoverable) {
+        let has_shadow = declaration.shadow().is_some() && !declaration.is_stateless();
+        offer.is_taken = 1 | if has_shadow { abi::HAS_SHADOW } else { 0 };
+    }
     start.config = export_config(&instance.fs.config());
     start.instance = Box::into_raw(Box::new(instance)).cast();
     Ok(())

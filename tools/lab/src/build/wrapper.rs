@@ -55,6 +55,12 @@ debug = "line-tables-only"
 overflow-checks = true
 "#;
 
+/// wappafs shares no code with its shadow, so whatever runs it has to join the two.
+const WAPPAFS_WITH_SHADOW: &str = "static DECLARATION: wappa::Declaration =
+    hosted::FILE_SYSTEM.with_shadow::<wappa_shadow::Shadow>();\n";
+const CRATES_FOR_SHADOW: [(&str, &str); 2] =
+    [("wappa", "api/wappa"), ("wappa-shadow", "fs/shadow")];
+
 /// A generated crate, locked against other builds.
 pub struct Wrapper {
     pub dir: PathBuf,
@@ -66,7 +72,13 @@ pub struct Wrapper {
 impl HostedCrate {
     pub fn module_wrapper(&self, lab: &Lab, host: &Host) -> Result<Wrapper> {
         let (krate, declaration) = (host.package.replace('-', "_"), host.declaration);
-        let source = format!("#![no_std]\n{krate}::module!(hosted::{declaration});\n");
+        let mut crates = vec![(host.package, host.dir)];
+        let source = if self.is_built_in() && self.name == "wappafs" {
+            crates.extend(CRATES_FOR_SHADOW);
+            format!("#![no_std]\n{WAPPAFS_WITH_SHADOW}{krate}::module!(DECLARATION);\n")
+        } else {
+            format!("#![no_std]\n{krate}::module!(hosted::{declaration});\n")
+        };
         let mut settings = MODULE_SETTINGS.to_owned();
         // The first holds even if the author takes the attribute out. A refusal names a line by the second.
         if !self.is_built_in() {
@@ -75,7 +87,7 @@ impl HostedCrate {
         } else if host.has_budget {
             settings += &self.own_profile("debug = \"line-tables-only\"");
         }
-        self.wrap(lab, "module", &[host], &source, |packages, _| {
+        self.wrap(lab, "module", &crates, &source, |packages, _| {
             format!("cargo-features = [\"profile-rustflags\"]\n{packages}{settings}")
         })
     }
@@ -90,7 +102,8 @@ impl HostedCrate {
         // With the server's crates in each program, their features agree, and they are built once.
         let hosts =
             if host.package == SERVER_HOST.package { &[host][..] } else { &[host, &SERVER_HOST] };
-        self.wrap(lab, kind, hosts, &source, |packages, name| {
+        let crates: Vec<_> = hosts.iter().map(|host| (host.package, host.dir)).collect();
+        self.wrap(lab, kind, &crates, &source, |packages, name| {
             format!("{packages}\n[[bin]]\nname = \"{name}\"\npath = \"root.rs\"\n{PROGRAM_SETTINGS}{own}")
         })
     }
@@ -99,12 +112,13 @@ impl HostedCrate {
         format!("\n[profile.release.package.\"{}\"]\n{settings}\n", self.name)
     }
 
+    /// `crates` are the packages and directories in Wappa that it needs besides the hosted one.
     /// `complete` makes the manifest from its part about packages, and the generated crate's name.
     fn wrap(
         &self,
         lab: &Lab,
         kind: &str,
-        hosts: &[&Host],
+        crates: &[(&str, &str)],
         source: &str,
         complete: impl Fn(&str, &str) -> String,
     ) -> Result<Wrapper> {
@@ -119,12 +133,8 @@ impl HostedCrate {
             self.name,
             manifest::path_value(&self.dir)?,
         );
-        for host in hosts {
-            packages += &format!(
-                "{} = {}\n",
-                host.package,
-                Value::from(versions::dependency(self, host.dir)?)
-            );
+        for (package, dir) in crates {
+            packages += &format!("{package} = {}\n", Value::from(versions::dependency(self, dir)?));
         }
         packages += &versions::patches(self)?;
         files::update(&dir.join("Cargo.toml"), complete(&packages, &name))?;
