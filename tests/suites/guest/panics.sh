@@ -1,5 +1,6 @@
 #!/bin/bash
-# panics.sh COUNT: real programs go through about so many recoveries, on each kind of kernel mount a share.
+# panics.sh COUNT: real programs go through so many recoveries on wappafs, and a few more on
+# the other kinds of kernel mount.
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh
@@ -8,7 +9,7 @@ source tests/suites/panics.sh
 mkdir /tmp/work /tmp/work/mnt
 cd /tmp/work
 make_inputs "$top"
-share=$(($1 / 10)) programs=(copy_tree unpack_archive use_database change_data run_exerciser)
+share=$(($1 / 20)) programs=(copy_tree unpack_archive use_database change_data run_exerciser)
 
 # What the kernel cannot reclaim, in KiB.
 memory_in_use() {
@@ -25,12 +26,13 @@ on_volume() {
     check_volume
 }
 
-on_volume 2 300 2 -o commit=1
+# Frequent panics strike early in a call. Rare ones reach its last points, and leave more to redo.
+on_volume 1 40 2 -o commit=1
 before=$(memory_in_use)
-on_volume 2 40 2
-on_volume 1 100 2 -o data=cow
-on_volume 1 100 1
-on_volume 1 100 1 -o data=cow
+on_volume 10 15 2
+on_volume 4 15 2 -o data=cow
+on_volume 3 15 1
+on_volume 2 8 1 -o data=cow
 after=$(memory_in_use)
 echo "unreclaimable memory: $before KiB, then $after KiB"
 ((after < before + 2048)) || fail "memory has leaked"
