@@ -1,5 +1,6 @@
 //! Directories. A name's hash picks a bucket of sixteen slots, and it takes the first vacant one.
 
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
 use core::ops::ControlFlow;
 
@@ -182,6 +183,16 @@ impl Draft<'_> {
     }
 
     fn move_to(&mut self, ino: Ino, dir: Ino) -> Result<Attr> {
+        // A list of moves may have outdated the host's check for a loop.
+        let moved = self.inode(ino)?;
+        let (mut above, mut seen) = (dir, BTreeSet::new());
+        while moved.attr.mode.is_dir() && moved.parent != dir && above != Ino::ROOT {
+            if above == ino {
+                return Err(Errno::EINVAL);
+            }
+            require!(seen.insert(above), "{above:?} lies in a loop of directories");
+            above = self.inode(above)?.parent;
+        }
         self.touch(ino, |inode| {
             inode.parent = dir;
             Ok(())

@@ -172,6 +172,10 @@ impl Shadow {
         }
         // The caller has heard that it succeeded, and its data lies in the blocks that it claimed.
         let is_replaceable = text.is_some() && result.is_ok() && theirs.0 == ours.0 && !may_share;
+        // A correction has no checksums, so the call must have changed all that the trial has.
+        let is_checksum = |key: &&Key| **key < FIRST_INTENT && split(**key).1 == CHECKSUMS;
+        let is_replaceable = is_replaceable
+            && trial.items.keys().filter(is_checksum).all(|key| own.items.contains_key(key));
         if result != record.result {
             text = Some(format!("it returned {}", contrast(&record.result, &result)));
         }

@@ -6,7 +6,7 @@ use wappa::{Ino, Result};
 use crate::change::{field, key, keys_of, split};
 use crate::draft::Draft;
 
-const SHARES: Ino = Ino(3 << 56);
+pub const SHARES: Ino = Ino(3 << 56);
 const COUNT: u8 = 1;
 
 impl Draft<'_> {

@@ -8,9 +8,10 @@ use alloc::vec::Vec;
 
 use wappa::{Errno, Ino, Result, StatFs};
 
-use crate::change::{Run, Transaction};
+use crate::change::{MAX_INDEX, Run, Transaction, field, key, split};
 use crate::disk::{BLOCK_BYTES, Disk, GROUP_BLOCKS};
 use crate::draft::Draft;
+use crate::{sharing::SHARES, subvolumes::READ_ONLY};
 
 /// What wappafs needs free in order to change anything.
 const UPKEEP_BLOCKS: u64 = 320;
@@ -170,8 +171,19 @@ impl Draft<'_> {
         let (disk, space, mut stats) = (&self.volume.disk, &self.volume.space, StatFs::default());
         stats.blocks = disk.capacity();
         stats.blocks_free = stats.blocks.min(self.free_blocks() + space.released_blocks);
-        stats.blocks_available =
-            self.free_beyond((disk.blocks / 100).clamp(2 * UPKEEP_BLOCKS, 16_384));
+        let margin = (disk.blocks / 100).clamp(2 * UPKEEP_BLOCKS, 16_384);
+        stats.blocks_available = self.free_beyond(margin + self.room_for_unsharing());
         stats
+    }
+
+    /// What writable copies have set aside.
+    fn room_for_unsharing(&self) -> u64 {
+        let allowances =
+            self.scan(key(SHARES, 0, 1)..=key(SHARES, 0, MAX_INDEX)).map_while(Result::ok);
+        let writable = allowances.filter(|(key, _)| (split(*key).2 - 1) & READ_ONLY == 0);
+        let nodes = writable
+            .map(|(_, value)| field(&value, 8, 8).min(self.volume.disk.blocks))
+            .sum::<u64>();
+        nodes + (2 * nodes).min(self.volume.disk.blocks / 64)
     }
 }

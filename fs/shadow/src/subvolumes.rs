@@ -8,7 +8,7 @@ use crate::draft::Draft;
 pub const SUBVOLUME: u8 = 2;
 /// The bits of an inode's number that are not its subvolume's.
 pub const MAX_LOCAL: u64 = (1 << 36) - 1;
-const READ_ONLY: u64 = 1 << 19;
+pub const READ_ONLY: u64 = 1 << 19;
 
 pub fn subvolume(ino: Ino) -> u64 {
     ino.0 / (MAX_LOCAL + 1)
