@@ -77,7 +77,10 @@ for holder in kernel fuse direct; do
     flock --fcntl 3
     for dir in kernel fuse direct; do refused "" flock --fcntl --nonblock $dir/file true 3>&-; done
     flock --fcntl --unlock 3
+    flock 3
+    for dir in kernel fuse direct; do refused "" flock --nonblock $dir/file true 3>&-; done
     exec 3>&-
+    flock --timeout 60 kernel/file true
 done
 sqlite3 kernel/db 'create table counter(n); insert into counter values (0)'
 counters=()

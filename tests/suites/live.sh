@@ -8,6 +8,8 @@ is_readable() {
     perl -e 'open F, "<", shift or die; vec($in, fileno F, 1) = 1; exit(select($in, undef, undef, shift) < 1)' "$@"
 }
 
+seek() { perl -e 'open F, "<", shift and sysseek F, 1, 0 or die $!' "$1"; }
+
 check_open_files() {
     local first second words
     step "each open file has its state, and a size of zero hides no data"
@@ -17,6 +19,8 @@ check_open_files() {
     exec 3<&- 4<&-
     same "the size" "$(stat -c %s mnt/handle)" 0
     same "the second file" "$second $words" "$((first + 1)) abc"
+    seek mnt/handle
+    refused "Illegal seek" seek mnt/waits
 }
 
 # This opens the gate.

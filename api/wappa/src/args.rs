@@ -176,6 +176,8 @@ pub enum Caching {
     /// said to be. A read may return less than was asked for, and nothing means the end. This suits
     /// a file whose size is unknown. A shared mapping of it may be refused.
     Uncached,
+    /// The same, and as on a pipe, `lseek`, `pread` and `pwrite` fail with `ESPIPE`.
+    Nonseekable,
 }
 
 /// What `setxattr` requires of the attribute beforehand.

@@ -200,6 +200,9 @@ bitflags::bitflags! {
         /// It updates the times of reads and writes by itself, as a directory or a remote service
         /// does. The host then caches no `write`, and passes on only the times that programs set.
         const OWN_TIMES = 2048;
+        /// With `LOCKS`, it keeps those of `flock` too. As on NFS, each is a lock on the whole file,
+        /// which the open file owns, and so conflicts with byte-range locks.
+        const FLOCK = 4096;
     }
 }
 

@@ -105,7 +105,8 @@ fn durations(mount: &Mount) -> Result<(Duration, Duration), Failure> {
 fn configure(exported: &Config, lifetime: Duration) -> Option<Config> {
     let mut config = Config::default();
     // With `FLUSH`, a file's cached data has reached the server when `close` returns.
-    config.features = exported.features & FORWARDED | Features::FLUSH | Features::LOCKS;
+    config.features =
+        exported.features & FORWARDED | Features::FLUSH | Features::LOCKS | Features::FLOCK;
     (config.entry_lifetime, config.attr_lifetime) = (Some(lifetime), Some(lifetime));
     config.max_file_bytes = config.max_file_bytes.min(exported.max_file_bytes);
     config.magic = u32::from_be_bytes(*b"WNET");

@@ -227,5 +227,6 @@ fn wanted(request: &MountRequest, config: &Config, offered_minor: u32) -> u64 {
         | choose(Features::XATTRS, abi::FUSE_POSIX_ACL | abi::FUSE_SECURITY_CTX, 0)
         | choose(Features::BACKING_FILES, if is_shared { 0 } else { abi::FUSE_PASSTHROUGH }, 0)
         | choose(Features::LOCKS, abi::FUSE_POSIX_LOCKS, 0)
+        | choose(Features::LOCKS | Features::FLOCK, abi::FUSE_FLOCK_LOCKS, 0)
         | if has_handles { abi::FUSE_EXPORT_SUPPORT } else { abi::FUSE_NO_EXPORT_SUPPORT }
 }

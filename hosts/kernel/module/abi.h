@@ -111,6 +111,7 @@ enum {
 	WAPPA_FEATURE_OPEN_FILES = 512,
 	WAPPA_FEATURE_BACKING_FILES = 1024,
 	WAPPA_FEATURE_OWN_TIMES = 2048,
+	WAPPA_FEATURE_FLOCK = 4096,
 };
 
 /* What the host can do. It says so in the features of wappa_start, before they become a result. */
@@ -121,7 +122,13 @@ enum { WAPPA_LACKS_CHANGES = 1, WAPPA_LACKS_DATA_WRITES = 2, WAPPA_LACKS_TRUST =
 /* In the same word: whether its source is a directory, and whether it may be a list of them. */
 enum { WAPPA_ON_DIRECTORY = 8, WAPPA_ON_DIRECTORIES = 16 };
 
-enum { WAPPA_CACHE_AS_CONFIGURED, WAPPA_CACHE_KEEP, WAPPA_CACHE_REFRESH, WAPPA_CACHE_NONE };
+enum {
+	WAPPA_CACHE_AS_CONFIGURED,
+	WAPPA_CACHE_KEEP,
+	WAPPA_CACHE_REFRESH,
+	WAPPA_CACHE_NONE,
+	WAPPA_CACHE_NONSEEKABLE,
+};
 
 /* The first bits of wappa_changes.valid are those of the times, by their index. */
 enum { WAPPA_ATIME, WAPPA_MTIME, WAPPA_CTIME, WAPPA_TIMES };

@@ -47,6 +47,9 @@ static int choose_caching(struct inode *inode, struct file *file)
 		return 0;
 	case WAPPA_CACHE_REFRESH:
 		return wappa_refresh(inode);
+	case WAPPA_CACHE_NONSEEKABLE:
+		nonseekable_open(inode, file);
+		fallthrough;
 	case WAPPA_CACHE_NONE:
 		return wappa_is_mapped(inode) ? 0 : wappa_uncached_open(file, NULL);
 	default:
@@ -386,7 +389,9 @@ static ssize_t wappa_copy_file_range(struct file *in, loff_t pos_in, struct file
 	.setlease = generic_setlease
 
 const struct file_operations wappa_file_operations = { FILE_OPERATIONS };
-const struct file_operations wappa_locking_file_operations = { FILE_OPERATIONS, .lock = wappa_lock };
+const struct file_operations wappa_locking_file_operations = {
+	FILE_OPERATIONS, .lock = wappa_lock, .flock = wappa_flock,
+};
 const struct file_operations wappa_polling_file_operations = {
-	FILE_OPERATIONS, .lock = wappa_lock, .poll = wappa_poll,
+	FILE_OPERATIONS, .lock = wappa_lock, .flock = wappa_flock, .poll = wappa_poll,
 };

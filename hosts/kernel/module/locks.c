@@ -100,6 +100,16 @@ int wappa_lock(struct file *file, int command, struct file_lock *request)
 	return err ?: (refreshes ? wappa_refresh(inode) : 0);
 }
 
+/* The request covers the whole file, and its owner is the open file. */
+int wappa_flock(struct file *file, int command, struct file_lock *request)
+{
+	struct super_block *sb = file_inode(file)->i_sb;
+
+	if (wappa_has(sb, WAPPA_FEATURE_LOCKS) && wappa_has(sb, WAPPA_FEATURE_FLOCK))
+		return wappa_lock(file, command, request);
+	return locks_lock_file_wait(file, request);
+}
+
 void wappa_unlock_all(struct inode *inode, fl_owner_t owner)
 {
 	struct wappa_lock lock = {

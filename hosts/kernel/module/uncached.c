@@ -254,6 +254,7 @@ const struct file_operations wappa_uncached_file_operations = {
 	.fallocate = wappa_fallocate,
 	.poll = wappa_poll,
 	.lock = wappa_lock,
+	.flock = wappa_flock,
 	.unlocked_ioctl = wappa_ioctl,
 	.compat_ioctl = compat_ptr_ioctl,
 	.setlease = generic_setlease,

@@ -100,8 +100,8 @@ impl FileSystem for LiveFs {
         Ok(Handle(self.last_handle.fetch_add(1, Relaxed) + 1))
     }
 
-    fn caching(&self, _: &Context, _: Ino, _: Handle) -> Result<Caching> {
-        Ok(Caching::Uncached)
+    fn caching(&self, _: &Context, ino: Ino, _: Handle) -> Result<Caching> {
+        Ok(if ino == WAITS { Caching::Nonseekable } else { Caching::Uncached })
     }
 
     fn poll(&self, _: &Context, _: Ino, _: Handle) -> Result<Ready> {

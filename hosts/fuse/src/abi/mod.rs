@@ -62,6 +62,7 @@ constants! {
     FUSE_EXPORT_SUPPORT: u64 = 1 << 4;
     FUSE_BIG_WRITES: u64 = 1 << 5;
     FUSE_DONT_MASK: u64 = 1 << 6;
+    FUSE_FLOCK_LOCKS: u64 = 1 << 10;
     FUSE_HAS_IOCTL_DIR: u64 = 1 << 11;
     FUSE_AUTO_INVAL_DATA: u64 = 1 << 12;
     FUSE_DO_READDIRPLUS: u64 = 1 << 13;
@@ -97,6 +98,7 @@ constants! {
 
     FOPEN_DIRECT_IO: u32 = 1 << 0;
     FOPEN_KEEP_CACHE: u32 = 1 << 1;
+    FOPEN_NONSEEKABLE: u32 = 1 << 2;
     FOPEN_CACHE_DIR: u32 = 1 << 3;
     FOPEN_PASSTHROUGH: u32 = 1 << 7;
 

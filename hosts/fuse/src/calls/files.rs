@@ -77,6 +77,7 @@ impl Call<'_> {
         let is_write_through = self.bypasses_cache(flags) && !self.has_capabilities(ino);
         let open_flags = match (caching.and_then(Result::ok), self.core().config.attr_lifetime) {
             (Some(Caching::Uncached), _) => abi::FOPEN_DIRECT_IO,
+            (Some(Caching::Nonseekable), _) => abi::FOPEN_DIRECT_IO | abi::FOPEN_NONSEEKABLE,
             _ if is_write_through => abi::FOPEN_DIRECT_IO,
             _ if may_map_holes && self.session.free_space.is_low() => 0,
             (Some(Caching::Keep), _) => abi::FOPEN_KEEP_CACHE,

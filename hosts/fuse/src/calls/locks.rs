@@ -1,5 +1,5 @@
-//! Byte-range locks, for a file system that keeps them itself. Otherwise the kernel does, as it
-//! always does for `flock`.
+//! Locks, for a file system that keeps them itself. Otherwise the kernel does. One of `flock` comes
+//! as a lock on the whole file, whose owner stands for the open file.
 
 use wappa::{Errno, Lock, LockKind, Result};
 use wappa_core::RESENT;

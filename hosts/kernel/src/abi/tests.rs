@@ -90,6 +90,7 @@ fn flags_have_the_same_bits_in_c() {
         (FEATURE_OPEN_FILES, Features::OPEN_FILES.bits()),
         (FEATURE_BACKING_FILES, Features::BACKING_FILES.bits()),
         (FEATURE_OWN_TIMES, Features::OWN_TIMES.bits()),
+        (FEATURE_FLOCK, Features::FLOCK.bits()),
         (OPEN_READ, OpenFlags::READ.bits()),
         (OPEN_WRITE, OpenFlags::WRITE.bits()),
         (OPEN_APPEND, OpenFlags::APPEND.bits()),

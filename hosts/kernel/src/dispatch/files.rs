@@ -25,6 +25,7 @@ pub fn caching(call: &Call, handle: Handle) -> Result<u64> {
         Caching::Keep => abi::CACHE_KEEP,
         Caching::Refresh => abi::CACHE_REFRESH,
         Caching::Uncached => abi::CACHE_NONE,
+        Caching::Nonseekable => abi::CACHE_NONSEEKABLE,
         _ => abi::CACHE_AS_CONFIGURED,
     }))
 }
