@@ -100,6 +100,12 @@ step "the commands"
 check_copies
 check_trials
 
+step "a refused call detaches no mount"
+mount --mkdir -t tmpfs tmpfs covered
+refused "exists" wappa subvolume create covered
+umount covered
+rmdir covered
+
 step "the top of the mount is restored in place"
 state plain >$OUT/first
 wappa subvolume snapshot . top

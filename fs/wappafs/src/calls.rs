@@ -87,8 +87,14 @@ impl FileSystem for WappaFs {
     }
 
     fn lookup(&self, _: &Context, dir: Ino, name: Name) -> Result<Attr> {
-        self.volume.await_moves();
-        self.volume.reading_salted(dir, |salt| self.volume.look_up(dir, name, salt))
+        loop {
+            let moves = self.volume.await_moves();
+            let found =
+                self.volume.reading_salted(dir, |salt| self.volume.look_up(dir, name, salt, moves));
+            if !self.volume.has_moved_since(moves) {
+                return found;
+            }
+        }
     }
 
     fn parent(&self, _: &Context, ino: Ino) -> Result<Ino> {

@@ -84,9 +84,14 @@ impl Volume {
         }
     }
 
-    pub(crate) fn look_up(&self, dir: Ino, name: Name, salt: Salt) -> Result<Attr> {
+    /// `moves` is from `await_moves`.
+    pub(crate) fn look_up(&self, dir: Ino, name: Name, salt: Salt, moves: u64) -> Result<Attr> {
         let (key, entry) = self.find(dir, name)?.taken()?;
         let _lock = self.locks.read(entry.ino);
+        // The entry may then disagree with its inode, which is no damage.
+        if self.has_moved_since(moves) {
+            return Err(Errno::EAGAIN);
+        }
         self.attributes(&self.named(key, entry)?, salt)
     }
 

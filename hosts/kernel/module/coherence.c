@@ -67,12 +67,29 @@ static int still_names(struct inode *dir, struct dentry *dentry)
 	err = wappa_call(dir, WAPPA_LOOKUP, &entry);
 	release_dentry_name_snapshot(&snapshot);
 	if (err)
-		return err == -ENOENT ? 0 : err;
+		return err == -ENOENT ? !inode : err;
 	if (!inode || attr.ino != inode->i_ino || attr.generation != inode->i_generation ||
 	    inode_wrong_type(inode, attr.mode))
 		return 0;
 	wappa_renew_entry(dentry);
 	return 1;
+}
+
+/*
+ * For a call that is about to remove or replace a name, with the directory locked. A change of
+ * subvolumes lets such calls go on before it has invalidated its names. The VFS retries after ESTALE.
+ */
+int wappa_check_name(struct inode *dir, struct dentry *dentry)
+{
+	int valid;
+
+	if (likely(!atomic_read(&wappa_sb(dir->i_sb)->subvolume_changes)))
+		return 0;
+	valid = still_names(dir, dentry);
+	if (valid)
+		return min(valid, 0);
+	d_drop(dentry);
+	return -ESTALE;
 }
 
 static int revalidate_entry(COMPAT_REVALIDATE_PARENT struct dentry *dentry, unsigned int flags)

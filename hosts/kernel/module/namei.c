@@ -252,12 +252,14 @@ static int commit_removal(struct inode *dir, struct dentry *dentry)
 
 static int wappa_unlink(struct inode *dir, struct dentry *dentry)
 {
-	return relink(WAPPA_UNLINK, dir, dentry, d_inode(dentry)) ?: commit_removal(dir, dentry);
+	return wappa_check_name(dir, dentry) ?: relink(WAPPA_UNLINK, dir, dentry, d_inode(dentry)) ?:
+	       commit_removal(dir, dentry);
 }
 
 static int wappa_rmdir(struct inode *dir, struct dentry *dentry)
 {
-	return relink(WAPPA_RMDIR, dir, dentry, d_inode(dentry)) ?: commit_removal(dir, dentry);
+	return wappa_check_name(dir, dentry) ?: relink(WAPPA_RMDIR, dir, dentry, d_inode(dentry)) ?:
+	       commit_removal(dir, dentry);
 }
 
 static void note_move(struct inode *inode, struct inode *from, struct inode *to,
@@ -313,8 +315,10 @@ static int wappa_rename(struct mnt_idmap *idmap, struct inode *from_dir, struct 
 		.mode = flags & RENAME_EXCHANGE ? WAPPA_RENAME_EXCHANGE :
 			flags & RENAME_NOREPLACE ? WAPPA_RENAME_NOREPLACE : WAPPA_RENAME_REPLACE,
 	};
-	int err = 0;
+	int err = wappa_check_name(from_dir, from) ?: wappa_check_name(to_dir, to);
 
+	if (err)
+		return err;
 	if ((flags & ~(RENAME_NOREPLACE | RENAME_EXCHANGE | RENAME_WHITEOUT)) ||
 	    ((flags & RENAME_WHITEOUT) && !wappa_has(from_dir->i_sb, WAPPA_FEATURE_WHITEOUT)))
 		return -EINVAL;

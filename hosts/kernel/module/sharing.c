@@ -110,9 +110,11 @@ long wappa_change_subvolume(struct file *file, void __user *arg)
 	result = freeze_super(sb, FREEZE_HOLDER_KERNEL | FREEZE_MAY_NEST COMPAT_NO_FREEZE_OWNER);
 	if (result)
 		return result;
+	atomic_inc(&wappa_sb(sb)->subvolume_changes);
 	result = change_frozen(file, &ioctl);
 	thaw_super(sb, FREEZE_HOLDER_KERNEL | FREEZE_MAY_NEST COMPAT_NO_FREEZE_OWNER);
 	/* The caller is about to look at the name. */
 	flush_work(&wappa_sb(sb)->invalidator);
+	atomic_dec(&wappa_sb(sb)->subvolume_changes);
 	return result;
 }

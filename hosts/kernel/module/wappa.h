@@ -159,6 +159,7 @@ struct wappa_mount {
 	bool unmounting;
 	bool recovers;			/* from a panic */
 	struct work_struct invalidator;
+	atomic_t subvolume_changes;	/* whose invalidations may still be queued */
 
 	struct wappa_journal *journal;	/* unless standby=off was given */
 	struct rb_root records;
@@ -705,6 +706,7 @@ int wappa_try_reload(struct inode *inode);
 int wappa_revalidate(struct inode *inode);
 int wappa_refresh(struct inode *inode);
 int wappa_permission(struct mnt_idmap *idmap, struct inode *inode, int mask);
+int wappa_check_name(struct inode *dir, struct dentry *dentry);
 void wappa_queue_invalidation(struct wappa_mount *mount, u64 ino, const char *name, size_t len);
 void wappa_invalidate_queued(struct work_struct *work);
 void wappa_stop_invalidating(struct wappa_mount *mount);
@@ -723,6 +725,7 @@ int wappa_commit(struct inode *inode);
 int wappa_mmap(struct file *file, struct vm_area_struct *vma);
 long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg);
 int wappa_lock(struct file *file, int command, struct file_lock *request);
+int wappa_flock(struct file *file, int command, struct file_lock *request);
 void wappa_unlock_all(struct inode *inode, fl_owner_t owner);
 
 /* resize.c */

@@ -150,7 +150,8 @@ pub fn limit(path: &Path, bytes: u64) -> Result<()> {
 }
 
 /// Makes the moves in one step. `staging` is a directory in `dir`, and holds no numbers as names.
-pub fn move_all(dir: &Dir, staging: &Path, mut moves: Vec<PlannedMove>) -> Result<()> {
+/// Returns whether the server has crashed meanwhile, after which the kernel may have stale names.
+pub fn move_all(dir: &Dir, staging: &Path, mut moves: Vec<PlannedMove>) -> Result<bool> {
     // This is moved first, so its new name tells whether a server that has crashed had made the change.
     let (full_path, witness) = (dir.path.join(staging), staging.join("witness"));
     File::create_new(dir.path.join(&witness))?;
@@ -171,8 +172,10 @@ pub fn move_all(dir: &Dir, staging: &Path, mut moves: Vec<PlannedMove>) -> Resul
         (parts, rest) = (parts + 1, later);
     }
     let change = Change::MoveAll { staging: staging.as_os_str().as_bytes().into(), parts };
-    dir.change(&change, Errno::EINTR)
-        .or_else(|error| if full_path.join("0").exists() { dir.sync() } else { Err(error) })
+    match dir.change(&change, Errno::EINTR) {
+        Err(_) if full_path.join("0").exists() => dir.sync().map(|()| true),
+        outcome => outcome.map(|()| false),
+    }
 }
 
 pub fn require_one_mount(a: &Path, b: &Path) -> Result<()> {

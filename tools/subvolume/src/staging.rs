@@ -5,8 +5,9 @@
 //! their originals. One call then moves all that into place, and what goes into the staging directory.
 //! Only the attributes of what stays are set afterwards.
 
-use std::collections::HashMap;
-use std::fs::{DirBuilder, File};
+use std::collections::{BTreeSet, HashMap};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -30,17 +31,29 @@ type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
 struct Staging<'a> {
     dir: &'a Path,
     name: PathBuf,
+    /// That of `dir`, which may not let its owner make names.
+    mode: Permissions,
     _lock: File,
 }
 
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
-        if let Err(error) = delete(self.dir, &self.name) {
+        if let Err(error) =
+            delete(self.dir, &self.name).and_then(|()| Ok(restore_mode(self.dir, &self.mode)?))
+        {
             report::say(format!(
                 "cannot delete {}: {error:#}",
                 self.dir.join(&self.name).display()
             ));
         }
+    }
+}
+
+fn restore_mode(dir: &Path, mode: &Permissions) -> io::Result<()> {
+    if fs::metadata(dir)?.permissions() == *mode {
+        Ok(())
+    } else {
+        fs::set_permissions(dir, mode.clone())
     }
 }
 
@@ -79,16 +92,33 @@ impl Comparison {
 
     fn stage_and_move(&self, dir: &Path, editor: &mut Editor, check: Check) -> Result<Vec<Place>> {
         let name = PathBuf::from(unique_name(PREFIX));
+        let mode = fs::metadata(dir)?.permissions();
         editor.allow_changes()?;
-        DirBuilder::new().mode(0o700).create(dir.join(&name))?;
+        let made = DirBuilder::new().mode(0o700).create(dir.join(&name));
+        made.and(restore_mode(dir, &mode))?;
         let lock = File::open(dir.join(&name))?;
         lock.lock()?;
-        let staging = Staging { dir, name, _lock: lock };
+        let staging = Staging { dir, name, mode, _lock: lock };
         let places = self.stage(&staging.name, editor)?;
         let moves = self.moves(&places);
         self.require_nothing_foreign(dir)?;
         check(&staging.name)?;
-        calls::move_all(&Dir::open(dir)?, &staging.name, moves).map(|()| places)
+        if calls::move_all(&Dir::open(dir)?, &staging.name, moves)? {
+            self.refresh_names(dir);
+        }
+        Ok(places)
+    }
+
+    /// Has the kernel look up every name that may have changed. Under FUSE it does so for the new name
+    /// of a link, and a link to a directory then fails.
+    fn refresh_names(&self, dir: &Path) {
+        let successors = self.successors();
+        let left = self.old.iter().skip(1).filter_map(|node| {
+            Some(self.new[successors[node.parent]?].path.join(node.path.file_name()?))
+        });
+        let paths: BTreeSet<_> =
+            self.new.iter().skip(1).map(|it| it.path.clone()).chain(left).collect();
+        paths.iter().for_each(|path| drop(fs::hard_link(dir, dir.join(path))));
     }
 
     /// Whether a file that the old tree has too needs other data.

@@ -16,6 +16,7 @@ const STRIPE_WORDS: usize = 170;
 /// # Safety
 ///
 /// The processor must have the instruction.
+#[inline]
 pub unsafe fn extend(mut state: u32, bytes: &[u8]) -> (u32, &[u8]) {
     let step = |mut state: u64, word: &[u8; 8]| {
         // SAFETY: the processor has the instruction, which only reads the word.

@@ -41,7 +41,8 @@ pub(crate) struct Subvolumes {
     /// Counts the removals, by which a reader tells that it has to look again.
     removals: AtomicU64,
     is_building: AtomicBool,
-    is_moving: AtomicBool,
+    /// Counts the starts and the ends of lists of moves, and so is odd during one.
+    moves: AtomicU64,
     estimates: Estimates,
     has_worker: Flag,
     invalidate: Arc<dyn Invalidate>,
@@ -49,9 +50,9 @@ pub(crate) struct Subvolumes {
 
 impl Subvolumes {
     pub fn new(mount: &Mount) -> Subvolumes {
-        let (gate, removals, is_building, is_moving, estimates) = Default::default();
+        let (gate, removals, is_building, moves, estimates) = Default::default();
         let (has_worker, invalidate) = (Flag::new(mount.background), mount.invalidate.clone());
-        Subvolumes { gate, removals, is_building, is_moving, estimates, has_worker, invalidate }
+        Subvolumes { gate, removals, is_building, moves, estimates, has_worker, invalidate }
     }
 
     /// Whether the gate is likely to stay shut for long.
@@ -60,7 +61,7 @@ impl Subvolumes {
         self.is_building.load(Relaxed)
     }
 
-    /// Even a call that fails does this, since it may repeat one that a crash has cut short.
+    /// Linux detaches the mounts at and below the name, so a refused call must not do this.
     fn announce(&self, dir: Ino, name: Name) {
         self.invalidate.entry(dir, name);
         self.invalidate.inode(dir);
@@ -163,9 +164,23 @@ impl Volume {
             self.subvolumes.is_building.store(false, Relaxed);
             outcome
         };
-        self.subvolumes.announce(dir, name);
+        // A server that has crashed may have made it, and left the host with a stale name.
+        if outcome.is_ok()
+            || outcome == Err(Errno::EEXIST) && self.is_callers_subvolume(cx, dir, name)
+        {
+            self.subvolumes.announce(dir, name);
+        }
         outcome.inspect_err(|_| self.erase_soon(cx))?;
         self.store.sync()
+    }
+
+    fn is_callers_subvolume(&self, cx: &Context, dir: Ino, name: Name) -> bool {
+        let _gate = self.subvolumes.gate.read();
+        let found = self.find(dir, name).and_then(|slot| self.inode(slot.taken()?.1.ino));
+        found.is_ok_and(|it| {
+            SubvolumeId::of(it.attr.ino) != SubvolumeId::of(dir)
+                && [0, it.attr.uid].contains(&cx.caller().uid)
+        })
     }
 
     /// Serves `delete_subvolume`.
@@ -178,7 +193,9 @@ impl Volume {
         root: Ino,
     ) -> Result<()> {
         let outcome = self.take_name(cx, dir, name, root);
-        self.subvolumes.announce(dir, name);
+        if matches!(outcome, Ok(()) | Err(Errno::ENOENT)) {
+            self.subvolumes.announce(dir, name);
+        }
         outcome.map(|()| self.erase_soon(cx))
     }
 

@@ -18,42 +18,60 @@ impl Volume {
             list.try_reserve(1)?;
             list.push(next?);
         }
-        let announce = || {
-            let places = list.iter().flat_map(|it| [it.from, it.to]);
-            places.for_each(|(dir, name)| subvolumes.announce(dir, name));
-        };
+        let mut made = 0;
         let outcome = {
             let (_gate, _sweeper) = (subvolumes.gate.write(), self.sweeper.lock());
             subvolumes.is_building.store(true, Relaxed);
-            subvolumes.is_moving.store(true, SeqCst);
-            // From here on the host finds neither an old name in its cache nor a new one too early.
-            announce();
-            let outcome = self.store.atomically(|group| self.move_or_undo(cx, group, &list));
-            subvolumes.is_moving.store(false, SeqCst);
+            subvolumes.moves.fetch_add(1, SeqCst);
+            let outcome =
+                self.store.atomically(|group| self.move_or_undo(cx, group, &list, &mut made));
+            subvolumes.moves.fetch_add(1, SeqCst);
             subvolumes.is_building.store(false, Relaxed);
             outcome
         };
-        announce();
+        // A lookup that was answered before the moves may have filled the host's cache since.
+        list[..made].iter().for_each(|it| self.announce_move(it));
         outcome?
     }
 
-    /// Waits for a list of renames that is under way.
+    fn announce_move(&self, it: &Move) {
+        [it.from, it.to].into_iter().for_each(|(dir, name)| self.subvolumes.announce(dir, name));
+    }
+
+    /// Waits for a list of moves that is under way, and returns what `has_moved_since` takes.
     #[inline]
-    pub(crate) fn await_moves(&self) {
-        if self.subvolumes.is_moving.load(SeqCst) {
-            drop(self.subvolumes.gate.read());
+    pub(crate) fn await_moves(&self) -> u64 {
+        let count = self.subvolumes.moves.load(SeqCst);
+        if count.is_multiple_of(2) {
+            return count;
         }
+        let _gate = self.subvolumes.gate.read();
+        self.subvolumes.moves.load(SeqCst)
+    }
+
+    #[inline]
+    pub(crate) fn has_moved_since(&self, count: u64) -> bool {
+        self.subvolumes.moves.load(SeqCst) != count
     }
 
     /// The outer result is that of the undoing.
-    fn move_or_undo(&self, cx: &Context, group: &Group, list: &[Move]) -> Result<Result<()>> {
-        for (index, next) in list.iter().enumerate() {
+    fn move_or_undo(
+        &self,
+        cx: &Context,
+        group: &Group,
+        list: &[Move],
+        made: &mut usize,
+    ) -> Result<Result<()>> {
+        for next in list {
             if let Err(errno) = self.move_one(cx, group, next, Need::Rearrangement) {
-                for &Move { ino, from, to } in list[..index].iter().rev() {
+                for &Move { ino, from, to } in list[..*made].iter().rev() {
                     self.move_one(cx, group, &Move { ino, from: to, to: from }, Need::Removal)?;
                 }
                 return Ok(Err(errno));
             }
+            *made += 1;
+            // Lookups wait, so the host shows no old name beside a new one.
+            self.announce_move(next);
         }
         Ok(Ok(()))
     }
