@@ -12,7 +12,7 @@ mkdir /tmp/work /tmp/work/mnt
 cd /tmp/work
 EIO="Input/output error"
 
-tell() { perl -e 'syscall(191, @ARGV, 0, 0) >= 0 or die $!' mnt "user.$1"; }
+tell() { perl -e 'require "syscall.ph"; syscall(SYS_getxattr(), @ARGV, 0, 0) >= 0 or die $!' mnt "user.$1"; }
 has_status() { [[ $(kernel_status mnt "$1") == "$2" ]]; }
 has_more_recoveries() { (($(recoveries) > $1)); }
 # A call that has had a panic of this kind is spared a second.
@@ -210,7 +210,7 @@ refused "$EIO" fallocate --length 1M mnt/open
 umount mnt
 
 step "and takes a checkpoint, if the store dies of its own changes"
-trigger() { perl -e 'syscall(188, @ARGV, 11, 0) >= 0 or die $!' mnt/open "user.$1" "planted bug"; }
+trigger() { perl -e 'require "syscall.ph"; syscall(SYS_setxattr(), @ARGV, 11, 0) >= 0 or die $!' mnt/open "user.$1" "planted bug"; }
 for bug in put split commit pack; do
     mount -t plantedfs -o store_bug=$bug /dev/vda mnt
     trigger $bug

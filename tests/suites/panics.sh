@@ -90,20 +90,21 @@ change_data() {
 # The calls that would fail, or undo their work, if they simply ran twice.
 change_once() {
     # shellcheck disable=SC2016
-    perl -e '
-        sub call { my ($number, @args) = @_; syscall($number, @args) >= 0 or die "call $number: $!" }
+    perl -MFcntl -e '
+        require "syscall.ph";
+        sub call { my ($name, @args) = @_; syscall("SYS_$name"->(), @args) >= 0 or die "$name: $!" }
         sub text { open my $file, "<", shift or die; <$file> }
-        ($here, $tmpfile, $follow, $create, $exchange) = (-100, 020200002, 0x400, 1, 2);
+        ($here, $tmpfile, $follow, $create, $exchange) = (-100, 020000000 | O_DIRECTORY | O_RDWR, 0x400, 1, 2);
         chdir "mnt" or die;
         for $name ("one", "two") {
             sysopen my $file, ".", $tmpfile or die "tmpfile: $!";
             syswrite $file, $name or die;
-            call 265, $here, "/proc/self/fd/" . fileno $file, $here, $name, $follow;
+            call "linkat", $here, "/proc/self/fd/" . fileno $file, $here, $name, $follow;
         }
         for $round (1 .. 21) {
-            call 316, $here, "one", $here, "two", $exchange;
-            call 188, "one", "user.name", "value", 5, $create;
-            call 197, "one", "user.name";
+            call "renameat2", $here, "one", $here, "two", $exchange;
+            call "setxattr", "one", "user.name", "value", 5, $create;
+            call "removexattr", "one", "user.name";
             symlink "one", "three" and link "two", "four" or die "linking: $!";
             (stat "two")[3] == 2 and unlink("three", "four") == 2 or die "unlinking: $!";
             text("one") eq ($round % 2 ? "two" : "one") or die "the exchange was made twice or not at all";
