@@ -6,8 +6,7 @@
 //! Only the attributes of what stays are set afterwards.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::{self, DirBuilder, File, Permissions};
-use std::io;
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -31,29 +30,17 @@ type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
 struct Staging<'a> {
     dir: &'a Path,
     name: PathBuf,
-    /// That of `dir`, which may not let its owner make names.
-    mode: Permissions,
     _lock: File,
 }
 
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
-        if let Err(error) =
-            delete(self.dir, &self.name).and_then(|()| Ok(restore_mode(self.dir, &self.mode)?))
-        {
+        if let Err(error) = delete(self.dir, &self.name) {
             report::say(format!(
                 "cannot delete {}: {error:#}",
                 self.dir.join(&self.name).display()
             ));
         }
-    }
-}
-
-fn restore_mode(dir: &Path, mode: &Permissions) -> io::Result<()> {
-    if fs::metadata(dir)?.permissions() == *mode {
-        Ok(())
-    } else {
-        fs::set_permissions(dir, mode.clone())
     }
 }
 
@@ -92,13 +79,11 @@ impl Comparison {
 
     fn stage_and_move(&self, dir: &Path, editor: &mut Editor, check: Check) -> Result<Vec<Place>> {
         let name = PathBuf::from(unique_name(PREFIX));
-        let mode = fs::metadata(dir)?.permissions();
         editor.allow_changes()?;
-        let made = DirBuilder::new().mode(0o700).create(dir.join(&name));
-        made.and(restore_mode(dir, &mode))?;
+        DirBuilder::new().mode(0o700).create(dir.join(&name))?;
         let lock = File::open(dir.join(&name))?;
         lock.lock()?;
-        let staging = Staging { dir, name, mode, _lock: lock };
+        let staging = Staging { dir, name, _lock: lock };
         let places = self.stage(&staging.name, editor)?;
         let moves = self.moves(&places);
         self.require_nothing_foreign(dir)?;

@@ -39,15 +39,6 @@ fn an_ordinary_user_tries_commands() {
 }
 
 #[test]
-fn a_trial_is_kept_in_a_directory_that_its_owner_may_not_change() {
-    let script = "PATH=$PWD/bin:$PATH; chmod 777 mnt; cd mnt
-        nobody sh -ec 'wappa subvolume create work; cd work; echo old >file; chmod 555 .
-            wappa try --keep -- sh -c \"echo new >file\" >/dev/null 2>&1'
-        stat -c %a work; ls -A work; cat work/file";
-    assert_eq!(prepared("fuse").shell(script), "555\nfile\nnew\n");
-}
-
-#[test]
 fn the_direct_host_does_the_same() {
     for function in ["check_copies", "check_trials"] {
         check("direct", &format!("{WAPPA} run --"), function);
