@@ -102,7 +102,7 @@ check_trials
 
 step "a refused call detaches no mount"
 mount --mkdir -t tmpfs tmpfs covered
-refused "exists" wappa subvolume create covered
+refused "name is taken" wappa subvolume create covered
 umount covered
 rmdir covered
 

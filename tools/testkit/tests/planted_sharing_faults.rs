@@ -135,7 +135,8 @@ planted! { a_deleted_subvolume_frees_what_another_has: model, "is damaged",
     }
 }
 
-planted! { an_owner_that_is_not_counted: model, "EUCLEAN",
+// The store refuses the second release of the block, so its last file stays.
+planted! { an_owner_that_is_not_counted: model, "failed with ESTALE",
     fn start_base(cx: &Context, mount: &Mount) -> Result<WappaFs, Failure> {
         miscount(cx, mount, -1).and_then(|()| WappaFs::init(cx, mount))
     }
