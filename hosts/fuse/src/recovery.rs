@@ -191,6 +191,7 @@ impl Session {
             // Without room for this, that server makes an attempt of its own.
             self.connection.log.ring.keep_answer(attempt.id(), &[&code, outcome.unwrap_or(&[])]);
         }
-        must_wait
+        // The shadow lacks some calls, such as `trim`. The next server makes those.
+        must_wait || matches!(outcome, Err(Errno::EOPNOTSUPP | Errno::ENOSYS))
     }
 }

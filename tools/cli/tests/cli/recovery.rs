@@ -106,6 +106,14 @@ fn what_must_not_be_done_twice_is_done_once() {
     }
 }
 
+#[test]
+fn a_call_that_the_shadow_lacks_is_left_to_the_next_server() {
+    let scratch = mounted("WAPPA_FAULTS=during", "-o standby=shadow");
+    scratch.shell("PATH=$PATH:/usr/sbin; fstrim mnt");
+    assert_ne!(scratch.status()["shadow_recoveries"], 0);
+    finish(&scratch);
+}
+
 /// The rename waits for a write that kills the server, in a call that no signal can end.
 #[test]
 fn a_death_while_the_kernel_writes_back_is_recovered() {
