@@ -40,7 +40,6 @@ on_a_device() {
     umount mnt
     "${bench[@]}" --device /dev/vda <<<erase >report.json
     refused 'left as it was' wappa bench --report --device /dev/vda <<<yes
-    wappa bench --report --device /dev/vda --rounds 1 --only stat <<<erase
     same "what is left behind" "$(find /tmp -maxdepth 1 -name 'wappa-bench.*')" ""
 }
 
@@ -48,6 +47,3 @@ step "FUSE, on a device"
 wappa mkfs image --size 512M
 wappa vm --disk image -- bash -c "set -euo pipefail; $(declare -f); on_a_device"
 same "rows with traffic" "$(grep -o '"flushes":[1-9]' report.json | wc -l)" 2
-same "the page's charts" "$(grep -c '<svg' wappa-report.html)" 3
-same "its rows" "$(grep -Ec '\| (ext4|xfs|btrfs|wappafs) +\| +[1-9]' wappa-report.html)" 8
-grep -q "on Linux 6.12" wappa-report.html

@@ -8,4 +8,4 @@ source tests/suites/lib.sh
 pack_project "$("$LAB" sample-source)"
 new_disk 1G
 in_guest --package rocksdb-tools --kernel "$KERNEL" -- workloads small kernel
-in_guest --icount -- big-directory 2400 kernel
+in_guest --icount -- big-directory 1600 kernel

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Shared blocks and subvolumes on the kernel host.
-# kernels: stable latest
+# kernels: stable
+# soak-kernels: latest
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh

@@ -54,7 +54,7 @@ upgrades() {
 recovery() {
     "$LAB" cross arm64 build --quiet --locked --package wappa-cli --package probefs --bins --example probefs-server >/dev/null
     truncate --size 1G "$SCRATCH"/vd{a,b}
-    wappa vm --arch arm64 --fs hosts/kernel/tests/probefs --package unzip --timeout 30m --disk-cache unsafe \
+    wappa vm --arch arm64 --fs hosts/kernel/tests/probefs --fs hosts/kernel/tests/plantedfs --package unzip --timeout 30m --disk-cache unsafe \
         --disk "$SCRATCH/vda" --disk "$SCRATCH/vdb" -- env "TARGET=$target" bash tests/guest/kernel-recovery.sh
 }
 
