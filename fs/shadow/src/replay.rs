@@ -55,6 +55,7 @@ fn is_replayed(op: &Op) -> bool {
         || matches!(op, Fallocate { .. } | Written { .. })
 }
 
+#[inline(never)]
 fn change(backlog: &Backlog, index: usize) -> Result<Transaction> {
     let bytes = backlog.changes.get(index).ok_or_else(|| violated!("change {index} is missing"))?;
     Transaction::decode(bytes)
@@ -62,6 +63,7 @@ fn change(backlog: &Backlog, index: usize) -> Result<Transaction> {
 
 /// A call's changes as one, unless another call changed its inodes after `start`, while it was
 /// under way. Then it did not work on any one state.
+#[inline(never)]
 fn undisturbed(backlog: &Backlog, call: &CompletedCall, start: usize) -> Option<Transaction> {
     let (mut own, mut others) = (Transaction::default(), BTreeSet::new());
     for index in start..=*call.changes.last()? {

@@ -35,7 +35,9 @@ device() {
 # share TAG ro|rw PATH
 share() {
 	mkdir -p "/new$3"
-	mount -t 9p -o "$2,trans=virtio,version=9p2000.L,msize=512000,cache=readahead" "$1" "/new$3"
+	options=$2,trans=virtio,version=9p2000.L,msize=512000
+	# Linux before 6.4 lacks this way of caching.
+	mount -t 9p -o "$options,cache=readahead" "$1" "/new$3" || mount -t 9p -o "$options" "$1" "/new$3"
 }
 
 device block serial wappa-root
