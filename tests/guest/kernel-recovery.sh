@@ -209,7 +209,24 @@ same "all recoveries" "$(recoveries)" 14
 refused "$EIO" fallocate --length 1M mnt/open
 umount mnt
 
-step "and takes a checkpoint, if the store dies of its own changes"
+step "it serves programs that keep meeting a bug at the same time, and others can still write"
+mount -t plantedfs /dev/vda mnt
+mkdir mnt/{1..3}
+culprits=()
+for dir in mnt/{1..3}; do
+    perl -e 'mkdir $ARGV[0] and rmdir $ARGV[0] or die $! until -e "written"' "$dir/bug" &
+    culprits+=($!)
+done
+eventually has_more_recoveries 40
+seq 100000 >mnt/large
+sync mnt/large
+touch written
+for culprit in "${culprits[@]}"; do wait "$culprit"; done
+dd if=mnt/large iflag=direct bs=1M status=none | cmp <(seq 100000)
+rm -r mnt/large mnt/{1..3}
+umount mnt
+
+step "the shadow takes a checkpoint, if the store dies of its own changes"
 trigger() { perl -e 'require "syscall.ph"; syscall(SYS_setxattr(), @ARGV, 11, 0) >= 0 or die $!' mnt/open "user.$1" "planted bug"; }
 for bug in put split commit pack; do
     mount -t plantedfs -o store_bug=$bug /dev/vda mnt

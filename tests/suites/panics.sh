@@ -8,8 +8,7 @@ panic_every() { echo "$1" >/sys/module/wappa/parameters/panic_every; }
 recoveries() { kernel_status mnt recoveries; }
 
 # survive COUNT POINTS CHECK...: repeats the checks side by side, with a panic at one point in POINTS,
-# until there have been COUNT recoveries. A check gets the number of its round. After 200 more, the
-# rounds end undisturbed, since frequent panics can keep a write from ending for minutes.
+# until there have been COUNT recoveries. A check gets the number of its round.
 survive() {
     local goal=$(($(recoveries) + $1)) check loop loops=() round
     rm -f failed
@@ -25,9 +24,8 @@ survive() {
         ) &
         loops+=($!)
     done
-    while kill -0 "${loops[@]}" 2>/dev/null && (($(recoveries) < goal + 200)); do sleep 1; done
-    panic_every 0
     for loop in "${loops[@]}"; do wait "$loop"; done
+    panic_every 0
     echo "$(recoveries) recoveries"
 }
 

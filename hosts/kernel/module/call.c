@@ -170,6 +170,8 @@ static noinline long repeat(struct wappa_mount *mount, enum wappa_op op,
 			result = shadow_call.result;
 			break;
 		}
+		if (attempts->panics)
+			wappa_yield_to_starved_write(mount);
 		/* A name that the call has changed must not be reported as unchanged. */
 		marked->mark.only_looks = attempts->panics == WAPPA_MAX_PANICS;
 		if (attempts->panics > WAPPA_MAX_PANICS ||

@@ -175,6 +175,22 @@ static noinline int write_again(struct wappa_io *io)
 	return err;
 }
 
+/* Repeats a write whose report a recovery has made void. */
+static noinline int write_until_reported(struct wappa_io *io)
+{
+	struct wappa_mount *mount = wappa_sb(io->inode->i_sb);
+	int err = report(io, write_again(io));
+
+	if (!io->report.is_void)
+		return err;
+	wappa_begin_starved_write(mount);
+	do
+		err = report(io, write_again(io));
+	while (io->report.is_void);
+	wappa_end_starved_write(mount);
+	return err;
+}
+
 /* Does what is left once the device is done. */
 static void finish(struct wappa_io *io)
 {
@@ -182,9 +198,8 @@ static void finish(struct wappa_io *io)
 
 	if (!op_is_write(bio_op(io->bio)))
 		return release(io, err ?: verify(io, true));
-	for (err = report(io, err); unlikely(io->report.is_void);)
-		err = report(io, write_again(io));
-	release(io, err);
+	err = report(io, err);
+	release(io, unlikely(io->report.is_void) ? write_until_reported(io) : err);
 }
 
 static void finish_work(struct work_struct *work)

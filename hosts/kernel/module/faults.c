@@ -15,7 +15,10 @@ unsigned int wappa_panic_every __read_mostly;
 module_param_named(panic_every, wappa_panic_every, uint, 0644);
 MODULE_PARM_DESC(panic_every, "For tests: make mounts that can be recovered panic at one point in so many");
 
-/* It spares what a panic would make fail: a call that has had one, and a mount that has had many. */
+/*
+ * It spares what a panic would make fail: a call that has had one, a write that has been made again
+ * twice, and a mount that has had many.
+ */
 static bool is_spared(struct wappa_frame *frame)
 {
 	bool has_had_many = READ_ONCE(frame->mount->fruitless_panics) > 2;
@@ -23,7 +26,7 @@ static bool is_spared(struct wappa_frame *frame)
 	if (!READ_ONCE(frame->mount->recovers))
 		return true;
 	if (frame->attempts)
-		return frame->attempts->panics;
+		return frame->attempts->panics || READ_ONCE(frame->mount->starved_writer) == current;
 	if (frame->instance->is_recovering)
 		return has_had_many;
 	return frame->stage == WAPPA_CONTROL || (has_had_many && !READ_ONCE(frame->instance->has_served));

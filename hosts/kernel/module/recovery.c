@@ -52,8 +52,10 @@ bool wappa_begin_recovery(struct wappa_instance *instance)
 	struct wappa_mount *mount = instance->mount;
 
 	guard(spinlock)(&mount->lock);
-	if (instance->ended)
+	if (instance->ended) {
+		wappa_defer_shadow(instance, wappa_current_frame()->attempts);
 		return true;
+	}
 	if (!mount->recovers || wappa_is_down(mount->sb) || READ_ONCE(mount->lost_a_write))
 		return false;
 	mount->panicked_ns = ktime_get_ns();
@@ -96,6 +98,33 @@ bool wappa_begin_data_write(struct wappa_mount *mount, u32 recoveries)
 	wappa_end_data_write(mount);
 	wappa_gate_wait_while_held(&mount->gate);
 	return false;
+}
+
+/*
+ * A write ends only if no recovery comes between its mapping and its report, so a program that keeps
+ * meeting a bug could hold it up for ever. Writes that have lost twice go one at a time, and calls
+ * that have panicked wait for them before they risk another panic.
+ */
+void wappa_begin_starved_write(struct wappa_mount *mount)
+{
+	mutex_lock(&mount->starved_lock);
+	WRITE_ONCE(mount->starved_writer, current);
+}
+
+void wappa_end_starved_write(struct wappa_mount *mount)
+{
+	smp_store_mb(mount->starved_writer, NULL);
+	wake_up_var(&mount->starved_writer);
+	mutex_unlock(&mount->starved_lock);
+}
+
+/* The wait is bounded, because the write may need a lock that the caller holds. */
+void wappa_yield_to_starved_write(struct wappa_mount *mount)
+{
+	struct task_struct *writer = READ_ONCE(mount->starved_writer);
+
+	if (writer && writer != current)
+		wait_var_event_timeout(&mount->starved_writer, !READ_ONCE(mount->starved_writer), HZ);
 }
 
 static void retire(struct work_struct *work)

@@ -44,6 +44,13 @@ void wappa_consider_shadow(struct wappa_instance *instance, struct wappa_attempt
 	}
 }
 
+/* For a later panic of that instance. A recovery helps only one call, so this one tries again. */
+void wappa_defer_shadow(struct wappa_instance *instance, struct wappa_attempts *attempts)
+{
+	if (instance->has_shadow && attempts && attempts->panics == WAPPA_MAX_PANICS - 1)
+		attempts->panics--;
+}
+
 /* For a call that has been cut short. Returns whether the shadow has served it. */
 bool wappa_await_shadow(struct wappa_shadow_call *call)
 {

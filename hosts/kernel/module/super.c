@@ -180,6 +180,7 @@ static int new_mount(struct super_block *sb, struct fs_context *fc)
 	spin_lock_init(&mount->lock);
 	mutex_init(&mount->control);
 	mutex_init(&mount->maintenance);
+	mutex_init(&mount->starved_lock);
 	init_rwsem(&mount->names);
 	wappa_reports_init(&mount->reports);
 	INIT_LIST_HEAD(&mount->invalidations);

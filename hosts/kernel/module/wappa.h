@@ -172,6 +172,8 @@ struct wappa_mount {
 	u32 recoveries, shadow_recoveries;
 	unsigned int fruitless_panics;	/* in a row, with no call's end between them */
 	u64 panicked_ns, last_recovery_ns;
+	struct mutex starved_lock;	/* see wappa_begin_starved_write() */
+	struct task_struct *starved_writer;	/* its holder */
 	bool is_frozen;
 	struct wappa_outside_waits __percpu *outside;
 	atomic_t data_writes ____cacheline_aligned;	/* see wappa_begin_data_write() */
@@ -471,6 +473,9 @@ int wappa_enable_recovery(struct wappa_mount *mount);
 void wappa_disable_recovery(struct wappa_mount *mount);
 bool wappa_begin_recovery(struct wappa_instance *instance);
 bool wappa_is_unrecovered(struct wappa_mount *mount, u32 recoveries);
+void wappa_begin_starved_write(struct wappa_mount *mount);
+void wappa_end_starved_write(struct wappa_mount *mount);
+void wappa_yield_to_starved_write(struct wappa_mount *mount);
 bool wappa_begin_data_write(struct wappa_mount *mount, u32 recoveries);
 void wappa_end_data_write(struct wappa_mount *mount);
 void wappa_note_reserved(struct inode *inode, loff_t start, loff_t end);
@@ -482,6 +487,7 @@ void wappa_restore_reservations(struct wappa_instance *instance);
 /* shadow.c */
 bool wappa_suits_shadow(enum wappa_op op);
 void wappa_consider_shadow(struct wappa_instance *instance, struct wappa_attempts *attempts);
+void wappa_defer_shadow(struct wappa_instance *instance, struct wappa_attempts *attempts);
 bool wappa_await_shadow(struct wappa_shadow_call *call);
 void wappa_run_shadow(struct wappa_instance *shadow, char *message);
 void wappa_end_shadow_call(struct wappa_mount *mount);

@@ -27,11 +27,10 @@ on_volume() {
 }
 
 # Frequent panics strike early in a call. Rare ones reach its last points, and leave more to redo.
-# With one in 15, `sync` has taken long enough for the kernel to warn of a hung task.
 on_volume 1 40 2 -o commit=1
 before=$(memory_in_use)
 on_volume 10 40 2
-on_volume 4 40 2 -o data=cow
+on_volume 4 15 2 -o data=cow
 on_volume 3 40 1
 on_volume 2 100 1 -o data=cow
 after=$(memory_in_use)
