@@ -10,7 +10,7 @@ top=$(dirname "$0")/..
 build="binutils clang dpkg-dev gcc libc6-dev libelf-dev linux-libc-dev make pkg-config zlib1g-dev"
 lab="ca-certificates debian-archive-keyring gpg mmdebstrap mount qemu-system-x86 uidmap"
 tests="acl attr bindfs e2fsprogs fuse-zip fuse3 gdb git inotify-tools libc6-i386 libleveldb-dev perl"
-tests="$tests btrfs-progs rocksdb-tools rsync rust-coreutils shellcheck sqlite3 unzip xz-utils zip"
+tests="$tests btrfs-progs rocksdb-tools rsync rust-coreutils shellcheck sqlite3 strace unzip xz-utils zip"
 case ${1-} in
 --fuse) shift && fuse_only=yes wanted="ca-certificates fuse3 gcc libc6-dev $*" ;;
 *) fuse_only='' wanted="$build $lab $tests $*" ;;

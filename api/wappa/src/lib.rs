@@ -93,7 +93,7 @@ pub mod host {
     pub use crate::restart::{Record, Records, Restart};
     pub use crate::size::{SizeError, parse_size};
     pub use crate::subvolume::requests::{
-        CHANGE_SUBVOLUME, Change, Changes, Named, PlannedMove, QUERY_SUBVOLUMES, Query,
+        CHANGE_SUBVOLUME, Change, Changes, HAS_WRITER, Named, PlannedMove, QUERY_SUBVOLUMES, Query,
         RelativePath,
     };
     pub use crate::sys::PageMemory;

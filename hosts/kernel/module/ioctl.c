@@ -13,6 +13,8 @@ enum { SHUTDOWN_AFTER_SYNC, SHUTDOWN_AFTER_COMMIT, SHUTDOWN_AT_ONCE };
 
 /* It can read any block of the volume, and lengthen it. See maintenance.rs in the crate wappa. */
 #define IOC_MAINTAIN _IOWR(0xb9, 0x5c, char[4096])
+/* See subvolume/requests.rs there. */
+#define IOC_HAS_WRITER _IOWR(0xb9, 0x5e, char[4096])
 
 static int shut_down(struct super_block *sb, u32 __user *arg)
 {
@@ -151,6 +153,8 @@ long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 	case WAPPA_IOC_SCRUB:
 	case WAPPA_IOC_CHANGE_SUBVOLUME:
 		return maintain(file, command, (void __user *)arg);
+	case IOC_HAS_WRITER:
+		return inode_is_open_for_write(inode);
 	case FITRIM:
 		return trim(inode->i_sb, (struct fstrim_range __user *)arg);
 	case FS_IOC_GETVERSION:

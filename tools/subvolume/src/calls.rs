@@ -9,14 +9,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{Mode, OFlags, XattrFlags};
 use wappa::host::{
-    CHANGE_SUBVOLUME, Change, Changes, IOCTL_BYTES, PlannedMove, QUERY_SUBVOLUMES, Query, pack,
-    unpack,
+    CHANGE_SUBVOLUME, Change, Changes, HAS_WRITER, IOCTL_BYTES, PlannedMove, QUERY_SUBVOLUMES,
+    Query, pack, unpack,
 };
 use wappa::op::Message;
 use wappa::{CopyOptions, Difference, Errno, Ino, Subvolume, Xattr};
 use wappa_os::{message_ioctl, mount_table};
 
 const MAX_ATTEMPTS: u32 = 3;
+
+/// The name of an empty file that [`move_all`] leaves in the staging directory.
+pub const MOVED_MARKER: &str = "0";
 
 /// An open directory, through which the calls reach what lies below it.
 pub struct Dir {
@@ -153,9 +156,9 @@ pub fn limit(path: &Path, bytes: u64) -> Result<()> {
 /// Returns whether the server has crashed meanwhile, after which the kernel may have stale names.
 pub fn move_all(dir: &Dir, staging: &Path, mut moves: Vec<PlannedMove>) -> Result<bool> {
     // This is moved first, so its new name tells whether a server that has crashed had made the change.
-    let (full_path, witness) = (dir.path.join(staging), staging.join("witness"));
-    File::create_new(dir.path.join(&witness))?;
-    moves.insert(0, PlannedMove { from: witness.as_os_str().as_bytes().into(), to: None });
+    let (full_path, marker) = (dir.path.join(staging), staging.join("marker"));
+    File::create_new(dir.path.join(&marker))?;
+    moves.insert(0, PlannedMove { from: marker.as_os_str().as_bytes().into(), to: None });
     let most = PlannedMove::MAX_PER_LIST;
     ensure!(moves.len() <= most, "more than {most} names would have to move at once");
     let (mut parts, mut rest) = (0, &moves[..]);
@@ -173,9 +176,16 @@ pub fn move_all(dir: &Dir, staging: &Path, mut moves: Vec<PlannedMove>) -> Resul
     }
     let change = Change::MoveAll { staging: staging.as_os_str().as_bytes().into(), parts };
     match dir.change(&change, Errno::EINTR) {
-        Err(_) if full_path.join("0").exists() => dir.sync().map(|()| true),
+        Err(_) if full_path.join(MOVED_MARKER).exists() => dir.sync().map(|()| true),
         outcome => outcome.map(|()| false),
     }
+}
+
+/// Whether a regular file is open for writing. False if the caller may not read it.
+pub fn has_writer(path: &Path) -> bool {
+    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    rustix::fs::open(path, flags, Mode::empty())
+        .is_ok_and(|file| message_ioctl(&file.into(), HAS_WRITER, &mut [0; IOCTL_BYTES]) == Ok(1))
 }
 
 pub fn require_one_mount(a: &Path, b: &Path) -> Result<()> {

@@ -70,6 +70,11 @@ impl Comparison {
         self.differences.get(&node.ino).copied()
     }
 
+    /// Whether a new node is a file whose copy in the old tree has other data.
+    pub fn is_rewritten(&self, node: &Node) -> bool {
+        node.is_file() && self.difference(node).is_some_and(|it| it.size || it.data.is_some())
+    }
+
     /// For each old node, the new one that comes from it.
     pub fn successors(&self) -> Vec<Option<usize>> {
         let mut successors = vec![None; self.old.len()];
@@ -122,6 +127,7 @@ impl Comparison {
     }
 }
 
-fn local(node: &Node) -> u64 {
+/// What the copies of an inode have in common.
+pub fn local(node: &Node) -> u64 {
     Subvolume::local_number(node.ino)
 }

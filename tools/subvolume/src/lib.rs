@@ -13,6 +13,7 @@ mod calls;
 mod changes;
 mod commands;
 mod comparison;
+mod conflicts;
 mod editor;
 mod listing;
 mod restore;

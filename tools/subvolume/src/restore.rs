@@ -49,7 +49,7 @@ fn restore_in_place(dir: &Dir, snapshot: &Path) -> Result<()> {
     let is_apart = number(snapshot)? != number(&dir.path)?;
     ensure!(is_apart, "{} is part of the tree; take a snapshot of it first", snapshot.display());
     delete_abandoned(&dir.path)?;
-    Comparison::new(Some(&dir.path), snapshot)?.apply_to(&dir.path, &|_| Ok(()))
+    Comparison::new(Some(&dir.path), snapshot)?.apply_to(&dir.path, None)
 }
 
 /// Moves the subvolumes in `from` to the same places in `to`.

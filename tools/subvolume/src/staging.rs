@@ -4,8 +4,11 @@
 //! What is new is first made in a *staging* directory inside it, where files share their data with
 //! their originals. One call then moves all that into place, and what goes into the staging directory.
 //! Only the attributes of what stays are set afterwards.
+//!
+//! A changed file gets a new inode, so no other program may have it open for writing. That is checked
+//! before the move, and again after it: if a write has come in between, the old files are not deleted.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fs::{self, DirBuilder, File};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
@@ -16,26 +19,42 @@ use wappa::host::PlannedMove;
 use wappa_os::{mount_table, report};
 
 use crate::calls::{self, Dir, relative};
-use crate::comparison::{Comparison, Origin};
+use crate::comparison::{Comparison, Origin, local};
+use crate::conflicts;
 use crate::editor::Editor;
-use crate::listing;
+use crate::listing::{self, Node};
 use crate::steps::{Sink, Step};
 use crate::temporary::unique_name;
 
 pub const PREFIX: &str = ".wappa-staging-";
 
-type Check<'a> = &'a dyn Fn(&Path) -> Result<()>;
-
-/// It is locked while it is in use, and deleted when this is dropped.
+/// It is locked while it is in use, and deleted when this is dropped, unless it is kept.
 struct Staging<'a> {
     dir: &'a Path,
     name: PathBuf,
-    _lock: File,
+    lock: Option<File>,
+}
+
+impl<'a> Staging<'a> {
+    fn new(dir: &'a Path) -> Result<Staging<'a>> {
+        let name = PathBuf::from(unique_name(PREFIX));
+        DirBuilder::new().mode(0o700).create(dir.join(&name))?;
+        let lock = File::open(dir.join(&name))?;
+        lock.lock()?;
+        Ok(Staging { dir, name, lock: Some(lock) })
+    }
+
+    /// Gives it a name under which no later command deletes it.
+    fn keep(mut self) -> Result<PathBuf> {
+        let (_lock, path) = (self.lock.take(), self.dir.join(unique_name(".wappa-replaced-")));
+        fs::rename(self.dir.join(&self.name), &path)?;
+        Ok(path)
+    }
 }
 
 impl Drop for Staging<'_> {
     fn drop(&mut self) {
-        if let Err(error) = delete(self.dir, &self.name) {
+        if let Some(Err(error)) = self.lock.is_some().then(|| delete(self.dir, &self.name)) {
             report::say(format!(
                 "cannot delete {}: {error:#}",
                 self.dir.join(&self.name).display()
@@ -68,30 +87,65 @@ struct Place {
 
 impl Comparison {
     /// Turns `dir`, which is like the old tree, into the new one. An error says whether that has
-    /// happened. `check` has the last word before it does, and is told the staging directory's name.
-    pub fn apply_to(&self, dir: &Path, check: Check) -> Result<()> {
+    /// happened. If the old tree is the snapshot `before`, no change to `dir` since then is lost.
+    pub fn apply_to(&self, dir: &Path, before: Option<&Path>) -> Result<()> {
         let mut editor = Editor::new(dir)?;
-        let places = self.stage_and_move(dir, &mut editor, check).context("nothing was changed")?;
+        let (staging, places) =
+            self.stage_and_move(dir, before, &mut editor).context("nothing was changed")?;
+        // Deleting the staging directory changes the times of `dir`, so it comes first.
+        let disposal = self.dispose_of(staging, before);
         let outcome = self.set_other_attributes(&places, &mut editor);
+        disposal.context("all names and contents are in place")?;
         outcome.context("all names and contents are in place, but not all attributes")?;
         self.top.sync()
     }
 
-    fn stage_and_move(&self, dir: &Path, editor: &mut Editor, check: Check) -> Result<Vec<Place>> {
-        let name = PathBuf::from(unique_name(PREFIX));
+    fn stage_and_move<'a>(
+        &self,
+        dir: &'a Path,
+        before: Option<&Path>,
+        editor: &mut Editor,
+    ) -> Result<(Staging<'a>, Vec<Place>)> {
         editor.allow_changes()?;
-        DirBuilder::new().mode(0o700).create(dir.join(&name))?;
-        let lock = File::open(dir.join(&name))?;
-        lock.lock()?;
-        let staging = Staging { dir, name, _lock: lock };
+        let staging = Staging::new(dir)?;
         let places = self.stage(&staging.name, editor)?;
         let moves = self.moves(&places);
         self.require_nothing_foreign(dir)?;
-        check(&staging.name)?;
+        // In this order, a writer that has just closed its file shows in the second check.
+        if let Some(path) = conflicts::being_written(dir, self.replaced().map(|it| &*it.path)) {
+            bail!("a program has {} open for writing, and would lose its writes", path.display());
+        }
+        before.map_or(Ok(()), |it| conflicts::require_unchanged(it, dir, &staging.name))?;
         if calls::move_all(&Dir::open(dir)?, &staging.name, moves)? {
             self.refresh_names(dir);
         }
-        Ok(places)
+        Ok((staging, places))
+    }
+
+    /// The old files whose names get a new inode.
+    fn replaced(&self) -> impl Iterator<Item = &Node> {
+        let rewritten = self.new.iter().zip(&self.origins).filter(|it| self.is_rewritten(it.0));
+        rewritten.filter_map(|(_, origin)| Some(&self.old[origin.old()?]))
+    }
+
+    /// Deletes what has been moved out of the way, unless another program has written to it.
+    fn dispose_of(&self, staging: Staging, before: Option<&Path>) -> Result<()> {
+        self.require_no_late_write(&staging, before).or_else(|error| {
+            Err(error.context(format!("the old ones stay in {}", staging.keep()?.display())))
+        })
+    }
+
+    fn require_no_late_write(&self, staging: &Staging, before: Option<&Path>) -> Result<()> {
+        let (dir, replaced) = (staging.dir, self.replaced().map(local).collect::<HashSet<_>>());
+        let (root, name) = (dir.join(&staging.name), &staging.name);
+        let displaced = listing::all(&root)?;
+        let paths = displaced.iter().filter(|it| replaced.contains(&local(it))).map(|it| &*it.path);
+        let written = match (conflicts::being_written(&root, paths), before) {
+            (None, Some(before)) => conflicts::written_since(before, dir, name)?,
+            (open, _) => open.map(|path| name.join(path)),
+        };
+        let Some(path) = written else { return Ok(()) };
+        bail!("a program wrote {} there as it was replaced", path.strip_prefix(name)?.display())
     }
 
     /// Has the kernel look up every name that may have changed. Under FUSE it does so for the new name
@@ -106,19 +160,13 @@ impl Comparison {
         paths.iter().for_each(|path| drop(fs::hard_link(dir, dir.join(path))));
     }
 
-    /// Whether a file that the old tree has too needs other data.
-    fn is_rewritten(&self, index: usize) -> bool {
-        let node = &self.new[index];
-        node.is_file() && self.difference(node).is_some_and(|it| it.size || it.data.is_some())
-    }
-
     /// Makes all that is new or rewritten.
     fn stage(&self, staging: &Path, editor: &mut Editor) -> Result<Vec<Place>> {
         let (mut places, mut first_names) = (vec![Place::default()], HashMap::new());
         let (mut made, mut links) = (Vec::new(), Vec::new());
         for (index, node) in self.new.iter().enumerate().skip(1) {
             let (origin, parent) = (self.origins[index], &places[node.parent]);
-            if let Some(old) = origin.old().filter(|_| !self.is_rewritten(index)) {
+            if let Some(old) = origin.old().filter(|_| !self.is_rewritten(node)) {
                 places.push(Place { path: self.old[old].path.clone(), is_staged: false });
                 continue;
             }

@@ -5,7 +5,6 @@
 
 use std::ffi::{CString, OsString};
 use std::io::{self, IsTerminal};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -14,7 +13,7 @@ use std::process::{Command, ExitCode};
 use std::sync::Arc;
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::MountPropagationFlags;
 use rustix::process::{getegid, geteuid};
@@ -174,22 +173,5 @@ fn ask() -> Result<bool> {
 
 /// Makes the fork's changes in `dir` itself, so that working directories stay valid.
 fn keep(before: &Path, fork: &Path, dir: &Path) -> Result<()> {
-    let comparison = Comparison::new(Some(before), fork)?;
-    comparison.apply_to(dir, &|staging| require_unchanged(before, dir, staging))
-}
-
-fn require_unchanged(before: &Path, dir: &Path, staging: &Path) -> Result<()> {
-    let device = fs::metadata(dir)?.dev();
-    let is_at = |output: BorrowedFd, ino: Ino| {
-        rustix::fs::fstat(output).is_ok_and(|it| (it.st_dev, it.st_ino) == (device, ino.0))
-    };
-    let comparison = Comparison::new(Some(before), dir)?;
-    let mut changes = comparison.changes();
-    changes.retain(|it| !it.path.starts_with(staging));
-    // The shell may have sent the command's output there.
-    changes
-        .retain(|it| !is_at(io::stdout().as_fd(), it.ino) && !is_at(io::stderr().as_fd(), it.ino));
-    let shown: Vec<_> = changes.iter().take(3).map(ToString::to_string).collect();
-    ensure!(changes.is_empty(), "{} has changed meanwhile ({})", dir.display(), shown.join(", "));
-    Ok(())
+    Comparison::new(Some(before), fork)?.apply_to(dir, Some(before))
 }

@@ -86,6 +86,7 @@ impl Call<'_> {
                 store(&mut argument, trimmed)?;
             }
             FS_IOC_SHUTDOWN => self.shut_down()?,
+            host::HAS_WRITER => result = self.has_writer().into(),
             _ if self.core().direct().is_some_and(|it| it.ioctl(self.ino, cmd, &mut argument)) => {}
             // Only the file system knows what it would mean to do this twice.
             _ if self.request.is_resumed() => return Err(Errno::EINTR),
@@ -117,6 +118,11 @@ impl Call<'_> {
             .for_each(|ino| self.session.expire_attributes(ino));
         self.session.pool.depend_on_others(|| self.session.notifier.finish());
         Ok(())
+    }
+
+    fn has_writer(&self) -> bool {
+        self.open_files().has_writers(self.ino)
+            || self.core().direct().is_some_and(|direct| direct.has_writer(self.ino))
     }
 
     fn callers_file(&self, fh: u64, request_flags: u32) -> Result<CallersFile<'_>> {

@@ -206,6 +206,29 @@ fn keeping_changes_gives_no_right_to_move_a_name() {
 }
 
 #[test]
+fn a_write_between_the_last_check_and_the_move_is_not_lost() {
+    let scratch = prepared("fuse");
+    // The list of moves is stored by `lsetxattr`, after the check.
+    scratch.shell(
+        "export PATH=$PWD/bin:$PATH; . checks; mkdir -p mnt/home/gone; cd mnt/home
+         is_stopped() { grep -qs 'stopped by SIGSTOP' ../../log; }
+         race() {
+             mkdir -p gone; echo old >file; rm -f ../../log
+             strace -DD -o ../../log -e trace=lsetxattr -e inject=lsetxattr:signal=STOP:when=1 \
+                 wappa try . --keep -- sh -c 'echo ours >file; rmdir gone' 2>../../said &
+             eventually is_stopped
+             eval \"$1\"; kill -CONT $!; fails wait $!; eval \"$2\"
+             grep -q 'as it was replaced' ../../said; same ours $(<file) ours
+             grep -rq theirs .wappa-replaced-*; rm -r .wappa-*
+         }
+         race 'echo theirs >>file' :
+         race 'echo theirs >gone/new' :
+         race 'echo theirs >new; mv new file' :
+         race 'exec 3>>file' 'echo theirs >&3; exec 3>&-'",
+    );
+}
+
+#[test]
 fn copies_outlive_a_crash_of_the_server() {
     let scratch = Scratch::mounted();
     scratch.shell("mkdir mnt/d; seq 100000 >mnt/d/a; cp mnt/d/a mnt/d/b");
