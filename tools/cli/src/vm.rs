@@ -50,32 +50,28 @@ fn boot(Args { fs, sched, machine }: Args) -> Result<u8> {
         Some(kernel) => kernel.headers(),
         None => Ok(options.kernel.into()),
     };
-    let usable = headers.and_then(|headers| headers.require_usable(&lab).map(|()| headers));
-    let payload = match (project, usable) {
-        (project, Err(reason)) => {
-            if !fs.is_empty() || !sched.is_empty() {
-                return Err(reason);
-            }
+    let headers = match headers.and_then(|it| it.require_usable(&lab).map(|()| it)) {
+        Ok(headers) => Some(headers),
+        Err(reason) if fs.is_empty() && sched.is_empty() => {
             report::say(format_args!("{reason:#}; only servers will run"));
-            let mut payload = programs(&lab)?;
-            project
-                .map(|it| add_project(&lab, &it, None, &mut options, &mut payload))
-                .transpose()?;
-            payload
+            None
         }
-        (None, Ok(headers)) => {
+        Err(reason) => return Err(reason),
+    };
+    let mut payload = match &headers {
+        None => programs(&lab)?,
+        // The built-in modules would take minutes at first, and slow down every run after that.
+        Some(headers) if project.is_some() => assemble(&lab, headers, &fs, &sched)?,
+        Some(headers) => {
             let has_policies = options.arch == Arch::Amd64 && options.kernel.has_sched_ext();
             let policies = sched::BUILT_IN.iter().filter(|_| has_policies);
             let policies: Vec<_> = policies.map(|name| sched::crate_dir(&lab, name)).collect();
-            assemble(&lab, &headers, &[crate_dirs(&lab), fs].concat(), &[policies, sched].concat())?
-        }
-        // The built-in modules would take minutes at first, and slow down every run after that.
-        (Some(project), Ok(headers)) => {
-            let mut payload = assemble(&lab, &headers, &fs, &sched)?;
-            add_project(&lab, &project, Some(&headers), &mut options, &mut payload)?;
-            payload
+            assemble(&lab, headers, &[crate_dirs(&lab), fs].concat(), &[policies, sched].concat())?
         }
     };
+    if let Some(project) = project {
+        add_project(&lab, &project, headers.as_ref(), &mut options, &mut payload)?;
+    }
     lab.run(&options, &payload)
 }
 

@@ -136,11 +136,10 @@ impl Lab {
     pub(crate) fn program(&self, crate_dir: &Path, program: &Program) -> Result<PathBuf> {
         let hosted = HostedCrate::at(crate_dir)?;
         let wrapper = hosted.program_wrapper(self, program)?;
-        let (mut cargo, mut target) = (wrapper.cargo("build", &self.target), self.target.clone());
-        if !self.arch.is_native() {
-            cargo = wrapper.cargo("build", &self.cross_dir());
-            target = self.cross_compile(&mut cargo)?;
-        }
+        let is_native = self.arch.is_native();
+        let target_dir = if is_native { self.target.clone() } else { self.cross_dir() };
+        let mut cargo = wrapper.cargo("build", &target_dir);
+        let target = if is_native { target_dir } else { self.cross_compile(&mut cargo)? };
         let path = target.join("release").join(&wrapper.name);
         if !path.exists() {
             let is_first = !target.join("release").exists();
