@@ -53,6 +53,7 @@ pub enum Source {
 
 pub const ORDERED: &str = "data=ordered";
 pub const NO_STANDBY: &str = "standby=off";
+const SHADOW_STANDBY: &str = "standby=shadow";
 const WRITE_THROUGH: &str = "write_through";
 const DEDICATED: &str = "wappafs-dedicated";
 const ROUND_ROBIN: &str = "wappafs-round-robin";
@@ -79,7 +80,7 @@ pub static ALL: &[Subject] = &[
     Subject { name: "wappafs-prov", kind: Kind::Wappafs("wappafs-prov", "") },
     Subject { name: "wappafs-through", kind: Kind::Wappafs("wappafs", WRITE_THROUGH) },
     Subject { name: "wappafs-alone", kind: Kind::Wappafs("wappafs", NO_STANDBY) },
-    Subject { name: "wappafs-shadow", kind: Kind::Wappafs("wappafs", "standby=shadow") },
+    Subject { name: "wappafs-shadow", kind: Kind::Wappafs("wappafs", SHADOW_STANDBY) },
     Subject { name: DEDICATED, kind: Kind::Wappafs("wappafs", "") },
     Subject { name: ROUND_ROBIN, kind: Kind::Wappafs("wappafs", "") },
 ];
@@ -129,7 +130,7 @@ impl Subject {
     }
 
     pub fn suits(&self, host: Host) -> bool {
-        let has_server = matches!(self.kind, Kind::Wappafs(_, it) if it.starts_with("standby=") || it == WRITE_THROUGH);
+        let has_server = matches!(self.kind, Kind::Wappafs(_, SHADOW_STANDBY | WRITE_THROUGH));
         let uses_fuse = has_server
             || self.source() == Source::Bucket
             || matches!(self.kind, Kind::Null | Kind::Fuse2fs | Kind::Bindfs | Kind::PassthroughHp);
