@@ -9,6 +9,9 @@
  *   up to PAGES_ORDER    whole pages, if they are at hand
  *   otherwise            vmalloc, with a trailer
  *
+ * Most calls allocate and free the same few small sizes. So each CPU keeps the last freed block of
+ * each such size as a spare, which stays on its list.
+ *
  * A caller allocates for the whole volume: it may be taking everyone's checkpoint, and a failed
  * allocation is often a panic. So no block is charged to its cgroup, and only a size that the
  * machine cannot afford is refused.
@@ -21,15 +24,19 @@
 
 #include "wappa.h"
 
-struct wappa_heap {
-	spinlock_t lock;
-	struct list_head trailers, pages;
-	long bytes;
-};
+#define MAX_SPARE_BYTES 512
+#define SPARE_STEP __alignof__(struct trailer)
 
 struct trailer {
 	struct list_head link;
 	u32 offset, cpu;
+};
+
+struct wappa_heap {
+	spinlock_t lock;
+	struct list_head trailers, pages;
+	long bytes;
+	void *spares[MAX_SPARE_BYTES / SPARE_STEP + 1];	/* by size */
 };
 
 #define SLAB_BYTES (SZ_2K - sizeof(struct trailer))
@@ -124,15 +131,11 @@ static void track(void *memory, size_t size)
 	}
 }
 
-void *wappa_alloc(size_t size, size_t align, bool zeroed)
+static noinline void *allocate(size_t size, size_t align, bool zeroed)
 {
 	gfp_t gfp = GFP_NOFS | (zeroed ? __GFP_ZERO : 0);
 	void *memory;
 
-	wappa_fault_point();
-	if (align > PAGE_SIZE || size > MAX_BLOCK_BYTES)
-		return NULL;
-	size = padded(size, align);
 	/* kmalloc aligns to the greatest power of two that divides the size. */
 	if (size <= SLAB_BYTES)
 		memory = wappa_alloc_retry(from_slab, ALIGN(size + sizeof(struct trailer), align), gfp);
@@ -140,6 +143,25 @@ void *wappa_alloc(size_t size, size_t align, bool zeroed)
 		memory = wappa_alloc_retry(from_pages, size, gfp);
 	track(memory, size);
 	return memory;
+}
+
+/* Replaces this CPU's spare of a padded size, and returns the old one. */
+static void *swap_spare(struct wappa_heap __percpu *heaps, size_t size, void *memory)
+{
+	return this_cpu_xchg(heaps->spares[size / SPARE_STEP], memory);
+}
+
+void *wappa_alloc(size_t size, size_t align, bool zeroed)
+{
+	void *memory = NULL;
+
+	wappa_fault_point();
+	if (align > PAGE_SIZE || (size > PAGE_SIZE && size > MAX_BLOCK_BYTES))
+		return NULL;
+	size = padded(size, align);
+	if (size <= MAX_SPARE_BYTES && align <= SPARE_STEP && !zeroed)
+		memory = swap_spare(wappa_current_frame()->heap, size, NULL);
+	return memory ?: allocate(size, align, zeroed);
 }
 EXPORT_SYMBOL_GPL(wappa_alloc);
 
@@ -174,7 +196,13 @@ void wappa_heap_free(struct wappa_heap __percpu *heaps, void *memory, size_t siz
 
 void wappa_free(void *memory, size_t size, size_t align)
 {
-	wappa_heap_free(wappa_current_frame()->heap, memory, size, align);
+	struct wappa_heap __percpu *heaps = wappa_current_frame()->heap;
+
+	size = padded(size, align);
+	if (size <= MAX_SPARE_BYTES)
+		memory = swap_spare(heaps, size, memory);
+	if (memory)
+		wappa_heap_free(heaps, memory, size, SPARE_STEP);
 }
 EXPORT_SYMBOL_GPL(wappa_free);
 
@@ -208,6 +236,7 @@ void wappa_heap_empty(struct wappa_heap __percpu *heaps)
 			free_block_pages(page);
 			cond_resched();
 		}
+		memset(heap->spares, 0, sizeof(heap->spares));
 		WRITE_ONCE(heap->bytes, 0);
 	}
 }

@@ -26,6 +26,8 @@
 static void change(struct inode *inode, u64 first, u64 end, unsigned long set, unsigned long clear)
 {
 	struct xarray *groups = &wappa_i(inode)->reservations;
+	/* Its entry stays even when empty, or each append would allocate a node and free it. */
+	unsigned long end_of_file = (i_size_read(inode) >> inode->i_blkbits) / GROUP_BLOCKS;
 
 	if (first >= end || !wappa_recovers(inode))
 		return;
@@ -40,7 +42,8 @@ static void change(struct inode *inode, u64 first, u64 end, unsigned long set, u
 		blocks = BIT(min_t(u64, end - base, GROUP_BLOCKS)) - BIT(max(first, base) - base);
 		for (;;) {
 			unsigned long bits = (xa_to_value(old) & ~(blocks * clear)) | blocks * set;
-			void *new = bits ? xa_mk_value(bits) : NULL, *found = old;
+			void *new = bits || (index && index == end_of_file) ? xa_mk_value(bits) : NULL;
+			void *found = old;
 
 			if (new != old)
 				found = xa_cmpxchg(groups, index, old, new, GFP_NOFS | __GFP_NOFAIL);
