@@ -35,6 +35,15 @@ void wappa_copy_size(struct file *file);
 #define compat_freezer_is_active() false
 #endif
 
+#ifdef CONFIG_TINY_RCU
+#define rcu_expedite_gp() ((void)0)
+#define rcu_unexpedite_gp() ((void)0)
+#else
+/* They are exported, but their header is not installed. */
+void rcu_expedite_gp(void);
+void rcu_unexpedite_gp(void);
+#endif
+
 #ifdef HAVE_CREATE_WITHOUT_EXCL
 #define COMPAT_CREATE_EXCL
 #else

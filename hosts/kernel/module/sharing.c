@@ -107,7 +107,10 @@ long wappa_change_subvolume(struct file *file, void __user *arg)
 	if (result)
 		return result;
 	mnt_drop_write_file(file);
+	/* Writers stand still during the freeze's three grace periods, which would take 35 ms. */
+	rcu_expedite_gp();
 	result = freeze_super(sb, FREEZE_HOLDER_KERNEL | FREEZE_MAY_NEST COMPAT_NO_FREEZE_OWNER);
+	rcu_unexpedite_gp();
 	if (result)
 		return result;
 	atomic_inc(&wappa_sb(sb)->subvolume_changes);
