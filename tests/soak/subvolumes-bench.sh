@@ -1,13 +1,22 @@
 #!/bin/bash
-# The figures of docs/guides/subvolumes.md: the FUSE host, and Btrfs and overlayfs if this machine's kernel has them.
-# FILES chooses the sizes of the trees.
+# The figures of docs/guides/subvolumes.md, beside Btrfs and overlayfs if the kernel has them: for the FUSE
+# host on this machine, or for the kernel host in a guest. FILES chooses the sizes of the trees.
+# kernels: none stable
 # timeout: 3600
 set -euo pipefail
 # shellcheck source=tests/guest/lib.sh
 source tests/guest/lib.sh
 
-cargo build --quiet --release --locked --package wappa-cli
-PATH=$(realpath "${CARGO_TARGET_DIR:-target}")/release:$PATH
+host=${1:-fuse}
+if [[ $host == fuse ]]; then
+    cargo build --quiet --release --locked --package wappa-cli
+    PATH=$(realpath "${CARGO_TARGET_DIR:-target}")/release:$PATH
+fi
+if [[ ${KERNEL-} ]]; then
+    exec wappa vm --kernel "$KERNEL" --icount --memory 3G --timeout 3500 --package btrfs-progs --package rsync \
+        -- env SCRATCH=/tmp "FILES=${FILES:-10 10000 100000}" bash "$0" kernel </dev/null
+fi
+[[ $host == fuse ]] || modprobe --all btrfs overlay
 cd "$SCRATCH"
 mkdir mnt
 
@@ -20,6 +29,8 @@ BUILD='cp -r ../sources $dir/build$run; make -s -j2 -C $dir/build$run; sync -f $
 timed() {
     local run start
     for ((run = 0; run < $1; run++)); do
+        # A freeze that follows another at once has less to wait for.
+        sleep 0.1
         start=${EPOCHREALTIME/./}
         eval "${*:3}" >../output
         echo $((${EPOCHREALTIME/./} - start))
@@ -49,7 +60,7 @@ change() {
 # Each peer mounts a volume whose subvolume `work` has the files of `tree`.
 start_wappa() {
     wappa mkfs image --size 32G --from tree >/dev/null
-    wappa mount image mnt
+    wappa mount image mnt --host "$host"
     wappa subvolume fork mnt mnt/work
 }
 start_btrfs() {
@@ -59,7 +70,8 @@ start_btrfs() {
     btrfs subvolume create mnt/work >/dev/null
     cp -a tree/. mnt/work
 }
-stop_wappa() { wappa umount mnt && wappa fsck image; }
+# An emulated fsck would take many minutes for 1,000 generations.
+stop_wappa() { wappa umount mnt && { [[ $host == kernel ]] || wappa fsck image; }; }
 stop_btrfs() { umount mnt; }
 snapshot_wappa() { wappa subvolume snapshot "$@"; }
 snapshot_btrfs() { btrfs --quiet subvolume snapshot -r "$@"; }
@@ -133,7 +145,9 @@ measure_overlays() {
 }
 
 mkdir sources
-for ((file = 0; file < 100; file++)); do
+# An emulated compiler is slow.
+if [[ $host == fuse ]]; then source_files=100; else source_files=5; fi
+for ((file = 0; file < source_files; file++)); do
     printf '#include <stdio.h>\nint f%d(void) { return puts("x"); }\n' $file >sources/$file.c
 done
 # shellcheck disable=SC2016 # `make` expands them.
