@@ -206,13 +206,19 @@ void wappa_free(void *memory, size_t size, size_t align)
 }
 EXPORT_SYMBOL_GPL(wappa_free);
 
+/* What is in use, which the spares are not. */
 long wappa_heap_bytes(struct wappa_heap __percpu *heaps)
 {
 	long bytes = 0;
 	int cpu;
 
-	for_each_possible_cpu(cpu)
-		bytes += READ_ONCE(per_cpu_ptr(heaps, cpu)->bytes);
+	for_each_possible_cpu(cpu) {
+		struct wappa_heap *heap = per_cpu_ptr(heaps, cpu);
+
+		bytes += READ_ONCE(heap->bytes);
+		for (size_t i = 0; i < ARRAY_SIZE(heap->spares); i++)
+			bytes -= READ_ONCE(heap->spares[i]) ? i * SPARE_STEP : 0;
+	}
 	return bytes;
 }
 
