@@ -11,12 +11,16 @@ install_program debug/workload
 modprobe brd rd_nr=1 rd_size=$((2 << 20))
 disk=/dev/ram0
 
+# The time for which tasks have run. The clock itself jumps whenever the guest waits for a real disk.
+busy_ns() { awk '$1 == "cpu0" { print $8 }' /proc/schedstat; }
+
 # cost FILES COMMAND... prints the instructions for each file, writing back included.
 cost() {
-    local started=${EPOCHREALTIME/./}
+    local started
+    started=$(busy_ns)
     "${@:2}"
     sync --file-system /mnt
-    echo $(((${EPOCHREALTIME/./} - started) * 1000 / $1))
+    echo $((($(busy_ns) - started) / $1))
 }
 
 for host in "${@:2}"; do
@@ -29,6 +33,7 @@ for host in "${@:2}"; do
         end_empty_volume
         echo "$host, $files files: ${create[-1]} instructions to create one, ${remove[-1]} to remove it"
     done
+    ((create[0] > 0)) || fail "nothing was counted"
     ((create[1] <= 2 * create[0])) || fail "creating is not linear"
     ((remove[1] <= 2 * remove[0])) || fail "removing is not linear"
 done
