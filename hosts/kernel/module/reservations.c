@@ -22,12 +22,17 @@
 #define RESERVED 1UL
 #define WRITING BIT(GROUP_BLOCKS)
 
+static u64 block_of(struct inode *inode, u64 pos)
+{
+	return pos >> inode->i_blkbits;
+}
+
 /* Gives the blocks from @first up to @end the states in @set, and takes those in @clear away. */
 static void change(struct inode *inode, u64 first, u64 end, unsigned long set, unsigned long clear)
 {
 	struct xarray *groups = &wappa_i(inode)->reservations;
 	/* Its entry stays even when empty, or each append would allocate a node and free it. */
-	unsigned long end_of_file = (i_size_read(inode) >> inode->i_blkbits) / GROUP_BLOCKS;
+	unsigned long end_of_file = block_of(inode, i_size_read(inode)) / GROUP_BLOCKS;
 
 	if (first >= end || !wappa_recovers(inode))
 		return;
@@ -52,11 +57,6 @@ static void change(struct inode *inode, u64 first, u64 end, unsigned long set, u
 			old = found;
 		}
 	}
-}
-
-static u64 block_of(struct inode *inode, u64 pos)
-{
-	return pos >> inode->i_blkbits;
 }
 
 static u64 blocks_up_to(struct inode *inode, u64 end)
