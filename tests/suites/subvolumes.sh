@@ -120,12 +120,11 @@ check_trials() {
 
     # The descriptor leads past the fork.
     refused "has changed meanwhile" wappa try plain --keep -- \
-        sh -c 'echo ours >plain/added; echo theirs >&3' 3>plain/theirs
-    same "their change" "$(<plain/theirs)" theirs
+        sh -c 'echo ours >plain/added; echo theirs >/proc/self/fd/3/added' 3<plain/.
+    same "their change" "$(<plain/added)" theirs
     same "our change" "$(cat plain/.wappa-try-*/added)" ours
     wappa subvolume delete plain/.wappa-try-*
 
-    echo theirs >plain/added
     exec 3>>plain/added
     refused "has added open for writing" wappa try plain --keep -- sh -c 'echo ours >>plain/added' 3>&-
     echo later >&3

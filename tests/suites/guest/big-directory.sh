@@ -12,7 +12,12 @@ modprobe brd rd_nr=1 rd_size=$((2 << 20))
 disk=/dev/ram0
 
 # The time for which tasks have run. The clock itself jumps whenever the guest waits for a real disk.
-busy_ns() { awk '$1 == "cpu0" { print $8 }' /proc/schedstat; }
+# Starting a program here would add to the cost, and most to that of the small directory.
+busy_ns() {
+    local words
+    while read -ra words && [[ ${words[0]} != cpu0 ]]; do :; done </proc/schedstat
+    echo "${words[7]}"
+}
 
 # cost FILES COMMAND... prints the instructions for each file, writing back included.
 cost() {
