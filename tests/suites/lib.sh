@@ -7,8 +7,11 @@ source tests/guest/lib.sh
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 
 # Builds pjdfstest and fsx, once. Only fsx's own loops are worth the optimizer's time.
+# Tests take turns, since `cargo install` moves the programs away from under a second one.
 install_crates() {
-    cargo install --quiet --locked --root "$target/suites" --target-dir "$target/suites/build" \
+    mkdir -p "$target/suites"
+    flock "$target/suites" \
+        cargo install --quiet --locked --root "$target/suites" --target-dir "$target/suites/build" \
         --debug --config profile.dev.debug=false --config profile.dev.package.fsx.opt-level=3 \
         pjdfstest@0.2.2 fsx@0.3.2
 }
