@@ -103,3 +103,7 @@ damage /mnt/a 700
 refused "Input/output error" block /mnt/a 700
 wappa umount /mnt
 refused 'is damaged in bytes 2867200 to' wappa fsck $disk --data
+
+step "random damage, read in every way"
+install "$TARGET/debug/damaged-data" /tmp
+/tmp/damaged-data run kernel $disk /mnt 10

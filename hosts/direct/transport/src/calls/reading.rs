@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustix::io::{ReadWriteFlags, preadv2};
 use wappa::posix::AtimePolicy;
-use wappa::{Attr, OpenFlags, Span};
+use wappa::{Attr, Errno, OpenFlags, Span};
 use wappa_ring::{Answer, DATA_BYTES, Lease, Result};
 
 use super::fetches::Fetch;
@@ -72,7 +72,10 @@ impl Call<'_> {
             }
         }
         let buffer = scratch.buffer(len as u32)?;
-        let len = self.fs.read(self.cx, file.ino, offset, buffer)?.min(len);
+        let read = self.fs.read(self.cx, file.ino, offset, buffer);
+        // The damage may lie past what the program needs. The kernel tries each page by itself.
+        require(read != Err(Errno::EIO))?;
+        let len = read?.min(len);
         data.copy_from(0, &buffer[..len]);
         // A file system whose sizes are only a guess may have less.
         Ok(Served::Answered(if len == 0 {
