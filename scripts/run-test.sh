@@ -85,7 +85,9 @@ cargo/*)
 guest/*)
     truncate --size 1G "$SCRATCH"/vd{a,b}
     read -ra options <<<"$(setting vm)"
-    command=(wappa vm --kernel "$KERNEL" --append "slab_debug=$SLAB_DEBUG" --timeout "$limit")
+    kernel=(--kernel "$KERNEL")
+    if [[ -v INSTALLED_KERNEL ]]; then kernel=(--installed-kernel "$INSTALLED_KERNEL"); fi
+    command=(wappa vm "${kernel[@]}" --append "slab_debug=$SLAB_DEBUG" --timeout "$limit")
     command+=(--disk "$SCRATCH/vda" --disk "$SCRATCH/vdb" --disk-cache unsafe "${options[@]}")
     command+=(-- env "TARGET=$(realpath "${CARGO_TARGET_DIR:-target}")" "SUITE_NAME=$SUITE_NAME" bash "$script")
     # The guest's own limit comes first, since it shows the blocked tasks.

@@ -63,7 +63,7 @@ impl Engine {
 
     /// Waits for any checkpoint that is under way, and then takes one if `wanted` returns true.
     pub fn checkpoint_if(&self, wanted: impl FnOnce() -> bool) -> Result<()> {
-        let mut superblock = self.superblock.lock();
+        let (_no_group, mut superblock) = (self.checkpointing.lock(), self.superblock.lock());
         if !self.state.needs_writing()? || !wanted() {
             return Ok(());
         }

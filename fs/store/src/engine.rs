@@ -10,7 +10,8 @@
 //! | `shares`            | counts of owners, and marks       | yes                          |
 //! | `group`             | who leads a commit                | no                           |
 //! | `writer`            | writing the log                   | yes; only committers wait    |
-//! | `superblock`        | taking a checkpoint               | yes; only checkpointers wait |
+//! | `checkpointing`     | the right to take a checkpoint    | yes; only checkpointers wait |
+//! | `superblock`        | its next version                  | yes; likewise                |
 //! | the discards' turn  | the blocks being discarded        | yes; a full volume waits     |
 //! | a view of the pages | the shape of the trees            | no                           |
 //! | leaves' latches     | their items; taken by page number | no                           |
@@ -62,6 +63,9 @@ pub(crate) struct Engine {
     pub writer: GuardedMutex<Staging>,
     /// Changes only under `writer`, and no other lock is taken while this one is held.
     pub postponed: Mutex<Guarded<Option<Postponed>>>,
+    /// A [group](crate::group) holds it while it takes locks that come earlier in the order. That is
+    /// safe because all other changes wait meanwhile, which lockdep could not tell, so it has no class.
+    pub checkpointing: Mutex<()>,
     pub superblock: Mutex<SuperblockBuffer>,
     pub checkpoints: AtomicU64,
     /// The last transaction that this instance has made durable.
@@ -119,6 +123,7 @@ impl Engine {
             group: Default::default(),
             writer: Default::default(),
             postponed: Mutex::new(Guarded::new(None)),
+            checkpointing: Default::default(),
             checkpoints: 0.into(),
             durable: 0.into(),
             pending: CacheAligned(GuardedMutex::new(pending)),

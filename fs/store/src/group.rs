@@ -39,7 +39,7 @@ impl Store {
         engine.settle()?;
         engine.shares.lock().has_removed_nodes = false;
         let outcome = {
-            let _no_checkpoint = engine.superblock.lock();
+            let _no_checkpoint = engine.checkpointing.lock();
             engine.is_grouping.store(true, SeqCst);
             let outcome = work(&Group(engine));
             engine.is_grouping.store(false, SeqCst);

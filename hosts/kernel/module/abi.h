@@ -437,6 +437,9 @@ void wappa_use_lasting_heap(bool lasting);
 bool wappa_wait(const u32 *word, u32 expected, u64 timeout_ns);
 bool wappa_idle(const u32 *word, u32 expected, u64 timeout_ns);
 void wappa_wake(const u32 *word, bool all);
+/* These two exist only on a kernel with lockdep. */
+void wappa_lock_acquire(size_t lock, const char *name, size_t len, bool shared, bool tried);
+void wappa_lock_release(size_t lock);
 void *wappa_spawn(const char *name, size_t len, wappa_rust_fn run, void *argument);
 void wappa_join(void *handle);
 

@@ -58,6 +58,7 @@ static long run_inside(struct wappa_frame *frame, struct wappa_instance *instanc
 		frame->has_escaped = true;
 	else
 		result = wappa_enter(function, argument, frame);
+	wappa_disown_locks(frame);
 	current->journal_info = outer;
 	WRITE_ONCE(frame->magic, 0);
 	memalloc_nofs_restore(allocation_scope);

@@ -23,6 +23,20 @@ static DEFINE_MUTEX(registry_lock);
 static LIST_HEAD(types);
 static LIST_HEAD(providers);
 
+/* The VFS expects a type to be static, and lockdep has to be told of keys that are not. */
+static void for_each_key(struct file_system_type *type, void (*visit)(struct lock_class_key *))
+{
+	visit(&type->s_lock_key);
+	visit(&type->s_umount_key);
+	visit(&type->s_vfs_rename_key);
+	for (int level = 0; level < SB_FREEZE_LEVELS; level++)
+		visit(&type->s_writers_key[level]);
+	visit(&type->i_lock_key);
+	visit(&type->i_mutex_key);
+	visit(&type->invalidate_lock_key);
+	visit(&type->i_mutex_dir_key);
+}
+
 static struct wappa_type *type_named(struct wappa_bytes name)
 {
 	struct wappa_type *type;
@@ -38,6 +52,7 @@ static struct wappa_type *type_named(struct wappa_bytes name)
 	type->vfs.owner = THIS_MODULE;
 	type->vfs.init_fs_context = wappa_init_fs_context;
 	type->vfs.kill_sb = wappa_kill_sb;
+	for_each_key(&type->vfs, lockdep_register_key);
 	list_add(&type->link, &types);
 	return type;
 }
@@ -198,14 +213,17 @@ static void release_module(void)
 {
 	struct wappa_type *type, *next;
 
+	wappa_lockdep_exit();
 	wappa_loops_exit();
 	wappa_checked_exit();
 	wappa_suspend_exit();
 	wappa_status_exit();
 	wappa_listings_exit();
 	wappa_inodes_exit();
-	list_for_each_entry_safe(type, next, &types, link)
+	list_for_each_entry_safe(type, next, &types, link) {
+		for_each_key(&type->vfs, lockdep_unregister_key);
 		kfree(type);
+	}
 }
 
 static int __init wappa_init(void)

@@ -444,6 +444,13 @@ struct wappa_frame {
 	enum wappa_stage stage;
 	bool inside;			/* the gate */
 	bool panicking, has_escaped;
+#ifdef CONFIG_LOCKDEP
+	u8 locks;
+	struct wappa_held_lock {
+		size_t lock;
+		struct lockdep_map *map;
+	} held[24];
+#endif
 };
 
 static inline struct wappa_frame *wappa_current_frame(void)
@@ -464,6 +471,15 @@ long wappa_call_bound(struct inode *inode, enum wappa_op op, void *args,
 		      struct wappa_attempts *attempts);
 long wappa_call_instance(struct wappa_instance *instance, enum wappa_op op, u64 ino, void *args);
 void wappa_give_up(struct wappa_mount *mount, const char *reason, size_t len);
+
+/* lockdep.c */
+#ifdef CONFIG_LOCKDEP
+void wappa_disown_locks(struct wappa_frame *frame);
+void wappa_lockdep_exit(void);
+#else
+static inline void wappa_disown_locks(struct wappa_frame *frame) {}
+static inline void wappa_lockdep_exit(void) {}
+#endif
 
 /* recovery.c and reservations.c */
 void wappa_offer_recovery(struct wappa_mount *mount, struct wappa_recoverable_start *start);

@@ -102,8 +102,11 @@ pub struct Recorder<F> {
     state: Mutex<State>,
     /// Held during each commit that the layer makes on its own. The host does not know of those, so
     /// it cannot keep them from racing with a remount or a freeze.
-    writing: Mutex<()>,
+    writing: Mutex<Writing>,
 }
+
+/// Names that lock's class for lockdep.
+struct Writing;
 
 impl<F: FileSystem> Recorder<F> {
     pub fn new(storage: Storage<F>, state: State, mount: &Mount) -> Recorder<F> {
@@ -114,7 +117,7 @@ impl<F: FileSystem> Recorder<F> {
             has_worker,
             is_recoverable,
             state: state.into(),
-            writing: ().into(),
+            writing: Writing.into(),
         }
     }
 

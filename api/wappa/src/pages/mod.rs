@@ -70,6 +70,7 @@ pub enum Kind {
 /// What is known about a page. All zeros is a free page, and it holds no pointer.
 #[repr(C)]
 pub(crate) struct Frame {
+    /// Lockdep does not see it, since pages of different uses lie at different places in the order.
     latch: RwLock<()>,
     next_free: Option<PageId>,
     /// Zero, or a `Kind`.

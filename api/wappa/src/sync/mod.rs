@@ -3,26 +3,37 @@
 //! Each is one atomic word over the back end's wait and wake, so an uncontended lock never leaves
 //! Rust. That also contains a panic in the kernel, where no destructor runs: what the panicking
 //! thread held stays locked, so nobody sees it half changed, and the host ends the calls that wait.
+//!
+//! A kernel with lockdep checks the order of these locks, and takes all that guard one type for one
+//! class. It does not see a lock of `()`, so give a lock that guards no data a unit struct of its own.
 
 mod condvar;
+#[cfg(wappa_lockdep)]
+mod lockdep;
 mod mutex;
 mod rwlock;
 mod sharded;
 
 pub use condvar::Condvar;
-pub(crate) use rwlock::RawRwLock;
+#[cfg(wappa_lockdep)]
+pub use lockdep::{Mutex, MutexGuard, ReadGuard, RwLock, WriteGuard};
 pub use sharded::{ShardedLock, ShardedWriteGuard};
 
 /// Mutual exclusion.
+#[cfg(not(wappa_lockdep))]
 pub type Mutex<T> = lock_api::Mutex<mutex::RawMutex, T>;
 /// A held [`Mutex`].
+#[cfg(not(wappa_lockdep))]
 pub type MutexGuard<'a, T> = lock_api::MutexGuard<'a, mutex::RawMutex, T>;
 /// Many readers or one writer. A waiting writer holds new readers back, so reads must not nest.
-pub type RwLock<T> = lock_api::RwLock<RawRwLock, T>;
+#[cfg(not(wappa_lockdep))]
+pub type RwLock<T> = lock_api::RwLock<rwlock::RawRwLock, T>;
 /// An [`RwLock`] held for reading.
-pub type ReadGuard<'a, T> = lock_api::RwLockReadGuard<'a, RawRwLock, T>;
+#[cfg(not(wappa_lockdep))]
+pub type ReadGuard<'a, T> = lock_api::RwLockReadGuard<'a, rwlock::RawRwLock, T>;
 /// An [`RwLock`] held for writing.
-pub type WriteGuard<'a, T> = lock_api::RwLockWriteGuard<'a, RawRwLock, T>;
+#[cfg(not(wappa_lockdep))]
+pub type WriteGuard<'a, T> = lock_api::RwLockWriteGuard<'a, rwlock::RawRwLock, T>;
 
 /// A small number that tends to differ between threads running at the same time. It spreads state
 /// over cache lines, and may change at any moment.

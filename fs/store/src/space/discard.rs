@@ -55,13 +55,17 @@ struct Backlog {
     is_paused: bool,
 }
 
+/// Names a lock's class for lockdep.
+#[derive(Default)]
+pub(crate) struct Discarding;
+
 pub(crate) struct Discards {
     is_on: AtomicBool,
     /// What the mount's options and device ask for. A remount may have changed it.
     is_on_at_start: bool,
     has_worker: bool,
     /// Is held while blocks are being discarded.
-    pub turn: Mutex<()>,
+    pub turn: Mutex<Discarding>,
     /// No other lock is taken while this one is held.
     backlog: Mutex<Backlog>,
 }

@@ -50,7 +50,8 @@ pub(crate) struct Subvolumes {
 
 impl Subvolumes {
     pub fn new(mount: &Mount) -> Subvolumes {
-        let (gate, removals, is_building, moves, estimates) = Default::default();
+        let gate = ShardedLock::default();
+        let (removals, is_building, moves, estimates) = Default::default();
         let (has_worker, invalidate) = (Flag::new(mount.background), mount.invalidate.clone());
         Subvolumes { gate, removals, is_building, moves, estimates, has_worker, invalidate }
     }

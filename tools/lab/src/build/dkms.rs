@@ -105,7 +105,8 @@ impl Lab {
                 let dir = tree.join(&module);
                 copy_files(&self.source.join(family.host.rust.dir).join("stub"), &dir)?;
                 files::update(&dir.join("Kbuild"), stub_kbuild(&module, family.host.module))?;
-                let object = rust_object::build(self, &krate, &family.host.rust)?;
+                let object =
+                    rust_object::build(self, &krate, &family.host.rust, super::Flavor::Any)?;
                 files::update(&dir.join("rust.bin"), object)?;
                 for prefix in [""].into_iter().chain(family.alias_prefix) {
                     writeln!(aliases, "alias {prefix}{} {module}", krate.name)?;

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use super::Flavor;
 use crate::{Arch, Kernel, Lab, files};
 
 /// The kernel to build a module for.
@@ -43,6 +44,12 @@ impl Headers {
             ensure!(lab.has_headers(*kernel)?, "Debian has no headers for Linux {kernel}");
         }
         Ok(())
+    }
+
+    pub(super) fn flavor(&self) -> Result<Flavor> {
+        let Self::At(dir) = self else { return Ok(Flavor::Any) };
+        let has_lockdep = generated(dir, "autoconf.h")?.contains("#define CONFIG_LOCKDEP 1");
+        Ok(if has_lockdep { Flavor::Lockdep } else { Flavor::Any })
     }
 
     /// Names the directory for this kernel's modules. Two kernels may have one release.

@@ -8,6 +8,7 @@
 //! ```text
 //! lab/crates/ID-KIND/                 the generated crates
 //! lab/cargo/                          their target directory for the kernel; core is built once
+//! lab/cargo-lockdep/                  the same for kernels with lockdep
 //! lab/cross/                          that for programs of another architecture
 //! lab/modules/RELEASE/wappa/, ID/     one Kbuild directory for each module
 //! release/ID-KIND                     the programs
@@ -42,6 +43,7 @@ pub use self::headers::Headers;
 use self::hosted::HostedCrate;
 use self::kbuild::Sources;
 use self::module::KernelHost;
+use self::rust_object::Flavor;
 use self::wrapper::{Host, Program};
 use crate::{Kind, Lab};
 
@@ -130,7 +132,8 @@ impl Lab {
 
     /// Compiles a crate for the kernel and checks the result. This needs no kernel headers.
     pub(crate) fn check(&self, kind: Kind, crate_dir: &Path) -> Result<()> {
-        rust_object::build(self, &HostedCrate::at(crate_dir)?, &kernel_host(kind).rust).map(drop)
+        let (hosted, host) = (HostedCrate::at(crate_dir)?, kernel_host(kind).rust);
+        rust_object::build(self, &hosted, &host, Flavor::Any).map(drop)
     }
 
     pub(crate) fn program(&self, crate_dir: &Path, program: &Program) -> Result<PathBuf> {

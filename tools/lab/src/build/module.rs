@@ -24,7 +24,7 @@ impl KernelHost {
     /// Makes the host's module of the Wappa that the crate depends on, and the crate's own.
     pub fn make(&self, lab: &Lab, hosted: &HostedCrate, headers: Headers) -> Result<[PathBuf; 2]> {
         headers.require_free_name(lab, &hosted.name)?;
-        let object = rust_object::build(lab, hosted, &self.rust)?;
+        let object = rust_object::build(lab, hosted, &self.rust, headers.flavor()?)?;
 
         let (own, needed) = ((self.sources)(&lab.source)?, (self.sources)(&hosted.wappa)?);
         let (host_id, host) = if needed.has_files_of(&own) {

@@ -1,4 +1,4 @@
-//! Compiling a file system or a policy into one object file that any of the kernels can link.
+//! Compiling a file system or a policy into one object file that a kernel can link.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -94,18 +94,48 @@ const LINKER_SCRIPT: &str = "SECTIONS {
 }
 ";
 
+/// Which kernels an object is for.
+#[derive(Clone, Copy)]
+pub enum Flavor {
+    Any,
+    /// Only those with lockdep, to which it reports its locks.
+    Lockdep,
+}
+
+impl Flavor {
+    /// Each has its own files, so that building one does not undo the other.
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Any => "",
+            Self::Lockdep => "-lockdep",
+        }
+    }
+
+    fn flags(self) -> &'static [&'static str] {
+        match self {
+            Self::Any => &[],
+            Self::Lockdep => &["--cfg=wappa_lockdep"],
+        }
+    }
+
+    fn target_dir(self, lab: &Lab) -> PathBuf {
+        lab.build_dir().join(format!("cargo{}", self.suffix()))
+    }
+}
+
 /// Returns the object's bytes, once it has passed the checks.
-pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
+pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host, flavor: Flavor) -> Result<Vec<u8>> {
     let (name, arch) = (&hosted.name, lab.arch);
     ensure!(arch == Arch::Amd64 || !host.has_budget, "schedulers run only on x86-64");
     let wrapper = hosted.module_wrapper(lab, host)?;
-    let object = wrapper.dir.join(format!("{}.o", arch.cpu()));
+    let object = wrapper.dir.join(format!("{}{}.o", arch.cpu(), flavor.suffix()));
     let stamp = object.with_extension("stamp");
     if !object.exists() {
         report::say(format_args!("compiling {name} for the kernel"));
     }
     let assembly = wrapper.dir.join("module.s");
-    let mut cargo = kernel_cargo(lab, &wrapper, if host.has_budget { "rustc" } else { "build" })?;
+    let subcommand = if host.has_budget { "rustc" } else { "build" };
+    let mut cargo = kernel_cargo(lab, &wrapper, subcommand, flavor)?;
     let mut for_rustc = Vec::new();
     if host.has_budget {
         // The policy is inlined into the wrapper, and would lose its lines if that had none.
@@ -117,7 +147,7 @@ pub fn build(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<Vec<u8>> {
 
     let wrapper_crate = wrapper.name.replace('-', "_");
     let target = Target::of(arch).name;
-    let archive = lab.build_dir().join(format!("cargo/{target}/release/lib{wrapper_crate}.a"));
+    let archive = flavor.target_dir(lab).join(format!("{target}/release/lib{wrapper_crate}.a"));
     let built_at = archive.metadata()?.modified()?;
     let digest =
         files::digest((built_at, LINKER_SCRIPT, FROM_KERNEL, checks::LIMITS, budget::VERSION));
@@ -137,7 +167,7 @@ pub fn clippy(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<()> {
     let wrapper = hosted.module_wrapper(lab, host)?;
     // Cargo lints only the members of a workspace, and the crates of interest are the wrapper's
     // dependencies. So clippy stands in for rustc everywhere; Cargo silences it on foreign crates.
-    let mut check = kernel_cargo(lab, &wrapper, "check")?;
+    let mut check = kernel_cargo(lab, &wrapper, "check", Flavor::Any)?;
     check.arg("--quiet");
     let flags = Target::of(lab.arch).flags_with(&["-Dwarnings"]);
     check.env("RUSTC_WRAPPER", "clippy-driver").env("CARGO_ENCODED_RUSTFLAGS", flags);
@@ -149,12 +179,12 @@ pub fn clippy(lab: &Lab, hosted: &HostedCrate, host: &Host) -> Result<()> {
     Ok(())
 }
 
-fn kernel_cargo(lab: &Lab, wrapper: &Wrapper, subcommand: &str) -> Result<Command> {
-    let mut cargo = wrapper.cargo(subcommand, &lab.build_dir().join("cargo"));
+fn kernel_cargo(lab: &Lab, wrapper: &Wrapper, subcommand: &str, flavor: Flavor) -> Result<Command> {
+    let mut cargo = wrapper.cargo(subcommand, &flavor.target_dir(lab));
     // The flags must also apply to `core` and `alloc`, and a stable compiler hides most of them.
     let target = Target::of(lab.arch);
     cargo.args(["--target", target.name, "-Zbuild-std=core,alloc"]).env("RUSTC_BOOTSTRAP", "1");
-    cargo.env("CARGO_ENCODED_RUSTFLAGS", target.flags_with(&[]));
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", target.flags_with(flavor.flags()));
     rust_src::provide(&mut cargo, &lab.cache)?;
     Ok(cargo)
 }

@@ -27,6 +27,7 @@ pub struct Shared {
     mutex: Mutex<()>,
     rwlock: RwLock<()>,
     cue: Mutex<bool>,
+    second: Mutex<u8>,
     cued: Condvar,
     never: Condvar,
     worker_panics: AtomicBool,
@@ -160,6 +161,10 @@ impl Probe {
             }
             b"panic-on-cue" => shared.panic_on_cue(),
             b"deadlock" => drop((shared.mutex.lock(), shared.mutex.lock())),
+            b"lock-in-both-orders" => {
+                drop((shared.cue.lock(), shared.second.lock()));
+                drop((shared.second.lock(), shared.cue.lock()));
+            }
             b"loop" => shared.loop_under_lock(),
             b"compute-until-cue" => shared.compute_until_cue()?,
             b"loop-in-worker" => {
