@@ -126,7 +126,11 @@ check_trials() {
     wappa subvolume delete plain/.wappa-try-*
 
     exec 3>>plain/added
-    refused "has added open for writing" wappa try plain --keep -- sh -c 'echo ours >>plain/added' 3>&-
+    # Its owner may write the file, but not read it.
+    chmod 200 plain/added
+    refused "has added open for writing" wappa try plain --keep -- sh -ec '
+        chmod 600 plain/added; echo ours >>plain/added' 3>&-
+    chmod 644 plain/added
     echo later >&3
     exec 3>&-
     same "their later write" "$(xargs <plain/added)" "theirs later"

@@ -140,6 +140,20 @@ static long maintain(struct file *file, unsigned int command, void __user *arg)
 	return result;
 }
 
+static int has_writer(struct super_block *sb, u64 __user *arg)
+{
+	struct inode *inode;
+	bool result;
+	u64 ino;
+
+	if (get_user(ino, arg))
+		return -EFAULT;
+	inode = ilookup(sb, ino);
+	result = inode && inode_is_open_for_write(inode);
+	iput(inode);
+	return result;
+}
+
 long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 {
 	struct inode *inode = file_inode(file);
@@ -154,7 +168,7 @@ long wappa_ioctl(struct file *file, unsigned int command, unsigned long arg)
 	case WAPPA_IOC_CHANGE_SUBVOLUME:
 		return maintain(file, command, (void __user *)arg);
 	case IOC_HAS_WRITER:
-		return inode_is_open_for_write(inode);
+		return has_writer(inode->i_sb, (u64 __user *)arg);
 	case FITRIM:
 		return trim(inode->i_sb, (struct fstrim_range __user *)arg);
 	case FS_IOC_GETVERSION:

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -54,6 +55,17 @@ impl Dir {
         }
         all.sort_by(|a, b| relative(a).cmp(relative(b)));
         Ok(all)
+    }
+
+    /// Whether the file at `path` below it is open for writing.
+    pub fn has_writer(&self, path: &Path) -> Result<bool> {
+        let ino = match fs::symlink_metadata(self.path.join(path)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
+            metadata => metadata?.ino(),
+        };
+        let mut argument = [0; IOCTL_BYTES];
+        argument[..size_of::<u64>()].copy_from_slice(&ino.to_ne_bytes());
+        Ok(message_ioctl(&self.file, HAS_WRITER, &mut argument).map_err(explain)? == 1)
     }
 
     pub fn used_bytes(&self, subvolume: &Subvolume) -> Result<u64> {
@@ -179,13 +191,6 @@ pub fn move_all(dir: &Dir, staging: &Path, mut moves: Vec<PlannedMove>) -> Resul
         Err(_) if full_path.join(MOVED_MARKER).exists() => dir.sync().map(|()| true),
         outcome => outcome.map(|()| false),
     }
-}
-
-/// Whether a regular file is open for writing. False if the caller may not read it.
-pub fn has_writer(path: &Path) -> bool {
-    let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    rustix::fs::open(path, flags, Mode::empty())
-        .is_ok_and(|file| message_ioctl(&file.into(), HAS_WRITER, &mut [0; IOCTL_BYTES]) == Ok(1))
 }
 
 pub fn require_one_mount(a: &Path, b: &Path) -> Result<()> {

@@ -20,15 +20,18 @@ const CLOSE_DELAY: Duration = Duration::from_millis(500);
 /// The first of these files in `dir` that is open for writing.
 pub fn being_written<'a>(
     dir: &Path,
-    mut paths: impl Iterator<Item = &'a Path>,
-) -> Option<&'a Path> {
-    paths.find(|path| {
-        let path = dir.join(path);
-        calls::has_writer(&path) && {
+    paths: impl Iterator<Item = &'a Path>,
+) -> Result<Option<&'a Path>> {
+    let dir = calls::Dir::open(dir)?;
+    for path in paths {
+        if dir.has_writer(path)? {
             thread::sleep(CLOSE_DELAY);
-            calls::has_writer(&path)
+            if dir.has_writer(path)? {
+                return Ok(Some(path));
+            }
         }
-    })
+    }
+    Ok(None)
 }
 
 /// Fails if `dir` differs from its snapshot `before`, outside `staging`.

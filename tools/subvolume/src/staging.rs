@@ -112,7 +112,7 @@ impl Comparison {
         let moves = self.moves(&places);
         self.require_nothing_foreign(dir)?;
         // In this order, a writer that has just closed its file shows in the second check.
-        if let Some(path) = conflicts::being_written(dir, self.replaced().map(|it| &*it.path)) {
+        if let Some(path) = conflicts::being_written(dir, self.replaced().map(|it| &*it.path))? {
             bail!("a program has {} open for writing, and would lose its writes", path.display());
         }
         before.map_or(Ok(()), |it| conflicts::require_unchanged(it, dir, &staging.name))?;
@@ -140,7 +140,7 @@ impl Comparison {
         let (root, name) = (dir.join(&staging.name), &staging.name);
         let displaced = listing::all(&root)?;
         let paths = displaced.iter().filter(|it| replaced.contains(&local(it))).map(|it| &*it.path);
-        let written = match (conflicts::being_written(&root, paths), before) {
+        let written = match (conflicts::being_written(&root, paths)?, before) {
             (None, Some(before)) => conflicts::written_since(before, dir, name)?,
             (open, _) => open.map(|path| name.join(path)),
         };

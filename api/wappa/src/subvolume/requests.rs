@@ -20,7 +20,8 @@ use crate::{
 pub const CHANGE_SUBVOLUME: u32 = 1 << 30 | (IOCTL_BYTES as u32) << 16 | 0xb9 << 8 | 0x5a;
 /// Takes a [`Query`], and gives its answer.
 pub const QUERY_SUBVOLUMES: u32 = read_write_command(0x5b);
-/// Returns 1 for a file that is open for writing, and otherwise 0. Each host answers it by itself.
+/// Takes an inode number, since the caller may be unable to open the file. Returns 1 if the file is
+/// open for writing, and otherwise 0. Each host answers it by itself.
 pub const HAS_WRITER: u32 = read_write_command(0x5e);
 
 /// Names with slashes between them, or none.

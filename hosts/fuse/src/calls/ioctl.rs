@@ -1,7 +1,7 @@
 //! The ioctls that every file system shares. The others go to the file system.
 
 use rustix::ioctl::opcode;
-use wappa::{Errno, Features, InodeFlags, OpenFlags, Result, Span, host};
+use wappa::{Errno, Features, Ino, InodeFlags, OpenFlags, Result, Span, host};
 use wappa_core::callers;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -86,7 +86,7 @@ impl Call<'_> {
                 store(&mut argument, trimmed)?;
             }
             FS_IOC_SHUTDOWN => self.shut_down()?,
-            host::HAS_WRITER => result = self.has_writer().into(),
+            host::HAS_WRITER => result = self.has_writer(Ino(load(&argument)?)).into(),
             _ if self.core().direct().is_some_and(|it| it.ioctl(self.ino, cmd, &mut argument)) => {}
             // Only the file system knows what it would mean to do this twice.
             _ if self.request.is_resumed() => return Err(Errno::EINTR),
@@ -120,9 +120,9 @@ impl Call<'_> {
         Ok(())
     }
 
-    fn has_writer(&self) -> bool {
-        self.open_files().has_writers(self.ino)
-            || self.core().direct().is_some_and(|direct| direct.has_writer(self.ino))
+    fn has_writer(&self, ino: Ino) -> bool {
+        self.open_files().has_writers(ino)
+            || self.core().direct().is_some_and(|direct| direct.has_writer(ino))
     }
 
     fn callers_file(&self, fh: u64, request_flags: u32) -> Result<CallersFile<'_>> {
