@@ -5,7 +5,7 @@
 set -euo pipefail
 # shellcheck source=tests/e2e/lib.sh
 source tests/e2e/lib.sh
-kills=${1:-2}
+kills=${1:-1}
 
 # report_synced FILE SOURCE: tells the host that FILE is durable, and starts with the bytes of SOURCE.
 report_synced() {

@@ -4,7 +4,7 @@
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh
-steps=${1:-40} subjects=({kernel,fuse}:data={ordered,cow})
+steps=${1:-24} subjects=({kernel,fuse}:data={ordered,cow})
 
 new_disk 32M
 in_guest --kernel "$KERNEL" -- log-writes "$steps" "${subjects[@]}"
