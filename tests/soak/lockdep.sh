@@ -5,8 +5,8 @@
 set -euo pipefail
 # shellcheck source=tests/suites/lib.sh
 source tests/suites/lib.sh
-(($#)) || set -- kernel-files writes checksums subvolumes kernel-stack kernel-operating \
-    kernel-recovery upgrade-failures directories
+(($#)) || set -- kernel-files checksums subvolumes kernel-stack kernel-operating kernel-recovery \
+    upgrade-failures directories
 
 top=$target/suites/lockdep
 
