@@ -116,11 +116,11 @@ fn make_files(dir: &Path) -> Result<()> {
 /// Where each block of each file lies in the image, and the bytes that the file has there.
 fn find_blocks(image: &Path) -> Result<HashMap<Place, (u64, Vec<u8>)>> {
     let (image, mut found) = (fs::read(image)?, HashMap::new());
-    for file in 0..FILES.len() {
+    for (file, (name, _)) in FILES.iter().enumerate() {
         for (index, bytes) in contents(file).chunks(BLOCK).enumerate() {
             let copies = image.chunks(BLOCK).enumerate().filter(|(_, it)| it.starts_with(bytes));
             let copies = Vec::from_iter(copies.map(|(block, _)| (block * BLOCK) as u64));
-            ensure!(copies.len() == 1, "block {index} of {} lies at {copies:?}", FILES[file].0);
+            ensure!(copies.len() == 1, "block {index} of {name} lies at {copies:?}");
             found.insert((file, index), (copies[0], bytes.to_vec()));
         }
     }

@@ -50,8 +50,10 @@ fn the_shadow_gets_round_each_planted_bug() {
         scratch.wappa("umount mnt").succeeds();
 
         if matches!(bug.blow, bugs::Blow::Panic | bugs::Blow::PanicAfterwards) {
-            let replay =
-                scratch.wappa(&format!("replay {report} --fs {}", example("planted").display()));
+            // When the same crash comes again, the shadow takes over at once and no call is recorded.
+            let first = scratch.shell("ls state/wappa/recovery-* | sed -n 1p");
+            let (first, program) = (first.trim(), example("planted"));
+            let replay = scratch.wappa(&format!("replay {first} --fs {}", program.display()));
             assert!(replay.out.contains("never returned"), "{}", replay.out);
             assert!(replay.out.lines().last().unwrap().contains("a planted bug"), "{}", replay.out);
         }

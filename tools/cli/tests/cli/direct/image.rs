@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use wappa_client::raw::{self, Client, ImageRules};
 
 use super::guards::as_user;
-use super::{Direct, at, os_error};
+use super::{Direct, at};
 use crate::support::{WAPPA, eventually};
 
 const BLOCK: usize = 4096;
@@ -176,8 +176,11 @@ fn damage_under_a_lease_gives_eio() {
     let image = fs::File::options().write(true).open(direct.scratch.path("img")).unwrap();
     image.write_all_at(&[!data[20 * BLOCK]], (index * BLOCK) as u64).unwrap();
     for len in [1, BLOCK, 128 << 10] {
-        assert_eq!(file.read_at(&mut vec![0; len], 20 * BLOCK as u64), os_error(EIO));
+        assert_eq!(file.read_at(&mut vec![0; len], 20 * BLOCK as u64), Err(raw::Error::Declined));
     }
+    let through_kernel = fs::File::open(direct.scratch.path("mnt/a")).unwrap();
+    let failure = through_kernel.read_at(&mut [0], 20 * BLOCK as u64).unwrap_err();
+    assert_eq!(failure.raw_os_error(), Some(EIO));
     assert_eq!(file.read_at(&mut [0; BLOCK], 21 * BLOCK as u64), Ok(BLOCK));
 }
 
