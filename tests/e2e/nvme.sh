@@ -1,5 +1,5 @@
 #!/bin/bash
-# A worker's device queue takes each of its routes to an emulated NVMe drive.
+# A worker's device queue takes each of its routes to an emulated NVMe drive, and direct writes pass through.
 # kernels: latest
 # soak-kernels: stable
 set -euo pipefail
@@ -88,6 +88,50 @@ on_a_mount() {
     wappa fsck "$1"
 }
 
+# Those that the block layer has counted.
+block_sectors_written() {
+    awk '{ print $7 }' /sys/block/nvme0n1/stat
+}
+
+# write_directly SOURCE FILE: under `wappa run`, in calls of 4 to 256 KiB.
+write_directly() {
+    # shellcheck disable=SC2016
+    wappa run -- perl -MFcntl -e 'sysopen my $file, $ARGV[0], O_WRONLY | O_CREAT | Fcntl::O_DIRECT or die $!;
+        syswrite $file, $block or die $! while sysread STDIN, $block, 4096 << $turn++ % 7' "$2" <"$1"
+}
+
+# The guest loses power at the end of this.
+write_and_cut_power() {
+    local before
+    attach 1
+    cd /tmp
+    mkdir mnt
+    wappa mkfs $disk --force >/dev/null
+    wappa mount $disk mnt --host direct -o commit=3600
+    head -c 2M /dev/urandom >old
+
+    step "blocks in the page cache are written there"
+    write_directly old mnt/cached
+    cmp old mnt/cached
+    write_directly "$1" mnt/cached
+    cmp "$1" mnt/cached
+
+    step "all others, new or overwritten, pass through"
+    sync mnt
+    echo 1 >/proc/sys/vm/drop_caches
+    before=$(block_sectors_written)
+    write_directly old mnt/passed
+    write_directly "$1" mnt/passed
+    (($(block_sectors_written) - before < 1024)) || fail "the block layer has written the data"
+    before=$(awk '{ print $16 }' /sys/block/nvme0n1/stat)
+    sync mnt/passed
+    (($(awk '{ print $16 }' /sys/block/nvme0n1/stat) > before)) || fail "fsync has not flushed the drive"
+    write_directly old mnt/unsynced
+    echo "cutting the power"
+    echo o >/proc/sysrq-trigger
+    sleep infinity
+}
+
 in_guest() {
     step "with interrupts"
     attach 0
@@ -126,5 +170,22 @@ in_guest() {
 
 programs=$(dirname "$(command -v wappa)")
 head -c 20M /dev/urandom >"$SCRATCH/image"
-"$LAB" vm --kernel "$KERNEL" --timeout 5m --nvme "$SCRATCH/image" --disk-cache unsafe -- bash -c \
-    "set -euo pipefail; PATH=${programs@Q}:${programs@Q}/examples:\$PATH disk=$disk; $(declare -f); in_guest"
+
+# with_drive COMMAND...
+with_drive() {
+    "$LAB" vm --kernel "$KERNEL" --timeout 5m --nvme "$SCRATCH/image" --disk-cache unsafe -- bash -c \
+        "set -euo pipefail; PATH=${programs@Q}:${programs@Q}/examples:\$PATH disk=$disk; $(declare -f); ${*@Q}"
+}
+
+with_drive in_guest
+
+step "a power cut after writes that passed through"
+enter_scratch
+head -c 2M /dev/urandom >new
+with_drive write_and_cut_power "$SCRATCH/new" | tee heard || true
+grep -q "cutting the power" heard
+wappa fsck --data image
+wappa mount image mnt
+cmp new mnt/cached
+cmp new mnt/passed
+wappa umount mnt

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use wappa_oplog::{OpLog, faults};
 use wappa_os::{ImageDevice, Monitor};
+use wappa_queue::Writer;
 
 use crate::isolated;
 
@@ -17,11 +18,12 @@ pub struct Supervised {
     /// The image, opened again for background flushes. Linux reports a lost write once to each open
     /// file, so a flush that outlives this server must not use the one that the successor inherits.
     background: Option<File>,
+    passthrough: OnceLock<Option<Writer>>,
 }
 
 pub fn supervised(device: ImageDevice, log: Arc<OpLog>) -> ServerDevice {
     let background = device.image().reopen().ok();
-    device.monitored_by(Supervised { log, background })
+    device.monitored_by(Supervised { log, background, passthrough: OnceLock::new() })
 }
 
 impl Monitor for Supervised {
@@ -33,6 +35,13 @@ impl Monitor for Supervised {
         let written = self.wait(io);
         faults::point();
         written
+    }
+
+    fn write_uncached(&self, image: &File, offset: u64, data: &[u8]) -> bool {
+        let Some(writer) = self.passthrough.get_or_init(|| Writer::of(image)) else { return false };
+        let is_written = self.wait(|| writer.write(offset, data));
+        faults::point();
+        is_written
     }
 
     fn sync(&self, io: impl FnOnce() -> io::Result<()>) -> io::Result<()> {

@@ -22,8 +22,8 @@ const FILE_SECTOR_BYTES: u32 = 512;
 const DIRECT_ALIGNMENT: usize = 4096;
 const BLKDISCARD: Opcode = opcode::none(0x12, 119);
 
-/// Lets a server see the device's I/O. Each method must run the I/O that it is given, and by default
-/// does nothing else.
+/// Lets a server see the device's I/O. A method that is given I/O must run it, and by default does
+/// nothing else.
 pub trait Monitor: Send + Sync + 'static {
     /// Runs I/O that may block for as long as the device likes.
     fn wait<T>(&self, io: impl FnOnce() -> T) -> T {
@@ -33,6 +33,11 @@ pub trait Monitor: Send + Sync + 'static {
     /// Runs a write to the page cache.
     fn write(&self, io: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         io()
+    }
+
+    /// Writes past the page cache if it knows a way, and returns whether it has.
+    fn write_uncached(&self, _image: &File, _offset: u64, _data: &[u8]) -> bool {
+        false
     }
 
     /// Runs I/O that makes data durable. If it fails, the device has failed for good.
@@ -254,6 +259,14 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
         let data = self.check_write(offset, data)?;
         let written = self.monitor.write(|| self.image.file().write_all_at(data, offset));
         written.map_err(|error| self.log_error("write", &error))
+    }
+
+    fn write_direct(&self, offset: u64, data: &[u8]) -> Result<()> {
+        if self.monitor.write_uncached(self.image.file(), offset, self.check_write(offset, data)?) {
+            return Ok(());
+        }
+        self.write(offset, data)?;
+        self.write_out(Span::new(offset, data.len() as u64))
     }
 
     fn flush(&self) -> Result<()> {

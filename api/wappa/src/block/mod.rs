@@ -52,6 +52,12 @@ pub trait BlockDevice: Send + Sync {
     /// Writes `data` at `offset`.
     fn write(&self, offset: u64, data: &[u8]) -> Result<()>;
 
+    /// Like [`write`](Self::write), but it waits until the data has left any cache of the host's.
+    fn write_direct(&self, offset: u64, data: &[u8]) -> Result<()> {
+        self.write(offset, data)?;
+        self.write_out(Span::new(offset, data.len() as u64))
+    }
+
     /// Makes durable every write that returned before this call, the host's own included.
     fn flush(&self) -> Result<()>;
 

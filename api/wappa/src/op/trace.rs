@@ -280,6 +280,10 @@ impl BlockDevice for Watched {
         self.device.write(offset, data)
     }
 
+    fn write_direct(&self, offset: u64, data: &[u8]) -> Result<()> {
+        self.device.write_direct(offset, data)
+    }
+
     fn flush(&self) -> Result<()> {
         self.device.flush()
     }

@@ -94,26 +94,32 @@ impl File<'_> {
         sizes: Sizes,
         checksums: &mut Vec<Checksum>,
     ) -> Result<()> {
-        let (device, address) = run.address()?;
+        let (device, _) = run.address()?;
         if run.checksums && matches!(run.extent, Extent::Written(_)) {
             self.announce(Span::new(offset, run.len), writes[0].1, sizes)?;
         }
         let checksums = Some(checksums).filter(|_| run.checksums);
         if self.mover.transform.is_some() {
-            self.write_encoded(device, offset, writes, checksums)?;
-        } else {
-            device.write_all(writes)?;
-            if let Some(checksums) = checksums {
-                let block_bytes = *self.mover.block_bytes as usize;
-                let blocks = writes.iter().flat_map(|(_, bytes)| bytes.chunks(block_bytes));
-                checksums.extend(
-                    blocks
-                        .zip((offset..).step_by(block_bytes))
-                        .map(|(block, at)| Checksum::of(sizes.cut(block, at))),
-                );
-            }
+            return self.write_encoded(device, offset, writes, checksums);
         }
-        if self.cx.is_direct() { device.write_out(Span::new(address, run.len)) } else { Ok(()) }
+        self.send(device, writes)?;
+        if let Some(checksums) = checksums {
+            let block_bytes = *self.mover.block_bytes as usize;
+            let blocks = writes.iter().flat_map(|(_, bytes)| bytes.chunks(block_bytes));
+            checksums.extend(
+                blocks
+                    .zip((offset..).step_by(block_bytes))
+                    .map(|(block, at)| Checksum::of(sizes.cut(block, at))),
+            );
+        }
+        Ok(())
+    }
+
+    fn send(&self, device: &dyn BlockDevice, writes: &[(u64, &[u8])]) -> Result<()> {
+        match self.cx.is_direct() {
+            true => writes.iter().try_for_each(|&(at, bytes)| device.write_direct(at, bytes)),
+            false => device.write_all(writes),
+        }
     }
 
     /// Tells the file system of an overwrite, unless that only appends to a single block.
@@ -143,7 +149,7 @@ impl File<'_> {
         for &(mut address, bytes) in writes {
             for mut copy in bytes.chunks(COPY_BYTES).map(<[u8]>::to_vec) {
                 self.mover.transform.iter().for_each(|it| it.encode(&file, offset, &mut copy));
-                device.write(address, &copy)?;
+                self.send(device, &[(address, &copy)])?;
                 if let Some(checksums) = &mut checksums {
                     checksums
                         .extend(copy.chunks(*self.mover.block_bytes as usize).map(Checksum::of));

@@ -38,7 +38,7 @@ impl Device {
         let is_device = metadata.file_type().is_block_device();
         let disk = Disk::numbered(if is_device { metadata.rdev() } else { metadata.dev() });
         let can_poll = disk.as_ref().is_some_and(|disk| disk.number("queue/io_poll") == Some(1));
-        let namespace = disk.filter(|_| is_device).and_then(|disk| Namespace::of(&disk));
+        let namespace = disk.filter(|_| is_device).and_then(|disk| Namespace::of(&disk, false));
         let block_bytes =
             if is_device { rustix::fs::ioctl_blksszget(file)? as usize } else { FILE_BLOCK_BYTES };
 
@@ -63,7 +63,7 @@ impl Device {
     /// Whether `span` lies within the device. Nothing else keeps an NVMe command within its
     /// partition.
     pub fn contains(&self, span: Span) -> bool {
-        span.address.checked_add(span.len as u64).is_some_and(|end| end <= self.bytes)
+        span.lies_within(self.bytes)
     }
 
     pub fn best_route(&self) -> Route {
@@ -113,6 +113,11 @@ fn is_written_out(file: &File, span: Span) -> bool {
     // The kernel sets a page's writeback flag before it clears its dirty flag, so no page is missed
     // in between.
     count_pages(file, span).is_some_and(|pages| pages.nr_dirty == 0 && pages.nr_writeback == 0)
+}
+
+/// Whether the page cache is known to have no page in `span`.
+pub fn is_uncached(file: &File, span: Span) -> bool {
+    count_pages(file, span).is_some_and(|pages| pages.nr_cache == 0)
 }
 
 /// Whether the page cache is known to have all of the `len` bytes at `address`.

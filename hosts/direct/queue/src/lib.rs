@@ -1,10 +1,10 @@
-//! A worker's own queue of reads from the device, over io_uring.
+//! A worker's own queue of reads from the device, over io_uring, and a [`Writer`] for NVMe drives.
 //!
 //! A read takes the best [`Route`] that is available. If it fails there, it is retried on the next
 //! route, so only an error on the last route reaches the caller. A route that the kernel refuses is
 //! not tried again.
 //!
-//! The server writes through the page cache, and every route must see those writes. The kernel
+//! The server mostly writes through the page cache, and every route must see those writes. The kernel
 //! writes dirty pages out before a read with `O_DIRECT`, but not before an NVMe command. So that
 //! route is taken only for ranges with no dirty pages.
 
@@ -14,6 +14,7 @@ mod rings;
 mod sysfs;
 #[cfg(test)]
 mod tests;
+mod writer;
 
 use std::fs::File;
 use std::io;
@@ -24,6 +25,7 @@ use rustix::io::Errno;
 use crate::device::Device;
 pub use crate::device::is_cached;
 use crate::rings::{Rings, Slot};
+pub use crate::writer::Writer;
 
 /// The longest read that a queue takes.
 pub const MAX_READ_BYTES: usize = 256 << 10;
@@ -63,6 +65,12 @@ impl Route {
 struct Span {
     address: u64,
     len: usize,
+}
+
+impl Span {
+    fn lies_within(self, bytes: u64) -> bool {
+        self.address.checked_add(self.len as u64).is_some_and(|end| end <= bytes)
+    }
 }
 
 /// A read that is in flight.

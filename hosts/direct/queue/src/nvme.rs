@@ -1,4 +1,4 @@
-//! NVMe read commands, for a namespace's generic character device (`/dev/ngXnY`).
+//! NVMe commands, for a namespace's generic character device (`/dev/ngXnY`).
 
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
@@ -14,9 +14,12 @@ use crate::Span;
 use crate::sysfs::Disk;
 
 const NVME_URING_CMD_IO: u32 = opcode::read_write::<Command>(b'N', 0x80);
+const NVME_IOCTL_IO_CMD: u32 = opcode::read_write::<Command>(b'N', 0x43);
+const WRITE: u8 = 0x01;
 const READ: u8 = 0x02;
 
-/// `struct nvme_uring_cmd` of `linux/nvme_ioctl.h`, with the fields that a read uses.
+/// `struct nvme_uring_cmd` of `linux/nvme_ioctl.h`, with the fields that a transfer uses. Those are
+/// the same in `struct nvme_passthru_cmd`.
 #[repr(C)]
 #[derive(Default, Immutable, IntoBytes)]
 struct Command {
@@ -48,7 +51,7 @@ pub struct Namespace {
 impl Namespace {
     /// The namespace of `disk`, if it is an NVMe namespace without per-block metadata to which this
     /// process may send commands.
-    pub fn of(disk: &Disk) -> Option<Namespace> {
+    pub fn of(disk: &Disk, for_writing: bool) -> Option<Namespace> {
         let id = disk.number("nsid")?.try_into().ok()?;
         let block_bytes = disk.number("queue/logical_block_size")?;
         // Blocks with metadata need a buffer for it, and their checksums verified.
@@ -58,11 +61,11 @@ impl Namespace {
         // At worst, each page of a buffer is a segment.
         let segments_bytes = disk.number("queue/max_segments")? * rustix::param::page_size() as u64;
         let max_bytes = segments_bytes.min(disk.number("queue/max_hw_sectors_kb")? << 10);
-        let generic = open_node(&generic_sibling(&disk.dir)?)?;
+        let generic = open_node(&generic_sibling(&disk.dir)?, for_writing)?;
         Some(Namespace { generic, id, block_bytes, start_bytes: disk.start_bytes, max_bytes })
     }
 
-    /// Whether one command can read `span`.
+    /// Whether one command can carry `span`.
     pub fn takes(&self, span: Span) -> bool {
         let len = span.len as u64;
         (1..=self.max_bytes).contains(&len)
@@ -72,19 +75,38 @@ impl Namespace {
 
     /// A command that writes `span.len` bytes at `buffer`, for a span that this namespace takes.
     pub fn read(&self, span: Span, buffer: *mut u8) -> Entry128 {
+        let command = self.command(READ, span, buffer);
+        let mut bytes = [0; 80];
+        bytes[..size_of::<Command>()].copy_from_slice(command.as_bytes());
+        UringCmd80::new(Fd(self.generic.as_raw_fd()), NVME_URING_CMD_IO).cmd(bytes).build()
+    }
+
+    /// Writes `data`, in as many commands as it needs, and returns whether all have succeeded.
+    pub fn write(&self, address: u64, data: &[u8]) -> bool {
+        let part_bytes = (self.max_bytes - self.max_bytes % self.block_bytes).max(1) as usize;
+        data.chunks(part_bytes).zip((address..).step_by(part_bytes)).all(|(part, address)| {
+            let span = Span { address, len: part.len() };
+            if !self.takes(span) {
+                return false;
+            }
+            let (fd, mut command) =
+                (self.generic.as_raw_fd(), self.command(WRITE, span, part.as_ptr()));
+            // SAFETY: the call takes a `Command`, and reads only `part`, before it returns.
+            unsafe { libc::ioctl(fd, NVME_IOCTL_IO_CMD as _, &raw mut command) == 0 }
+        })
+    }
+
+    fn command(&self, opcode: u8, span: Span, buffer: *const u8) -> Command {
         let first_block = (self.start_bytes + span.address) / self.block_bytes;
-        let command = Command {
-            opcode: READ,
+        Command {
+            opcode,
             namespace: self.id,
             buffer: buffer.expose_provenance() as u64,
             buffer_bytes: span.len as u32,
             first_block: [first_block as u32, (first_block >> 32) as u32],
-            blocks_less_one: (span.len as u64 / self.block_bytes - 1) as u32,
+            blocks_less_one: (span.len as u64 / self.block_bytes).saturating_sub(1) as u32,
             ..Command::default()
-        };
-        let mut bytes = [0; 80];
-        bytes[..size_of::<Command>()].copy_from_slice(command.as_bytes());
-        UringCmd80::new(Fd(self.generic.as_raw_fd()), NVME_URING_CMD_IO).cmd(bytes).build()
+        }
     }
 }
 
@@ -100,8 +122,9 @@ fn generic_sibling(disk: &Path) -> Option<PathBuf> {
 }
 
 /// Opens the character device whose sysfs directory is `dir`, and checks its device number.
-fn open_node(dir: &Path) -> Option<File> {
-    let file = File::open(Path::new("/dev").join(dir.file_name()?)).ok()?;
+fn open_node(dir: &Path, for_writing: bool) -> Option<File> {
+    let path = Path::new("/dev").join(dir.file_name()?);
+    let file = File::options().read(true).write(for_writing).open(path).ok()?;
     let node = file.metadata().ok().filter(|node| node.file_type().is_char_device())?;
     let number = format!("{}:{}", major(node.rdev()), minor(node.rdev()));
     (fs::read_to_string(dir.join("dev")).ok()?.trim() == number).then_some(file)
