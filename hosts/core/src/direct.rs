@@ -1,7 +1,7 @@
 //! A *shared* mount: one that also has the direct transport, whose requests the kernel does not see.
 //!
-//! The kernel then caches no attributes, listings, absent names or writes, and it keeps a file's
-//! pages only while it has the file open. It does cache the names that it has found. So the direct
+//! The kernel then caches no attributes, listings, absent names or writes, and drops a file's pages
+//! when it opens one that a client has changed. It does cache the names that it has found. So the direct
 //! transport declines to change the names of an inode that the kernel refers to, to shrink such a
 //! file, or to change the data of a file that the kernel has open. Those changes go through the
 //! kernel, whose caches and checks thus stay right.
@@ -41,6 +41,10 @@ pub trait DirectTransport: Send + Sync {
 
     /// Hears that a watch may be about to be added to an inode. The request holds no lock.
     fn note_watcher(&self, request: &Request, ino: Ino, watcher: Watcher);
+
+    /// Whether a client may have changed the file's data since this was last asked. The request
+    /// holds the file's lock.
+    fn take_change(&self, ino: Ino) -> bool;
 
     /// Whether a client has the file open for writing.
     fn has_writer(&self, ino: Ino) -> bool;

@@ -1,23 +1,21 @@
-//! The calls on an open file, and its write cache.
+//! The calls on an open file.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
-use rustix::time::{ClockId, clock_gettime};
 use wappa::sync::Mutex;
-use wappa::{Attr, Errno, Ino, Timestamp};
+use wappa::{Attr, Errno, Ino};
 use wappa_ring::handshake::{HANDLES_DIR, handle_key};
-use wappa_ring::{
-    Answer, BLOCK_BYTES, CACHE_BYTES, CACHES, DATA_BYTES, Error, Lease, Place, Request, Result,
-};
+use wappa_ring::{Answer, BLOCK_BYTES, Cache, DATA_BYTES, Error, Lease, Place, Request, Result};
 
 use super::channel::{ENOTCONN, SlotGuard};
 use super::client::{Client, unexpected};
 use super::extents::{Extents, Reader};
+use super::write_cache::WriteCache;
 
 /// Longer reads and writes bypass the caches, since a request costs little beside copying them.
 const MAX_CACHED_BYTES: usize = 16 << 10;
@@ -38,17 +36,6 @@ pub struct File {
     attr: Mutex<Option<(Attr, Lease)>>,
     write_cache: Mutex<WriteCache>,
     extents: Extents,
-}
-
-/// The state of the write cache, which collects consecutive writes that extend the file.
-#[derive(Default)]
-struct WriteCache {
-    /// Where the last write ended, if there has been one.
-    end: Option<u64>,
-    /// Which of the client's caches is this file's, until it is closed.
-    index: Option<u8>,
-    /// How many bytes the cache holds, or `None` if the server has not granted its use.
-    len: Option<usize>,
 }
 
 /// After some progress an error becomes a short count, and the next call meets the error again.
@@ -219,39 +206,21 @@ impl File {
     }
 
     fn write(&self, data: &[u8], offset: Option<u64>) -> Result<(usize, u64)> {
-        let (ring, write_cache) = (&self.client.channel.ring, &mut *self.write_cache.lock());
-        let continued_end =
-            write_cache.end.filter(|&end| offset.is_none_or(|offset| offset == end));
-        if let (Some(end), Some(cache), Some(len)) =
-            (continued_end, write_cache.index, write_cache.len)
-            && data.len() <= MAX_CACHED_BYTES.min(CACHE_BYTES - len)
+        let (client, write_cache) = (&*self.client, &mut *self.write_cache.lock());
+        let mut cache = None;
+        if data.len() <= MAX_CACHED_BYTES && !self.flags.intersects(OFlags::DIRECT | OFlags::DSYNC)
         {
-            let (fill, bytes) = ring.cache(cache.into());
-            bytes.copy_from(len, data);
-            let now = clock_gettime(ClockId::RealtimeCoarse);
-            ring.written_at(cache.into())
-                .store(Timestamp::from_parts(now.tv_sec, now.tv_nsec as u32).0, Relaxed);
-            if fill.grow(len, len + data.len()) {
-                let end = end + data.len() as u64;
-                (write_cache.end, write_cache.len) = (Some(end), Some(len + data.len()));
+            if let Some(end) = write_cache.add(&client.channel.ring, data, offset) {
                 return Ok((data.len(), end));
             }
+            cache = write_cache.request(&client.busy_caches, data.len(), offset);
         }
-        let wants_cache = continued_end.is_some()
-            && data.len() <= MAX_CACHED_BYTES
-            && !self.flags.intersects(OFlags::DIRECT | OFlags::DSYNC);
-        if wants_cache && write_cache.index.is_none() {
-            let take =
-                |busy: u32| ((busy.trailing_ones() as usize) < CACHES).then(|| busy | (busy + 1));
-            let busy = self.client.busy_caches.fetch_update(AcqRel, Relaxed, take);
-            write_cache.index = busy.ok().map(|busy| busy.trailing_ones() as u8);
-        }
-        let mut slot = self.client.channel.claim_slot();
+        let mut slot = client.channel.claim_slot();
         slot.data(data.len()).copy_from_slice(data);
-        write_cache.len = None;
-        let (len, end, has_cache) =
-            self.store(&mut slot, offset, data.len(), write_cache.index.filter(|_| wants_cache))?;
-        (write_cache.end, write_cache.len) = (Some(end), has_cache.then_some(0));
+        write_cache.note_request();
+        let (len, answered_end, has_cache) = self.store(&mut slot, offset, data.len(), cache)?;
+        let end = offset.map_or(answered_end, |offset| offset + len as u64);
+        write_cache.note_answer(end, has_cache.then_some(answered_end));
         Ok((len, end))
     }
 
@@ -260,7 +229,7 @@ impl File {
         slot: &mut SlotGuard,
         offset: Option<u64>,
         len: usize,
-        cache: Option<u8>,
+        cache: Option<Cache>,
     ) -> Result<(usize, u64, bool)> {
         let request = Request::Write { handle: self.handle, offset, len: len as u32, cache };
         match slot.call(&self.worker, &request)? {
@@ -409,9 +378,7 @@ impl File {
         };
         let outcome =
             handles.into_iter().filter(|&it| it != 0).map(close).fold(Ok(()), Result::and);
-        if let Some(cache) = self.write_cache.get_mut().index.take() {
-            client.busy_caches.fetch_and(!(1 << cache), AcqRel);
-        }
+        self.write_cache.get_mut().release(&client.busy_caches);
         outcome
     }
 }

@@ -19,6 +19,7 @@ mod extents;
 mod file;
 mod image;
 mod names;
+mod write_cache;
 
 pub use client::Client;
 pub use file::File;

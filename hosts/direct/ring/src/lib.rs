@@ -6,6 +6,7 @@
 //! protocol   who may touch a slot or a cell when; the part that is model-checked
 //! polling    whether to poll before sleeping
 //! message    the requests and answers
+//! cache      what a write cache holds
 //! leases     the versions that leases rest on, which every client may read
 //! image      where a file's blocks lie, for a client that reads them by itself
 //! ```
@@ -13,6 +14,7 @@
 //! A client can write anything to its ring at any time. So no reference to its bytes is ever made
 //! in the server, and no word of it is an index or a length before it has been checked.
 
+mod cache;
 mod image;
 mod leases;
 mod mapping;
@@ -25,6 +27,7 @@ mod ring;
 
 pub mod handshake;
 
+pub use cache::{Cache, OVERWRITE_BYTES, is_overwrite, latest_overwrites};
 pub use image::{BLOCK_BYTES, Block, ImageName, WINDOW_BLOCKS};
 pub use leases::{Lease, LeaseTable};
 pub use message::{Answer, Entry, Error, Examined, Place, Request, Result};

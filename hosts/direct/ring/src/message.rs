@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 use wappa::{Attr, Errno, FileType, Ino};
 
+use crate::Cache;
 use crate::Lease;
 
 /// Why a request was not carried out.
@@ -63,7 +64,7 @@ pub enum Request<'a> {
 
     Read { handle: u32, offset: u64, len: u32 },
     /// With no offset it appends. It may ask for a write cache for what follows.
-    Write { handle: u32, offset: Option<u64>, len: u32, cache: Option<u8> },
+    Write { handle: u32, offset: Option<u64>, len: u32, cache: Option<Cache> },
     StatFile { handle: u32 },
     SetLen { handle: u32, len: u64 },
     Allocate { handle: u32, offset: u64, len: u64, keep_size: bool },
@@ -97,7 +98,7 @@ pub enum Answer {
     Listed { dir: u64, len: u32, is_last: bool },
     /// It may be short though the file goes on.
     Read { len: u32, is_at_end: bool, lease: Option<Lease> },
-    /// A write cache that is granted begins at `end`, which is the file's.
+    /// With a write cache, `end` is the file's. The cache is for overwrites if the write ended sooner.
     Written { len: u32, end: u64, has_cache: bool },
     /// The buffer holds so many bytes of [`Examined`]s. The listing goes on at `next`.
     Examined { len: u32, next: Option<u64> },
@@ -149,7 +150,7 @@ mod tests {
         let seeds = [
             Request::Open { at, handle: 3, flags: 0o101, mode: 0o644, umask: 0o22 },
             Request::Rename { from: at, to: at, no_replace: true },
-            Request::Write { handle: 1, offset: Some(u64::MAX), len: 5, cache: Some(2) },
+            Request::Write { handle: 1, offset: Some(u64::MAX), len: 5, cache: Some(Cache(2)) },
         ];
         let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
         for round in 0..500_000 {

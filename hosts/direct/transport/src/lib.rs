@@ -38,6 +38,7 @@ mod paths;
 mod peer;
 mod stalls;
 mod transport;
+mod unchanged;
 mod watches;
 mod worker;
 mod worker_pool;

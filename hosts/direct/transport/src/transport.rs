@@ -31,6 +31,7 @@ use crate::connections::Connections;
 use crate::handle_table::HandleTable;
 use crate::origin::Origin;
 use crate::paths::Paths;
+use crate::unchanged::Unchanged;
 use crate::watches::Watches;
 use crate::worker::Worker;
 use crate::worker_pool::WorkerPool;
@@ -50,6 +51,7 @@ pub struct Transport {
     /// Whether the manager has to recall the leases when their term is over.
     pub(crate) has_expiring_leases: AtomicBool,
     pub(crate) yielded: Yielded,
+    pub(crate) unchanged: Unchanged,
     pub(crate) paths: Paths,
     pub(crate) watches: Watches,
     pub(crate) pool: WorkerPool,
@@ -85,6 +87,7 @@ impl Transport {
             leases: LeaseTable::map(lease_table)?,
             has_expiring_leases: false.into(),
             yielded: Yielded::default(),
+            unchanged: Unchanged::new(),
             paths: Paths::default(),
             watches: Watches::default(),
             blocking_pool: BlockingPool::default(),
@@ -222,6 +225,10 @@ impl DirectTransport for Transport {
 
     fn note_watcher(&self, request: &Request, ino: Ino, watcher: Watcher) {
         self.mark_watched(request, ino, watcher);
+    }
+
+    fn take_change(&self, ino: Ino) -> bool {
+        self.unchanged.insert(ino)
     }
 
     fn has_writer(&self, ino: Ino) -> bool {

@@ -1,8 +1,9 @@
 //! What clients have written and the file system has not yet heard of.
 //!
 //! A write cache lies in its client's ring, which outlives both that client and the server. It
-//! extends one file. Every use of a file begins with `lookup` or `getattr`, so a layer under both
-//! transports recalls the cache there: closes it, and writes what it holds. Doing that twice is harmless.
+//! extends one file, or overwrites blocks of it. Every use of a file begins with `lookup` or `getattr`,
+//! so a layer under both transports recalls the cache there: closes it, and writes what it holds.
+//! Doing that twice is harmless.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::SeqCst};
@@ -16,7 +17,7 @@ use wappa::{
 };
 use wappa_core::{Core, Request};
 use wappa_oplog::Table;
-use wappa_ring::{CACHE_BYTES, CACHES};
+use wappa_ring::{CACHE_BYTES, CACHES, Cache, latest_overwrites};
 
 use crate::Transport;
 use crate::client::Client;
@@ -55,11 +56,10 @@ struct Grant {
 
 #[derive(Clone, Copy)]
 pub struct Terms {
-    /// Which of the client's.
-    pub cache: usize,
-    /// Where it begins in the file.
-    pub offset: u64,
-    /// The file's `mtime` then.
+    pub cache: Cache,
+    /// The file's size when the cache was granted.
+    pub size: u64,
+    /// Its `mtime` then.
     pub time: Timestamp,
 }
 
@@ -98,21 +98,37 @@ impl WriteCaches {
 impl Grant {
     /// Closes the cache, and writes what it holds.
     fn write(&self, fs: &dyn FileSystem) -> Result<()> {
-        let (Terms { cache, offset, time }, ring) = (self.terms, &self.client.ring);
-        let (fill, bytes) = ring.cache(cache);
+        let (Terms { cache, size, time }, ring) = (self.terms, &self.client.ring);
+        let (fill, bytes) = ring.cache(cache.index().into());
         let mut data = vec![0; fill.close()];
         if data.is_empty() {
             return Ok(());
         }
         bytes.copy_to(&mut data);
         let (cx, mut changes) = (Context::current(self.client.peer.caller), SetAttr::default());
-        let written_at = Timestamp(ring.written_at(cache).load(SeqCst)).min(cx.now());
+        let written_at =
+            Timestamp(ring.written_at(cache.index().into()).load(SeqCst)).min(cx.now());
         if written_at > time {
             (changes.mtime, changes.ctime) = (Some(written_at), Some(written_at));
             fs.setattr(&cx, self.file.ino, &changes)?;
         }
-        fs.write(&cx, self.file.ino, offset, &data)
+        let write = |offset, data: &[u8]| fs.write(&cx, self.file.ino, offset, data);
+        if cache.overwrites() { write_runs(&data, size, write) } else { write(size, &data) }
     }
+}
+
+/// Makes one write for each run of neighbours in a cache of overwrites. A failure spares the others.
+fn write_runs(cached: &[u8], size: u64, write: impl Fn(u64, &[u8]) -> Result<()>) -> Result<()> {
+    let mut blocks = latest_overwrites(cached, size).ok_or(Errno::EINVAL)?.into_iter().peekable();
+    let (mut run, mut outcome) = (Vec::new(), Ok(()));
+    while let Some(&(start, _)) = blocks.peek() {
+        run.clear();
+        while let Some((_, block)) = blocks.next_if(|&(at, _)| at == start + run.len() as u64) {
+            run.extend_from_slice(block);
+        }
+        outcome = outcome.and(write(start, &run));
+    }
+    outcome
 }
 
 fn free_bytes(request: &Request) -> u64 {
@@ -129,11 +145,12 @@ impl Transport {
         file: &Arc<Opened>,
         terms: Terms,
     ) -> bool {
-        let (config, caches, Terms { cache, offset, time }) =
+        let (config, caches, Terms { cache, size, time }) =
             (&request.core.config, &self.write_caches, terms);
-        if cache >= CACHES
+        let index = usize::from(cache.index());
+        if index >= CACHES
             || free_bytes(request) < SPARE_BYTES + ((caches.count() + 1) * CACHE_BYTES) as u64
-            || offset.saturating_add(CACHE_BYTES as u64) > config.max_file_bytes
+            || size.saturating_add(CACHE_BYTES as u64) > config.max_file_bytes
             || request.fs.has_limit(request.cx, file.ino) == Ok(true)
         {
             return false;
@@ -142,13 +159,13 @@ impl Transport {
         if state
             .grants
             .values()
-            .any(|it| it.terms.cache == cache && it.client.number == client.number)
+            .any(|it| it.terms.cache.index() == cache.index() && it.client.number == client.number)
         {
             return false;
         }
-        client.ring.cache(cache).0.open();
+        client.ring.cache(index).0.open();
         let is_noted =
-            state.table.insert(file.ino.0, [file.key, cache as u64, offset, time.0 as u64]);
+            state.table.insert(file.ino.0, [file.key, cache.0.into(), size, time.0 as u64]);
         if is_noted {
             caches.add(state, client.clone(), file.clone(), terms);
         }
@@ -157,8 +174,8 @@ impl Transport {
 
     pub(crate) fn restore_write_caches(&self) {
         let state = &mut *self.write_caches.state.lock();
-        for (ino, [key, cache, offset, time]) in state.table.iter().collect::<Vec<_>>() {
-            let terms = Terms { cache: cache as usize, offset, time: Timestamp(time as i64) };
+        for (ino, [key, cache, size, time]) in state.table.iter().collect::<Vec<_>>() {
+            let terms = Terms { cache: Cache(cache as u8), size, time: Timestamp(time as i64) };
             match self.handle(key) {
                 Some((client, file)) => self.write_caches.add(state, client, file, terms),
                 None => state.table.remove(ino),
@@ -188,7 +205,7 @@ impl Transport {
         for grant in grants {
             let recall = |request: Request| self.empty(&grant, || grant.write(request.fs));
             if Origin::serve_own(core, grant.file.ino, recall) == Err(Errno::EIO) {
-                grant.client.ring.cache(grant.terms.cache).0.close();
+                grant.client.ring.cache(grant.terms.cache.index().into()).0.close();
                 self.empty(&grant, || Err(Errno::EIO));
             }
         }

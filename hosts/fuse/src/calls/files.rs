@@ -26,16 +26,19 @@ impl Call<'_> {
         self.opened(self.ino, self.request.open_once(self.ino, flags)?, open.flags)
     }
 
-    /// Drops the pages of a file that the direct transport may have changed, and returns whether it did.
+    /// Drops the pages of a file that a client may have changed. Returns whether this is its first
+    /// open on a shared mount.
     ///
     /// The kernel could do that at each open. But it would also drop a page that another thread has
     /// just written and not yet sent, and then read the old contents back into the cache.
     pub(super) fn refresh_shared_cache(&self, ino: Ino) -> bool {
-        let may_be_stale = self.is_shared() && !self.open_files().is_open(ino);
-        if may_be_stale {
+        let Some(direct) = self.core().direct().filter(|_| !self.open_files().is_open(ino)) else {
+            return false;
+        };
+        if direct.take_change(ino) {
             Notice::Inode(ino).deliver(&self.session.connection.device);
         }
-        may_be_stale
+        true
     }
 
     /// The kernel appends where it believes the end to be, and the direct transport may have moved that

@@ -13,7 +13,7 @@ use crate::support::Scratch;
 const CALLS: u64 = 200;
 
 /// The requests so far, by kind.
-fn requests(scratch: &Scratch) -> BTreeMap<String, u64> {
+pub fn requests(scratch: &Scratch) -> BTreeMap<String, u64> {
     let mount = mount_table::all().unwrap().into_iter().find(|it| it.dir == scratch.path("mnt"));
     let server = Server::of(&mount.unwrap()).unwrap().unwrap();
     let parse = |line: &str| {

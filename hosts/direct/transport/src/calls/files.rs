@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use wappa::{Attr, Errno, Fallocate, Features, OpenFlags, SetAttr, Span, SyncLevel};
 use wappa_core::{SetAttrOptions, WriteOptions, Written};
-use wappa_ring::{Answer, Error, Result};
+use wappa_ring::{Answer, BLOCK_BYTES, Cache, Error, Result};
 
 use super::{Call, Served, require};
 use crate::handles::Opened;
@@ -40,7 +40,7 @@ impl Call<'_> {
         file: &Arc<Opened>,
         offset: Option<u64>,
         buffer: &mut [u8],
-        cache: Option<u8>,
+        cache: Option<Cache>,
         may_wait: bool,
     ) -> Result<Served<Answer>> {
         self.client.ring.data(self.ticket.slot).copy_to(buffer);
@@ -72,7 +72,7 @@ impl Call<'_> {
         attr: &Attr,
         offset: u64,
         buffer: &[u8],
-        cache: Option<u8>,
+        cache: Option<Cache>,
     ) -> Result<Answer> {
         let end = offset + buffer.len() as u64;
         self.request.leave_note(offset);
@@ -87,15 +87,25 @@ impl Call<'_> {
                 });
             }
         }
-        let may_cache = || {
-            let is_alone = end >= attr.size && self.request.holders(file.ino).1 == 1;
-            self.transport.setup.options.leases == Leases::On && self.is_steady() && is_alone
+        let (size, overwrites) = (attr.size.max(end), end < attr.size);
+        let grant = |wanted: Cache| {
+            let cache = Cache::new(wanted.index(), overwrites);
+            let terms = Terms { cache, size, time: self.cx.now() };
+            // With larger blocks an overwrite would have to read, which can fail.
+            let is_block_whole = self.request.core.config.block_bytes as usize <= BLOCK_BYTES;
+            (!overwrites || wanted.overwrites() && is_block_whole)
+                && self.may_cache_writes(file)
+                && self.transport.grant_cache(&self.request, self.client, file, terms)
         };
-        let terms = |cache: u8| Terms { cache: cache.into(), offset: end, time: self.cx.now() };
-        let grant =
-            |cache| self.transport.grant_cache(&self.request, self.client, file, terms(cache));
-        let has_cache = cache.filter(|_| !buffer.is_empty() && may_cache()).is_some_and(grant);
+        let has_cache = !buffer.is_empty() && cache.is_some_and(grant);
+        let end = if has_cache { size } else { end };
         Ok(Answer::Written { len: buffer.len() as u32, end, has_cache })
+    }
+
+    fn may_cache_writes(&self, file: &Opened) -> bool {
+        self.transport.setup.options.leases == Leases::On
+            && self.is_steady()
+            && self.request.holders(file.ino).1 == 1
     }
 
     pub(super) fn set_len(&mut self, file: &Opened, len: u64) -> Result<()> {
@@ -147,11 +157,12 @@ impl Call<'_> {
         require(file.flags.contains(OpenFlags::WRITE))?;
         self.request.lock(&[file.ino]);
         let attr = self.fs.getattr(self.cx, file.ino)?;
-        file.check().map_err(Error::Os).and(self.check_data_change(&attr)).map(|()| attr)
+        file.check().map_err(Error::Os).and(self.begin_data_change(&attr)).map(|()| attr)
     }
 
-    /// The kernel sees to a file that it has open, and to one that a write would rob of privileges.
-    pub(super) fn check_data_change(&self, file: &Attr) -> Result<()> {
+    /// Comes before each change of a file's data or size. The kernel sees to a file that it has
+    /// open, and to one that a write would rob of privileges.
+    pub(super) fn begin_data_change(&self, file: &Attr) -> Result<()> {
         self.check_change(file)?;
         self.check_unwatched(file.ino)?;
         // Only one of its directories is known.
@@ -163,6 +174,8 @@ impl Call<'_> {
             permissions & SETUID_SETGID == 0
                 && !has_capabilities
                 && !self.request.core.open_files.is_open(file.ino),
-        )
+        )?;
+        self.transport.unchanged.remove(file.ino);
+        Ok(())
     }
 }

@@ -139,7 +139,7 @@ impl<'a> Call<'a> {
         require(!how.contains(OFlags::NOATIME) || pin.attr.uid == self.cx.caller().uid)?;
         self.check_access(&pin.attr, Request::access_of(flags))?;
         if flags.contains(OpenFlags::WRITE) {
-            self.check_data_change(&pin.attr)?;
+            self.begin_data_change(&pin.attr)?;
         } else {
             require(
                 !how.contains(OFlags::TRUNC) && !self.request.core.open_files.has_writers(ino),
@@ -151,7 +151,7 @@ impl<'a> Call<'a> {
                 false => self.request.lock(&[ino]),
             }
             let old = self.fs.getattr(self.cx, ino)?;
-            self.check_data_change(&old)?;
+            self.begin_data_change(&old)?;
             pin.attr = self.resize(&old, 0)?;
         }
         Ok((pin, self.fs.open(self.cx, ino, flags)?))

@@ -50,6 +50,12 @@ fn exercise(direct: &Direct, dir: &str, steps: usize) -> BTreeMap<String, Vec<u8
                     data.extend(&more);
                     assert_eq!(file.append(&more), Ok((more.len(), data.len() as u64)));
                 }
+                let blocks = data.len() / 4096;
+                for turn in 0..blocks.min(1) * 4 {
+                    let (offset, block) = (rng.usize(..blocks) * 4096, [(step + turn) as u8; 4096]);
+                    data[offset..][..4096].copy_from_slice(&block);
+                    assert_eq!(file.write_at(&block, offset as u64), Ok(4096));
+                }
                 rng.bool().then(|| file.sync(true).unwrap());
                 assert_eq!(contents(&file), *data);
                 file.close().unwrap();

@@ -167,7 +167,7 @@ fn a_client_that_breaks_every_rule_harms_nobody_else() {
                     handle,
                     offset: rng.bool().then_some(offset),
                     len,
-                    cache: Some(rng.u8(..10)),
+                    cache: Some(wappa_ring::Cache::new(rng.u8(..10), rng.bool())),
                 },
                 Request::Read { handle, offset, len },
                 Request::SetLen { handle, len: offset },

@@ -8,6 +8,7 @@ use libc::{ENOENT, O_RDONLY, O_WRONLY};
 use wappa_client::raw::{Client, Error};
 
 use super::{Direct, at, contents, os_error};
+use crate::requests::requests;
 use crate::support::eventually;
 
 #[test]
@@ -113,6 +114,76 @@ fn a_write_cache_needs_no_help_from_its_client() {
     eventually(|| direct.counter("clients") == 1);
     assert_eq!((direct.counter("open_files"), direct.counter("write_caches")), (0, 0));
     assert_eq!(fs::read(direct.scratch.path("mnt/log")).unwrap(), b"0123456789".repeat(3000));
+    direct.finish();
+}
+
+#[test]
+fn cached_overwrites_show_at_once_and_outlive_their_client() {
+    for arguments in ["", "-o data=cow", "--fs wappafs-prov"] {
+        let (direct, mut rng) = (Direct::mount("", arguments), fastrand::Rng::with_seed(1));
+        let mut model = vec![0; 100 * 4096 + 7];
+        drop(direct.create("table", &model));
+        let client = Client::connect(&direct.scratch.path("mnt")).unwrap();
+        let file = client.open(at("table"), libc::O_RDWR, 0, 0).unwrap();
+        // One in fifty is no overwrite of whole blocks, or grows the file.
+        let mut write = |model: &mut Vec<u8>| {
+            for _ in 0..1000 {
+                let (offset, len) = match rng.u8(..100) {
+                    0 => (rng.usize(..model.len()), rng.usize(1..5000)),
+                    1 => (model.len() / 4096 * 4096, 4096),
+                    _ => (rng.usize(..97) * 4096, rng.usize(1..=4) * 4096),
+                };
+                model.resize(model.len().max(offset + len), 0);
+                rng.fill(&mut model[offset..][..len]);
+                assert_eq!(file.write_at(&model[offset..][..len], offset as u64), Ok(len));
+            }
+        };
+        write(&mut model);
+        assert!(direct.counter("requests") < 500, "the writes were not cached");
+        assert!(contents(&file) == model);
+        write(&mut model);
+        assert!(contents(&direct.open("table", O_RDONLY).unwrap()) == model);
+        write(&mut model);
+        // SAFETY: no call is under way, and both are forgotten. To the server that is a killed client.
+        unsafe { client.abandon() };
+        mem::forget((file, client));
+        assert!(fs::read(direct.scratch.path("mnt/table")).unwrap() == model);
+        eventually(|| direct.counter("clients") == 1);
+        direct.finish().wappa("fsck --data img").succeeds();
+    }
+}
+
+#[test]
+fn a_full_volume_keeps_the_overwrites_of_holes_that_it_has_acknowledged() {
+    let direct = Direct::mount("", "");
+    let (file, mut blocks) = (direct.create("sparse", b""), 0);
+    file.set_len(1 << 32).unwrap();
+    while file.write_at(&[7; 16384], blocks * 32768).is_ok() {
+        blocks += 1;
+    }
+    assert!(blocks > 12_000);
+    for block in 0..blocks {
+        let mut read = [0; 16384];
+        assert_eq!(file.read_at(&mut read, block * 32768), Ok(16384));
+        assert!(read == [7; 16384], "write {block} of {blocks} is lost");
+    }
+    file.close().unwrap();
+    direct.finish();
+}
+
+#[test]
+fn the_kernel_keeps_the_pages_of_a_file_until_a_client_changes_it() {
+    let direct = Direct::mount("", "");
+    drop(direct.create("a", &[1; 1 << 20]));
+    let read = || {
+        let before = requests(&direct.scratch).remove("read");
+        let bytes = fs::read(direct.scratch.path("mnt/a")).unwrap();
+        (bytes[5000], requests(&direct.scratch).remove("read") != before)
+    };
+    assert_eq!([read(), read()], [(1, true), (1, false)]);
+    // The kernel closes its files in the background.
+    eventually(|| direct.open("a", O_WRONLY).and_then(|it| it.write_at(&[2], 5000)).is_ok());
+    assert_eq!([read(), read()], [(2, true), (2, false)]);
     direct.finish();
 }
 
