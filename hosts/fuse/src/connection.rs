@@ -92,6 +92,9 @@ pub fn mount(request: &MountRequest, config: &Config) -> Result<(OwnedFd, Settin
     let background = config.attr_lifetime.map_or(MAX_BACKGROUND, |_| MAX_REMOTE_BACKGROUND);
     match negotiate(&device, background, |minor| wanted(request, config, minor)) {
         Ok(capabilities) => {
+            if let Err(error) = request.raise_readahead() {
+                log::debug!("cannot raise the mount's readahead: {error}");
+            }
             let (mount_flags, is_shared) = (request.flags.bits(), request.is_shared);
             Ok((device, Settings { capabilities, mount_flags, is_shared }))
         }

@@ -1,19 +1,23 @@
 //! Making and removing the mount: root by system call, everyone else through `fusermount3`.
 
 use std::ffi::{CString, OsString};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow};
+use rustix::fs::{major, minor};
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::{getegid, geteuid};
+
+use crate::connection::MAX_DATA_BYTES;
 
 const DEVICE: &str = "/dev/fuse";
 const HELPER: &str = "fusermount3";
@@ -82,6 +86,14 @@ impl MountRequest {
     pub(crate) fn attach(&self) -> Result<OwnedFd> {
         let attached = if geteuid().is_root() { self.by_system_call() } else { self.by_helper() };
         attached.with_context(|| format!("cannot mount on {}", self.dir.display()))
+    }
+
+    /// FUSE reads 128 KiB ahead, a fraction of what disks get, and only root can raise that.
+    pub(crate) fn raise_readahead(&self) -> io::Result<()> {
+        let Some(device) = &self.block_device else { return Ok(()) };
+        let number = fs::metadata(device)?.rdev();
+        let bdi = format!("/sys/class/bdi/{}:{}-fuseblk", major(number), minor(number));
+        fs::write(bdi + "/read_ahead_kb", (MAX_DATA_BYTES >> 10).to_string())
     }
 
     fn by_system_call(&self) -> Result<OwnedFd> {
