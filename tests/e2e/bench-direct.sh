@@ -48,6 +48,12 @@ step "FUSE's own limit"
 TMPDIR=$SCRATCH wappa bench --host fuse --scale small --rounds 1 --only null,create,new-stat,rename,unlink | tee table
 same "rows with a rate" "$(grep -Ec '\| null +\| +[1-9]' table)" 4
 
+step "a busy machine"
+TMPDIR=$SCRATCH wappa bench --host fuse --scale small --rounds 1 --only wappafs,create --busy | tee table
+grep -q 'all CPUs busy' table
+[[ $(figure create wappafs CPU) == *[1-9]* ]] || fail "the creates took no CPU time"
+refused 'add --host fuse' wappa bench --busy
+
 step "crashes"
 TMPDIR=$SCRATCH wappa bench --host fuse --scale small --rounds 1 --only wappafs,crash-p99 --json | grep -q '"workload":"crash-p99"'
 same "what is left behind" "$(find . -name 'wappa-bench.*')" ""

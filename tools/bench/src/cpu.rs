@@ -29,12 +29,13 @@ impl Stopwatch {
     }
 }
 
-/// The time of this process, and of the children that it has waited for.
+/// The time of this process without its busy threads, and of the children that it has waited for.
 fn own() -> Result<Duration> {
     let children = getrusage(UsageWho::RUSAGE_CHILDREN)?;
     let children_us = (children.user_time() + children.system_time()).num_microseconds();
     let process = Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?);
-    Ok(process + Duration::from_micros(children_us.try_into()?))
+    Ok(process.saturating_sub(crate::busy::spent())
+        + Duration::from_micros(children_us.try_into()?))
 }
 
 /// The time of the descendants that nobody has waited for yet.

@@ -8,6 +8,7 @@
 //! `docs/reference/performance.md` has the method and its reasons, and `docs/reference/direct-performance.md` what the
 //! direct host adds.
 
+mod busy;
 mod chart;
 mod cpu;
 mod device;

@@ -57,6 +57,10 @@ pub struct Options {
     #[arg(long, value_name = "CPU,...", value_delimiter = ',')]
     pub(crate) pin: Vec<u32>,
 
+    /// With --host fuse or direct, keep every CPU busy with a thread that only computes.
+    #[arg(long)]
+    pub(crate) busy: bool,
+
     /// Print one JSON object, with every sample.
     #[arg(long)]
     pub(crate) json: bool,
@@ -79,7 +83,7 @@ pub struct Options {
 
     /// Measure the main workloads on every host, beside the peers, and write them to this new web page.
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "wappa-report.html")]
-    #[arg(conflicts_with_all = ["host", "clock", "files", "workers", "pin", "json", "out", "source", "server", "profile"])]
+    #[arg(conflicts_with_all = ["host", "clock", "files", "workers", "pin", "busy", "json", "out", "source", "server", "profile"])]
     pub(crate) report: Option<PathBuf>,
 
     /// The user has agreed to erase the device.
@@ -120,6 +124,12 @@ pub enum Host {
     Direct,
     /// This process, with no mount. It measures how wappafs scales with files and threads.
     None,
+}
+
+impl Host {
+    pub fn is_server(self) -> bool {
+        matches!(self, Host::Fuse | Host::Direct)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -181,6 +191,10 @@ impl<'a> Plan<'a> {
                 "only the direct host has --workers and --pin; add --host direct"
             );
         }
+        ensure!(
+            !options.busy || options.host.is_server(),
+            "--busy is for the servers; add --host fuse or --host direct"
+        );
         ensure!(
             plan.needs_guest() || (options.kernel.is_none() && options.clock.is_none()),
             "--kernel and --clock are for the guest, and this run boots none; leave them out"

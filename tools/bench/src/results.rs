@@ -126,6 +126,8 @@ pub struct Run {
     pub cpu: String,
     pub cpus: usize,
     pub device: String,
+    /// Whether other threads kept every CPU busy.
+    pub busy: bool,
     pub scale: Scale,
     pub rounds: u32,
     pub rows: Vec<Row>,

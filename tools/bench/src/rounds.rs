@@ -10,13 +10,14 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use wappa_os::{installed, report};
 
+use crate::busy::Spinners;
 use crate::device::Device;
 use crate::inputs::Inputs;
 use crate::options::{Clock, Host, Medium, Plan};
 use crate::results::{Row, Run, Sample};
 use crate::trial::Trial;
 use crate::workloads::{Contents, Sources};
-use crate::{job, program};
+use crate::{cpu, job, program};
 
 pub fn measure(plan: &Plan, sources: Option<&Sources>) -> Result<Run> {
     let options = plan.options;
@@ -24,6 +25,10 @@ pub fn measure(plan: &Plan, sources: Option<&Sources>) -> Result<Run> {
     let device = Device::prepare(plan.medium, plan.scale.sizes().device_bytes)?;
     let interrupted = catch_interruption()?;
     let inputs = Inputs::prepare(plan, sources, &interrupted)?;
+    if options.host == Host::Fuse {
+        cpu::adopt_orphans()?;
+    }
+    let _spinners = options.busy.then(Spinners::start).transpose()?;
 
     let rounds = if options.profile { 1 } else { options.rounds };
     let mut timed = Vec::new();
@@ -57,6 +62,7 @@ pub fn describe(plan: &Plan, rounds: u32, rows: Vec<Row>) -> Result<Run> {
             Medium::LoopFile => "a loop device".to_owned(),
             Medium::Device { path, .. } => path.display().to_string(),
         },
+        busy: plan.options.busy,
         scale: plan.scale,
         rounds,
         rows,

@@ -69,7 +69,8 @@ pub fn host(host: Host) -> &'static str {
 pub fn setting(run: &Run) -> String {
     let host = host(run.host);
     let rounds = if run.rounds == 1 { "round" } else { "rounds" };
-    format!("{host} host, Linux {}, {}, {} {rounds}", run.kernel, run.device, run.rounds)
+    let busy = if run.busy { ", all CPUs busy" } else { "" };
+    format!("{host} host, Linux {}, {}, {} {rounds}{busy}", run.kernel, run.device, run.rounds)
 }
 
 pub fn clock(run: &Run) -> String {

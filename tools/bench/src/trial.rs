@@ -174,7 +174,7 @@ impl<'a> Trial<'a> {
         let (dir, before, direct) = (self.dir()?, self.device.traffic()?, self.volume.direct());
         let requests = || direct.as_ref().map(DirectMount::requests).transpose();
         let earlier_requests = requests()?;
-        let cpu = (self.plan.options.host == Host::Direct).then(Stopwatch::start).transpose()?;
+        let cpu = self.plan.options.host.is_server().then(Stopwatch::start).transpose()?;
 
         let started = Instant::now();
         let amount = work(dir.as_fd()).context(workload.name)?;
