@@ -58,7 +58,11 @@ cmp /mnt/dir/a /tmp/data
 wappa scrub /mnt
 
 step "a small file has no block, and grows out of that"
+reservations() { cut -d " " -f 1 "/sys/fs/wappa/$(mountpoint -d /mnt)/calls/reserve"; }
+before=$(reservations)
 head -c 500 /tmp/data >/mnt/small
+same "reservations" "$(reservations)" "$before"
+cmp /mnt/small <(head -c 500 /tmp/data)
 drop_caches
 same "sectors" "$(stat -c %b /mnt/small)" 1
 cmp <(block /mnt/small 0 iflag=direct) <(head -c 500 /tmp/data)

@@ -168,54 +168,6 @@ int wappa_checked_writeback(struct iomap_ioend *ioend, bool is_checked)
 	return wappa_io_prepare(io);
 }
 
-/* Offers a file's locked first folio to be kept inline, and returns whether it is. */
-static bool offer_inline(struct inode *inode, struct folio *folio)
-{
-	struct wappa_transfer contents = { 0, folio_address(folio), i_size_read(inode) };
-	struct wappa_range_lock range;
-	bool is_kept;
-
-	if (!contents.len || contents.len > WAPPA_MAX_INLINE_BYTES || folio_test_private(folio) ||
-	    !folio_test_uptodate(folio) || folio_test_writeback(folio) ||
-	    !folio_clear_dirty_for_io(folio))
-		return false;
-	wappa_lock_range(inode, &range, 0, i_blocksize(inode), true);
-	is_kept = wappa_call(inode, WAPPA_WRITE_INLINE, &contents) > 0;
-	if (is_kept) {
-		wappa_note_unreserved(inode, 0, i_blocksize(inode));
-		wappa_revoke_mappings(inode);
-		wappa_stored_up_to(inode, contents.len);
-	} else {
-		folio_mark_dirty(folio);
-	}
-	wappa_unlock_range(inode, &range);
-	return is_kept;
-}
-
-/* Returns whether that has left nothing to write. */
-static bool write_inline(struct address_space *mapping, struct writeback_control *wbc)
-{
-	struct folio *folio;
-	bool is_kept;
-
-	if (i_size_read(mapping->host) > WAPPA_MAX_INLINE_BYTES)
-		return false;
-	folio = filemap_lock_folio(mapping, 0);
-	if (IS_ERR(folio))
-		return false;
-	is_kept = offer_inline(mapping->host, folio);
-	/* Only a writeback takes the folio's dirty tag off. */
-	if (is_kept)
-		folio_start_writeback(folio);
-	folio_unlock(folio);
-	if (is_kept) {
-		folio_end_writeback(folio);
-		wbc->nr_to_write--;
-	}
-	folio_put(folio);
-	return !mapping_tagged(mapping, PAGECACHE_TAG_DIRTY);
-}
-
 static bool replace_syncer(struct wappa_inode *wi, struct wappa_syncer *old, struct wappa_syncer *new)
 {
 	guard(spinlock_irqsave)(&wi->io_lock);
@@ -231,7 +183,7 @@ int wappa_checked_writepages(struct address_space *mapping, struct writeback_con
 	struct wappa_inode *wi = wappa_i(mapping->host);
 	int err;
 
-	if (write_inline(mapping, wbc))
+	if (wappa_write_back_inline(mapping, wbc))
 		return 0;
 	init_completion(&syncer.ended);
 	/* sync(2) starts the writes of all files before it waits for any. */

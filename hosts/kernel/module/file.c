@@ -242,8 +242,10 @@ static ssize_t write_locked(struct kiocb *iocb, struct iov_iter *from)
 		return direct || test_bit(WAPPA_SHARED_LOCKS, &wappa_i(inode)->state) ||
 		       wappa_has(inode->i_sb, WAPPA_FEATURE_OWN_TIMES) ?
 		       wappa_streamed_direct_write(iocb, from) : generic_perform_write(iocb, from);
-	return direct ? write_through_cache(iocb, from) :
-			compat_buffered_write(iocb, from, &wappa_write_ops);
+	if (direct)
+		return write_through_cache(iocb, from);
+	return wappa_write_inline(iocb, from) ? count :
+	       compat_buffered_write(iocb, from, &wappa_write_ops);
 }
 
 static ssize_t wappa_write_iter(struct kiocb *iocb, struct iov_iter *from)

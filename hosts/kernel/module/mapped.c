@@ -125,12 +125,6 @@ static sector_t wappa_bmap(struct address_space *mapping, sector_t block)
 	return iomap_bmap(mapping, block, &wappa_read_ops);
 }
 
-/* Without this, swapon(2) would use bmap, and write to blocks behind the file system's back. */
-static int refuse_swap(struct swap_info_struct *swap, struct file *file, sector_t *span)
-{
-	return -EINVAL;
-}
-
 const struct address_space_operations wappa_mapped_operations = {
 	.read_folio = wappa_read_folio,
 	.readahead = wappa_readahead,
@@ -142,5 +136,5 @@ const struct address_space_operations wappa_mapped_operations = {
 	.migrate_folio = filemap_migrate_folio,
 	.error_remove_folio = generic_error_remove_folio,
 	.bmap = wappa_bmap,
-	.swap_activate = refuse_swap,
+	.swap_activate = wappa_swap_activate,
 };

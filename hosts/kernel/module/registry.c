@@ -215,6 +215,7 @@ static void release_module(void)
 
 	wappa_lockdep_exit();
 	wappa_loops_exit();
+	wappa_checked_direct_exit();
 	wappa_checked_exit();
 	wappa_suspend_exit();
 	wappa_status_exit();
@@ -229,7 +230,8 @@ static void release_module(void)
 static int __init wappa_init(void)
 {
 	int err = wappa_inodes_init() ?: wappa_listings_init() ?: wappa_status_init() ?:
-		  wappa_suspend_init() ?: wappa_checked_init() ?: wappa_loops_init();
+		  wappa_suspend_init() ?: wappa_checked_init() ?: wappa_checked_direct_init() ?:
+		  wappa_loops_init();
 
 	if (err)
 		release_module();

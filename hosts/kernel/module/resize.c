@@ -225,7 +225,7 @@ static int change_space(struct file *file, struct wappa_range *range)
 	return err;
 }
 
-static int fallocate_locked(struct file *file, int mode, loff_t offset, loff_t len)
+int wappa_fallocate_locked(struct file *file, int mode, loff_t offset, loff_t len)
 {
 	struct inode *inode = file_inode(file);
 	bool grows = !(mode & FALLOC_FL_KEEP_SIZE) && offset + len > inode->i_size;
@@ -261,7 +261,7 @@ long wappa_fallocate(struct file *file, int mode, loff_t offset, loff_t len)
 	if (wappa_is_down(inode->i_sb))
 		return -EIO;
 	inode_lock(inode);
-	err = fallocate_locked(file, mode, offset, len);
+	err = wappa_fallocate_locked(file, mode, offset, len);
 	inode_unlock(inode);
 	return !err && ((file->f_flags & O_DSYNC) || IS_SYNC(inode)) ? wappa_commit(inode) : err;
 }

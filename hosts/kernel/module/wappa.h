@@ -758,7 +758,15 @@ int wappa_store_appends(struct inode *inode, loff_t end);
 int wappa_prepare_cached_write(struct inode *inode, loff_t start, loff_t end);
 int wappa_prepare_growth(struct inode *inode);
 int wappa_truncate(struct inode *inode, struct wappa_changes *changes);
+int wappa_fallocate_locked(struct file *file, int mode, loff_t offset, loff_t len);
 long wappa_fallocate(struct file *file, int mode, loff_t offset, loff_t len);
+
+/* inline.c */
+bool wappa_write_inline(struct kiocb *iocb, struct iov_iter *from);
+bool wappa_write_back_inline(struct address_space *mapping, struct writeback_control *wbc);
+
+/* swap.c */
+int wappa_swap_activate(struct swap_info_struct *swap, struct file *file, sector_t *span);
 
 /* sharing.c */
 loff_t wappa_remap_file_range(struct file *in, loff_t pos_in, struct file *out, loff_t pos_out,
@@ -808,6 +816,8 @@ void wappa_checked_readahead(struct readahead_control *control);
 int wappa_checked_read_folio(struct folio *folio);
 int wappa_checked_writeback(struct iomap_ioend *ioend, bool is_checked);
 int wappa_checked_writepages(struct address_space *mapping, struct writeback_control *wbc);
+int wappa_checked_direct_init(void);
+void wappa_checked_direct_exit(void);
 bool wappa_suits_checksums(struct kiocb *iocb, struct iov_iter *iter);
 void wappa_checked_submit(const struct iomap_iter *iter, struct bio *bio, loff_t pos);
 

@@ -50,6 +50,7 @@ pub(crate) struct Subvolumes {
 
 impl Subvolumes {
     pub fn new(mount: &Mount) -> Subvolumes {
+        // Lockdep names a lock after the file that makes it, which for a tuple is one of `core`.
         let gate = ShardedLock::default();
         let (removals, is_building, moves, estimates) = Default::default();
         let (has_worker, invalidate) = (Flag::new(mount.background), mount.invalidate.clone());
