@@ -55,6 +55,8 @@ pub const ORDERED: &str = "data=ordered";
 pub const NO_STANDBY: &str = "standby=off";
 const SHADOW_STANDBY: &str = "standby=shadow";
 const WRITE_THROUGH: &str = "write_through";
+/// With `--host fuse`, the workloads then use a direct mount without `wappa run`.
+const DIRECT_MOUNT: &str = "host=direct";
 const DEDICATED: &str = "wappafs-dedicated";
 const ROUND_ROBIN: &str = "wappafs-round-robin";
 
@@ -79,6 +81,7 @@ pub static ALL: &[Subject] = &[
     Subject { name: "wappafs-cow", kind: Kind::Wappafs("wappafs", "data=cow") },
     Subject { name: "wappafs-prov", kind: Kind::Wappafs("wappafs-prov", "") },
     Subject { name: "wappafs-through", kind: Kind::Wappafs("wappafs", WRITE_THROUGH) },
+    Subject { name: "wappafs-direct", kind: Kind::Wappafs("wappafs", DIRECT_MOUNT) },
     Subject { name: "wappafs-alone", kind: Kind::Wappafs("wappafs", NO_STANDBY) },
     Subject { name: "wappafs-shadow", kind: Kind::Wappafs("wappafs", SHADOW_STANDBY) },
     Subject { name: DEDICATED, kind: Kind::Wappafs("wappafs", "") },
@@ -130,7 +133,8 @@ impl Subject {
     }
 
     pub fn suits(&self, host: Host) -> bool {
-        let has_server = matches!(self.kind, Kind::Wappafs(_, SHADOW_STANDBY | WRITE_THROUGH));
+        let has_server =
+            matches!(self.kind, Kind::Wappafs(_, SHADOW_STANDBY | WRITE_THROUGH | DIRECT_MOUNT));
         let uses_fuse = has_server
             || self.source() == Source::Bucket
             || matches!(self.kind, Kind::Null | Kind::Fuse2fs | Kind::Bindfs | Kind::PassthroughHp);
