@@ -65,6 +65,11 @@ step "a preallocated file, across mounts"
 fallocate --length 24M /mnt/kept
 chmod 600 /mnt/kept
 mkswap --quiet /mnt/kept
+cp --reflink=always /mnt/kept /mnt/clone
+is_refused "it shares blocks" /mnt/kept
+rm /mnt/clone
+swapon /mnt/kept
+swapoff /mnt/kept
 for options in data=ordered data=ordered data=cow; do
     wappa umount /mnt
     wappa fsck --data $disk

@@ -73,7 +73,8 @@ int wappa_swap_activate(struct swap_info_struct *swap, struct file *file, sector
 	/* Waiting for a thaw is not allowed under the inode's lock. */
 	if (!sb_start_write_trylock(inode->i_sb))
 		return -EBUSY;
-	err = filemap_write_and_wait(inode->i_mapping) ?: check_blocks(inode, size) ?:
+	/* A block counts as shared until the loss of its other owners is durable. */
+	err = vfs_fsync(file, 0) ?: check_blocks(inode, size) ?:
 	      wappa_fallocate_locked(file, FALLOC_FL_ZERO_RANGE, PAGE_SIZE, size - PAGE_SIZE) ?:
 	      drop_header_checksum(inode) ?:
 	      iomap_swapfile_activate(swap, file, span, &wappa_read_ops);
