@@ -22,7 +22,7 @@ pub struct Supervised {
 }
 
 pub fn supervised(device: ImageDevice, log: Arc<OpLog>) -> ServerDevice {
-    let background = device.image().reopen().ok();
+    let background = wappa_os::reopen(device.image().file()).ok();
     device.monitored_by(Supervised { log, background, passthrough: OnceLock::new() })
 }
 

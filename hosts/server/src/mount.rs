@@ -1,5 +1,6 @@
 //! `mount`: takes the image, starts the first server, mounts, and becomes the supervisor.
 
+use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -172,12 +173,12 @@ fn start(
         request.source = opened.path().to_owned();
         let taken = opened.take_claim();
         if rustix::process::geteuid().is_root() {
-            placeholder = if opened.is_device() { None } else { placeholder_for(&opened) };
+            placeholder = if opened.is_device() { None } else { placeholder_for(opened.file()) };
             let device = opened.is_device().then_some(opened.path());
             let device = placeholder.as_ref().map(LoopDevice::path).or(device);
             request.block_device = device.map(Path::to_owned);
         }
-        error_probe = opened.reopen().ok();
+        error_probe = wappa_os::reopen(opened.file()).ok();
         (image, claim) = (Some(opened.file().try_clone()?), taken);
     }
 
@@ -224,8 +225,18 @@ fn start(
     }
 
     // A mount that names the block device claims it itself, so ours must be released.
-    let claim = claim.filter(|_| request.block_device.is_none());
-    let (fuse, settings) = wappa_fuse::mount(&request, &identity.config)?;
+    let names_device = request.block_device.is_some() && placeholder.is_none();
+    let mut claim = claim.filter(|_| !names_device);
+    let mut mounted = wappa_fuse::mount(&request, &identity.config);
+    let is_busy = |error: &anyhow::Error| error.downcast_ref() == Some(&rustix::io::Errno::BUSY);
+    // A kernel without `CONFIG_BLK_DEV_WRITE_MOUNTED` mounts no device that we have open for writing.
+    if names_device && mounted.as_ref().is_err_and(is_busy) {
+        claim = Some(wappa_os::claim(&request.source).context("the device is in use")?);
+        placeholder = image.as_ref().and_then(placeholder_for);
+        request.block_device = placeholder.as_ref().map(|it| it.path().to_owned());
+        mounted = wappa_fuse::mount(&request, &identity.config);
+    }
+    let (fuse, settings) = mounted?;
     drop(placeholder);
     image.iter().for_each(wappa_os::share_lock_with_udev);
     let number = mount_table::holding(dir).inspect_err(|_| abandon(dir))?.0.device;
@@ -271,8 +282,8 @@ fn start(
 
 /// Only if the mount names a block device does the kernel wait for the server at unmount, or pass
 /// `sync` on. Where there are no loop devices, the mount does without.
-fn placeholder_for(image: &Image) -> Option<LoopDevice> {
-    let attach = || LoopDevice::placeholder(&image.reopen()?);
+fn placeholder_for(image: &File) -> Option<LoopDevice> {
+    let attach = || LoopDevice::placeholder(&wappa_os::reopen(image)?);
     attach().inspect_err(|error| log::info!("sync(2) will not reach the server: {error:#}")).ok()
 }
 

@@ -92,7 +92,8 @@ pub fn mount(choice: &Choice, args: &MountArgs) -> Result<()> {
         privileges.extend(PRIVILEGES.iter().filter(|(flag, _)| !options.flags.contains(*flag)));
     }
     options.adapt_to(&args.image);
-    let usage = if options.read_only() { Use::Read } else { Use::Write };
+    // Some kernels mount no device that is open for writing, and a device's lock is exclusive anyway.
+    let usage = if options.read_only() || !args.image.is_file() { Use::Read } else { Use::Write };
     let mut image = needs_device.then(|| Image::open(&args.image, usage)).transpose()?;
     let file = image.as_ref().filter(|image| !image.is_device());
     let looped = file.map(|image| LoopDevice::attach(image.file())).transpose()?;

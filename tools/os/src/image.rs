@@ -127,12 +127,6 @@ impl Image {
         self.file.metadata().is_ok_and(|it| has_holes(&it))
     }
 
-    /// Opens the same file again, without the lock.
-    pub fn reopen(&self) -> io::Result<File> {
-        let path = process::fd_path(&self.file);
-        File::options().read(true).write(self.usage == Use::Write).open(path)
-    }
-
     fn try_take(&mut self) -> Result<bool> {
         let is_shared = self.usage == Use::Read && !self.is_device;
         match if is_shared { self.file.try_lock_shared() } else { self.file.try_lock() } {
@@ -204,6 +198,12 @@ pub fn share_lock_with_udev(image: &File) {
     }
 }
 
+/// Opens the same image again with the same access, but without the lock.
+pub fn reopen(image: &File) -> io::Result<File> {
+    let may_write = rustix::fs::fcntl_getfl(image)?.contains(OFlags::RDWR);
+    File::options().read(true).write(may_write).open(process::fd_path(image))
+}
+
 fn has_holes(file: &fs::Metadata) -> bool {
     file.is_file() && file.blocks() * 512 < file.len()
 }
@@ -229,7 +229,8 @@ pub fn lengthen(image: &File, bytes: u64) -> io::Result<()> {
     File::open(process::fd_path(image)).map_or(Ok(()), |own| own.sync_all())
 }
 
-fn claim(device: &Path) -> io::Result<File> {
+/// Opens a block device exclusively, which keeps mounts and other claims out.
+pub fn claim(device: &Path) -> io::Result<File> {
     File::options().read(true).custom_flags(OFlags::EXCL.bits().cast_signed()).open(device)
 }
 

@@ -22,6 +22,6 @@ pub mod trace_file;
 pub mod volume;
 
 pub use device::{ImageDevice, Monitor, has_lost_a_write};
-pub use image::{Image, Use, lengthen, share_lock_with_udev};
+pub use image::{Image, Use, claim, lengthen, reopen, share_lock_with_udev};
 pub use message_ioctl::message_ioctl;
 pub use trace_reader::TraceReader;

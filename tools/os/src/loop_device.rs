@@ -62,7 +62,8 @@ impl LoopDevice {
             let open = open.with_context(|| format!("cannot open {}", path.display()))?;
             // SAFETY: `LOOP_CONFIGURE` reads one `loop_config`.
             match unsafe { ioctl(&open, Setter::<LOOP_CONFIGURE, _>::new(config)) } {
-                Ok(()) => return Ok(LoopDevice { path, _open: open }),
+                // Some kernels mount no device that is open for writing.
+                Ok(()) => return Ok(LoopDevice { _open: File::open(&path)?, path }),
                 Err(Errno::BUSY) => {}
                 Err(error) => bail!("cannot set up {}: {error}", path.display()),
             }
