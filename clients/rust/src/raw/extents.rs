@@ -92,8 +92,9 @@ impl Extents {
             let first = blocks.first().filter(|it| it.checksum.is_known())?;
             let copies =
                 may_copy && first.is_cached.load(Relaxed) && reader.client.images.may_copy();
-            done += match !copies && skip == 0 && wanted >= BLOCK_BYTES {
-                true => read_run(image, blocks, part)?,
+            done += match skip == 0 && wanted >= BLOCK_BYTES {
+                true if copies => read_run(image, &blocks[..1], copies, part)?,
+                true => read_run(image, blocks, copies, part)?,
                 false => read_part(image, first, copies, skip, part)?,
             };
         }
@@ -154,16 +155,19 @@ impl Extents {
 }
 
 /// Reads the whole blocks at the start of `buffer` that follow each other in the image.
-fn read_run(image: &Image, blocks: &[Entry], buffer: &mut [u8]) -> Option<usize> {
+#[inline]
+fn read_run(image: &Image, blocks: &[Entry], copies: bool, buffer: &mut [u8]) -> Option<usize> {
     let start = blocks.first()?.address;
     let follows = |&(index, block): &(u64, &Entry)| {
         block.checksum.is_known() && block.address == start.wrapping_add(index * BLOCK)
     };
     let count = (0..).zip(blocks).take(buffer.len() / BLOCK_BYTES).take_while(follows).count();
     let run = &mut buffer[..count * BLOCK_BYTES];
-    let len = image.read(start, run);
+    let len = if copies && image.copy(start, run) { run.len() } else { image.read(start, run) };
     let accept = |(bytes, block): (&mut [u8], &Entry)| {
-        block.is_cached.store(true, Relaxed);
+        if !copies {
+            block.is_cached.store(true, Relaxed);
+        }
         block.checksum.zero_rest(bytes);
         block.checksum.matches(bytes)
     };
