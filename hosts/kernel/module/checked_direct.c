@@ -10,22 +10,23 @@
 
 #include "wappa.h"
 
-static struct kmem_cache *copies;
+/* The page of an earlier copy. With init_on_alloc, a new one costs more than the copying. */
+static DEFINE_PER_CPU(struct page *, spare);
 
-/* A cache with a constructor is exempt from init_on_alloc, which would cost more than the copy. */
-static void leave_uncleared(void *copy)
+static void keep_spare(struct page *page)
 {
-}
-
-int wappa_checked_direct_init(void)
-{
-	copies = kmem_cache_create("wappa_copy", PAGE_SIZE, PAGE_SIZE, 0, leave_uncleared);
-	return copies ? 0 : -ENOMEM;
+	page = this_cpu_xchg(spare, page);
+	if (page)
+		__free_page(page);
 }
 
 void wappa_checked_direct_exit(void)
 {
-	kmem_cache_destroy(copies);
+	int cpu;
+
+	for_each_possible_cpu(cpu)
+		if (per_cpu(spare, cpu))
+			__free_page(per_cpu(spare, cpu));
 }
 
 /* Whether iomap will cut the I/O into bios of whole blocks. */
@@ -56,7 +57,7 @@ static void end_write(struct wappa_io *io, int err)
 	struct bio_vec *vec;
 
 	bio_for_each_segment_all(vec, io->bio, iter)
-		kmem_cache_free(copies, bvec_virt(vec));
+		keep_spare(vec->bv_page);
 	bio_put(io->bio);
 	end_for_iomap(io->owner, err);
 }
@@ -69,7 +70,7 @@ static struct bio *copy_of(struct bio *bio)
 	copy->bi_ioprio = bio->bi_ioprio;
 	copy->bi_write_hint = bio->bi_write_hint;
 	for (u32 done = 0; done < len; done += PAGE_SIZE)
-		__bio_add_page(copy, virt_to_page(kmem_cache_alloc(copies, GFP_NOFS | __GFP_NOFAIL)),
+		__bio_add_page(copy, this_cpu_xchg(spare, NULL) ?: alloc_page(GFP_NOFS | __GFP_NOFAIL),
 			       min_t(u32, len - done, PAGE_SIZE), 0);
 	bio_copy_data(copy, bio);
 	return copy;

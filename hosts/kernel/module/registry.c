@@ -230,8 +230,7 @@ static void release_module(void)
 static int __init wappa_init(void)
 {
 	int err = wappa_inodes_init() ?: wappa_listings_init() ?: wappa_status_init() ?:
-		  wappa_suspend_init() ?: wappa_checked_init() ?: wappa_checked_direct_init() ?:
-		  wappa_loops_init();
+		  wappa_suspend_init() ?: wappa_checked_init() ?: wappa_loops_init();
 
 	if (err)
 		release_module();

@@ -261,7 +261,8 @@ long wappa_fallocate(struct file *file, int mode, loff_t offset, loff_t len)
 	if (wappa_is_down(inode->i_sb))
 		return -EIO;
 	inode_lock(inode);
-	err = wappa_fallocate_locked(file, mode, offset, len);
+	/* The VFS has checked this without the lock. */
+	err = IS_SWAPFILE(inode) ? -ETXTBSY : wappa_fallocate_locked(file, mode, offset, len);
 	inode_unlock(inode);
 	return !err && ((file->f_flags & O_DSYNC) || IS_SYNC(inode)) ? wappa_commit(inode) : err;
 }

@@ -816,7 +816,6 @@ void wappa_checked_readahead(struct readahead_control *control);
 int wappa_checked_read_folio(struct folio *folio);
 int wappa_checked_writeback(struct iomap_ioend *ioend, bool is_checked);
 int wappa_checked_writepages(struct address_space *mapping, struct writeback_control *wbc);
-int wappa_checked_direct_init(void);
 void wappa_checked_direct_exit(void);
 bool wappa_suits_checksums(struct kiocb *iocb, struct iov_iter *iter);
 void wappa_checked_submit(const struct iomap_iter *iter, struct bio *bio, loff_t pos);
