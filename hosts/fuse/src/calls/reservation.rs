@@ -8,6 +8,9 @@ use super::Call;
 use crate::notifier::Notice;
 use crate::system_call::{Place, Write};
 
+/// The pages around a fault get at most the free space divided by this.
+const READAHEAD_SHARE: u64 = 256;
+
 impl Call<'_> {
     /// Counts `bytes` as used, and returns whether space is low then.
     pub(super) fn is_low_after(&self, bytes: u64) -> bool {
@@ -52,6 +55,12 @@ impl Call<'_> {
 
     /// It cannot wait for cached writes, since the kernel holds a page's lock.
     pub(super) fn reserve_for_fault(&self, span: Span) -> Result<()> {
+        // Scattered stores would use the space up with what is read around them. After this error
+        // the kernel asks for the one page.
+        let is_readahead = span.len > rustix::param::page_size() as u64;
+        if is_readahead && span.len > self.free_bytes()? / READAHEAD_SHARE {
+            return Err(Errno::ENOSPC);
+        }
         let write = Write { place: Place::At(span.offset), len: span.len };
         match self.request.using_space(0, || self.reserve(write)) {
             Err(Errno::EOPNOTSUPP) if self.free_bytes()? >= span.len => Ok(()),

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{IoSlice, Read, Seek, SeekFrom, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::thread;
 
@@ -158,6 +159,27 @@ fn a_store_that_finds_no_room_fails_at_its_page_fault() {
         remount(&scratch);
         assert_eq!(run(&scratch, "stored mnt/f"), [pages * 4096], "{host}");
     }
+}
+
+#[test]
+fn scattered_stores_take_little_more_room_than_their_pages() {
+    let scratch = Scratch::mounted();
+    scratch.shell("fallocate -l 200M mnt/ballast");
+    let (file, len) = (create(&scratch, "mnt/sparse"), 1000 * MIB);
+    file.set_len(len as u64).unwrap();
+    let (null, access) = (std::ptr::null_mut(), libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: the kernel chooses the address, so nothing is replaced.
+    let pages = unsafe { libc::mmap(null, len, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+    assert_ne!(pages, libc::MAP_FAILED);
+    for offset in (0..len).step_by(2 * MIB) {
+        // Checked first, since a store that finds no room would end all tests.
+        assert!(free_bytes(&scratch) > 8 * MIB as u64, "the space is gone at {offset}");
+        // SAFETY: it lies within the mapping.
+        unsafe { pages.cast::<u8>().add(offset).write_volatile(1) };
+    }
+    // SAFETY: nothing refers to the mapping.
+    unsafe { libc::munmap(pages, len) };
+    file.sync_all().unwrap();
 }
 
 #[test]
