@@ -59,6 +59,9 @@ pub trait DirectTransport: Send + Sync {
     /// The file with this number in that directory, if it is the caller's. It comes with a new pin.
     fn pin_handle(&self, request: &Request, number: u64) -> Option<(Ino, OpenFlags)>;
 
+    /// Ends what a successor of an earlier release could not take over. No request is under way.
+    fn before_handover(&self, core: &Core);
+
     /// Closes the clients' files, before the file system is destroyed. No request is under way.
     fn end(&self, fs: &dyn FileSystem, cx: &Context);
 }

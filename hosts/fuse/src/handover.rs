@@ -38,6 +38,7 @@ impl Session {
         if !self.core.gate.close(timeout) {
             return Err(Failure::new(Errno::ETIMEDOUT, "a call did not end in time"));
         }
+        self.core.direct().iter().for_each(|direct| direct.before_handover(&self.core));
         if !pause_workers(timeout.saturating_sub(started.elapsed())) {
             return Err(Failure::new(Errno::ETIMEDOUT, "a worker's step did not end in time"));
         }

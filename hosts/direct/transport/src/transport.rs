@@ -21,7 +21,7 @@ use wappa::{Context, FileSystem, Ino, Layered, OpenFlags};
 use wappa_core::{Core, DirectTransport, Request, Watcher};
 use wappa_oplog::{OpLog, TABLES};
 use wappa_ring::handshake::{self, Address};
-use wappa_ring::{LeaseTable, Request as RingRequest};
+use wappa_ring::{Cache, LeaseTable, Request as RingRequest};
 
 use crate::Setup;
 use crate::blocking_pool::BlockingPool;
@@ -132,7 +132,7 @@ impl Transport {
             !(is_shadow && matches!(request(&mut [0; _]), Ok(RingRequest::Sync { .. })))
         });
         // One of these may be what has killed the last server.
-        self.recall_each(core);
+        self.recall_each(core, |_| true);
     }
 
     fn serve_inherited(&self, core: &Core, is_due: impl Fn(&Client, Ticket) -> bool) {
@@ -256,6 +256,10 @@ impl DirectTransport for Transport {
 
     fn yield_directory(&self, dir: Ino) {
         self.yielded.add(dir);
+    }
+
+    fn before_handover(&self, core: &Core) {
+        self.recall_each(core, Cache::overwrites);
     }
 
     fn end(&self, fs: &dyn FileSystem, cx: &Context) {

@@ -199,10 +199,10 @@ impl Transport {
             .for_each(|ino| self.recall_cache(fs, ino));
     }
 
-    /// Recalls each cache in a request of its own. One that kills every server is a lost write.
-    pub(crate) fn recall_each(&self, core: &Core) {
+    /// Recalls each chosen cache in a request of its own. One that kills every server is a lost write.
+    pub(crate) fn recall_each(&self, core: &Core, is_chosen: fn(Cache) -> bool) {
         let grants = Vec::from_iter(self.write_caches.state.lock().grants.values().cloned());
-        for grant in grants {
+        for grant in grants.into_iter().filter(|it| is_chosen(it.terms.cache)) {
             let recall = |request: Request| self.empty(&grant, || grant.write(request.fs));
             if Origin::serve_own(core, grant.file.ino, recall) == Err(Errno::EIO) {
                 grant.client.ring.cache(grant.terms.cache.index().into()).0.close();
