@@ -1,7 +1,7 @@
 //! The contents of regular files.
 
 use rustix::fs::{FallocateFlags, OFlags};
-use wappa::{Attr, Errno, Extent, Fallocate, Features, Ino, Result, Seek, Span};
+use wappa::{Attr, Errno, Fallocate, Features, Ino, Result, Seek, Span};
 use wappa_core::{WriteOptions, open_flags};
 
 use super::Call;
@@ -22,8 +22,6 @@ structures! {
     }
     LseekIn = fuse_lseek_in { _fh: u64, offset: u64, whence: u32, _pad: u32 }
     LseekOut = fuse_lseek_out { offset: u64 }
-    BmapIn = fuse_bmap_in { block: u64, blocksize: u32, _pad: u32 }
-    BmapOut = fuse_bmap_out { block: u64 }
 }
 
 const SEEK_DATA: u32 = 3;
@@ -199,24 +197,5 @@ impl Call<'_> {
         // Otherwise cached data would pass for a hole, and `cp` would leave it out.
         self.session.collect_cached_writes_of(self.ino);
         Ok(LseekOut { offset: self.request.seek(self.ino, seek.offset, target)? })
-    }
-
-    /// Block zero stands for "none".
-    pub(super) fn bmap(&self, bmap: BmapIn) -> Result<BmapOut> {
-        let block_bytes = u64::from(bmap.blocksize).max(1);
-        let offset = bmap.block.checked_mul(block_bytes).ok_or(Errno::EINVAL)?;
-        if offset >= self.core().config.max_file_bytes {
-            return Ok(BmapOut { block: 0 });
-        }
-        self.session.collect_cached_writes_of(self.ino);
-        let _lock = self.request.lock_shared(self.ino);
-        let mapping = self.fs.map(self.cx, self.ino, Span::new(offset, 1))?;
-        let address = match mapping.extent {
-            Extent::Written(start) if mapping.device == 0 => {
-                start.saturating_add(offset.saturating_sub(mapping.span.offset))
-            }
-            _ => 0,
-        };
-        Ok(BmapOut { block: address / block_bytes })
     }
 }

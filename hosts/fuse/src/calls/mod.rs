@@ -6,6 +6,7 @@
 
 mod admission;
 mod attributes;
+mod bmap;
 mod creation;
 mod data;
 mod files;
