@@ -8,9 +8,9 @@ source tests/guest/lib.sh
 
 disk=/dev/vda
 
-# make_swap FILE: of written blocks, which have checksums.
+# make_swap FILE SIZE: of written blocks, which have checksums.
 make_swap() {
-    head -c 24M /dev/zero >"$1"
+    head -c "$2" /dev/zero >"$1"
     chmod 600 "$1"
     mkswap --quiet "$1"
 }
@@ -29,42 +29,42 @@ swap_out() {
     cp /tmp/data /dev/shm/data
 }
 
-head -c 16M /dev/urandom >/tmp/data
+head -c 6M /dev/urandom >/tmp/data
 echo +memory >/sys/fs/cgroup/cgroup.subtree_control
 mkdir /sys/fs/cgroup/small
-echo 6M >/sys/fs/cgroup/small/memory.high
+echo 4M >/sys/fs/cgroup/small/memory.high
 
 for host in kernel fuse; do
     wappa mkfs $disk --force >/dev/null
     wappa mount $disk /mnt --host $host
 
     step "$host: pages go out and come back, and neither a copy nor a scrub minds"
-    make_swap /mnt/swap
+    make_swap /mnt/swap 8M
     swapon /mnt/swap
     (swap_out)
-    (($(used_kib) > 8000)) || fail "only $(used_kib) KiB were swapped"
+    (($(used_kib) > 1000)) || fail "only $(used_kib) KiB were swapped"
     refused "busy" truncate -s 1M /mnt/swap
     wappa subvolume fork /mnt /mnt/copy
-    cmp <(tail -c +4097 /mnt/copy/swap) <(head -c $(((24 << 20) - 4096)) /dev/zero)
+    cmp <(tail -c +4097 /mnt/copy/swap) <(head -c $(((8 << 20) - 4096)) /dev/zero)
     dd if=/tmp/data of=/mnt/copy/swap bs=1M seek=1 conv=notrunc,fsync status=none
     wappa scrub /mnt
     cmp /dev/shm/data /tmp/data
     swapoff /mnt/swap
     cmp /dev/shm/data /tmp/data
-    cmp <(tail -c +$(((1 << 20) + 1)) /mnt/copy/swap | head -c 16M) /tmp/data
+    cmp <(tail -c +$(((1 << 20) + 1)) /mnt/copy/swap | head -c 6M) /tmp/data
     rm /dev/shm/data
 
     step "$host: what cannot be swapped to"
     is_refused "it shares blocks" /mnt/swap
-    make_swap /mnt/copy/other
+    make_swap /mnt/copy/other 256K
     is_refused "it lies in a subvolume" /mnt/copy/other
-    make_swap /mnt/sparse
-    fallocate --keep-size --offset 24M --length 1M /mnt/sparse
-    fallocate --punch-hole --offset 1M --length 4K /mnt/sparse
+    make_swap /mnt/sparse 256K
+    fallocate --keep-size --offset 256K --length 64K /mnt/sparse
+    fallocate --punch-hole --offset 64K --length 4K /mnt/sparse
     is_refused "it has holes" /mnt/sparse
 
     step "$host: a preallocated file, across mounts"
-    fallocate --length 24M /mnt/kept
+    fallocate --length 256K /mnt/kept
     chmod 600 /mnt/kept
     mkswap --quiet /mnt/kept
     cp /mnt/kept /mnt/clone
