@@ -32,6 +32,7 @@ use crate::{Session, system_call};
 #[cfg(test)]
 pub const STRUCTURES: &[&[abi::Layout]] = &[
     attributes::STRUCTURES,
+    bmap::STRUCTURES,
     creation::STRUCTURES,
     data::STRUCTURES,
     files::STRUCTURES,
