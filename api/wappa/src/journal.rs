@@ -35,7 +35,8 @@ pub trait Journal: Send + Sync {
     fn dispute(&self, finding: &str);
 
     /// Whether threads may call `keep` side by side, and so out of order. Then nothing that can
-    /// panic or wait may come between numbering a change and keeping it.
+    /// panic or wait may come between numbering a change and keeping it. If this turns false, the
+    /// changes after the next `prepare_handover` must be in order.
     fn takes_any_order(&self) -> bool {
         false
     }
@@ -57,7 +58,8 @@ pub trait Journal: Send + Sync {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Backlog {
-    /// The changes, in order and with no gap.
+    /// The changes, in order and with no gap. If they were [kept out of order](Journal::takes_any_order),
+    /// one that had a number but was not yet kept is empty. Its number must not be given again.
     pub changes: Vec<Vec<u8>>,
     /// For a shadow: the calls that have returned, and all of whose changes are here.
     pub calls: Vec<CompletedCall>,

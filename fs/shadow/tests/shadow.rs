@@ -123,6 +123,33 @@ fn fragmented(fs: &dyn FileSystem, text: &str, extents: u64) -> Ino {
 }
 
 #[test]
+fn a_change_that_was_never_kept_takes_its_number_and_does_nothing() {
+    let volume = Volume::new();
+    let fs = volume.wappafs();
+    let files = ["a", "b"].map(|it| (it, make(&*fs, it)));
+    let kept = volume.backlog().changes.len() as u64;
+    let mount = || {
+        volume.forged(|backlog| {
+            backlog.changes.insert(0, Vec::new());
+            backlog.calls.iter_mut().flat_map(|call| &mut call.changes).for_each(|it| *it += 1);
+        })
+    };
+    let has_files = |fs: &dyn FileSystem| {
+        files.iter().all(|&(it, ino)| fs.lookup(CX, ROOT, name(it)).map(|it| it.ino) == Ok(ino))
+    };
+    assert!(has_files(&Shadow::init(CX, &mount()).unwrap()));
+
+    let (successor, mut last) = (wappafs::FILE_SYSTEM.init(CX, &mount()).unwrap(), 0);
+    successor.counters(&mut |name, value| last += if name == "transactions" { value } else { 0 });
+    assert_eq!(last, volume.durable() + kept + 1);
+    successor.sync(CX, SyncLevel::Durable).unwrap();
+    drop(successor);
+    assert!(has_files(&*volume.shadow()) && has_files(&*volume.wappafs()));
+    assert_eq!(volume.journal.disputes(), [""; 0]);
+    Volume::expect_clean(volume.mount());
+}
+
+#[test]
 fn a_wrong_result_is_disputed() {
     let volume = Volume::new();
     make(&*volume.wappafs(), "a");

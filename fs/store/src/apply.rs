@@ -106,11 +106,12 @@ impl Engine {
     /// Tries `attempt` again after a checkpoint, if it lacks space that one would free.
     pub fn reclaiming<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
         for _ in 0..MAX_SPACE_RETRIES {
-            let (released, has_view) = (self.pending.lock().released, self.disk.view.is_open());
+            let (has_released, has_view) =
+                (self.pending.lock().may_have_released(), self.disk.view.is_open());
             match attempt() {
                 Err(Errno::ENOSPC) if has_view => self.give_up_view(),
                 Err(Errno::ENOSPC) if self.is_grouping.load(Relaxed) => break,
-                Err(Errno::ENOSPC) if released > 0 && self.state.needs_writing()? => {
+                Err(Errno::ENOSPC) if has_released && self.state.needs_writing()? => {
                     self.checkpoint()?
                 }
                 result => return result,
@@ -179,13 +180,13 @@ impl Engine {
         }
 
         self.note_scratch(transaction);
-        if transaction.is_durable() && !self.enqueue_in_lane(cx, transaction) {
+        if transaction.is_durable() && !self.enqueue_in_lane(&view, cx, transaction)? {
             let mut pending = self.all_pending(&view);
-            self.admit(&view, &pending, cx, transaction)?;
+            self.admit(&pending, cx, transaction)?;
             if !pending.has_room(transaction) {
                 return Err(Blocker::NeedsExclusive);
             }
-            self.enqueue(&view, &mut pending, cx, transaction);
+            self.enqueue(&view, &mut pending, cx, transaction)?;
         }
         for (edit, target) in transaction.edits().zip(&targets) {
             let index = leaves.iter().take_while(|(leaf, _)| leaf < target).count();
@@ -217,14 +218,14 @@ impl Engine {
         let mut pending = self.all_pending(&view);
         let is_durable = transaction.is_durable();
         if is_durable {
-            self.admit(&view, &pending, cx, transaction)?;
+            self.admit(&pending, cx, transaction)?;
             if cx.is_some() && self.is_throttled(&view, &pending) {
                 return Err(Blocker::CheckpointDue);
             }
         }
         self.reshape(&mut view, &mut pending, transaction, nodes, |editor, pending| {
             if is_durable {
-                self.enqueue(editor.view(), pending, cx, transaction);
+                self.enqueue(editor.view(), pending, cx, transaction)?;
             }
             transaction.relink().inspect(|relink| self.relink(editor, relink));
             for edit in transaction.edits() {
@@ -238,7 +239,8 @@ impl Engine {
                     sparse.push((edit.tree, edit.key));
                 }
             }
-        })?;
+            Ok::<_, Errno>(())
+        })??;
         if self.needs_checkpoint(&view, &pending) {
             self.doorbell.ring();
         }
@@ -305,7 +307,7 @@ impl Engine {
     /// Merges or removes the sparse nodes on the way to `key`.
     #[cold]
     pub fn rebalance(&self, tree: Tree, key: Key) -> Result<()> {
-        if tree == Tree::Durable && self.touches_boundary(&self.pages.shared(), key) {
+        if self.touches_boundary(&self.pages.shared(), tree, key) {
             return Ok(());
         }
         let mut view = self.pages.exclusive();
@@ -321,7 +323,7 @@ impl Engine {
         key: Key,
     ) -> Result<()> {
         let levels = self.levels(view, tree);
-        let is_kept = tree == Tree::Durable && self.touches_boundary(view, key);
+        let is_kept = self.touches_boundary(view, tree, key);
         if is_kept || levels == 1 || !self.trees.is_changeable(view, tree, key) {
             return Ok(());
         }
@@ -362,47 +364,41 @@ impl Engine {
 
     /// Reserves pages and blocks for a change that touches at most this many nodes of each tree,
     /// makes the change, and gives back the blocks that it did not need.
-    pub fn reshape(
+    pub fn reshape<T>(
         &self,
         view: &mut Exclusive,
         pending: &mut Pending,
         transaction: &Transaction,
         [durable, scratch]: [usize; 2],
-        change: impl FnOnce(&mut Editor, &mut Pending),
-    ) -> Result<()> {
+        change: impl FnOnce(&mut Editor, &mut Pending) -> T,
+    ) -> Result<T> {
         pending.make_room(view, transaction, durable)?;
         view.reserve(durable + scratch)?;
-        let reserved =
-            self.space.lock().reserve(durable as u64, durable as u64, transaction.need)?;
+        let reserved = self.reserve_nodes(view, durable as u64, transaction.need)?;
         let writable = |view: &View| u64::from(self.trees.header(view).writable.get());
         let before = writable(view);
 
         let mut editor = Editor::new(view, *self.trees);
-        change(&mut editor, pending);
+        let outcome = change(&mut editor, pending);
         for block in editor.released {
             pending.add_space_change(view, SpaceChange::Release(Run::at(block, 1)));
         }
 
         self.space.lock().unreserve(reserved + before - writable(view));
         self.bound_cache(view);
-        Ok(())
+        Ok(outcome)
     }
 
-    /// Checks that the store may write, that the space map can take the transaction, and that the
-    /// next commit has room for it.
+    /// Checks that the store may write, and that the next commit has room for the transaction.
     #[inline]
     fn admit(
         &self,
-        view: &View,
         pending: &Pending,
         cx: Option<&Context>,
         transaction: &Transaction,
     ) -> Result<(), Blocker> {
         if cx.is_some() {
             self.state.check_writable()?;
-            if transaction.space_changes > 0 {
-                self.check_space_changes(view, transaction)?;
-            }
         }
         if pending.record_bytes_with(transaction) > self.layout().max_payload_bytes() {
             return Err(Blocker::CommitDue);
@@ -410,7 +406,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives the transaction its number and queues its record. From here on it cannot fail.
+    /// Gives the transaction its number and queues its record, unless the space map could not take it.
+    /// From then on it cannot fail.
     #[inline]
     fn enqueue(
         &self,
@@ -418,15 +415,16 @@ impl Engine {
         pending: &mut Pending,
         cx: Option<&Context>,
         transaction: &Transaction,
-    ) {
-        self.notifying_worker(pending, |it| it.add(view, cx, self.journal.as_ref(), transaction));
+    ) -> Result<()> {
         if transaction.space_changes > 0 {
-            self.note_space_changes(transaction);
+            self.enter_in_ledger(view, transaction, cx.is_some())?;
         }
+        self.notifying_worker(pending, |it| it.add(view, cx, self.journal.as_ref(), transaction));
         if !transaction.expected.is_empty() {
-            let is_listed = self.lists_data.load(Relaxed) && self.expected.lock().add(transaction);
+            let is_listed = self.lists_data.load(Relaxed) && self.expect(&transaction.expected);
             pending.after_data |= !is_listed;
         }
+        Ok(())
     }
 }
 

@@ -167,7 +167,7 @@ impl Engine {
     /// The space changes since the checkpoint, sorted.
     fn pending_space_changes(&self) -> Vec<SpaceChange> {
         let view = self.pages.shared();
-        let mut space_changes = self.pending.lock().copy_space_changes(&view);
+        let mut space_changes = self.all_pending(&view).copy_space_changes(&view);
         map::sort(&mut space_changes);
         space_changes.iter().collect()
     }

@@ -16,6 +16,7 @@ use crate::{Key, Need, Transaction, Tree};
 /// For each of so many owners, so many keys.
 const OWNERS: usize = 8;
 pub(crate) const OWNED_KEYS: usize = 3;
+const TREES: [Tree; 2] = [Tree::Durable, Tree::Scratch];
 
 /// Each key in two halves, or zeros. They change only under the exclusive view.
 #[derive(Default)]
@@ -34,11 +35,11 @@ fn replace(slot: &[AtomicU64; 2], key: Key) -> Key {
 
 impl Engine {
     /// Whether the leaf for `key` starts or ends at a boundary.
-    pub fn touches_boundary(&self, view: &View, key: Key) -> bool {
+    pub fn touches_boundary(&self, view: &View, tree: Tree, key: Key) -> bool {
         let mut keys =
             self.boundaries.0.iter().flatten().map(load).filter(|&it| it != Key::MIN).peekable();
         keys.peek().is_some() && {
-            let bounds = self.trees.descend(view, Tree::Durable, key, |_| ()).bounds;
+            let bounds = self.trees.descend(view, tree, key, |_| ()).bounds;
             keys.any(|it| it == bounds.low || Some(it) == bounds.high)
         }
     }
@@ -49,12 +50,15 @@ impl Engine {
         self.state.check_writable()?;
         for (slot, key) in self.boundaries.0[owner % OWNERS].iter().zip(keys) {
             let old = replace(slot, key);
-            if self.trees.is_changeable(&view, Tree::Durable, key) {
-                let nodes = [2 * self.levels(&view, Tree::Durable) + 1, 0];
-                let nothing = Transaction::new(Need::Growth);
-                self.reshape(&mut view, &mut pending, &nothing, nodes, |it, _| {
-                    it.split_at(key, 0)
-                })?;
+            for tree in TREES {
+                if self.may_have_items(tree) && self.trees.is_changeable(&view, tree, key) {
+                    let mut nodes = [0; 2];
+                    nodes[tree as usize] = 2 * self.levels(&view, tree) + 1;
+                    let nothing = Transaction::new(Need::Growth);
+                    self.reshape(&mut view, &mut pending, &nothing, nodes, |it, _| {
+                        it.split_at(tree, key, 0)
+                    })?;
+                }
             }
             self.rejoin(&mut view, &mut pending, old);
         }
@@ -71,7 +75,7 @@ impl Engine {
         if let Some(before) = boundary.bits().checked_sub(1) {
             for key in [boundary, Key::from_bits(before)] {
                 // A leaf that stays sparse only wastes a little space.
-                let _ = self.rebalance_in(view, pending, Tree::Durable, key);
+                TREES.into_iter().for_each(|tree| _ = self.rebalance_in(view, pending, tree, key));
             }
         }
     }

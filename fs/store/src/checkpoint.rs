@@ -117,7 +117,7 @@ impl Engine {
         self.end_boundaries(&mut view, &mut pending);
         self.has_scratch.store(!self.trees.is_empty(&view, Tree::Scratch), Relaxed);
         let (space_changes, sequence) = (pending.take_space_changes(&view), pending.sequence);
-        *self.ledger.lock() = Default::default();
+        self.ledger.clear();
         // This checkpoint may free blocks that the next commit would list.
         pending.after_data |= self.expected.lock().is_waiting();
         let header = self.trees.header_mut(&mut view);
@@ -249,7 +249,7 @@ impl Engine {
         let header = self.trees.header_mut(&mut view);
         header.clean += core::mem::take(&mut header.frozen) - gone().count() as u32;
         gone().for_each(|node| view.free(node.page));
-        let mut pending = self.pending.lock();
+        let mut pending = self.all_pending(&view);
         // The pages that were just freed are enough for this.
         pending.make_room_for_space_changes(&mut view, gone().count())?;
         gone().for_each(|node| {

@@ -17,9 +17,10 @@
 //! | leaves' latches     | their items; taken by page number | no                           |
 //! | `pending`           | the order of transactions         | no                           |
 //! | a lane              | the records that wait with a CPU  | no                           |
-//! | `ledger`            | recent claims and releases        | no                           |
+//! | the ledger's shards | recent claims and releases        | no                           |
 //! | `expected`          | the data that commits list        | no                           |
 //! | `space`, `live`     | free space; the log's live part   | no                           |
+//! | a pool              | the free space that a CPU holds   | no                           |
 
 use alloc::{boxed::Box, sync::Arc};
 use core::hash::{Hash, Hasher};
@@ -35,11 +36,11 @@ use crate::census::Census;
 use crate::disk::Disk;
 use crate::error::Error;
 use crate::grow::GrowingLayout;
-use crate::log::{Expected, GroupCommit, Lanes, Ledger, Live, Pending, Postponed};
+use crate::log::{Expected, GroupCommit, Lanes, Ledger, ListedObjects, Live, Pending, Postponed};
 use crate::memory::{self, Staging};
 use crate::numbers::TransactionNumber;
 use crate::shares::Shares;
-use crate::space::{Discards, Space};
+use crate::space::{Discards, Pools, Space};
 use crate::superblock::{Schema, SuperblockBuffer};
 use crate::tree::Trees;
 
@@ -72,7 +73,7 @@ pub(crate) struct Engine {
     pub durable: AtomicU64,
     pub pending: CacheAligned<GuardedMutex<Pending>>,
     pub lanes: Lanes,
-    pub ledger: Mutex<Ledger>,
+    pub ledger: Ledger,
     pub boundaries: Boundaries,
     pub shares: Box<Shares>,
     /// False if the scratch tree is known to be empty, which saves looking there.
@@ -80,9 +81,12 @@ pub(crate) struct Engine {
     /// Whether a [group](crate::group) keeps checkpoints from being taken.
     pub is_grouping: Flag,
     pub expected: Mutex<Expected>,
+    /// Changes only under `expected`.
+    pub listed_objects: ListedObjects,
     /// Whether the volume's version lets a commit list data.
     pub lists_data: Flag,
     pub space: CacheAligned<GuardedMutex<Space>>,
+    pub pools: Pools,
     pub live: GuardedMutex<Live>,
     pub discards: Discards,
     pub census: Box<Census>,
@@ -134,8 +138,10 @@ impl Engine {
             has_scratch: Flag::new(false),
             is_grouping: Flag::new(false),
             expected: Default::default(),
+            listed_objects: Default::default(),
             lists_data: Flag::new(superblock.lists_data()),
             space: CacheAligned(GuardedMutex::new(space)),
+            pools: Default::default(),
             live: GuardedMutex::new(Live { start: superblock.log, end: superblock.log }),
             superblock: Mutex::new(superblock),
             doorbell: Default::default(),

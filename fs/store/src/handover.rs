@@ -67,7 +67,7 @@ impl Engine {
             return Err(Failure::new(Errno::EIO, "the device has just failed a write; try again"));
         }
         self.give_up_view();
-        let (saved_space, map_root) = self.space.lock().save();
+        let (saved_space, map_root) = self.all_space(&self.pages.shared()).save();
         let mut pending = self.all_pending(&self.pages.shared()).clone();
         pending.after_data |= self.expected.lock().is_waiting();
         Ok(Saved {

@@ -15,7 +15,6 @@ use crate::background::Timers;
 use crate::engine::Engine;
 use crate::handover::Saved;
 use crate::numbers::BlockNumber;
-use crate::space::Stream;
 use crate::superblock::{Stale, Superblock};
 use crate::{Audit, Key, Need, Run, Schema, Transaction, Tree, Usage, open, superblock};
 
@@ -299,11 +298,11 @@ impl Store {
     /// Reserves from one to `wanted` blocks for data, and returns how many.
     pub fn reserve(&self, wanted: u64) -> Result<u64> {
         self.check_writable()?;
-        let reserve = |least| self.engine.space.lock().reserve(least, wanted, Need::Growth);
-        reserve(1).or_else(|_| self.engine.reclaiming(|| reserve(1))).or_else(|errno| {
+        let reserve = || self.engine.reserve_data(wanted, Need::Growth);
+        reserve().or_else(|_| self.engine.reclaiming(reserve)).or_else(|errno| {
             // What is held back has grown since the predecessor granted these blocks.
             match self.is_restoring() {
-                true => self.engine.space.lock().reserve(1, wanted, Need::Upkeep),
+                true => self.engine.reserve_data(wanted, Need::Upkeep),
                 false => Err(errno),
             }
         })
@@ -316,14 +315,14 @@ impl Store {
 
     /// Gives up reserved blocks.
     pub fn unreserve(&self, blocks: u64) {
-        self.engine.space.lock().unreserve(blocks);
+        self.engine.unreserve_data(blocks);
     }
 
     /// Turns from one to `wanted` reserved blocks into a run, which starts at `goal` if that is
     /// easy. A crash frees the run unless a transaction has [claimed](Transaction::claim) it.
     pub fn place(&self, wanted: u64, goal: Option<u64>) -> Result<Run> {
         self.check_writable()?;
-        Ok(self.engine.place(Stream::Data, wanted, goal.map(BlockNumber::new))?)
+        self.engine.place_data(wanted, goal.map(BlockNumber::new))
     }
 
     /// Undoes `place`, for blocks that were not claimed and that no write is on its way to. They are
@@ -350,8 +349,9 @@ impl Store {
 
     /// How full the store is.
     pub fn usage(&self) -> Usage {
-        let pending = self.engine.pending.lock();
-        self.engine.space.lock().usage(pending.released)
+        let view = self.engine.pages.shared();
+        let pending = self.engine.all_pending(&view);
+        self.engine.all_space(&view).usage(pending.released)
     }
 
     /// The volume's identity as of the start of the mount.

@@ -214,12 +214,16 @@ impl Transaction {
         rest
     }
 
-    /// Whether its record is all that a commit or a checkpoint needs to know of it.
+    pub(crate) fn is_derived(&self) -> bool {
+        self.derived.is_some()
+    }
+
+    pub(crate) fn exposes_data(&self) -> bool {
+        self.after_data || !self.expected.is_empty()
+    }
+
     pub(crate) fn changes_only_items(&self) -> bool {
-        self.space_changes == 0
-            && !self.after_data
-            && self.expected.is_empty()
-            && self.derived.is_none()
+        self.space_changes == 0 && !self.exposes_data() && !self.is_derived()
     }
 
     #[inline]

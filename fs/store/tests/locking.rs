@@ -9,10 +9,11 @@
 mod rig;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Config, MaxSteps, Runner, thread};
-use wappa_store::{Key, Need, Store, Transaction, Tree};
+use wappa_store::{Key, Need, Run, Store, Transaction, Tree};
 use wappa_testkit::SimDisk;
 
 use crate::rig::*;
@@ -41,6 +42,7 @@ fn explore(items: u64, threads: &'static [fn(&Store, &SimDisk)]) {
         let recovered = open_read_only(&SimDisk::holding(disk.power_cut(0))).unwrap();
         assert_eq!(contents(&recovered, Tree::Durable), contents(&store, Tree::Durable));
         assert_sound(&recovered);
+        assert_eq!(recovered.usage(), store.usage());
     };
     let soak = std::env::var("WAPPA_SOAK").map_or(1, |factor| factor.parse().unwrap());
     let mut config = Config::new();
@@ -126,4 +128,70 @@ fn churn<const OBJECT: u64>(store: &Store, disk: &SimDisk) {
 #[test]
 fn lanes_and_boundaries_keep_the_order_beside_a_checkpoint() {
     explore(4, &[churn::<1>, churn::<2>, churn::<3>, settle]);
+}
+
+/// Appends as a file system does: reserves, places after its last run, and claims.
+fn append<const OBJECT: u64>(store: &Store, disk: &SimDisk) {
+    let key = |run: Run| Key::new(OBJECT, RUN_KIND, run.start);
+    let mut runs = Vec::<Run>::new();
+    for blocks in [1, 3, 1, 9, 2, 40, 1, 1, 5] {
+        assert_eq!(store.reserve(blocks), Ok(blocks));
+        let run = store.place(blocks, runs.last().map(|last| last.end())).unwrap();
+        store.unreserve(blocks - u64::from(run.len));
+        let mut transaction = Transaction::new(Need::Upkeep);
+        transaction.claim(run);
+        transaction.put(Tree::Durable, key(run), &run.len.to_le_bytes());
+        transaction.after_data();
+        if blocks == 2 {
+            let old = runs.remove(0);
+            transaction.release(old);
+            transaction.delete(Tree::Durable, key(old));
+        }
+        store.apply(&cx(), &transaction).unwrap();
+        runs.push(run);
+    }
+    store.sync().unwrap();
+    let survivor = open_read_only(&SimDisk::holding(disk.power_cut(0))).unwrap();
+    assert!(runs.iter().all(|&run| survivor.get(Tree::Durable, key(run), |_| ()) == Ok(Some(()))));
+}
+
+#[test]
+fn pools_and_lanes_lose_no_block_beside_a_checkpoint() {
+    explore(0, &[append::<1>, append::<2>, append::<3>, |store, _| _ = store.usage(), settle]);
+}
+
+#[test]
+fn pools_do_not_make_a_volume_full() {
+    fn reserve_briefly(store: &Store, _: &SimDisk) {
+        (0..8).flat_map(|_| store.reserve(1)).for_each(|blocks| store.unreserve(blocks));
+    }
+    fn fill(store: &Store, disk: &SimDisk) {
+        let available = store.usage().available;
+        thread::scope(|scope| {
+            (0..3).for_each(|_| _ = scope.spawn(|| reserve_briefly(store, disk)))
+        });
+        assert_eq!(store.reserve(u64::MAX), Ok(available));
+        store.unreserve(available);
+    }
+    explore(0, &[fill]);
+}
+
+#[test]
+fn of_threads_that_release_the_same_blocks_only_one_succeeds() {
+    fn race(store: &Store, _: &SimDisk) {
+        // The first lies in two of the ledger's shards.
+        let runs = [1500, 1, 1, 1].map(|blocks| allocate(store, blocks).unwrap());
+        let released = AtomicUsize::new(0);
+        let release = |&run: &Run| {
+            let mut transaction = Transaction::new(Need::Removal);
+            transaction.release(run);
+            transaction.delete(Tree::Durable, Key::new(u64::MAX, RUN_KIND, run.start));
+            released.fetch_add(store.apply(&cx(), &transaction).is_ok().into(), Relaxed);
+        };
+        thread::scope(|scope| {
+            (0..3).for_each(|_| _ = scope.spawn(|| runs.iter().rev().for_each(release)))
+        });
+        assert_eq!(released.into_inner(), runs.len());
+    }
+    explore(0, &[race]);
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use wappa::host::{pause_workers, resume_workers};
-use wappa::{Context, Errno, Failure, FileSystem, Handover, State, Takeover};
+use wappa::{Context, Errno, Failure, FileSystem, Handover, State, SyncLevel, Takeover};
 use wappa_core::Core;
 use wappa_oplog::OpLog;
 
@@ -25,9 +25,15 @@ impl State for Saved {
 }
 
 impl Session {
-    /// Calls [`FileSystem::prepare_handover`].
+    /// Calls [`FileSystem::prepare_handover`], and puts the op log in order, as every release can continue it.
     pub fn prepare_handover(&self) -> Result<(), Failure> {
-        self.with_running(|fs, cx| fs.prepare_handover(cx))
+        let ring = &self.connection.log.ring;
+        ring.allow_any_order(false);
+        let prepared = self.with_running(|fs, cx| {
+            fs.prepare_handover(cx)?;
+            if ring.is_in_order() { Ok(()) } else { Ok(fs.sync(cx, SyncLevel::Durable)?) }
+        });
+        prepared.inspect_err(|_| ring.allow_any_order(true))
     }
 
     /// Stops reading requests, waits for those that it has read and for this process's workers, and
@@ -64,6 +70,7 @@ impl Session {
 
     /// Goes on serving after a handover that came to nothing.
     pub fn resume(&self) {
+        self.connection.log.ring.allow_any_order(true);
         resume_workers();
         self.core.gate.open();
     }

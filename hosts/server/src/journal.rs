@@ -84,6 +84,10 @@ impl wappa::Journal for Journal {
         }
     }
 
+    fn takes_any_order(&self) -> bool {
+        self.log.ring.takes_any_order()
+    }
+
     fn dispute(&self, finding: &str) {
         let note = format!("the shadow disagrees: {finding}");
         log::warn!("{note}");

@@ -182,7 +182,9 @@ impl Engine {
             }
         }
         self.space.lock().allowances = after.max(before);
-        let check = || self.reclaiming(|| self.space.lock().reserve(1, 0, need)).map(drop);
+        let check = || {
+            self.reclaiming(|| self.all_space(&self.pages.shared()).reserve(1, 0, need)).map(drop)
+        };
         let outcome = if after > before && need == Need::Growth { check() } else { Ok(()) };
         let outcome = outcome.and_then(|()| self.apply_edits(cx, &transaction));
         self.space.lock().allowances = if outcome.is_ok() { after } else { before };

@@ -49,7 +49,9 @@ impl Engine {
             let is_same = |it: &&(BlockNumber, Key)| it.0 == step.child.block();
             path.iter().find(is_same).filter(|_| step.keyspace == Some(other)).map(|it| it.1)
         };
-        let theirs = self.trees.find(&view, other.key(key), |step| end_of_same(step).is_some());
+        let theirs = self
+            .trees
+            .find(&view, Tree::Durable, other.key(key), |step| end_of_same(step).is_some());
         let end = own.bound(theirs.bounds.high, other);
         if let Some(own_end) = end_of_same(&theirs) {
             return Finding::EqualUntil(end.min(own_end));

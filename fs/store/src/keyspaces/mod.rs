@@ -31,7 +31,7 @@ impl Engine {
     fn reach(&self, key: Key, is_wanted: impl Fn(&Step) -> bool) -> Result<Step> {
         let mut loads = self.loads();
         loop {
-            let step = self.trees.find(&self.pages.shared(), key, &is_wanted);
+            let step = self.trees.find(&self.pages.shared(), Tree::Durable, key, &is_wanted);
             if is_wanted(&step) || step.child.resident().is_some() {
                 return Ok(step);
             }
@@ -72,7 +72,7 @@ impl Engine {
         let mut loads = self.loads();
         loop {
             let view = self.pages.shared();
-            let step = self.trees.find(&view, key, |step| step.level == level);
+            let step = self.trees.find(&view, Tree::Durable, key, |step| step.level == level);
             if let Some(page) = step.child.resident() {
                 return Ok(read(Node::of(&view.read(page))));
             }

@@ -72,7 +72,9 @@ impl Engine {
         needs: Needs,
     ) -> Result<()> {
         // A replay would find the nodes still shared, and need room for counts that this run does not.
-        if unshared.has_removed_nodes && self.space.lock().usage(0).available == 0 {
+        if unshared.has_removed_nodes
+            && self.all_space(&self.pages.shared()).usage(0).available == 0
+        {
             self.checkpoint()?;
             unshared.has_removed_nodes = false;
         }

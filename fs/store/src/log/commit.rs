@@ -76,7 +76,7 @@ impl Engine {
             written => written.and_then(|()| self.disk.flush()).map_err(fail)?,
         }
 
-        self.expected.lock().finish_commit();
+        self.expect_committed();
         self.live.lock().end = placement.end();
         if self.log_is_filling() {
             self.doorbell.ring();

@@ -7,6 +7,7 @@
 use alloc::vec::Vec;
 use core::mem;
 use core::ops::RangeInclusive;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use wappa::{Checksum, guard::Guarded};
 use zerocopy::little_endian::{U16, U32};
@@ -16,7 +17,7 @@ use super::LENGTH_BYTES;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::numbers::BlockNumber;
-use crate::{Key, Transaction};
+use crate::{Key, memory};
 
 /// Beyond this, a second flush costs little beside the data itself.
 const MAX_BLOCKS: usize = 128;
@@ -63,15 +64,6 @@ pub(crate) struct Expected {
 }
 
 impl Expected {
-    /// Notes what a transaction expects. If that is too much, the commit must flush instead.
-    pub fn add(&mut self, transaction: &Transaction) -> bool {
-        let fits = self.waiting.len() + transaction.expected.len() <= MAX_BLOCKS;
-        if fits {
-            self.waiting.extend(transaction.expected.iter().copied().map(Guarded::new));
-        }
-        fits
-    }
-
     pub fn is_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }
@@ -95,15 +87,41 @@ impl Expected {
         list
     }
 
-    /// Notes that the commit is durable.
-    pub fn finish_commit(&mut self) {
-        mem::swap(self.committed.get_or_insert_default(), &mut self.writing);
-        self.writing.clear();
-    }
-
     /// Notes that the log is empty.
     pub fn start_afresh(&mut self) {
         self.committed = Some(Vec::new());
+    }
+}
+
+/// A bit for the objects in the names of [`Expected`], so that most overwrites need not lock that.
+/// The other half of the word has the complement, which shows a stray write.
+pub(crate) struct ListedObjects(AtomicU64);
+
+/// Any may be, until this instance has written a commit.
+impl Default for ListedObjects {
+    fn default() -> ListedObjects {
+        ListedObjects(u64::from(u32::MAX).into())
+    }
+}
+
+impl ListedObjects {
+    fn bit(name: Key) -> u32 {
+        1 << (name.object() % u64::from(u32::BITS))
+    }
+
+    fn get(&self) -> u32 {
+        let word = self.0.load(Relaxed);
+        memory::verify("the listed objects", || (word >> 32) as u32 == !(word as u32));
+        word as u32
+    }
+
+    fn set(&self, bits: u32) {
+        self.0.store(u64::from(!bits) << 32 | u64::from(bits), Relaxed);
+    }
+
+    fn may_be_in(&self, names: &RangeInclusive<Key>) -> bool {
+        names.start().object() != names.end().object()
+            || self.get() & ListedObjects::bit(*names.start()) != 0
     }
 }
 
@@ -118,8 +136,33 @@ pub(super) fn split_payload(payload: &[u8]) -> Option<(&[Listed], &[u8])> {
 }
 
 impl Engine {
+    /// Notes what a transaction expects. If that is too much, the commit must flush instead.
+    pub fn expect(&self, blocks: &[Expectation]) -> bool {
+        let waiting = &mut self.expected.lock().waiting;
+        let fits = waiting.len() + blocks.len() <= MAX_BLOCKS;
+        if fits {
+            waiting.extend(blocks.iter().copied().map(Guarded::new));
+            let bits = blocks.iter().map(|it| ListedObjects::bit(it.name));
+            self.listed_objects.set(bits.fold(self.listed_objects.get(), |all, bit| all | bit));
+        }
+        fits
+    }
+
+    /// Notes that the commit is durable.
+    pub(super) fn expect_committed(&self) {
+        let Expected { waiting, writing, committed, .. } = &mut *self.expected.lock();
+        let committed = committed.get_or_insert_default();
+        mem::swap(committed, writing);
+        writing.clear();
+        let bits = waiting.iter().chain(&*committed).map(|it| ListedObjects::bit(it.name));
+        self.listed_objects.set(bits.fold(0, |all, bit| all | bit));
+    }
+
     /// Makes sure that recovery does not depend on the present contents of the blocks in `names`.
     pub fn stop_expecting(&self, names: RangeInclusive<Key>) -> Result<()> {
+        if !self.listed_objects.may_be_in(&names) {
+            return Ok(());
+        }
         let has_any = |list: &Expectations| list.iter().any(|it| names.contains(&it.name));
         let is_listed = {
             let mut pending = self.pending.lock();

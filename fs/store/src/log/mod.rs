@@ -20,7 +20,7 @@ mod replay;
 mod resume;
 
 pub(crate) use buffer::Postponed;
-pub(crate) use expected::{Expectation, Expected};
+pub(crate) use expected::{Expectation, Expected, ListedObjects};
 pub(crate) use group::GroupCommit;
 pub(crate) use lanes::Lanes;
 pub(crate) use ledger::Ledger;

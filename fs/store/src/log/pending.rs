@@ -8,6 +8,7 @@ use wappa::pages::{Exclusive, PAGE_BYTES, View};
 use wappa::{Context, Journal, Result};
 
 use super::LENGTH_BYTES;
+use super::lanes::Credit;
 use crate::memory::{List, Queue};
 use crate::numbers::TransactionNumber;
 use crate::transaction::{SPACE_CHANGE_BYTES, SpaceChange, Transaction};
@@ -28,20 +29,28 @@ pub(crate) struct Pending {
     pub worker_notified: bool,
     /// The credit that the [lanes](super::lanes) have got, whether they have used it or not.
     #[serde(skip)]
-    pub(super) promised_bytes: usize,
+    pub(super) promised: Credit,
 }
 
 impl Pending {
     pub fn record_bytes(&self) -> usize {
-        self.records.len() + self.promised_bytes
+        self.records.len() + self.promised.bytes
     }
 
-    /// Whether both the queue and a commit of at most `limit` have room for `bytes` more credit.
-    pub(super) fn can_promise(&self, bytes: usize, limit: usize) -> bool {
-        self.records.room() >= self.promised_bytes + bytes && self.record_bytes() + bytes <= limit
+    /// Whether the queues and a commit of at most `limit` have room for more credit.
+    pub(super) fn can_promise(&self, credit: Credit, limit: usize) -> bool {
+        let Credit { bytes, space_changes } = self.promised.plus(credit);
+        self.records.room() >= bytes
+            && self.space_changes.room() >= space_changes * SPACE_CHANGE_BYTES
+            && self.records.len() + bytes <= limit
     }
 
-    /// Queues the next transaction, which changes only items and has got its number in a lane.
+    /// Whether blocks are released, or may be in a lane.
+    pub fn may_have_released(&self) -> bool {
+        self.released > 0 || self.promised.space_changes > 0
+    }
+
+    /// Queues the record of the next transaction, which has got its number in a lane.
     pub(super) fn add_record(&mut self, view: &View, record: &[u8]) {
         self.sequence = self.sequence + 1;
         self.records.push(view, &(record.len() as u32).to_le_bytes(), record);

@@ -13,6 +13,7 @@ use crate::numbers::TransactionNumber;
 use crate::planted::Bug;
 use crate::superblock::Stale;
 use crate::transaction::{SpaceChange, Transaction};
+use crate::{Key, Tree};
 
 impl Engine {
     /// Makes a recovered store writable, and applies `records` as new transactions.
@@ -38,10 +39,19 @@ impl Engine {
         self.open_first_group()?;
         records.iter().try_for_each(|record| {
             let mut transaction = Transaction::recorded(record).ok_or(Errno::EUCLEAN)?;
+            if record.is_empty() {
+                self.add_void_edit(&mut transaction)?;
+            }
             transaction.after_data();
             self.check_transaction(&transaction)?;
             Ok(self.apply(Some(cx), &transaction)?)
         })
+    }
+
+    /// Makes a transaction take a number and change nothing. The log has no empty records.
+    fn add_void_edit(&self, transaction: &mut Transaction) -> wappa::Result<()> {
+        transaction.delete(Tree::Durable, Key::MIN);
+        self.get(Tree::Durable, Key::MIN, &mut |it| transaction.put(Tree::Durable, Key::MIN, it))
     }
 
     /// Tells the host that it may drop the transactions up to `sequence`.

@@ -133,7 +133,8 @@ impl Store {
 impl Engine {
     /// Whether so much waits to be freed that a checkpoint should come early.
     pub fn has_much_to_discard(&self) -> bool {
-        self.discards.is_on.load(Relaxed) && self.pending.lock().released >= WORD_BLOCKS / 4
+        self.discards.is_on.load(Relaxed)
+            && self.all_pending(&self.pages.shared()).released >= WORD_BLOCKS / 4
     }
 
     pub(super) fn discard_later(&self, run: Run) {
@@ -222,6 +223,7 @@ impl Engine {
     pub fn trim(&self, blocks: Range<BlockNumber>, least: u64) -> Result<u64> {
         let end = blocks.end.min(BlockNumber::new(self.layout().blocks));
         let (mut next, mut trimmed) = (blocks.start, 0);
+        drop(self.all_space(&self.pages.shared()));
         while next < end {
             let group_end = BlockNumber::in_group(next.group() + 1, 0);
             let _turn = self.discards.turn.lock();

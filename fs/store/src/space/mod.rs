@@ -19,10 +19,12 @@ pub(crate) mod bitmap;
 mod discard;
 pub(crate) mod map;
 mod place;
+mod pools;
 
 pub(crate) use discard::Discards;
 pub(crate) use map::MapEntry;
 pub(crate) use place::Stream;
+pub(crate) use pools::Pools;
 
 use alloc::vec::Vec;
 use core::hash::{Hash, Hasher};
@@ -115,6 +117,8 @@ pub(crate) struct Space {
     cursors: [place::Cursor; 2],
     free: u64,
     reserved: u64,
+    /// Whether any [pool](pools) may hold blocks. They count as reserved or placed.
+    has_pools: bool,
     /// The sum of the writable keyspaces' allowances.
     pub allowances: u64,
     withheld: Withheld,
@@ -143,6 +147,7 @@ impl Space {
             cursors,
             free,
             reserved: 0,
+            has_pools: false,
             allowances,
             withheld,
         }
@@ -185,12 +190,16 @@ impl Space {
 
     /// Reserves as many of `wanted` blocks as it can, but no fewer than `least`.
     pub fn reserve(&mut self, least: u64, wanted: u64, need: Need) -> Result<u64> {
-        let available = self.free.saturating_sub(self.reserved + self.held_back(need));
+        let available = self.available(need);
         if available < least {
             return Err(Errno::ENOSPC);
         }
         self.reserved += wanted.min(available);
         Ok(wanted.min(available))
+    }
+
+    fn available(&self, need: Need) -> u64 {
+        self.free.saturating_sub(self.reserved + self.held_back(need))
     }
 
     pub fn is_overcommitted(&self) -> bool {
@@ -268,7 +277,8 @@ impl Engine {
         root: CheckedPage,
         space_changes: &List<SpaceChange>,
     ) {
-        let space = &mut *self.space.lock();
+        self.ledger.forget_bitmaps();
+        let space = &mut *self.all_space(view);
         (space.root, space.basis) = (root, map::Basis::OldMap);
         space.version += 1;
         let has_room = space.withheld.runs.len() + space_changes.len() <= MAX_WITHHELD_RUNS;

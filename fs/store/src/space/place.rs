@@ -6,7 +6,7 @@
 use core::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use wappa::pages::{Kind, Page, View};
+use wappa::pages::{Kind, Page, PageId, View};
 use wappa::{Errno, log};
 
 use super::map::{self, Map, Part};
@@ -46,10 +46,10 @@ impl Cursor {
 }
 
 impl Space {
-    /// Whether some of `run` is known to be free. Nothing is read for this.
-    pub fn has_free_in(&mut self, view: &View, run: Run) -> bool {
-        let bitmap = self.group(run.group()).map(|group| view.read(group.bitmap));
-        bitmap.is_some_and(|it| bitmap::find(&it, run.bits(), false) < run.bits().end)
+    /// A group's bitmap, if it is open.
+    pub fn bitmap_of(&self, index: u64) -> Option<PageId> {
+        let position = self.open.binary_search_by_key(&index, |group| group.index);
+        position.ok().map(|position| self.open[position].bitmap)
     }
 
     /// Takes the bits that `choose` picks from a group's bitmap. `None` says that it is not open.
@@ -194,6 +194,7 @@ impl Engine {
             self.map().read(Part::Bitmap(index), entry(index)).map(Ok)
         });
         let mut view = self.pages.exclusive();
+        self.ledger.forget_bitmaps();
         let mut space = self.space.lock();
         let position = space.open.binary_search_by_key(&index, |group| group.index);
         if space.version != version || position.is_ok() {

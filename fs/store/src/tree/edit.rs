@@ -42,12 +42,12 @@ impl<'a, 'v> Editor<'a, 'v> {
         self.add_to_parents(path, page, split);
     }
 
-    /// Makes a node at `level` of the durable tree start at `key`, as those below it do already.
-    pub fn split_at(&mut self, key: Key, level: usize) {
-        if self.trees.find(self.view, key, |step| step.level == level).bounds.low == key {
+    /// Makes a node at `level` start at `key`, as those below it do already.
+    pub fn split_at(&mut self, tree: Tree, key: Key, level: usize) {
+        if self.trees.find(self.view, tree, key, |step| step.level == level).bounds.low == key {
             return;
         }
-        let mut path = self.writable_path(Tree::Durable, key, level);
+        let mut path = self.writable_path(tree, key, level);
         let Some((page, _)) = path.pop() else { return };
         let new = self.new_node(level);
         let (left, right) = self.view.pair_mut(page, new);

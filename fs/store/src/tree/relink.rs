@@ -33,9 +33,15 @@ pub(crate) enum Obstacle {
 
 impl Trees {
     /// The first node on the way to `key` that `is_wanted`, or else the last that can be reached.
-    pub fn find(self, view: &View, key: Key, is_wanted: impl Fn(&Step) -> bool) -> Step {
+    pub fn find(
+        self,
+        view: &View,
+        tree: Tree,
+        key: Key,
+        is_wanted: impl Fn(&Step) -> bool,
+    ) -> Step {
         let mut found = None;
-        let last = self.descend(view, Tree::Durable, key, |step| {
+        let last = self.descend(view, tree, key, |step| {
             found = found.or(Some(*step).filter(&is_wanted));
         });
         found.unwrap_or(last)
@@ -43,7 +49,7 @@ impl Trees {
 
     /// The highest marked node on the way to `key`, or else the last that can be reached.
     pub fn first_marked(self, view: &View, key: Key) -> Step {
-        self.find(view, key, |step| step.keyspace.is_some())
+        self.find(view, Tree::Durable, key, |step| step.keyspace.is_some())
     }
 
     /// Whether the leaf for `key` is in memory, and no other keyspace can have it.
@@ -79,7 +85,7 @@ impl Relink {
                 require(step, key, step.keyspace.is_some())
             }
             Relink::Graft { from, node, level, ref to } => {
-                let source = trees.find(view, from, |step| step.level == level);
+                let source = trees.find(view, Tree::Durable, from, |step| step.level == level);
                 require(source, from, source.level == level && source.child.is_same_node(node))?;
                 let leaf = trees.first_marked(view, to.start);
                 require(leaf, to.start, trees.is_changeable(view, Tree::Durable, to.start))
@@ -147,7 +153,7 @@ impl Editor<'_, '_> {
     fn graft(&mut self, from: Key, level: usize, to: &Range<Key>) {
         let [source, target] = [from, to.start].map(|key| Keyspace::of(key.object()));
         let node = self.change_reference(from, level, |old| old.marked(source));
-        (0..=level).for_each(|level| self.split_at(to.start, level));
+        (0..=level).for_each(|level| self.split_at(Tree::Durable, to.start, level));
         // The node that starts at the new reference's keys has no item there, and so can move aside.
         let copy = node.marked(target).with_page(None);
         let next = self.change_reference(to.start, level, |_| copy);

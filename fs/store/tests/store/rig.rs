@@ -12,7 +12,7 @@ use wappa_testkit::SimDisk;
 pub const MIB: u64 = 1 << 20;
 pub const SCHEMA: Schema = Schema::new("test", 1);
 /// Items of this kind hold a run: its start is the index, and its length the value.
-const RUN_KIND: u8 = 9;
+pub const RUN_KIND: u8 = 9;
 
 pub type Model = BTreeMap<Key, Vec<u8>>;
 

@@ -2,7 +2,7 @@
 //! check, and for the report.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,8 @@ use crate::{OpLog, faults};
 
 /// Nearly every call fits.
 const SMALL_BYTES: usize = 512;
+/// A death leaves at most one change of each thread missing. Many more are a sign of damage.
+const MAX_MISSING: u64 = 4096;
 
 /// The bytes of a [`Kind::Call`].
 #[derive(Serialize, Deserialize)]
@@ -105,11 +107,11 @@ fn append(ring: &Ring, kind: Kind, number: u64, value: &impl Serialize) {
 
 /// What a dead server has left in the ring.
 pub struct History {
-    /// The changes that follow those on the volume, in order.
+    /// The changes that follow those on the volume, in order. One that was not kept in time is empty.
     pub changes: Vec<Vec<u8>>,
     /// The answers that wait for a commit, by request.
     pub answers: HashMap<u64, Vec<u8>>,
-    /// The other entries. A call comes with the index of the change that it then made.
+    /// The calls, each with the index of the change that it then made, in that order; and the returns.
     rest: Vec<(Entry, usize)>,
 }
 
@@ -124,27 +126,31 @@ pub struct LoggedCall {
 }
 
 impl History {
-    /// Reads what follows the change `durable`. It fails unless that is all there.
+    /// Reads what follows the change `durable`, for a server that starts. It fails unless that is all there.
     pub fn read(ring: &Ring, durable: u64) -> Result<History, Damaged> {
-        let (changes, answers, rest) = Default::default();
-        let (mut history, mut call) = (History { changes, answers, rest }, None);
+        let (mut kept, mut calls) = (BTreeMap::new(), HashMap::new());
+        let (mut answers, mut returns) = (HashMap::new(), Vec::new());
         for entry in ring.entries()? {
-            let index = history.changes.len();
             match entry.kind {
-                Kind::Call => call = Some(entry),
-                Kind::Return => history.rest.push((entry, 0)),
-                Kind::Answer => drop(history.answers.insert(entry.number, entry.bytes)),
-                Kind::Change if entry.number <= durable => {}
-                Kind::Change if entry.number == durable + 1 + index as u64 => {
-                    let call = call.take().filter(|call| call.number == entry.number);
-                    history.rest.extend(call.map(|call| (call, index)));
-                    history.changes.push(entry.bytes);
+                Kind::Change if entry.number > durable => {
+                    drop(kept.insert(entry.number, entry.bytes))
                 }
-                Kind::Change => return Err(Damaged),
+                Kind::Call => drop(calls.insert(entry.number, entry)),
+                Kind::Return => returns.push((entry, 0)),
+                Kind::Answer => drop(answers.insert(entry.number, entry.bytes)),
+                Kind::Change | Kind::Segment => {}
             }
         }
-        let is_whole = durable + history.changes.len() as u64 >= ring.last()?;
-        if is_whole { Ok(history) } else { Err(Damaged) }
+        let last = kept.last_key_value().map_or(durable, |(&last, _)| last);
+        let missing = last - durable - kept.len() as u64;
+        if ring.durable() > durable || ring.last()? > last || missing > MAX_MISSING {
+            return Err(Damaged);
+        }
+        ring.resume(durable, last);
+        let step = |number| Some((calls.remove(number)?, (number - durable - 1) as usize));
+        let rest = kept.keys().filter_map(step).chain(returns).collect();
+        let changes = (durable + 1..=last).map(|it| kept.remove(&it).unwrap_or_default()).collect();
+        Ok(History { changes, answers, rest })
     }
 
     /// The calls, in the order of their last changes.

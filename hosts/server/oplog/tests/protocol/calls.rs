@@ -132,16 +132,14 @@ impl Protocol {
     fn backlog(&self, state: &State) -> Option<Changes> {
         let read = || {
             let ring = OpLog::new().expect("memory for an op log").ring;
-            // The second round stands for a successor that has redone them.
-            for _ in 0..2 {
-                state
-                    .journal
-                    .iter()
-                    .zip(1..)
-                    .for_each(|(&call, number)| ring.keep(number, &[call]));
+            let run_server = || {
+                let changes = state.journal.iter().zip(1..);
+                changes.for_each(|(&call, number)| ring.keep(number, &[call]));
                 ring.trim(state.trimmed as u64);
-            }
-            Some(History::read(&ring, state.volume.len() as u64).ok()?.changes.concat())
+                Some(History::read(&ring, state.volume.len() as u64).ok()?.changes.concat())
+            };
+            // The second stands for a successor that has redone them.
+            run_server().and_then(|_| run_server())
         };
         let key = (state.journal.clone(), state.trimmed, state.volume.len());
         self.backlogs.lock().entry(key).or_insert_with(read).clone()
