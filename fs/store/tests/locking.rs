@@ -163,7 +163,11 @@ fn pools_and_lanes_lose_no_block_beside_a_checkpoint() {
 #[test]
 fn pools_do_not_make_a_volume_full() {
     fn reserve_briefly(store: &Store, _: &SimDisk) {
-        (0..8).flat_map(|_| store.reserve(1)).for_each(|blocks| store.unreserve(blocks));
+        for _ in 0..8 {
+            store.reserve(1).unwrap();
+            store.unplace(store.place(1, None).unwrap());
+            store.unreserve(1);
+        }
     }
     fn fill(store: &Store, disk: &SimDisk) {
         let available = store.usage().available;
@@ -194,4 +198,25 @@ fn of_threads_that_release_the_same_blocks_only_one_succeeds() {
         assert_eq!(released.into_inner(), runs.len());
     }
     explore(0, &[race]);
+}
+
+#[test]
+fn a_commit_flushes_first_for_data_that_a_lane_exposes() {
+    fn expose(store: &Store, _: &SimDisk) {
+        let work = |object| {
+            (0..4).for_each(|index| change(store, Key::new(object, 0, index), Some(b"small")));
+            let mut transaction = Transaction::new(Need::Growth);
+            transaction.put(Tree::Durable, Key::new(object, 0, 0), b"exposes");
+            if object == 0 {
+                transaction.after_data();
+            }
+            store.apply(&cx(), &transaction).unwrap();
+        };
+        let before = ["flushes", "commits"].map(|name| counter(store, name));
+        thread::scope(|scope| (0..3).for_each(|it| _ = scope.spawn(move || work(it))));
+        store.sync().unwrap();
+        let after = ["flushes", "commits"].map(|name| counter(store, name));
+        assert_eq!(after[0] - before[0], after[1] - before[1] + 1);
+    }
+    explore(0, &[expose]);
 }
