@@ -354,6 +354,11 @@ impl Store {
         self.engine.all_space(&view).usage(pending.released)
     }
 
+    /// Whether [`usage`](Self::usage) has nothing available. This disturbs other threads less.
+    pub fn is_full(&self) -> bool {
+        !self.engine.has_plenty() && self.usage().available == 0
+    }
+
     /// The volume's identity as of the start of the mount.
     pub fn uuid(&self) -> [u8; 16] {
         *self.uuid

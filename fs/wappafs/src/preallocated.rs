@@ -153,7 +153,7 @@ impl Volume {
     /// Reserves up to `wanted` blocks, and returns how many.
     fn reserve_if_possible(&self, wanted: u64) -> Result<u64> {
         // Asking a full store would force a checkpoint each time.
-        if self.store.usage().available == 0 {
+        if self.store.is_full() {
             return Ok(0);
         }
         self.store.reserve(wanted).or_else(|it| if it == Errno::ENOSPC { Ok(0) } else { Err(it) })

@@ -25,15 +25,19 @@ impl State for Saved {
 }
 
 impl Session {
-    /// Calls [`FileSystem::prepare_handover`], and puts the op log in order, as every release can continue it.
+    /// Calls [`FileSystem::prepare_handover`], and puts the op log in order, so that every release can
+    /// continue it. [`resume`](Self::resume) ends that.
     pub fn prepare_handover(&self) -> Result<(), Failure> {
         let ring = &self.connection.log.ring;
         ring.allow_any_order(false);
-        let prepared = self.with_running(|fs, cx| {
+        self.with_running(|fs, cx| {
             fs.prepare_handover(cx)?;
-            if ring.is_in_order() { Ok(()) } else { Ok(fs.sync(cx, SyncLevel::Durable)?) }
-        });
-        prepared.inspect_err(|_| ring.allow_any_order(true))
+            if !ring.is_in_order() {
+                fs.sync(cx, SyncLevel::Durable)?;
+            }
+            let refusal = || Failure::new(Errno::EBUSY, "a commit has not emptied the op log");
+            ring.is_in_order().then_some(()).ok_or_else(refusal)
+        })
     }
 
     /// Stops reading requests, waits for those that it has read and for this process's workers, and
@@ -48,6 +52,7 @@ impl Session {
         if !pause_workers(timeout.saturating_sub(started.elapsed())) {
             return Err(Failure::new(Errno::ETIMEDOUT, "a worker's step did not end in time"));
         }
+        self.connection.log.ring.hand_over();
         let save = |(unique, request)| {
             let is_interrupted = self.core.interrupt_deadline(unique).is_some();
             SavedRequest { unique, request, is_interrupted }

@@ -193,8 +193,11 @@ impl Server {
                 self.leave();
                 return Ok(());
             }
-            // This follows a handover that failed here already.
-            Order::Resume => return Ok(()),
+            // The upgrade has failed before this server paused, or in the pause.
+            Order::Resume => {
+                self.session.resume();
+                return Ok(());
+            }
             _ => Reply::Refused("the order is out of place".into()),
         };
         self.link.send(order.number, &reply, &[])

@@ -196,7 +196,8 @@ impl Supervisor {
             Ok((self.stand_by(&program, successor)?, program))
         });
         let (successor, program) = started.context("the new version does not start")?;
-        self.server.ask(&Order::Prepare, &[], Some(REPLY_TIMEOUT + upgrade.timeout))?;
+        let prepared = self.server.ask(&Order::Prepare, &[], Some(REPLY_TIMEOUT + upgrade.timeout));
+        prepared.inspect_err(|_| self.server.notify(&Order::Resume))?;
 
         self.enter(Phase::HandingOver);
         let (identity, started_ns) =

@@ -154,7 +154,7 @@ impl Store {
                 (counted, unshared.first_in(run, engine.durable.load(SeqCst)))
             };
             // A full volume has no room for the copy that would save this commit.
-            if unshared.is_none() || self.usage().available > 0 || self.try_sync().is_err() {
+            if unshared.is_none() || !self.is_full() || self.try_sync().is_err() {
                 return Ok(Sharing::of(run, counted.into_iter().chain(unshared).min()));
             }
         }

@@ -2,7 +2,7 @@
 //!
 //! Once threads meet at that lock, each gets a *pool*: a reservation to hand out, and a run of placed
 //! blocks. A pool is a small share of what is available. Whoever needs exact counts, or finds too little
-//! space, takes all pools back first. So they never make a volume full.
+//! space, takes all pools back first. Only a batch that is being placed at that moment is out of reach.
 
 use alloc::boxed::Box;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -63,13 +63,14 @@ impl Pools {
 }
 
 impl Space {
-    /// Gives the pool a reservation of one batch, if there is plenty of space.
-    fn fill(&mut self, pool: &mut Pool) {
+    /// Gives the pool a reservation of one batch, and returns its size, if there is plenty of space.
+    fn fill(&mut self, pool: &mut Pool) -> Option<u64> {
         let batch = MAX_BATCH.min(self.available(Need::Growth) / PARTS);
-        if batch >= MIN_BATCH {
+        (batch >= MIN_BATCH).then(|| {
             self.reserved = self.reserved - pool.reserved + batch;
             (pool.batch, pool.reserved, self.has_pools) = (batch, batch, true);
-        }
+            batch
+        })
     }
 
     fn take_back_run(&mut self, view: &View, run: Run) {
@@ -108,6 +109,11 @@ impl Engine {
             self.pools.is_contended.store(true, Relaxed);
         }
         is_contended
+    }
+
+    /// Whether some space is available, even without the pools' blocks and the released ones.
+    pub fn has_plenty(&self) -> bool {
+        self.space.lock().available(Need::Growth) > 0
     }
 
     /// Reserves all of `blocks`, for nodes.
@@ -171,8 +177,7 @@ impl Engine {
         }
         let batch = {
             let (mut space, mut pool) = (self.space.lock(), self.pools.own());
-            space.fill(&mut pool);
-            let batch = Some(pool.batch).filter(|&batch| wanted < batch)?;
+            let batch = space.fill(&mut pool).filter(|&batch| wanted < batch)?;
             space.reserve(batch, batch, Need::Growth).ok()?
         };
         // This may read the map, so no lock is held.

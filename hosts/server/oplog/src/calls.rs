@@ -143,7 +143,8 @@ impl History {
         }
         let last = kept.last_key_value().map_or(durable, |(&last, _)| last);
         let missing = last - durable - kept.len() as u64;
-        if ring.durable() > durable || ring.last()? > last || missing > MAX_MISSING {
+        let allowed = if ring.durable().is_some() { MAX_MISSING } else { 0 };
+        if ring.durable() > Some(durable) || ring.last()? > last || missing > allowed {
             return Err(Damaged);
         }
         ring.resume(durable, last);

@@ -29,7 +29,8 @@ pub const WORDS: usize = ENTRIES + LAP_WORDS as usize + MAX_BYTES / size_of::<u6
 const HEAD: usize = 0;
 /// The position after the last entry, and the highest number of a change before it.
 const TAIL: usize = 8;
-/// The last change that is known to be durable.
+/// The last durable change. Only with it can a missing number be told from a lost commit, so while
+/// it is unknown, changes are kept in order.
 const DURABLE: usize = 16;
 /// The last change that the server found here when it started.
 const RESUMED: usize = 24;
@@ -149,7 +150,7 @@ impl Ring {
 
     /// Whether every change is durable.
     pub fn is_empty(&self) -> bool {
-        let is_durable = |it: &Entry| it.kind != Kind::Change || it.number <= self.durable();
+        let is_durable = |it: &Entry| it.kind != Kind::Change || Some(it.number) <= self.durable();
         self.entries().is_ok_and(|entries| entries.iter().all(is_durable))
     }
 
@@ -212,7 +213,7 @@ impl Ring {
     pub fn trim(&self, sequence: u64) {
         let _alone = self.trimming.lock();
         // A commit and a checkpoint may report out of order.
-        let sequence = sequence.max(self.durable());
+        let sequence = sequence.max(self.durable().unwrap_or(0));
         self.region.store(DURABLE, &[sequence]);
         let (head, tail) = self.ends().unwrap_or_else(fatal);
         self.close_segments();
@@ -262,7 +263,7 @@ impl Ring {
     pub fn is_in_order(&self) -> bool {
         let _alone = self.trimming.lock();
         let Ok((mut position, tail)) = self.ends() else { return false };
-        let mut last = self.durable();
+        let Some(mut last) = self.durable() else { return true };
         while position < tail {
             position = match self.skim(position) {
                 Ok((Kind::Change, number, next)) if number == last + 1 => {
@@ -329,9 +330,13 @@ impl Ring {
         self.region.store(RESUMED, &[last]);
     }
 
-    /// The last change that is known to be durable, or zero.
-    pub(crate) fn durable(&self) -> u64 {
-        self.load(DURABLE).map_or(0, |[durable]| durable)
+    /// Forgets the last durable change, since a successor of the first release would not update it.
+    pub fn hand_over(&self) {
+        self.region.erase(DURABLE);
+    }
+
+    pub(crate) fn durable(&self) -> Option<u64> {
+        self.load(DURABLE).ok().map(|[durable]| durable)
     }
 
     /// The highest number of a change outside the present segments, or zero.

@@ -44,9 +44,9 @@ pub(super) struct Lanes {
 }
 
 impl Ring {
-    /// Whether changes may be kept out of order, as they may at first.
+    /// Whether changes may be kept out of order.
     pub fn takes_any_order(&self) -> bool {
-        !self.lanes.needs_order.load(Relaxed)
+        !self.lanes.needs_order.load(Relaxed) && self.durable().is_some()
     }
 
     /// Changes that. While they may not, no entry goes into a segment.

@@ -8,6 +8,12 @@ fn change(number: u64) -> Vec<u8> {
     vec![number as u8; 1 + (number * 997 % 9000) as usize]
 }
 
+fn started() -> Ring {
+    let ring = OpLog::new().unwrap().ring;
+    ring.resume(0, 0);
+    ring
+}
+
 fn keep_in_lane(ring: &Ring, number: u64) {
     ring.lanes.is_contended.store(true, Relaxed);
     ring.keep(number, &change(number));
@@ -44,11 +50,10 @@ fn it_holds_what_is_not_durable_through_many_laps_and_stray_writes() {
 
 #[test]
 fn threads_keep_changes_beside_trims() {
-    let (log, kept) = (OpLog::new().unwrap(), [0, 0, 0].map(AtomicU64::new));
+    let (ring, kept) = (&started(), [0, 0, 0].map(AtomicU64::new));
     let durable = || kept.iter().map(|it| it.load(Relaxed)).min().unwrap().min(8000);
     thread::scope(|scope| {
         for (own, first) in kept.iter().zip(1..) {
-            let ring = &log.ring;
             scope.spawn(move || {
                 for number in (first..=9000).step_by(3) {
                     ring.lanes.is_contended.store(true, Relaxed);
@@ -62,12 +67,12 @@ fn threads_keep_changes_beside_trims() {
         }
     });
     let expected = Vec::from_iter((8001..=9000u64).map(|number| number.to_le_bytes().to_vec()));
-    assert_eq!(changes_after(&log.ring, 8000), Ok(expected));
+    assert_eq!(changes_after(ring, 8000), Ok(expected));
 }
 
 #[test]
 fn a_change_that_was_not_kept_in_time_stays_empty() {
-    let ring = OpLog::new().unwrap().ring;
+    let ring = started();
     [4, 2].into_iter().for_each(|number| keep_in_lane(&ring, number));
     let mut expected = vec![vec![], change(2), vec![], change(4)];
     assert_eq!(changes_after(&ring, 0).as_ref(), Ok(&expected));
@@ -78,15 +83,18 @@ fn a_change_that_was_not_kept_in_time_stays_empty() {
 
 #[test]
 fn changes_that_the_volume_has_lost_are_missed() {
-    let ring = OpLog::new().unwrap().ring;
+    let ring = started();
     (1..=3).for_each(|number| ring.keep(number, b"change"));
     ring.trim(2);
+    assert_eq!(changes_after(&ring, 1), Err(Damaged));
+    ring.hand_over();
+    assert!(!ring.takes_any_order());
     assert_eq!(changes_after(&ring, 1), Err(Damaged));
 }
 
 #[test]
 fn a_commit_puts_it_in_order() {
-    let ring = OpLog::new().unwrap().ring;
+    let ring = started();
     ring.keep(1, b"change");
     assert!(ring.is_in_order());
     [3, 2].into_iter().for_each(|number| keep_in_lane(&ring, number));
