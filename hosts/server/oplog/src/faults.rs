@@ -7,6 +7,7 @@
 //! | `during` | dies at one of the points within each request that is new |
 //! | `after` | dies when it has served such a request, just before or after it answers |
 //! | `every=N`, `seed=N` | does so only in one request of N, chosen by the seed |
+//! | `slowly` | lets its other threads go on at each point, and for a moment before it dies |
 //! | `recovering` | also dies in one recovery of four |
 //! | `commit`, `checkpoint` | does that in the background all the time |
 //! | `trusting` | keeps no checksums of its pages and guarded values |
@@ -66,6 +67,9 @@ pub fn begin(request: u64) -> bool {
 /// A point within a request.
 #[inline]
 pub fn point() {
+    if asks_for("slowly") {
+        std::thread::yield_now();
+    }
     match fate() {
         Fault::DieIn(0) => die(),
         Fault::DieIn(points) => FAULT.set(Fault::DieIn(points - 1)),
@@ -111,6 +115,9 @@ fn fate() -> Fault {
 }
 
 fn die() -> ! {
+    if asks_for("slowly") {
+        std::thread::sleep(std::time::Duration::from_millis(5));
+    }
     let _ = kill_process(getpid(), Signal::KILL);
     std::process::abort()
 }

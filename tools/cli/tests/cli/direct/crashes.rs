@@ -93,6 +93,32 @@ fn a_crash_during_or_after_any_request_changes_nothing() {
     }
 }
 
+/// The clients work in different leaves and never commit, so their changes are kept out of order.
+#[test]
+fn a_crash_may_leave_a_gap_in_the_changes() {
+    const FILES: usize = 100;
+    const RENAMES: usize = 3000;
+    let path = |dir: usize, number: usize| format!("{dir}/{number}");
+    for standby in ["on", "shadow"] {
+        let options = format!("-o workers=3,standby={standby}");
+        let direct = Direct::mount("WAPPA_FAULTS=during,slowly,every=150", &options);
+        for dir in 0..3 {
+            direct.client.mkdir(at(&dir.to_string()), 0o755, 0).unwrap();
+            (0..FILES).for_each(|number| direct.create(&path(dir, number), b"").close().unwrap());
+        }
+        let rename_all = |dir| {
+            let client = raw::Client::connect(&direct.scratch.path("mnt")).unwrap();
+            for [from, to] in (0..RENAMES).map(|it| [path(dir, it), path(dir, it + FILES)]) {
+                insist(|| client.rename(at(&from), at(&to), true)).unwrap();
+            }
+        };
+        thread::scope(|scope| (0..3).for_each(|dir| _ = scope.spawn(move || rename_all(dir))));
+        assert!(direct.scratch.status()["recoveries"].as_u64().unwrap() > 20);
+        let left = (0..3).flat_map(|dir| (RENAMES..RENAMES + FILES).map(move |it| path(dir, it)));
+        finish_with(direct, left.map(|name| (name, Vec::new())).collect());
+    }
+}
+
 #[test]
 fn clients_carry_on_through_moves_upgrades_and_kills() {
     let direct = Direct::mount("", "-o workers=3,shuffle");
