@@ -12,7 +12,7 @@ disk=/dev/vda
 make_swap() {
     head -c "$2" /dev/zero >"$1"
     chmod 600 "$1"
-    mkswap --quiet "$1"
+    mkswap --quiet --label "$host-${1##*/}" "$1"
 }
 
 # is_refused REASON FILE
@@ -53,6 +53,13 @@ for host in kernel fuse; do
     cmp /dev/shm/data /tmp/data
     cmp <(tail -c +$(((1 << 20) + 1)) /mnt/copy/swap | head -c 6M) /tmp/data
     rm /dev/shm/data
+
+    step "$host: the header changes on the disk, as in a hibernation"
+    wappa umount /mnt
+    label_at=$(grep -abo -m 1 "$host-swap" $disk | head -n 1 | cut -d : -f 1)
+    printf changed | dd of=$disk bs=1 seek="$label_at" conv=fsync status=none
+    wappa mount $disk /mnt --host $host
+    head -c 4096 /mnt/swap | grep -aq changed
 
     step "$host: what cannot be swapped to"
     is_refused "it shares blocks" /mnt/swap

@@ -19,6 +19,8 @@ const STEP_READS: usize = 64;
 const SEARCH_ITEMS: usize = 1024;
 /// A search for a file's name gives up after this many entries.
 const NAME_SEARCH_ENTRIES: usize = 100_000;
+/// Ends the header of a swap file. The host drops that block's checksum, since hibernation writes to it.
+const SWAP_SIGNATURE: &[u8] = b"SWAPSPACE2";
 
 impl Volume {
     /// Serves `scrub`. If the volume can be written, this also adds the checksums that are missing.
@@ -111,6 +113,7 @@ impl Volume {
                 found.note_damage(ino, Span::new(block * BLOCK_BYTES, BLOCK_BYTES));
             } else if stored.is_known() && stored.matches(bytes)
                 || self.is_overwriting(ino, block..block + 1)
+                || !stored.is_known() && bytes.ends_with(SWAP_SIGNATURE)
             {
                 continue;
             } else if stored.is_known() && !is_doubtful {

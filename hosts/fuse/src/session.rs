@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::mount::MountFlags;
 use wappa::host::Outcome;
+use wappa::sync::Mutex;
 use wappa::{Caller, Errno, Features, FileSystem, Handle, Ino, Result};
 use wappa_core::{
     Attempt, Core, DirectTransport, ENOTCONN, Effect, Header, Holder, Policy, Writes, kernel,
@@ -60,6 +61,8 @@ pub struct Session {
     pub(crate) writes_data: bool,
     pub(crate) free_space: FreeSpace,
     pub(crate) sampling: Sampling,
+    /// The thread and the file of the latest `swapon`, whose further requests need no look at `/proc`.
+    pub(crate) last_swapon: Mutex<Option<(u32, Ino)>>,
     latencies: Latencies,
 }
 
@@ -95,6 +98,7 @@ impl Session {
             writes_data,
             free_space: FreeSpace::default(),
             sampling: Sampling::default(),
+            last_swapon: Mutex::default(),
             latencies: Latencies::new(),
         })
     }

@@ -1,10 +1,10 @@
 //! Where a file's blocks lie on the device, for `FIBMAP` and for swap files.
 //!
 //! `swapon` asks for every block, from the first on, and the kernel then writes to them without the
-//! server. Those writes would contradict any checksum, so all but the header becomes unwritten.
+//! server. Those writes would contradict any checksum, so all but the header becomes unwritten, and
+//! the header loses its checksum.
 
-use wappa::sync::Mutex;
-use wappa::{Errno, Extent, Fallocate, Features, Ino, Result, Span, Subvolume};
+use wappa::{Completion, Errno, Extent, Fallocate, Features, Result, Span, Subvolume};
 
 use super::Call;
 use crate::abi::structures;
@@ -15,8 +15,7 @@ structures! {
     BmapOut = fuse_bmap_out { block: u64 }
 }
 
-/// The thread and the file of the latest `swapon`, whose further requests need no look at `/proc`.
-static SWAPON: Mutex<Option<(u32, Ino)>> = Mutex::new(None);
+const SWAP_SIGNATURE: &[u8; 10] = b"SWAPSPACE2";
 
 impl Call<'_> {
     /// Block zero stands for "none".
@@ -29,32 +28,39 @@ impl Call<'_> {
         let call = self.caller_of_bmap(offset)?;
         let is_for_swap = call == Some(libc::SYS_swapon);
         let _lock = self.request.lock_shared(self.ino);
-        let mapping = self.fs.map(self.cx, self.ino, Span::new(offset, 1))?;
         // A caller that cannot be seen may be about to write there.
-        let is_known = is_for_swap || call == Some(libc::SYS_ioctl) || !mapping.checksums;
+        let is_known = is_for_swap || call == Some(libc::SYS_ioctl) || !self.has_swap_header()?;
+        let mapping = self.fs.map(self.cx, self.ino, Span::new(offset, 1))?;
         let start = match mapping.extent {
             Extent::Written(start) => Some(start),
             Extent::Unwritten(start) if is_for_swap => Some(start),
             _ => None,
         };
         let skipped = offset.saturating_sub(mapping.span.offset);
-        let start = start.filter(|_| is_known && mapping.device == 0);
+        let start = start.filter(|_| (is_known || !mapping.checksums) && mapping.device == 0);
         Ok(BmapOut { block: start.map_or(0, |start| start.saturating_add(skipped) / block_bytes) })
     }
 
     /// The system call that is asking, for which this gets the file ready.
     fn caller_of_bmap(&self, offset: u64) -> Result<Option<i64>> {
         let asker = (self.cx.caller().pid, self.ino);
-        if offset > 0 && *SWAPON.lock() == Some(asker) {
+        if offset > 0 && *self.session.last_swapon.lock() == Some(asker) {
             return Ok(Some(libc::SYS_swapon));
         }
         self.session.collect_cached_writes_of(self.ino);
         let call = system_call::number(asker.0);
         if call == Some(libc::SYS_swapon) && offset == 0 {
             self.prepare_for_swap()?;
-            *SWAPON.lock() = Some(asker);
+            *self.session.last_swapon.lock() = Some(asker);
         }
         Ok(call)
+    }
+
+    fn has_swap_header(&self) -> Result<bool> {
+        let mut signature = [0; SWAP_SIGNATURE.len()];
+        let offset = rustix::param::page_size() - signature.len();
+        self.fs.read(self.cx, self.ino, offset as u64, &mut signature)?;
+        Ok(signature == *SWAP_SIGNATURE)
     }
 
     fn prepare_for_swap(&self) -> Result<()> {
@@ -70,6 +76,11 @@ impl Call<'_> {
         if size > page_bytes {
             let pages = Span::new(page_bytes, size - page_bytes);
             self.request.fallocate(self.ino, pages, Fallocate::Zero { keep_size: true })?;
+            let header = Span::new(0, page_bytes);
+            if self.fs.map(self.cx, self.ino, header)?.checksums {
+                self.fs.overwrite(self.cx, self.ino, header)?;
+                self.fs.written(self.cx, self.ino, &Completion::new(header, 0))?;
+            }
             self.request.attempt.unlock();
         }
         self.fs.fsync(self.cx, self.ino, false)
