@@ -11,7 +11,7 @@ require_direct
 
 flags=(-O2 -D_FORTIFY_SOURCE=2 -Wall -Wextra -Werror)
 gcc "${flags[@]}" -shared -fPIC -o libearly.so "$sources/early.c"
-gcc "${flags[@]}" -pthread -o cases "$sources"/{main,files,descriptors,processes,concurrency,interception,others}.c \
+gcc "${flags[@]}" -pthread -o cases "$sources"/{main,files,attributes,descriptors,processes,concurrency,interception,others}.c \
     -Wl,--no-as-needed "$SCRATCH/libearly.so"
 gcc "${flags[@]}" -o confine "$sources/confine.c"
 ln -s /proc/self/fdinfo info

@@ -23,9 +23,9 @@ const READAHEAD_BYTES: usize = 64 << 10;
 
 /// An open regular file. It has no position.
 pub struct File {
-    client: Arc<Client>,
+    pub(super) client: Arc<Client>,
     /// Zero once it is closed.
-    handle: u32,
+    pub(super) handle: u32,
     ino: Ino,
     flags: OFlags,
     /// The lease under which the handle may be parked when the file is closed.
@@ -285,6 +285,18 @@ impl File {
         self.client.call(&request).map(drop)
     }
 
+    /// Copies from a file of the same client, as `copy_file_range` does.
+    pub fn copy_from(&self, from: &File, source: u64, target: u64, len: u64) -> Result<usize> {
+        if !Arc::ptr_eq(&self.client, &from.client) {
+            return Err(Error::Declined);
+        }
+        let request = Request::Copy { from: from.handle, source, to: self.handle, target, len };
+        match self.client.call(&request)? {
+            Answer::Written { len, .. } => self.sync_if_asked().map(|()| len as usize),
+            other => unexpected(other),
+        }
+    }
+
     /// Whether this path from the mount's root leads to the file.
     pub fn is_at(&self, path: &[u8]) -> bool {
         !path.is_empty()
@@ -324,12 +336,8 @@ impl File {
 
     /// A directory's present path.
     fn locate(&self) -> Option<Vec<u8>> {
-        let mut slot =
-            self.flags.contains(OFlags::DIRECTORY).then(|| self.client.channel.claim_slot())?;
-        match slot.call(&self.worker, &Request::Locate { handle: self.handle }) {
-            Ok(Answer::Read { len, .. }) => Some(slot.data(len as usize).to_vec()),
-            _ => None,
-        }
+        let request = Request::Locate { handle: self.handle };
+        self.flags.contains(OFlags::DIRECTORY).then(|| self.fetch_bytes(&request).ok())?
     }
 
     /// Like [`reopen`](Self::reopen), from the root at which the client has connected.

@@ -6,12 +6,14 @@
 //! channel      the connection: sending a request and waiting for its answer
 //! client       the calls that take a path
 //! file         the calls on an open file, and its write cache
+//! attributes   the calls on its attributes
 //! names        the cache of lookups and of parked handles
 //! blocks       the read cache
 //! extents      reading a file from the image, with no request
 //! image        the volume's image, open and mapped
 //! ```
 
+mod attributes;
 mod blocks;
 mod channel;
 mod client;
@@ -24,5 +26,5 @@ mod write_cache;
 pub use client::Client;
 pub use file::File;
 pub use image::ImageRules;
-pub use wappa::{Attr, Errno, FileType};
-pub use wappa_ring::{Entry, Error, Place, Result};
+pub use wappa::{Attr, Errno, FileType, Timestamp, XattrMode};
+pub use wappa_ring::{AttrChange, Entry, Error, NewTime, Place, Result};

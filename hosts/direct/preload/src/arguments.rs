@@ -140,10 +140,26 @@ impl Argument for Path {
 }
 
 impl Path {
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
     pub fn bytes(&self) -> Result<&[u8]> {
         let start = self.0.checked()?;
         // SAFETY: The call reads a string there, and all of it has been read unless that faults.
         unsafe { Ok(slice::from_raw_parts(start, catch_fault(|| intercept::string_len(start))?)) }
+    }
+}
+
+/// A string that is no path, and so refers to no descriptor.
+pub enum Text {}
+
+impl Argument for Text {
+    type Value = Path;
+
+    unsafe fn take(registers: &mut impl Registers) -> Path {
+        // SAFETY: The caller's promise is the same.
+        unsafe { Path::take(registers) }
     }
 }
 

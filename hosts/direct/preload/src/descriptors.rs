@@ -80,6 +80,11 @@ pub fn is_placeholder(fd: RawFd) -> bool {
     kind(fd) == FILE
 }
 
+/// Declines for a descriptor of the library's, which the program believes to be closed.
+pub fn check_not_own(fd: RawFd) -> Result<()> {
+    only_if(kind(fd) != OWN)
+}
+
 pub fn placeholders() -> impl Iterator<Item = RawFd> {
     let count = PLACEHOLDERS.load(Acquire);
     (0..=if count == 0 { -1 } else { HIGHEST_EVER.load(Relaxed) }).filter(|&fd| is_placeholder(fd))

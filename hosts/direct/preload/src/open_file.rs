@@ -95,6 +95,18 @@ impl OpenFile {
         only_if(self.flags & libc::O_ACCMODE != libc::O_RDONLY).map(|()| &self.file)
     }
 
+    pub fn for_copying_to(&self) -> Result<()> {
+        self.for_writing().and(only_if(self.flags & libc::O_APPEND == 0))
+    }
+
+    /// Where a transfer would begin.
+    pub fn offset(&self, at: At) -> Result<u64> {
+        match at {
+            At::Offset(offset) => offset.try_into().map_err(|_| Declined),
+            At::Position => Ok(*locked(self.position.lock())),
+        }
+    }
+
     pub fn set_len(&self, len: i64) -> Result<()> {
         only_if(len >= 0).and(self.for_writing())?.set_len(len as u64)
     }

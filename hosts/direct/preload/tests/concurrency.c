@@ -3,6 +3,7 @@
 
 #include <setjmp.h>
 #include <stdatomic.h>
+#include <sys/file.h>
 #include <sys/time.h>
 
 enum { THREADS = 4, RECORDS = 1000, SIGNALS = 300 };
@@ -34,7 +35,7 @@ static void promote_half_way(void)
 {
 	while (count < THREADS * RECORDS / 2)
 		sched_yield();
-	MUST(fchmod(shared_fd, 0600) == 0);
+	MUST(flock(shared_fd, LOCK_SH) == 0);
 }
 
 CASE(threads_share_an_offset)

@@ -72,7 +72,7 @@ CASE(promotion_keeps_everything)
 		int fd = (int[]){ nameless, moved, read_only }[n];
 
 		SHOW(lseek(fd, 2, SEEK_SET));
-		SHOW(futimens(fd, NULL));
+		SHOW(flock(fd, LOCK_SH));
 		MUST(!is_placeholder(fd));
 		SHOW(fcntl(fd, F_GETFL));
 		SHOW(fcntl(fd, F_GETFD));

@@ -1,6 +1,7 @@
 /* What the kernel and other processes make of direct files. */
 #include "case.h"
 
+#include <sys/file.h>
 #include <sys/inotify.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -94,7 +95,7 @@ CASE(running_out_of_descriptors)
 	while (open("f", O_RDONLY) >= 0)
 		;
 	IN_CHILD(put(direct, "child"));
-	SHOW(fchmod(direct, 0600));
+	SHOW(flock(direct, LOCK_SH));
 	put(direct, "b");
 	put(fd, "c");
 	closefrom(3);

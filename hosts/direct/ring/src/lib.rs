@@ -30,7 +30,7 @@ pub mod handshake;
 pub use cache::{Cache, OVERWRITE_BYTES, is_overwrite, latest_overwrites};
 pub use image::{BLOCK_BYTES, Block, ImageName, WINDOW_BLOCKS};
 pub use leases::{Lease, LeaseTable};
-pub use message::{Answer, Entry, Error, Examined, Place, Request, Result};
+pub use message::{Answer, AttrChange, Entry, Error, Examined, NewTime, Place, Request, Result};
 pub use polling::Polling;
 pub use protocol::{Doorbell, Fill, Rung, Slot};
 pub use ring::{

@@ -2,7 +2,7 @@
 //! [`VERSION`](crate::handshake::VERSION), but for a new last request, which older servers decline.
 
 use serde::{Deserialize, Serialize};
-use wappa::{Attr, Errno, FileType, Ino};
+use wappa::{Attr, Errno, FileType, Ino, Timestamp, XattrMode};
 
 use crate::Cache;
 use crate::Lease;
@@ -79,6 +79,36 @@ pub enum Request<'a> {
     NameImage,
     /// Asks where the blocks of a window of the file lie in the image.
     Map { handle: u32, window: u64 },
+    SetAttr { handle: u32, change: AttrChange },
+    /// The value comes as if it were read.
+    GetXattr { handle: u32, name: &'a [u8] },
+    /// Likewise.
+    ListXattrs { handle: u32 },
+    SetXattr { handle: u32, name: &'a [u8], len: u32, mode: XattrMode },
+    /// It is answered as a write is.
+    Copy { from: u32, source: u64, to: u32, target: u64, len: u64 },
+}
+
+/// What `fchmod`, `fchown` or `futimens` asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the variants and fields are those of the system calls")]
+pub enum AttrChange {
+    Permissions(u16),
+    Owner {
+        uid: Option<u32>,
+        gid: Option<u32>,
+    },
+    /// Of access, and of modification.
+    Times([NewTime; 2]),
+}
+
+/// One of the times of `futimens`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "the names say it")]
+pub enum NewTime {
+    Unchanged,
+    Now,
+    At(Timestamp),
 }
 
 /// What the server answers.

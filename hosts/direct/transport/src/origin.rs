@@ -24,7 +24,7 @@ pub fn kind_of(request: &RingRequest) -> Kind {
     match request {
         Stat(_) | Access { .. } => (1, Effect::Reads),
         StatFile { .. } | Locate { .. } | NameImage => (3, Effect::Reads),
-        SetLen { .. } => (4, Effect::Changes),
+        SetLen { .. } | SetAttr { .. } => (4, Effect::Changes),
         Mkdir { .. } => (9, Effect::Changes),
         Unlink(_) => (10, Effect::Changes),
         Rename { .. } => (12, Effect::Changes),
@@ -34,10 +34,14 @@ pub fn kind_of(request: &RingRequest) -> Kind {
         Write { .. } => (16, Effect::Changes),
         Close { .. } => CLOSE,
         Sync { .. } => (20, Effect::Syncs),
+        SetXattr { .. } => (21, Effect::Changes),
+        GetXattr { .. } => (22, Effect::Reads),
+        ListXattrs { .. } => (23, Effect::Reads),
         List { .. } => (28, Effect::Reads),
         Map { .. } => (37, Effect::Reads),
         Examine { .. } => (44, Effect::Reads),
         Allocate { .. } => (43, Effect::Changes),
+        Copy { .. } => (47, Effect::Changes),
     }
 }
 

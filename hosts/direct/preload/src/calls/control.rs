@@ -6,6 +6,7 @@ use std::os::fd::RawFd;
 use rustix::fs::{AtFlags, StatxFlags};
 use rustix::io::FdFlags;
 
+use super::copying;
 use crate::arguments::Pointer;
 use crate::descriptors::{self, any_placeholder, hand_over, with_file};
 use crate::intercept::Call;
@@ -78,7 +79,13 @@ fn note_locked(fd: RawFd) -> Result<()> {
     Ok(())
 }
 
-pub fn ioctl(fd: RawFd, request: c_uint) -> Result<()> {
+pub fn ioctl(fd: RawFd, request: c_uint, argument: c_int) -> Result<()> {
+    if c_ulong::from(request) == libc::FICLONE {
+        match copying::clone(fd, argument) {
+            Err(Declined) => {}
+            outcome => return outcome,
+        }
+    }
     if !PLAIN_IOCTLS.contains(&((request >> 8) as u8)) {
         descriptors::promote_all();
     }

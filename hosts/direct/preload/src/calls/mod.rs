@@ -7,7 +7,9 @@
 
 #![expect(non_upper_case_globals, reason = "libc names the system calls so")]
 
+mod attributes;
 mod control;
+mod copying;
 mod lifecycle;
 mod listing;
 mod names;
@@ -18,7 +20,7 @@ use libc::*;
 
 pub use self::listing::Listing;
 pub use self::names::note_umask;
-use crate::arguments::{Argument, Array, Buffer, Fd, Path, Pointer};
+use crate::arguments::{Argument, Array, Buffer, Fd, Path, Pointer, Text};
 use crate::descriptors::{self, with_file, with_file_to_change};
 use crate::intercept::{self, Call, Thread, Verdict, signals};
 use crate::open_file::At;
@@ -26,6 +28,7 @@ use crate::{Error, Result, paths, process};
 
 type Vectors = Array<Buffer>;
 type Stat = Pointer<stat>;
+type Offset = Pointer<i64>;
 type Bits = Pointer<u8>;
 
 const SYS_cachestat: c_long = 451;
@@ -76,6 +79,8 @@ table! { call;
     SYS_lseek, (fd: Fd, offset: i64, whence: c_int) => control::seek(fd, offset, whence);
     SYS_ftruncate, (fd: Fd, len: i64) => with_file_to_change(fd, |it| it.set_len(len));
     SYS_fallocate, (fd: Fd, mode: c_int, at: i64, len: i64) => with_file_to_change(fd, |it| it.allocate(mode, at, len));
+    SYS_copy_file_range, (from: Fd, source: Offset, to: Fd, target: Offset, len: usize, flags: c_uint)
+        => copying::copy_range((from, source), (to, target), len, flags);
     SYS_fsync | SYS_fdatasync, (fd: Fd) => with_file(fd, |it| it.file.sync(call.number == SYS_fdatasync));
     SYS_sync, () => sync::all();
     SYS_syncfs, (fd: Fd) => sync::one(fd);
@@ -113,6 +118,13 @@ table! { call;
     SYS_faccessat2, (dir: Fd, path: Path, rwx: c_int, flags: c_int) => status::access(dir, &path, rwx, flags);
     SYS_readlink, (path: Path, out: Buffer) => status::read_link(&path, &out);
     SYS_readlinkat, (_: Fd, path: Path, out: Buffer) => status::read_link(&path, &out);
+    SYS_fchmod, (fd: Fd, mode: c_uint) => attributes::chmod(fd, mode);
+    SYS_fchown, (fd: Fd, uid: c_uint, gid: c_uint) => attributes::chown(fd, uid, gid);
+    SYS_utimensat, (fd: Fd, path: Path, times: Pointer<[timespec; 2]>, flags: c_int)
+        => attributes::set_times(fd, &path, &times, flags);
+    SYS_fsetxattr, (fd: Fd, name: Text, value: Buffer, flags: c_int) => attributes::set_xattr(fd, &name, &value, flags);
+    SYS_fgetxattr, (fd: Fd, name: Text, out: Buffer) => attributes::get_xattr(fd, &name, &out);
+    SYS_flistxattr, (fd: Fd, out: Buffer) => attributes::list_xattrs(fd, &out);
     // The placeholder is on the same mount, so the kernel can answer without a promotion.
     SYS_fstatfs, (fd: Fd) => with_file(fd, |_| call.in_kernel());
 
@@ -121,7 +133,7 @@ table! { call;
     SYS_close_range, (first: c_uint, last: c_uint, flags: c_uint) => control::close_range(first, last, flags, call);
     SYS_dup2 | SYS_dup3, (from: Fd, to: Fd) => control::duplicate(from, to, call);
     SYS_fcntl, (fd: Fd, command: c_int, argument: c_int) => control::fcntl(fd, command, argument, call);
-    SYS_ioctl, (fd: Fd, request: c_uint) => control::ioctl(fd, request);
+    SYS_ioctl, (fd: Fd, request: c_uint, argument: c_int) => control::ioctl(fd, request, argument);
     SYS_poll | SYS_ppoll, (watched: Pointer<pollfd>, count: c_uint) => control::before_poll(&watched, count);
     SYS_select | SYS_pselect6, (count: c_int, read: Bits, write: Bits, other: Bits)
         => control::before_select(count, [read, write, other]);
@@ -130,8 +142,8 @@ table! { call;
     SYS_io_setup | SYS_io_uring_setup | SYS_io_uring_enter | SYS_io_uring_register, () => process::note_async_io();
 
     // Calls that always go to the kernel, after their arguments have been promoted.
-    SYS_dup | SYS_flock | SYS_fchmod | SYS_fchown | SYS_getdents | SYS_vmsplice | SYS_cachestat
-        | SYS_fgetxattr | SYS_flistxattr | SYS_fremovexattr | SYS_fsetxattr | SYS_open_by_handle_at
+    SYS_dup | SYS_flock | SYS_getdents | SYS_vmsplice | SYS_cachestat
+        | SYS_fremovexattr | SYS_open_by_handle_at
         | SYS_finit_module | SYS_quotactl_fd | SYS_inotify_rm_watch | SYS_signalfd | SYS_signalfd4
         | SYS_timerfd_settime | SYS_timerfd_gettime | SYS_pidfd_send_signal
         | SYS_epoll_wait | SYS_epoll_pwait | SYS_epoll_pwait2
@@ -139,12 +151,12 @@ table! { call;
         | SYS_getsockname | SYS_getpeername | SYS_getsockopt | SYS_setsockopt
         | SYS_sendto | SYS_recvfrom | SYS_recvmsg | SYS_recvmmsg, (_: Fd);
     SYS_sendfile | SYS_tee | SYS_pidfd_getfd | SYS_kexec_file_load, (_: Fd, _: Fd);
-    SYS_splice | SYS_copy_file_range | SYS_epoll_ctl, (_: Fd, _: usize, _: Fd);
+    SYS_splice | SYS_epoll_ctl, (_: Fd, _: usize, _: Fd);
     SYS_mmap, (_: usize, _: usize, _: usize, _: usize, _: Fd);
     SYS_truncate | SYS_utime | SYS_utimes | SYS_statfs | SYS_getxattr | SYS_listxattr
         | SYS_swapon | SYS_acct | SYS_link | SYS_symlink | SYS_mknod, (_: Path);
     SYS_symlinkat, (_: Path, _: Fd);
-    SYS_openat2 | SYS_mknodat | SYS_futimesat | SYS_utimensat | SYS_name_to_handle_at
+    SYS_openat2 | SYS_mknodat | SYS_futimesat | SYS_name_to_handle_at
         | SYS_open_tree | SYS_fspick | SYS_inotify_add_watch, (_: Fd, _: Path);
     // Promoting a directory opens it, so do that before its permissions may forbid it.
     SYS_chmod | SYS_chown | SYS_lchown | SYS_setxattr | SYS_lsetxattr | SYS_removexattr, (path: Path)

@@ -14,7 +14,7 @@ use crate::mounts::Link;
 use crate::open_file::{O_LARGEFILE, OpenFile};
 use crate::paths::{components, with_place};
 use crate::process::{self, Process};
-use crate::{Failure, Result, descriptors, only_if};
+use crate::{Declined, Failure, Result, descriptors, only_if};
 
 const PLAIN_FLAGS: c_int = O_ACCMODE
     | libc::O_APPEND
@@ -47,8 +47,15 @@ pub fn open(dirfd: RawFd, path: &Path, flags: c_int, mode: u32) -> Result<usize>
         let client = if changes { link.for_writing()? } else { &link.client };
         let mode = if flags & O_CREAT == 0 { 0 } else { mode & 0o7777 };
         let placeholder = process.new_placeholder(link, flags & O_CLOEXEC != 0)?;
-        let file = client.open(place, flags, mode, UMASK.load(Relaxed))?;
-        let base = (flags & O_DIRECTORY != 0).then(|| process.base_at(link, place, file.ino()));
+        let open = |flags| client.open(place, flags, mode, UMASK.load(Relaxed));
+        // The server opens a directory only if it is asked for one.
+        let (file, is_directory) = match open(flags) {
+            Err(Declined) if !changes && flags & O_DIRECTORY == 0 => {
+                (open(flags | O_DIRECTORY)?, true)
+            }
+            opened => (opened?, flags & O_DIRECTORY != 0),
+        };
+        let base = is_directory.then(|| process.base_at(link, place, file.ino()));
         let file = OpenFile::new(file, link.clone(), place, flags, base);
         if !process.locked_files.contains(&(link.mount.device, file.file.ino())) {
             return Ok(process.install(placeholder, file)? as usize);
@@ -98,7 +105,7 @@ pub fn before_permissions(dirfd: RawFd, path: &Path) -> Result<()> {
     only_if(descriptors::any_placeholder())?;
     with_place(dirfd, path, |process, _, place| {
         process.promote_where(|_, file| file.base.is_some() && file.is_below(place));
-        Err(crate::Declined)
+        Err(Declined)
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wappa::{Attr, Errno, Fallocate, Features, OpenFlags, SetAttr, Span, SyncLevel};
+use wappa::{Attr, Errno, Fallocate, Features, Ino, OpenFlags, SetAttr, Span, SyncLevel};
 use wappa_core::{SetAttrOptions, WriteOptions, Written};
 use wappa_ring::{Answer, BLOCK_BYTES, Cache, Error, Result};
 
@@ -11,7 +11,7 @@ use crate::handles::Opened;
 use crate::options::Leases;
 use crate::write_caches::Terms;
 
-const SETUID_SETGID: u16 = 0o6000;
+pub(super) const SETUID_SETGID: u16 = 0o6000;
 
 /// The kernel may be about to let go of a deleted file. A request through the kernel comes after
 /// that, and so may find space.
@@ -143,17 +143,22 @@ impl Call<'_> {
 
     pub(super) fn sync(&self, file: &Opened, data_only: bool) -> Result<()> {
         // It may have dirty pages.
-        require(!file.is_directory() && !self.request.core.open_files.has_writers(file.ino))?;
+        require(!self.request.core.open_files.has_writers(file.ino))?;
         match self.request.attempt.is_resent() {
             // In case `fsync` is what has killed the last server.
             true => self.fs.sync(self.cx, SyncLevel::Durable)?,
+            // As through the kernel, the top directory stands for the whole volume.
+            false if file.ino == Ino::ROOT && !self.request.core.policy.is_stateless => {
+                self.request.sync()?
+            }
+            false if file.is_directory() => self.fs.fsyncdir(self.cx, file.ino, data_only)?,
             false => self.fs.fsync(self.cx, file.ino, data_only)?,
         }
         Ok(file.check()?)
     }
 
     /// Locks the file, and checks that this transport may change it.
-    fn begin_change(&mut self, file: &Opened) -> Result<Attr> {
+    pub(super) fn begin_change(&mut self, file: &Opened) -> Result<Attr> {
         require(file.flags.contains(OpenFlags::WRITE))?;
         self.request.lock(&[file.ino]);
         let attr = self.fs.getattr(self.cx, file.ino)?;

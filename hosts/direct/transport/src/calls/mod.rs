@@ -3,6 +3,8 @@
 //! Nothing has been checked when one arrives. Whatever the permissions refuse is declined, not
 //! failed: the kernel may know of a capability, and has the right error if not.
 
+mod attributes;
+mod copying;
 mod directories;
 mod fetches;
 mod files;
@@ -19,7 +21,7 @@ use rustix::mount::MountFlags;
 use std::sync::atomic::Ordering::SeqCst;
 
 use wappa::posix::Rules;
-use wappa::{Access, Attr, Context, Errno, Features, FileSystem, Ino, InodeFlags};
+use wappa::{Access, Attr, Context, Errno, Features, FileSystem, Ino, InodeFlags, Span};
 use wappa_core::{Core, Reference, Request};
 use wappa_ring::{Answer, DATA_BYTES, Error, Lease, REQUEST_BYTES, Request as RingRequest, Result};
 
@@ -184,6 +186,27 @@ impl Call<'_> {
             RingRequest::NameImage => self.name_image(scratch),
             RingRequest::Map { handle, window } => {
                 self.with_file(handle, |call, file| call.map_window(file, window, scratch))
+            }
+            RingRequest::SetAttr { handle, change } => {
+                self.with_file(handle, |call, file| call.set_attr(file, change)).map(done)
+            }
+            RingRequest::GetXattr { handle, name } => {
+                self.with_file(handle, |call, file| call.get_xattr(file, name))
+            }
+            RingRequest::ListXattrs { handle } => {
+                self.with_file(handle, |call, file| call.list_xattrs(file))
+            }
+            RingRequest::SetXattr { handle, name, len, mode } => {
+                let value = scratch.buffer(len)?;
+                self.with_file(handle, |call, file| call.set_xattr(file, name, value, mode))
+                    .map(done)
+            }
+            RingRequest::Copy { from, source, to, target, len } => {
+                require(from != to)?;
+                self.with_file(from, |call, from| {
+                    let source = (&**from, Span::new(source, len));
+                    call.with_file(to, |call, to| call.copy(source, (to, target), scratch))
+                })
             }
             RingRequest::Close { handle } => self.close(handle).map(done),
         };

@@ -178,6 +178,20 @@ fn a_client_that_breaks_every_rule_harms_nobody_else() {
                 Request::Map { handle, window: offset },
                 Request::Examine { at: from, position: offset },
                 Request::NameImage,
+                Request::SetAttr {
+                    handle,
+                    change: wappa_ring::AttrChange::Permissions(len as u16),
+                },
+                Request::SetXattr { handle, name: b"user.a", len, mode: wappa::XattrMode::Either },
+                Request::GetXattr { handle, name: b"user.a" },
+                Request::ListXattrs { handle },
+                Request::Copy {
+                    from: rng.u32(..4),
+                    source: offset,
+                    to: handle,
+                    target: len.into(),
+                    len: offset,
+                },
                 Request::Close { handle },
                 Request::Unlink(from),
             ];
