@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 use anyhow::Context;
 use rustix::fs::FallocateFlags;
@@ -68,6 +68,8 @@ pub struct ImageDevice<M = ()> {
     /// flush can vouch for the image. Holding this also keeps a flush from succeeding beside the one
     /// that receives the report.
     failed: GuardedMutex<bool>,
+    /// Whether anything has changed since the last flush began. Another server may have, at first.
+    needs_flush: Flag,
     /// The image, opened again for `write_out`. Linux reports a lost write once to each open file, and
     /// `flush` must still get the error that `write_out` got.
     reopened: OnceLock<io::Result<File>>,
@@ -98,6 +100,7 @@ impl ImageDevice {
             bytes: bytes.into(),
             is_whole: false,
             failed: GuardedMutex::new(false),
+            needs_flush: Flag::new(true),
             reopened: OnceLock::new(),
             uncached: OnceLock::new(),
             fenced: Flag::new(false),
@@ -108,7 +111,7 @@ impl ImageDevice {
     /// The same device, with all its I/O passing through `monitor`.
     pub fn monitored_by<M: Monitor>(self, monitor: M) -> ImageDevice<M> {
         let ImageDevice { image, sector_bytes, bytes, identity, is_whole, failed, .. } = self;
-        let ImageDevice { reopened, uncached, fenced, .. } = self;
+        let ImageDevice { needs_flush, reopened, uncached, fenced, .. } = self;
         ImageDevice {
             image,
             sector_bytes,
@@ -116,6 +119,7 @@ impl ImageDevice {
             identity,
             is_whole,
             failed,
+            needs_flush,
             reopened,
             uncached,
             fenced,
@@ -128,6 +132,7 @@ impl<M: Monitor> ImageDevice<M> {
     /// While a device is fenced, every change to it fails with `EROFS`.
     pub fn set_fenced(&self, fenced: bool) {
         self.fenced.store(fenced, Relaxed);
+        self.note_change();
     }
 
     /// Whether a flush has failed.
@@ -189,6 +194,13 @@ impl<M: Monitor> ImageDevice<M> {
         match error.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Errno::ENOSPC,
             _ => Errno::EIO,
+        }
+    }
+
+    /// Comes after a change, whatever its outcome.
+    fn note_change(&self) {
+        if !self.needs_flush.load(SeqCst) {
+            self.needs_flush.store(true, SeqCst);
         }
     }
 
@@ -258,11 +270,13 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
     fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
         let data = self.check_write(offset, data)?;
         let written = self.monitor.write(|| self.image.file().write_all_at(data, offset));
+        self.note_change();
         written.map_err(|error| self.log_error("write", &error))
     }
 
     fn write_direct(&self, offset: u64, data: &[u8]) -> Result<()> {
         if self.monitor.write_uncached(self.image.file(), offset, self.check_write(offset, data)?) {
+            self.note_change();
             return Ok(());
         }
         self.write(offset, data)?;
@@ -270,7 +284,13 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
     }
 
     fn flush(&self) -> Result<()> {
-        self.durably(|| self.monitor.flush(self.image.file()))
+        self.durably(|| {
+            if !self.needs_flush.load(SeqCst) {
+                return Ok(());
+            }
+            self.needs_flush.store(false, SeqCst);
+            self.monitor.flush(self.image.file())
+        })
     }
 
     fn write_through(&self, offset: u64, data: &[u8]) -> Result<()> {
@@ -318,6 +338,7 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
             self.write_out(span)?;
             outcome = self.monitor.wait(discard);
         }
+        self.note_change();
         match outcome {
             Ok(()) => Ok(()),
             Err(rustix::io::Errno::BUSY) => Err(Errno::EBUSY),
@@ -343,6 +364,7 @@ impl<M: Monitor> BlockDevice for ImageDevice<M> {
             let errno = self.log_error("lengthen", &error);
             if error.kind() == io::ErrorKind::FileTooLarge { Errno::EFBIG } else { errno }
         })?;
+        self.note_change();
         self.measure()
     }
 }
@@ -422,6 +444,33 @@ mod tests {
     #[test]
     fn an_image_opened_for_reading_cannot_be_written() {
         assert_eq!(device(Use::Read).write(0, &[0; 512]), Err(Errno::EIO));
+    }
+
+    #[test]
+    fn only_a_change_makes_the_next_flush_reach_the_image() {
+        struct Counter(AtomicU64);
+        impl Monitor for Counter {
+            fn flush(&self, _: &File) -> io::Result<()> {
+                self.0.fetch_add(1, Relaxed);
+                Ok(())
+            }
+        }
+        let device = device(Use::Write).monitored_by(Counter(0.into()));
+        let changes: [&dyn Fn() -> Result<()>; 6] = [
+            &|| Ok(()),
+            &|| {
+                device.set_fenced(false);
+                Ok(())
+            },
+            &|| device.write(0, &[1; 512]),
+            &|| device.write_direct(0, &[2; 512]),
+            &|| device.discard(Span::new(0, 4096)),
+            &|| device.enlarge(1 << 20),
+        ];
+        for (count, change) in (1..).zip(changes) {
+            change().and_then(|()| device.flush()).and_then(|()| device.flush()).unwrap();
+            assert_eq!(device.monitor.0.load(Relaxed), count);
+        }
     }
 
     #[test]
