@@ -52,6 +52,8 @@ pub struct Link {
     dir: CString,
     /// Set once the mount's entry has changed, since it may have become read-only.
     is_outdated: AtomicBool,
+    /// Whether the server has opened a regular file. For some file systems it never does.
+    pub opens_files: AtomicBool,
 }
 
 impl Mounts {
@@ -166,7 +168,14 @@ impl Link {
         client.read_from_image(image::RULES);
         let (_claims, dir) =
             (client.descriptors().map(Claim::new), CString::new(&*mount.dir).or_decline()?);
-        Ok(Link { _claims, client, mount: mount.clone(), dir, is_outdated: false.into() })
+        Ok(Link {
+            _claims,
+            client,
+            mount: mount.clone(),
+            dir,
+            is_outdated: false.into(),
+            opens_files: false.into(),
+        })
     }
 
     /// Opens the mount's root with `O_PATH`, which sends no request to the server.

@@ -91,6 +91,17 @@ CASE(attributes_that_the_kernel_judges)
 	SHOW(fgetxattr(fd, "user.a", value, sizeof(value)));
 }
 
+CASE(a_file_that_is_made_read_only_keeps_its_name)
+{
+	char link[40], target[4096] = "";
+	int fd = fresh("f", "text");
+
+	SHOW(fchmod(fd, 0444));
+	sprintf(link, "/proc/self/fd/%d", dup(fd));
+	MUST(readlink(link, target, sizeof(target) - 1) > 0);
+	puts(basename(target));
+}
+
 CASE(copies_stay_direct)
 {
 	static char bytes[3 * 4096 + 5], copy[sizeof(bytes) + 1];
@@ -144,6 +155,7 @@ CASE(a_directory_is_synced_directly)
 	char byte;
 
 	SHOW(mkdir("d", 0755));
+	close(fresh("d/journal", ""));
 	int dir = open("d", O_RDONLY);
 
 	SHOW(fcntl(dir, F_GETFL));

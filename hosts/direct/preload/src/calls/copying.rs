@@ -8,7 +8,7 @@ use rustix::fs::{FileType, OFlags};
 use crate::arguments::Pointer;
 use crate::descriptors::{self, is_placeholder};
 use crate::open_file::{At, OpenFile};
-use crate::{Failure, Result, only_if, os, process};
+use crate::{Declined, Failure, Result, only_if, os, process};
 
 /// The two files of a copy, whose modes allow it.
 enum Pair<'a> {
@@ -39,10 +39,11 @@ fn with_pair<T>(from: RawFd, to: RawFd, call: impl FnOnce(Pair) -> Result<T>) ->
             process.with_file(from, OpenFile::for_reading)?;
             check_foreign(to, OFlags::WRONLY).and_then(|()| call(Pair::Apart))
         }
-        (false, _) => {
+        (false, true) => {
             process.with_file(to, OpenFile::for_copying_to)?;
             check_foreign(from, OFlags::RDONLY).and_then(|()| call(Pair::Apart))
         }
+        (false, false) => Err(Declined),
     }
 }
 

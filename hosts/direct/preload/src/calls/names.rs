@@ -49,12 +49,14 @@ pub fn open(dirfd: RawFd, path: &Path, flags: c_int, mode: u32) -> Result<usize>
         let placeholder = process.new_placeholder(link, flags & O_CLOEXEC != 0)?;
         let open = |flags| client.open(place, flags, mode, UMASK.load(Relaxed));
         // The server opens a directory only if it is asked for one.
+        let may_retry = !changes && flags & O_DIRECTORY == 0 && link.opens_files.load(Relaxed);
         let (file, is_directory) = match open(flags) {
-            Err(Declined) if !changes && flags & O_DIRECTORY == 0 => {
-                (open(flags | O_DIRECTORY)?, true)
-            }
+            Err(Declined) if may_retry => (open(flags | O_DIRECTORY)?, true),
             opened => (opened?, flags & O_DIRECTORY != 0),
         };
+        if !is_directory && !link.opens_files.load(Relaxed) {
+            link.opens_files.store(true, Relaxed);
+        }
         let base = is_directory.then(|| process.base_at(link, place, file.ino()));
         let file = OpenFile::new(file, link.clone(), place, flags, base);
         if !process.locked_files.contains(&(link.mount.device, file.file.ino())) {

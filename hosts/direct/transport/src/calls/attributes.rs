@@ -1,7 +1,7 @@
 //! The attributes of an open regular file, as far as its owner may change them with no capability.
 
-use wappa::{Access, Attr, Errno, Features, SetAttr, XattrMode};
-use wappa_core::SetAttrOptions;
+use wappa::{Access, Attr, Errno, Features, FileType, SetAttr, XattrMode};
+use wappa_core::{Request, SetAttrOptions};
 use wappa_ring::{Answer, AttrChange, Error, NewTime, Result};
 
 use super::files::SETUID_SETGID;
@@ -10,14 +10,15 @@ use crate::handles::Opened;
 
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 
-/// Whether it is an ACL that says no more than a mode, as `cp` sets. The kernel validates all others.
-fn is_plain_acl(value: &[u8]) -> bool {
+/// A plain ACL says no more than a mode, and is what `cp` sets. The kernel validates all others.
+fn owner_rights_in_plain_acl(value: &[u8]) -> Option<u16> {
     const VERSION: [u8; 4] = 2u32.to_le_bytes();
-    let entries = value.strip_prefix(&VERSION).map(<[u8]>::as_chunks::<8>);
-    matches!(
-        entries,
-        Some(([[1, 0, 0..8, 0, ..], [4, 0, 0..8, 0, ..], [0x20, 0, 0..8, 0, ..]], []))
-    )
+    match value.strip_prefix(&VERSION)?.as_chunks::<8>() {
+        ([[1, 0, owner @ 0..8, 0, ..], [4, 0, 0..8, 0, ..], [0x20, 0, 0..8, 0, ..]], []) => {
+            Some((*owner).into())
+        }
+        _ => None,
+    }
 }
 
 fn is_user_attribute(name: &[u8]) -> bool {
@@ -36,6 +37,7 @@ impl Call<'_> {
         match change {
             AttrChange::Permissions(bits) => {
                 require(bits & !0o7777 == 0 && bits & SETUID_SETGID == 0)?;
+                self.check_reopening(file, bits >> 6)?;
                 changes.permissions = Some(bits);
             }
             AttrChange::Owner { uid, gid } => {
@@ -63,10 +65,20 @@ impl Call<'_> {
         mode: XattrMode,
     ) -> Result<()> {
         self.client.ring.data(self.ticket.slot).copy_to(value);
-        let attr = self.begin_attr_change(file)?;
         require(self.request.has(Features::XATTRS))?;
+        // If this attempt were declined, the kernel would find that the attribute exists.
+        if mode == XattrMode::Create
+            && self.request.is_resumed()
+            && self.has_xattr(file, name, value)
+        {
+            return Ok(());
+        }
+        let attr = self.begin_attr_change(file)?;
         match name {
-            ACCESS_ACL => require(is_plain_acl(value) && mode == XattrMode::Either)?,
+            ACCESS_ACL => {
+                let owner_rights = owner_rights_in_plain_acl(value).ok_or(Error::Declined)?;
+                require(mode == XattrMode::Either).and(self.check_reopening(file, owner_rights))?
+            }
             _ => self.check_user_attribute(&attr, name, Access::WRITE)?,
         }
         let set = self.request.setxattr(file.ino, name, value, mode, false);
@@ -87,6 +99,19 @@ impl Call<'_> {
         self.answer_with(&self.request.listxattr(file.ino).map_err(|_| Error::Declined)?)
     }
 
+    fn has_xattr(&self, file: &Opened, name: &[u8], value: &[u8]) -> bool {
+        let is_own = |attr: Attr| attr.uid == self.cx.caller().uid;
+        is_user_attribute(name)
+            && self.request.getattr(file.ino).is_ok_and(is_own)
+            && self.request.rules().getxattr(file.ino, name).is_ok_and(|it| it == value)
+    }
+
+    /// A promotion opens the file by its name, so the owner's `rights` must still allow that.
+    fn check_reopening(&self, file: &Opened, rights: u16) -> Result<()> {
+        let rights = Access::from_bits_truncate(rights.into());
+        require(self.cx.caller().uid == 0 || rights.contains(Request::access_of(file.flags)))
+    }
+
     fn answer_with(&self, bytes: &[u8]) -> Result<Answer> {
         require(bytes.len() <= wappa::Xattr::MAX_VALUE_BYTES)?;
         self.client.ring.data(self.ticket.slot).copy_from(0, bytes);
@@ -100,9 +125,9 @@ impl Call<'_> {
     /// Locks the file, and checks that it is the caller's. The kernel may have cached the ACL of one
     /// that it knows.
     fn begin_attr_change(&self, file: &Opened) -> Result<Attr> {
-        require(!file.is_directory())?;
         self.request.lock(&[file.ino]);
         let attr = self.request.getattr(file.ino)?;
+        require(attr.mode.file_type() == FileType::Regular)?;
         require(attr.uid == self.cx.caller().uid && !self.request.holders(file.ino).0)?;
         self.begin_data_change(&attr).map(|()| attr)
     }

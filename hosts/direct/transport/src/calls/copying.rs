@@ -24,8 +24,7 @@ impl Call<'_> {
         // Where sizes are only a guess, this would not know where the file ends.
         require(self.is_steady() && !self.request.core.open_files.has_writers(from.ino))?;
         let len = span.len.min(self.request.getattr(from.ino)?.size.saturating_sub(span.offset));
-        let end = offset.saturating_add(len);
-        require(len <= MAX_SHARED_BYTES && end <= self.request.core.config.max_file_bytes)?;
+        require(len <= MAX_SHARED_BYTES && self.is_within_limit(Span::new(offset, len)))?;
         let answer = |len| Answer::Written { len: len as u32, end: offset + len, has_cache: false };
         if len == 0 {
             return Ok(answer(0));

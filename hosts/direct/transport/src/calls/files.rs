@@ -50,7 +50,7 @@ impl Call<'_> {
         }
         let offset = offset.or(self.request.note_from_last_attempt()).unwrap_or(attr.size);
         let span = Span::new(offset, buffer.len() as u64);
-        require(span.end() <= self.request.core.config.max_file_bytes.min(i64::MAX as u64))?;
+        require(self.is_within_limit(span))?;
         if !may_wait && self.has_to_fetch_edges(file, span, attr.size) {
             return Ok(Served::WouldWait);
         }
@@ -134,9 +134,7 @@ impl Call<'_> {
     ) -> Result<()> {
         self.begin_change(file)?;
         let span = Span::new(offset, len);
-        require(
-            len > 0 && span.end() <= self.request.core.config.max_file_bytes.min(i64::MAX as u64),
-        )?;
+        require(len > 0 && self.is_within_limit(span))?;
         let how = Fallocate::Allocate { keep_size };
         self.request.fallocate(file.ino, span, how).map_err(decline_if_out_of_space)
     }
@@ -155,6 +153,11 @@ impl Call<'_> {
             false => self.fs.fsync(self.cx, file.ino, data_only)?,
         }
         Ok(file.check()?)
+    }
+
+    #[inline]
+    pub(super) fn is_within_limit(&self, span: Span) -> bool {
+        span.end() <= self.request.core.config.max_file_bytes.min(i64::MAX as u64)
     }
 
     /// Locks the file, and checks that this transport may change it.
