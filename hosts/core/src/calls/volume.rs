@@ -19,6 +19,14 @@ impl Request<'_> {
         self.fs.sync(self.cx, SyncLevel::Durable)
     }
 
+    /// Makes a directory's entries durable. The top directory stands for the whole volume.
+    pub fn fsyncdir(&self, dir: Ino, data_only: bool) -> Result<()> {
+        if dir == Ino::ROOT && !self.core.policy.is_stateless {
+            return self.sync();
+        }
+        self.fs.fsyncdir(self.cx, dir, data_only)
+    }
+
     /// Commits, and then stops writing for good. `ino` is the file that the ioctl came through.
     pub fn shut_down(&self, ino: Ino) {
         self.lock_with_paths(ino);

@@ -169,9 +169,6 @@ impl Call<'_> {
 
     /// Syncing the root stands in for `sync`, which the kernel does not always pass on.
     pub(super) fn fsyncdir(&self, fsync: FsyncIn) -> Result<()> {
-        if self.ino == Ino::ROOT && !self.core().policy.is_stateless {
-            return self.request.sync();
-        }
-        self.fs.fsyncdir(self.cx, self.ino, fsync.fsync_flags & abi::FUSE_FSYNC_FDATASYNC != 0)
+        self.request.fsyncdir(self.ino, fsync.fsync_flags & abi::FUSE_FSYNC_FDATASYNC != 0)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wappa::{Attr, Errno, Fallocate, Features, Ino, OpenFlags, SetAttr, Span, SyncLevel};
+use wappa::{Attr, Errno, Fallocate, Features, OpenFlags, SetAttr, Span, SyncLevel};
 use wappa_core::{SetAttrOptions, WriteOptions, Written};
 use wappa_ring::{Answer, BLOCK_BYTES, Cache, Error, Result};
 
@@ -145,11 +145,7 @@ impl Call<'_> {
         match self.request.attempt.is_resent() {
             // In case `fsync` is what has killed the last server.
             true => self.fs.sync(self.cx, SyncLevel::Durable)?,
-            // As through the kernel, the top directory stands for the whole volume.
-            false if file.ino == Ino::ROOT && !self.request.core.policy.is_stateless => {
-                self.request.sync()?
-            }
-            false if file.is_directory() => self.fs.fsyncdir(self.cx, file.ino, data_only)?,
+            false if file.is_directory() => self.request.fsyncdir(file.ino, data_only)?,
             false => self.fs.fsync(self.cx, file.ino, data_only)?,
         }
         Ok(file.check()?)
